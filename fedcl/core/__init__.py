@@ -1,0 +1,1 @@
+"""What every layer builds on: errors, options, addressed randomness and trees of tensors."""

@@ -1,0 +1,31 @@
+"""The two ways in which fedcl stops, and the wording of a near miss."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """Bad input, refused before training. The command line exits 2.
+
+    `key` is the dotted scenario key at fault, such as `clients.partition.alpha`. Inside a
+    validator it is relative to the section being validated. The scenario loader turns it into
+    a file and a line.
+    """
+
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(f"{key}: {message}" if key else message)
+        self.message = message
+        self.key = key
+
+
+class RunError(RuntimeError):
+    """A run that began and cannot go on. The command line exits 1."""
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """A sentence that names the nearest right name, or all of them when none is near."""
+    names = sorted(known)
+    nearest = get_close_matches(str(name).strip().lower(), [n.lower() for n in names], n=1)
+    if nearest:
+        return f"Did you mean '{next(n for n in names if n.lower() == nearest[0])}'?"
+    return f"Choose from: {', '.join(names)}." if names else "There are none to choose from."

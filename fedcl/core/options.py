@@ -1,0 +1,71 @@
+"""Typed sections of a scenario."""
+
+from pathlib import Path
+from typing import Annotated, Any, get_args
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    PlainSerializer,
+    SerializationInfo,
+    ValidationInfo,
+    model_validator,
+)
+
+from fedcl.core.errors import InputError, suggest
+
+
+class Options(BaseModel):
+    """A frozen mapping of documented keys. A field's docstring is its documentation."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        arbitrary_types_allowed=True,
+        defer_build=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        for key, value in given.items():
+            field = cls.model_fields.get(key)
+            if field is None and cls.model_config.get("extra") == "forbid":
+                known = set(cls.model_fields) - ({"kind"} & set(given))
+                raise InputError(f"unknown key. {suggest(key, known)}", str(key))
+            # pydantic would read `true` as the number 1.
+            if field and isinstance(value, bool) and not _admits_bool(field.annotation):
+                raise InputError(f"{str(value).lower()} is not a value that it takes", key)
+        return given
+
+
+class Component(Options):
+    """A part that a scenario picks by `kind`. Its fields are its options."""
+
+    kind: str = ""
+
+
+def _admits_bool(annotation: Any) -> bool:
+    return annotation in (bool, Any) or any(map(_admits_bool, get_args(annotation)))
+
+
+def base_folder(context: Any) -> Path:
+    """The folder in which a scenario's relative paths and own modules are looked up."""
+    return Path((context or {}).get("base") or ".")
+
+
+def _resolve(path: Path, info: ValidationInfo) -> Path:
+    return (base_folder(info.context) / path.expanduser()).resolve()
+
+
+def _write_path(path: Path, info: SerializationInfo) -> str:
+    return "" if (info.context or {}).get("portable") else str(path)
+
+
+LocalPath = Annotated[Path, AfterValidator(_resolve), PlainSerializer(_write_path)]
+"""A path relative to the scenario file. It is left out of a dump with `portable` in its context."""

@@ -1,0 +1,115 @@
+"""Names for components: the built-in ones, installed ones, and a user's `module:name`."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable, Mapping
+from importlib.metadata import entry_points
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Generic, TypeVar
+
+from pydantic_core import CoreSchema, core_schema
+
+from fedcl.core.errors import InputError, suggest
+from fedcl.core.options import Component, base_folder
+
+C = TypeVar("C", bound=Component)
+
+
+class Registry(Generic[C]):
+    """The kinds of one component. `Annotated[Base, registry]` is a scenario field that picks one.
+
+    `group` names the entry points (`fedcl.<group>`) through which packages add kinds. `adapt`
+    may claim a `module:name` that is not a subclass of `base`, by returning the class to wrap it.
+    """
+
+    def __init__(
+        self,
+        group: str,
+        base: type[C],
+        kinds: Mapping[str, type[C]],
+        adapt: Callable[[str, Path], type[C] | None] = lambda kind, folder: None,
+    ) -> None:
+        self.group = group
+        self.base = base
+        self.kinds = dict(kinds)
+        self.adapt = adapt
+
+    def names(self) -> list[str]:
+        return sorted({*self.kinds, *entry_points(group=f"fedcl.{self.group}").names})
+
+    def build(self, given: Any, context: Any = None) -> C:
+        """The component that a bare word, a mapping with `kind` or an instance stands for."""
+        if isinstance(given, self.base):
+            return given if given.kind else given.model_copy(update={"kind": self._name(given)})
+        if isinstance(given, str):
+            given = {"kind": given}
+        if not isinstance(given, dict):
+            raise InputError(f"expected a name, or a mapping with 'kind', not {given!r}")
+        if not isinstance(given.get("kind"), str):
+            raise InputError(f"needs a 'kind'. {suggest('', self.names())}")
+        return self.find(given["kind"], base_folder(context)).model_validate(given, context=context)
+
+    def find(self, kind: str, folder: Path) -> type[C]:
+        if kind in self.kinds:
+            return self.kinds[kind]
+        if ":" in kind:
+            found = self.adapt(kind, folder) or import_object(kind, folder)
+        elif installed := entry_points(group=f"fedcl.{self.group}", name=kind):
+            found = import_object(installed[kind].value, folder)
+        else:
+            raise InputError(f"unknown kind '{kind}'. {suggest(kind, self.names())}", "kind")
+        if not (isinstance(found, type) and issubclass(found, self.base)):
+            raise InputError(f"'{kind}' is not a subclass of {self.base.__name__}", "kind")
+        return found
+
+    def _name(self, component: C) -> str:
+        cls = type(component)
+        own = f"{cls.__module__}:{cls.__qualname__}"
+        return next((name for name, known in self.kinds.items() if known is cls), own)
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> CoreSchema:
+        return core_schema.with_info_plain_validator_function(
+            lambda given, info: self.build(given, info.context),
+            serialization=core_schema.plain_serializer_function_ser_schema(
+                lambda part, info: part.model_dump(mode=info.mode, context=info.context),
+                info_arg=True,
+            ),
+        )
+
+
+def import_object(reference: str, folder: Path) -> Any:
+    """What `module:name` names, from a file in `folder` or else from an installed module."""
+    module_name, _, name = reference.rpartition(":")
+    file = folder / f"{module_name.removesuffix('.py').replace('.', '/')}.py"
+    try:
+        module = _import_file(file) if file.is_file() else importlib.import_module(module_name)
+    except Exception as error:
+        where = file if file.is_file() else f"'{module_name}' (there is no {file})"
+        raise InputError(f"cannot import {where}: {type(error).__name__}: {error}", "kind") from error
+    if not hasattr(module, name):
+        public = [n for n in vars(module) if not n.startswith("_")]
+        raise InputError(f"'{module_name}' has no '{name}'. {suggest(name, public)}", "kind")
+    return getattr(module, name)
+
+
+def _import_file(file: Path) -> ModuleType:
+    # Named by place and content, so that two scenarios' `model.py` never stand in for each other.
+    digest = hashlib.sha256(bytes(file.resolve()) + file.read_bytes()).hexdigest()[:12]
+    name = f"{file.stem}_{digest}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, file)
+        assert spec is not None
+        assert spec.loader is not None
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        sys.path.insert(0, str(file.parent))
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+        finally:
+            sys.path.remove(str(file.parent))
+    return sys.modules[name]

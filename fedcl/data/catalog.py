@@ -1,0 +1,50 @@
+"""What a run knows of its data without holding a row: all that a server needs."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Setting = Literal["task", "domain", "class"]
+Split = Literal["train", "validation", "test"]
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Task:
+    name: int | str
+    """What records call it: its number, or the value of its column."""
+    outputs: tuple[int, ...]
+    """The model outputs that its classes use. Empty for data without labels."""
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """The shapes and names on which every client and the server agree."""
+
+    input_shape: tuple[int, ...]
+    setting: Setting
+    tasks: tuple[Task, ...]
+    output_names: tuple[str, ...]
+    """The label that each model output stands for."""
+    binary: bool
+    """Whether every input is 0 or 1."""
+    record: dict[str, Any]
+    """The content of `data.json`: `fingerprint`, `labels`, `columns`, `scaling` and `files`."""
+
+    @property
+    def outputs(self) -> int:
+        return len(self.output_names)
+
+
+@dataclass(frozen=True)
+class Roster:
+    """Who takes part. Everywhere else a client is its index here, and a task its index above."""
+
+    names: tuple[int | str, ...]
+    """What records call each client: its number, or the value of its column."""
+    orders: tuple[tuple[int, ...], ...]
+    """Each client's tasks in its own order. A place in an order, from 0, is a position."""
+    sizes: Indices
+    """Training rows by client and position; 0 past the end of a shorter order."""
