@@ -1,0 +1,75 @@
+"""State is data: named tensors, sparse tensors, and trees of them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+Tensors = dict[str, Tensor]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Sparse:
+    """Some places of a tensor of `shape`, and the values that go with them.
+
+    `index` holds flat positions, int64 and ascending. `values` is flat. It usually has one value
+    per position, but a strategy may send more, such as a whole row for each chosen unit.
+    """
+
+    shape: tuple[int, ...]
+    index: Tensor
+    values: Tensor
+
+    @classmethod
+    def of(cls, dense: Tensor, keep: Tensor) -> "Sparse":
+        index = keep.flatten().nonzero().squeeze(1)
+        return cls(tuple(dense.shape), index, dense.flatten()[index])
+
+    def dense(self) -> Tensor:
+        flat = self.values.new_zeros(math.prod(self.shape))
+        return flat.index_copy_(0, self.index, self.values).view(self.shape)
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], tree: T) -> T:
+    """The same tree of dicts, lists, tuples and dataclasses, with `change` applied to its tensors."""
+    node: Any = tree
+    if isinstance(node, Tensor):
+        node = change(node)
+    elif isinstance(node, dict):
+        node = {key: map_tensors(change, value) for key, value in node.items()}
+    elif isinstance(node, list | tuple):
+        node = type(node)(map_tensors(change, value) for value in node)
+    elif is_dataclass(node) and not isinstance(node, type):
+        node = replace(
+            node, **{f.name: map_tensors(change, getattr(node, f.name)) for f in fields(node)}
+        )
+    return node  # type: ignore[no-any-return]
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    """Every tensor of a tree, in order."""
+    if isinstance(tree, Tensor):
+        return [tree]
+    if isinstance(tree, dict):
+        tree = list(tree.values())
+    elif is_dataclass(tree):
+        tree = [getattr(tree, field.name) for field in fields(tree)]
+    if isinstance(tree, list | tuple):
+        return [tensor for branch in tree for tensor in tensors_in(branch)]
+    return []
+
+
+def nbytes(tree: Any) -> int:
+    return sum(tensor.nbytes for tensor in tensors_in(tree))
+
+
+def weighted_sum(tensors: list[Tensor], shares: list[float]) -> Tensor:
+    """The sum of share x tensor, added in the order given so that a rerun has the same bits."""
+    total = torch.mul(tensors[0], shares[0])
+    for tensor, share in zip(tensors[1:], shares[1:], strict=True):
+        total.add_(tensor, alpha=share)
+    return total

@@ -1,0 +1,14 @@
+"""What a strategy sends, before any codec."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from fedcl.core.tensors import Sparse
+
+Part = Mapping[str, Tensor | Sparse]
+Payload = dict[str, Part]
+"""Parts by the name that the ledger gives them. `weights` takes the direction's codec; any other
+part (`fisher`, `knowledge`, ...) travels exactly unless the scenario names it."""
+
+WEIGHTS = "weights"

@@ -1,0 +1,86 @@
+"""The scenario: every choice of a run, typed and with its default."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PositiveInt
+
+from fedcl.client import LEARNERS, Learner, Training
+from fedcl.core.options import LocalPath, Options
+from fedcl.data import PARTITIONS, SOURCES, TASKS, Partition, Source, Tasks
+from fedcl.models import MODELS, Model
+from fedcl.network import Compression, Compute, Network
+from fedcl.schedule import SCHEDULES, Participation, Schedule
+from fedcl.strategies import STRATEGIES, Strategy
+
+Scored = Literal["global", "local", "latest"]
+
+
+def _default(value: Any) -> Any:
+    return Field(default=value, validate_default=True)
+
+
+class Clients(Participation):
+    """Who the clients are."""
+
+    count: PositiveInt = 10
+    """How many clients there are."""
+    partition: Annotated[Partition, PARTITIONS] = _default("iid")
+    """How each task's rows are divided among the clients that have it."""
+    compute: Compute = Compute()
+    """How fast clients train, on the simulated clock."""
+
+
+class Evaluation(Options):
+    """What is scored, and when."""
+
+    every: Literal["task", "round", "end"] | PositiveInt = "task"
+    """At each task's end, after each round, after every so many rounds too, or only at the end."""
+    split: Literal["test", "validation"] = "test"
+    """The rows that are scored."""
+    model: Scored | None = None
+    """The model behind the headline figures: the server's, each client's own, or its own with the
+    latest task's parameters. By default `global`, or `local` where there is no global model."""
+    also: tuple[Scored, ...] = ()
+    """Further models to score beside it."""
+
+
+class Checkpointing(Options):
+    """How often the run is saved, so that it can be resumed."""
+
+    every: PositiveInt | Literal["auto", "never"] = "auto"
+    """A number of rounds, or `auto` for a timer that keeps saving under 5% of the run's time."""
+
+
+class Scenario(Options):
+    """One run. Only `data` has no default."""
+
+    name: str = "scenario"
+    """What results call the run. By default the file's name."""
+    description: str = ""
+    """A line for `fedcl list`."""
+    seed: Annotated[int, Field(ge=0)] = 0
+    """Every random draw follows from this."""
+    method: str | None = None
+    """The preset that this scenario was built on."""
+    methods: dict[str, dict[str, Any]] = {}
+    """Presets that this scenario refines or defines."""
+    base: LocalPath | None = None
+    """The folder in which own modules and relative paths are found. By default the file's."""
+    data: Annotated[Source, SOURCES]
+    """The examples."""
+    tasks: Annotated[Tasks, TASKS] = _default("single")
+    """How the examples become each client's sequence of tasks."""
+    clients: Clients = _default({})
+    model: Annotated[Model, MODELS] = _default("mlp")
+    """The network."""
+    strategy: Annotated[Strategy, STRATEGIES] = _default("fedavg")
+    """What is sent, and how it is merged."""
+    learner: Annotated[Learner, LEARNERS] = _default("finetune")
+    """How one client avoids forgetting."""
+    training: Training = _default({})
+    schedule: Annotated[Schedule, SCHEDULES] = _default("sync")
+    """Who trains when, and when the server merges."""
+    network: Network = _default({})
+    compression: Compression = _default({})
+    evaluation: Evaluation = _default({})
+    checkpoint: Checkpointing = _default({})
