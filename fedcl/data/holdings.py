@@ -1,0 +1,71 @@
+"""Who holds which rows of one task."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedcl.core.randomness import generator
+from fedcl.data.catalog import Indices, Split
+from fedcl.data.cuts import hold_back
+from fedcl.data.examples import Examples
+from fedcl.data.partitions import Partition, Pool
+
+
+@dataclass(frozen=True)
+class Shares:
+    """Rows grouped by client: client c holds `rows[offsets[c] : offsets[c + 1]]`."""
+
+    rows: Indices
+    offsets: Indices
+
+    @classmethod
+    def of(cls, rows: Indices, owners: Indices, clients: int) -> "Shares":
+        offsets = np.zeros(clients + 1, dtype=np.int64)
+        np.cumsum(np.bincount(owners, minlength=clients), out=offsets[1:])
+        return cls(rows[np.argsort(owners, kind="stable")], offsets)
+
+    def __getitem__(self, client: int) -> Indices:
+        return self.rows[self.offsets[client] : self.offsets[client + 1]]
+
+    @property
+    def sizes(self) -> Indices:
+        return np.diff(self.offsets)
+
+
+Holdings = dict[Split, Shares]
+
+
+@dataclass(frozen=True)
+class Dealer:
+    """Deals the rows of one task after another, each from its own random address."""
+
+    examples: Examples
+    partition: Partition
+    validation_fraction: float
+    clients: int
+    seed: int
+
+    def deal(self, rows: Indices, holders: Indices, place: int) -> Holdings:
+        """Shares `rows` out among the clients in `holders`."""
+        is_test = self.examples.is_test[rows]
+        rng = generator(self.seed, "partition", place)
+        train = self._shuffled(rows[~is_test], rng)
+        owners = self.partition.deal(train, len(holders), rng)
+
+        rng = generator(self.seed, "partition-test", place)
+        test = self._shuffled(rows[is_test], rng)
+        test_owners = self.partition.deal_test(test, train, owners, len(holders), rng)
+
+        held = np.zeros(len(train), dtype=np.bool_)
+        if self.validation_fraction:
+            rng = generator(self.seed, "validation", place)
+            held = hold_back(owners, train.labels, self.validation_fraction, rng)
+        return {
+            "train": Shares.of(train.rows[~held], holders[owners[~held]], self.clients),
+            "validation": Shares.of(train.rows[held], holders[owners[held]], self.clients),
+            "test": Shares.of(test.rows, holders[test_owners], self.clients),
+        }
+
+    def _shuffled(self, rows: Indices, rng: np.random.Generator) -> Pool:
+        rows = rng.permutation(rows)
+        return Pool(rows, self.examples.labels[rows])

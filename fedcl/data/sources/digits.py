@@ -1,0 +1,53 @@
+"""The 1,797 handwritten digits that ship with scikit-learn (Alpaydin and Kaynak 1998)."""
+
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from fedcl.data.examples import Examples
+from fedcl.data.sources.base import Source
+from fedcl.data.sources.store import digest
+
+
+class Digits(Source):
+    """8 x 8 handwritten digits. They need no download."""
+
+    test_fraction: float = Field(default=0.2, gt=0, lt=1)
+    """The share of the rows that is cut off for testing, evenly over the classes."""
+
+    def read(self) -> Examples:
+        return _digits()
+
+
+@cache
+def _digits() -> Examples:
+    table = _bundled_table()
+    if table is None:
+        from sklearn.datasets import load_digits
+
+        table = np.column_stack(load_digits(return_X_y=True)).astype(np.uint8)
+    return Examples(
+        inputs=np.ascontiguousarray(table[:, :64]).reshape(-1, 1, 8, 8),
+        labels=table[:, 64].astype(np.int64),
+        label_names=tuple("0123456789"),
+        is_test=np.zeros(len(table), dtype=np.bool_),
+        files={"digits.csv": digest(table.tobytes())},
+        full_scale=16,
+    )
+
+
+def _bundled_table() -> NDArray[np.uint8] | None:
+    """Importing scikit-learn takes a second, so try its file first. Its place is not promised."""
+    spec = find_spec("sklearn")
+    if spec is None or spec.origin is None:
+        return None
+    path = Path(spec.origin).parent / "datasets" / "data" / "digits.csv.gz"
+    try:
+        table = np.loadtxt(path, delimiter=",", dtype=np.uint8)
+    except (OSError, ValueError):
+        return None
+    return table if table.shape == (1797, 65) else None

@@ -1,0 +1,59 @@
+"""Every client's stream of tasks."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedcl.data.catalog import Catalog, Indices, Roster, Split
+from fedcl.data.holdings import Holdings
+from fedcl.data.reader import Reader
+
+
+@dataclass(frozen=True, eq=False)
+class Streams:
+    """Which rows each client sees in each of its tasks, and the means to read them."""
+
+    catalog: Catalog
+    roster: Roster
+    _holdings: Mapping[int, Holdings]
+    _reader: Reader
+
+    def rows(self, client: int, position: int, split: Split) -> Indices:
+        """The client's rows in the task at that position of its order. A view: do not write."""
+        return self._holdings[self.roster.orders[client][position]][split][client]
+
+    def fetch(self, rows: Indices, tasks: Indices) -> tuple[Tensor, Tensor]:
+        """Inputs and target outputs of `rows`, each as its entry in `tasks` shows it.
+
+        A row's value does not depend on the rows fetched with it. Safe to call from many threads.
+        """
+        return self._reader.fetch(rows, tasks)
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Streams":
+        """The same streams, fetching onto `device` in `dtype`. They begin as float32 on the CPU."""
+        return replace(self, _reader=self._reader.to(device, dtype))
+
+    def describe(self) -> dict[str, Any]:
+        """Who holds what: the object that `fedcl describe --json` prints."""
+        return {
+            "clients": [
+                {"id": name, "tasks": [self._describe(client, task) for task in order]}
+                for client, (name, order) in enumerate(
+                    zip(self.roster.names, self.roster.orders, strict=True)
+                )
+            ]
+        }
+
+    def _describe(self, client: int, task: int) -> dict[str, Any]:
+        held = self._holdings[task]
+        names = self.catalog.record["labels"]
+        counts = np.bincount(self._reader.labels[held["train"][client]]).tolist()
+        return {
+            "task": self.catalog.tasks[task].name,
+            **{split: len(shares[client]) for split, shares in held.items()},
+            "classes": {name: rows for name, rows in zip(names, counts, strict=False) if rows},
+        }

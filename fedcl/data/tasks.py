@@ -1,0 +1,184 @@
+"""Task kinds: how a data set becomes a numbered sequence of tasks."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from pydantic import Field, field_validator
+
+from fedcl.core.errors import InputError
+from fedcl.core.options import Component
+from fedcl.core.randomness import generator
+from fedcl.core.registry import Registry
+from fedcl.data.catalog import Indices, Setting
+from fedcl.data.examples import Examples
+from fedcl.data.orders import Order, check_order
+from fedcl.data.transforms import Permutations, Rotations, Transform
+
+MOST_TASKS = 1000
+
+
+@dataclass(frozen=True)
+class Cut:
+    """The rows of one task, of every split."""
+
+    rows: Indices
+    classes: tuple[int, ...]
+    """Its labels, in the order in which they take outputs."""
+    place: int
+    """The address of its partition. Tasks over the same rows share one, and so one partition."""
+
+
+class Tasks(Component):
+    """The tasks, how they are scored, and the order in which clients meet them."""
+
+    count: int | None = Field(default=None, ge=1, le=MOST_TASKS)
+    """How many tasks there are. Default: as many as the data has."""
+    setting: Setting = "class"
+    """`task`: each task has its own outputs. `domain`: all share a set. `class`: one per class."""
+    order: Order = "shared"
+    """`shared`, `per-client` (drawn from the seed), or a list of task numbers for each client."""
+    per_client: int | None = Field(default=None, ge=1)
+    """How many tasks a client meets, from the start of its order. Default: all."""
+
+    @field_validator("order", mode="before")
+    @classmethod
+    def _check_order(cls, given: Any) -> Any:
+        check_order(given)
+        return given
+
+    def cut(self, examples: Examples, seed: int) -> list[Cut]:
+        """The tasks, by number."""
+        raise NotImplementedError
+
+    def transform(self, examples: Examples, seed: int) -> Transform | None:
+        """What the tasks do to their inputs, if anything."""
+        return None
+
+
+class Single(Tasks):
+    """One task with all the data: plain federated learning."""
+
+    count: int = 1
+    """Always 1."""
+
+    @field_validator("count")
+    @classmethod
+    def _check_count(cls, count: int) -> int:
+        if count != 1:
+            raise InputError("'single' is one task. For more, choose a kind such as 'split'.")
+        return count
+
+    def cut(self, examples: Examples, seed: int) -> list[Cut]:
+        return [_everything(examples)]
+
+
+class SplitClasses(Tasks):
+    """Each task has classes of its own. Earlier tasks take those that do not divide evenly."""
+
+    count: int = Field(default=5, ge=1, le=MOST_TASKS)
+    """How many tasks the classes are divided into."""
+    shuffle_classes: bool = False
+    """Whether the seed decides which classes go together, rather than their numbers."""
+
+    def cut(self, examples: Examples, seed: int) -> list[Cut]:
+        classes = np.arange(len(examples.label_names))
+        if not len(classes):
+            raise InputError("'split' needs labels, and this data has none", "tasks.kind")
+        if self.count > len(classes):
+            raise InputError(
+                f"{len(classes)} classes cannot be split into {self.count} tasks", "tasks.count"
+            )
+        if self.shuffle_classes:
+            classes = generator(seed, "classes").permutation(classes)
+        return [
+            Cut(np.flatnonzero(np.isin(examples.labels, own)), tuple(own.tolist()), task)
+            for task, own in enumerate(np.array_split(classes, self.count))
+        ]
+
+
+class _Views(Tasks):
+    """Every task is all the data, seen in another way."""
+
+    count: int = Field(default=5, ge=1, le=MOST_TASKS)
+    """How many tasks there are. The first shows the data unchanged."""
+    setting: Setting = "domain"
+    """`task`: each task has its own outputs. `domain` and `class`: all share one per class."""
+
+    def cut(self, examples: Examples, seed: int) -> list[Cut]:
+        return [_everything(examples)] * self.count
+
+
+class Permuted(_Views):
+    """Each task shuffles the pixels in a fixed way of its own."""
+
+    def transform(self, examples: Examples, seed: int) -> Transform:
+        return Permutations.draw(examples.input_shape, self.count, seed)
+
+
+class Rotated(_Views):
+    """Each task turns the images further."""
+
+    degrees: float = Field(default=30.0, ge=-360, le=360)
+    """The anticlockwise turn from one task to the next."""
+
+    def transform(self, examples: Examples, seed: int) -> Transform:
+        if len(examples.input_shape) < 2:
+            raise InputError("'rotated' needs images, and this data is a table", "tasks.kind")
+        angles = [task * self.degrees for task in range(self.count)]
+        return Rotations.by(examples.input_shape, angles, nearest=examples.binary)
+
+
+class _Groups(Tasks):
+    """Each group of one of the data's groupings is a task."""
+
+    grouping: ClassVar[str]
+    needs: ClassVar[str]
+
+    def cut(self, examples: Examples, seed: int) -> list[Cut]:
+        groups = examples.groupings.get(self.grouping)
+        if groups is None:
+            raise InputError(self.needs, "tasks.kind")
+        count = self.count or len(groups.names)
+        if count > len(groups.names):
+            raise InputError(
+                f"the data has {len(groups.names)} such tasks, not {count}", "tasks.count"
+            )
+        cuts = []
+        for task in range(count):
+            rows = np.flatnonzero(groups.codes == task)
+            classes = np.unique(examples.labels[rows]).tolist() if examples.label_names else []
+            cuts.append(Cut(rows, tuple(classes), task))
+        return cuts
+
+
+class Superclass(_Groups):
+    """Each superclass is a task, whose classes are to be told apart."""
+
+    grouping = "superclass"
+    needs = "'superclass' needs data that has superclasses, such as cifar100"
+
+
+class Datasets(_Groups):
+    """Each of the named data sets is a task."""
+
+    grouping = "dataset"
+    needs = "'datasets' needs a collection of data sets, such as {kind: debd, names: [dna, adult]}"
+
+
+def _everything(examples: Examples) -> Cut:
+    return Cut(np.arange(len(examples)), tuple(range(len(examples.label_names))), place=0)
+
+
+TASKS = Registry(
+    "tasks",
+    Tasks,
+    {
+        "single": Single,
+        "split": SplitClasses,
+        "permuted": Permuted,
+        "rotated": Rotated,
+        "superclass": Superclass,
+        "datasets": Datasets,
+    },
+)
