@@ -1,0 +1,148 @@
+"""Tensors, levels and positions as little-endian bytes, and back from untrusted ones."""
+
+import struct
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedcl.network.encoded import Levels, bit_bytes, index_width, uses_bitmap
+
+# A type's code is its place here, so new ones go at the end.
+DTYPES = (
+    torch.bool,
+    torch.uint8,
+    torch.uint16,
+    torch.uint32,
+    torch.uint64,
+    torch.int8,
+    torch.int16,
+    torch.int32,
+    torch.int64,
+    torch.float16,
+    torch.bfloat16,
+    torch.float32,
+    torch.float64,
+    torch.complex32,
+    torch.complex64,
+    torch.complex128,
+    torch.float8_e4m3fn,
+    torch.float8_e4m3fnuz,
+    torch.float8_e5m2,
+    torch.float8_e5m2fnuz,
+    torch.float8_e8m0fnu,
+    torch.float4_e2m1fn_x2,
+)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_code(dtype: torch.dtype) -> int:
+    if dtype not in DTYPES:
+        raise ValueError(f"a tensor of {dtype} cannot be sent")
+    return DTYPES.index(dtype)
+
+
+def dtype_of(code: int) -> torch.dtype:
+    if code >= len(DTYPES):
+        raise ValueError(f"unknown tensor type {code}")
+    return DTYPES[code]
+
+
+def tensor_bytes(tensor: Tensor) -> bytes:
+    if tensor.numel() == 0:
+        return b""
+    # The copy settles device, strides and lazy conjugation at once.
+    flat = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach()).view(-1)
+    if tensor.dtype is torch.bool:
+        return np.packbits(flat.numpy(), bitorder="little").tobytes()
+    return flat.view(torch.uint8).numpy().tobytes()
+
+
+def level_bytes(levels: Levels) -> bytes:
+    values = levels.values.cpu().numpy().reshape(-1)
+    if values.dtype != np.uint8 or not 1 <= levels.bits <= 8:
+        raise ValueError("levels are uint8 and take 1 to 8 bits")
+    if int(values.max(initial=0)) >> levels.bits:
+        raise ValueError(f"a level does not fit {levels.bits} bits")
+    if levels.bits < 8:
+        bits = np.unpackbits(values[:, None], axis=1, count=levels.bits, bitorder="little")
+        values = np.packbits(bits, bitorder="little")
+    return values.tobytes()
+
+
+def position_bytes(index: Tensor, places: int) -> bytes:
+    positions = index.cpu().numpy()
+    _check_positions(positions, places)
+    count = struct.pack("<I", len(positions))
+    if not uses_bitmap(places, len(positions)):
+        return count + positions.astype(f"<u{index_width(places)}").tobytes()
+    bitmap = np.zeros(places, dtype=bool)
+    bitmap[positions] = True
+    return count + np.packbits(bitmap, bitorder="little").tobytes()
+
+
+def _check_positions(positions: np.ndarray, places: int) -> None:
+    if places > 1 << 32:
+        raise ValueError(f"a sparse tensor has at most 2**32 places, not {places}")
+    if len(positions) and (
+        positions[0] < 0 or positions[-1] >= places or (positions[1:] <= positions[:-1]).any()
+    ):
+        raise ValueError(f"positions must ascend, and lie within {places} places")
+
+
+class Reader:
+    """A cursor over a message. Nothing is allocated until its bytes are known to be there."""
+
+    def __init__(self, data: bytes) -> None:
+        self.rest = memoryview(data)
+
+    def take(self, length: int) -> memoryview:
+        if length > len(self.rest):
+            raise ValueError(f"the message is cut short by {length - len(self.rest)} bytes or more")
+        taken, self.rest = self.rest[:length], self.rest[length:]
+        return taken
+
+    def number(self, width: int) -> int:
+        return int.from_bytes(self.take(width), "little")
+
+    def tensor(self, dtype: torch.dtype, count: int) -> Tensor:
+        if count == 0:
+            return torch.empty(0, dtype=dtype)
+        if dtype is torch.bool:
+            return torch.from_numpy(self._bits(count).view(bool))
+        data = np.frombuffer(self.take(count * dtype.itemsize), dtype=np.uint8)
+        tensor = torch.empty(count, dtype=dtype)
+        tensor.view(torch.uint8).numpy()[:] = data
+        return tensor
+
+    def levels(self, bits: int, count: int) -> Levels:
+        if bits == 8 or count == 0:
+            return Levels(self.tensor(torch.uint8, count), bits)
+        rows = self._bits(count * bits).reshape(count, bits)
+        values = rows[:, 0].copy()
+        for bit in range(1, bits):
+            values |= rows[:, bit] << bit
+        return Levels(torch.from_numpy(values), bits)
+
+    def positions(self, places: int) -> Tensor:
+        count = self.number(4)
+        if uses_bitmap(places, count):
+            positions = np.flatnonzero(self._bits(places).view(bool))
+            if len(positions) != count:
+                raise ValueError(f"a bitmap marks {len(positions)} positions, not {count}")
+        else:
+            width = index_width(places)
+            positions = np.frombuffer(self.take(count * width), dtype=f"<u{width}")
+        positions = positions.astype(np.int64)
+        _check_positions(positions, places)
+        return torch.from_numpy(positions)
+
+    def _bits(self, count: int) -> np.ndarray:
+        data = np.frombuffer(self.take(bit_bytes(count)), dtype=np.uint8)
+        bits = np.unpackbits(data, bitorder="little")
+        if bits[count:].any():
+            raise ValueError("the bits that pad a byte must be 0")
+        return bits[:count]

@@ -1,0 +1,95 @@
+"""A part as it travels, and its length in bytes, which follows from shapes and types alone."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from fedcl.core.tensors import Sparse
+
+MESSAGE_HEADER = 8
+ENTRY_HEADER = 5
+ARRAY_HEADER = 5
+COUNT = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Levels:
+    """Whole numbers below 2**bits. They take a uint8 each in memory, and `bits` on the wire."""
+
+    values: Tensor
+    bits: int
+
+
+Array = Tensor | Levels
+
+
+@dataclass(frozen=True, eq=False)
+class Coded:
+    """One float tensor after a lossy codec."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    """The type that decoding restores, such as `float32`."""
+    count: int
+    """How many values `arrays` stand for."""
+    arrays: tuple[Array, ...]
+    index: Tensor | None = None
+    """The flat positions of the values, unless they fill the tensor."""
+    delta: bool = False
+    """Whether the values are differences from the receiver's reference."""
+    sparse: bool = False
+    """Whether it was sent as a `Sparse`, and so decodes to one."""
+
+
+Entry = Tensor | Sparse | Coded
+
+
+@dataclass(frozen=True, eq=False)
+class Encoded:
+    """One part of a payload, ready to send. Its tensors stay on their device until `pack`."""
+
+    entries: Mapping[str, Entry]
+
+    @cached_property
+    def size(self) -> int:
+        """The length of `pack(self)`."""
+        size = MESSAGE_HEADER
+        for name, entry in self.entries.items():
+            size += ENTRY_HEADER + len(name.encode()) + COUNT * len(entry.shape) + _body(entry)
+        return size
+
+
+def bit_bytes(bits: int) -> int:
+    return (bits + 7) // 8
+
+
+def index_width(places: int) -> int:
+    """The bytes of one index into so many places."""
+    return 1 if places <= 1 << 8 else 2 if places <= 1 << 16 else 4
+
+
+def uses_bitmap(places: int, kept: int) -> bool:
+    return bit_bytes(places) < kept * index_width(places)
+
+
+def _body(entry: Entry) -> int:
+    if isinstance(entry, Tensor):
+        return _data(entry)
+    size = 0
+    if entry.index is not None:
+        places = math.prod(entry.shape)
+        size = COUNT + min(bit_bytes(places), entry.index.numel() * index_width(places))
+    if isinstance(entry, Sparse):
+        return size + COUNT + _data(entry.values)
+    arrays = sum(ARRAY_HEADER + _data(array) for array in entry.arrays)
+    return size + COUNT * entry.sparse + 1 + arrays
+
+
+def _data(array: Array) -> int:
+    if isinstance(array, Levels):
+        return bit_bytes(array.values.numel() * array.bits)
+    return bit_bytes(array.numel()) if array.dtype is torch.bool else array.nbytes

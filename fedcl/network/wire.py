@@ -1,0 +1,128 @@
+"""The binary form of an encoded part. `docs/network.md` lays it out field by field."""
+
+import math
+import struct
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from fedcl.core.tensors import Sparse
+from fedcl.network.arrays import (
+    DTYPES,
+    Reader,
+    dtype_code,
+    dtype_name,
+    dtype_of,
+    level_bytes,
+    position_bytes,
+    tensor_bytes,
+)
+from fedcl.network.encoded import Array, Coded, Encoded, Entry, Levels
+
+MAGIC = b"FCL\x01"
+POSITIONS, SPARSE, CODED, DELTA = 1, 2, 4, 8
+FORMS = {
+    0,
+    POSITIONS | SPARSE,
+    CODED,
+    CODED | DELTA,
+    CODED | POSITIONS,
+    CODED | POSITIONS | DELTA,
+    CODED | POSITIONS | SPARSE,
+}
+LEVELS = 128
+"""An array of levels has this plus its bits as its type code."""
+MAX_RANK = 64
+
+_NAMED = {dtype_name(dtype): dtype for dtype in DTYPES}
+
+
+def pack(encoded: Encoded) -> bytes:
+    """The `encoded.size` bytes that go on the wire."""
+    pieces = [MAGIC, struct.pack("<I", len(encoded.entries))]
+    for name, entry in encoded.entries.items():
+        try:
+            pieces.extend(_write_entry(name, entry))
+        except (ValueError, struct.error) as error:
+            raise ValueError(f"cannot pack '{name}': {error}") from error
+    return b"".join(pieces)
+
+
+def unpack(data: bytes) -> Encoded:
+    """What `pack` wrote, on the CPU. Anything else raises ValueError."""
+    reader = Reader(data)
+    if bytes(reader.take(len(MAGIC))) != MAGIC:
+        raise ValueError("this is not a fedcl payload of format 1")
+    entries: dict[str, Entry] = {}
+    for _ in range(reader.number(4)):
+        name = str(reader.take(reader.number(2)), "utf-8")
+        if name in entries:
+            raise ValueError(f"{name!r} is in the message twice")
+        try:
+            entries[name] = _read_entry(reader)
+        except ValueError as error:
+            raise ValueError(f"cannot read {name!r}: {error}") from error
+    if len(reader.rest):
+        raise ValueError(f"{len(reader.rest)} bytes follow the end of the message")
+    return Encoded(entries)
+
+
+def _write_entry(name: str, entry: Entry) -> Iterator[bytes]:
+    if isinstance(entry, Tensor):
+        form, dtype = 0, entry.dtype
+    elif isinstance(entry, Sparse):
+        form, dtype = POSITIONS | SPARSE, entry.values.dtype
+    else:
+        form = CODED | POSITIONS * (entry.index is not None)
+        form, dtype = form | SPARSE * entry.sparse | DELTA * entry.delta, _NAMED[entry.dtype]
+    text, rank = name.encode(), len(entry.shape)
+    yield struct.pack("<H", len(text)) + text
+    yield struct.pack(f"<BBB{rank}I", form, dtype_code(dtype), rank, *entry.shape)
+    if isinstance(entry, Tensor):
+        yield tensor_bytes(entry)
+        return
+    if entry.index is not None:
+        yield position_bytes(entry.index, math.prod(entry.shape))
+    if isinstance(entry, Sparse):
+        yield struct.pack("<I", entry.values.numel())
+        yield tensor_bytes(entry.values)
+        return
+    if entry.sparse:
+        yield struct.pack("<I", entry.count)
+    yield struct.pack("<B", len(entry.arrays))
+    for array in entry.arrays:
+        if isinstance(array, Levels):
+            yield struct.pack("<BI", LEVELS + array.bits, array.values.numel())
+            yield level_bytes(array)
+        else:
+            yield struct.pack("<BI", dtype_code(array.dtype), array.numel())
+            yield tensor_bytes(array)
+
+
+def _read_entry(reader: Reader) -> Entry:
+    form, dtype, rank = reader.number(1), dtype_of(reader.number(1)), reader.number(1)
+    if form not in FORMS:
+        raise ValueError(f"unknown form {form}")
+    shape = tuple(reader.number(4) for _ in range(rank))
+    # An empty tensor has no data to bound its other sides, and their strides could overflow.
+    if rank > MAX_RANK or math.prod(side or 1 for side in shape) >= 1 << 56:
+        raise ValueError("its shape is too large for any tensor")
+    count = math.prod(shape)
+    if form == 0:
+        return reader.tensor(dtype, count).view(shape)
+    index = None
+    if form & POSITIONS:
+        index = reader.positions(count)
+        count = reader.number(4) if form & SPARSE else len(index)
+        if not form & CODED:
+            return Sparse(shape, index, reader.tensor(dtype, count))
+    arrays = tuple(_read_array(reader) for _ in range(reader.number(1)))
+    delta, sparse = bool(form & DELTA), bool(form & SPARSE)
+    return Coded(shape, dtype_name(dtype), count, arrays, index, delta, sparse)
+
+
+def _read_array(reader: Reader) -> Array:
+    code, count = reader.number(1), reader.number(4)
+    if LEVELS < code <= LEVELS + 8:
+        return reader.levels(code - LEVELS, count)
+    return reader.tensor(dtype_of(code), count)
