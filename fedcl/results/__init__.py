@@ -1,0 +1,20 @@
+"""What a run leaves behind: its folder, its tables, and the metrics computed from them."""
+
+from fedcl.results.folder import FORMAT, RunFolder
+from fedcl.results.metrics import mean_score
+from fedcl.results.result import Result, load_run
+from fedcl.results.summary import summarise
+from fedcl.results.tables import TABLES
+from fedcl.results.watch import LogWatcher, Watcher
+
+__all__ = [
+    "FORMAT",
+    "TABLES",
+    "LogWatcher",
+    "Result",
+    "RunFolder",
+    "Watcher",
+    "load_run",
+    "mean_score",
+    "summarise",
+]

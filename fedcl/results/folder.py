@@ -1,0 +1,159 @@
+"""The run folder: one writer at a time, tables that grow, and files that are whole or absent."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from filelock import FileLock, Timeout
+
+from fedcl.core.errors import InputError, RunError
+from fedcl.results.tables import TABLES, encode_rows
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORMAT = 1
+
+_WRITTEN = (
+    "summary.json",
+    *(f"{table}.csv" for table in TABLES),
+    "scenario.yaml",
+    "model.safetensors",
+    "data.json",
+    "report.html",
+    "clients",
+    "checkpoint",
+)
+
+
+class RunFolder:
+    """Writes a run's files. A failure to write, such as a full disk, is a `RunError`."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+
+    @contextmanager
+    def claim(self, resume: bool = False) -> Iterator[Self]:
+        """Make the folder and keep other runs out. Only a resume may find a run's files in it."""
+        # The operating system holds the lock, so it ends with the process however that ends.
+        lock = FileLock(self.path / ".lock", timeout=0)
+        try:
+            if not resume:
+                self._refuse_to_overwrite()
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise InputError(f"another run is writing to {self.path}") from None
+        except OSError as error:
+            reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+            raise InputError(f"cannot use {self.path} as the run folder: {reason}") from None
+        try:
+            if not resume:
+                self._refuse_to_overwrite()  # A short run may have come and gone since the check.
+            for table, columns in TABLES.items():
+                if not self._table(table).exists():
+                    self.write_table(f"{table}.csv", list(columns), [])
+            yield self
+        finally:
+            lock.release()
+
+    def append(self, table: str, rows: Iterable[Sequence[Any]]) -> None:
+        """Add rows to `rounds`, `evaluations` or `messages`: all of them, or on failure none."""
+        data = encode_rows(rows, len(TABLES[table]))
+        path = self._table(table)
+        with _writing(path):
+            length = path.stat().st_size
+            try:
+                with path.open("ab") as file:
+                    file.write(data)
+            except OSError:
+                os.truncate(path, length)
+                raise
+
+    def marks(self) -> dict[str, int]:
+        """Put the tables on the disk and return their lengths, for a checkpoint to keep."""
+        lengths = {}
+        for table in TABLES:
+            with _writing(path := self._table(table)), path.open("ab") as file:
+                os.fsync(file.fileno())
+                lengths[table] = file.tell()
+        return lengths
+
+    def rewind(self, marks: Mapping[str, int]) -> None:
+        """Drop the rows that were added after `marks` were taken."""
+        paths = {self._table(table): marks[table] for table in TABLES}
+        for path, length in paths.items():
+            if not path.is_file() or path.stat().st_size < length:
+                raise InputError(f"{path} has lost rows since the checkpoint was written")
+        for path, length in paths.items():
+            with _writing(path):
+                os.truncate(path, length)
+
+    def write_text(self, name: str, text: str) -> None:
+        self._replace(name, text.encode())
+
+    def write_json(self, name: str, obj: Any) -> None:
+        """Strict JSON: NaN and the infinities become null."""
+        self.write_text(name, json.dumps(strict_json(obj), indent=2, allow_nan=False) + "\n")
+
+    def write_table(self, name: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+        self._replace(name, encode_rows([columns, *rows], len(columns)))
+
+    def write_tensors(self, name: str, tensors: Mapping[str, "Tensor"]) -> None:
+        """A safetensors file. Equal tensors give equal bytes, whatever their order or device."""
+        from safetensors.torch import save
+
+        # safetensors refuses views and tied weights, so each gets storage of its own.
+        own = {key: t.detach().to("cpu", copy=True).contiguous() for key, t in tensors.items()}
+        self._replace(name, save(own))
+
+    def _table(self, table: str) -> Path:
+        return self.path / f"{table}.csv"
+
+    def _refuse_to_overwrite(self) -> None:
+        found = [name for name in _WRITTEN if os.path.lexists(self.path / name)]
+        if {"summary.json", "rounds.csv"} & set(found):
+            raise InputError(f"{self.path} already holds a run. Choose another folder.")
+        if found:
+            names = ", ".join(found)
+            raise InputError(
+                f"a run would overwrite {names} in {self.path}. Choose another folder."
+            )
+
+    def _replace(self, name: str, data: bytes) -> None:
+        path = self.path / name
+        draft = path.with_name(f".{path.name}.partial")
+        try:
+            with _writing(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with draft.open("wb") as file:
+                    file.write(data)
+                    file.flush()
+                    os.fsync(file.fileno())
+                draft.replace(path)
+        finally:
+            with suppress(OSError):
+                draft.unlink()
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def strict_json(node: Any) -> Any:
+    """The same tree in types that JSON has, with None for a number that is not finite."""
+    if isinstance(node, Mapping):
+        return {key: strict_json(value) for key, value in node.items()}
+    if isinstance(node, list | tuple):
+        return [strict_json(value) for value in node]
+    if hasattr(node, "tolist"):
+        return strict_json(node.tolist())
+    return None if isinstance(node, float) and not math.isfinite(node) else node

@@ -1,0 +1,104 @@
+"""A run, read back from its folder."""
+
+import json
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedcl.core.errors import InputError
+from fedcl.results.folder import FORMAT
+from fedcl.results.tables import TABLES, read_rows
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from fedcl.scenario import Scenario
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    """A run's summary. Its scenario, tables and weights are read when they are asked for."""
+
+    path: Path
+    summary: dict[str, Any]
+
+    @property
+    def metrics(self) -> dict[str, float | None]:
+        """`final`, `forgetting`, `backward_transfer` and `forward_transfer`."""
+        return dict(self.summary["metrics"])
+
+    @cached_property
+    def scenario(self) -> "Scenario":
+        """The scenario that repeats the run. Reading it imports any own code that it names."""
+        from fedcl.scenario import load_scenario
+
+        return load_scenario(self.path / "scenario.yaml")
+
+    @cached_property
+    def rounds(self) -> list[dict[str, Any]]:
+        """The rows of `rounds.csv`."""
+        return self._table("rounds")
+
+    @cached_property
+    def evaluations(self) -> list[dict[str, Any]]:
+        """The rows of `evaluations.csv`."""
+        return self._table("evaluations")
+
+    @cached_property
+    def messages(self) -> list[dict[str, Any]]:
+        """The rows of `messages.csv`."""
+        return self._table("messages")
+
+    def weights(self) -> dict[str, "Tensor"]:
+        """The final global model's `state_dict`, on the CPU."""
+        from safetensors import SafetensorError
+        from safetensors.torch import load_file
+
+        file = self.path / "model.safetensors"
+        if not file.exists():
+            personal = self.path / "clients"
+            hint = f" The clients' own models are in {personal}." if personal.is_dir() else ""
+            raise InputError(f"{self.path} holds no global model.{hint}")
+        try:
+            return load_file(file)
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"{file} is damaged: {error}") from None
+
+    def _table(self, table: str) -> list[dict[str, Any]]:
+        columns = TABLES[table]
+        rows = read_rows(self.path, table, *columns)
+        return [dict(zip(columns, row, strict=True)) for row in rows]
+
+    def __repr__(self) -> str:
+        return f"Result({str(self.path)!r}, metrics={self.metrics})"
+
+
+def load_run(path: str | os.PathLike[str]) -> Result:
+    """Read the run in a folder."""
+    folder = Path(path).expanduser()
+    file = folder / "summary.json"
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a run: there is no such folder")
+    if not file.exists():
+        if (folder / "rounds.csv").exists():
+            raise InputError(f"{folder} has no summary.json: its run is still going, or was killed")
+        raise InputError(f"{folder} is not a run: it has no summary.json")
+    try:
+        summary = json.loads(file.read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}") from None
+    except ValueError as error:
+        raise InputError(f"{file} is damaged: {error}") from None
+    if not isinstance(summary, dict) or not isinstance(summary.get("format"), int):
+        raise InputError(f"{folder} is not a run: its summary.json names no format")
+    if summary["format"] > FORMAT:
+        raise InputError(
+            f"{folder} has format {summary['format']}, and this fedcl reads up to {FORMAT}. "
+            "Upgrade fedcl to read it."
+        )
+    if not isinstance(summary.get("metrics"), dict):
+        raise InputError(f"{file} is damaged: it has no metrics")
+    # Absolute, because the tables are read later, perhaps from another working directory.
+    return Result(folder.absolute(), summary)

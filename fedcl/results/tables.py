@@ -1,0 +1,111 @@
+"""The run's three tables, and how their cells are written as CSV and read back."""
+
+import csv
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from fedcl.core.errors import InputError
+
+TABLES: dict[str, dict[str, type]] = {
+    "rounds": {
+        "round": int,
+        "clients": int,
+        "up_bytes": int,
+        "down_bytes": int,
+        "wall_s": float,
+        "simulated_s": float,
+        "train_loss": float,
+        "score": float,
+        "peer_bytes": int,
+        "wasted_bytes": int,
+        "outcome": str,
+    },
+    "evaluations": {
+        "round": int,
+        "client": str,
+        "stage": int,
+        "boundary": int,
+        "position": int,
+        "task": str,
+        "model": str,
+        "split": str,
+        "score": float,
+        "examples": int,
+    },
+    "messages": {
+        "round": int,
+        "client": str,
+        "direction": str,
+        "part": str,
+        "bytes": int,
+        "sent_s": float,
+        "arrived_s": float,
+        "staleness": int,
+        "outcome": str,
+    },
+}
+
+# A spreadsheet runs a cell that starts like this, unless an apostrophe comes first. Text that has
+# such apostrophes already gets one more, so that the reader can always take one off.
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+_SIGNED_NUMBER = re.compile(r"[+-]\d+(\.\d+)?")
+_NEEDS_QUOTES = re.compile(r'[,"\r\n]')
+
+
+def encode_rows(rows: Iterable[Sequence[Any]], width: int) -> bytes:
+    """CSV lines in UTF-8. None is an empty cell, and a truth value is 1 or 0."""
+    lines = []
+    for row in rows:
+        if len(row) != width:
+            raise ValueError(f"a row of {len(row)} cells in a table of {width} columns: {row!r}")
+        lines.append(",".join([_cell(value) for value in row]) + "\n")
+    return "".join(lines).encode(errors="backslashreplace")
+
+
+def _cell(value: Any) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return _guard(value)
+    if isinstance(value, bool):
+        return "1" if value else "0"
+    return str(value)
+
+
+@lru_cache(maxsize=1 << 14)
+def _guard(text: str) -> str:
+    if _FORMULA.match(text) and not _SIGNED_NUMBER.fullmatch(text):
+        text = f"'{text}"
+    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
+
+
+def _unguard(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
+
+
+def _parser(kind: type) -> Callable[[str], Any]:
+    return _unguard if kind is str else lambda cell: kind(cell) if cell else None
+
+
+def read_rows(folder: Path, table: str, *columns: str) -> Iterator[list[Any]]:
+    """Those columns of a table, typed, one row at a time. An empty number is None."""
+    path = folder / f"{table}.csv"
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            reader = csv.reader(file, strict=True)
+            header = next(reader, [])
+            if missing := [name for name in columns if name not in header]:
+                raise InputError(f"{path} is damaged: it has no column '{missing[0]}'")
+            wanted = [(header.index(name), _parser(TABLES[table][name])) for name in columns]
+            try:
+                for cells in reader:
+                    if len(cells) != len(header):
+                        raise ValueError(f"{len(cells)} cells where {len(header)} belong")
+                    yield [parse(cells[place]) for place, parse in wanted]
+            except (ValueError, csv.Error) as error:
+                raise InputError(f"{path} is damaged at line {reader.line_num}: {error}") from None
+    except (OSError, UnicodeError, csv.Error) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
