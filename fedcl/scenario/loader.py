@@ -1,0 +1,146 @@
+"""From a file, a method and overrides to one checked scenario."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from fedcl.core.errors import InputError, suggest
+from fedcl.scenario.layers import Layer, Overrides, blame, override_layers
+from fedcl.scenario.merge import merge, unpack
+from fedcl.scenario.mistakes import explain
+from fedcl.scenario.presets import preset_layers
+from fedcl.scenario.schema import Scenario
+from fedcl.scenario.shipped import shipped_scenarios
+from fedcl.scenario.syntax import LocatedError
+
+ScenarioSource = str | os.PathLike[str] | Mapping[str, Any] | Scenario
+
+_OWN_KIND = re.compile(r"(?!flower:)[\w./-]+:\w+")
+
+
+def load_scenario(
+    source: ScenarioSource,
+    *,
+    method: str | None = None,
+    overrides: Overrides = (),
+    seed: int | None = None,
+) -> Scenario:
+    """Read and check a scenario: a file, a shipped name, a mapping, or a `Scenario` to vary.
+
+    `method` names a preset that wins over the source. `overrides`, either `"a.b=V"` strings or a
+    mapping from dotted keys, win over everything. A mistake raises `InputError`.
+    """
+    with located(source, method=method, overrides=overrides, seed=seed) as scenario:
+        return scenario
+
+
+@contextmanager
+def located(
+    source: ScenarioSource,
+    *,
+    method: str | None = None,
+    overrides: Overrides = (),
+    seed: int | None = None,
+) -> Iterator[Scenario]:
+    """Load a scenario. An `InputError` from the block about one of its keys gains file and line."""
+    file, folder = _open(source)
+    given = {"method": method, "seed": seed}
+    flags = [Layer({k: v}, f"--{k} {v}") for k, v in given.items() if v is not None]
+    flags += override_layers(overrides)
+
+    layers = [file, *flags]
+    try:
+        folder = _base(file, flags, folder)
+        layers = _stack(file, flags, complete=isinstance(source, Scenario))
+        scenario = _validate(layers, folder)
+    except LocatedError:
+        raise
+    except InputError as error:
+        raise LocatedError(error.message, error.key, blame(layers, error.key, file)) from None
+
+    try:
+        yield scenario
+    except LocatedError:
+        raise
+    except InputError as error:
+        if error.key.partition(".")[0] not in Scenario.model_fields:
+            raise
+        raise LocatedError(error.message, error.key, blame(layers, error.key, file)) from error
+
+
+def _open(source: ScenarioSource) -> tuple[Layer, Path]:
+    """The source's own keys, and the folder that its relative paths start from."""
+    if isinstance(source, Scenario):
+        return Layer(unpack(source)), Path.cwd()
+    if isinstance(source, Mapping):
+        return Layer(source), Path.cwd()
+    path = _find(os.fspath(source))
+    file = Layer.read(path)
+    return Layer({"name": path.stem, **file.values}, file.origin, file.lines), path.parent
+
+
+def _find(name: str) -> Path:
+    shipped = shipped_scenarios()
+    # os.path answers False, where pathlib would raise, for a name that no file could have.
+    path = Path(os.path.expanduser(name))  # noqa: PTH111
+    is_folder = os.path.isdir(path)  # noqa: PTH112
+    if os.path.lexists(path) and not is_folder:
+        return path
+    if name in shipped:
+        return shipped[name]
+    if is_folder:
+        inside = path / "scenario.yaml"
+        hint = f" Did you mean '{inside}'?" if os.path.lexists(inside) else ""
+        raise InputError(f"'{name}' is a folder, not a scenario file.{hint}")
+    nearby = path.parent.glob("*.y*ml") if os.path.isdir(path.parent) else ()  # noqa: PTH112
+    known = [*shipped, *map(str, nearby)]
+    raise InputError(
+        f"there is no scenario file or shipped scenario '{name}'. {suggest(name, known)}"
+    )
+
+
+def _base(file: Layer, flags: list[Layer], folder: Path) -> Path:
+    for layer, start in [(file, folder), *((flag, Path.cwd()) for flag in flags)]:
+        if (base := layer.values.get("base")) is not None:
+            if not isinstance(base, str | Path) or "\0" in str(base):
+                raise InputError(f"expected a path, not {base!r}.", "base")
+            folder = start / os.path.expanduser(base)  # noqa: PTH111
+    return folder.resolve()
+
+
+def _stack(file: Layer, flags: list[Layer], complete: bool) -> list[Layer]:
+    """Every layer, from the one that yields to all others to the one that wins."""
+    chosen = [flag.values["method"] for flag in flags if "method" in flag.values]
+    name = chosen[-1] if chosen else file.values.get("method")
+    if name is None:
+        return [file, *flags]
+    if chosen:
+        return [file.without("strategy", "learner"), *preset_layers(name, [file, *flags]), *flags]
+    # A scenario that was written out in full has its preset in it already, as it was at the time.
+    if complete or file.values.keys() >= Scenario.model_fields.keys():
+        return [file, *flags]
+    return [*preset_layers(name, [file, *flags]), file, *flags]
+
+
+def _validate(layers: list[Layer], folder: Path) -> Scenario:
+    values: dict[str, Any] = {}
+    for layer in layers:
+        values = merge(values, layer.without("base").values, Scenario, folder)
+    try:
+        scenario = Scenario.model_validate(values, context={"base": folder})
+    except ValidationError as failure:
+        raise explain(failure, values) from None
+    # Paths are absolute by now. Only own code still needs the folder, to be imported again.
+    dump = scenario.model_dump(mode="json", exclude={"name", "description"})
+    return scenario.model_copy(update={"base": folder}) if _names_own_code(dump) else scenario
+
+
+def _names_own_code(node: Any) -> bool:
+    if isinstance(node, dict | list):
+        return any(map(_names_own_code, node.values() if isinstance(node, dict) else node))
+    return isinstance(node, str) and _OWN_KIND.fullmatch(node) is not None

@@ -1,0 +1,159 @@
+"""From a file's bytes to plain values, and the line on which each key stands."""
+
+import codecs
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
+from ruamel.yaml.scanner import ScannerError
+
+from fedcl.core.errors import InputError
+
+MAX_BYTES = 4 << 20
+MAX_VALUES = 1_000_000
+MAX_DEPTH = 32
+
+_TOO_DEEP = f"it nests more than {MAX_DEPTH} deep, or an alias holds itself"
+_BLANKS = re.compile(r"^\t+|(?<=[:,-])\t[ \t]*|(?<![ \t])[ \t]+(?=#|\r?$)", re.MULTILINE)
+
+
+class LocatedError(InputError):
+    """An `InputError` that also says where: a file and a line, a preset, or a `--set`."""
+
+    def __init__(self, message: str, key: str = "", where: str = "") -> None:
+        super().__init__(message, key)
+        self.where = where
+
+    def __str__(self) -> str:
+        return ": ".join(filter(None, (self.where, self.key, self.message)))
+
+
+class _Constructor(SafeConstructor):
+    """YAML 1.2 has no dates: `2024-01-31` is text."""
+
+
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+
+
+def read_text(path: Path) -> str:
+    """A file's text, in whichever encoding an editor saved it."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise LocatedError(f"cannot read it: {error.strerror}", where=str(path)) from None
+    if len(data) > MAX_BYTES:
+        raise LocatedError(f"a scenario file holds at most {MAX_BYTES >> 20} MiB", where=str(path))
+    for encoding in _encodings(data):
+        try:
+            return data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+    raise LocatedError("this is not a text file. Save it as UTF-8.", where=str(path))
+
+
+def _encodings(data: bytes) -> tuple[str, ...]:
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return ("utf-32",)
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return ("utf-16",)
+    if b"\0" in data[:2]:
+        return ("utf-16-be",) if data[0] == 0 else ("utf-16-le",)
+    return ("utf-8-sig", "cp1252")
+
+
+def parse(text: str, origin: str, *, numbered: bool = True) -> tuple[Any, dict[str, int]]:
+    """The value that YAML text stands for, and the line of each dotted key."""
+    document = _Document(origin, numbered)
+    try:
+        try:
+            return document.load(text), document.lines
+        except ScannerError:
+            if "\t" not in text:
+                raise
+            return document.load(document.without_tabs(text)), document.lines
+    except MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        reason = ", ".join(filter(None, (error.context, error.problem)))
+        if numbered and error.context_mark and error.context_mark.line != mark.line:
+            reason = f"{error.context} from line {error.context_mark.line + 1}, {error.problem}"
+        raise document.mistake(f"not valid YAML: {reason}", mark.line + 1) from None
+    except RecursionError:
+        raise document.mistake(_TOO_DEEP) from None
+    except InputError:
+        raise
+    # ruamel lets built-in errors through for `!!int x`, `!!bool x` and an unknown %YAML version.
+    except (YAMLError, ValueError, LookupError, TypeError, AssertionError) as error:
+        reason = str(error).partition("\n")[0]
+        raise document.mistake(f"not valid YAML: {reason}") from None
+
+
+class _Document:
+    def __init__(self, origin: str, numbered: bool) -> None:
+        self.origin = origin
+        self.numbered = numbered
+        self.lines: dict[str, int] = {}
+        self._sizes: dict[int, tuple[int, int]] = {}
+
+    def mistake(self, message: str, line: int = 0, key: str = "") -> LocatedError:
+        where = f"{self.origin}:{line}" if line and self.numbered else self.origin
+        return LocatedError(message, key, where)
+
+    def load(self, text: str) -> Any:
+        yaml = YAML(typ="safe", pure=True)
+        yaml.Constructor = _Constructor
+        with warnings.catch_warnings(action="ignore"):
+            root = yaml.compose(text)
+            if root is None:
+                return None
+            self._survey(root, "", 0)
+            return yaml.constructor.construct_document(root)
+
+    def without_tabs(self, text: str) -> str:
+        """Tabs as spaces. Mixed with spaces in the indentation, they have no one meaning."""
+        first = ""
+        for number, line in enumerate(text.split("\n"), 1):
+            if indent := re.match(r"[ \t]+(?=[^\s#])", line):
+                first = first or line[0]
+                if indent[0].strip(first):
+                    raise self.mistake("the indentation mixes tabs and spaces. Use spaces.", number)
+        return _BLANKS.sub(lambda blanks: blanks[0].replace("\t", "    "), text)
+
+    def _survey(self, node: Node, key: str, depth: int) -> tuple[int, int]:
+        """Note lines, and return the node's size and height as if its aliases were written out."""
+        line = node.start_mark.line + 1
+        if isinstance(node, ScalarNode):
+            return 1, 0
+        if id(node) not in self._sizes and depth < MAX_DEPTH:
+            size, height = 1, 0
+            for name, start, child in self._children(node, key):
+                self.lines[name] = start
+                child_size, child_height = self._survey(child, name, depth + 1)
+                size, height = size + child_size, max(height, child_height)
+            self._sizes[id(node)] = size, height + 1
+        size, height = self._sizes.get(id(node), (1, 1))
+        if depth + height > MAX_DEPTH:
+            raise self.mistake(_TOO_DEEP, line)
+        if size > MAX_VALUES:
+            raise self.mistake(f"with its aliases it has over {MAX_VALUES:,} values", line, key)
+        return size, height
+
+    def _children(self, node: Node, key: str) -> list[tuple[str, int, Node]]:
+        prefix = f"{key}." if key else ""
+        if not isinstance(node, MappingNode):
+            return [(f"{prefix}{i}", n.start_mark.line + 1, n) for i, n in enumerate(node.value)]
+        children: dict[str, tuple[str, int, Node]] = {}
+        for name, child in node.value:
+            line = name.start_mark.line + 1
+            if not isinstance(name, ScalarNode):
+                raise self.mistake("a key must be a word, not a list or a mapping", line, key)
+            if name.value in children:
+                dotted, first, _ = children[name.value]
+                raise self.mistake(f"given twice, first on line {first}", line, dotted)
+            children[name.value] = (prefix + name.value, line, child)
+        return list(children.values())
