@@ -1,0 +1,52 @@
+"""Federated continual learning: simulate, benchmark and deploy from one scenario file."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fedcl import metrics, strategies
+    from fedcl.client import Learner
+    from fedcl.core.errors import InputError, RunError
+    from fedcl.results import Result, load_run
+    from fedcl.runtimes.api import run
+    from fedcl.scenario import Scenario, load_scenario
+    from fedcl.strategies import Strategy
+
+__all__ = [
+    "InputError",
+    "Learner",
+    "Result",
+    "RunError",
+    "Scenario",
+    "Strategy",
+    "load_run",
+    "load_scenario",
+    "metrics",
+    "run",
+    "strategies",
+]
+
+# Names are imported on first use, because torch takes seconds and `fedcl --help` should not.
+_HOMES = {
+    "InputError": "core.errors",
+    "Learner": "client",
+    "Result": "results",
+    "RunError": "core.errors",
+    "Scenario": "scenario",
+    "Strategy": "strategies",
+    "load_run": "results",
+    "load_scenario": "scenario",
+    "run": "runtimes.api",
+}
+
+if not TYPE_CHECKING:  # Hidden from type checkers, which would then accept any misspelt name.
+
+    def __getattr__(name: str) -> object:
+        if name in _HOMES:
+            return getattr(import_module(f"fedcl.{_HOMES[name]}"), name)
+        if name in __all__:
+            return import_module(f"fedcl.{name}")
+        raise AttributeError(f"module 'fedcl' has no attribute '{name}'")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,59 @@
+"""The `fedcl` command. To add a command, write its module and add a line below.
+
+A command imports the rest of fedcl inside its function, so that `--help` does not wait for torch.
+"""
+
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from fedcl.cli import describe, listing, run
+from fedcl.cli.terminal import tell
+from fedcl.core.errors import InputError, RunError
+from fedcl.core.offline import silence_flower
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("run")(run.command)
+app.command("describe")(describe.command)
+app.command("list")(listing.command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"fedcl {version('fedcl')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _fedcl(
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Federated continual learning from one scenario file. Try: fedcl run quickstart"""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status: 0 done, 1 failed, 2 bad input, 130 interrupted."""
+    silence_flower()
+    try:
+        app(arguments, prog_name="fedcl")
+    except SystemExit as stop:
+        if stop.code == 130:
+            tell("Interrupted.")
+        if isinstance(stop.code, str):
+            raise
+        return stop.code or 0
+    except (InputError, RunError) as error:
+        tell(str(error), label="error", style="bold red")
+        return 2 if isinstance(error, InputError) else 1
+    return 0

@@ -1,0 +1,80 @@
+"""`fedcl describe`."""
+
+import json
+from collections import Counter, defaultdict
+from statistics import median
+from typing import Any
+
+from fedcl.cli.arguments import Json, Method, ScenarioName, Seed, Settings
+from fedcl.cli.terminal import count, show, show_table, tell
+
+_MAX_ROWS = 60
+_MAX_CLASSES = 5
+
+
+def command(
+    scenario: ScenarioName,
+    settings: Settings = None,
+    method: Method = None,
+    seed: Seed = None,
+    as_json: Json = False,
+) -> None:
+    """Check a scenario and show who holds what, without training."""
+    from fedcl.runtimes import describe
+    from fedcl.scenario import located
+
+    with located(scenario, method=method, overrides=settings or (), seed=seed) as checked:
+        found = describe(checked)
+    for note in found["notes"]:
+        tell(note, label="note", style="yellow")
+    if as_json:
+        print(json.dumps(found))
+        return
+    show(f"{checked.name}: {count(len(found['clients']), 'client')} on {checked.data.kind}", "bold")
+    show(f"Method: strategy {checked.strategy.kind}, learner {checked.learner.kind}")
+    show(f"Model: {checked.model.kind}, {count(found['parameters'], 'parameter')}")
+    show()
+    _show_tasks(found["clients"])
+    show()
+    _show_clients(found["clients"])
+
+
+def _show_tasks(clients: list[dict[str, Any]]) -> None:
+    holdings = defaultdict(list)
+    for client in clients:
+        for held in client["tasks"]:
+            holdings[held["task"]].append(held)
+    rows = []
+    for task, held in holdings.items():
+        sizes = [part["train"] for part in held]
+        train, test = sum(sizes), sum(part["test"] for part in held)
+        classes = len({label for part in held for label in part["classes"]})
+        spread = f"{min(sizes):,} / {median(sizes):,.0f} / {max(sizes):,}"
+        rows.append((task, f"{len(held):,}", classes, f"{train:,}", f"{test:,}", spread))
+    columns = ["task", "clients", "classes", "train", "test", "per client: min / median / max"]
+    show_table(columns, rows[:_MAX_ROWS], numeric=columns[1:])
+    if len(rows) > _MAX_ROWS:
+        show(f"... and {count(len(rows) - _MAX_ROWS, 'more task')}")
+
+
+def _show_clients(clients: list[dict[str, Any]]) -> None:
+    rows: list[tuple[Any, ...]] = []
+    shown = 0
+    for client in clients:
+        if rows and len(rows) + len(client["tasks"]) > _MAX_ROWS:
+            break
+        shown += 1
+        for place, held in enumerate(client["tasks"][:_MAX_ROWS]):
+            sizes = (f"{held['train']:,}", f"{held['test']:,}")
+            rows.append(("" if place else client["id"], held["task"], *sizes, _classes(held)))
+    show_table(["client", "task", "train", "test", "class: rows"], rows, numeric=["train", "test"])
+    if shown < len(clients):
+        show(f"... and {count(len(clients) - shown, 'more client')}. --json lists them all.")
+
+
+def _classes(held: dict[str, Any]) -> str:
+    ranked = Counter(held["classes"]).most_common()
+    parts = [f"{label}: {rows}" for label, rows in ranked[:_MAX_CLASSES]]
+    if len(ranked) > _MAX_CLASSES:
+        parts.append(f"+{len(ranked) - _MAX_CLASSES} more")
+    return ", ".join(parts)

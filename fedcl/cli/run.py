@@ -1,0 +1,79 @@
+"""`fedcl run`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from rich.filesize import decimal
+from typer import Option
+
+from fedcl.cli.arguments import Method, ScenarioName, Seed, Settings
+from fedcl.cli.progress import ProgressBar
+from fedcl.cli.terminal import count, show, show_table
+
+
+def command(
+    scenario: ScenarioName,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="The run folder. By default a new one in runs/.")
+    ] = None,
+    settings: Settings = None,
+    method: Method = None,
+    seed: Seed = None,
+    device: Annotated[str, Option(metavar="auto|cpu|cuda", help="Where to train.")] = "auto",
+    runtime: Annotated[str, Option(metavar="NAME", help="Where clients run.")] = "local",
+    cohort: Annotated[
+        int | None,
+        Option(metavar="N", min=1, help="Clients trained as one batch. 1 is one at a time."),
+    ] = None,
+) -> None:
+    """Run a scenario and write its results to a folder."""
+    from fedcl.runtimes import launch
+    from fedcl.runtimes.api import choose_folder
+    from fedcl.scenario import located
+
+    loading = located(scenario, method=method, overrides=settings or (), seed=seed)
+    with loading as checked, ProgressBar() as bar:
+        folder = choose_folder(out, checked.name)
+        result = launch(checked, folder, device=device, runtime=runtime, cohort=cohort, watch=bar)
+    show_summary(checked.name, result.summary, folder)
+
+
+def show_summary(name: str, summary: dict[str, Any], folder: Path) -> None:
+    """The closing table of a run."""
+    score, scored, time = summary["score"], summary["scored"], summary["time"]
+    simulated = f" ({time['simulated_s']:,.1f} s simulated)" if time["simulated_s"] else ""
+    show(
+        f"{name}: {count(summary['rounds'], 'round')} in {time['wall_s']:,.1f} s{simulated}", "bold"
+    )
+
+    show()
+    tasks = [(task, _figure(value)) for task, value in summary["tasks"].items()]
+    show_table(["task", score], tasks, numeric=[score])
+
+    show()
+    models = {scored["model"]: summary["metrics"], **summary["other_models"]}
+    columns = [f"{model} model" for model in models]
+    rows = [
+        (metric.replace("_", " "), *(_figure(values[metric]) for values in models.values()))
+        for metric in summary["metrics"]
+    ]
+    show_table([score, *columns], rows, numeric=columns)
+
+    show()
+    left_out = scored["clients_without_rows"]
+    show(
+        f"Scored: the {scored['model']} model, on the {scored['split']} rows of "
+        + count(scored["clients"], "client")
+        + (f" ({left_out:,} more had none)" if left_out else "")
+    )
+    show(f"Sent: {_traffic(summary['communication'])}")
+    show(f"Folder: {folder}")
+
+
+def _traffic(sizes: dict[str, Any]) -> str:
+    ways = ["up", "down", *(way for way in ("peer", "wasted") if sizes[f"{way}_bytes"])]
+    return ", ".join(f"{decimal(sizes[f'{way}_bytes'])} {way}" for way in ways)
+
+
+def _figure(value: float | None) -> str:
+    return "n/a" if value is None else f"{value:.4f}"

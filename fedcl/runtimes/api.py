@@ -1,0 +1,41 @@
+"""`fedcl.run`: the command of the same name, from Python."""
+
+import os
+import re
+import secrets
+import time
+from pathlib import Path
+
+from fedcl.results import Result
+from fedcl.runtimes import launch
+from fedcl.scenario import Overrides, ScenarioSource, located
+
+
+def run(
+    scenario: ScenarioSource,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    method: str | None = None,
+    overrides: Overrides = (),
+    seed: int | None = None,
+    device: str = "auto",
+    runtime: str = "local",
+    cohort: int | None = None,
+) -> Result:
+    """Run a scenario (a file, a shipped name, a mapping or a `Scenario`) and return its result.
+
+    The run is written to `out`, by default a new folder under `runs/`. Bad input raises
+    `InputError` before training, and a run that cannot go on raises `RunError`.
+    """
+    with located(scenario, method=method, overrides=overrides, seed=seed) as checked:
+        folder = choose_folder(out, checked.name)
+        return launch(checked, folder, device=device, runtime=runtime, cohort=cohort)
+
+
+def choose_folder(out: str | os.PathLike[str] | None, name: str) -> Path:
+    """`out`, or else a new path directly under `runs/`, whatever characters `name` holds."""
+    if out is not None:
+        return Path(out).expanduser()
+    slug = re.sub(r"\W+", "-", name)[:48].strip("-") or "run"
+    # The random end keeps apart runs that start in the same second.
+    return Path("runs", f"{slug}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
