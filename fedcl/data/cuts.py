@@ -26,7 +26,8 @@ def apportion(total: int, weights: NDArray[Any], rng: np.random.Generator) -> In
     """
     cumulative = np.cumsum(weights, dtype=np.float64)
     edges = np.floor(cumulative / cumulative[-1] * total + rng.random()).astype(np.int64)
-    return np.diff(np.minimum(edges, total), prepend=0)
+    counts: Indices = np.diff(np.minimum(edges, total), prepend=0)
+    return counts
 
 
 def runs(sizes: Indices) -> Indices:

@@ -68,7 +68,7 @@ class Dirichlet(Partition):
     alpha: float = Field(default=0.5, ge=1e-12, le=1e12)
     """The concentration. Near 0 each label goes to one client; at 100 shares are nearly equal."""
     min_size: int = Field(default=0, ge=0)
-    """The fewest rows that a client gets in a task, counted before validation rows are held back."""
+    """The fewest training rows that a client gets in a task, its validation rows included."""
 
     def deal(self, train: Pool, clients: int, rng: Generator) -> Indices:
         _check_min_size(self.min_size, len(train), clients)
@@ -113,7 +113,7 @@ class Quantity(Partition):
     alpha: float = Field(default=0.5, ge=1e-12, le=1e12)
     """The concentration. Near 0 one client holds everything; at 100 sizes are nearly equal."""
     min_size: int = Field(default=0, ge=0)
-    """The fewest rows that a client gets in a task, counted before validation rows are held back."""
+    """The fewest training rows that a client gets in a task, its validation rows included."""
 
     def deal(self, train: Pool, clients: int, rng: Generator) -> Indices:
         _check_min_size(self.min_size, len(train), clients)

@@ -88,5 +88,5 @@ class Rotations:
 
 def _pick(stored: Tensor, sources: Tensor) -> Tensor:
     """[rows, channels, pixels], reading each row's pixels from the places in `sources`."""
-    planes = stored.flatten(1).unflatten(1, (-1, sources.shape[1]))
+    planes = stored.view(len(stored), -1, sources.shape[1])
     return planes.gather(2, sources[:, None].expand_as(planes))

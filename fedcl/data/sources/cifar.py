@@ -86,7 +86,7 @@ class _Cifar(Source):
             is_test=np.arange(len(fine)) >= len(fine) - len(tables[-1]),
             files=files,
             full_scale=255,
-            groupings={"superclass": Grouping(codes, ()) for codes in coarse},
+            groupings={"superclass": Grouping(coarse[0], ())} if coarse else {},
         )
 
 
