@@ -54,7 +54,7 @@ class Compression(Options):
     """The codec for the weights that clients send."""
     down: Codecs = Field(default=("none",), validate_default=True)
     """The codec for the weights that clients are sent."""
-    parts: dict[str, Codecs] = {}
+    parts: dict[str, Codecs] = Field(default={})
     """Codecs for other parts, such as `fisher` or `knowledge`, in both directions. A part that
     is not named travels exactly."""
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
 import numpy as np
-from pydantic import Field, NonNegativeFloat, PlainValidator
+from pydantic import BeforeValidator, Field, NonNegativeFloat
 from pydantic_core import CoreSchema, core_schema
 
 from fedcl.core.errors import InputError, suggest
@@ -27,7 +27,7 @@ def _plain(given: Any) -> Any:
     return given
 
 
-Amount = Annotated[str | float, PlainValidator(_plain)]
+Amount = Annotated[str | int | float, BeforeValidator(_plain)]
 
 
 class Distribution(Component):

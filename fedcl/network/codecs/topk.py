@@ -11,6 +11,8 @@ from torch import Tensor
 
 from fedcl.network.codecs.base import Sparsifier
 
+STRIDE = 101
+
 
 class TopK(Sparsifier):
     """Only the values of largest magnitude. Among equals the earlier position wins."""
@@ -34,11 +36,21 @@ class TopK(Sparsifier):
 
 
 def _at_least_kth(sizes: Tensor, k: int) -> tuple[float, Tensor]:
-    """The k-th largest size, and the positions of all that reach it."""
+    """The k-th largest size, and positions that reach it: the k to send, and maybe more ties."""
     if sizes.device.type != "cpu":
         least = float(sizes.topk(k, sorted=False).values.min())
         return least, (sizes >= least).nonzero().squeeze(1)
-    # On a CPU numpy selects several times faster than torch.
+    # On a CPU numpy selects several times faster than torch, but slowly among many equal values,
+    # such as a frozen layer's zeros. So first keep what exceeds a floor guessed from a sample.
     array = sizes.numpy()
-    least = float(np.partition(array, len(array) - k)[len(array) - k])
-    return least, torch.from_numpy(np.flatnonzero(array >= least))
+    sample = np.sort(array[::STRIDE])
+    guess = sample[max(0, len(sample) - 2 * k // STRIDE - 16)]
+    for floor in (guess, 0):
+        index = np.flatnonzero(array > floor)
+        if len(index) >= k:
+            least = float(np.partition(array[index], -k)[-k])
+            return least, torch.from_numpy(index[array[index] >= least])
+    # Zeros make up the count, and the first k places hold enough of them.
+    chosen = array > 0
+    chosen[:k] = True
+    return 0.0, torch.from_numpy(np.flatnonzero(chosen))
