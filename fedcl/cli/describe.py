@@ -19,7 +19,7 @@ def command(
     seed: Seed = None,
     as_json: Json = False,
 ) -> None:
-    """Check a scenario and show who holds what, without training."""
+    """Check SCENARIO and show who holds what, without training."""
     from fedcl.runtimes import describe
     from fedcl.scenario import located
 

@@ -26,7 +26,7 @@ def command(
         Option(metavar="N", min=1, help="Clients trained as one batch. 1 is one at a time."),
     ] = None,
 ) -> None:
-    """Run a scenario and write its results to a folder."""
+    """Run SCENARIO, a YAML file or a name from `fedcl list`, and write a run folder."""
     from fedcl.runtimes import launch
     from fedcl.runtimes.api import choose_folder
     from fedcl.scenario import located

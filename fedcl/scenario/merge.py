@@ -1,10 +1,11 @@
 """Laying one layer over another. The schema says which keys are sections and which have a kind."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from fedcl.core.errors import InputError
@@ -29,10 +30,12 @@ def merge(
         elif isinstance(value, Mapping):
             sections = [part for part in parts if _is_section(part)]
             section = sections[0] if len(sections) == 1 else None
-            before = unpack(before) if isinstance(before, BaseModel) else before
-            if not isinstance(before, Mapping) or _changes_kind(before, value):
-                before = {}
-            merged[key] = merge(before, value, section, folder)
+            if isinstance(before, str) and field is None:
+                before = {"kind": before}
+            before = _section_keys(before, section, folder)
+            merged[key] = merge(
+                {} if _changes_kind(before, value) else before, value, section, folder
+            )
         else:
             merged[key] = value
     return merged
@@ -45,6 +48,16 @@ def unpack(options: BaseModel) -> dict[str, Any]:
     # under which it could be imported again.
     parts = {key: value for key, value in options if key in given and isinstance(value, BaseModel)}
     return {**options.model_dump(mode="json", include=given - set(parts)), **parts}
+
+
+def _section_keys(value: Any, section: type[BaseModel] | None, folder: Path) -> Mapping[str, Any]:
+    if section and isinstance(value, str | list):
+        # A section may have a shorthand of its own, as in `network: 4g`.
+        with suppress(ValidationError):
+            value = section.model_validate(value, context={"base": folder})
+    if isinstance(value, BaseModel):
+        return unpack(value)
+    return value if isinstance(value, Mapping) else {}
 
 
 def _merge_component(
