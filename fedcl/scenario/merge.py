@@ -12,12 +12,18 @@ from fedcl.core.errors import InputError
 from fedcl.core.options import Component
 from fedcl.core.registry import Registry
 
+# Two ways to say one thing. A layer that uses one withdraws what lower layers said in the other.
+_ALTERNATIVES = ({"epochs", "steps"}, {"per_round", "fraction"})
+
 
 def merge(
     old: Mapping[str, Any], new: Mapping[str, Any], model: type[BaseModel] | None, folder: Path
 ) -> dict[str, Any]:
     """`new` over `old`, key by key, as values for `model`. Neither is changed."""
     merged = dict(old)
+    for pair in _ALTERNATIVES:
+        if model and pair <= set(model.model_fields) and any(new.get(k) is not None for k in pair):
+            merged = {key: value for key, value in merged.items() if key not in pair}
     for key, value in new.items():
         field = model.model_fields.get(key) if model else None
         parts = list(_annotations(field))

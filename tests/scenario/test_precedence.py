@@ -34,6 +34,13 @@ def test_a_new_kind_keeps_the_options_that_it_has(change):
     assert (learner.kind, learner.strength) == ("ewc", 3)
 
 
+def test_setting_one_of_two_alternatives_withdraws_the_other():
+    keys = {"training": {"steps": 3}, "clients": {"sampling": {"per_round": 2}}}
+    scenario = load(["training.epochs=2", "clients.sampling.fraction=0.5"], **keys)
+    assert (scenario.training.epochs, scenario.training.steps) == (2, None)
+    assert scenario.clients.sampling.size(10) == 5
+
+
 def test_the_file_wins_over_its_own_method(preset):
     scenario = load(method="guard", learner={"strength": 2}, training={"lr": 0.125})
     assert (scenario.learner.kind, scenario.learner.strength) == ("ewc", 2)
