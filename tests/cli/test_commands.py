@@ -67,7 +67,7 @@ def test_a_used_folder_is_refused_and_its_scenario_repeats_the_run(cli, tmp_path
         ("run quickstrat", "Did you mean 'quickstart'?"),
         ("run mine.yaml --set training.lrr=1", "--set training.lrr=1: training.lrr: unknown key"),
         ("run mine.yaml --set tasks.count=11", "--set tasks.count=11: tasks.count"),
-        ("run mine.yaml --device gpu", "cuda"),
+        ("run mine.yaml --device cdua", "cuda"),
         ("run mine.yaml --cohort 0", "cohort"),
         ("describe mine.yaml --method fedprx", "Did you mean 'fedprox'?"),
         ("rnu", "rnu"),
