@@ -3,6 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from fedcl.core.offline import silence_flower as _silence_flower
+
+_silence_flower()  # before any module of ours can import Flower
+
 if TYPE_CHECKING:
     from fedcl import metrics, strategies
     from fedcl.client import Learner

@@ -88,7 +88,9 @@ def import_object(reference: str, folder: Path) -> Any:
         module = _import_file(file) if file.is_file() else importlib.import_module(module_name)
     except Exception as error:
         where = file if file.is_file() else f"'{module_name}' (there is no {file})"
-        raise InputError(f"cannot import {where}: {type(error).__name__}: {error}", "kind") from error
+        raise InputError(
+            f"cannot import {where}: {type(error).__name__}: {error}", "kind"
+        ) from error
     if not hasattr(module, name):
         public = [n for n in vars(module) if not n.startswith("_")]
         raise InputError(f"'{module_name}' has no '{name}'. {suggest(name, public)}", "kind")

@@ -1,7 +1,7 @@
 """State is data: named tensors, sparse tensors, and trees of them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, TypeVar
 
@@ -73,3 +73,11 @@ def weighted_sum(tensors: list[Tensor], shares: list[float]) -> Tensor:
     for tensor, share in zip(tensors[1:], shares[1:], strict=True):
         total.add_(tensor, alpha=share)
     return total
+
+
+def all_finite(trees: Sequence[Any]) -> list[bool]:
+    """For each tree, whether it is free of NaN and inf. A GPU is waited for once in all."""
+    sums = [[t.sum() for t in tensors_in(tree) if t.is_floating_point()] for tree in trees]
+    flat = [total for own in sums for total in own]
+    finite = iter(torch.stack(flat).isfinite().tolist() if flat else [])
+    return [all([next(finite) for _ in own]) for own in sums]  # noqa: C419 - must use up `own`

@@ -5,14 +5,13 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PositiveInt
 
 from fedcl.client import LEARNERS, Learner, Training
+from fedcl.client.messages import Scored
 from fedcl.core.options import LocalPath, Options
 from fedcl.data import PARTITIONS, SOURCES, TASKS, Partition, Source, Tasks
 from fedcl.models import MODELS, Model
 from fedcl.network import Compression, Compute, Network
 from fedcl.schedule import SCHEDULES, Participation, Schedule
 from fedcl.strategies import STRATEGIES, Strategy
-
-Scored = Literal["global", "local", "latest"]
 
 
 def _default(value: Any) -> Any:

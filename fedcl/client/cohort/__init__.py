@@ -1,0 +1,1 @@
+"""Running many clients as one batch. Methods know nothing of this package."""

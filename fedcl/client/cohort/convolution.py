@@ -1,0 +1,36 @@
+"""The cohort form of a 2-d convolution."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fedcl.client.cohort.layers import Form
+
+
+class Convolution(Form):
+    """One grouped convolution, a group per client, in channels-last layout."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        layer, weight, bias = self.layer, self.tensor("weight"), self.optional("bias")
+        width = len(weight)
+        out = functional.conv2d(
+            _side_by_side(x, width),
+            weight.flatten(0, 1).to(memory_format=torch.channels_last),
+            None if bias is None else bias.flatten(),
+            layer.stride,
+            layer.padding,
+            layer.dilation,
+            layer.groups * width,
+        )
+        return _one_after_another(out, width)
+
+
+def _side_by_side(x: Tensor, width: int) -> Tensor:
+    """(clients x rows, channels, h, w) as (rows, clients x channels, h, w)."""
+    pixels: Tensor = x.unflatten(0, (width, -1)).permute(1, 3, 4, 0, 2).contiguous()
+    return pixels.flatten(3).permute(0, 3, 1, 2)
+
+
+def _one_after_another(x: Tensor, width: int) -> Tensor:
+    pixels: Tensor = x.unflatten(1, (width, -1)).permute(1, 0, 3, 4, 2).contiguous()
+    return pixels.flatten(0, 1).permute(0, 3, 1, 2)

@@ -1,0 +1,58 @@
+"""How wide a cohort is, and how many run side by side. Both follow from a rule, not from timing."""
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+CACHE_BYTES = 12 << 20
+"""What one thread's cohort may occupy and still be stepped from the processor's cache."""
+WIDEST = {"cpu": 64, "cuda": 1024}
+
+
+def cohort_width(client_bytes: int, device: torch.device) -> int:
+    """The most clients to step together, given the bytes that one client's step touches."""
+    room = CACHE_BYTES
+    if device.type == "cuda":
+        room = torch.cuda.get_device_properties(device).total_memory // 8
+    return max(1, min(room // client_bytes, WIDEST[device.type]))
+
+
+def cohorts(items: Sequence[T], width: int, lanes: int) -> list[Sequence[T]]:
+    """Runs of at most `width` neighbours, of even length and as many for each lane."""
+    count = min(len(items), lanes * math.ceil(len(items) / (width * lanes)))
+    return [items[n * len(items) // count : (n + 1) * len(items) // count] for n in range(count)]
+
+
+def side_by_side(work: Callable[[T], R], items: Sequence[T], lanes: int) -> list[R]:
+    """`work` on each item, in `lanes` threads that each compute on one core.
+
+    Small products divide badly among cores. Whole cohorts divide well, and one thread's Python
+    runs while the others are inside torch.
+    """
+    if lanes == 1 or len(items) == 1:
+        return [work(item) for item in items]
+    return list(_threads(lanes).map(work, items))
+
+
+@cache
+def _threads(lanes: int) -> ThreadPoolExecutor:
+    before = torch.get_num_threads()
+    started = threading.Barrier(lanes)
+
+    def confine(_: int) -> None:
+        torch.get_num_threads()  # torch sets a thread up on first use, which would undo the next line
+        torch.set_num_threads(1)
+        started.wait()
+
+    pool = ThreadPoolExecutor(lanes, thread_name_prefix="fedcl-lane")
+    list(pool.map(confine, range(lanes)))
+    torch.set_num_threads(before)  # what threads that start later will inherit
+    return pool

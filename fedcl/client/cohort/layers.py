@@ -1,0 +1,134 @@
+"""The cohort forms of the layers that hold tensors.
+
+A form keeps its layer's settings and reads its tensors, one per client, from the current sweep.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.func import functional_call, vmap
+from torch.nn import functional
+
+from fedcl.client.cohort.sweep import Tap, current
+
+
+class Form(nn.Module):
+    def __init__(self, layer: Any, names: dict[str, str]) -> None:
+        super().__init__()
+        self.__dict__["layer"] = layer  # not a submodule: its tensors are never used
+        self.names = names
+
+    def __getattr__(self, name: str) -> Any:
+        # A user's `forward` may read a setting such as `out_features`, but not a weight.
+        if name in self.__dict__.get("names", ()):
+            raise AttributeError(f"the model reads '{self.names[name]}' outside its layer")
+        return getattr(self.__dict__["layer"], name)
+
+    def tensor(self, name: str) -> Tensor:
+        return current.sweep.weights[self.names[name]]
+
+    def optional(self, name: str) -> Tensor | None:
+        return self.tensor(name) if name in self.names else None
+
+
+class Dense(Form):
+    def forward(self, x: Tensor) -> Tensor:
+        sweep, name = current.sweep, self.names["weight"]
+        weight, bias, mask = sweep.weights[name], self.optional("bias"), self.optional("mask")
+        if mask is not None:
+            mask = _variant(mask, sweep.variant)
+            weight = weight * mask
+        width, outputs, inputs = weight.shape
+        rows = x.reshape(width, -1, inputs)
+        if name in sweep.tapped:
+            # The bias joins the graph only so that the layer's output is part of it.
+            bias = weight.new_zeros(width, outputs) if bias is None else bias
+            out = torch.baddbmm(bias.unsqueeze(1).requires_grad_(), rows, weight.mT)
+            edge = get_gradient_edge(out)
+            sweep.taps.append(Tap(name, self.names.get("bias"), rows.detach(), edge, mask))
+        elif width == 1:
+            return functional.linear(
+                x, weight.squeeze(0), None if bias is None else bias.squeeze(0)
+            )
+        else:
+            out = _Product.apply(rows, weight)  # type: ignore[no-untyped-call]
+            out = out if bias is None else out + bias.unsqueeze(1)
+        return out.view(*x.shape[:-1], outputs)
+
+
+def _variant(masks: Tensor, variant: Tensor | int) -> Tensor:
+    if isinstance(variant, int):
+        return masks[:, variant]
+    return masks[torch.arange(len(masks), device=masks.device), variant]
+
+
+class _Product(torch.autograd.Function):
+    """rows @ weight^T. Autograd's own would hand back the weight's gradient transposed, which
+    makes every later pass over it several times slower."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, weight)
+        return torch.bmm(rows, weight.mT)
+
+    @staticmethod
+    def backward(ctx: Any, delta: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        rows, weight = ctx.saved_tensors
+        return (
+            torch.bmm(delta, weight) if ctx.needs_input_grad[0] else None,
+            torch.bmm(delta.mT, rows) if ctx.needs_input_grad[1] else None,
+        )
+
+
+class BatchNorm(Form):
+    """Statistics over each client's real rows."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        sweep, layer = current.sweep, self.layer
+        scale, shift = self.optional("weight"), self.optional("bias")
+        mean, variance = self.optional("running_mean"), self.optional("running_var")
+        width = max(len(self.tensor(name)) for name in self.names)
+        if width == 1 and sweep.real is None and layer.momentum is not None:
+            if sweep.training and mean is not None:
+                self.tensor("num_batches_tracked").add_(1)
+            own = [t if t is None else t.squeeze(0) for t in (mean, variance, scale, shift)]
+            return functional.batch_norm(
+                x, own[0], own[1], own[2], own[3], sweep.training or mean is None,
+                layer.momentum, layer.eps,
+            )  # fmt: skip
+        rows = x.movedim(1, -1)
+        flat = rows.reshape(width, -1, x.shape[1])
+        if sweep.training or mean is None or variance is None:
+            mean, variance = self._statistics(flat, sweep.real, sweep.training)
+        gain = (variance + layer.eps).rsqrt()
+        out: Tensor = (flat - mean[:, None]) * (gain if scale is None else gain * scale)[:, None]
+        return (out if shift is None else out + shift[:, None]).view(rows.shape).movedim(-1, 1)
+
+    def _statistics(self, flat: Tensor, real: Tensor | None, track: bool) -> tuple[Tensor, Tensor]:
+        if real is None:
+            real = flat.new_ones(len(flat), 1)
+        real = real.repeat_interleave(flat.shape[1] // real.shape[1], 1)[:, None]
+        count = real.sum(2)
+        mean = torch.bmm(real, flat).squeeze(1) / count
+        variance = torch.bmm(real, (flat - mean[:, None]).square()).squeeze(1) / count
+        if track and "running_mean" in self.names:
+            with torch.no_grad():
+                seen = self.tensor("num_batches_tracked").add_(1)
+                rate = self.layer.momentum
+                rate = 1 / seen[:, None].to(flat.dtype) if rate is None else rate
+                self.tensor("running_mean").lerp_(mean, rate)
+                self.tensor("running_var").lerp_(variance * count / (count - 1), rate)
+        return mean, variance
+
+
+class Mapped(Form):
+    """Any other layer that treats rows separately, mapped over the clients."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        tensors = {name: self.tensor(name) for name in self.names}
+        width = len(next(iter(tensors.values())))
+        run = vmap(lambda own, rows: functional_call(self.layer, own, (rows,)))
+        out: Tensor = run(tensors, x.unflatten(0, (width, -1)))
+        return out.flatten(0, 1)

@@ -1,0 +1,129 @@
+"""SGD and Adam over stacked clients, with the arithmetic of `torch.optim`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+from fedcl.client.cohort.stacking import unstack
+from fedcl.client.cohort.sweep import Tap
+from fedcl.client.penalty import Penalty
+from fedcl.client.training import Training
+from fedcl.core.tensors import Tensors
+
+
+@dataclass(frozen=True)
+class Moments:
+    """What one client's optimiser remembers."""
+
+    steps: int = 0
+    slots: list[Tensors] = field(default_factory=list)
+
+
+class Optimizer(ABC):
+    """Steps a cohort's weights in place. They may be those of its first clients only."""
+
+    slot_count: ClassVar[int]
+
+    def __init__(
+        self, training: Training, lr: float, weights: Tensors, moments: Sequence[Moments]
+    ) -> None:
+        self.training, self.lr = training, lr
+        self.before = [own.steps for own in moments]
+        self.slots = [
+            {name: _resume(name, stacked, slot, moments) for name, stacked in weights.items()}
+            for slot in range(self.slot_count)
+        ]
+
+    @abstractmethod
+    def step(self, weights: Tensors, gradients: Tensors, step: int) -> None:
+        """Take this round's step number `step`, from 0."""
+
+    def moments(self, steps: Sequence[int]) -> list[Moments]:
+        slots = [unstack(slot, len(steps)) for slot in self.slots]
+        return [
+            Moments(self.before[c] + taken, [slot[c] for slot in slots])
+            for c, taken in enumerate(steps)
+        ]
+
+
+def _resume(name: str, like: Tensor, slot: int, moments: Sequence[Moments]) -> Tensor:
+    stacked = torch.zeros_like(like)
+    for row, own in zip(stacked, moments, strict=True):
+        kept = own.slots[slot].get(name) if own.slots else None
+        if kept is not None and kept.shape == row.shape:
+            row.copy_(kept)
+    return stacked
+
+
+class PlainSGD(Optimizer):
+    """SGD with neither momentum nor decay, whose step can be written straight into the weights."""
+
+    slot_count = 0
+
+    def step(self, weights: Tensors, gradients: Tensors, step: int) -> None:
+        for name, gradient in gradients.items():
+            weights[name].add_(gradient, alpha=-self.lr)
+
+    def step_dense(self, weights: Tensors, tap: Tap, delta: Tensor) -> None:
+        """A dense layer's step inside its weight-gradient product: no gradient tensor exists."""
+        weights[tap.weight].baddbmm_(delta.mT, tap.inputs, alpha=-self.lr)
+        if tap.bias in weights:
+            weights[tap.bias].add_(delta.sum(1), alpha=-self.lr)
+
+    def step_penalty(self, name: str, theta: Tensor, penalty: Penalty) -> None:
+        if name in penalty.weight:
+            theta.lerp_(penalty.anchor[name], penalty.weight[name] * (2 * self.lr))
+        if name in penalty.slope:
+            theta.add_(penalty.slope[name], alpha=-self.lr)
+
+
+class SGD(Optimizer):
+    slot_count = 1
+
+    def step(self, weights: Tensors, gradients: Tensors, step: int) -> None:
+        for name, gradient in gradients.items():
+            theta, velocity = weights[name], self.slots[0][name][: len(gradient)]
+            torch.add(gradient, velocity, alpha=self.training.momentum, out=velocity)
+            if self.training.weight_decay:
+                velocity.add_(theta, alpha=self.training.weight_decay)
+            theta.add_(velocity, alpha=-self.lr)
+
+
+class Adam(Optimizer):
+    slot_count = 2
+
+    def step(self, weights: Tensors, gradients: Tensors, step: int) -> None:
+        sample = next(iter(gradients.values()))
+        before = self.before[: len(sample)]
+        # Bias correction depends on a client's own count of steps.
+        cuts = [0, *(c for c in range(1, len(before)) if before[c] != before[c - 1]), len(before)]
+        parts = [(name, slice(*cut)) for name in gradients for cut in pairwise(cuts)]
+        counts = torch.tensor([float(before[cut.start] + step) for _, cut in parts])
+        adam(
+            [weights[name][cut] for name, cut in parts],
+            [gradients[name][cut].contiguous() for name, cut in parts],
+            [self.slots[0][name][cut] for name, cut in parts],
+            [self.slots[1][name][cut] for name, cut in parts],
+            [],
+            list(counts.to(sample.device, non_blocking=True).unbind()),
+            fused=True,
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.999,
+            lr=self.lr,
+            weight_decay=self.training.weight_decay,
+            eps=1e-8,
+            maximize=False,
+        )
+
+
+def optimizer_for(training: Training) -> type[Optimizer]:
+    if training.optimizer == "adam":
+        return Adam
+    return SGD if training.momentum or training.weight_decay else PlainSGD

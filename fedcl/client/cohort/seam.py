@@ -1,0 +1,75 @@
+"""The one place where a network's layers are exchanged for their cohort forms."""
+
+import copy
+from collections.abc import Callable
+from itertools import chain
+
+from torch import nn
+
+from fedcl.client.cohort import dropout
+from fedcl.client.cohort.convolution import Convolution
+from fedcl.client.cohort.layers import BatchNorm, Dense, Form, Mapped
+from fedcl.models import MaskedLinear
+
+FORMS: dict[type[nn.Module], type[Form]] = {
+    nn.Linear: Dense,
+    MaskedLinear: Dense,
+    nn.Conv2d: Convolution,
+    **dict.fromkeys((nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d), BatchNorm),
+    **dict.fromkeys((nn.Conv1d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d), Mapped),
+    **dict.fromkeys((nn.Embedding, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.PReLU), Mapped),
+}
+
+
+def obstacle(module: nn.Module) -> str | None:
+    """Why this network has no cohort form, if so."""
+    for path, layer in module.named_modules():
+        where = f"{type(layer).__name__} '{path}'" if path else type(layer).__name__
+        if isinstance(layer, nn.modules.batchnorm._NormBase) and not layer.track_running_stats:
+            return f"{where} keeps no running statistics"
+        if type(layer) not in FORMS and next(layer.parameters(recurse=False), None) is not None:
+            return f"{where} has no batched form"
+    return None
+
+
+def batched(module: nn.Module, canonical: dict[str, str]) -> nn.Module:
+    """A copy that runs a cohort. `canonical` gives the one name of each tied tensor."""
+
+    def form(layer: nn.Module, path: str) -> nn.Module | None:
+        kind = FORMS.get(type(layer))
+        own = chain(layer.named_parameters(recurse=False), layer.named_buffers(recurse=False))
+        names = {name: canonical[path + name] for name, _ in own} if kind else {}
+        if kind is None or not names:
+            return _dropout(layer, path)
+        if kind is Convolution and layer.padding_mode != "zeros":
+            kind = Mapped
+        return kind(layer, names)
+
+    return _exchange(_hollow_copy(module), "", form)
+
+
+def plain(module: nn.Module) -> nn.Module:
+    """A copy with torch's own layers, for one client. Only dropout is exchanged."""
+    return _exchange(_hollow_copy(module), "", _dropout)
+
+
+def _dropout(layer: nn.Module, path: str) -> nn.Module | None:
+    return dropout.AddressedDropout(layer) if isinstance(layer, dropout.KINDS) else None
+
+
+def _hollow_copy(module: nn.Module) -> nn.Module:
+    """A copy that shares the tensors, which are only ever stood in for."""
+    return copy.deepcopy(module, {id(t): t for t in chain(module.parameters(), module.buffers())})
+
+
+def _exchange(
+    layer: nn.Module, path: str, form: Callable[[nn.Module, str], nn.Module | None]
+) -> nn.Module:
+    exchanged = form(layer, path)
+    if exchanged is not None:
+        return exchanged
+    # `named_children` would pass over the second use of a layer that is used twice.
+    for name, child in list(layer._modules.items()):
+        if child is not None:
+            setattr(layer, name, _exchange(child, f"{path}{name}.", form))
+    return layer

@@ -1,0 +1,98 @@
+"""Turns exams into scores, and clients' states into their final models."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fedcl.client.cohort.lanes import cohorts, side_by_side
+from fedcl.client.messages import Exam, Score, Scored
+from fedcl.client.participant import ClientState, Participant
+from fedcl.client.scoring import Question, mean_scores
+from fedcl.client.worker import Worker
+from fedcl.core.tensors import Tensors
+from fedcl.data import Split
+
+Sitting = tuple[Exam, ClientState]
+
+GLOBAL_EXAMS = 4096
+"""How many clients' rows are gathered for one pass of the global model."""
+
+
+@dataclass(frozen=True)
+class Legacy:
+    """What a client leaves in the run folder."""
+
+    model: Tensors
+    """Its latest model, under `state_dict` names."""
+    tasks: dict[int, Tensors]
+    """By position, the model of each task that has tensors of its own."""
+    tables: dict[str, list[dict[str, Any]]]
+
+
+class Examiner:
+    def __init__(self, worker: Worker, split: Split) -> None:
+        self.worker, self.site, self.split = worker, worker.site, split
+        self._per_task = any(method.overrides("task_weights") for method in worker.methods)
+
+    def score(self, sittings: Sequence[Sitting]) -> list[list[Score]]:
+        personal = self.site.layout.model.personal_constants or any(
+            exam.models != ("global",) for exam, _ in sittings
+        )
+        groups = cohorts(
+            sittings, self.worker.width if personal else GLOBAL_EXAMS, self.worker.lanes
+        )
+        results = side_by_side(self._score, groups, self.worker.lanes)
+        return [scores for group in results for scores in group]
+
+    @torch.no_grad()
+    def legacy(self, client: int, state: ClientState) -> Legacy:
+        participant = Participant(self.site, self.worker.methods, client, state)
+        latest, layout = participant.latest(), self.site.layout
+        own = {p: participant.task_weights(p) for p in range(state.position + 1)}
+        tasks = {
+            p: layout.state_dict(latest | changes, client) for p, changes in own.items() if changes
+        }
+        return Legacy(layout.state_dict(latest, client), tasks, participant.tables())
+
+    def _score(self, sittings: Sequence[Sitting]) -> list[list[Score]]:
+        whole: dict[tuple[int, int], Tensors] = {}
+        asked = [list(self._questions(exam, state, whole)) for exam, state in sittings]
+        questions = [q for own in asked for _, _, q in own if len(q.rows)]
+        means = iter(mean_scores(self.site, questions, self.worker.width))
+        return [
+            [
+                Score(p, model, next(means) if len(q.rows) else None, len(q.rows))
+                for p, model, q in own
+            ]
+            for own in asked
+        ]
+
+    def _questions(
+        self, exam: Exam, state: ClientState, whole: dict[tuple[int, int], Tensors]
+    ) -> Iterator[tuple[int, Scored, Question]]:
+        site, client = self.site, exam.client
+        for model in exam.models:
+            participant = None
+            if model == "global":
+                initial = site.layout.initial(client)
+                key = id(initial), id(exam.weights)
+                if key not in whole:
+                    whole[key] = initial | exam.weights
+                latest = whole[key]
+            else:
+                participant = Participant(site, self.worker.methods, client, state)
+                if (
+                    self._per_task
+                ):  # a task that the client was away for is scored as it would start
+                    participant.advance(exam.begun - 1)
+                latest = participant.latest()
+            for position in range(exam.upto):
+                own = participant.task_weights(position) if participant and model == "local" else {}
+                if own is None:
+                    continue
+                known = range(max(exam.begun, position + 1))
+                closed = site.closed(client, known, exam.met if model == "global" else ())
+                rows = site.rows(client, [position], self.split)
+                yield position, model, Question(latest | own if own else latest, rows, closed)

@@ -1,0 +1,129 @@
+"""The diagonal Fisher information: the mean of squared per-example gradients.
+
+A dense layer's per-example gradient is the outer product of its delta and its input, so the sum
+of squares is (delta^2)^T (input^2) and no such gradient is ever formed. For other layers each
+example runs as a client of its own. What has no cohort form goes one example at a time.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedcl.client.cohort.net import alone
+from fedcl.client.cohort.sweep import Sweep
+from fedcl.client.site import Rows, Site
+from fedcl.core.tensors import Tensors
+
+Labels = Literal["true", "predicted", "sampled", "exact"]
+Effective = Callable[[Tensors], Tensors]
+
+CHUNK_BYTES = 16 << 20
+
+
+def fisher(
+    site: Site,
+    weights: Tensors,
+    effective: Effective | None,
+    rows: Rows,
+    closed: Tensor | None,
+    labels: Labels,
+    draw: np.random.Generator,
+) -> Tensors:
+    """Computed in evaluation mode, so buffers are untouched. A density model has no labels to
+    choose among, and always uses its data."""
+    trainable = site.layout.trainable
+    total = {name: torch.zeros_like(weights[name]) for name in trainable}
+    if not len(rows):
+        return total
+    together = site.net.batched and effective is None
+    dense = _simple_dense(site, weights, rows) if together else {}
+    spread = [name for name in trainable if not any(name in own for own in dense.values())]
+    each = site.net.row_bytes + sum(weights[name].nbytes for name in spread)
+    chunk = max(1, CHUNK_BYTES // each) if together else 1
+    noise = torch.from_numpy(draw.random(len(rows))).to(site.layout.device, site.layout.dtype)
+    variants = site.layout.model.variants
+
+    for variant in range(variants):
+        turn = np.arange(variant, len(rows), variants)
+        for start in range(0, len(turn), chunk):
+            chosen = turn[start : start + chunk]
+            x, y, others = site.fetch(rows[chosen])
+            leaves = {
+                name: weights[name].expand(len(x), *weights[name].shape).requires_grad_()
+                for name in spread
+            }
+            running = alone(weights) | leaves
+            if effective is not None:
+                running |= alone(effective({n: t.squeeze(0) for n, t in running.items()}))
+            sweep = Sweep(running, variant=variant, tapped=frozenset(dense))
+            with _differentiable(site):
+                outputs = site.net(sweep, x)
+            for bias in (closed, others):
+                outputs = outputs if bias is None else outputs + bias
+            for losses in _losses(site, outputs, x, y, labels, noise[chosen]):
+                _accumulate(total, losses.sum(), leaves, sweep)
+    return {name: value.div_(len(rows)) for name, value in total.items()}
+
+
+def _differentiable(site: Site) -> AbstractContextManager[None]:
+    """cuDNN refuses to differentiate a recurrent layer in evaluation mode."""
+    if site.layout.device.type == "cuda" and site.net.obstacle is not None:
+        return torch.backends.cudnn.flags(enabled=False)
+    return nullcontext()
+
+
+def _accumulate(total: Tensors, loss: Tensor, leaves: Tensors, sweep: Sweep) -> None:
+    edges = [tap.edge for tap in sweep.taps]
+    gradients = torch.autograd.grad(
+        loss,
+        [*leaves.values(), *edges],
+        retain_graph=True,
+        allow_unused=True,  # type: ignore[arg-type]
+    )
+    for name, gradient in zip(leaves, gradients, strict=False):
+        if gradient is not None:
+            total[name] += gradient.square().sum(0)
+    for tap, delta in zip(sweep.taps, gradients[len(leaves) :], strict=True):
+        if delta is None:
+            continue
+        squares = delta[0].square()
+        summed = squares.T @ tap.inputs[0].square()
+        total[tap.weight] += summed if tap.mask is None else summed.mul_(tap.mask[0])
+        if tap.bias in total:
+            total[tap.bias] += squares.sum(0)
+
+
+def _simple_dense(site: Site, weights: Tensors, rows: Rows) -> dict[str, frozenset[str]]:
+    """The dense layers that see each example exactly once, as one vector."""
+    sweep = Sweep(alone(weights), tapped=frozenset(site.net.dense))
+    site.net(sweep, site.fetch(rows[:1])[0])
+    seen: Counter[str] = Counter()
+    for tap in sweep.taps:
+        seen[tap.weight] += tap.inputs.shape[1]
+    return {name: own for name, own in site.net.dense.items() if seen[name] == 1}
+
+
+def _losses(
+    site: Site, outputs: Tensor, x: Tensor, y: Tensor, labels: Labels, noise: Tensor
+) -> Iterator[Tensor]:
+    """Per-example losses whose squared gradients add up to the Fisher."""
+    losses = site.objective.losses
+    if labels == "true" or not site.objective.supervised:
+        yield losses(outputs, x, y)
+        return
+    p = outputs.detach().softmax(1)
+    if labels == "predicted":
+        yield losses(outputs, x, p.argmax(1))
+    elif labels == "sampled":
+        below = p.cumsum(1)
+        yield losses(outputs, x, (below > noise[:, None] * below[:, -1:]).int().argmax(1))
+    else:
+        for label in p.any(0).nonzero().flatten().tolist():
+            # Where this class is closed for a row, any open one stands in, with a weight of 0.
+            target = torch.where(p[:, label] > 0, label, p.argmax(1))
+            yield losses(outputs, x, target) * p[:, label].sqrt()

@@ -1,0 +1,167 @@
+"""One client's round: download, catch up, train, close the task, upload.
+
+This is the only caller of a method's hooks outside the training step.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from fedcl.client.cohort.batches import plan
+from fedcl.client.cohort.optimizers import Moments
+from fedcl.client.cohort.trainer import Lesson, Outcome
+from fedcl.client.importance import Effective
+from fedcl.client.method import Client, ClientHalf, Learner, Method, State
+from fedcl.client.penalty import Penalty
+from fedcl.client.site import Site
+from fedcl.core.randomness import address, generator
+from fedcl.core.tensors import Tensors
+from fedcl.network import Payload
+
+
+@dataclass(frozen=True)
+class ClientState:
+    """All that a client keeps between rounds. It holds tensors only where a method needs them."""
+
+    position: int = -1
+    open: bool = False
+    """Whether the task at `position` has been started and not ended."""
+    practised: bool = False
+    weights: Tensors = field(default_factory=dict)
+    methods: list[State] = field(default_factory=lambda: [{}, {}])
+    """The strategy's state and the learner's."""
+    moments: Moments = field(default_factory=Moments)
+    residual: Tensors | None = None
+    """What the upward codec has left unsent."""
+    held: Tensors | None = None
+    """The last download, where the next one is a difference from it."""
+
+
+class Participant:
+    """A working copy of a client. Its `ClientState` is left as it was until `state` is taken."""
+
+    def __init__(
+        self,
+        site: Site,
+        methods: tuple[ClientHalf, Learner],
+        client: int,
+        state: ClientState,
+        round: int = 0,
+    ) -> None:
+        self.site, self.methods, self.id, self.round = site, methods, client, round
+        self.position, self.open, self.practised = state.position, state.open, state.practised
+        self.received = self.weights = site.layout.initial(client) | state.weights
+        self.states, self.moments = list(state.methods), state.moments
+        self.steps, self.lr = 0, site.training.lr
+
+    def receive(self, payload: Payload) -> None:
+        self._take(0, self.methods[0].receive(self._view(0), payload))
+        self.received = self.weights
+
+    def advance(self, position: int) -> None:
+        """End and start every task up to `position`, also those that the client was away for."""
+        while self.position < position:
+            self.close()
+            self.position, self.open, self.practised = self.position + 1, True, False
+            if self.site.training.optimizer_state != "run":
+                self.moments = Moments()
+            self._apply("start_task")
+
+    def close(self) -> None:
+        if self.open:
+            self._apply("end_task")
+            self.open = False
+
+    def lesson(self, repeat: int) -> tuple[Lesson, int]:
+        """This round's training, and the number of rows that it draws on."""
+        site, lr, penalty = self.site, self.site.training.lr, Penalty()
+        positions, inputs = {self.position}, []
+        for method, client in self._views():
+            positions.update(method.positions(client))
+            lr = method.learning_rate(client, lr)
+            inputs.append(method.step_inputs(client))
+            if method.overrides("penalty"):
+                penalty += method.penalty(client)
+        if site.training.optimizer == "sgd":
+            # A stiffer pull would overshoot its anchor, and from twice this it diverges.
+            penalty = penalty.capped(0.5 / lr)
+        rows = site.rows(self.id, sorted(positions), "train")
+        place = self.id, self.round, repeat
+        batches = plan(
+            rows, site.training, site.net.least_rows, generator(site.seed, "batches", *place)
+        )
+        closed = site.closed(self.id, range(max(positions) + 1))
+        key = address(site.seed, "steps", *place)
+        lesson = Lesson(self.weights, batches, closed, lr, penalty, inputs, self.moments, key)
+        return lesson, len(rows)
+
+    def learn(self, lesson: Lesson, outcome: Outcome) -> None:
+        self.weights, self.moments = outcome.weights, outcome.moments
+        self.steps, self.lr, self.practised = lesson.plan.steps, lesson.lr, True
+
+    def reply(self) -> Payload:
+        client, payload = self.methods[0].reply(self._view(0))
+        self._take(0, client)
+        return payload
+
+    def state(self, keep_shared: bool) -> ClientState:
+        site = self.site
+        dropped = site.layout.fixed if keep_shared else site.layout.fixed.union(site.shared)
+        return ClientState(
+            self.position,
+            self.open,
+            self.practised,
+            {name: value for name, value in self.weights.items() if name not in dropped},
+            self.states,
+            Moments() if site.training.optimizer_state == "round" else self.moments,
+        )
+
+    def latest(self) -> Tensors:
+        """The tensors that the model runs with now."""
+        effective = self._effective() if self.position >= 0 else None
+        return self.weights if effective is None else self.weights | effective(self.weights)
+
+    def task_weights(self, position: int) -> Tensors | None:
+        """What replaces the latest tensors for one task; None if it cannot be scored."""
+        own: Tensors = {}
+        for method, client in self._views() if self.position >= 0 else ():
+            changes = method.task_weights(client, position)
+            if changes is None:
+                return None
+            own |= changes
+        return own
+
+    def tables(self) -> dict[str, list[dict[str, Any]]]:
+        return {k: v for method, client in self._views() for k, v in method.tables(client).items()}
+
+    def _effective(self) -> Effective | None:
+        hooks = [
+            (method.effective, method.step_inputs(client))
+            for method, client in self._views()
+            if method.overrides("effective")
+        ]
+
+        def compose(weights: Tensors) -> Tensors:
+            for hook, inputs in hooks:
+                weights = weights | hook(weights, inputs)
+            return weights
+
+        return compose if hooks else None
+
+    def _apply(self, name: str) -> None:
+        for m, method in enumerate(self.methods):
+            if method.overrides(name):
+                hook: Callable[[Client], Client] = getattr(method, name)
+                self._take(m, hook(self._view(m)))
+
+    def _views(self) -> Iterator[tuple[Method, Client]]:
+        return ((method, self._view(m)) for m, method in enumerate(self.methods))
+
+    def _view(self, m: int) -> Client:
+        return Client(
+            self.id, self.round, self.position, self.weights, self.states[m], self.received,
+            self.steps, self.lr, self.practised, self.site, self._effective,
+        )  # fmt: skip
+
+    def _take(self, m: int, client: Client) -> None:
+        self.weights, self.states[m] = client.weights, client.state

@@ -1,0 +1,89 @@
+"""Scoring many (weights, rows) pairs in few passes."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedcl.client.cohort.stacking import shapes, stack
+from fedcl.client.cohort.sweep import Sweep
+from fedcl.client.site import Rows, Site
+from fedcl.core.tensors import Tensors
+
+PASS_BYTES = {"cpu": 16 << 20, "cuda": 1 << 30}
+"""The activations of one pass."""
+
+
+@dataclass(frozen=True)
+class Question:
+    weights: Tensors
+    rows: Rows
+    closed: Tensor | None
+
+
+@torch.no_grad()
+def mean_scores(site: Site, questions: Sequence[Question], width: int) -> list[float]:
+    """The mean score of each question, none of which is empty.
+
+    Questions that share their `weights` object run as one model on all their rows. Different
+    models are stacked, up to `width` at a time.
+    """
+    by_model: dict[int, list[int]] = defaultdict(list)
+    for q, question in enumerate(questions):
+        by_model[id(question.weights)].append(q)
+    by_form: dict[Hashable, list[list[int]]] = defaultdict(list)
+    for group in sorted(by_model.values(), key=lambda qs: sum(len(questions[q].rows) for q in qs)):
+        by_form[shapes(questions[group[0]].weights)].append(group)
+
+    biases = {id(q.closed): q.closed for q in questions if q.closed is not None}
+    slots = {key: slot for slot, key in enumerate(biases, 1)}
+    closed = None
+    if known := list(biases.values()):
+        closed = torch.stack([torch.zeros_like(known[0]), *known])
+    slot = np.array([slots.get(id(q.closed), 0) for q in questions])
+
+    totals = np.zeros(len(questions) + 1)  # the last one takes the padding
+    for groups in by_form.values():
+        for start in range(0, len(groups), width):
+            cohort = groups[start : start + width]
+            rows, owner = _pad(questions, cohort)
+            weights = stack([questions[group[0]].weights for group in cohort])
+            scores = _row_scores(site, weights, rows, closed, np.append(slot, 0)[owner])
+            np.add.at(totals, owner.ravel(), scores.ravel())
+    return [float(totals[q]) / len(question.rows) for q, question in enumerate(questions)]
+
+
+def _pad(questions: Sequence[Question], cohort: list[list[int]]) -> tuple[Rows, np.ndarray]:
+    """Each model's rows side by side, and the question that each belongs to."""
+    sizes = [[len(questions[q].rows) for q in group] for group in cohort]
+    length = max(map(sum, sizes))
+    owner = np.full((len(cohort), length), len(questions))
+    index, task = np.empty_like(owner), np.empty_like(owner)
+    for c, group in enumerate(cohort):
+        owner[c, : sum(sizes[c])] = np.repeat(group, sizes[c])
+        index[c] = np.resize(np.concatenate([questions[q].rows.index for q in group]), length)
+        task[c] = np.resize(np.concatenate([questions[q].rows.task for q in group]), length)
+    return Rows(index, task), owner
+
+
+def _row_scores(
+    site: Site, weights: Tensors, rows: Rows, closed: Tensor | None, slot: np.ndarray
+) -> np.ndarray:
+    width, length = rows.index.shape
+    chunk = max(1, PASS_BYTES[site.layout.device.type] // (width * site.net.row_bytes))
+    scores = []
+    for start in range(0, length, chunk):
+        part = np.s_[:, start : start + chunk]
+        x, y, bias = site.fetch(Rows(rows.index[part].ravel(), rows.task[part].ravel()))
+        if closed is not None:
+            bias = closed[torch.from_numpy(slot[part].ravel())]
+        outputs = [
+            site.net(Sweep(weights, variant=variant), x)
+            for variant in range(site.layout.model.variants)
+        ]
+        outputs = outputs if bias is None else [each + bias for each in outputs]
+        scores.append(site.objective.scores(outputs, x, y).view(width, -1))
+    return torch.cat(scores, 1).double().cpu().numpy()

@@ -1,0 +1,138 @@
+"""Runs clients: jobs and states in, replies and new states out. It keeps nothing itself."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fedcl.client.cohort.lanes import cohort_width, cohorts, side_by_side
+from fedcl.client.cohort.optimizers import optimizer_for
+from fedcl.client.cohort.trainer import Lesson, train
+from fedcl.client.messages import Job, Reply
+from fedcl.client.method import ClientHalf, Learner, dense
+from fedcl.client.participant import ClientState, Participant
+from fedcl.client.site import Site
+from fedcl.core.randomness import address
+from fedcl.core.tensors import Tensors, map_tensors
+from fedcl.network import WEIGHTS, Compression, Part, Payload
+
+Assignment = tuple[Job, ClientState]
+Done = tuple[Reply, ClientState]
+
+
+@dataclass
+class _Visit:
+    job: Job
+    before: ClientState
+    participant: Participant
+    download: Tensors
+    lesson: Lesson
+    rows: int
+    loss: Tensor | None = None
+
+
+class Worker:
+    """`keep_weights` stores each client's own model. `width` overrides the rule for cohorts."""
+
+    def __init__(
+        self,
+        site: Site,
+        strategy: ClientHalf,
+        learner: Learner,
+        compression: Compression,
+        keep_weights: bool,
+        width: int | None = None,
+    ) -> None:
+        self.site, self.methods, self.keep_weights = site, (strategy, learner), keep_weights
+        self.up, self.down = compression.channel("up"), compression.channel("down")
+        self.width = (width or self._width_by_rule()) if site.net.batched else 1
+        threaded = site.net.batched and site.layout.device.type == "cpu"
+        self.lanes = torch.get_num_threads() if threaded else 1
+
+    def _width_by_rule(self) -> int:
+        site, layout = self.site, self.site.layout
+        slots = optimizer_for(site.training).slot_count
+        copies = 1 + slots + (slots > 0) + 4 * any(m.overrides("effective") for m in self.methods)
+        rows = site.training.batch_rows(int(site.roster.sizes.max()))
+        touched = copies * layout.parameters * layout.dtype.itemsize + rows * site.net.row_bytes
+        return cohort_width(touched, layout.device)
+
+    def train(self, assignments: Sequence[Assignment]) -> list[Done]:
+        """The results are in the order of `assignments`."""
+        sizes = self.site.roster.sizes
+        # Clients of like size share a cohort, so that it stays wide until its last step.
+        ranked = sorted(assignments, key=lambda a: -sizes[a[0].client, a[0].position])
+        decoded: dict[tuple[int, int], Part] = {}
+        groups = cohorts(ranked, self.width, self.lanes)
+        results = side_by_side(lambda group: self._train(group, decoded), groups, self.lanes)
+        done = {serial: result for group in results for serial, result in group.items()}
+        return [done[job.serial] for job, _ in assignments]
+
+    def _train(
+        self, group: Sequence[Assignment], decoded: dict[tuple[int, int], Part]
+    ) -> dict[int, Done]:
+        visits = [self._begin(job, state, decoded) for job, state in group]
+        alike: dict[Hashable, list[_Visit]] = defaultdict(list)
+        for visit in sorted(visits, key=lambda v: -v.lesson.plan.steps):
+            if visit.lesson.plan.steps:
+                alike[visit.lesson.form()].append(visit)
+        for cohort in alike.values():
+            with self._own_randomness(cohort[0].lesson.key):
+                outcomes = train(self.site, self.methods, [visit.lesson for visit in cohort])
+            for visit, outcome in zip(cohort, outcomes, strict=True):
+                visit.participant.learn(visit.lesson, outcome)
+                visit.loss = outcome.loss
+        losses = [visit.loss for visit in visits if visit.loss is not None]
+        read = iter(torch.stack(losses).tolist() if losses else [])
+        return {v.job.serial: self._end(v, 0.0 if v.loss is None else next(read)) for v in visits}
+
+    def _begin(self, job: Job, state: ClientState, decoded: dict[tuple[int, int], Part]) -> _Visit:
+        payload: Payload = {}
+        for part, encoded in job.parcel.items():
+            key = id(encoded), id(state.held)
+            if key not in decoded:
+                decoded[key] = self.down.decode(part, encoded, state.held)
+            payload[part] = decoded[key]
+        participant = Participant(self.site, self.methods, job.client, state, job.round)
+        participant.receive(payload)
+        participant.advance(job.position)
+        download = dense(payload, WEIGHTS)
+        return _Visit(job, state, participant, download, *participant.lesson(job.repeat))
+
+    def _end(self, visit: _Visit, loss: float) -> Done:
+        job, participant, plan = visit.job, visit.participant, visit.lesson.plan
+        if not plan.steps:
+            return Reply({}, 0, 0, loss, plan.skipped), visit.before
+        if job.closes:
+            participant.close()
+        parcel, residual = {}, visit.before.residual
+        for part, tensors in participant.reply().items():
+            key = address(self.site.seed, "upload", job.client, job.round, job.repeat, part)
+            reference = None if self.methods[0].serverless else visit.download
+            parcel[part], left = self.up.encode(
+                part, tensors, reference=reference, residual=residual, key=key
+            )
+            residual = left if part == WEIGHTS else residual
+        state = map_tensors(_own_storage, participant.state(self.keep_weights))
+        held = visit.download if self.down.sparsifies else None
+        reply = Reply(parcel, visit.rows, int(plan.counts.sum()), loss, plan.skipped)
+        return reply, replace(state, residual=residual, held=held)
+
+    @contextmanager
+    def _own_randomness(self, key: int) -> Iterator[None]:
+        """A model that could not be batched may draw from torch's global generator."""
+        if self.site.net.obstacle is None:
+            yield
+            return
+        device = self.site.layout.device
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            torch.manual_seed(key)
+            yield
+
+
+def _own_storage(tensor: Tensor) -> Tensor:
+    """A slice of a cohort's stack would keep the whole stack alive."""
+    return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor

@@ -1,0 +1,18 @@
+"""The networks that a scenario can name."""
+
+from fedcl.core.registry import Registry
+from fedcl.models import own
+from fedcl.models.cnn import CNN, LeNet
+from fedcl.models.made import MADE, MaskedLinear
+from fedcl.models.mlp import MLP
+from fedcl.models.model import Model
+from fedcl.models.resnet import ResNet18
+
+MODELS: Registry[Model] = Registry(
+    "models",
+    Model,  # type: ignore[type-abstract]
+    {"mlp": MLP, "cnn": CNN, "lenet": LeNet, "resnet18": ResNet18, "made": MADE},
+    adapt=own.adapt,
+)
+
+__all__ = ["MODELS", "MaskedLinear", "Model"]

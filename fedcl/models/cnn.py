@@ -1,0 +1,77 @@
+"""Small convolutional networks.
+
+Both pool before the ReLU, which is the same function on a quarter of the values.
+"""
+
+from collections import OrderedDict
+
+from pydantic import PositiveInt
+from torch import nn
+
+from fedcl.core.errors import InputError
+from fedcl.models.mlp import Layers, dense_layers
+from fedcl.models.model import Dropout, Model, Shape, image_shape
+
+
+class CNN(Model):
+    """Convolutions, each with a 2x2 max-pool and ReLU, then dense layers."""
+
+    channels: tuple[PositiveInt, ...] = (16, 32)
+    """The channels of each convolution. One that would leave under 2x2 pixels is padded."""
+    kernel: PositiveInt = 5
+    """The side of each kernel."""
+    hidden: tuple[PositiveInt, ...] = (128,)
+    """The width of each hidden dense layer."""
+    dropout: Dropout = 0.0
+    """The share of hidden dense units dropped in training."""
+    batch_norm: bool = False
+    """Normalise each convolution over the batch."""
+
+    def build(self, input_shape: Shape, outputs: int) -> nn.Module:
+        depth, height, width = image_shape(input_shape, "cnn")
+        layers: Layers = OrderedDict()
+        for n, channels in enumerate(self.channels, 1):
+            pad = self.kernel // 2 if min(height, width) <= self.kernel else 0
+            height, width = ((side + 2 * pad - self.kernel + 1) // 2 for side in (height, width))
+            if min(height, width) < 1:
+                raise InputError(
+                    f"images of the shape {input_shape} are too small for {n} convolutions",
+                    "model.channels",
+                )
+            layers[f"conv{n}"] = nn.Conv2d(
+                depth, channels, self.kernel, padding=pad, bias=not self.batch_norm
+            )
+            if self.batch_norm:
+                layers[f"conv{n}_norm"] = nn.BatchNorm2d(channels)
+            layers[f"conv{n}_pool"] = nn.MaxPool2d(2)
+            layers[f"conv{n}_relu"] = nn.ReLU()
+            depth = channels
+        widths = (depth * height * width, *self.hidden)
+        return nn.Sequential(layers | dense_layers(widths, outputs, self.dropout))
+
+
+class LeNet(Model):
+    """The LeNet of the FedWeIT paper, without its local response normalisation."""
+
+    channels: tuple[PositiveInt, ...] = (20, 50)
+    """The channels of each same-padded 5x5 convolution; a 3x3 max-pool of stride 2 follows it."""
+    hidden: tuple[PositiveInt, ...] = (800, 500)
+    """The width of each hidden dense layer."""
+    dropout: Dropout = 0.0
+    """The share of hidden dense units dropped in training."""
+
+    def build(self, input_shape: Shape, outputs: int) -> nn.Module:
+        depth, height, width = image_shape(input_shape, "lenet")
+        layers: Layers = OrderedDict()
+        for n, channels in enumerate(self.channels, 1):
+            if min(height, width) < 2:
+                raise InputError(
+                    f"images of the shape {input_shape} are too small for {n} convolutions",
+                    "model.channels",
+                )
+            layers[f"conv{n}"] = nn.Conv2d(depth, channels, 5, padding=2)
+            layers[f"conv{n}_pool"] = nn.MaxPool2d(3, 2, ceil_mode=True)
+            layers[f"conv{n}_relu"] = nn.ReLU()
+            depth, height, width = channels, height // 2, width // 2
+        widths = (depth * height * width, *self.hidden)
+        return nn.Sequential(layers | dense_layers(widths, outputs, self.dropout))

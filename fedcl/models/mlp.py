@@ -1,0 +1,40 @@
+"""A multilayer perceptron."""
+
+import math
+from collections import OrderedDict
+
+from pydantic import PositiveInt
+from torch import nn
+
+from fedcl.models.model import Dropout, Model, Shape
+
+Layers = OrderedDict[str, nn.Module]
+
+
+class MLP(Model):
+    """Dense layers with ReLU."""
+
+    hidden: tuple[PositiveInt, ...] = (200, 200)
+    """The width of each hidden layer. Empty for a linear model."""
+    dropout: Dropout = 0.0
+    """The share of hidden units dropped in training."""
+    batch_norm: bool = False
+    """Normalise each hidden layer over the batch."""
+
+    def build(self, input_shape: Shape, outputs: int) -> nn.Module:
+        widths = (math.prod(input_shape), *self.hidden)
+        return nn.Sequential(dense_layers(widths, outputs, self.dropout, self.batch_norm))
+
+
+def dense_layers(widths: Shape, outputs: int, dropout: float, batch_norm: bool = False) -> Layers:
+    """Named layers, so that adding dropout does not rename a weight."""
+    layers: Layers = OrderedDict(flatten=nn.Flatten())
+    for n in range(1, len(widths)):
+        layers[f"fc{n}"] = nn.Linear(widths[n - 1], widths[n], bias=not batch_norm)
+        if batch_norm:
+            layers[f"fc{n}_norm"] = nn.BatchNorm1d(widths[n])
+        layers[f"fc{n}_relu"] = nn.ReLU()
+        if dropout:
+            layers[f"fc{n}_dropout"] = nn.Dropout(dropout)
+    layers["head"] = nn.Linear(widths[-1], outputs)
+    return layers

@@ -1,0 +1,96 @@
+"""When each client moves on to its next task."""
+
+from typing import Annotated, ClassVar
+
+import numpy as np
+from pydantic import Field, PositiveInt
+
+from fedcl.core.errors import InputError
+from fedcl.core.options import Component
+from fedcl.core.randomness import generator
+from fedcl.core.registry import Registry
+from fedcl.data import Indices, Roster
+
+
+class Boundaries(Component):
+    """Everyone moves on together, after `rounds_per_task` of the server's rounds."""
+
+    own_clock: ClassVar[bool] = False
+
+    def lengths(self, usual: Indices, roster: Roster, seed: int) -> Indices:
+        """The rounds of each client's tasks, by client and position. `usual` is by position."""
+        return np.broadcast_to(usual, roster.sizes.shape)
+
+
+class Progress(Boundaries):
+    """A client moves on when it has itself trained for `rounds_per_task` rounds."""
+
+    own_clock: ClassVar[bool] = True
+
+
+class Drawn(Boundaries):
+    """Each task of each client lasts a random number of the server's rounds."""
+
+    spread: Annotated[float, Field(ge=0, lt=1)] = 0.3
+    """A task lasts Uniform(1 - spread, 1 + spread) times `rounds_per_task`, rounded."""
+
+    def lengths(self, usual: Indices, roster: Roster, seed: int) -> Indices:
+        factors = [
+            generator(seed, "boundaries", p).uniform(-1, 1, len(roster.names)) * self.spread + 1
+            for p in range(len(usual))
+        ]
+        return np.maximum(np.rint(np.stack(factors, 1) * usual), 1).astype(np.int64)
+
+
+class Listed(Boundaries):
+    """Each task of each client lasts a given number of the server's rounds."""
+
+    rounds: tuple[tuple[PositiveInt, ...], ...]
+    """For each client, the length of each of its tasks."""
+
+    def lengths(self, usual: Indices, roster: Roster, seed: int) -> Indices:
+        key, lengths = "schedule.boundaries.rounds", np.zeros_like(roster.sizes)
+        if len(self.rounds) != len(roster.names):
+            raise InputError(f"has {len(self.rounds)} lists for {len(roster.names)} clients", key)
+        for client, (own, order) in enumerate(zip(self.rounds, roster.orders, strict=True)):
+            if len(own) != len(order):
+                name = roster.names[client]
+                raise InputError(f"client {name} has {len(order)} tasks, not {len(own)}", key)
+            lengths[client, : len(own)] = own
+        return lengths
+
+
+BOUNDARIES = Registry(
+    "boundaries",
+    Boundaries,
+    {"shared": Boundaries, "drawn": Drawn, "listed": Listed, "progress": Progress},
+)
+
+
+class Timeline:
+    """Where each client is in its tasks, as a function of its clock: the rounds that count for it."""
+
+    def __init__(
+        self, boundaries: Boundaries, rounds: int | tuple[int, ...], roster: Roster, seed: int
+    ) -> None:
+        positions = roster.sizes.shape[1]
+        if isinstance(rounds, tuple) and len(rounds) != positions:
+            raise InputError(
+                f"lists {len(rounds)} numbers for {positions} tasks", "schedule.rounds_per_task"
+            )
+        self.own_clock = boundaries.own_clock
+        self.tasks = np.array([len(order) for order in roster.orders])
+        self._held = np.arange(positions) < self.tasks[:, None]
+        usual = np.broadcast_to(np.array(rounds), positions)
+        lengths = boundaries.lengths(usual, roster, seed) * self._held
+        self.ends: Indices = lengths.cumsum(1)
+        self._starts = self.ends - lengths
+
+    def finished(self, clocks: Indices) -> Indices:
+        """How many tasks each client has finished, which is also its current task's position."""
+        counts: Indices = ((self.ends <= clocks[:, None]) & self._held).sum(1)
+        return counts
+
+    def begun(self, clocks: Indices) -> Indices:
+        counts: Indices = ((self._starts < clocks[:, None]) & self._held).sum(1)
+        return counts

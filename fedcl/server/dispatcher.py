@@ -1,0 +1,104 @@
+"""Chooses who trains next, and packs what they are sent."""
+
+from collections import Counter
+
+import numpy as np
+
+from fedcl.client.messages import Job, Parcel
+from fedcl.client.method import dense
+from fedcl.core.errors import RunError
+from fedcl.core.randomness import address, generator
+from fedcl.core.tensors import Tensors
+from fedcl.data import Indices
+from fedcl.network import WEIGHTS, Encoded, Part
+from fedcl.schedule import Candidates
+from fedcl.server.flight import Flight
+from fedcl.server.plan import Plan
+from fedcl.server.runtime import Courier
+from fedcl.server.standing import Standing
+from fedcl.strategies import Server, Visit
+
+LOOKS = 10_000
+"""How often the server looks for a client that is online before it gives up."""
+
+
+class Dispatcher:
+    """Serves one round, during which the server's model does not change."""
+
+    def __init__(self, plan: Plan, standing: Standing, server: Server, courier: Courier) -> None:
+        self.plan, self.standing, self.server, self.courier = plan, standing, server, courier
+        self.down = plan.scenario.compression.channel("down")
+        self.benched: set[int] = set()
+        """Clients that are not asked again in this round."""
+        self._present = (plan.first_round <= server.round) & (server.round <= plan.last_round)
+        self._repeats: Counter[int] = Counter()
+        self._looks = 0
+        self._packed: dict[tuple[int, int], tuple[Encoded, Tensors, object]] = {}
+
+    def fill(self) -> None:
+        """Send work to as many clients as there are free slots."""
+        plan, standing, register = self.plan, self.standing, self.standing.register
+        free = plan.rules.slots - len(standing.flights)
+        positions = plan.timeline.finished(register.clock)
+        idle = self._present & (positions < plan.timeline.tasks)
+        idle[[*self.benched, *(flight.client for flight in standing.flights)]] = False
+        if free <= 0 or not idle.any():
+            return
+        chosen = self._online(np.flatnonzero(idle))
+        if len(chosen) > free:
+            rows = plan.roster.sizes[chosen, positions[chosen]]
+            known = Candidates(chosen, rows, register.last_job[chosen], register.last_loss[chosen])
+            draw = generator(plan.seed, "sampling", self.server.round, self._looks)
+            chosen = np.unique(plan.scenario.clients.sampling.choose(known, free, draw))
+        flights = [self._flight(client, int(positions[client])) for client in chosen.tolist()]
+        standing.flights += flights
+        self.courier.send(flights)
+
+    def _online(self, idle: Indices) -> Indices:
+        """Those who are online. With no one training, the server waits until someone is."""
+        for _ in range(LOOKS):
+            self._looks += 1
+            draw = generator(self.plan.seed, "availability", self.server.round, self._looks)
+            waits = self.plan.waits(idle, self.courier.now, draw)
+            if (waits == 0).any() or self.standing.flights:
+                return idle.compress(waits == 0)
+            if np.isinf(waits).all():
+                break
+            if not np.isnan(waits).any():
+                # Just past the moment, so that rounding cannot leave the clock short of it.
+                self.courier.wait(self.courier.now + float(waits.min()) + 2e-9)
+        raise RunError(
+            f"round {self.server.round} cannot start: none of the {len(idle)} clients with work "
+            f"left comes online after {self.courier.now:g} s. See clients.availability."
+        )
+
+    def _flight(self, client: int, position: int) -> Flight:
+        plan, standing, server = self.plan, self.standing, self.server
+        register = standing.register
+        opens = bool(register.position[client] != position)
+        payload = plan.strategy.send(
+            server, Visit(client, position, opens, int(register.seen[client]))
+        )
+        parcel: Parcel = {}
+        download: Tensors = {}
+        for name, part in payload.items():
+            parcel[name], decoded = self._pack(name, part, standing.held.get(client))
+            download = decoded if name == WEIGHTS else download
+        closes = bool(register.clock[client] + 1 == plan.timeline.ends[client, position])
+        job = Job(
+            standing.serial, client, server.round, self._repeats[client], position, closes, parcel
+        )
+        register.last_job[client] = standing.serial
+        standing.serial += 1
+        self._repeats[client] += 1
+        copies = len(plan.strategy.peers(server, client)) if plan.strategy.serverless else 1
+        return Flight(job, standing.version, download, copies, self.courier.now)
+
+    def _pack(self, name: str, part: Part, held: Tensors | None) -> tuple[Encoded, Tensors]:
+        if (id(part), id(held)) not in self._packed:
+            key = address(self.plan.seed, "download", self.server.round, name)
+            encoded, _ = self.down.encode(name, part, reference=held, key=key)
+            decoded = {WEIGHTS: self.down.decode(name, encoded, held)} if name == WEIGHTS else {}
+            # The last entry keeps both objects alive, so that their ids are not used again.
+            self._packed[id(part), id(held)] = encoded, dense(decoded, WEIGHTS), (part, held)
+        return self._packed[id(part), id(held)][:2]

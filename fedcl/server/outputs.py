@@ -1,0 +1,75 @@
+"""The files that a run leaves beside its tables: the summary and the models."""
+
+import platform
+from collections import defaultdict
+from collections.abc import Iterable
+from importlib.metadata import version
+from typing import Any, Literal
+from urllib.parse import quote
+
+import torch
+
+from fedcl.client.examiner import Legacy
+from fedcl.core.tensors import Tensors
+from fedcl.results import FORMAT, RunFolder, summarise
+from fedcl.scenario import dump_scenario
+from fedcl.server.plan import Plan
+
+Status = Literal["finished", "interrupted", "failed"]
+
+
+def write_inputs(folder: RunFolder, plan: Plan) -> None:
+    scenario = plan.scenario
+    evaluation = scenario.evaluation.model_copy(update={"model": plan.models[0]})
+    filled = scenario.model_copy(update={"evaluation": evaluation})
+    folder.write_text("scenario.yaml", dump_scenario(filled))
+    folder.write_json("data.json", plan.catalog.record)
+
+
+def write_summary(
+    folder: RunFolder,
+    plan: Plan,
+    status: Status,
+    wall_s: float,
+    facts: dict[str, Any],
+    notes: Iterable[str],
+    error: str | None = None,
+) -> None:
+    summary = summarise(folder, plan.layout.model.objective.score, plan.models[0])
+    summary["time"]["wall_s"] = wall_s
+    device = plan.layout.device
+    environment = {
+        **{package: version(package) for package in ("fedcl", "torch", "flwr", "numpy")},
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "threads": torch.get_num_threads(),
+        **{key: value for key, value in facts.items() if key != "notes"},
+    }
+    head = {"format": FORMAT, "name": plan.scenario.name, "status": status, "error": error}
+    tail = {"parameters": plan.layout.parameters, "notes": list(notes), "environment": environment}
+    folder.write_json("summary.json", head | summary | tail)
+
+
+def write_models(
+    folder: RunFolder, plan: Plan, weights: Tensors, legacies: Iterable[tuple[int, Legacy]]
+) -> None:
+    if plan.has_global:
+        folder.write_tensors("model.safetensors", plan.layout.state_dict(weights))
+    tables: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    for client, legacy in legacies if plan.keeps_weights else ():
+        name = plan.roster.names[client]
+        stem = f"clients/{file_name(name)}"
+        folder.write_tensors(f"{stem}.safetensors", legacy.model)
+        for position, model in legacy.tasks.items():
+            task = plan.catalog.tasks[plan.roster.orders[client][position]].name
+            folder.write_tensors(f"{stem}/{file_name(task)}.safetensors", model)
+        for table, rows in legacy.tables.items():
+            tables[table] += [{"client": name} | row for row in rows]
+    for table, rows in tables.items():
+        folder.write_table(f"{table}.csv", list(rows[0]), [list(row.values()) for row in rows])
+
+
+def file_name(name: int | str) -> str:
+    """A client's or task's name, percent-encoded so that it cannot be a path."""
+    return quote(str(name), safe="").replace(".", "%2E")

@@ -1,0 +1,106 @@
+"""A scenario resolved against its data. Whatever cannot work together is refused here."""
+
+import torch
+
+from fedcl.client import Layout
+from fedcl.client.messages import Scored
+from fedcl.core.errors import InputError
+from fedcl.data import Catalog, Roster
+from fedcl.network import Links
+from fedcl.scenario import Scenario
+from fedcl.schedule import Timeline
+
+
+class Plan:
+    """The same on the server and on every client. Building it reads no example."""
+
+    def __init__(
+        self, scenario: Scenario, catalog: Catalog, roster: Roster, device: torch.device
+    ) -> None:
+        self.scenario, self.catalog, self.roster = scenario, catalog, roster
+        self.strategy, self.learner, self.seed = scenario.strategy, scenario.learner, scenario.seed
+        self.clients = len(roster.names)
+        training, schedule = scenario.training, scenario.schedule
+        self.layout = Layout(scenario.model, catalog, self.seed, device, training.torch_dtype)
+        methods = (self.strategy, self.learner)
+        self.notes = [note for method in methods for note in method.review(self.layout, training)]
+
+        private = {name for method in methods for name in method.private(self.layout)}
+        changing = (*self.layout.trainable, *self.layout.buffers)
+        self.shared = tuple(name for name in changing if name not in private)
+        """The tensors that the strategy may send."""
+        self.personal = self.strategy.personal or bool(private)
+        """Whether each client has a model of its own."""
+        self.has_global = not self.personal or (self.strategy.serverless and not private)
+        self.models = self._scored_models()
+        """The models that are scored, the one behind the headline figures first."""
+
+        sampled = scenario.clients.sampling.size(self.clients)
+        if sampled > self.clients:
+            raise InputError(
+                f"cannot sample {sampled} of {self.clients} clients", "clients.sampling.per_round"
+            )
+        self.rules = schedule.rules(sampled, self.clients)
+        self.timeline = Timeline(schedule.boundaries, schedule.rounds_per_task, roster, self.seed)
+        self.first_round, self.last_round = scenario.clients.stays(self.clients)
+        self.waits = scenario.clients.availability.waits(roster, self.seed)
+        self.links = Links.draw(scenario.network, scenario.clients.compute, self.clients, self.seed)
+        self._check_methods()
+        self._check_codecs()
+        if scenario.evaluation.split == "validation" and not scenario.data.validation_fraction:
+            raise InputError(
+                "there are no validation rows. Set data.validation_fraction.", "evaluation.split"
+            )
+
+    @property
+    def keeps_weights(self) -> bool:
+        """Whether a client stores the tensors that it is also sent."""
+        return self.personal or self.models != ("global",)
+
+    @property
+    def rounds(self) -> int:
+        """The length of the run; an estimate where clients move on by their own progress."""
+        ends = self.timeline.ends[:, -1]
+        if not self.timeline.own_clock:
+            return int(ends.max())
+        return -(-int(ends.sum()) // self.rules.goal)
+
+    def _scored_models(self) -> tuple[Scored, ...]:
+        evaluation = self.scenario.evaluation
+        models = (evaluation.model or ("local" if self.personal else "global"), *evaluation.also)
+        if "global" in models and not self.has_global:
+            raise InputError(
+                f"'{self.strategy.kind}' with '{self.learner.kind}' has no usable global model. "
+                "Score 'local'.",
+                "evaluation.model" if models[0] == "global" else "evaluation.also",
+            )
+        return tuple(dict.fromkeys(models))
+
+    def _check_methods(self) -> None:
+        strategy, learner, schedule = self.strategy, self.learner, self.scenario.schedule
+        if schedule.kind not in strategy.schedules and ":" not in schedule.kind:
+            allowed = " or ".join(strategy.schedules)
+            raise InputError(f"'{strategy.kind}' only works under {allowed}", "schedule")
+        if strategy.uploads and not self.shared:
+            raise InputError(
+                f"'{learner.kind}' keeps every tensor private, so '{strategy.kind}' has nothing to "
+                "send. Use the strategy 'local'.",
+                "learner",
+            )
+        if strategy.overrides("task_weights") and learner.overrides("task_weights"):
+            raise InputError(
+                f"'{strategy.kind}' already gives each task parameters of its own, as "
+                f"'{learner.kind}' would. Use the learner 'finetune'.",
+                "learner",
+            )
+
+    def _check_codecs(self) -> None:
+        compression, kind = self.scenario.compression, self.strategy.kind
+        if self.strategy.serverless and not compression.channel("down").exact:
+            raise InputError(f"'{kind}' has no server to download from", "compression.down")
+        if self.strategy.serverless and compression.channel("up").sparsifies:
+            raise InputError(
+                f"under '{kind}' a neighbour does not hold the weights that a sparse update would "
+                "be a difference from. Use float16 or int8.",
+                "compression.up",
+            )

@@ -1,0 +1,47 @@
+"""What the coordinator asks of the place where clients run."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+from fedcl.client.examiner import Legacy
+from fedcl.client.messages import Exam, Job, Score
+from fedcl.server.flight import Flight
+
+
+class Courier(Protocol):
+    """Carries jobs out and replies back, and keeps the time."""
+
+    now: float
+
+    def send(self, flights: Sequence[Flight]) -> None:
+        """Start these flights; after a resume, also those that were under way."""
+
+    def wait(self, until: float) -> list[Flight]:
+        """The flights that end at the next instant at which any does, in client order, each with
+        a reply or lost. If none ends by `until`, the time is then `until` and there are none."""
+
+    def recall(self, flights: Sequence[Flight]) -> None:
+        """Stop waiting for these, which are all that are under way."""
+
+
+class Runtime(Protocol):
+    """Holds the clients' data and state."""
+
+    courier: Courier
+
+    def settle(self, job: Job, accepted: bool) -> None:
+        """Keep the state that this job led to, or go back to the one before it."""
+
+    def examine(self, exams: Sequence[Exam]) -> list[list[Score]]:
+        """Each exam's scores, from the client's accepted state. None from one out of reach."""
+
+    def legacies(self) -> Iterator[tuple[int, Legacy]]:
+        """The final models of the clients that have trained, where they can be had."""
+
+    def snapshot(self) -> Any:
+        """A tree for the checkpoint."""
+
+    def restore(self, snapshot: Any) -> None: ...
+
+    def facts(self) -> dict[str, Any]:
+        """How the clients run, for the summary's `environment`. `notes` are for the user."""

@@ -1,0 +1,56 @@
+"""The strategies that a scenario can name. Each is also a Flower `Strategy`."""
+
+from fedcl.core.registry import Registry
+from fedcl.strategies import stock
+from fedcl.strategies.confedmade import ConFedMADE, FedWeITMADE, FedWeITMADEStar
+from fedcl.strategies.fedasync import FedAsync
+from fedcl.strategies.fedavg import FedAvg
+from fedcl.strategies.fedbuff import FedBuff
+from fedcl.strategies.fedcurv import FedCurv
+from fedcl.strategies.fedprox import FedProx
+from fedcl.strategies.fedweit import FedWeIT
+from fedcl.strategies.gossip import Gossip
+from fedcl.strategies.local import Local
+from fedcl.strategies.scaffold import Scaffold
+from fedcl.strategies.server import Server, Update, Visit
+from fedcl.strategies.strategy import Strategy
+
+STRATEGIES: Registry[Strategy] = Registry(
+    "strategies",
+    Strategy,  # type: ignore[type-abstract]
+    {
+        "local": Local,
+        "fedavg": FedAvg,
+        "fedprox": FedProx,
+        "fedcurv": FedCurv,
+        "scaffold": Scaffold,
+        "fedasync": FedAsync,
+        "fedbuff": FedBuff,
+        "gossip": Gossip,
+        "fedweit": FedWeIT,
+        "fedweit-made": FedWeITMADE,
+        "fedweit-made-star": FedWeITMADEStar,
+        "confedmade": ConFedMADE,
+    },
+    adapt=stock.adapt,
+)
+
+__all__ = [
+    "STRATEGIES",
+    "ConFedMADE",
+    "FedAsync",
+    "FedAvg",
+    "FedBuff",
+    "FedCurv",
+    "FedProx",
+    "FedWeIT",
+    "FedWeITMADE",
+    "FedWeITMADEStar",
+    "Gossip",
+    "Local",
+    "Scaffold",
+    "Server",
+    "Strategy",
+    "Update",
+    "Visit",
+]

@@ -1,0 +1,47 @@
+"""ConFedMADE (Paul et al. 2024) and its two baselines: FedWeIT on a MADE.
+
+The connectivity mask M is applied last:  (B * sigmoid(m) + A + sum alpha K) * M.
+"""
+
+from typing import ClassVar, Literal
+
+from pydantic import NonNegativeFloat
+from torch import Tensor
+
+from fedcl.client import Layout, Training
+from fedcl.core.errors import InputError
+from fedcl.models.made import MADE
+from fedcl.strategies.fedweit import FedWeIT
+
+
+class FedWeITMADEStar(FedWeIT):
+    """All clients have one M. Penalties and payloads ignore it."""
+
+    masks: ClassVar[str] = "shared"
+
+    l1: NonNegativeFloat = 1e-4
+    """The weight of the term that makes A sparse."""
+    adaptive_start: Literal["initial", "current"] = "current"
+    """Whether A starts from the untrained B or from the current one."""
+
+    def review(self, layout: Layout, training: Training) -> list[str]:
+        if not isinstance(layout.model, MADE) or layout.model.masks != self.masks:
+            raise InputError(
+                f"'{self.kind}' needs the model {{kind: made, masks: {self.masks}}}, which "
+                f"`method: {self.kind}` sets. For other models use 'fedweit'.",
+                "model",
+            )
+        return []
+
+
+class FedWeITMADE(FedWeITMADEStar):
+    """Each client has an M of its own. Penalties and payloads ignore it."""
+
+    masks: ClassVar[str] = "per-client"
+
+
+class ConFedMADE(FedWeITMADEStar):
+    """All clients have one M, and only the entries that it leaves alive are penalised and sent."""
+
+    def alive(self, layout: Layout, kernel: str) -> Tensor | None:
+        return layout.alive[kernel]

@@ -1,0 +1,19 @@
+"""FedProx (Li et al. 2020): FedAvg, with (mu / 2) |theta - theta_global|^2 added to the loss."""
+
+from pydantic import NonNegativeFloat
+
+from fedcl.client import Client, Penalty
+from fedcl.strategies.fedavg import FedAvg
+
+
+class FedProx(FedAvg):
+    """Holds each client near the model that it was sent."""
+
+    mu: NonNegativeFloat = 0.01
+    """The weight of the proximal term."""
+
+    def penalty(self, client: Client) -> Penalty:
+        return Penalty.quadratic(self.mu / 2, client.shared_parameters(client.received))
+
+    def flower_config(self) -> dict[str, float]:
+        return {"proximal-mu": self.mu}

@@ -1,0 +1,164 @@
+"""FedWeIT (Yoon et al. 2021): the decomposition, with other clients' A as its knowledge K.
+
+Each round a client uploads the rows of B whose mask is largest, and once per task its pruned A.
+The server averages each row over those who sent it, and hands out A's when a client starts a task.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Annotated, ClassVar, Literal
+
+import torch
+from pydantic import Field, NonNegativeInt
+from torch import Tensor
+
+from fedcl.client import Client, Layout
+from fedcl.client.decomposition import Decomposition, Knowledge
+from fedcl.core.randomness import generator
+from fedcl.core.tensors import Sparse
+from fedcl.network import WEIGHTS, Part, Payload
+from fedcl.strategies.server import Server, Update, Visit
+from fedcl.strategies.strategy import Strategy
+
+KNOWLEDGE = "knowledge"
+
+
+class FedWeIT(Decomposition, Strategy):
+    """Clients share a sparse base, and attend to each other's task-adaptive parts."""
+
+    personal: ClassVar[bool] = True
+
+    fraction: Annotated[float, Field(gt=0, le=1)] = 0.3
+    """The share of each layer's units that a client uploads."""
+    average: Literal["senders", "all"] = "senders"
+    """`senders` averages each unit of B over those who sent it. `all` follows the paper's text:
+    clients send B * sigmoid(m), and the sum is divided by all who were merged."""
+    knowledge: Literal["latest", "all"] = "latest"
+    """What a new task's knowledge is drawn from: each other client's latest A, or all of them."""
+    sources: NonNegativeInt = 10
+    """The most A's that are drawn."""
+
+    # The client
+
+    def receive(self, client: Client, payload: Payload) -> Client:
+        base = {}
+        for kernel, rows in _sparse(payload[WEIGHTS]).items():
+            base[kernel] = client.weights[kernel].clone()
+            base[kernel][rows.index] = self._rows(client.layout, kernel, base[kernel], rows)
+        return client.with_weights(base).remember(inbox=_by_source(payload.get(KNOWLEDGE, {})))
+
+    def start_task(self, client: Client) -> Client:
+        return self.borrow(super().start_task(client), client.state.get("inbox", {}))
+
+    def reply(self, client: Client) -> tuple[Client, Payload]:
+        base = {}
+        for kernel in client.layout.kernels:
+            mask, b = client.weights[f"{kernel}:mask"], client.weights[kernel]
+            ranked = mask.argsort(descending=True, stable=True)
+            units = ranked[: max(1, round(self.fraction * len(mask)))].sort().values
+            if self.average == "all":
+                b = b * mask.sigmoid().view(-1, *[1] * (b.ndim - 1))
+            base[kernel] = self._pack(client.layout, kernel, b, units)
+        tasks = client.state.get("tasks", [])
+        finished = {
+            f"{position}/{kernel}": adaptive
+            for position in range(client.state.get("uploaded", 0), len(tasks))
+            if tasks[position]["practised"]
+            for kernel, adaptive in tasks[position]["adaptive"].items()
+        }
+        payload: Payload = {WEIGHTS: base, KNOWLEDGE: finished} if finished else {WEIGHTS: base}
+        return client.remember(inbox={}, uploaded=len(tasks)), payload
+
+    # The server
+
+    def send(self, server: Server, visit: Visit) -> Payload:
+        base = {}
+        for kernel, b in server.weights.items():
+            units = (_merged_in(server, kernel) >= visit.seen).nonzero().squeeze(1)
+            base[kernel] = self._pack(server.layout, kernel, b, units)
+        lent = self._lend(server, visit) if visit.opens else {}
+        return {WEIGHTS: base, KNOWLEDGE: lent} if lent else {WEIGHTS: base}
+
+    def _lend(self, server: Server, visit: Visit) -> Part:
+        base: dict[str, Knowledge] = server.state.get(KNOWLEDGE, {})
+        offered = [
+            (lender, position)
+            for lender in sorted(base, key=int)
+            if lender != str(visit.client)
+            for position in list(base[lender])[-1 if self.knowledge == "latest" else 0 :]
+        ]
+        draw = generator(server.seed, KNOWLEDGE, visit.client, visit.position)
+        drawn = [offered[n] for n in sorted(draw.permutation(len(offered))[: self.sources])]
+        return {f"{c}/{p}/{kernel}": a for c, p in drawn for kernel, a in base[c][p].items()}
+
+    def merge(self, server: Server, updates: Sequence[Update]) -> Server:
+        weights, merged = {}, {}
+        for kernel, b in server.weights.items():
+            change, senders = torch.zeros_like(b), b.new_zeros(len(b), *[1] * (b.ndim - 1))
+            for update in updates:
+                rows = _sparse(update.payload[WEIGHTS])[kernel]
+                away = self._rows(server.layout, kernel, b, rows) - b[rows.index]
+                change.index_add_(0, rows.index, away, alpha=update.freshness)
+                senders[rows.index] += 1
+            weights[kernel] = b + change / senders.clamp_min(1)
+            if self.average == "all":
+                weights[kernel] *= torch.where(senders > 0, senders / len(updates), 1)
+            merged[kernel] = _merged_in(server, kernel).masked_fill(
+                senders.flatten() > 0, server.round
+            )
+        base = dict(server.state.get(KNOWLEDGE, {}))
+        for update in updates:
+            if new := _by_source(update.payload.get(KNOWLEDGE, {})):
+                base[str(update.client)] = base.get(str(update.client), {}) | new
+        return server.with_weights(weights).remember(merged=merged, knowledge=base)
+
+    def fault(self, server: Server, payload: Payload) -> str | None:
+        base, lent = _sparse(payload.get(WEIGHTS, {})), _by_source(payload.get(KNOWLEDGE, {}))
+        if any(own.keys() != server.weights.keys() for own in (base, *lent.values())):
+            return "it does not hold one sparse tensor for each kernel"
+        if not all(position.isdecimal() for position in lent):
+            return "its knowledge is not named by position"
+        for kernel, b in server.weights.items():
+            rows = base[kernel]
+            if rows.shape != (len(b),) or rows.values.dtype != b.dtype:
+                return f"'{kernel}' does not have {len(b)} units of {b.dtype}"
+            if len(rows.values) != len(self._pack(server.layout, kernel, b, rows.index).values):
+                return f"'{kernel}' has the wrong number of values for its units"
+            for a in (own[kernel] for own in lent.values()):
+                if (a.shape, a.values.dtype, len(a.values)) != (b.shape, b.dtype, len(a.index)):
+                    return f"its knowledge of '{kernel}' does not fit the kernel"
+        return None
+
+    # Rows of B, as they travel
+
+    def _pack(self, layout: Layout | None, kernel: str, b: Tensor, units: Tensor) -> Sparse:
+        alive = self.alive(layout, kernel) if layout else None
+        return Sparse(
+            (len(b),), units, b[units].flatten() if alive is None else b[units][alive[units]]
+        )
+
+    def _rows(self, layout: Layout | None, kernel: str, b: Tensor, rows: Sparse) -> Tensor:
+        """The rows that were sent, with `b`'s own values where an entry does not travel."""
+        alive = self.alive(layout, kernel) if layout else None
+        if alive is None:
+            return rows.values.view(len(rows.index), *b.shape[1:])
+        return b[rows.index].masked_scatter_(alive[rows.index], rows.values)
+
+
+def _merged_in(server: Server, kernel: str) -> Tensor:
+    """For each unit, the last round in which someone sent it."""
+    b = server.weights[kernel]
+    rounds: Tensor | None = server.state.get("merged", {}).get(kernel)
+    return b.new_zeros(len(b), dtype=torch.int64) if rounds is None else rounds
+
+
+def _sparse(part: Part) -> dict[str, Sparse]:
+    return {name: value for name, value in part.items() if isinstance(value, Sparse)}
+
+
+def _by_source(part: Part) -> Knowledge:
+    knowledge: Knowledge = defaultdict(dict)
+    for name, adaptive in _sparse(part).items():
+        source, _, kernel = name.rpartition("/")
+        knowledge[source][kernel] = adaptive
+    return dict(knowledge)

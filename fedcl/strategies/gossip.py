@@ -1,0 +1,86 @@
+"""Decentralised averaging (Lian et al. 2017). Client i starts each round from
+
+    sum over itself and its neighbours j of w_ij x_j,    w_ij = 1 / (1 + max(deg i, deg j))
+
+with w_ii the rest (Metropolis weights), trains, and sends its weights to each neighbour. There is
+no server: `Server` here is only the clients' mailboxes, and its model is their mean.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import ClassVar, Literal
+
+from pydantic import PositiveInt
+
+from fedcl.client import Client
+from fedcl.client.method import dense
+from fedcl.core.randomness import generator
+from fedcl.core.tensors import Tensors
+from fedcl.network import WEIGHTS, Payload
+from fedcl.strategies.server import Server, Update, Visit, mix
+from fedcl.strategies.strategy import Strategy
+
+Graph = Literal["ring", "torus", "random", "complete"]
+
+
+class Gossip(Strategy):
+    """Each client mixes with its neighbours on a graph."""
+
+    personal: ClassVar[bool] = True
+    serverless: ClassVar[bool] = True
+
+    graph: Graph = "ring"
+    """Who is whose neighbour. A torus is as near to square as the number of clients allows."""
+    degree: PositiveInt = 4
+    """For `random`: the graph is half this many random rings, so it is always connected."""
+
+    def peers(self, server: Server, client: int) -> Sequence[int]:
+        return neighbours(self.graph, server.clients, self.degree, server.seed)[client]
+
+    def send(self, server: Server, visit: Visit) -> Payload:
+        peers = self.peers(server, visit.client)
+        if not peers:
+            return {}
+        shares = [1 / (1 + max(len(peers), len(self.peers(server, j)))) for j in peers]
+        others = mix([_mailbox(server, j) for j in peers], shares)
+        own_share = next(iter(server.parameters.values())).new_tensor(1 - sum(shares))
+        return {WEIGHTS: others, "share": {"own": own_share}}
+
+    def receive(self, client: Client, payload: Payload) -> Client:
+        if not payload:
+            return client
+        share = float(dense(payload, "share")["own"])
+        return client.with_weights(mix([client.shared, dense(payload, WEIGHTS)], [share, 1]))
+
+    def merge(self, server: Server, updates: Sequence[Update]) -> Server:
+        sent = {str(update.client): update.weights for update in updates}
+        server = server.remember(initial=server.state.get("initial", server.weights), **sent)
+        everyone = [_mailbox(server, client) for client in range(server.clients)]
+        return server.with_weights(mix(everyone, [1 / server.clients] * server.clients))
+
+
+def _mailbox(server: Server, client: int) -> Tensors:
+    sent: dict[str, Tensors] = server.state
+    return sent.get(str(client), sent.get("initial", server.weights))
+
+
+@lru_cache(maxsize=4)
+def neighbours(graph: Graph, clients: int, degree: int, seed: int) -> list[list[int]]:
+    everyone = list(range(clients))
+    if graph == "complete":
+        return [[j for j in everyone if j != i] for i in everyone]
+    rings = [everyone]
+    if graph == "random":
+        draw = generator(seed, "graph")
+        rings = [draw.permutation(clients).tolist() for _ in range(math.ceil(degree / 2))]
+    if graph == "torus":
+        side = max(n for n in range(1, math.isqrt(clients) + 1) if clients % n == 0)
+        rings = [everyone[n : n + side] for n in range(0, clients, side)]
+        rings += [everyone[n::side] for n in range(side)]
+    linked: list[set[int]] = [set() for _ in everyone]
+    for ring in rings:
+        for i, j in zip(ring, ring[1:] + ring[:1], strict=True):
+            linked[i].add(j)
+            linked[j].add(i)
+    return [sorted(own - {i}) for i, own in enumerate(linked)]

@@ -1,0 +1,25 @@
+"""No federation: the baseline that shows what the others gain."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from fedcl.client import Client
+from fedcl.network import Payload
+from fedcl.strategies.server import Server, Update, Visit
+from fedcl.strategies.strategy import Strategy
+
+
+class Local(Strategy):
+    """Each client learns alone, from the same first weights. Nothing is sent."""
+
+    personal: ClassVar[bool] = True
+    uploads: ClassVar[tuple[str, ...]] = ()
+
+    def send(self, server: Server, visit: Visit) -> Payload:
+        return {}
+
+    def reply(self, client: Client) -> tuple[Client, Payload]:
+        return client, {}
+
+    def merge(self, server: Server, updates: Sequence[Update]) -> Server:
+        return server

@@ -1,0 +1,116 @@
+"""What a strategy's server half sees, and the arithmetic that most of them share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from fedcl.client.layout import Layout
+from fedcl.client.method import State, dense
+from fedcl.core.tensors import Tensors, weighted_sum
+from fedcl.network import WEIGHTS, Payload
+
+
+@dataclass(frozen=True)
+class Server:
+    """The server's side of a run. Hooks return a changed copy."""
+
+    weights: Tensors
+    """The global model's shared tensors."""
+    clients: int
+    """How many clients the federation has."""
+    state: State = field(default_factory=dict)
+    """The strategy's own memory."""
+    round: int = 1
+    """The round under way."""
+    seed: int = 0
+    concurrency: int | None = None
+    """How many clients train at once under an asynchronous schedule. None under `sync`."""
+    layout: Layout | None = None
+    """None when a Flower app drives the strategy with a model that fedcl did not build."""
+
+    def remember(self, **state: Any) -> "Server":
+        return replace(self, state=self.state | state)
+
+    def with_weights(self, weights: Tensors) -> "Server":
+        return replace(self, weights=self.weights | weights)
+
+    @property
+    def parameters(self) -> Tensors:
+        """The shared tensors that gradients move."""
+        buffers = self.layout.buffers if self.layout else ()
+        return {n: t for n, t in self.weights.items() if t.is_floating_point() and n not in buffers}
+
+
+@dataclass(frozen=True)
+class Visit:
+    """A client that is about to be sent a round's work."""
+
+    client: int
+    position: int = 0
+    opens: bool = True
+    """Whether the server has yet to accept an update from it on this task."""
+    seen: int = 0
+    """The round of the last download that it kept; 0 if there was none."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """An upload that was accepted."""
+
+    client: int
+    payload: Payload
+    examples: int
+    staleness: int = 0
+    """How many merges came between its download and this one."""
+    start: Tensors = field(default_factory=dict)
+    """The weights that the client was sent, as it decoded them."""
+    loss: float = 0.0
+
+    @property
+    def weights(self) -> Tensors:
+        return dense(self.payload, WEIGHTS)
+
+    @property
+    def freshness(self) -> float:
+        """(1 + staleness)^-1/2: the usual discount on a stale update."""
+        return float((1 + self.staleness) ** -0.5)
+
+
+def mix(models: Sequence[Tensors], shares: Sequence[float]) -> Tensors:
+    """The weighted sum of models. An integer tensor is a counter, and takes the largest value."""
+    return {
+        name: weighted_sum([model[name] for model in models], list(shares))
+        if first.is_floating_point()
+        else torch.stack([model[name] for model in models]).amax(0)
+        for name, first in models[0].items()
+    }
+
+
+def average(server: Server, updates: Sequence[Update], weights: Sequence[float]) -> Tensors:
+    """The weighted mean of the updates. What a stale one loses of its share stays with the model
+    as it is: x + sum_i p_i freshness_i (x_i - x)."""
+    total = sum(weights)
+    models = [update.weights for update in updates]
+    shares = [w / total * update.freshness for w, update in zip(weights, updates, strict=True)]
+    if any(update.staleness for update in updates):
+        return mix([*models, server.weights], [*shares, 1 - sum(shares)])
+    return mix(models, shares)
+
+
+def add_changes(server: Server, updates: Sequence[Update], rate: float) -> Tensors:
+    """x + rate x the mean of freshness_i (x_i - start_i). Buffers are averaged instead, because
+    a sum of changes could take a variance below 0."""
+    moved, parameters = {}, server.parameters
+    models = [update.weights for update in updates]
+    shares = [rate * update.freshness / len(updates) for update in updates]
+    for name, value in parameters.items():
+        moved[name] = value.clone()
+        for update, model, share in zip(updates, models, shares, strict=True):
+            moved[name].add_(model[name] - update.start[name], alpha=share)
+    buffers = [
+        replace(update, payload={WEIGHTS: {n: t for n, t in model.items() if n not in parameters}})
+        for update, model in zip(updates, models, strict=True)
+    ]
+    return moved | average(server, buffers, [1] * len(updates))

@@ -1,0 +1,3 @@
+# FedAvg, with clients that keep all of their past rows.
+strategy: fedavg
+learner: cumulative

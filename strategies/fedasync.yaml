@@ -1,0 +1,4 @@
+# Xie et al. 2019.
+strategy: fedasync
+learner: finetune
+schedule: {kind: async, buffer: 1}

@@ -1,0 +1,3 @@
+# McMahan et al. 2017.
+strategy: fedavg
+learner: finetune

@@ -1,0 +1,3 @@
+# A reference: FedAvg on all tasks at once.
+strategy: fedavg
+learner: joint

@@ -1,0 +1,3 @@
+# APD, with its base averaged by FedProx.
+strategy: {kind: fedprox, mu: 0.01}
+learner: apd

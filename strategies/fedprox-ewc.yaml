@@ -1,0 +1,3 @@
+# FedProx with EWC on each client.
+strategy: {kind: fedprox, mu: 0.01}
+learner: ewc

@@ -1,0 +1,3 @@
+# Li et al. 2020.
+strategy: {kind: fedprox, mu: 0.01}
+learner: finetune

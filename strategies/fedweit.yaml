@@ -1,0 +1,3 @@
+# Yoon et al. 2021.
+strategy: fedweit
+learner: finetune

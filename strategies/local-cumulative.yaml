@@ -1,0 +1,3 @@
+# Each client alone, keeping all of its past rows.
+strategy: local
+learner: cumulative

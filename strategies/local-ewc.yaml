@@ -1,0 +1,3 @@
+# EWC on each client alone.
+strategy: local
+learner: ewc

@@ -1,0 +1,3 @@
+# Each client alone, with no defence against forgetting.
+strategy: local
+learner: finetune

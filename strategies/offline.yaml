@@ -1,0 +1,3 @@
+# A reference: each client alone, on all of its tasks at once.
+strategy: local
+learner: joint

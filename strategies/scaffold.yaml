@@ -1,0 +1,3 @@
+# Karimireddy et al. 2020.
+strategy: scaffold
+learner: finetune
