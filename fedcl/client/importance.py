@@ -8,7 +8,7 @@ example runs as a client of its own. What has no cohort form goes one example at
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -78,13 +78,8 @@ def _differentiable(site: Site) -> AbstractContextManager[None]:
 
 
 def _accumulate(total: Tensors, loss: Tensor, leaves: Tensors, sweep: Sweep) -> None:
-    edges = [tap.edge for tap in sweep.taps]
-    gradients = torch.autograd.grad(
-        loss,
-        [*leaves.values(), *edges],
-        retain_graph=True,
-        allow_unused=True,  # type: ignore[arg-type]
-    )
+    wanted: list[Any] = [*leaves.values(), *(tap.edge for tap in sweep.taps)]
+    gradients = torch.autograd.grad(loss, wanted, retain_graph=True, allow_unused=True)
     for name, gradient in zip(leaves, gradients, strict=False):
         if gradient is not None:
             total[name] += gradient.square().sum(0)

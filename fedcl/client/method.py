@@ -70,7 +70,7 @@ class Client:
         return replace(self, weights=self.weights | weights)
 
     def generator(self, purpose: str) -> np.random.Generator:
-        """Random numbers that depend on the seed, `purpose`, this client, its task and the round."""
+        """Random numbers addressed by the seed, `purpose`, this client, its task and the round."""
         return generator(self.site.seed, purpose, self.id, self.position, self.round)
 
     def fisher(self, labels: Labels = "true", limit: int | None = None) -> Tensors:

@@ -35,7 +35,7 @@ class Sparse:
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], tree: T) -> T:
-    """The same tree of dicts, lists, tuples and dataclasses, with `change` applied to its tensors."""
+    """The same tree of dicts, lists, tuples and dataclasses, with each tensor changed."""
     node: Any = tree
     if isinstance(node, Tensor):
         node = change(node)
@@ -73,6 +73,16 @@ def weighted_sum(tensors: list[Tensor], shares: list[float]) -> Tensor:
     for tensor, share in zip(tensors[1:], shares[1:], strict=True):
         total.add_(tensor, alpha=share)
     return total
+
+
+def weighted_mean(tensors: list[Tensor], weights: list[float]) -> Tensor:
+    """A running mean, in the order given. Where all tensors agree it is exactly their value: Adam
+    would blow the last bit of a plain sum up into whole steps."""
+    mean, total = tensors[0].clone(), weights[0]
+    for tensor, weight in zip(tensors[1:], weights[1:], strict=True):
+        total += weight
+        mean.lerp_(tensor, weight / total if total else 0)
+    return mean
 
 
 def all_finite(trees: Sequence[Any]) -> list[bool]:

@@ -61,7 +61,7 @@ class Scenario(Options):
     """Every random draw follows from this."""
     method: str | None = None
     """The preset that this scenario was built on."""
-    methods: dict[str, dict[str, Any]] = {}
+    methods: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """Presets that this scenario refines or defines."""
     base: LocalPath | None = None
     """The folder in which own modules and relative paths are found. By default the file's."""

@@ -68,7 +68,7 @@ BOUNDARIES = Registry(
 
 
 class Timeline:
-    """Where each client is in its tasks, as a function of its clock: the rounds that count for it."""
+    """Where each client is in its tasks, given its clock: the rounds that count for it."""
 
     def __init__(
         self, boundaries: Boundaries, rounds: int | tuple[int, ...], roster: Roster, seed: int

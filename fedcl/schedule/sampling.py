@@ -17,7 +17,7 @@ from fedcl.data import Indices
 
 @dataclass(frozen=True)
 class Candidates:
-    """The clients that are present, online and idle, in order, and what the server knows of each."""
+    """The clients that are present, online and idle, in order, and what is known of each."""
 
     clients: Indices
     rows: Indices

@@ -123,7 +123,8 @@ class Round:
         if everyone_heard and not self._buffer and len(standing.failing) >= min(holders, DIVERGED):
             raise RunError(
                 f"training has diverged: in round {self.number} every update is rejected, the last "
-                f"because {fault}. Lower training.lr or the method's strength, or standardise the data."
+                f"because {fault}. Lower training.lr or the method's strength, or "
+                "standardise the data."
             )
 
     def _settle(self, flight: Flight, outcome: Outcome) -> None:

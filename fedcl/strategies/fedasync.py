@@ -1,4 +1,7 @@
-"""FedAsync (Xie et al. 2019): on each arrival x = (1 - a) x + a x_client, a = alpha s(staleness)."""
+"""FedAsync (Xie et al. 2019): on each arrival
+
+x = (1 - a) x + a x_client,    a = alpha s(staleness)
+"""
 
 from collections.abc import Sequence
 from typing import Annotated, Literal

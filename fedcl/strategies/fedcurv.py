@@ -1,7 +1,8 @@
 """FedCurv (Shoham et al. 2019): EWC between clients.
 
 Client i adds  lambda sum over j != i of F_j (theta - theta_j)^2,  from the last round. With
-u = sum F_j and v = sum F_j theta_j that is, up to a constant,  lambda u (theta - v / u)^2.
+u = sum F_j and v = sum F_j (theta_j - x), where x is the model that it is sent, that is up to a
+constant  lambda u (theta - x - v / u)^2.  Measuring v from x keeps rounding out of the anchor.
 """
 
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from fedcl.client import Client, Penalty
 from fedcl.client.method import dense
 from fedcl.core.tensors import Tensors
 from fedcl.network import WEIGHTS, Payload
-from fedcl.strategies.server import Server, Update, Visit, average, mix
+from fedcl.strategies.server import Server, Update, Visit, average, combine
 from fedcl.strategies.strategy import Strategy
 
 
@@ -33,19 +34,18 @@ class FedCurv(Strategy):
             return {WEIGHTS: server.weights}
         u, v = server.state["u"], server.state["v"]
         if own := server.state["terms"].get(str(visit.client)):
-            u = {name: u[name] - own["u"][name] for name in u}
-            v = {name: v[name] - own["v"][name] for name in v}
-        return {WEIGHTS: server.weights, "fisher": u, "fisher_weights": v}
+            u, v = combine([u, own["fisher"]], [1, -1]), combine([v, _pull(own, server)], [1, -1])
+        return {WEIGHTS: server.weights, "fisher": u, "pull": v}
 
     def receive(self, client: Client, payload: Payload) -> Client:
-        u, v = dense(payload, "fisher"), dense(payload, "fisher_weights")
+        u, v = dense(payload, "fisher"), dense(payload, "pull")
         return super().receive(client, payload).remember(u=u, v=v)
 
     def penalty(self, client: Client) -> Penalty:
         # Rounding or a lossy codec can leave u at or below 0, where there is no pull.
         u = {name: value.clamp_min(0) for name, value in client.state["u"].items()}
         anchor = {
-            name: torch.where(u[name] > 1e-30, v / u[name], 0)
+            name: client.received[name] + torch.where(u[name] > 1e-30, v / u[name], 0)
             for name, v in client.state["v"].items()
         }
         return Penalty.quadratic(self.strength, anchor, u)
@@ -55,16 +55,20 @@ class FedCurv(Strategy):
         return client.remember(u={}, v={}), {WEIGHTS: client.shared, "fisher": fisher}
 
     def merge(self, server: Server, updates: Sequence[Update]) -> Server:
-        new = {str(update.client): _term(update) for update in updates}
+        server = server.with_weights(average(server, updates, [1] * len(updates)))
+        new = {
+            str(update.client): {"fisher": dense(update.payload, "fisher"), "theta": update.weights}
+            for update in updates
+        }
         # An asynchronous merge may hold a single update, so there the last round is taken to be
         # the latest update of each of the last `concurrency` clients.
         older = [item for item in server.state.get("terms", {}).items() if item[0] not in new]
         terms = dict([*older, *new.items()][-max(len(new), server.concurrency or 0) :])
-        u, v = (mix([term[key] for term in terms.values()], [1] * len(terms)) for key in "uv")
-        mean = average(server, updates, [1] * len(updates))
-        return server.with_weights(mean).remember(terms=terms, u=u, v=v)
+        u = combine([term["fisher"] for term in terms.values()], [1] * len(terms))
+        v = combine([_pull(term, server) for term in terms.values()], [1] * len(terms))
+        return server.remember(terms=terms, u=u, v=v)
 
 
-def _term(update: Update) -> dict[str, Tensors]:
-    fisher, weights = dense(update.payload, "fisher"), update.weights
-    return {"u": fisher, "v": {name: f * weights[name] for name, f in fisher.items()}}
+def _pull(term: dict[str, Tensors], server: Server) -> Tensors:
+    theta, x = term["theta"], server.weights
+    return {name: (theta[name] - x[name]).mul_(f) for name, f in term["fisher"].items()}

@@ -51,7 +51,9 @@ class Gossip(Strategy):
         if not payload:
             return client
         share = float(dense(payload, "share")["own"])
-        return client.with_weights(mix([client.shared, dense(payload, WEIGHTS)], [share, 1]))
+        return client.with_weights(
+            mix([client.shared, dense(payload, WEIGHTS)], [share, 1 - share])
+        )
 
     def merge(self, server: Server, updates: Sequence[Update]) -> Server:
         sent = {str(update.client): update.weights for update in updates}

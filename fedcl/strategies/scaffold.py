@@ -14,7 +14,7 @@ from fedcl.client import Client, Layout, Penalty, Training
 from fedcl.client.method import dense
 from fedcl.core.tensors import Tensors
 from fedcl.network import WEIGHTS, Payload
-from fedcl.strategies.server import Server, Update, Visit, add_changes, mix
+from fedcl.strategies.server import Server, Update, Visit, add_changes, combine
 from fedcl.strategies.strategy import Strategy
 
 
@@ -40,7 +40,7 @@ class Scaffold(Strategy):
         return super().receive(client, payload).remember(server=c, own=own)
 
     def penalty(self, client: Client) -> Penalty:
-        return Penalty.linear(mix([client.state["server"], client.state["own"]], [1, -1]))
+        return Penalty.linear(combine([client.state["server"], client.state["own"]], [1, -1]))
 
     def reply(self, client: Client) -> tuple[Client, Payload]:
         # Momentum lengthens the path by 1 / (1 - momentum), which would make the controls diverge.
@@ -49,12 +49,12 @@ class Scaffold(Strategy):
             name: (client.received[name] - client.weights[name]) * per_step - c
             for name, c in client.state["server"].items()
         }
-        own = mix([client.state["own"], change], [1, 1])
+        own = combine([client.state["own"], change], [1, 1])
         return client.remember(server={}, own=own), {WEIGHTS: client.shared, "control": change}
 
     def merge(self, server: Server, updates: Sequence[Update]) -> Server:
         changes = [dense(update.payload, "control") for update in updates]
-        c = mix([_control(server), *changes], [1] + [1 / server.clients] * len(changes))
+        c = combine([_control(server), *changes], [1] + [1 / server.clients] * len(changes))
         return server.with_weights(add_changes(server, updates, self.server_lr)).remember(control=c)
 
 

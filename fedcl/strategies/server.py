@@ -8,7 +8,7 @@ import torch
 
 from fedcl.client.layout import Layout
 from fedcl.client.method import State, dense
-from fedcl.core.tensors import Tensors, weighted_sum
+from fedcl.core.tensors import Tensors, weighted_mean, weighted_sum
 from fedcl.network import WEIGHTS, Payload
 
 
@@ -78,14 +78,19 @@ class Update:
         return float((1 + self.staleness) ** -0.5)
 
 
-def mix(models: Sequence[Tensors], shares: Sequence[float]) -> Tensors:
-    """The weighted sum of models. An integer tensor is a counter, and takes the largest value."""
+def mix(models: Sequence[Tensors], weights: Sequence[float]) -> Tensors:
+    """The weighted mean of models. An integer tensor is a counter, and takes the largest value."""
     return {
-        name: weighted_sum([model[name] for model in models], list(shares))
+        name: weighted_mean([model[name] for model in models], list(weights))
         if first.is_floating_point()
         else torch.stack([model[name] for model in models]).amax(0)
         for name, first in models[0].items()
     }
+
+
+def combine(terms: Sequence[Tensors], factors: Sequence[float]) -> Tensors:
+    """The sum of factor x term."""
+    return {name: weighted_sum([term[name] for term in terms], list(factors)) for name in terms[0]}
 
 
 def average(server: Server, updates: Sequence[Update], weights: Sequence[float]) -> Tensors:

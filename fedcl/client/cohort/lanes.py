@@ -48,7 +48,7 @@ def _threads(lanes: int) -> ThreadPoolExecutor:
     started = threading.Barrier(lanes)
 
     def confine(_: int) -> None:
-        torch.get_num_threads()  # torch sets a thread up on first use, which would undo the next line
+        torch.get_num_threads()  # a later first use would undo the next line
         torch.set_num_threads(1)
         started.wait()
 

@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 from functools import cached_property
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -66,17 +67,14 @@ class Net:
         current.sweep = sweep
         module = self._module(batched, sweep.training)
         try:
-            outputs: Tensor
             if batched:
-                outputs = module(x)
-                return outputs
+                return cast(Tensor, module(x))
             if self.layout.alive:
                 for layer in module.modules():
                     if isinstance(layer, MaskedLinear):
                         layer.variant = int(sweep.variant)
             own = {name: sweep.weights[name].squeeze(0) for name in self.layout.initial()}
-            outputs = functional_call(module, own, (x,))
-            return outputs
+            return cast(Tensor, functional_call(module, own, (x,)))
         finally:
             del current.sweep
 
