@@ -6,4 +6,7 @@ clients: {count: 3}
 model: {kind: made, hidden: 64}
 training: {optimizer: adam, lr: 5e-3, batch_size: 16, epochs: 2, optimizer_state: task}
 schedule: {rounds_per_task: 15}
-evaluation: {model: local, also: [latest]}
+methods: # these score each task with its own parameters, and with the latest task's too
+  confedmade: &both {evaluation: {also: [latest]}}
+  fedweit-made: *both
+  fedweit-made-star: *both

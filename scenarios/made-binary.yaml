@@ -15,4 +15,7 @@ clients: {count: 4}
 model: {kind: made, hidden: 110}
 training: {optimizer: adam, lr: 1e-3, batch_size: 100, optimizer_state: task}
 schedule: {rounds_per_task: 50}
-evaluation: {model: local, also: [latest]}
+methods: # these score each task with its own parameters, and with the latest task's too
+  confedmade: &both {evaluation: {also: [latest]}}
+  fedweit-made: *both
+  fedweit-made-star: *both

@@ -110,10 +110,10 @@ class Decomposition(Method):
         theta = {}
         for kernel in _kernels(weights):
             base = weights[kernel]
-            own = torch.addcmul(weights[f"{kernel}:adaptive"], base, _gate(weights, kernel))
+            own = (base * _gate(weights, kernel)).add_(weights[f"{kernel}:adaptive"])
             if f"{kernel}:knowledge" in inputs:
                 borrowed = weights[f"{kernel}:attention"] @ inputs[f"{kernel}:knowledge"]
-                own = own + borrowed.view(base.shape)
+                own.add_(borrowed.view(base.shape))
             theta[kernel] = own
         return theta
 

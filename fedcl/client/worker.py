@@ -15,6 +15,7 @@ from fedcl.client.messages import Job, Reply
 from fedcl.client.method import ClientHalf, Learner, dense
 from fedcl.client.participant import ClientState, Participant
 from fedcl.client.site import Site
+from fedcl.core.allocator import reuse_freed_memory
 from fedcl.core.randomness import address
 from fedcl.core.tensors import Tensors, map_tensors
 from fedcl.network import WEIGHTS, Compression, Part, Payload
@@ -46,6 +47,7 @@ class Worker:
         keep_weights: bool,
         width: int | None = None,
     ) -> None:
+        reuse_freed_memory()
         self.site, self.methods, self.keep_weights = site, (strategy, learner), keep_weights
         self.up, self.down = compression.channel("up"), compression.channel("down")
         self.width = (width or self._width_by_rule()) if site.net.batched else 1

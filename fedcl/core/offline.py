@@ -1,9 +1,26 @@
 """Switches that keep Flower and Ray from making connections that the user did not ask for."""
 
 import os
+from pathlib import Path
 
 
 def silence_flower() -> None:
     """Turn off Flower's telemetry and update check. It reads these when it is imported."""
     os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
     os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
+
+
+def confine_ray(home: Path) -> dict[str, str]:
+    """The environment for a private Ray that stays on loopback and reports to no one.
+
+    A Ray head asks the cloud metadata addresses where it runs, unless its HOME holds an empty
+    cluster description. So `home` becomes its HOME, and is given one.
+    """
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return {
+        "HOME": str(home),
+        "USERPROFILE": str(home),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }

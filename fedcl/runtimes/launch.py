@@ -50,7 +50,7 @@ def prepare(scenario: Scenario, device: torch.device) -> tuple[Plan, Streams]:
 
 def choose_device(name: str) -> torch.device:
     if name not in ("auto", "cpu", "cuda"):
-        raise InputError(f"unknown device '{name}'. {suggest(name, ['auto', 'cpu', 'cuda'])}")
+        raise InputError(f"unknown device '{name}'. Choose from: auto, cpu, cuda.")
     if name == "cuda" and not torch.cuda.is_available():
         raise InputError("--device cuda was asked for, but torch finds no CUDA device")
     if name == "cpu" or not torch.cuda.is_available():

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fedcl.client.cohort import spectral
 from fedcl.client.cohort.layers import Form
 
 
@@ -13,6 +14,8 @@ class Convolution(Form):
     def forward(self, x: Tensor) -> Tensor:
         layer, weight, bias = self.layer, self.tensor("weight"), self.optional("bias")
         width = len(weight)
+        if self._spectral(x, weight):
+            return spectral.convolve(x, weight, bias, layer.padding)
         out = functional.conv2d(
             _side_by_side(x, width),
             weight.flatten(0, 1).to(memory_format=torch.channels_last),
@@ -23,6 +26,18 @@ class Convolution(Form):
             layer.groups * width,
         )
         return _one_after_another(out, width)
+
+    def _spectral(self, x: Tensor, weight: Tensor) -> bool:
+        """On a CPU, where it more than halves the operations. Never in float64, which is for
+        checking: its rounding would break the exact ties that a direct convolution keeps."""
+        layer = self.layer
+        plain = (layer.stride, layer.dilation, layer.groups) == ((1, 1), (1, 1), 1)
+        if not plain or isinstance(layer.padding, str) or x.is_cuda or x.dtype != torch.float32:
+            return False
+        if any(p >= k for p, k in zip(layer.padding, layer.kernel_size, strict=True)):
+            return False
+        size = x.shape[2], x.shape[3]
+        return spectral.saving(len(x) // len(weight), weight.shape, size, layer.padding) > 2
 
 
 def _side_by_side(x: Tensor, width: int) -> Tensor:

@@ -1,0 +1,45 @@
+"""Apple's pfl-research, in one process. It is not a dependency: `pip install pfl` first."""
+
+import os
+from collections.abc import Callable
+
+import torch
+
+from benchmarks.workloads import LR, Problem, Workload
+
+
+def run(work: Workload, rounds: int, device: str, tick: Callable[[], None]) -> float:
+    os.environ["PFL_PYTORCH_DEVICE"] = device  # read when pfl is imported
+    from pfl import algorithm, hyperparam
+    from pfl.aggregate.simulate import SimulatedBackend
+    from pfl.callback.base import TrainingProcessCallback
+    from pfl.data import dataset, federated_dataset, sampling
+    from pfl.metrics import Metrics
+    from pfl.model.pytorch import PyTorchModel
+
+    class Ticker(TrainingProcessCallback):
+        def after_central_iteration(self, *_: object, **__: object) -> tuple[bool, Metrics]:
+            tick()
+            return False, Metrics()
+
+    problem = Problem(work, device)
+    net = problem.model
+    net.loss = lambda x, y: torch.nn.functional.cross_entropy(net(x), y)
+    net.metrics = lambda x, y: {}
+    population = federated_dataset.FederatedDataset(
+        lambda client: dataset.Dataset(problem.shards[client], user_id=str(client)),
+        sampling.get_user_sampler("minimize_reuse", list(range(work.clients))),
+    )
+    tick()
+    algorithm.FederatedAveraging().run(
+        algorithm_params=algorithm.NNAlgorithmParams(rounds, rounds + 1, work.per_round, None),
+        backend=SimulatedBackend(population, None),
+        model=PyTorchModel(net, torch.optim.SGD, torch.optim.SGD(net.parameters(), lr=1.0)),
+        model_train_params=hyperparam.NNTrainHyperParams(
+            local_num_epochs=1, local_learning_rate=LR, local_batch_size=work.batch_size
+        ),
+        model_eval_params=hyperparam.NNEvalHyperParams(local_batch_size=None),
+        callbacks=[Ticker()],
+        send_metrics_to_platform=False,
+    )
+    return problem.accuracy()
