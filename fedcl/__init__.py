@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from fedcl.client import Learner
     from fedcl.core.errors import InputError, RunError
     from fedcl.results import Result, load_run
+    from fedcl.runtimes import resume
     from fedcl.runtimes.api import run
     from fedcl.scenario import Scenario, load_scenario
     from fedcl.strategies import Strategy
@@ -26,6 +27,7 @@ __all__ = [
     "load_run",
     "load_scenario",
     "metrics",
+    "resume",
     "run",
     "strategies",
 ]
@@ -40,6 +42,7 @@ _HOMES = {
     "Strategy": "strategies",
     "load_run": "results",
     "load_scenario": "scenario",
+    "resume": "runtimes",
     "run": "runtimes.api",
 }
 

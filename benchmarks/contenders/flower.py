@@ -10,6 +10,7 @@ import torch
 
 from benchmarks.workloads import WORKLOADS, Problem, Workload
 from fedcl.core.offline import confine_ray
+from fedcl.data.sources.store import data_folder
 
 # isort: split
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
@@ -49,9 +50,7 @@ def run(work: Workload, rounds: int, device: str, tick: Callable[[], None]) -> f
 
     actors = torch.get_num_threads()
     with tempfile.TemporaryDirectory() as home:
-        from fedcl.data.download import data_folder
-
-        os.environ["FEDCL_DATA"] = str(data_folder())  # the default lies under the real HOME
+        os.environ["FEDCL_DATA"] = str(data_folder("mnist").parent)  # found before HOME moves
         os.environ.update(confine_ray(Path(home)), PYTHONPATH=str(Path(__file__).parents[2]))
         from flwr.simulation import run_simulation
 

@@ -9,10 +9,9 @@ from typing import Annotated
 
 import typer
 
-from fedcl.cli import describe, listing, run
+from fedcl.cli import compare, describe, listing, resume, run
 from fedcl.cli.terminal import tell
 from fedcl.core.errors import InputError, RunError
-from fedcl.core.offline import silence_flower
 
 app = typer.Typer(
     add_completion=False,
@@ -21,6 +20,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("run")(run.command)
+app.command("compare", cls=compare.Command)(compare.command)
+app.command("resume")(resume.command)
 app.command("describe")(describe.command)
 app.command("list")(listing.command)
 
@@ -43,7 +44,6 @@ def _fedcl(
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 0 done, 1 failed, 2 bad input, 130 interrupted."""
-    silence_flower()
     try:
         app(arguments, prog_name="fedcl")
     except SystemExit as stop:

@@ -16,3 +16,13 @@ Method = Annotated[
 ]
 Seed = Annotated[int | None, Option("--seed", metavar="N", help="Replaces the scenario's seed.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="Where to train.")]
+Runtime = Annotated[str, Option(metavar="local|ray", help="Where clients run.")]
+Cohort = Annotated[
+    int | None,
+    Option(metavar="N", min=1, help="Clients trained as one batch. 1 is one at a time."),
+]
+Extend = Annotated[
+    str | None,
+    Option(metavar="SCENARIO", help="Continue a finished run with more tasks, rounds or clients."),
+]

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from rich.filesize import decimal
 from typer import Option
 
-from fedcl.cli.arguments import Method, ScenarioName, Seed, Settings
+from fedcl.cli.arguments import Cohort, Device, Method, Runtime, ScenarioName, Seed, Settings
 from fedcl.cli.progress import ProgressBar
 from fedcl.cli.terminal import count, show, show_table
 
@@ -19,12 +19,9 @@ def command(
     settings: Settings = None,
     method: Method = None,
     seed: Seed = None,
-    device: Annotated[str, Option(metavar="auto|cpu|cuda", help="Where to train.")] = "auto",
-    runtime: Annotated[str, Option(metavar="NAME", help="Where clients run.")] = "local",
-    cohort: Annotated[
-        int | None,
-        Option(metavar="N", min=1, help="Clients trained as one batch. 1 is one at a time."),
-    ] = None,
+    device: Device = "auto",
+    runtime: Runtime = "local",
+    cohort: Cohort = None,
 ) -> None:
     """Run SCENARIO, a YAML file or a name from `fedcl list`, and write a run folder."""
     from fedcl.runtimes import launch

@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+
+from fedcl import network
 from fedcl.client.cohort.batches import plan
 from fedcl.client.cohort.optimizers import Moments
 from fedcl.client.cohort.trainer import Lesson, Outcome
@@ -17,6 +20,14 @@ from fedcl.client.site import Site
 from fedcl.core.randomness import address, generator
 from fedcl.core.tensors import Tensors
 from fedcl.network import Payload
+
+
+@dataclass(frozen=True)
+class Unclosed:
+    """What ending a task replaced. If the task gets more rounds after all, it is put back."""
+
+    methods: dict[int, State]
+    weights: dict[str, Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -35,6 +46,11 @@ class ClientState:
     """What the upward codec has left unsent."""
     held: Tensors | None = None
     """The last download, where the next one is a difference from it."""
+    unclosed: Unclosed | None = None
+
+
+STORED = (ClientState, Unclosed, Moments, Penalty, *network.STORED)
+"""The dataclasses that a saved state may hold."""
 
 
 class Participant:
@@ -52,7 +68,16 @@ class Participant:
         self.position, self.open, self.practised = state.position, state.open, state.practised
         self.received = self.weights = site.layout.initial(client) | state.weights
         self.states, self.moments = list(state.methods), state.moments
+        self.unclosed = state.unclosed
         self.steps, self.lr = 0, site.training.lr
+
+    def reopen(self) -> None:
+        """Undo the end of the current task, which is to be trained further."""
+        if self.unclosed is not None:
+            self.states = [self.unclosed.methods.get(m, own) for m, own in enumerate(self.states)]
+            restored = self.weights | self.unclosed.weights
+            self.weights = {name: value for name, value in restored.items() if value is not None}
+        self.open, self.unclosed = True, None
 
     def receive(self, payload: Payload) -> None:
         self._take(0, self.methods[0].receive(self._view(0), payload))
@@ -63,13 +88,20 @@ class Participant:
         while self.position < position:
             self.close()
             self.position, self.open, self.practised = self.position + 1, True, False
+            self.unclosed = None
             if self.site.training.optimizer_state != "run":
                 self.moments = Moments()
             self._apply("start_task")
 
     def close(self) -> None:
         if self.open:
+            states, weights = list(self.states), self.weights
             self._apply("end_task")
+            changed = {m: own for m, own in enumerate(states) if own is not self.states[m]}
+            replaced = {
+                n: weights.get(n) for n, t in self.weights.items() if t is not weights.get(n)
+            }
+            self.unclosed = Unclosed(changed, replaced) if changed or replaced else None
             self.open = False
 
     def lesson(self, repeat: int) -> tuple[Lesson, int]:
@@ -114,6 +146,7 @@ class Participant:
             {name: value for name, value in self.weights.items() if name not in dropped},
             self.states,
             Moments() if site.training.optimizer_state == "round" else self.moments,
+            unclosed=self.unclosed,
         )
 
     def latest(self) -> Tensors:

@@ -99,6 +99,8 @@ class Worker:
                 decoded[key] = self.down.decode(part, encoded, state.held)
             payload[part] = decoded[key]
         participant = Participant(self.site, self.methods, job.client, state, job.round)
+        if job.position == state.position:
+            participant.reopen()
         participant.receive(payload)
         participant.advance(job.position)
         download = dense(payload, WEIGHTS)

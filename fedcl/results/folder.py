@@ -37,8 +37,11 @@ class RunFolder:
         self.path = Path(path)
 
     @contextmanager
-    def claim(self, resume: bool = False) -> Iterator[Self]:
-        """Make the folder and keep other runs out. Only a resume may find a run's files in it."""
+    def claim(self, resume: bool = False, scenario: str | None = None) -> Iterator[Self]:
+        """Make the folder and keep other runs out. Only a resume may find a run's files in it.
+
+        `scenario` is written first, so that a killed run is either absent or can be resumed.
+        """
         # The operating system holds the lock, so it ends with the process however that ends.
         lock = FileLock(self.path / ".lock", timeout=0)
         try:
@@ -54,6 +57,8 @@ class RunFolder:
         try:
             if not resume:
                 self._refuse_to_overwrite()  # A short run may have come and gone since the check.
+            if scenario is not None:
+                self.write_text("scenario.yaml", scenario)
             for table, columns in TABLES.items():
                 if not self._table(table).exists():
                     self.write_table(f"{table}.csv", list(columns), [])
@@ -73,6 +78,10 @@ class RunFolder:
             except OSError:
                 os.truncate(path, length)
                 raise
+
+    def clear_tables(self) -> None:
+        for table, columns in TABLES.items():
+            self.write_table(f"{table}.csv", list(columns), [])
 
     def marks(self) -> dict[str, int]:
         """Put the tables on the disk and return their lengths, for a checkpoint to keep."""

@@ -1,5 +1,5 @@
 """Where clients run."""
 
-from fedcl.runtimes.launch import describe, launch
+from fedcl.runtimes.launch import describe, launch, resume
 
-__all__ = ["describe", "launch"]
+__all__ = ["describe", "launch", "resume"]

@@ -1,13 +1,17 @@
 """All clients in this process."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
+
+import torch
 
 from fedcl.client.examiner import Examiner, Legacy
 from fedcl.client.messages import Exam, Job, Reply, Score
 from fedcl.client.site import Site
-from fedcl.client.store import ClientStore
+from fedcl.client.store import ClientStore, Room
 from fedcl.client.worker import Worker
+from fedcl.core.machine import memory_bytes
 from fedcl.data import Streams
 from fedcl.server import Plan
 from fedcl.server.clock import VirtualCourier
@@ -24,10 +28,11 @@ def build_worker(plan: Plan, streams: Streams, cohort: int | None) -> Worker:
 
 
 class LocalRuntime:
-    def __init__(self, plan: Plan, streams: Streams, cohort: int | None = None) -> None:
+    def __init__(self, plan: Plan, streams: Streams, out: Path, cohort: int | None = None) -> None:
+        self.cohort = cohort
         self.worker = build_worker(plan, streams, cohort)
         self.examiner = Examiner(self.worker, plan.scenario.evaluation.split)
-        self.store = ClientStore()
+        self.store = ClientStore(plan.layout.device, _room(plan), out / ".spill")
         self.courier: Courier = VirtualCourier(plan, self.train)
 
     def train(self, jobs: Sequence[Job]) -> list[Reply]:
@@ -45,13 +50,28 @@ class LocalRuntime:
     def legacies(self) -> Iterator[tuple[int, Legacy]]:
         return ((c, self.examiner.legacy(c, self.store.get(c))) for c in self.store.clients())
 
-    def snapshot(self) -> Any:
+    def snapshot(self) -> tuple[dict[str, Any], dict[str, Path]]:
         return self.store.snapshot()
 
-    def restore(self, snapshot: Any) -> None:
-        self.store.restore(snapshot)
+    def restore(self, snapshot: dict[str, Any], files: Path) -> None:
+        self.store.restore(snapshot, files)
+
+    def close(self) -> None:
+        self.store.close()
 
     def facts(self) -> dict[str, Any]:
         obstacle = self.worker.site.net.obstacle
         notes = [f"Clients are trained one at a time, because {obstacle}."] if obstacle else []
-        return {"runtime": "local", "cohort": self.worker.width, "notes": notes}
+        return {
+            "runtime": "local",
+            "threads": torch.get_num_threads(),
+            "cohort": self.worker.width,
+            "cohort_asked": self.cohort,
+            "notes": notes,
+        }
+
+
+def _room(plan: Plan) -> Room:
+    device, asked = plan.layout.device, plan.scenario.clients.state_memory
+    on_device = torch.cuda.mem_get_info(device)[1] // 4 if device.type == "cuda" else 0
+    return Room(on_device, memory_bytes() // 4 if asked is None else int(asked))

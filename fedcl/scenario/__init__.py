@@ -1,6 +1,6 @@
 """Scenarios: the typed schema, and the way from a file, a preset and overrides to one of them."""
 
-from fedcl.scenario.dump import dump_scenario, fingerprint
+from fedcl.scenario.dump import dump_scenario, fingerprint, portable
 from fedcl.scenario.layers import Overrides
 from fedcl.scenario.loader import ScenarioSource, load_scenario, located
 from fedcl.scenario.schema import Scenario
@@ -13,4 +13,5 @@ __all__ = [
     "fingerprint",
     "load_scenario",
     "located",
+    "portable",
 ]

@@ -3,12 +3,13 @@
 import hashlib
 import io
 import json
+from typing import Any
 
 from ruamel.yaml import YAML
 
 from fedcl.scenario.schema import Scenario
 
-_INCIDENTAL = {"name", "description", "base", "methods", "checkpoint"}
+_INCIDENTAL = {"name", "description", "base", "method", "methods", "checkpoint"}
 
 
 def dump_scenario(scenario: Scenario) -> str:
@@ -22,7 +23,12 @@ def dump_scenario(scenario: Scenario) -> str:
     return text.getvalue()
 
 
-def fingerprint(scenario: Scenario) -> str:
-    """A hash of what decides the result. It is the same on a machine with other paths."""
+def portable(scenario: Scenario) -> dict[str, Any]:
+    """What decides the result: no names, local paths or limits of this machine."""
     values = scenario.model_dump(mode="json", exclude=_INCIDENTAL, context={"portable": True})
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+    del values["clients"]["state_memory"]
+    return values
+
+
+def fingerprint(scenario: Scenario) -> str:
+    return hashlib.sha256(json.dumps(portable(scenario), sort_keys=True).encode()).hexdigest()

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import ByteSize, Field, PositiveInt
 
 from fedcl.client import LEARNERS, Learner, Training
 from fedcl.client.messages import Scored
@@ -27,6 +27,9 @@ class Clients(Participation):
     """How each task's rows are divided among the clients that have it."""
     compute: Compute = Compute()
     """How fast clients train, on the simulated clock."""
+    state_memory: ByteSize | None = None
+    """The RAM that clients' states may take, such as `2 GB`, before the least recently used move
+    to disk. By default a quarter of the machine's. It does not change the result."""
 
 
 class Evaluation(Options):

@@ -1,37 +1,149 @@
-"""A run from its first file to its last."""
+"""A run from its first file to its last, through interruptions."""
 
+import signal
+import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
-from fedcl.core.errors import RunError
-from fedcl.results import RunFolder, Watcher
+from fedcl.core.errors import InputError, RunError
+from fedcl.results import RunFolder, Watcher, load_run
+from fedcl.scenario import portable
+from fedcl.server import checkpoint
 from fedcl.server.coordinator import Coordinator
+from fedcl.server.extension import continued
 from fedcl.server.outputs import Status, write_inputs, write_models, write_summary
 from fedcl.server.plan import Plan
 from fedcl.server.runtime import Runtime
 
+SOONEST_S = 10.0
+WORK_PER_SAVE = 25
+"""The timer waits this many times as long as the last checkpoint took."""
 
-def conduct(plan: Plan, runtime: Runtime, folder: RunFolder, watch: Watcher) -> None:
-    """Run to the end in a folder that the caller has claimed."""
-    started = time.perf_counter()
-    coordinator = Coordinator(plan, runtime, folder, watch)
 
-    def summarise(status: Status, error: str | None = None) -> None:
-        wall_s = time.perf_counter() - started
-        write_summary(folder, plan, status, wall_s, runtime.facts(), coordinator.notes, error)
+def is_finished(run: Path) -> bool:
+    return (run / "summary.json").is_file() and load_run(run).summary["status"] == "finished"
 
-    write_inputs(folder, plan)
-    summarise("interrupted")  # which is the truth if the process is killed
-    for note in (*plan.notes, *runtime.facts()["notes"]):
-        coordinator.note(note)
-    watch.begin(plan.rounds, coordinator.standing.round)
+
+def reopen(
+    run: Path, plan: Plan, extend: bool, note: Callable[[str], None]
+) -> tuple[checkpoint.Checkpoint, Path] | None:
+    """The checkpoint from which `plan` goes on in this folder. None if it must start over."""
+    saved = checkpoint.load(run, plan.layout.device, note)
+    if saved is None and extend:
+        raise InputError(f"{run} has no checkpoint to extend. It ran with checkpoint.every: never.")
+    return saved and (continued(saved[0], plan, extend), saved[1])
+
+
+def conduct(
+    plan: Plan,
+    runtime: Runtime,
+    folder: RunFolder,
+    watch: Watcher,
+    saved: tuple[checkpoint.Checkpoint, Path] | None = None,
+) -> None:
+    """Run to the end in a folder that the caller has claimed, from the start or from `saved`."""
+    run = _Run(plan, runtime, folder, watch, saved)
     try:
-        while not coordinator.finished:
-            coordinator.step()
-        write_models(folder, plan, coordinator.standing.weights, runtime.legacies())
+        run.play()
     except KeyboardInterrupt:
-        summarise("interrupted")
+        run.summarise("interrupted")
         raise
     except Exception as error:
-        summarise("failed", str(error) if isinstance(error, RunError) else repr(error))
-        raise
-    summarise("finished")
+        try:
+            run.summarise("failed", str(error) if isinstance(error, RunError) else repr(error))
+        finally:  # a full disk must not hide the first error behind a second
+            raise error
+    run.summarise("finished")
+
+
+class _Run:
+    def __init__(
+        self,
+        plan: Plan,
+        runtime: Runtime,
+        folder: RunFolder,
+        watch: Watcher,
+        saved: tuple[checkpoint.Checkpoint, Path] | None,
+    ) -> None:
+        self.plan, self.runtime, self.folder, self.watch = plan, runtime, folder, watch
+        self.every = plan.scenario.checkpoint.every
+        self.started = time.perf_counter()
+        self.next_save = self.started + SOONEST_S
+        if saved is None:
+            folder.clear_tables()
+            self.coordinator = Coordinator(plan, runtime, folder, watch)
+        else:
+            state, files = saved
+            folder.rewind(state.marks)
+            runtime.restore(state.clients, files)
+            self.coordinator = Coordinator(plan, runtime, folder, watch, state.standing)
+            self.coordinator.notes = dict.fromkeys(state.notes)
+            self.started -= state.wall_s
+
+    def play(self) -> None:
+        plan, coordinator = self.plan, self.coordinator
+        write_inputs(self.folder, plan)
+        self.summarise("interrupted")  # which is the truth if the process is killed
+        for note in (*plan.notes, *self.runtime.facts()["notes"]):
+            coordinator.note(note)
+        with _deferred_stop(self.watch.note) as stop:
+            if self.every != "never":
+                self.save()
+            self.watch.begin(plan.rounds, coordinator.standing.round)
+            while not coordinator.finished:
+                coordinator.step()
+                if stop.is_set() and not coordinator.finished:
+                    self.save()
+                    raise KeyboardInterrupt
+                if self._due():
+                    self.save()
+        write_models(self.folder, plan, coordinator.standing.weights, self.runtime.legacies())
+
+    def _due(self) -> bool:
+        if self.every == "never" or self.coordinator.finished:
+            return self.every != "never"
+        if self.every == "auto":
+            return time.perf_counter() >= self.next_save
+        return self.coordinator.standing.round % self.every == 0
+
+    def save(self) -> None:
+        began, plan, coordinator = time.perf_counter(), self.plan, self.coordinator
+        clients, files = self.runtime.snapshot()
+        state = checkpoint.Checkpoint(
+            portable(plan.filled), plan.catalog, plan.roster, plan.timeline.ends, coordinator.finished,
+            coordinator.standing, clients, self.folder.marks(), began - self.started,
+            list(coordinator.notes), self.runtime.facts(),
+        )  # fmt: skip
+        checkpoint.save(self.folder.path, state, files)
+        ended = time.perf_counter()
+        self.next_save = ended + max(SOONEST_S, WORK_PER_SAVE * (ended - began))
+
+    def summarise(self, status: Status, error: str | None = None) -> None:
+        wall_s, notes = time.perf_counter() - self.started, self.coordinator.notes
+        write_summary(self.folder, self.plan, status, wall_s, self.runtime.facts(), notes, error)
+
+
+@contextmanager
+def _deferred_stop(note: Callable[[str], None]) -> Iterator[threading.Event]:
+    """The first Ctrl-C or SIGTERM waits for the end of the round; the second does not."""
+    stop = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield stop
+        return
+
+    def on_signal(*_: object) -> None:
+        if stop.is_set():
+            raise KeyboardInterrupt
+        stop.set()
+        note("Stopping with a checkpoint after this round. Press Ctrl-C again to stop at once.")
+
+    before = {
+        number: signal.signal(number, on_signal) for number in (signal.SIGINT, signal.SIGTERM)
+    }
+    try:
+        yield stop
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -76,6 +76,7 @@ class Coordinator:
 
     def _check_progress(self, round: Round, last: bool) -> None:
         standing = self.standing
+        round.check_divergence()
         if round.merged:
             standing.barren = 0
         elif round.ledger.outcomes.keys() - {"empty"}:

@@ -1,5 +1,6 @@
 """Chooses who trains next, and packs what they are sent."""
 
+import math
 from collections import Counter
 
 import numpy as np
@@ -33,7 +34,7 @@ class Dispatcher:
         self._present = (plan.first_round <= server.round) & (server.round <= plan.last_round)
         self._repeats: Counter[int] = Counter()
         self._looks = 0
-        self._packed: dict[tuple[int, int], tuple[Encoded, Tensors, object]] = {}
+        self._packed: dict[tuple[str, int, int], tuple[Encoded, Tensors, object]] = {}
 
     def fill(self) -> None:
         """Send work to as many clients as there are free slots."""
@@ -65,8 +66,9 @@ class Dispatcher:
             if np.isinf(waits).all():
                 break
             if not np.isnan(waits).any():
-                # Just past the moment, so that rounding cannot leave the clock short of it.
-                self.courier.wait(self.courier.now + float(waits.min()) + 2e-9)
+                # Where rounding leaves the clock just short, the next step must still move it.
+                now = self.courier.now
+                self.courier.wait(now + max(float(waits.min()), 1e-9, math.ulp(now)))
         raise RunError(
             f"round {self.server.round} cannot start: none of the {len(idle)} clients with work "
             f"left comes online after {self.courier.now:g} s. See clients.availability."
@@ -95,10 +97,11 @@ class Dispatcher:
         return Flight(job, standing.version, download, copies, self.courier.now)
 
     def _pack(self, name: str, part: Part, held: Tensors | None) -> tuple[Encoded, Tensors]:
-        if (id(part), id(held)) not in self._packed:
+        which = name, id(part), id(held)
+        if which not in self._packed:
             key = address(self.plan.seed, "download", self.server.round, name)
             encoded, _ = self.down.encode(name, part, reference=held, key=key)
             decoded = {WEIGHTS: self.down.decode(name, encoded, held)} if name == WEIGHTS else {}
             # The last entry keeps both objects alive, so that their ids are not used again.
-            self._packed[id(part), id(held)] = encoded, dense(decoded, WEIGHTS), (part, held)
-        return self._packed[id(part), id(held)][:2]
+            self._packed[which] = encoded, dense(decoded, WEIGHTS), (part, held)
+        return self._packed[which][:2]

@@ -19,10 +19,7 @@ Status = Literal["finished", "interrupted", "failed"]
 
 
 def write_inputs(folder: RunFolder, plan: Plan) -> None:
-    scenario = plan.scenario
-    evaluation = scenario.evaluation.model_copy(update={"model": plan.models[0]})
-    filled = scenario.model_copy(update={"evaluation": evaluation})
-    folder.write_text("scenario.yaml", dump_scenario(filled))
+    folder.write_text("scenario.yaml", dump_scenario(plan.filled))
     folder.write_json("data.json", plan.catalog.record)
 
 

@@ -53,6 +53,12 @@ class Plan:
             )
 
     @property
+    def filled(self) -> Scenario:
+        """The scenario with the default that depends on its methods filled in."""
+        evaluation = self.scenario.evaluation.model_copy(update={"model": self.models[0]})
+        return self.scenario.model_copy(update={"evaluation": evaluation})
+
+    @property
     def keeps_weights(self) -> bool:
         """Whether a client stores the tensors that it is also sent."""
         return self.personal or self.models != ("global",)

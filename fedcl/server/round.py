@@ -35,6 +35,7 @@ class Round:
         self.merged: list[Update] = []
         self._buffer: list[tuple[Flight, Update]] = []
         self._screened: dict[int, Payload | str] = {}
+        self._rejection: tuple[int, str] | None = None
 
     def play(self) -> None:
         self._collect()
@@ -106,9 +107,8 @@ class Round:
             flight.client, payload, reply.examples, staleness, flight.download, reply.loss
         )
         self._buffer.append((flight, update))
-        if (
-            self.rules.rolling
-        ):  # it will be merged, and the client may be sent more work before then
+        # It will be merged, and the client may be sent more work before then.
+        if self.rules.rolling:
             self._settle(flight, "merged")
         return None
 
@@ -118,9 +118,15 @@ class Round:
         self.dispatcher.benched.add(flight.client)
         self._settle(flight, "rejected")
         standing.failing = sorted({*standing.failing, flight.client})
-        holders = int((roster.sizes[:, flight.job.position] > 0).sum())
-        everyone_heard = self.rules.rolling or not (standing.flights or standing.arrived[1:])
-        if everyone_heard and not self._buffer and len(standing.failing) >= min(holders, DIVERGED):
+        self._rejection = flight.job.position, fault
+
+    def check_divergence(self) -> None:
+        """Only once the round is over, because the next update to arrive may be sound."""
+        if self._buffer or self._rejection is None:
+            return
+        plan, (position, fault) = self.plan, self._rejection
+        holders = (plan.roster.sizes[:, position] > 0) & (self.number <= plan.last_round)
+        if len(self.standing.failing) >= min(int(holders.sum()), DIVERGED):
             raise RunError(
                 f"training has diverged: in round {self.number} every update is rejected, the last "
                 f"because {fault}. Lower training.lr or the method's strength, or "
@@ -144,7 +150,7 @@ class Round:
         server = self.plan.strategy.merge(self.server, self.merged)
         standing.weights, standing.state = server.weights, server.state
         standing.version += 1
-        tasks = {orders[flight.client][flight.job.position] for flight, _ in self._buffer}
+        tasks = {t for f, _ in self._buffer for t in orders[f.client][: f.job.position + 1]}
         standing.met = sorted(tasks.union(standing.met))
         for update in self.merged:
             standing.register.last_loss[update.client] = update.loss

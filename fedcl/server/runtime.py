@@ -1,6 +1,7 @@
 """What the coordinator asks of the place where clients run."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 from fedcl.client.examiner import Legacy
@@ -38,10 +39,10 @@ class Runtime(Protocol):
     def legacies(self) -> Iterator[tuple[int, Legacy]]:
         """The final models of the clients that have trained, where they can be had."""
 
-    def snapshot(self) -> Any:
-        """A tree for the checkpoint."""
+    def snapshot(self) -> tuple[dict[str, Any], dict[str, Path]]:
+        """A tree for the checkpoint, and by name the files to keep beside it."""
 
-    def restore(self, snapshot: Any) -> None: ...
+    def restore(self, snapshot: dict[str, Any], files: Path) -> None: ...
 
     def facts(self) -> dict[str, Any]:
         """How the clients run, for the summary's `environment`. `notes` are for the user."""

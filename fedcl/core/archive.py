@@ -1,0 +1,136 @@
+"""Trees of state as safetensors, with their structure as JSON inside. Nothing is pickled.
+
+A tree is made of dicts, lists, tuples, tensors, numpy arrays, plain values and dataclasses of
+types that the reader names. A tensor or dict that stands in several places is stored once.
+"""
+
+import json
+import os
+import zlib
+from collections.abc import Iterable
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load, load_file, save, save_file
+from torch import Tensor
+
+from fedcl.core.tensors import Tensors
+
+
+class DamagedError(ValueError):
+    """The bytes are not an archive, or not the one that was written."""
+
+
+def to_bytes(tree: Any) -> bytes:
+    return save(_flatten(tree))
+
+
+def from_bytes(data: bytes, types: Iterable[type], device: torch.device) -> Any:
+    try:
+        return _rebuild(load(data), types, device)
+    except SafetensorError as error:
+        raise DamagedError(str(error)) from error
+
+
+def write(tree: Any, path: Path, durable: bool = True) -> None:
+    """Not atomic: write to a name of your own, then rename. Raises OSError."""
+    try:
+        save_file(_flatten(tree), path)
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    if durable:
+        with path.open("ab") as file:
+            os.fsync(file.fileno())
+
+
+def read(path: Path, types: Iterable[type], device: torch.device) -> Any:
+    try:
+        return _rebuild(load_file(path), types, device)
+    except (SafetensorError, OSError) as error:
+        raise DamagedError(str(error)) from error
+
+
+def _flatten(tree: Any) -> Tensors:
+    tensors: Tensors = {}
+    seen: dict[int, int] = {}
+    storages: set[int] = set()
+
+    def store(tensor: Tensor) -> str:
+        tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage()
+        if storage.nbytes() != tensor.nbytes or storage.data_ptr() in storages:
+            tensor = tensor.clone()  # safetensors refuses tensors that share memory
+        storages.add(tensor.untyped_storage().data_ptr())
+        tensors[str(len(tensors))] = tensor
+        return str(len(tensors) - 1)
+
+    def walk(node: Any) -> Any:
+        if isinstance(node, np.generic):
+            return node.item()
+        if node is None or isinstance(node, bool | int | float | str):
+            return node
+        if isinstance(node, list | tuple):
+            return ["tuple" if isinstance(node, tuple) else "list", *map(walk, node)]
+        if id(node) in seen:
+            return ["again", seen[id(node)]]
+        seen[id(node)] = len(seen)
+        if isinstance(node, Tensor):
+            return ["tensor", store(node)]
+        if isinstance(node, np.ndarray):
+            return ["array", store(torch.from_numpy(node.copy()))]
+        if isinstance(node, dict):
+            return ["dict", *([walk(key), walk(value)] for key, value in node.items())]
+        if is_dataclass(node):
+            values = {field.name: walk(getattr(node, field.name)) for field in fields(node)}
+            return ["record", type(node).__name__, values]
+        raise TypeError(f"state cannot hold a {type(node).__name__}: use tensors, dicts and lists")
+
+    text = json.dumps(walk(tree), separators=(",", ":")).encode()
+    tensors["tree"] = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+    return tensors | {"crc32": torch.tensor(_checksum(tensors))}
+
+
+def _rebuild(tensors: Tensors, types: Iterable[type], device: torch.device) -> Any:
+    recorded = tensors.pop("crc32", None)
+    if recorded is None or recorded.tolist() != _checksum(tensors):
+        raise DamagedError("its checksum does not match")
+    known = {cls.__name__: cls for cls in types}
+    seen: list[Any] = []
+
+    def walk(node: Any) -> Any:
+        if not isinstance(node, list):
+            return node
+        kind, *rest = node
+        if kind in ("list", "tuple"):
+            return (tuple if kind == "tuple" else list)(map(walk, rest))
+        if kind == "again":
+            return seen[rest[0]]
+        slot = len(seen)
+        seen.append(None)
+        if kind == "tensor":  # a copy is aligned as the original was, and frees the file
+            seen[slot] = tensors.pop(rest[0]).to(device, copy=True)
+        elif kind == "array":
+            seen[slot] = tensors.pop(rest[0]).numpy().copy()
+        elif kind == "dict":
+            seen[slot] = {walk(key): walk(value) for key, value in rest}
+        else:
+            seen[slot] = known[rest[0]](**{name: walk(value) for name, value in rest[1].items()})
+        return seen[slot]
+
+    try:
+        return walk(json.loads(tensors.pop("tree").numpy().tobytes()))
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise DamagedError(f"it holds something unknown ({error!r})") from error
+
+
+def _checksum(tensors: Tensors) -> int:
+    crc = 0
+    for name, tensor in sorted(tensors.items()):
+        crc = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), crc)
+        if tensor.numel():
+            crc = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, crc)
+    return crc
