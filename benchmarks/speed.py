@@ -70,10 +70,8 @@ def main() -> None:
             got = in_own_process("benchmarks.speed", contender, workload, args.rounds, args.device)
             ours = ours or got["round_s"]
             name, ratio = contender.replace("ours", "fedcl"), got["round_s"] / ours
-            print(
-                f"| {workload} | {name} | {got['round_s']:.3f} | {ratio:.1f}x | {got['accuracy']:.3f} |",
-                flush=True,
-            )
+            figures = f"{got['round_s']:.3f} | {ratio:.1f}x | {got['accuracy']:.3f}"
+            print(f"| {workload} | {name} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":
