@@ -1,0 +1,7 @@
+"""Many runs, one table: methods x variations x seeds.
+
+`grid` reads what to compare, `trials` checks it, `executor` runs it, `measure` and `rows` turn the
+run folders into figures, and `files` saves them. `comparison.compare` does all of that.
+
+Nothing is imported here, so that a worker can set itself up before it waits for torch.
+"""

@@ -1,0 +1,117 @@
+"""A comparison from its checks to its files."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+from fedcl.compare.executor import Executor, run_locally
+from fedcl.compare.files import save
+from fedcl.compare.folders import claim, progress_of
+from fedcl.compare.grid import Variant
+from fedcl.compare.measure import measure
+from fedcl.compare.rows import Comparison, Row, Run, mark_fronts
+from fedcl.compare.trials import Trial, plan_trials
+from fedcl.compare.worker import Order
+from fedcl.core.errors import InputError
+from fedcl.results import load_run
+from fedcl.runtimes.launch import choose_device
+from fedcl.scenario import ScenarioSource, fingerprint
+
+
+class Progress(Protocol):
+    def begin(self, to_run: int, finished: int) -> None:
+        """The checks are over. `finished` runs were found in the folder, and are not repeated."""
+
+    def ended(self, trial: Trial, error: str | None) -> None:
+        """One of the runs has finished or failed."""
+
+    def refused(self, trial: Trial, reason: str) -> None:
+        """This one will not be run."""
+
+
+def compare(
+    source: ScenarioSource,
+    out: Path,
+    variants: Sequence[Variant],
+    progress: Progress,
+    *,
+    overrides: Sequence[str] = (),
+    seeds: int = 1,
+    target: float | None = None,
+    device: str = "auto",
+    cohort: int | None = None,
+    jobs: int | None = None,
+    executor: Executor | None = None,
+) -> Comparison:
+    """Run what `out` does not hold yet, and save the table there. Failed runs are rows in it."""
+    if choose_device(device).type == "cuda":
+        jobs = jobs or 1  # Each run sizes its cohorts as if the GPU's memory were its own.
+    executor = executor or partial(run_locally, jobs=jobs)
+    trials = plan_trials(source, variants, overrides, seeds, target)
+    with claim(out):
+        errors = _run_missing(trials, out.absolute(), device, cohort, executor, progress)
+        rows: dict[Variant, Row] = {}
+        for trial in trials:
+            row = rows.setdefault(trial.variant, Row(trial.method, trial.variant))
+            row.scored_by = row.scored_by or trial.score
+            row.runs.append(_read(trial, out, errors.get(trial.folder), target))
+        name = next(trial.scenario.name for trial in trials if trial.scenario)
+        comparison = Comparison(name, tuple(overrides), target, list(rows.values()))
+        mark_fronts(comparison.rows)
+        save(comparison, out)
+    return comparison
+
+
+def _run_missing(
+    trials: Sequence[Trial],
+    out: Path,
+    device: str,
+    cohort: int | None,
+    executor: Executor,
+    progress: Progress,
+) -> dict[str | None, str | None]:
+    """What went wrong, by folder name."""
+    errors: dict[str | None, str | None] = {}
+    orders, ordered, finished = [], {}, 0
+    for trial in trials:
+        if trial.scenario is None or trial.folder is None:
+            progress.refused(trial, trial.refusal or "")
+            continue
+        folder = out / trial.folder
+        try:
+            state = progress_of(folder, trial.scenario)
+        except (InputError, OSError) as error:
+            errors[trial.folder] = str(error)
+            progress.refused(trial, str(error))
+            continue
+        if state == "finished":
+            finished += 1
+        else:
+            values = trial.scenario.model_dump(mode="json")
+            orders.append(Order(values, str(folder), state == "begun", device, cohort))
+            ordered[str(folder)] = trial
+
+    def done(order: Order, error: str | None) -> None:
+        trial = ordered[order.folder]
+        errors[trial.folder] = error
+        progress.ended(trial, error)
+
+    progress.begin(len(orders), finished)
+    executor(orders, done)
+    return errors
+
+
+def _read(trial: Trial, out: Path, error: str | None, target: float | None) -> Run:
+    if trial.scenario is None or trial.folder is None:
+        return Run(trial.seed, "refused", error=trial.refusal)
+    where = trial.folder, fingerprint(trial.scenario)
+    if error is None:
+        try:
+            result = load_run(out / trial.folder)
+            figures, notes = measure(result, target), tuple(result.summary.get("notes", ()))
+        except InputError as damage:
+            error = str(damage)
+        else:
+            return Run(trial.seed, "finished", *where, figures=figures, notes=notes)
+    return Run(trial.seed, "failed", *where, error=error)

@@ -1,0 +1,107 @@
+"""The table as people read it: rounded, with units, in sections narrow enough for a page."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rich.filesize import decimal
+
+from fedcl.compare.rows import Comparison, Row
+
+_SCORES = {"accuracy": "accuracy", "nll": "NLL"}
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    cells: list[str]
+    numeric: bool = True
+
+
+def labels(comparison: Comparison) -> list[Column]:
+    """The columns that say which row is which."""
+    rows = comparison.rows
+    varied = [
+        Column(key, [row.variant.variation[place][1] for row in rows], numeric=False)
+        for place, key in enumerate(comparison.varied)
+    ]
+    return [Column("method", [row.method for row in rows], numeric=False), *varied]
+
+
+def sections(comparison: Comparison) -> list[list[Column]]:
+    """Quality, cost, and the cost of the target. A column with nothing to say is left out."""
+    rows = comparison.rows
+
+    def column(title: str, cell: Callable[[Row], str], numeric: bool = True) -> list[Column]:
+        cells = [cell(row) for row in rows]
+        return [Column(title, cells, numeric)] if any(cells) else []
+
+    def means(title: str, figure: str, unit: Callable[[float], str]) -> list[Column]:
+        return column(title, lambda row: "" if (x := row.mean(figure)) is None else unit(x))
+
+    def if_any(title: str, figure: str, unit: Callable[[float], str]) -> list[Column]:
+        return means(title, figure, unit) if any(row.mean(figure) for row in rows) else []
+
+    kinds = {row.scored_by for row in rows if row.scored_by}
+    mixed = len(kinds) > 1
+    quality = [
+        *column("seeds", _seeds),
+        *column("scored by", lambda r: _SCORES.get(r.scored_by or "", "") if mixed else "", False),
+        *column(_SCORES[min(kinds)] if len(kinds) == 1 else "score", lambda r: _spread(r, "score")),
+        *column("forgetting", lambda row: _spread(row, "forgetting")),
+        *column("Pareto", _fronts, False),
+    ]
+    cost = [
+        *means("up", "up_bytes", _bytes),
+        *means("down", "down_bytes", _bytes),
+        *if_any("peer", "peer_bytes", _bytes),
+        *if_any("wasted", "wasted_bytes", _bytes),
+        *if_any("simulated", "simulated_s", _seconds),
+        *means("wall", "wall_s", _seconds),
+    ]
+    target = []
+    if comparison.target is not None:
+        target = [
+            *column(f"reached {comparison.target:g}", _reached),
+            *means("bytes to target", "target_bytes", _bytes),
+            *if_any("time to target", "target_simulated_s", _seconds),
+        ]
+    return [section for section in (quality, cost, target) if section]
+
+
+def legend(comparison: Comparison) -> list[str]:
+    lines = []
+    if any(len(row.finished) > 1 for row in comparison.rows):
+        lines.append("Figures are means over the finished seeds, ± one standard deviation.")
+    if any(row.fronts for row in comparison.rows):
+        lines.append("Pareto: no other row scores as well for less, or better for the same.")
+    if any(row.scored_by == "nll" for row in comparison.rows):
+        lines.append("A lower NLL is better. It is never ranked against an accuracy.")
+    if comparison.target is not None:
+        lines.append("A cost to the target is given only if every finished seed reached it.")
+    return lines
+
+
+def _seeds(row: Row) -> str:
+    return f"{len(row.finished)}/{len(row.runs)}" if row.finished else row.status
+
+
+def _reached(row: Row) -> str:
+    return "" if row.reached is None else f"{row.reached}/{len(row.finished)}"
+
+
+def _fronts(row: Row) -> str:
+    return ", ".join(front.removeprefix("pareto_") for front, on in row.fronts.items() if on)
+
+
+def _spread(row: Row, figure: str) -> str:
+    places = 2 if row.scored_by == "nll" else 4
+    values = row.mean(figure), row.std(figure)
+    return " ± ".join(f"{value:z.{places}f}" for value in values if value is not None)
+
+
+def _bytes(size: float) -> str:
+    return decimal(round(size))
+
+
+def _seconds(time: float) -> str:
+    return f"{time:,.0f} s" if time >= 100 else f"{time:.3g} s"

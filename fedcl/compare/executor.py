@@ -1,0 +1,105 @@
+"""Where a comparison's runs happen: in this process, or in workers on this machine."""
+
+import json
+import multiprocessing
+import os
+import signal
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from multiprocessing.connection import wait
+
+import torch
+
+from fedcl.compare.cpus import usable_cpus
+from fedcl.compare.worker import Order, perform, serve
+
+Done = Callable[[Order, str | None], None]
+"""Told of each order as it ends, with what went wrong or None."""
+Executor = Callable[[Sequence[Order], Done], None]
+
+GRACE_S = 30
+"""How long interrupted workers have to save their runs."""
+
+
+def run_locally(orders: Sequence[Order], done: Done, jobs: int | None = None) -> None:
+    """An `Executor` that does up to `jobs` runs at once, by default one for each CPU."""
+    cpus, threads = usable_cpus(), torch.get_num_threads()
+    jobs = min(jobs or cpus, cpus)
+    # A last run still gets a worker: it may be the one whose process died the time before.
+    if jobs > 1 and orders:
+        workers = min(jobs, len(orders))
+        _in_workers(orders, done, workers, min(threads, cpus // workers))
+        return
+    torch.set_num_threads(min(threads, cpus))
+    try:
+        for order in orders:
+            done(order, perform(order))
+    finally:
+        torch.set_num_threads(threads)
+
+
+class _Worker:
+    """A process with a pipe of its own. In a shared pool, one death would fail every run."""
+
+    def __init__(self, threads: int) -> None:
+        context = multiprocessing.get_context("spawn")  # A fork inherits torch's locks and CUDA.
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=serve, args=(theirs, threads), daemon=True)
+        self.process.start()
+        theirs.close()
+
+    def send(self, order: Order) -> None:
+        with suppress(OSError):  # `answer` reports the death.
+            self.pipe.send_bytes(json.dumps(asdict(order)).encode())
+
+    def answer(self) -> str | None:
+        with suppress(EOFError, OSError):
+            if self.pipe.poll():
+                error: str | None = json.loads(self.pipe.recv_bytes())
+                return error
+        self.process.join()
+        code = self.process.exitcode or 0
+        if code >= 0:
+            return f"its process died with exit status {code}"
+        hint = ". If memory ran out, lower --jobs." if -code == signal.SIGKILL else ""
+        return f"its process died of signal {-code}{hint}"
+
+
+def _in_workers(orders: Sequence[Order], done: Done, count: int, threads: int) -> None:
+    waiting = deque(orders)
+    workers: list[_Worker] = []
+    busy: dict[_Worker, Order] = {}
+    try:
+        while waiting or busy:
+            while waiting and len(busy) < count:
+                workers = [w for w in workers if w in busy or w.process.is_alive()]
+                if len(workers) == len(busy):
+                    workers.append(_Worker(threads))
+                worker = next(w for w in workers if w not in busy)
+                busy[worker] = waiting.popleft()
+                worker.send(busy[worker])
+            ready = wait([*(w.pipe for w in busy), *(w.process.sentinel for w in busy)])
+            for worker in [w for w in busy if w.pipe in ready or w.process.sentinel in ready]:
+                done(busy.pop(worker), worker.answer())
+    finally:
+        _dismiss(workers, list(busy))
+
+
+def _dismiss(workers: Sequence[_Worker], busy: Sequence[_Worker]) -> None:
+    """Let the busy ones save their runs, unless Ctrl-C comes again. Then end them all."""
+    try:
+        for worker in workers:
+            worker.pipe.close()
+            if worker in busy and worker.process.pid and worker.process.is_alive():
+                os.kill(worker.process.pid, signal.SIGINT)
+        deadline = time.monotonic() + GRACE_S
+        for worker in workers:
+            worker.process.join(max(0, deadline - time.monotonic()))
+    finally:
+        for worker in workers:
+            worker.process.kill()
+        for worker in workers:
+            worker.process.join()

@@ -1,0 +1,44 @@
+"""The four files of a comparison. CSV and JSON hold the figures unrounded."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from fedcl.compare.markup import latex, markdown
+from fedcl.compare.measure import FIGURES, TO_TARGET
+from fedcl.compare.rows import FRONTS, Comparison, Row
+from fedcl.results import RunFolder
+
+FORMAT = 1
+
+
+def save(comparison: Comparison, out: Path) -> None:
+    folder = RunFolder(out)  # for its files that are whole or absent
+    records, rows = [], []
+    for row in comparison.rows:
+        variation, figures = dict(row.variant.variation), _figures(row, comparison.target)
+        runs = [asdict(run) for run in row.runs]
+        records.append({"method": row.method, **variation, **figures})
+        rows.append({"method": row.method, "variation": variation, **figures, "runs": runs})
+    folder.write_table("comparison.csv", list(records[0]), [list(r.values()) for r in records])
+    folder.write_text("comparison.md", markdown(comparison))
+    folder.write_text("comparison.tex", latex(comparison))
+    head = {"format": FORMAT, "name": comparison.name, "set": comparison.overrides}
+    folder.write_json("comparison.json", {**head, "target": comparison.target, "rows": rows})
+
+
+def _figures(row: Row, target: float | None) -> dict[str, Any]:
+    def spread(figures: tuple[str, ...]) -> dict[str, float | None]:
+        statistics = {"mean": row.mean, "std": row.std}
+        return {f"{f}_{name}": of(f) for f in figures for name, of in statistics.items()}
+
+    return {
+        "status": row.status,
+        "seeds": len(row.runs),
+        "seeds_finished": len(row.finished),
+        "scored_by": row.scored_by,
+        **spread(FIGURES),
+        **({} if target is None else {"seeds_reached": row.reached, **spread(TO_TARGET)}),
+        **{front: row.fronts.get(front) for front in FRONTS},
+        "error": "; ".join(row.problems) or None,
+    }

@@ -1,0 +1,69 @@
+"""A comparison's run folders: what they are called, and what they hold already."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+from filelock import FileLock, Timeout
+
+from fedcl.compare.grid import Variant
+from fedcl.core.errors import InputError
+from fedcl.results import TABLES, load_run
+from fedcl.results.folder import strict_json
+from fedcl.scenario import Scenario, fingerprint, load_scenario
+
+
+def folder_name(method: str, variant: Variant, scenario: Scenario, data: Any) -> str:
+    """Words for the reader, then a hash, so that a changed scenario gets a folder of its own."""
+    # A fingerprint leaves paths out, so the files behind them are told apart by their content.
+    trace = getattr(scenario.clients.availability, "path", None)
+    traced = hashlib.sha256(trace.read_bytes()).hexdigest() if isinstance(trace, Path) else None
+    identity = [fingerprint(scenario), variant.variation, strict_json(data), traced]
+    digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+    words = [method, *(f"{key.rpartition('.')[2]}-{value}" for key, value in variant.variation)]
+    slug = "_".join(re.sub(r"[^a-z0-9.]+", "-", word.lower()).strip("-.") for word in words)
+    return f"{slug[:64].strip('-._') or 'run'}_seed-{scenario.seed}_{digest[:10]}"
+
+
+def progress_of(folder: Path, scenario: Scenario) -> Literal["new", "begun", "finished"]:
+    """How far the run of `scenario` has come. Another scenario's folder is an `InputError`."""
+    if not (folder / "scenario.yaml").exists():
+        _drop_blank_tables(folder)
+        return "new"
+    if fingerprint(load_scenario(folder / "scenario.yaml")) != fingerprint(scenario):
+        raise InputError(f"{folder} holds a run of another scenario. Move it away.")
+    if not (folder / "summary.json").exists():
+        return "begun"
+    return "finished" if load_run(folder).summary.get("status") == "finished" else "begun"
+
+
+def _drop_blank_tables(folder: Path) -> None:
+    """A run that was killed as it began left only headers, which would keep a new one out."""
+    for table, columns in TABLES.items():
+        path = folder / f"{table}.csv"
+        if path.is_file() and path.read_bytes().strip() == ",".join(columns).encode():
+            path.unlink()
+
+
+@contextmanager
+def claim(out: Path) -> Iterator[None]:
+    """Make the comparison's folder, and keep other comparisons out of it."""
+    lock = FileLock(out / ".lock", timeout=0)
+    try:
+        if (out / "rounds.csv").exists():
+            raise InputError(f"{out} holds a single run. Choose another folder.")
+        out.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"another comparison is writing to {out}") from None
+    except OSError as error:
+        reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise InputError(f"cannot use {out} as the comparison's folder: {reason}") from None
+    try:
+        yield
+    finally:
+        lock.release()

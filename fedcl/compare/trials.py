@@ -1,0 +1,143 @@
+"""Every run of a comparison, checked before the first one trains."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from fedcl.compare.folders import folder_name
+from fedcl.compare.grid import Variant
+from fedcl.core.errors import InputError
+from fedcl.data import Catalog, Roster, build_streams
+from fedcl.scenario import Scenario, ScenarioSource, load_scenario
+from fedcl.scenario.layers import override_layers
+from fedcl.scenario.syntax import LocatedError
+from fedcl.server import Plan
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One variant under one seed. It has either a scenario and a folder, or a refusal."""
+
+    variant: Variant
+    method: str
+    """What the table calls the method."""
+    seed: int | None = None
+    score: str | None = None
+    scenario: Scenario | None = None
+    folder: str | None = None
+    refusal: str | None = None
+
+    @property
+    def label(self) -> str:
+        return " ".join((self.method, *self.variant.overrides)).strip()
+
+
+def plan_trials(
+    source: ScenarioSource,
+    variants: Sequence[Variant],
+    overrides: Sequence[str],
+    seeds: int,
+    target: float | None,
+) -> list[Trial]:
+    """Seed by seed, so that every method has a result early. A mistake raises `InputError`."""
+    layers = override_layers(overrides)
+    if variants[0].method and any("method" in layer.values for layer in layers):
+        raise InputError("--set method=... would replace every --method. Leave one of them out.")
+    loaded = {variant: _load(source, variant, overrides, target) for variant in variants}
+    _raise_mistakes(source, loaded)
+
+    checker = _Checker()
+    trials = []
+    for offset in range(seeds):
+        for variant, found in loaded.items():
+            if isinstance(found, InputError):
+                trials.append(Trial(variant, variant.method or "", refusal=str(found)))
+            else:
+                seeded = found.model_copy(update={"seed": found.seed + offset})
+                trials.append(checker.check(variant, seeded))
+    if all(trial.refusal for trial in trials):
+        raise InputError(trials[0].refusal or "")
+    if target is not None:
+        _check_target(target, {trial.score for trial in trials if trial.score})
+    return trials
+
+
+def _load(
+    source: ScenarioSource, variant: Variant, overrides: Sequence[str], target: float | None
+) -> Scenario | InputError:
+    overrides = [*overrides, *variant.overrides]
+    try:
+        scenario = load_scenario(source, method=variant.method, overrides=overrides)
+    except InputError as error:
+        varied = [f"--set {text}" for text in variant.overrides]
+        if isinstance(error, LocatedError) and error.where in varied:
+            error.where = error.where.replace("--set", "--vary", 1)
+        return error
+    if target is None or isinstance(scenario.evaluation.every, int):
+        return scenario
+    evaluation = scenario.evaluation.model_copy(update={"every": "round"})
+    return scenario.model_copy(update={"evaluation": evaluation})
+
+
+def _raise_mistakes(source: ScenarioSource, loaded: dict[Variant, Scenario | InputError]) -> None:
+    """A method or a value that loads in no combination is a mistake, not a poor match."""
+    errors = {variant: found for variant, found in loaded.items() if isinstance(found, InputError)}
+    sound = [variant for variant in loaded if variant not in errors]
+    methods, pairs = {v.method for v in sound}, {pair for v in sound for pair in v.variation}
+    for variant, error in errors.items():
+        # `--vary strategy.mu=...` suits fedprox and not fedavg, which is no fault of fedavg's.
+        if variant.method not in methods and (not sound or not _loads(source, variant.method)):
+            raise error
+    # Methods that load elsewhere come first, because their error is about the value.
+    for variant, error in sorted(errors.items(), key=lambda item: item[0].method not in methods):
+        if not pairs.issuperset(variant.variation):
+            raise error
+
+
+def _loads(source: ScenarioSource, method: str | None) -> bool:
+    return isinstance(_load(source, Variant(method), (), None), Scenario)
+
+
+class _Checker:
+    """Makes the checks of a run, and reads the data once for all runs that divide it alike."""
+
+    def __init__(self) -> None:
+        self._divided: dict[str, tuple[Catalog, Roster]] = {}
+
+    def check(self, variant: Variant, scenario: Scenario) -> Trial:
+        method = scenario.method or f"{scenario.strategy.kind} + {scenario.learner.kind}"
+        trial = Trial(variant, method, scenario.seed)
+        try:
+            plan = Plan(scenario, *self._divide(scenario), torch.device("cpu"))
+        except InputError as error:
+            return replace(trial, refusal=str(error))
+        except Exception as error:  # Own code may raise anything, and the others can still run.
+            return replace(trial, refusal=f"{type(error).__name__}: {error}")
+        # The run folder names the scored model, so its fingerprint is that of this scenario.
+        evaluation = scenario.evaluation.model_copy(update={"model": plan.models[0]})
+        filled = scenario.model_copy(update={"evaluation": evaluation})
+        folder = folder_name(method, variant, filled, plan.catalog.record)
+        score = plan.layout.model.objective.score
+        return replace(trial, score=score, scenario=filled, folder=folder)
+
+    def _divide(self, scenario: Scenario) -> tuple[Catalog, Roster]:
+        clients = scenario.clients
+        choices = scenario.data, scenario.tasks, clients.partition, clients.count, scenario.seed
+        key = scenario.model_dump_json(
+            include={"data": True, "tasks": True, "seed": True, "clients": {"partition", "count"}}
+        )
+        if key not in self._divided:
+            streams = build_streams(*choices)
+            self._divided[key] = streams.catalog, streams.roster
+        return self._divided[key]
+
+
+def _check_target(target: float, scores: set[str]) -> None:
+    if len(scores) > 1:
+        raise InputError("--target cannot be both an accuracy and an NLL. Compare the two apart.")
+    if not math.isfinite(target):
+        raise InputError(f"--target: expected a number, not {target}")
+    if scores == {"accuracy"} and not 0 <= target <= 1:
+        raise InputError(f"--target: an accuracy is a fraction from 0 to 1, not {target:g}")
