@@ -5,7 +5,6 @@ of squares is (delta^2)^T (input^2) and no such gradient is ever formed. For oth
 example runs as a client of its own. What has no cohort form goes one example at a time.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
@@ -41,7 +40,7 @@ def fisher(
     if not len(rows):
         return total
     together = site.net.batched and effective is None
-    dense = _simple_dense(site, weights, rows) if together else {}
+    dense = site.net.simple_dense if together else {}
     spread = [name for name in trainable if not any(name in own for own in dense.values())]
     each = site.net.row_bytes + sum(weights[name].nbytes for name in spread)
     chunk = max(1, CHUNK_BYTES // each) if together else 1
@@ -91,16 +90,6 @@ def _accumulate(total: Tensors, loss: Tensor, leaves: Tensors, sweep: Sweep) -> 
         total[tap.weight] += summed if tap.mask is None else summed.mul_(tap.mask[0])
         if tap.bias in total:
             total[tap.bias] += squares.sum(0)
-
-
-def _simple_dense(site: Site, weights: Tensors, rows: Rows) -> dict[str, frozenset[str]]:
-    """The dense layers that see each example exactly once, as one vector."""
-    sweep = Sweep(alone(weights), tapped=frozenset(site.net.dense))
-    site.net(sweep, site.fetch(rows[:1])[0])
-    seen: Counter[str] = Counter()
-    for tap in sweep.taps:
-        seen[tap.weight] += tap.inputs.shape[1]
-    return {name: own for name, own in site.net.dense.items() if seen[name] == 1}
 
 
 def _losses(

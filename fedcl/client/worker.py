@@ -5,15 +5,17 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fedcl.client.cohort.lanes import cohort_width, cohorts, side_by_side
 from fedcl.client.cohort.optimizers import optimizer_for
-from fedcl.client.cohort.trainer import Lesson, train
+from fedcl.client.cohort.trainer import Lesson, deferrable, foldable, train
 from fedcl.client.messages import Job, Reply
 from fedcl.client.method import ClientHalf, Learner, dense
 from fedcl.client.participant import ClientState, Participant
+from fedcl.client.penalty import Penalty
 from fedcl.client.site import Site
 from fedcl.core.allocator import reuse_freed_memory
 from fedcl.core.randomness import address
@@ -55,12 +57,17 @@ class Worker:
         self.lanes = torch.get_num_threads() if threaded else 1
 
     def _width_by_rule(self) -> int:
-        site, layout = self.site, self.site.layout
-        slots = optimizer_for(site.training).slot_count
+        site, layout, training = self.site, self.site.layout, self.site.training
+        slots = optimizer_for(training).slot_count
         copies = 1 + slots + (slots > 0) + 4 * any(m.overrides("effective") for m in self.methods)
-        rows = site.training.batch_rows(int(site.roster.sizes.max()))
-        touched = copies * layout.parameters * layout.dtype.itemsize + rows * site.net.row_bytes
-        return cohort_width(touched, layout.device)
+        usual = int(np.median(site.roster.sizes[site.roster.sizes > 0]))
+        values, rows = copies * layout.parameters, training.examples(usual)
+        if not any(method.overrides("penalty") for method in self.methods):
+            for name in deferrable(site, foldable(site, self.methods, Penalty()), Penalty(), rows):
+                weight = layout.initial()[name]
+                values += rows * sum(weight.shape) - weight.numel()
+        activations = training.batch_rows(usual) * site.net.row_bytes
+        return cohort_width(values * layout.dtype.itemsize + activations, layout.device)
 
     def train(self, assignments: Sequence[Assignment]) -> list[Done]:
         """The results are in the order of `assignments`."""
@@ -68,7 +75,8 @@ class Worker:
         # Clients of like size share a cohort, so that it stays wide until its last step.
         ranked = sorted(assignments, key=lambda a: -sizes[a[0].client, a[0].position])
         decoded: dict[tuple[int, int], Part] = {}
-        groups = cohorts(ranked, self.width, self.lanes)
+        work = [self.site.training.examples(int(sizes[j.client, j.position])) for j, _ in ranked]
+        groups = cohorts(ranked, self.width, self.lanes, work)
         results = side_by_side(lambda group: self._train(group, decoded), groups, self.lanes)
         done = {serial: result for group in results for serial, result in group.items()}
         return [done[job.serial] for job, _ in assignments]

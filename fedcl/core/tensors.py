@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +10,8 @@ from torch import Tensor
 
 Tensors = dict[str, Tensor]
 T = TypeVar("T")
+
+_PLAIN = (int, float, str, type(None))
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,30 +39,34 @@ class Sparse:
 def map_tensors(change: Callable[[Tensor], Tensor], tree: T) -> T:
     """The same tree of dicts, lists, tuples and dataclasses, with each tensor changed."""
     node: Any = tree
-    if isinstance(node, Tensor):
-        node = change(node)
-    elif isinstance(node, dict):
+    if isinstance(node, _PLAIN):
+        return tree
+    if isinstance(node, dict):
         node = {key: map_tensors(change, value) for key, value in node.items()}
-    elif isinstance(node, list | tuple):
+    elif isinstance(node, (list, tuple)):
         node = type(node)(map_tensors(change, value) for value in node)
-    elif is_dataclass(node) and not isinstance(node, type):
-        node = replace(
-            node, **{f.name: map_tensors(change, getattr(node, f.name)) for f in fields(node)}
-        )
+    elif isinstance(node, Tensor):
+        node = change(node)
+    elif names := getattr(node, "__dataclass_fields__", None):
+        node = type(node)(**{name: map_tensors(change, getattr(node, name)) for name in names})
     return node  # type: ignore[no-any-return]
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
-    """Every tensor of a tree, in order."""
-    if isinstance(tree, Tensor):
-        return [tree]
-    if isinstance(tree, dict):
-        tree = list(tree.values())
-    elif is_dataclass(tree):
-        tree = [getattr(tree, field.name) for field in fields(tree)]
-    if isinstance(tree, list | tuple):
-        return [tensor for branch in tree for tensor in tensors_in(branch)]
-    return []
+    """Every tensor of a tree. This runs for each client in each round, so it is a flat loop."""
+    found, nodes = [], [tree]
+    for node in nodes:
+        if isinstance(node, _PLAIN):
+            continue
+        if isinstance(node, dict):
+            nodes.extend(node.values())
+        elif isinstance(node, (list, tuple)):
+            nodes.extend(node)
+        elif isinstance(node, Tensor):
+            found.append(node)
+        else:
+            nodes.extend(getattr(node, name) for name in getattr(node, "__dataclass_fields__", ()))
+    return found
 
 
 def nbytes(tree: Any) -> int:

@@ -1,7 +1,7 @@
 """The cohort form of a 2-d convolution."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from fedcl.client.cohort import spectral
@@ -11,11 +11,15 @@ from fedcl.client.cohort.layers import Form
 class Convolution(Form):
     """One grouped convolution, a group per client, in channels-last layout."""
 
+    pool: nn.Module | None = None
+    """The pooling that follows. Done while the clients lie side by side, it has long vectors of
+    channels to work on, and leaves a fraction of the values to be moved back."""
+
     def forward(self, x: Tensor) -> Tensor:
         layer, weight, bias = self.layer, self.tensor("weight"), self.optional("bias")
         width = len(weight)
         if self._spectral(x, weight):
-            return spectral.convolve(x, weight, bias, layer.padding)
+            return self._pooled(spectral.convolve(x, weight, bias, layer.padding))
         out = functional.conv2d(
             _side_by_side(x, width),
             weight.flatten(0, 1).to(memory_format=torch.channels_last),
@@ -25,7 +29,11 @@ class Convolution(Form):
             layer.dilation,
             layer.groups * width,
         )
-        return _one_after_another(out, width)
+        return _one_after_another(self._pooled(out), width)
+
+    def _pooled(self, x: Tensor) -> Tensor:
+        pooled: Tensor = x if self.pool is None else self.pool(x)
+        return pooled
 
     def _spectral(self, x: Tensor, weight: Tensor) -> bool:
         """On a CPU, where it more than halves the operations. Never in float64, which is for

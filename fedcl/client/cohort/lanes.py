@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from itertools import accumulate
 from typing import TypeVar
 
 import torch
@@ -25,10 +26,23 @@ def cohort_width(client_bytes: int, device: torch.device) -> int:
     return max(1, min(room // client_bytes, WIDEST[device.type]))
 
 
-def cohorts(items: Sequence[T], width: int, lanes: int) -> list[Sequence[T]]:
-    """Runs of at most `width` neighbours, of even length and as many for each lane."""
-    count = min(len(items), lanes * math.ceil(len(items) / (width * lanes)))
-    return [items[n * len(items) // count : (n + 1) * len(items) // count] for n in range(count)]
+def cohorts(
+    items: Sequence[T], width: int, lanes: int, work: Sequence[int] | None = None
+) -> list[Sequence[T]]:
+    """Runs of at most `width` neighbours, none with much more than one lane's share of the work."""
+    work = work or [1] * len(items)
+    count = lanes * math.ceil(len(items) / (width * lanes))
+    runs: list[Sequence[T]] = []
+    start, share = 0, sum(work) / lanes
+    while start < len(items):
+        even = math.ceil((len(items) - start) / max(1, count - len(runs)))
+        loads = accumulate(work[start : start + min(width, even)])
+        length = max(
+            1, sum(load - own / 2 <= share for load, own in zip(loads, work[start:], strict=False))
+        )
+        runs.append(items[start : start + length])
+        start += length
+    return runs
 
 
 def side_by_side(work: Callable[[T], R], items: Sequence[T], lanes: int) -> list[R]:

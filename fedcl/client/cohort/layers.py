@@ -35,25 +35,29 @@ class Form(nn.Module):
 
 class Dense(Form):
     def forward(self, x: Tensor) -> Tensor:
-        sweep, name = current.sweep, self.names["weight"]
-        weight, bias, mask = sweep.weights[name], self.optional("bias"), self.optional("mask")
+        sweep, name, bias = current.sweep, self.names["weight"], self.optional("bias")
+        weight, mask = sweep.weights[name], self.optional("mask")
         if mask is not None:
             mask = _variant(mask, sweep.variant)
             weight = weight * mask
         width, outputs, inputs = weight.shape
-        rows = x.reshape(width, -1, inputs)
         if name in sweep.tapped:
+            rows = x.reshape(width, -1, inputs)
             # The bias joins the graph only so that the layer's output is part of it.
             bias = weight.new_zeros(width, outputs) if bias is None else bias
-            out = torch.baddbmm(bias.unsqueeze(1).requires_grad_(), rows, weight.mT)
+            bias = bias.unsqueeze(1).requires_grad_()
+            if name in sweep.deferred:
+                out = sweep.deferred[name].apply(rows, bias)
+            else:
+                out = torch.baddbmm(bias, rows, weight.mT)
             edge = get_gradient_edge(out)
             sweep.taps.append(Tap(name, self.names.get("bias"), rows.detach(), edge, mask))
         elif width == 1:
             return functional.linear(
-                x, weight.squeeze(0), None if bias is None else bias.squeeze(0)
+                x, weight.squeeze(0), bias if bias is None else bias.squeeze(0)
             )
         else:
-            out = _Product.apply(rows, weight)  # type: ignore[no-untyped-call]
+            out = _Product.apply(x.reshape(width, -1, inputs), weight)  # type: ignore[no-untyped-call]
             out = out if bias is None else out + bias.unsqueeze(1)
         return out.view(*x.shape[:-1], outputs)
 

@@ -42,6 +42,8 @@ class Net:
         if self.obstacle is None and not layout.model.rowwise:
             self.obstacle = self._probe(sample)
         self.batched = self.obstacle is None and not reference
+        self.simple_dense = self._simple_dense(sample)
+        """Those of `dense` that see each example exactly once, as one vector."""
 
     def __call__(self, sweep: Sweep, x: Tensor) -> Tensor:
         return self._run(sweep, x, self.batched)
@@ -62,6 +64,17 @@ class Net:
             if isinstance(form, Dense) and all(uses[name] == 1 for name in form.names.values())
         }
         return {weight: names for weight, names in own.items() if weight in names}
+
+    def _simple_dense(self, sample: Tensor) -> dict[str, frozenset[str]]:
+        if not self.dense:
+            return {}
+        sweep = Sweep(alone(self.layout.initial()), tapped=frozenset(self.dense))
+        with torch.enable_grad():
+            self(sweep, sample[:1])
+        seen: Counter[str] = Counter()
+        for tap in sweep.taps:
+            seen[tap.weight] += tap.inputs.shape[1]
+        return {name: own for name, own in self.dense.items() if seen[name] == 1}
 
     def _run(self, sweep: Sweep, x: Tensor, batched: bool) -> Tensor:
         current.sweep = sweep

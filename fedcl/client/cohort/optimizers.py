@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
+from fedcl.client.cohort.deferred import DeferredWeight
 from fedcl.client.cohort.stacking import unstack
 from fedcl.client.cohort.sweep import Tap
 from fedcl.client.penalty import Penalty
@@ -70,9 +71,14 @@ class PlainSGD(Optimizer):
         for name, gradient in gradients.items():
             weights[name].add_(gradient, alpha=-self.lr)
 
-    def step_dense(self, weights: Tensors, tap: Tap, delta: Tensor) -> None:
+    def step_dense(
+        self, weights: Tensors, tap: Tap, delta: Tensor, deferred: DeferredWeight | None
+    ) -> None:
         """A dense layer's step inside its weight-gradient product: no gradient tensor exists."""
-        weights[tap.weight].baddbmm_(delta.mT, tap.inputs, alpha=-self.lr)
+        if deferred is None:
+            weights[tap.weight].baddbmm_(delta.mT, tap.inputs, alpha=-self.lr)
+        else:
+            deferred.step(tap.inputs, delta, self.lr)
         if tap.bias in weights:
             weights[tap.bias].add_(delta.sum(1), alpha=-self.lr)
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from itertools import chain
+from itertools import chain, pairwise
 
 from torch import nn
 
@@ -45,7 +45,12 @@ def batched(module: nn.Module, canonical: dict[str, str]) -> nn.Module:
             kind = Mapped
         return kind(layer, names)
 
-    return _exchange(_hollow_copy(module), "", form)
+    root = _exchange(_hollow_copy(module), "", form)
+    for chain_of_layers in [m for m in root.modules() if type(m) is nn.Sequential]:
+        for n, (first, second) in enumerate(pairwise(list(chain_of_layers))):
+            if isinstance(first, Convolution) and type(second) in (nn.MaxPool2d, nn.AvgPool2d):
+                vars(first)["pool"], chain_of_layers[n + 1] = second, nn.Identity()
+    return root
 
 
 def plain(module: nn.Module) -> nn.Module:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fedcl.client.cohort.batches import Batch, Plan, batches
+from fedcl.client.cohort.deferred import DeferredWeight, pays
 from fedcl.client.cohort.optimizers import Moments, PlainSGD, optimizer_for
 from fedcl.client.cohort.stacking import for_each_client, shapes, stack, unstack
 from fedcl.client.cohort.sweep import Sweep
@@ -15,6 +16,8 @@ from fedcl.client.method import Method, Step
 from fedcl.client.penalty import Penalty
 from fedcl.client.site import Site
 from fedcl.core.tensors import Tensors, map_tensors
+
+STEP_HOOKS = ("effective", "loss", "gradient")
 
 
 @dataclass(frozen=True)
@@ -58,12 +61,35 @@ def train(site: Site, methods: Sequence[Method], lessons: Sequence[Lesson]) -> l
         Outcome(lesson.weights | weights, moments, loss / taken)
         for lesson, weights, moments, loss, taken in zip(
             lessons,
-            unstack(cohort.changing, len(lessons)),
+            unstack(cohort.result(), len(lessons)),
             cohort.optimizer.moments(steps),
             cohort.losses,
             steps,
             strict=True,
         )
+    ]
+
+
+def foldable(site: Site, methods: Sequence[Method], penalty: Penalty) -> list[str]:
+    """The tensors whose step is folded into the weight-gradient product."""
+    hooked = any(method.overrides(hook) for method in methods for hook in STEP_HOOKS)
+    if hooked or optimizer_for(site.training) is not PlainSGD:
+        return []
+    return [
+        name
+        for weight, names in site.net.dense.items()
+        if weight not in site.layout.alive and not names & penalty.l1.keys()
+        for name in sorted(names)
+    ]
+
+
+def deferrable(site: Site, folded: list[str], penalty: Penalty, rows: int) -> list[str]:
+    """The folded weights that are cheaper as factors, for a round of `rows` rows."""
+    return [
+        name
+        for name in site.net.simple_dense
+        if name in folded and pays(site.layout.initial()[name], rows)
+        if name not in penalty.weight and name not in penalty.slope
     ]
 
 
@@ -73,13 +99,27 @@ class Cohort:
     def __init__(self, site: Site, methods: Sequence[Method], lessons: Sequence[Lesson]) -> None:
         self.site, self.methods = site, methods
         layout, first = site.layout, lessons[0]
+        self.hooks = {
+            hook: [m for m, method in enumerate(methods) if method.overrides(hook)]
+            for hook in STEP_HOOKS
+        }
+        self.folded = foldable(site, methods, first.penalty)
+        self.tapped = frozenset(self.folded) & frozenset(site.net.dense)
+        rows = first.plan.steps * max(lesson.plan.rows.index.shape[1] for lesson in lessons)
+        self.deferred = {
+            name: DeferredWeight(first.weights[name], len(lessons), rows)
+            for name in deferrable(site, self.folded, first.penalty, rows)
+            if all(lesson.weights[name] is first.weights[name] for lesson in lessons)
+        }
+        self.penalised = [n for n in self.folded if n in first.penalty.weight | first.penalty.slope]
+        unchanged = layout.fixed.union(self.deferred)
         self.changing = {
             name: torch.stack([lesson.weights[name] for lesson in lessons])
             for name in first.weights
-            if name not in layout.fixed
+            if name not in unchanged
         }
         self.weights = self.changing | stack(
-            [{name: lesson.weights[name] for name in layout.fixed} for lesson in lessons]
+            [{name: lesson.weights[name] for name in unchanged} for lesson in lessons]
         )
         self.trained = {n: t for n, t in self.changing.items() if n not in layout.buffers}
         self.optimizer = optimizer_for(site.training)(
@@ -96,24 +136,10 @@ class Cohort:
         self.keys = self.keys.to(layout.device)
         self.losses = torch.zeros(len(lessons), dtype=layout.dtype, device=layout.device)
         self.running = self.losses
-        self.hooks = {
-            hook: [m for m, method in enumerate(methods) if method.overrides(hook)]
-            for hook in ("effective", "loss", "gradient")
-        }
-        self.folded = self._foldable()
-        self.tapped = frozenset(self.folded) & frozenset(site.net.dense)
         self._narrow(len(lessons))
 
-    def _foldable(self) -> list[str]:
-        """The tensors whose step is folded into the weight-gradient product."""
-        if not isinstance(self.optimizer, PlainSGD) or any(self.hooks.values()):
-            return []
-        return [
-            name
-            for weight, names in self.site.net.dense.items()
-            if weight not in self.site.layout.alive and not names & self.penalty.l1.keys()
-            for name in sorted(names)
-        ]
+    def result(self) -> Tensors:
+        return self.changing | {name: own.weights() for name, own in self.deferred.items()}
 
     def _narrow(self, width: int) -> None:
         self.width = width
@@ -146,11 +172,13 @@ class Cohort:
                 )
             self.optimizer.step(self.trained, gradients, step)
             if isinstance(self.optimizer, PlainSGD):
-                for name in self.folded:
+                for name in self.penalised:
                     self.optimizer.step_penalty(name, self.trained[name], self.penalty)
                 for tap, delta in zip(sweep.taps, found[len(self.leaves) :], strict=True):
                     if delta is not None:
-                        self.optimizer.step_dense(self.trained, tap, delta)
+                        self.optimizer.step_dense(
+                            self.trained, tap, delta, self.deferred.get(tap.weight)
+                        )
 
     def _forward(self, batch: Batch, step: int) -> tuple[Tensor, Sweep]:
         site, weights, grid = self.site, self.weights, batch.share.shape
@@ -165,6 +193,7 @@ class Cohort:
             keys=self.keys + step if site.net.drops else None,
             variant=(self.keys + step) % variants if variants > 1 else 0,
             tapped=self.tapped,
+            deferred=self.deferred,
         )
         outputs = site.net(sweep, batch.x)
         if batch.closed is not None:
