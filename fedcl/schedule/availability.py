@@ -1,7 +1,9 @@
 """When clients are online. It is looked at when a client is sampled."""
 
+import codecs
 import csv
 import io
+import re
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -84,31 +86,55 @@ class Trace(Availability):
     def _read(self, roster: Roster) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
         key = "clients.availability.path"
         try:
-            text = self.path.read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError) as error:
+            data = self.path.read_bytes()
+            wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            delimiter, header, rows = _table(data.decode("utf-16" if wide else "utf-8-sig"))
+        except (OSError, UnicodeError, csv.Error) as error:
             raise InputError(f"cannot read {self.path}: {error}", key) from error
-        lines = csv.reader(io.StringIO(text), delimiter=max(",;\t", key=text[:200].count))
-        rows = [(lines.line_num, [c.strip() for c in row]) for row in lines if "".join(row).strip()]
-        header = [cell.lower() for cell in rows[0][1]] if rows else []
-        if not {"client", "start_s", "end_s"} <= set(header) or len(rows) < 2:
+        if not rows:
             raise InputError(f"{self.path} needs rows under the header client,start_s,end_s", key)
         known = {str(name): client for client, name in enumerate(roster.names)}
         stretches = []
-        for line, cells in rows[1:]:
+        for line, cells in rows:
             row, where = dict(zip(header, cells, strict=False)), f"{self.path}, line {line}"
-            if (name := row.get("client", "")) not in known:
+            if any(cells[len(header) :]):
+                raise InputError(f"{where}: it has more cells than the header", key)
+            name = row.get("client", "")
+            client = known.get(name, known.get(name.removesuffix(".0")))
+            if client is None:
                 raise InputError(f"{where}: no client '{name}'. {suggest(name, known)}", key)
             try:
-                start, end = (
-                    parse_duration(row.get(column, "")) for column in ("start_s", "end_s")
-                )
+                start, end = (_seconds(row.get(c, ""), delimiter) for c in ("start_s", "end_s"))
             except ValueError as error:
                 raise InputError(f"{where}: {error}", key) from error
             if end <= start:
                 raise InputError(f"{where}: end_s must be after start_s", key)
-            stretches.append((known[name], start, end))
+            stretches.append((client, start, end))
         who, starts, ends = map(np.array, zip(*stretches, strict=True))
         return who, starts, ends
+
+
+def _table(text: str) -> tuple[str, list[str], list[tuple[int, list[str]]]]:
+    """The delimiter, the header, and the rows below it with their lines. Titles are passed over."""
+    for delimiter in ",;\t":
+        lines = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
+        rows = ([cell.strip() for cell in row] for row in lines)
+        for cells in rows:
+            header = ["_".join(re.findall(r"\w+", cell.lower())) for cell in cells]
+            if {"client", "start_s", "end_s"} <= set(header):
+                return delimiter, header, [(lines.line_num, row) for row in rows if any(row)]
+    return ",", [], []
+
+
+def _seconds(cell: str, delimiter: str) -> float:
+    """Semicolons come from spreadsheets that write 1.234,5."""
+    if delimiter != ";":
+        return parse_duration(cell)
+    if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", cell):
+        raise InputError(
+            f"'{cell}' could be thousands or decimals. Write {re.sub('[.,]', '', cell)} or {cell}0"
+        )
+    return parse_duration(re.sub(r"^(\d+),(\d+)$", r"\1.\2", cell))
 
 
 AVAILABILITIES: Registry[Availability] = Registry(
