@@ -4,10 +4,12 @@ import json
 import multiprocessing
 import os
 import signal
+import socket
+import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from multiprocessing.connection import wait
 
@@ -36,9 +38,31 @@ def run_locally(orders: Sequence[Order], done: Done, jobs: int | None = None) ->
     torch.set_num_threads(min(threads, cpus))
     try:
         for order in orders:
-            done(order, perform(order))
+            with _heeding_stop():
+                done(order, perform(order))
     finally:
         torch.set_num_threads(threads)
+
+
+@contextmanager
+def _heeding_stop() -> Iterator[None]:
+    """A run that gets Ctrl-C in its last round just finishes. The next one must not start."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    heard, teller = socket.socketpair()
+    with heard, teller:
+        heard.setblocking(False)
+        teller.setblocking(False)
+        # Python writes each signal's number here, whichever handler the run has installed.
+        before = signal.set_wakeup_fd(teller.fileno(), warn_on_full_buffer=False)
+        try:
+            yield
+        finally:
+            signal.set_wakeup_fd(before)
+        with suppress(BlockingIOError):
+            if {signal.SIGINT, signal.SIGTERM} & set(heard.recv(1 << 16)):
+                raise KeyboardInterrupt
 
 
 class _Worker:

@@ -12,9 +12,9 @@ from filelock import FileLock, Timeout
 
 from fedcl.compare.grid import Variant
 from fedcl.core.errors import InputError
-from fedcl.results import TABLES, load_run
 from fedcl.results.folder import strict_json
 from fedcl.scenario import Scenario, fingerprint, load_scenario
+from fedcl.server import is_finished
 
 
 def folder_name(method: str, variant: Variant, scenario: Scenario, data: Any) -> str:
@@ -32,21 +32,10 @@ def folder_name(method: str, variant: Variant, scenario: Scenario, data: Any) ->
 def progress_of(folder: Path, scenario: Scenario) -> Literal["new", "begun", "finished"]:
     """How far the run of `scenario` has come. Another scenario's folder is an `InputError`."""
     if not (folder / "scenario.yaml").exists():
-        _drop_blank_tables(folder)
         return "new"
     if fingerprint(load_scenario(folder / "scenario.yaml")) != fingerprint(scenario):
         raise InputError(f"{folder} holds a run of another scenario. Move it away.")
-    if not (folder / "summary.json").exists():
-        return "begun"
-    return "finished" if load_run(folder).summary.get("status") == "finished" else "begun"
-
-
-def _drop_blank_tables(folder: Path) -> None:
-    """A run that was killed as it began left only headers, which would keep a new one out."""
-    for table, columns in TABLES.items():
-        path = folder / f"{table}.csv"
-        if path.is_file() and path.read_bytes().strip() == ",".join(columns).encode():
-            path.unlink()
+    return "finished" if is_finished(folder) else "begun"
 
 
 @contextmanager

@@ -115,9 +115,7 @@ class _Checker:
             return replace(trial, refusal=str(error))
         except Exception as error:  # Own code may raise anything, and the others can still run.
             return replace(trial, refusal=f"{type(error).__name__}: {error}")
-        # The run folder names the scored model, so its fingerprint is that of this scenario.
-        evaluation = scenario.evaluation.model_copy(update={"model": plan.models[0]})
-        filled = scenario.model_copy(update={"evaluation": evaluation})
+        filled = plan.filled  # as the run folder will hold it, so that the fingerprints agree
         folder = folder_name(method, variant, filled, plan.catalog.record)
         score = plan.layout.model.objective.score
         return replace(trial, score=score, scenario=filled, folder=folder)
