@@ -32,11 +32,16 @@ class Training(Options):
     """How long momentum and Adam's moments live."""
     dtype: Literal["float32", "float64"] = "float32"
     """The type of weights and inputs."""
+    precision: Literal["full", "tf32", "bfloat16"] = "full"
+    """Trades the last bits of float32 products for speed: `tf32` on a GPU that has it, or
+    `bfloat16` products in training, with weights and statistics kept in float32."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.optimizer == "adam" and self.momentum:
             raise InputError("only SGD takes a momentum; Adam has moments of its own", "momentum")
+        if self.dtype == "float64" and self.precision != "full":
+            raise InputError(f"'{self.precision}' only applies to float32", "precision")
         return self
 
     @property

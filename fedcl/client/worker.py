@@ -18,6 +18,7 @@ from fedcl.client.participant import ClientState, Participant
 from fedcl.client.penalty import Penalty
 from fedcl.client.site import Site
 from fedcl.core.allocator import reuse_freed_memory
+from fedcl.core.errors import RunError
 from fedcl.core.randomness import address
 from fedcl.core.tensors import Tensors, map_tensors
 from fedcl.network import WEIGHTS, Compression, Part, Payload
@@ -50,6 +51,10 @@ class Worker:
         width: int | None = None,
     ) -> None:
         reuse_freed_memory()
+        if site.layout.device.type == "cuda":
+            torch.backends.cudnn.deterministic = True
+            tf32 = site.training.precision != "full"
+            torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
         self.site, self.methods, self.keep_weights = site, (strategy, learner), keep_weights
         self.up, self.down = compression.channel("up"), compression.channel("down")
         self.width = (width or self._width_by_rule()) if site.net.batched else 1
@@ -71,6 +76,20 @@ class Worker:
 
     def train(self, assignments: Sequence[Assignment]) -> list[Done]:
         """The results are in the order of `assignments`."""
+        while True:
+            try:
+                return self._train_all(assignments)
+            except torch.OutOfMemoryError:
+                if min(self.width, len(assignments)) == 1:
+                    raise RunError(
+                        "the device's memory is too small for even one client. Lower "
+                        "training.batch_size or clients.sampling, or use --device cpu."
+                    ) from None
+            # Nothing has been changed in place, so the same work can simply be tried again.
+            self.width = min(self.width, len(assignments)) // 2
+            torch.cuda.empty_cache()
+
+    def _train_all(self, assignments: Sequence[Assignment]) -> list[Done]:
         sizes = self.site.roster.sizes
         # Clients of like size share a cohort, so that it stays wide until its last step.
         ranked = sorted(assignments, key=lambda a: -sizes[a[0].client, a[0].position])

@@ -47,6 +47,8 @@ def resume(
     out, watch = Path(path).expanduser(), watch or LogWatcher()
     if not (out / "scenario.yaml").is_file():
         raise InputError(f"{out} holds no run to resume: it has no scenario.yaml")
+    if (out / "sites.json").is_file():
+        raise InputError(f"{out} holds a run with real sites. Start its server again to resume it.")
     with RunFolder(out).claim(resume=True) as folder:
         if extend is None and is_finished(out):
             watch.note("This run is finished already.")
@@ -98,6 +100,4 @@ def choose_device(name: str) -> torch.device:
         raise InputError("--device cuda was asked for, but torch finds no CUDA device")
     if name == "cpu" or not torch.cuda.is_available():
         return torch.device("cpu")
-    torch.backends.cudnn.deterministic = True
-    torch.backends.cudnn.allow_tf32 = False
     return torch.device("cuda", torch.cuda.current_device())

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -59,6 +60,8 @@ class Batch:
     share: Tensor
     """By client and row: 1 / the client's real rows, and 0 for padding."""
     padded: bool
+    alike: int
+    """How many of the steps that follow at once have the same shapes."""
 
 
 def batches(site: Site, plans: Sequence[Plan], closed: Sequence[Tensor | None]) -> Iterator[Batch]:
@@ -82,6 +85,9 @@ def batches(site: Site, plans: Sequence[Plan], closed: Sequence[Tensor | None]) 
     )
     widths, tallest = (counts > 0).sum(1).tolist(), counts.max(1).tolist()
     shortest = np.where(counts > 0, counts, size).min(1).tolist()
+    padded = [least < most for least, most in zip(shortest, tallest, strict=True)]
+    runs = [len(list(run)) for _, run in groupby(zip(widths, tallest, padded, strict=True))]
+    alike = [left for length in runs for left in reversed(range(length))]
     classes = _stack_closed(closed)
 
     row_bytes = math.prod(site.catalog.input_shape) * layout.dtype.itemsize
@@ -101,7 +107,8 @@ def batches(site: Site, plans: Sequence[Plan], closed: Sequence[Tensor | None]) 
                 y[here].flatten(),
                 bias if others is None else others.unflatten(0, grid)[here],
                 share[step, :width, :rows],
-                shortest[step] < rows,
+                padded[step],
+                alike[step],
             )
 
 

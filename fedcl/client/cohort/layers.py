@@ -56,6 +56,9 @@ class Dense(Form):
             return functional.linear(
                 x, weight.squeeze(0), bias if bias is None else bias.squeeze(0)
             )
+        elif torch.is_autocast_enabled(x.device.type):
+            out = torch.bmm(x.reshape(width, -1, inputs), weight.mT)
+            out = out if bias is None else out + bias.unsqueeze(1).to(out.dtype)
         else:
             out = _Product.apply(x.reshape(width, -1, inputs), weight)  # type: ignore[no-untyped-call]
             out = out if bias is None else out + bias.unsqueeze(1)
@@ -103,9 +106,11 @@ class BatchNorm(Form):
                 layer.momentum, layer.eps,
             )  # fmt: skip
         rows = x.movedim(1, -1)
-        flat = rows.reshape(width, -1, x.shape[1])
+        exact = torch.promote_types(x.dtype, torch.float32)  # statistics need more than bfloat16
+        flat = rows.reshape(width, -1, x.shape[1]).to(exact)
         if sweep.training or mean is None or variance is None:
-            mean, variance = self._statistics(flat, sweep.real, sweep.training)
+            with torch.autocast(x.device.type, enabled=False):
+                mean, variance = self._statistics(flat, sweep.real, sweep.training)
         gain = (variance + layer.eps).rsqrt()
         out: Tensor = (flat - mean[:, None]) * (gain if scale is None else gain * scale)[:, None]
         return (out if shift is None else out + shift[:, None]).view(rows.shape).movedim(-1, 1)

@@ -36,14 +36,16 @@ class Optimizer(ABC):
     ) -> None:
         self.training, self.lr = training, lr
         self.before = [own.steps for own in moments]
+        self.counts: dict[tuple[str, int], Tensor] = {}
+        """Steps so far on the device, by tensor and by the first of the clients that share them."""
         self.slots = [
             {name: _resume(name, stacked, slot, moments) for name, stacked in weights.items()}
             for slot in range(self.slot_count)
         ]
 
     @abstractmethod
-    def step(self, weights: Tensors, gradients: Tensors, step: int) -> None:
-        """Take this round's step number `step`, from 0."""
+    def step(self, weights: Tensors, gradients: Tensors) -> None:
+        """Changes tensors only, so that a step can be recorded and replayed."""
 
     def moments(self, steps: Sequence[int]) -> list[Moments]:
         slots = [unstack(slot, len(steps)) for slot in self.slots]
@@ -67,7 +69,7 @@ class PlainSGD(Optimizer):
 
     slot_count = 0
 
-    def step(self, weights: Tensors, gradients: Tensors, step: int) -> None:
+    def step(self, weights: Tensors, gradients: Tensors) -> None:
         for name, gradient in gradients.items():
             weights[name].add_(gradient, alpha=-self.lr)
 
@@ -92,7 +94,7 @@ class PlainSGD(Optimizer):
 class SGD(Optimizer):
     slot_count = 1
 
-    def step(self, weights: Tensors, gradients: Tensors, step: int) -> None:
+    def step(self, weights: Tensors, gradients: Tensors) -> None:
         for name, gradient in gradients.items():
             theta, velocity = weights[name], self.slots[0][name][: len(gradient)]
             torch.add(gradient, velocity, alpha=self.training.momentum, out=velocity)
@@ -104,20 +106,25 @@ class SGD(Optimizer):
 class Adam(Optimizer):
     slot_count = 2
 
-    def step(self, weights: Tensors, gradients: Tensors, step: int) -> None:
+    def step(self, weights: Tensors, gradients: Tensors) -> None:
         sample = next(iter(gradients.values()))
         before = self.before[: len(sample)]
         # Bias correction depends on a client's own count of steps.
         cuts = [0, *(c for c in range(1, len(before)) if before[c] != before[c - 1]), len(before)]
         parts = [(name, slice(*cut)) for name in gradients for cut in pairwise(cuts)]
-        counts = torch.tensor([float(before[cut.start] + step) for _, cut in parts])
+        for name, cut in parts:
+            if (name, cut.start) not in self.counts:
+                self.counts[name, cut.start] = sample.new_full(
+                    (), before[cut.start], dtype=torch.float32
+                )
         adam(
             [weights[name][cut] for name, cut in parts],
             [gradients[name][cut].contiguous() for name, cut in parts],
             [self.slots[0][name][cut] for name, cut in parts],
             [self.slots[1][name][cut] for name, cut in parts],
             [],
-            list(counts.to(sample.device, non_blocking=True).unbind()),
+            [self.counts[name, cut.start] for name, cut in parts],
+            capturable=sample.is_cuda,
             fused=True,
             amsgrad=False,
             beta1=0.9,

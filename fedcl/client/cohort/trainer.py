@@ -1,6 +1,7 @@
 """The one training loop. It steps a cohort; one client at a time is a cohort of one."""
 
 from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from fedcl.client.cohort.batches import Batch, Plan, batches
 from fedcl.client.cohort.deferred import DeferredWeight, pays
+from fedcl.client.cohort.graphs import Replay, record_graph, recordable
 from fedcl.client.cohort.optimizers import Moments, PlainSGD, optimizer_for
 from fedcl.client.cohort.stacking import for_each_client, shapes, stack, unstack
 from fedcl.client.cohort.sweep import Sweep
@@ -54,8 +56,12 @@ def train(site: Site, methods: Sequence[Method], lessons: Sequence[Lesson]) -> l
     """Train lessons of one form, which are in order of falling length."""
     cohort = Cohort(site, methods, lessons)
     plans = [lesson.plan for lesson in lessons]
-    for step, batch in enumerate(batches(site, plans, [lesson.closed for lesson in lessons])):
-        cohort.step(batch, step)
+    device = site.layout.device
+    graphed = device.type == "cuda" and site.net.batched and not cohort.deferred
+    step = Replay(cohort.step, record_graph) if graphed else cohort.step
+    with recordable(device) if graphed else nullcontext():
+        for batch in batches(site, plans, [lesson.closed for lesson in lessons]):
+            step(batch)
     steps = [plan.steps for plan in plans]
     return [
         Outcome(lesson.weights | weights, moments, loss / taken)
@@ -73,7 +79,11 @@ def train(site: Site, methods: Sequence[Method], lessons: Sequence[Lesson]) -> l
 def foldable(site: Site, methods: Sequence[Method], penalty: Penalty) -> list[str]:
     """The tensors whose step is folded into the weight-gradient product."""
     hooked = any(method.overrides(hook) for method in methods for hook in STEP_HOOKS)
-    if hooked or optimizer_for(site.training) is not PlainSGD:
+    if (
+        hooked
+        or site.training.precision == "bfloat16"
+        or optimizer_for(site.training) is not PlainSGD
+    ):
         return []
     return [
         name
@@ -153,10 +163,10 @@ class Cohort:
         }
         self.weights |= self.leaves
 
-    def step(self, batch: Batch, step: int) -> None:
+    def step(self, batch: Batch) -> None:
         if batch.width < self.width:
             self._narrow(batch.width)
-        loss, sweep = self._forward(batch, step)
+        loss, sweep = self._forward(batch)
         wanted = [*self.leaves.values(), *(tap.edge for tap in sweep.taps)]
         found = torch.autograd.grad(loss.sum(), wanted, allow_unused=True)  # type: ignore[arg-type]
         with torch.no_grad():
@@ -170,7 +180,7 @@ class Cohort:
                 gradients = for_each_client(
                     self.methods[m].gradient, self.width, gradients, self.weights, self.inputs[m]
                 )
-            self.optimizer.step(self.trained, gradients, step)
+            self.optimizer.step(self.trained, gradients)
             if isinstance(self.optimizer, PlainSGD):
                 for name in self.penalised:
                     self.optimizer.step_penalty(name, self.trained[name], self.penalty)
@@ -180,7 +190,7 @@ class Cohort:
                             self.trained, tap, delta, self.deferred.get(tap.weight)
                         )
 
-    def _forward(self, batch: Batch, step: int) -> tuple[Tensor, Sweep]:
+    def _forward(self, batch: Batch) -> tuple[Tensor, Sweep]:
         site, weights, grid = self.site, self.weights, batch.share.shape
         for m in self.hooks["effective"]:
             hook = self.methods[m].effective
@@ -190,12 +200,18 @@ class Cohort:
             weights,
             training=True,
             real=batch.share.sign() if batch.padded else None,
-            keys=self.keys + step if site.net.drops else None,
-            variant=(self.keys + step) % variants if variants > 1 else 0,
+            keys=self.keys,
+            variant=self.keys % variants if variants > 1 else 0,
             tapped=self.tapped,
             deferred=self.deferred,
         )
-        outputs = site.net(sweep, batch.x)
+        if site.training.precision == "bfloat16":
+            with torch.autocast(batch.x.device.type, torch.bfloat16, cache_enabled=False):
+                outputs = site.net(sweep, batch.x).to(batch.x.dtype)
+        else:
+            outputs = site.net(sweep, batch.x)
+        if site.net.drops or variants > 1:
+            self.keys += 1
         if batch.closed is not None:
             outputs = (outputs.unflatten(0, grid) + batch.closed).flatten(0, 1)
         loss = (site.objective.losses(outputs, batch.x, batch.y).view(grid) * batch.share).sum(1)

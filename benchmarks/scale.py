@@ -1,0 +1,133 @@
+"""How fedcl's speed and memory hold up with uneven clients, asynchrony, methods and size.
+
+    python -m benchmarks.scale [uneven] [methods] [population] [peak] [--device cuda]
+
+Each run has a process of its own, and every figure stands beside its baseline from the same call.
+"""
+
+import argparse
+import json
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks.contenders.ours import simulate
+from benchmarks.speed import Stopwatch, in_own_process
+from benchmarks.workloads import WORKLOADS, Problem
+from fedcl.runtimes.local import LocalRuntime
+
+
+def measure(workload: str, rounds: int, overrides: dict[str, Any], device: str) -> dict[str, float]:
+    watch, trained, totals = Stopwatch(device), [0], []
+    train = LocalRuntime.train
+
+    def counted(runtime: LocalRuntime, jobs: Any) -> Any:
+        replies = train(runtime, jobs)
+        trained[0] += sum(reply.trained for reply in replies)
+        return replies
+
+    def tick() -> None:
+        watch.tick()
+        totals.append(trained[0])
+
+    LocalRuntime.train = counted
+    with tempfile.TemporaryDirectory() as out:
+        simulate(WORKLOADS[workload].scenario(rounds), overrides, device, tick, out)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    warm = max(1, rounds // 4)
+    return {
+        "round_s": statistics.median(watch.rounds()),
+        "examples_per_s": (totals[-2] - totals[warm]) / (watch.stamps[-2] - watch.stamps[warm]),
+        "peak_mb": peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024),
+    }
+
+
+def run(workload: str, rounds: int, device: str, **overrides: Any) -> dict[str, float]:
+    dotted = {key.replace("__", "."): value for key, value in overrides.items()}
+    return in_own_process("benchmarks.scale", workload, rounds, dotted, device)
+
+
+def uneven(device: str) -> None:
+    """Examples per second, as a share of those with equal clients under `sync`."""
+    speeds = {"examples_per_s": {"kind": "lognormal", "median": 1000, "sigma": 0.5}}
+    for name, work in WORKLOADS.items():
+        rounds = 20 if name == "device" else 7
+        base = run(name, rounds, device)["examples_per_s"]
+        skewed = run(name, rounds, device, clients__partition={"kind": "quantity", "alpha": 0.3})
+        schedule = {"kind": "async", "buffer": work.per_round // 10, "rounds_per_task": rounds * 10}
+        rolling = run(
+            name,
+            rounds * 10,
+            device,
+            strategy="fedbuff",
+            schedule=schedule,
+            clients__compute=speeds,
+        )
+        shares = [got["examples_per_s"] / base for got in (skewed, rolling)]
+        print(
+            f"{name}: {base:,.0f} examples/s; Dirichlet(0.3) {shares[0]:.0%}, async {shares[1]:.0%}"
+        )
+
+
+def methods(device: str) -> None:
+    """A round of each method on `silo` with 20 clients sampled, against FedAvg's."""
+    few = {"clients__sampling": {"per_round": 20}}
+    made = {"data": {"kind": "mnist", "binarize": True}, "model": {"kind": "made", "hidden": 100}}
+    for setup, kinds in (({}, ("fedprox", "fedcurv", "fedweit")), (made, ("confedmade",))):
+        base = run("silo", 5, device, **few, **setup)["round_s"]
+        for kind in kinds:
+            got = run("silo", 5, device, strategy=kind, **few, **setup)["round_s"]
+            print(f"{kind}: {got:.3f} s per round, {got / base:.1f}x FedAvg's {base:.3f} s")
+
+
+def population(device: str) -> None:
+    """500 clients per round, each taking one step on two rows."""
+
+    def of(clients: int, rounds: int) -> dict[str, float]:
+        people = {"count": clients, "sampling": {"per_round": 500}}
+        return run("device", rounds, device, clients=people, training={"steps": 1, "batch_size": 2})
+
+    few, many, long = of(3_000, 10), of(30_000, 10), of(30_000, 100)
+    print(f"30,000 clients: {many['peak_mb']:.0f} MB, {many['round_s']:.3f} s per round")
+    print(f"against 3,000 clients: {many['round_s'] / few['round_s']:.2f}x the time per round")
+    print(f"100 rounds against 10: {long['peak_mb'] / many['peak_mb']:.2f}x the memory")
+
+
+def peak(device: str) -> None:
+    """The operations of a plain loop, done per second, as a share of a large product's."""
+    square, rates = torch.randn(2048, 2048, device=device), []
+    for _ in range(10):
+        started = time.perf_counter()
+        (square @ square)[0, 0].item()
+        rates.append(2 * 2048**3 / (time.perf_counter() - started))
+    print(f"matrix products: {max(rates) / 1e9:.0f} GFLOP/s")
+    for name, work in WORKLOADS.items():
+        problem = Problem(work, "cpu")
+        with FlopCounterMode(display=False) as counter:
+            problem.train(0)
+        rate = counter.get_total_flops() * work.per_round / run(name, 9, device)["round_s"]
+        print(f"{name}: {rate / 1e9:.0f} GFLOP/s, {rate / max(rates):.0%}")
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (uneven, methods, population, peak)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", choices=[[], *parts], metavar="|".join(parts))
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--one", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.one:
+        print(json.dumps(measure(*json.loads(args.one))))
+        return
+    for name in args.parts or parts:
+        parts[name](args.device)
+
+
+if __name__ == "__main__":
+    main()

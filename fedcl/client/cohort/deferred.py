@@ -1,0 +1,45 @@
+"""Plain SGD on a dense layer, without a copy of the layer for each client.
+
+After some steps a client's weight is W0 - lr D^T X, where X holds the inputs of its rows so far
+and D their deltas. While there are few rows, multiplying by those two factors is cheaper than
+keeping the weight, and the product with W0 is one large one for the whole cohort. The weights
+themselves are written once, at the end of the round.
+"""
+
+import torch
+from torch import Tensor
+
+
+def pays(weight: Tensor, rows: int) -> bool:
+    """Whether `rows` rows of both factors are smaller than the weight."""
+    return rows * sum(weight.shape) <= weight.numel()
+
+
+class DeferredWeight:
+    def __init__(self, start: Tensor, clients: int, rows: int) -> None:
+        self.start, self.rows = start, 0
+        self.inputs = start.new_zeros(clients, rows, start.shape[1])
+        self.steps = start.new_zeros(clients, rows, start.shape[0])
+        """-lr times the deltas."""
+
+    def apply(self, x: Tensor, bias: Tensor) -> Tensor:
+        """x W^T + bias, for the first `len(x)` clients."""
+        out = torch.matmul(x, self.start.T).add_(bias)
+        if not self.rows:
+            return out
+        so_far = slice(len(x)), slice(self.rows)
+        return out.baddbmm_(torch.bmm(x, self.inputs[so_far].mT), self.steps[so_far])
+
+    def step(self, x: Tensor, delta: Tensor, lr: float) -> None:
+        new = slice(len(x)), slice(self.rows, self.rows + x.shape[1])
+        self.inputs[new] = x
+        torch.mul(delta, -lr, out=self.steps[new])
+        self.rows += x.shape[1]
+
+    def weights(self) -> Tensor:
+        out = self.start.new_empty(len(self.inputs), *self.start.shape)
+        if out.is_cuda:
+            return torch.baddbmm(self.start, self.steps.mT, self.inputs, out=out)
+        for own, steps, inputs in zip(out, self.steps.mT, self.inputs, strict=True):
+            torch.addmm(self.start, steps, inputs, out=own)  # each is copied and updated in cache
+        return out
