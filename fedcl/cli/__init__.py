@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from fedcl.cli import compare, describe, listing, resume, run
+from fedcl.cli import certs, compare, describe, health, join, listing, resume, run, serve
 from fedcl.cli.terminal import tell
 from fedcl.core.errors import InputError, RunError
 
@@ -24,6 +24,10 @@ app.command("compare", cls=compare.Command)(compare.command)
 app.command("resume")(resume.command)
 app.command("describe")(describe.command)
 app.command("list")(listing.command)
+app.command("certs")(certs.command)
+app.command("serve")(serve.command)
+app.command("join")(join.command)
+app.command("health")(health.command)
 
 
 def _show_version(asked: bool) -> None:

@@ -38,7 +38,8 @@ def command(
 def show_summary(name: str, summary: dict[str, Any], folder: Path) -> None:
     """The closing table of a run."""
     score, scored, time = summary["score"], summary["scored"], summary["time"]
-    simulated = f" ({time['simulated_s']:,.1f} s simulated)" if time["simulated_s"] else ""
+    virtual = time["simulated_s"] and "wire" not in summary["communication"]
+    simulated = f" ({time['simulated_s']:,.1f} s simulated)" if virtual else ""
     show(
         f"{name}: {count(summary['rounds'], 'round')} in {time['wall_s']:,.1f} s{simulated}", "bold"
     )

@@ -20,6 +20,7 @@ class VirtualCourier:
     def __init__(self, plan: Plan, train: Callable[[Sequence[Job]], list[Reply]]) -> None:
         self.plan, self.links, self.train = plan, plan.links, train
         self.now = 0.0
+        self.absent: set[int] = set()
         self._queue: list[tuple[float, bool, int, Flight]] = []
 
     def send(self, flights: Sequence[Flight]) -> None:
@@ -44,6 +45,9 @@ class VirtualCourier:
     def recall(self, flights: Sequence[Flight]) -> None:
         self._train_all()  # a late client uploads all the same, and the ledger counts it
         self._queue = []
+
+    def hurry(self) -> None:
+        """Nothing here waits."""
 
     def _depart(self, flight: Flight) -> None:
         job, plan = flight.job, self.plan

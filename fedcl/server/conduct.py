@@ -4,7 +4,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fedcl.core.errors import InputError, RunError
@@ -33,7 +33,13 @@ def reopen(
     saved = checkpoint.load(run, plan.layout.device, note)
     if saved is None and extend:
         raise InputError(f"{run} has no checkpoint to extend. It ran with checkpoint.every: never.")
-    return saved and (continued(saved[0], plan, extend), saved[1])
+    if saved is None:
+        return None
+    fitted = continued(saved[0], plan, extend)
+    had = saved[0].roster.sizes
+    if (plan.roster.sizes[: len(had), : had.shape[1]] != had)[had > 0].any():
+        note("The rows are dealt again, so the earlier clients hold other rows from now on.")
+    return fitted, saved[1]
 
 
 def conduct(
@@ -69,6 +75,9 @@ class _Run:
     ) -> None:
         self.plan, self.runtime, self.folder, self.watch = plan, runtime, folder, watch
         self.every = plan.scenario.checkpoint.every
+        self.trace = checkpoint.trace_digest(plan)
+        # Whatever `every` says, a folder that has checkpoints has one of the run's end.
+        self.keeps = self.every != "never" or saved is not None
         self.started = time.perf_counter()
         self.next_save = self.started + SOONEST_S
         if saved is None:
@@ -77,6 +86,7 @@ class _Run:
         else:
             state, files = saved
             folder.rewind(state.marks)
+            checkpoint.set_aside_newer(files)
             runtime.restore(state.clients, files)
             self.coordinator = Coordinator(plan, runtime, folder, watch, state.standing)
             self.coordinator.notes = dict.fromkeys(state.notes)
@@ -88,8 +98,8 @@ class _Run:
         self.summarise("interrupted")  # which is the truth if the process is killed
         for note in (*plan.notes, *self.runtime.facts()["notes"]):
             coordinator.note(note)
-        with _deferred_stop(self.watch.note) as stop:
-            if self.every != "never":
+        with _deferred_stop(self.watch.note, self.runtime.courier.hurry) as stop:
+            if self.keeps:
                 self.save()
             self.watch.begin(plan.rounds, coordinator.standing.round)
             while not coordinator.finished:
@@ -102,8 +112,10 @@ class _Run:
         write_models(self.folder, plan, coordinator.standing.weights, self.runtime.legacies())
 
     def _due(self) -> bool:
-        if self.every == "never" or self.coordinator.finished:
-            return self.every != "never"
+        if self.coordinator.finished:
+            return self.keeps
+        if self.every == "never":
+            return False
         if self.every == "auto":
             return time.perf_counter() >= self.next_save
         return self.coordinator.standing.round % self.every == 0
@@ -112,9 +124,10 @@ class _Run:
         began, plan, coordinator = time.perf_counter(), self.plan, self.coordinator
         clients, files = self.runtime.snapshot()
         state = checkpoint.Checkpoint(
-            portable(plan.filled), plan.catalog, plan.roster, plan.timeline.ends, coordinator.finished,
-            coordinator.standing, clients, self.folder.marks(), began - self.started,
-            list(coordinator.notes), self.runtime.facts(),
+            portable(plan.filled), plan.catalog, plan.roster, plan.timeline.ends, self.trace,
+            coordinator.finished, coordinator.standing, clients, self.folder.marks(),
+            began - self.started, list(coordinator.notes),
+            {"device": plan.layout.device.type} | self.runtime.facts(),
         )  # fmt: skip
         checkpoint.save(self.folder.path, state, files)
         ended = time.perf_counter()
@@ -126,7 +139,9 @@ class _Run:
 
 
 @contextmanager
-def _deferred_stop(note: Callable[[str], None]) -> Iterator[threading.Event]:
+def _deferred_stop(
+    note: Callable[[str], None], hurry: Callable[[], None]
+) -> Iterator[threading.Event]:
     """The first Ctrl-C or SIGTERM waits for the end of the round; the second does not."""
     stop = threading.Event()
     if threading.current_thread() is not threading.main_thread():
@@ -137,7 +152,9 @@ def _deferred_stop(note: Callable[[str], None]) -> Iterator[threading.Event]:
         if stop.is_set():
             raise KeyboardInterrupt
         stop.set()
-        note("Stopping with a checkpoint after this round. Press Ctrl-C again to stop at once.")
+        hurry()
+        with suppress(RuntimeError):  # the signal may have come in the middle of a print
+            note("Stopping with a checkpoint after this round. Press Ctrl-C again to stop at once.")
 
     before = {
         number: signal.signal(number, on_signal) for number in (signal.SIGINT, signal.SIGTERM)
@@ -146,4 +163,4 @@ def _deferred_stop(note: Callable[[str], None]) -> Iterator[threading.Event]:
         yield stop
     finally:
         for number, handler in before.items():
-            signal.signal(number, handler)
+            signal.signal(number, handler or signal.SIG_DFL)

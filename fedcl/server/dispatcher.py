@@ -42,7 +42,8 @@ class Dispatcher:
         free = plan.rules.slots - len(standing.flights)
         positions = plan.timeline.finished(register.clock)
         idle = self._present & (positions < plan.timeline.tasks)
-        idle[[*self.benched, *(flight.client for flight in standing.flights)]] = False
+        busy = (flight.client for flight in standing.flights)
+        idle[[*self.benched, *self.courier.absent, *busy]] = False
         if free <= 0 or not idle.any():
             return
         chosen = self._online(np.flatnonzero(idle))
@@ -54,6 +55,20 @@ class Dispatcher:
         flights = [self._flight(client, int(positions[client])) for client in chosen.tolist()]
         standing.flights += flights
         self.courier.send(flights)
+
+    def check_attendance(self) -> None:
+        """A round that failed because too few clients answer must not count as played."""
+        plan = self.plan
+        positions = plan.timeline.finished(self.standing.register.clock)
+        wanted = self._present & (positions < plan.timeline.tasks)
+        missing = [str(plan.roster.names[c]) for c in sorted(self.courier.absent) if wanted[c]]
+        there = int(wanted.sum()) - len(missing)
+        if missing and there < plan.rules.quorum:
+            raise RunError(
+                f"round {self.server.round} waits for client{'s' * (len(missing) > 1)} "
+                f"{', '.join(missing)}: it needs {plan.rules.quorum}, and {there} answered. Once "
+                "they are back, start the server again and it will resume."
+            )
 
     def _online(self, idle: Indices) -> Indices:
         """Those who are online. With no one training, the server waits until someone is."""

@@ -1,47 +1,69 @@
-"""Going on from a checkpoint under a scenario that adds tasks, rounds or clients, and no more."""
+"""Going on from a checkpoint: as the run began, or with added tasks, rounds or clients."""
 
 from collections.abc import Iterator
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import fields, replace
 from typing import Any, NoReturn
 
 import numpy as np
-from torch import Tensor
 
 from fedcl.core.errors import InputError
 from fedcl.scenario import portable
-from fedcl.server.checkpoint import Checkpoint
+from fedcl.server.checkpoint import Checkpoint, trace_digest
+from fedcl.server.growth import grown_outputs, pad
 from fedcl.server.plan import Plan
 from fedcl.server.standing import Register
 
+__all__ = ["check_only_grows", "continued", "grown_outputs", "pad"]
+
 # What these keys do to tasks, clients and rounds is checked on its results.
 _MAY_GROW = (
-    "tasks.count", "tasks.per_client", "tasks.order", "data.names", "clients.count", "clients.join",
-    "clients.leave", "schedule.rounds_per_task", "schedule.boundaries.rounds",
+    "tasks.count", "tasks.per_client", "tasks.order", "clients.count", "schedule.rounds_per_task",
+    "schedule.boundaries.rounds",
 )  # fmt: skip
-_PER_CLIENT = ("network.", "clients.compute.")
+_LISTS = ("data.names", "clients.join", "clients.leave", "network.", "clients.compute.")
+"""These may gain entries at their end."""
+_UNLISTED = {"clients.join": 1, "clients.leave": None}
+"""What holds for every client while there is no list."""
 
 
 def continued(saved: Checkpoint, plan: Plan, extend: bool) -> Checkpoint:
     """`saved`, fitted to `plan`. Raises InputError unless the plan is the same or only adds."""
-    changed = list(_differences(saved.scenario, portable(plan.filled)))
-    same_data = saved.catalog.record["fingerprint"] == plan.catalog.record["fingerprint"]
-    if not (same_data or (extend and _data_grew(saved, plan, changed))):
-        old, new = saved.catalog.record["files"], plan.catalog.record["files"]
-        names = [name for name in {**old, **new} if old.get(name) != new.get(name)]
-        raise InputError(f"the data has changed since the checkpoint: {', '.join(names)}", "data")
-    if same_data and not changed:
+    asked = portable(plan.filled)
+    changed = list(_differences(saved.scenario, asked))
+    if not changed:
+        _check_same_data(saved, plan)
+        _check_model(saved, plan)
         return saved
-    for key, old, new in changed:
-        longer = key.startswith(_PER_CLIENT) and isinstance(old, list) and isinstance(new, list)
-        if key not in _MAY_GROW and not (longer and new[: len(old)] == old):
+    # An extension that was killed before its first checkpoint is resumed without the flag.
+    if not (extend or saved.finished):
+        key, old, new = changed[0]
+        raise InputError(f"was {old!r} and is now {new!r}, but a run resumes as it began", key)
+    check_only_grows(saved, asked)
+    _check_old_data(saved, plan)
+    _check_streams(saved, plan)
+    register = _register(saved, plan)
+    grown = grown_outputs(saved.catalog.outputs, plan)
+    extended = replace(
+        saved,
+        standing=replace(pad(saved.standing, grown), register=register),
+        clients=saved.clients | {"grown": grown},  # clients' states may not fit in memory at once
+        finished=False,
+    )
+    _check_model(extended, plan)
+    return extended
+
+
+def check_only_grows(saved: Checkpoint, asked: dict[str, Any]) -> None:
+    """What can be refused from the scenario alone, before any data is seen."""
+    for key, old, new in _differences(saved.scenario, asked):
+        had = old
+        if old is None and key in _UNLISTED:
+            had = [_UNLISTED[key]] * len(saved.roster.names)
+        lists = key.startswith(_LISTS) and isinstance(had, list) and isinstance(new, list)
+        if key not in _MAY_GROW and not (lists and new[: len(had)] == had):
             _refuse(f"was {old!r} and is now {new!r}", key)
     if not saved.finished:
         raise InputError("only a finished run can be extended. Resume it as it is first.")
-    _check_streams(saved, plan)
-    register = _register(saved, plan)
-    grown = _grown_outputs(saved, plan)
-    standing = replace(_pad(saved.standing, grown), register=register)
-    return replace(saved, standing=standing, clients=_pad(saved.clients, grown), finished=False)
 
 
 def _refuse(what: str, key: str) -> NoReturn:
@@ -50,23 +72,52 @@ def _refuse(what: str, key: str) -> NoReturn:
 
 def _differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
     if isinstance(old, dict) and isinstance(new, dict):
-        for name in old:  # a key that a later release added has its default, as it had then
-            yield from _differences(old[name], new.get(name), f"{key}.{name}".lstrip("."))
+        # Flower's and users' kinds list only the options that were given. In any other, a new key
+        # is one that a later release added, and has its default as it had then.
+        for name in old | new if ":" in str(old.get("kind")) else old:
+            yield from _differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
     elif old != new:
         yield key, old, new
 
 
-def _data_grew(saved: Checkpoint, plan: Plan, changed: list[tuple[str, Any, Any]]) -> bool:
-    """Whether the files that were there are as they were."""
+def _check_same_data(saved: Checkpoint, plan: Plan) -> None:
     old, new = saved.catalog.record["files"], plan.catalog.record["files"]
-    return bool(changed) and all(new.get(name) == digest for name, digest in old.items())
+    _refuse_changed([name for name in old | new if old.get(name) != new.get(name)])
+    if saved.trace != trace_digest(plan):
+        _refuse_changed([str(getattr(plan.scenario.clients.availability, "path", ""))])
+    # A source of the user's own may name no files.
+    if saved.catalog != plan.catalog or not np.array_equal(saved.roster.sizes, plan.roster.sizes):
+        _refuse_changed(["its shape, its labels or its numbers of rows"])
+
+
+def _check_old_data(saved: Checkpoint, plan: Plan) -> None:
+    """Added tasks may bring files of their own."""
+    old, new = saved.catalog.record, plan.catalog.record
+    _refuse_changed([name for name, sha in old["files"].items() if new["files"].get(name) != sha])
+    if old["scaling"] != new["scaling"]:
+        _refuse("the inputs would be scaled otherwise", "data.standardize")
+
+
+def _refuse_changed(names: list[str]) -> None:
+    if names:
+        raise InputError(f"the data has changed since the checkpoint: {', '.join(names)}", "data")
+
+
+def _check_model(saved: Checkpoint, plan: Plan) -> None:
+    """The scenario names a user's own model, and does not show what was edited in it."""
+    initial = plan.layout.initial()
+    old = {name: tensor.shape for name, tensor in saved.standing.weights.items()}
+    new = {name: initial[name].shape for name in plan.shared}
+    if names := [name for name in old | new if old.get(name) != new.get(name)]:
+        raise InputError(f"its tensor '{names[0]}' is not as it was in the checkpoint", "model")
 
 
 def _check_streams(saved: Checkpoint, plan: Plan) -> None:
     old, new = saved.catalog, plan.catalog
     if new.tasks[: len(old.tasks)] != old.tasks or new.input_shape != old.input_shape:
         _refuse("the tasks that have been learned would change", "tasks")
-    if new.output_names[: old.outputs] != old.output_names:
+    # In the domain setting an output stands for a label of each task, so its name grows.
+    if new.setting != "domain" and new.output_names[: old.outputs] != old.output_names:
         _refuse("the model's outputs would stand for other labels", "tasks")
     if plan.roster.names[: len(saved.roster.names)] != saved.roster.names:
         _refuse("some of the clients would be gone", "clients.count")
@@ -90,47 +141,16 @@ def _register(saved: Checkpoint, plan: Plan) -> Register:
             "longer: give a list with a number for each task.",
             "schedule.rounds_per_task",
         )
-    register = Register.blank(plan.clients)
+    register, lengths = Register.blank(plan.clients), timeline.ends[:, -1]
     for field in fields(Register):
         getattr(register, field.name)[:known] = getattr(old, field.name)
     # A client that finished early takes up its next task from its beginning.
     register.clock[:known] = np.minimum(old.clock, saved.ends[:, -1])
-    others_go_on = (register.clock[:known] < timeline.ends[:known, -1]).any()
-    if others_go_on and not timeline.own_clock:
-        register.clock[known:] = register.clock[:known].max()
+    if (register.clock < lengths)[:known].any() and not timeline.own_clock:
+        # A new client joins the others where they are, unless its tasks would be over by then.
+        now = register.clock[:known].max()
+        register.clock[known:] = np.where(now < lengths[known:], now, 0)
     register.stage = timeline.finished(register.clock)
-    if (register.stage == timeline.tasks).all():
+    if ((register.stage == timeline.tasks) | (plan.last_round <= saved.standing.round)).all():
         raise InputError("the extension adds no task, round or client to train")
     return register
-
-
-def _grown_outputs(saved: Checkpoint, plan: Plan) -> dict[str, tuple[int, int]]:
-    """The tensors that gain rows with new outputs, with their rows before and after."""
-    old, new, layout = saved.catalog.outputs, plan.catalog.outputs, plan.layout
-    if old == new or not layout.model.objective.supervised:
-        return {}
-    was = layout.model.build(plan.catalog.input_shape, old).state_dict()
-    grown = {n: t for n, t in layout.initial().items() if n in was and t.shape != was[n].shape}
-    fits = all(t.shape == (new, *was[name].shape[1:]) for name, t in grown.items())
-    if not fits or saved.clients.get("spilled"):
-        raise InputError(f"this run's models cannot grow from {old} outputs to {new}", "tasks")
-    return dict.fromkeys(grown, (old, new))
-
-
-def _pad(node: Any, grown: dict[str, tuple[int, int]], name: object = None) -> Any:
-    """New outputs start at 0, in the weights and in all else that is kept under their names."""
-    if not grown:
-        return node
-    if isinstance(node, Tensor) and name in grown:
-        old, new = grown[str(name)]
-        if node.shape[:1] == (old,):
-            padded = node.new_zeros(new, *node.shape[1:])
-            padded[:old] = node
-            return padded
-    if isinstance(node, dict):
-        return {key: _pad(value, grown, key) for key, value in node.items()}
-    if isinstance(node, list):
-        return [_pad(value, grown) for value in node]
-    if is_dataclass(node) and not isinstance(node, type):
-        return replace(node, **{f.name: _pad(getattr(node, f.name), grown) for f in fields(node)})
-    return node

@@ -34,6 +34,8 @@ def write_summary(
 ) -> None:
     summary = summarise(folder, plan.layout.model.objective.score, plan.models[0])
     summary["time"]["wall_s"] = wall_s
+    if "wire" in facts:
+        summary["communication"]["wire"] = facts["wire"]
     device = plan.layout.device
     environment = {
         **{package: version(package) for package in ("fedcl", "torch", "flwr", "numpy")},
@@ -41,7 +43,7 @@ def write_summary(
         "platform": platform.platform(),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "threads": torch.get_num_threads(),
-        **{key: value for key, value in facts.items() if key != "notes"},
+        **{key: value for key, value in facts.items() if key not in ("notes", "wire")},
     }
     head = {"format": FORMAT, "name": plan.scenario.name, "status": status, "error": error}
     tail = {"parameters": plan.layout.parameters, "notes": list(notes), "environment": environment}

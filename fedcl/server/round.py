@@ -44,12 +44,14 @@ class Round:
             for flight in self.standing.arrived + self.standing.flights:
                 self._settle(flight, "dropped" if flight.lost else "late")
             self.standing.flights, self.standing.arrived = [], []
-            for flight, _ in self._buffer:
+            for flight, _ in sorted(self._buffer, key=lambda taken: taken[0].client):
                 self._settle(
                     flight, "merged" if len(self._buffer) >= self.rules.quorum else "abandoned"
                 )
         if len(self._buffer) >= self.rules.quorum:
             self._merge()
+        else:
+            self.dispatcher.check_attendance()
         self.standing.round, self.standing.now = self.number, self.courier.now
         if not self.plan.timeline.own_clock:
             self.standing.register.clock += 1

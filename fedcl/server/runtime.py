@@ -13,6 +13,8 @@ class Courier(Protocol):
     """Carries jobs out and replies back, and keeps the time."""
 
     now: float
+    absent: set[int]
+    """The clients that have stopped answering. They are sent nothing until they are back."""
 
     def send(self, flights: Sequence[Flight]) -> None:
         """Start these flights; after a resume, also those that were under way."""
@@ -23,6 +25,9 @@ class Courier(Protocol):
 
     def recall(self, flights: Sequence[Flight]) -> None:
         """Stop waiting for these, which are all that are under way."""
+
+    def hurry(self) -> None:
+        """The user wants to stop. Rather than wait for long, raise KeyboardInterrupt."""
 
 
 class Runtime(Protocol):

@@ -1,0 +1,109 @@
+"""Who may take part, and what the server learns of the data from those who do."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+from fedcl.core.errors import InputError
+from fedcl.data import Catalog, Roster
+from fedcl.data.orders import draw_orders
+from fedcl.runtimes.remote.letters import Hello
+from fedcl.scenario import Scenario, fingerprint, portable
+
+LARGEST_INPUT = 1 << 28
+"""The most values in one example that a site can make the server build a model for."""
+
+
+class Admission:
+    def __init__(self, scenario: Scenario) -> None:
+        self.scenario, self._fingerprint = scenario, fingerprint(scenario)
+        self.names: tuple[int | str, ...] = tuple(range(scenario.clients.count))
+        self._places = {str(name): client for client, name in enumerate(self.names)}
+        self.catalog: Catalog | None = None
+        """The data that every site must have, once that is settled."""
+        self.roster: Roster | None = None
+
+    def admit(self, hello: Hello) -> int:
+        """The client that this site is. Raises ValueError with the reason to turn it away."""
+        if hello.fingerprint != self._fingerprint:
+            found = differences(hello.scenario, portable(self.scenario), "the server")
+            raise ValueError(f"its scenario is not the server's: {found or 'the hashes differ'}")
+        if hello.client not in self._places:
+            raise ValueError(f"the scenario has no client '{hello.client}'")
+        _check_form(hello)
+        client = self._places[hello.client]
+        if self.catalog is not None and hello.catalog != self.catalog:
+            raise ValueError(f"its data is not the run's: {_unlike(hello.catalog, self.catalog)}")
+        if self.roster is not None:
+            row = self.roster.sizes[client, : len(hello.order)]
+            moved = row.any() and tuple(row.tolist()) != hello.sizes
+            if hello.order != self.roster.orders[client] or moved:
+                raise ValueError("its tasks or its numbers of rows are not those that the run has")
+            row[:] = hello.sizes  # news only if the run began without this site
+        return client
+
+    def draw_roster(self, catalog: Catalog, hellos: Mapping[int, Hello]) -> Roster:
+        """A site that is missing has the order that the scenario gives it, and no rows so far."""
+        tasks, clients = self.scenario.tasks, len(self.names)
+        drawn = draw_orders(
+            tasks.order, len(catalog.tasks), tasks.per_client, clients, self.scenario.seed
+        )
+        orders = tuple(hellos[c].order if c in hellos else drawn[c] for c in range(clients))
+        sizes = np.zeros((clients, max(map(len, orders))), np.int64)
+        for client, hello in hellos.items():
+            sizes[client, : len(hello.sizes)] = hello.sizes
+        return Roster(self.names, orders, sizes)
+
+
+def check_deployable(scenario: Scenario) -> None:
+    if scenario.strategy.serverless:
+        raise InputError(
+            f"'{scenario.strategy.kind}' has no server, and sites cannot reach each other. It can "
+            "only be simulated.",
+            "strategy",
+        )
+
+
+def differences(own: dict[str, Any], other: dict[str, Any], whose: str) -> str:
+    """The first keys in which two scenarios differ, in words. Empty if there are none."""
+    found = list(_differences(own, other, ""))
+    return "; ".join(
+        f"{key[:80]} is {json.dumps(a)[:80]}, and {whose} has {json.dumps(b)[:80]}"
+        for key, a, b in found[:3]
+    )
+
+
+def _differences(own: Any, other: Any, key: str) -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(own, dict) and isinstance(other, dict):
+        alike = own.get("kind") == other.get("kind")
+        for name in other if alike else ["kind"]:
+            yield from _differences(own.get(name), other.get(name), f"{key}.{name}".lstrip("."))
+    elif own != other:
+        yield key, own, other
+
+
+def _check_form(hello: Hello) -> None:
+    catalog, order = hello.catalog, hello.order
+    shape, record = catalog.input_shape, catalog.record
+    checks = {
+        "input shape": 0 < len(shape) < 9 and min(shape) > 0 and math.prod(shape) <= LARGEST_INPUT,
+        "list of tasks": all(0 <= o < catalog.outputs for t in catalog.tasks for o in t.outputs),
+        "record of files": isinstance(record.get("files"), dict) and "fingerprint" in record,
+        "order of tasks": 0 < len(order) == len(hello.sizes) and max(order) < len(catalog.tasks),
+    }
+    for what, sound in checks.items():
+        if not sound:
+            raise ValueError(f"its handshake has an impossible {what}")
+
+
+def _unlike(own: Catalog, agreed: Catalog) -> str:
+    files, wanted = own.record["files"], agreed.record["files"]
+    names = [name for name in wanted | files if files.get(name) != wanted.get(name)]
+    if names:
+        return f"these files differ: {', '.join(names)[:300]}"
+    parts = [f.name for f in fields(Catalog) if getattr(own, f.name) != getattr(agreed, f.name)]
+    return f"it differs in {', '.join(parts)}".replace("record", "labels, columns or scaling")

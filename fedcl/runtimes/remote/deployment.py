@@ -1,0 +1,138 @@
+"""A run with real sites, from an empty folder or from where it stopped."""
+
+import json
+import math
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Self
+
+import torch
+from safetensors.torch import load_file
+
+from fedcl.core.errors import InputError
+from fedcl.results import RunFolder, Watcher
+from fedcl.runtimes.remote.admission import Admission, check_deployable, differences
+from fedcl.runtimes.remote.gathering import gather_again, gather_anew
+from fedcl.runtimes.remote.runtime import RemoteRuntime
+from fedcl.runtimes.remote.switchboard import Line, Patience, Switchboard
+from fedcl.scenario import Scenario, portable
+from fedcl.server import Plan, checkpoint, conduct, is_finished, reopen
+from fedcl.server.extension import check_only_grows
+
+SITES = "sites.json"
+"""Marks a run folder as a deployment's. It holds the run's id, and the sites still to be told
+that the run is finished."""
+LINGER_S = 10.0
+"""How long the server of a finished run listens for those."""
+
+
+class Deployment:
+    @classmethod
+    @contextmanager
+    def open(
+        cls, scenario: Scenario, out: Path, device: torch.device, watch: Watcher, extend: bool
+    ) -> Iterator[Self]:
+        """Claim the folder, and refuse all that can be refused before a site is there."""
+        check_deployable(scenario)
+        begun = (out / SITES).is_file()
+        if extend and not begun:
+            raise InputError(f"{out} holds no deployed run to extend")
+        with RunFolder(out).claim(resume=begun) as folder:
+            yield cls(scenario, folder, device, watch, extend)
+
+    def __init__(
+        self,
+        scenario: Scenario,
+        folder: RunFolder,
+        device: torch.device,
+        watch: Watcher,
+        extend: bool,
+    ) -> None:
+        self.scenario, self.folder, self.device, self.watch = scenario, folder, device, watch
+        self.run, self.untold = self._read_sites()
+        self._write_sites()
+        self.saved = checkpoint.load(folder.path, device, watch.note)
+        if self.saved is None and extend:
+            raise InputError(f"{folder.path} has no checkpoint to extend")
+        self.grows = self.saved is not None and self._differs(self.saved[0], extend)
+        whole = self.saved is None or self.saved[0].finished
+        self.finished = is_finished(folder.path) and whole and not self.grows
+        if self.finished:
+            watch.note("This run is finished already.")
+        count = scenario.clients.count
+        sampled = min(count, scenario.clients.sampling.size(count))
+        self.rules = scenario.schedule.rules(sampled, count)
+
+    @property
+    def needs_sites(self) -> bool:
+        return not self.finished or bool(self.untold and self.saved)
+
+    def play(self, line: Line, patience: Patience) -> None:
+        admission, out, note = Admission(self.scenario), self.folder.path, self.watch.note
+        deadline_s = self.rules.deadline_s
+        timeout_s = deadline_s if math.isfinite(deadline_s) else patience.timeout_s
+        board = Switchboard(line, self.run, admission, timeout_s, note)
+        fresh = self.saved is None or self.grows
+        if self.saved is None or self.grows:
+            catalog, roster = gather_anew(board, self.rules.quorum, patience)
+        else:
+            catalog = admission.catalog = self.saved[0].catalog
+            roster = admission.roster = self.saved[0].roster
+        self.saved = None  # `reopen` reads it again, and a model should not be held twice
+        plan = Plan(self.scenario, catalog, roster, self.device)
+        runtime = RemoteRuntime(plan, board, patience.timeout_s)
+        saved = reopen(out, plan, self.grows, note)
+        if self.finished and saved:
+            runtime.restore(saved[0].clients, saved[1])
+            board.wait(lambda: board.hellos.keys() >= set(self.untold), LINGER_S)
+            for client in set(self.untold) - board.hellos.keys():
+                board.give_up(client)
+        else:
+            if not fresh:
+                gather_again(board, self.rules.quorum, patience)
+            self.untold = list(range(plan.clients))
+            self._write_sites()
+            conduct(plan, runtime, self.folder, self.watch, saved)
+        self._dismiss(plan, runtime)
+
+    def _dismiss(self, plan: Plan, runtime: RemoteRuntime) -> None:
+        """Only now, so that no site has left a run that a crash could still set back."""
+        model = load_file(self.folder.path / "model.safetensors") if plan.has_global else {}
+        weights = {name: model[name] for name in plan.shared if name in model}
+        told = runtime.dismiss(sorted({*self.untold, *runtime.board.hellos}), weights)
+        self.untold = sorted(set(self.untold) - set(told))
+        self._write_sites()
+        if self.untold:
+            self.watch.note(
+                f"The final models have not reached {runtime.board.label(self.untold)}. To hand "
+                "them over, start this server again while they are trying to join."
+            )
+
+    def _differs(self, saved: checkpoint.Checkpoint, extend: bool) -> bool:
+        asked = portable(self.scenario)
+        scored = asked["evaluation"]["model"] or saved.scenario["evaluation"]["model"]
+        asked["evaluation"]["model"] = scored
+        found = differences(asked, saved.scenario, "the run")
+        if found and not extend:
+            raise InputError(
+                f"{self.folder.path} holds a run of another scenario: {found}. Choose another "
+                "folder, or add tasks, rounds or clients with --extend."
+            )
+        if found:
+            check_only_grows(saved, asked)
+        return bool(found)
+
+    def _read_sites(self) -> tuple[str, list[int]]:
+        path = self.folder.path / SITES
+        if not path.exists():
+            return secrets.token_hex(8), []
+        try:
+            sites = json.loads(path.read_bytes())
+            return str(sites["run"]), [int(client) for client in sites["untold"]]
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise InputError(f"{path} is damaged: {error}") from None
+
+    def _write_sites(self) -> None:
+        self.folder.write_json(SITES, {"run": self.run, "untold": self.untold})

@@ -1,0 +1,158 @@
+"""What a server and a site say to each other: validated JSON, and parts in the wire format."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+import torch
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from fedcl.client.messages import Parcel, Score, Scored
+from fedcl.core.tensors import Tensors, map_tensors
+from fedcl.data import Catalog
+from fedcl.network import WEIGHTS, Encoded, pack, unpack
+
+PROTOCOL = 1
+
+Count = Annotated[int, Field(ge=0, lt=1 << 48)]
+Name = Annotated[str, Field(min_length=1, max_length=100)]
+Reason = Annotated[str, Field(max_length=10_000)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid", frozen=True)
+
+
+class Greeting(_Strict):
+    kind: Literal["greeting"] = "greeting"
+    protocol: int = PROTOCOL
+    run: Name
+
+
+class Hello(_Strict):
+    """Answers a greeting. Of the roster it has only the site's own row."""
+
+    kind: Literal["hello"] = "hello"
+    client: Name
+    fingerprint: Name
+    scenario: dict[str, Any]
+    """What the fingerprint was taken of, so that a refusal can name the key that differs."""
+    catalog: Catalog
+    order: tuple[Count, ...]
+    sizes: tuple[Count, ...]
+
+
+class Work(_Strict):
+    """A job. Its parts are the download."""
+
+    kind: Literal["work"] = "work"
+    start: Count | None
+    """The state to start from, named by the job that led to it. None is a new client's."""
+    keep: tuple[Count, ...]
+    """Other states that the server may yet go back to."""
+    serial: Count
+    round: Count
+    repeat: Count
+    position: Count
+    closes: bool
+
+
+class Trained(_Strict):
+    """Answers work. Its parts are the upload."""
+
+    kind: Literal["trained"] = "trained"
+    examples: Count
+    trained: Count
+    loss: float
+    skipped: Count
+
+
+class Questions(_Strict):
+    """An exam. Its part is the global model."""
+
+    kind: Literal["questions"] = "questions"
+    start: Count | None
+    begun: Count
+    upto: Count
+    models: tuple[Scored, ...]
+    met: tuple[Count, ...]
+
+
+class Scores(_Strict):
+    kind: Literal["scores"] = "scores"
+    scores: tuple[Score, ...]
+
+
+class Farewell(_Strict):
+    """The run is finished. Its part is the global model."""
+
+    kind: Literal["farewell"] = "farewell"
+    start: Count | None
+
+
+class Refusal(_Strict):
+    """From the server, why a site is turned away. From a site, why it cannot go on."""
+
+    kind: Literal["refusal"] = "refusal"
+    reason: Reason
+
+
+class Receipt(_Strict):
+    kind: Literal["receipt"] = "receipt"
+
+
+Header = Greeting | Hello | Work | Trained | Questions | Scores | Farewell | Refusal | Receipt
+
+
+class _Envelope(_Strict):
+    header: Annotated[Header, Field(discriminator="kind")]
+    parts: Annotated[tuple[Name, ...], Field(max_length=100)]
+    """In the ledger's order, which Flower's records need not keep."""
+
+
+@dataclass(frozen=True)
+class Letter:
+    header: Header
+    parts: dict[str, bytes] = field(default_factory=dict)
+
+    @property
+    def message_type(self) -> str:
+        kinds = {"work": MessageType.TRAIN, "questions": MessageType.EVALUATE}
+        return kinds.get(self.header.kind, MessageType.QUERY)
+
+    def records(self) -> RecordDict:
+        text = json.dumps({"header": self.header.model_dump(), "parts": list(self.parts)})
+        arrays = {
+            str(place): Array(dtype="uint8", shape=(len(data),), stype="fedcl", data=data)
+            for place, data in enumerate(self.parts.values())
+        }
+        return RecordDict({"envelope": ConfigRecord({"json": text}), "parts": ArrayRecord(arrays)})
+
+    @classmethod
+    def read(cls, message: Message) -> "Letter":
+        """Raises ValueError on anything that `records` could not have written."""
+        try:
+            text = message.content.config_records["envelope"]["json"]
+            envelope = _Envelope.model_validate_json(text if isinstance(text, str) else "")
+            arrays = message.content.array_records["parts"]
+            parts = {name: arrays[str(place)].data for place, name in enumerate(envelope.parts)}
+        except KeyError as error:
+            raise ValueError(f"it has no record {error}") from None
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = ".".join(map(str, first["loc"][1:])) or "envelope"
+            raise ValueError(f"{where}: {first['msg']}"[:300]) from None
+        return cls(envelope.header, parts)
+
+    def parcel(self, device: torch.device) -> Parcel:
+        parcel = {name: unpack(data) for name, data in self.parts.items()}
+        return parcel if device.type == "cpu" else map_tensors(lambda t: t.to(device), parcel)
+
+    def weights(self, device: torch.device) -> Tensors:
+        entries = self.parcel(device)[WEIGHTS].entries if WEIGHTS in self.parts else {}
+        return {name: value for name, value in entries.items() if isinstance(value, torch.Tensor)}
+
+
+def pack_weights(weights: Tensors) -> dict[str, bytes]:
+    return {WEIGHTS: pack(Encoded(weights))} if weights else {}

@@ -1,0 +1,132 @@
+"""A site's state folder: whose it is, and the states that its server may name."""
+
+import json
+import os
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from fedcl.client.participant import STORED, ClientState
+from fedcl.core import archive
+from fedcl.core.errors import InputError, RunError
+from fedcl.results import RunFolder
+from fedcl.server import Plan
+from fedcl.server.extension import grown_outputs, pad
+
+OWNER = "site.json"
+_WRITTEN = ("scenario.yaml", "data.json", "model.safetensors", "clients", "states")
+
+
+class StateFolder:
+    def __init__(self, path: Path, plan: Plan, client: str) -> None:
+        self.path, self.plan, self.client = path, plan, client
+        self.files = RunFolder(path)
+        self.run: str | None = None
+        self.finished: str | None = None
+        """The fingerprint of the scenario that the run was last seen to finish."""
+        self._recent: dict[int | None, ClientState] = {}
+
+    @contextmanager
+    def claim(self, wait_s: float = 0) -> Iterator[None]:
+        lock = FileLock(self.path / ".lock", timeout=wait_s)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise InputError(f"another process is using {self.path}") from None
+        except OSError as error:
+            reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+            raise InputError(f"cannot use {self.path} as the state folder: {reason}") from None
+        try:
+            self._read_owner()
+            yield
+        finally:
+            lock.release()
+
+    def enter(self, run: str) -> None:
+        """A folder that holds no state yet is free to serve any run."""
+        if self.run not in (None, run) and (self.finished or self._serials()):
+            raise InputError(
+                f"{self.path} holds the state of another run than the server's. Give each run a "
+                "state folder of its own."
+            )
+        if self.run != run:
+            self.run = run
+            self.mark_finished(None)
+
+    def mark_finished(self, fingerprint: str | None) -> None:
+        self.finished = fingerprint
+        owner = {"run": self.run, "client": self.client, "finished": fingerprint}
+        self.files.write_json(OWNER, owner)
+
+    def load(self, serial: int | None) -> ClientState:
+        if serial is None:
+            return ClientState()
+        if serial in self._recent:
+            return self._recent[serial]
+        path = self._file(serial)
+        if not path.is_file():
+            raise RunError(
+                f"{self.path} lacks the state that the server goes on from, {path.name}. Use the "
+                "state folder that this client had, or restore it from a backup."
+            )
+        try:
+            saved = archive.read(path, STORED, self.plan.layout.device)
+        except archive.DamagedError as error:
+            raise RunError(f"{path} is damaged: {error}") from None
+        # An extension may have added classes since this was saved.
+        state: ClientState = pad(saved["state"], grown_outputs(saved["outputs"], self.plan))
+        return state
+
+    def save(self, serial: int, state: ClientState, keep: Collection[int | None]) -> None:
+        """On the disk, whole, before it returns. All others but `keep` are deleted."""
+        path = self._file(serial)
+        draft = path.with_name("partial")
+        try:
+            path.parent.mkdir(exist_ok=True)
+            for old in set(self._serials()) - set(keep):
+                self._file(old).unlink()
+            archive.write({"state": state, "outputs": self.plan.catalog.outputs}, draft)
+            draft.replace(path)
+            _flush(path.parent)
+        except (OSError, TypeError) as error:
+            raise RunError(f"cannot write {path}: {error}") from error
+        self._recent = {serial: state}
+
+    def _read_owner(self) -> None:
+        path = self.path / OWNER
+        if not path.exists():
+            if found := [name for name in _WRITTEN if os.path.lexists(self.path / name)]:
+                raise InputError(
+                    f"a site would overwrite {', '.join(found)} in {self.path}. Choose another "
+                    "state folder."
+                )
+            return
+        try:
+            owner = json.loads(path.read_bytes())
+            self.run, client, self.finished = owner["run"], owner["client"], owner["finished"]
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise InputError(f"{path} is damaged: {error}") from None
+        if client != self.client and (self.finished or self._serials()):
+            raise InputError(f"{self.path} holds the state of client {client}, not {self.client}")
+        if client != self.client:
+            self.run = None
+
+    def _serials(self) -> list[int]:
+        files = self.path.glob("states/*.safetensors")
+        return [int(file.stem) for file in files if file.stem.isdecimal()]
+
+    def _file(self, serial: int) -> Path:
+        return self.path / "states" / f"{serial}.safetensors"
+
+
+def _flush(folder: Path) -> None:
+    """A rename survives a power cut only once its folder is written. Windows has no such call."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,129 @@
+"""One party's folder of certificates, as `fedcl certs` lays it out."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Self
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
+from cryptography.x509.oid import NameOID
+
+from fedcl.core.errors import InputError
+
+KEY, CERTIFICATE, AUTHORITY, REVOKED = "key.pem", "cert.pem", "ca.pem", "revoked.pem"
+SERVER, CLIENT = "server", "client"
+"""The roles. A certificate has its role as its organisational unit."""
+
+
+@dataclass(frozen=True)
+class Credentials:
+    folder: Path
+    key: bytes
+    certificate: bytes
+    authority: bytes
+
+    @classmethod
+    def of_server(cls, certs: Path) -> Self:
+        own = cls.read(_within(certs, SERVER))
+        if holder(x509.load_pem_x509_certificate(own.certificate))[0] != SERVER:
+            raise InputError(f"{own.folder} holds a client's certificate, not the server's")
+        return own
+
+    @classmethod
+    def of_client(cls, certs: Path, name: str) -> Self:
+        return cls.read(_within(certs, f"clients/{name}"))
+
+    @classmethod
+    def of_anyone(cls, certs: Path) -> Self:
+        folders = [certs, certs / SERVER, *sorted(certs.glob("clients/*"))]
+        return cls.read(next(filter(_has_certificate, folders), certs))
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        """Faults are found here, because a TLS handshake fails without saying why."""
+        own = cls(folder, *(read_file(folder / name) for name in (KEY, CERTIFICATE, AUTHORITY)))
+        certificate, authority = (read_certificate(folder / n) for n in (CERTIFICATE, AUTHORITY))
+        try:
+            key = load_pem_private_key(own.key, None)
+        except (ValueError, TypeError, UnsupportedAlgorithm):
+            raise InputError(f"{folder / KEY} is not an unencrypted private key") from None
+        if key.public_key() != certificate.public_key():
+            raise InputError(f"{folder / KEY} is not the key of {folder / CERTIFICATE}")
+        try:
+            certificate.verify_directly_issued_by(authority)
+        except (ValueError, TypeError, InvalidSignature):
+            raise InputError(
+                f"{folder / CERTIFICATE} was issued by another CA than {folder / AUTHORITY}"
+            ) from None
+        first, last = certificate.not_valid_before_utc, certificate.not_valid_after_utc
+        if not first <= datetime.now(UTC) <= last:
+            raise InputError(
+                f"{folder / CERTIFICATE} is only valid from {first:%Y-%m-%d} to {last:%Y-%m-%d}"
+            )
+        return own
+
+
+class Revocations:
+    """The server's revocation list, read at each look so that a change needs no restart."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path, self._authority = folder / REVOKED, read_certificate(folder / AUTHORITY)
+        self._serials = read_revoked(self._path, self._authority)
+
+    def __contains__(self, certificate: x509.Certificate) -> bool:
+        # A list that is half copied, or gone, must not let anyone back in.
+        with suppress(InputError):
+            self._serials = self._serials | read_revoked(self._path, self._authority)
+        return certificate.serial_number in self._serials
+
+
+def holder(certificate: x509.Certificate) -> tuple[str, str]:
+    """The role and the name of the party that a certificate was issued to."""
+    role, name = (
+        "".join(str(found.value) for found in certificate.subject.get_attributes_for_oid(oid))
+        for oid in (NameOID.ORGANIZATIONAL_UNIT_NAME, NameOID.COMMON_NAME)
+    )
+    return role, name
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_certificate(path: Path) -> x509.Certificate:
+    data = read_file(path)
+    try:
+        return x509.load_pem_x509_certificate(data)
+    except ValueError:
+        raise InputError(f"{path} is not a certificate") from None
+
+
+def read_revoked(path: Path, authority: x509.Certificate) -> set[int]:
+    data, key = read_file(path), authority.public_key()
+    with suppress(ValueError):
+        revoked = x509.load_pem_x509_crl(data)
+        if isinstance(key, EllipticCurvePublicKey) and revoked.is_signature_valid(key):
+            return {entry.serial_number for entry in revoked}
+    raise InputError(f"{path} is not a revocation list of this CA. Run `fedcl certs` again.")
+
+
+def _within(certs: Path, party: str) -> Path:
+    for folder in (certs, certs / party):
+        if _has_certificate(folder):
+            return folder
+    raise InputError(
+        f"there is no certificate in {certs} or {certs / party}. `fedcl certs` makes them."
+    )
+
+
+def _has_certificate(folder: Path) -> bool:
+    with suppress(OSError):
+        return (folder / CERTIFICATE).is_file()
+    return False
