@@ -1,6 +1,6 @@
 """The arguments that several commands take."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -18,6 +18,17 @@ Seed = Annotated[int | None, Option("--seed", metavar="N", help="Replaces the sc
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="Where to train.")]
 Runtime = Annotated[str, Option(metavar="local|ray", help="Where clients run.")]
+RayAddress = Annotated[
+    str | None,
+    Option(metavar="HOST:PORT", help="A Ray cluster to join. By default a private Ray is started."),
+]
+RayWorkers = Annotated[
+    int | None, Option(metavar="N", help="Ray workers. By default as many as there is room for.")
+]
+RayCpus = Annotated[float | None, Option(metavar="X", help="CPUs per Ray worker. By default 1.")]
+RayGpus = Annotated[
+    float | None, Option(metavar="X", help="The share of a GPU per Ray worker, such as 0.25.")
+]
 Cohort = Annotated[
     int | None,
     Option(metavar="N", min=1, help="Clients trained as one batch. 1 is one at a time."),
@@ -26,3 +37,9 @@ Extend = Annotated[
     str | None,
     Option(metavar="SCENARIO", help="Continue a finished run with more tasks, rounds or clients."),
 ]
+
+
+def runtime_choice(
+    kind: str, address: str | None, workers: int | None, cpus: float | None, gpus: float | None
+) -> dict[str, Any]:
+    return {"kind": kind, "address": address, "workers": workers, "cpus": cpus, "gpus": gpus}

@@ -8,7 +8,15 @@ from rich.table import Table
 from typer import Option
 from typer.core import TyperCommand
 
-from fedcl.cli.arguments import ScenarioName, Settings
+from fedcl.cli.arguments import (
+    RayAddress,
+    RayCpus,
+    RayGpus,
+    RayWorkers,
+    ScenarioName,
+    Settings,
+    runtime_choice,
+)
 from fedcl.cli.terminal import console, count, plain, show, tell
 from fedcl.core.errors import RunError
 
@@ -65,6 +73,11 @@ def command(
         int | None,
         Option(metavar="N", min=1, help="Clients trained as one batch. 1 is one at a time."),
     ] = None,
+    runtime: Annotated[str, Option(metavar="local|ray", help="Where the runs go.")] = "local",
+    ray_address: RayAddress = None,
+    ray_workers: RayWorkers = None,
+    ray_cpus: RayCpus = None,
+    ray_gpus: RayGpus = None,
 ) -> None:
     """Run SCENARIO under several methods, settings and seeds, and make one table."""
     from fedcl.compare.grid import variants
@@ -84,6 +97,7 @@ def command(
         device=device,
         cohort=cohort,
         jobs=jobs,
+        runtime=runtime_choice(runtime, ray_address, ray_workers, ray_cpus, ray_gpus),
     )
     _show_notes(comparison)
     show_comparison(comparison)
@@ -108,6 +122,9 @@ class _Log:
         self._ended += 1
         outcome = "finished" if error is None else f"failed: {error}"
         tell(f"{self._ended}/{self._total}  {trial.label}, seed {trial.seed} {outcome}")
+
+    def note(self, text: str) -> None:
+        tell(text, label="note", style="yellow")
 
     def refused(self, trial: "Trial", reason: str) -> None:
         if (trial.label, reason) not in self._told:

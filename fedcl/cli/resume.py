@@ -5,7 +5,17 @@ from typing import Annotated
 
 from typer import Argument
 
-from fedcl.cli.arguments import Cohort, Device, Extend, Runtime
+from fedcl.cli.arguments import (
+    Cohort,
+    Device,
+    Extend,
+    RayAddress,
+    RayCpus,
+    RayGpus,
+    RayWorkers,
+    Runtime,
+    runtime_choice,
+)
 from fedcl.cli.progress import ProgressBar
 from fedcl.cli.run import show_summary
 
@@ -15,13 +25,18 @@ def command(
     extend: Extend = None,
     device: Device = "auto",
     runtime: Runtime = "local",
+    ray_address: RayAddress = None,
+    ray_workers: RayWorkers = None,
+    ray_cpus: RayCpus = None,
+    ray_gpus: RayGpus = None,
     cohort: Cohort = None,
 ) -> None:
     """Go on with the run in DIR from its last checkpoint."""
     from fedcl.runtimes import resume
 
+    where = runtime_choice(runtime, ray_address, ray_workers, ray_cpus, ray_gpus)
     with ProgressBar() as bar:
         result = resume(
-            folder, extend=extend, device=device, runtime=runtime, cohort=cohort, watch=bar
+            folder, extend=extend, device=device, runtime=where, cohort=cohort, watch=bar
         )
     show_summary(result.summary["name"], result.summary, folder)

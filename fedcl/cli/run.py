@@ -6,7 +6,20 @@ from typing import Annotated, Any
 from rich.filesize import decimal
 from typer import Option
 
-from fedcl.cli.arguments import Cohort, Device, Method, Runtime, ScenarioName, Seed, Settings
+from fedcl.cli.arguments import (
+    Cohort,
+    Device,
+    Method,
+    RayAddress,
+    RayCpus,
+    RayGpus,
+    RayWorkers,
+    Runtime,
+    ScenarioName,
+    Seed,
+    Settings,
+    runtime_choice,
+)
 from fedcl.cli.progress import ProgressBar
 from fedcl.cli.terminal import count, show, show_table
 
@@ -21,6 +34,10 @@ def command(
     seed: Seed = None,
     device: Device = "auto",
     runtime: Runtime = "local",
+    ray_address: RayAddress = None,
+    ray_workers: RayWorkers = None,
+    ray_cpus: RayCpus = None,
+    ray_gpus: RayGpus = None,
     cohort: Cohort = None,
 ) -> None:
     """Run SCENARIO, a YAML file or a name from `fedcl list`, and write a run folder."""
@@ -28,10 +45,11 @@ def command(
     from fedcl.runtimes.api import choose_folder
     from fedcl.scenario import located
 
+    where = runtime_choice(runtime, ray_address, ray_workers, ray_cpus, ray_gpus)
     loading = located(scenario, method=method, overrides=settings or (), seed=seed)
     with loading as checked, ProgressBar() as bar:
         folder = choose_folder(out, checked.name)
-        result = launch(checked, folder, device=device, runtime=runtime, cohort=cohort, watch=bar)
+        result = launch(checked, folder, device=device, runtime=where, cohort=cohort, watch=bar)
     show_summary(checked.name, result.summary, folder)
 
 

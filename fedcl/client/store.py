@@ -2,7 +2,8 @@
 
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -88,8 +89,8 @@ class ClientStore:
             self.put(client, state)
         self._pending = tree["pending"]
         for client in tree["spilled"]:
-            self.folder.mkdir(exist_ok=True)
-            link(files / self._file(client).name, self._file(client))
+            with self._writing(client) as path:
+                link(files / path.name, path)
             self._spilled.add(client)
 
     def close(self) -> None:
@@ -108,14 +109,20 @@ class ClientStore:
                 self._spill(oldest, state)
 
     def _spill(self, client: int, state: ClientState) -> None:
+        with self._writing(client) as path:
+            archive.write(state, path, durable=False, types=STORED)
+        self._spilled.add(client)
+
+    @contextmanager
+    def _writing(self, client: int) -> Iterator[Path]:
         path = self._file(client)
         try:
             self.folder.mkdir(exist_ok=True)
             path.unlink(missing_ok=True)  # a checkpoint may share the old file
-            archive.write(state, path, durable=False)
-        except OSError as error:
-            raise RunError(f"cannot write {path}: {error.strerror or error}") from error
-        self._spilled.add(client)
+            yield path
+        except (OSError, TypeError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise RunError(f"cannot write {path}: {reason}") from error
 
     def _forget(self, client: int) -> None:
         self._bare.pop(client, None)

@@ -11,11 +11,13 @@ from fedcl.compare.folders import claim, progress_of
 from fedcl.compare.grid import Variant
 from fedcl.compare.measure import measure
 from fedcl.compare.rows import Comparison, Row, Run, mark_fronts
+from fedcl.compare.spread import run_on_ray
 from fedcl.compare.trials import Trial, plan_trials
 from fedcl.compare.worker import Order
 from fedcl.core.errors import InputError
 from fedcl.results import load_run
 from fedcl.runtimes.launch import choose_device
+from fedcl.runtimes.ray import RuntimeChoice, ray_options
 from fedcl.scenario import ScenarioSource, fingerprint
 
 
@@ -25,6 +27,9 @@ class Progress(Protocol):
 
     def ended(self, trial: Trial, error: str | None) -> None:
         """One of the runs has finished or failed."""
+
+    def note(self, text: str) -> None:
+        """Something about where the runs go."""
 
     def refused(self, trial: Trial, reason: str) -> None:
         """This one will not be run."""
@@ -42,10 +47,18 @@ def compare(
     device: str = "auto",
     cohort: int | None = None,
     jobs: int | None = None,
+    runtime: RuntimeChoice = "local",
     executor: Executor | None = None,
 ) -> Comparison:
     """Run what `out` does not hold yet, and save the table there. Failed runs are rows in it."""
-    if choose_device(device).type == "cuda":
+    ray, on_gpu = ray_options(runtime), choose_device(device).type == "cuda"
+    if ray is not None:
+        if jobs is not None:
+            raise InputError("under --runtime ray, --ray-workers says how many runs go at once")
+        if on_gpu and ray.gpus is None:
+            ray = ray.model_copy(update={"gpus": 1.0})
+        executor = executor or partial(run_on_ray, options=ray, note=progress.note)
+    elif on_gpu:
         jobs = jobs or 1  # Each run sizes its cohorts as if the GPU's memory were its own.
     executor = executor or partial(run_locally, jobs=jobs)
     trials = plan_trials(source, variants, overrides, seeds, target)

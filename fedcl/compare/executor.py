@@ -15,8 +15,8 @@ from multiprocessing.connection import wait
 
 import torch
 
-from fedcl.compare.cpus import usable_cpus
 from fedcl.compare.worker import Order, perform, serve
+from fedcl.core.machine import usable_cpus
 
 Done = Callable[[Order, str | None], None]
 """Told of each order as it ends, with what went wrong or None."""

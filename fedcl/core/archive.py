@@ -25,8 +25,8 @@ class DamagedError(ValueError):
     """The bytes are not an archive, or not the one that was written."""
 
 
-def to_bytes(tree: Any) -> bytes:
-    return save(_flatten(tree))
+def to_bytes(tree: Any, types: Iterable[type] | None = None) -> bytes:
+    return save(_flatten(tree, types))
 
 
 def from_bytes(data: bytes, types: Iterable[type], device: torch.device) -> Any:
@@ -36,10 +36,13 @@ def from_bytes(data: bytes, types: Iterable[type], device: torch.device) -> Any:
         raise DamagedError(str(error)) from error
 
 
-def write(tree: Any, path: Path, durable: bool = True) -> None:
-    """Not atomic: write to a name of your own, then rename. Raises OSError."""
+def write(tree: Any, path: Path, durable: bool = True, types: Iterable[type] | None = None) -> None:
+    """Not atomic: write to a name of your own, then rename. Raises OSError.
+
+    Given the `types` that the reader will name, it raises TypeError for a tree that holds others.
+    """
     try:
-        save_file(_flatten(tree), path)
+        save_file(_flatten(tree, types), path)
     except SafetensorError as error:
         raise OSError(str(error)) from error
     if durable:
@@ -54,7 +57,8 @@ def read(path: Path, types: Iterable[type], device: torch.device) -> Any:
         raise DamagedError(str(error)) from error
 
 
-def _flatten(tree: Any) -> Tensors:
+def _flatten(tree: Any, types: Iterable[type] | None) -> Tensors:
+    allowed = None if types is None else set(types)
     tensors: Tensors = {}
     seen: dict[int, int] = {}
     storages: set[int] = set()
@@ -84,7 +88,7 @@ def _flatten(tree: Any) -> Tensors:
             return ["array", store(torch.from_numpy(node.copy()))]
         if isinstance(node, dict):
             return ["dict", *([walk(key), walk(value)] for key, value in node.items())]
-        if is_dataclass(node):
+        if is_dataclass(node) and (allowed is None or type(node) in allowed):
             values = {field.name: walk(getattr(node, field.name)) for field in fields(node)}
             return ["record", type(node).__name__, values]
         raise TypeError(f"state cannot hold a {type(node).__name__}: use tensors, dicts and lists")

@@ -10,6 +10,15 @@ def silence_flower() -> None:
     os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
 
 
+def quiet_ray() -> dict[str, str]:
+    """The environment in which Ray reports to no one, and looks up no address of its own."""
+    return {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+
+
 def confine_ray(home: Path) -> dict[str, str]:
     """The environment for a private Ray that stays on loopback and reports to no one.
 
@@ -17,10 +26,4 @@ def confine_ray(home: Path) -> dict[str, str]:
     cluster description. So `home` becomes its HOME, and is given one.
     """
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    return {
-        "HOME": str(home),
-        "USERPROFILE": str(home),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    }
+    return quiet_ray() | {"HOME": str(home), "USERPROFILE": str(home)}

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fedcl.results import Result
 from fedcl.runtimes import launch
+from fedcl.runtimes.ray import RuntimeChoice
 from fedcl.scenario import Overrides, ScenarioSource, located
 
 
@@ -19,13 +20,14 @@ def run(
     overrides: Overrides = (),
     seed: int | None = None,
     device: str = "auto",
-    runtime: str = "local",
+    runtime: RuntimeChoice = "local",
     cohort: int | None = None,
 ) -> Result:
     """Run a scenario (a file, a shipped name, a mapping or a `Scenario`) and return its result.
 
     The run is written to `out`, by default a new folder under `runs/`. Bad input raises
-    `InputError` before training, and a run that cannot go on raises `RunError`.
+    `InputError` before training, and a run that cannot go on raises `RunError`. `runtime` is
+    `local`, `ray`, or a mapping such as `{"kind": "ray", "workers": 4, "gpus": 0.25}`.
     """
     with located(scenario, method=method, overrides=overrides, seed=seed) as checked:
         folder = choose_folder(out, checked.name)

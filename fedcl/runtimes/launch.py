@@ -1,18 +1,27 @@
 """From a scenario to a simulated run."""
 
 import os
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fedcl.core.errors import InputError, suggest
-from fedcl.data import Streams, build_streams
+from fedcl.core.errors import InputError
+from fedcl.data import Streams
 from fedcl.results import LogWatcher, Result, RunFolder, Watcher, load_run
 from fedcl.runtimes.local import LocalRuntime
+from fedcl.runtimes.prepare import choose_device, prepare
+from fedcl.runtimes.ray import RayOptions, RayRuntime, RuntimeChoice, connect, ray_options
+from fedcl.runtimes.ray.owncode import check_importable
 from fedcl.scenario import Scenario, ScenarioSource, dump_scenario, located
-from fedcl.server import Plan, conduct, is_finished, reopen
+from fedcl.server import Plan, checkpoint, conduct, is_finished, reopen
+
+__all__ = ["choose_device", "describe", "launch", "prepare", "resume"]
+
+_ROUNDING = ("device", "runtime", "threads", "cohort", "workers", "worker_threads")
+"""The facts of a run on which its last bits depend."""
 
 
 def launch(
@@ -20,14 +29,18 @@ def launch(
     out: Path,
     *,
     device: str = "auto",
-    runtime: str = "local",
+    runtime: RuntimeChoice = "local",
     cohort: int | None = None,
     watch: Watcher | None = None,
 ) -> Result:
+    ray, watch = ray_options(runtime), watch or LogWatcher()
     plan, streams = prepare(scenario, choose_device(device))
-    clients = _start(runtime, plan, streams, out, cohort)
-    with RunFolder(out).claim(scenario=dump_scenario(scenario)) as folder, closing(clients):
-        conduct(plan, clients, folder, watch or LogWatcher())
+    with (
+        _clients(plan, streams, out, cohort, ray, watch.note) as clients,
+        RunFolder(out).claim(scenario=dump_scenario(scenario)) as folder,
+        closing(clients),  # only once the folder is ours, because this deletes spilled states
+    ):
+        conduct(plan, clients, folder, watch)
     return load_run(out)
 
 
@@ -36,7 +49,7 @@ def resume(
     *,
     extend: ScenarioSource | None = None,
     device: str = "auto",
-    runtime: str = "local",
+    runtime: RuntimeChoice = "local",
     cohort: int | None = None,
     watch: Watcher | None = None,
 ) -> Result:
@@ -44,38 +57,66 @@ def resume(
 
     `extend` is a scenario that differs from the run's only by added tasks, rounds or clients.
     """
-    out, watch = Path(path).expanduser(), watch or LogWatcher()
+    ray, out, watch = ray_options(runtime), Path(path).expanduser(), watch or LogWatcher()
     if not (out / "scenario.yaml").is_file():
         raise InputError(f"{out} holds no run to resume: it has no scenario.yaml")
     if (out / "sites.json").is_file():
         raise InputError(f"{out} holds a run with real sites. Start its server again to resume it.")
     with RunFolder(out).claim(resume=True) as folder:
-        if extend is None and is_finished(out):
+        finished = is_finished(out)
+        if finished and extend is None and not _lost_last_checkpoint(out):
             watch.note("This run is finished already.")
             return load_run(out)
         with located(out / "scenario.yaml" if extend is None else extend) as scenario:
             plan, streams = prepare(scenario, choose_device(device))
             saved = reopen(out, plan, extend is not None, watch.note)
+        if saved is None:
+            watch.note("There is no checkpoint, so the run starts again.")
+        elif finished and saved[0].finished:
+            watch.note("This run is finished already, and the scenario adds nothing to it.")
+            return load_run(out)
         before = saved[0].facts if saved else {}
-        with closing(
-            _start(runtime, plan, streams, out, cohort or before.get("cohort_asked"))
-        ) as clients:
-            now = clients.facts()
-            for key in ("runtime", "threads", "cohort"):
-                if before.get(key, now[key]) != now[key]:
-                    watch.note(
-                        f"The {key} changed from {before[key]} to {now[key]}, so rounding may differ."
-                    )
+        cohort = before.get("cohort_asked") if cohort is None else cohort
+        with _clients(plan, streams, out, cohort, ray, watch.note) as clients, closing(clients):
+            now = {"device": plan.layout.device.type} | clients.facts()
+            for key in _ROUNDING:
+                if key in before and key in now and before[key] != now[key]:
+                    change = f"{key.replace('_', ' ')} changed from {before[key]} to {now[key]}"
+                    watch.note(f"The {change}, so rounding may differ.")
             conduct(plan, clients, folder, watch, saved)
     return load_run(out)
 
 
-def _start(name: str, plan: Plan, streams: Streams, out: Path, cohort: int | None) -> LocalRuntime:
-    if name != "local":
-        raise InputError(f"unknown runtime '{name}'. {suggest(name, ['local'])}")
+def _lost_last_checkpoint(out: Path) -> bool:
+    """An extension needs it, and the one before it can make it again."""
+    with suppress(InputError):
+        saved = checkpoint.load(out, torch.device("cpu"), lambda note: None)
+        return saved is not None and not saved[0].finished
+    return False
+
+
+@contextmanager
+def _clients(
+    plan: Plan,
+    streams: Streams,
+    out: Path,
+    cohort: int | None,
+    ray: RayOptions | None,
+    note: Callable[[str], None],
+) -> Iterator[LocalRuntime]:
     if cohort is not None and cohort < 1:
         raise InputError(f"a cohort holds one client or more, not {cohort}")
-    return LocalRuntime(plan, streams, out, cohort)
+    if ray is None:
+        yield LocalRuntime(plan, streams, out, cohort)
+        return
+    check_importable(plan.scenario)
+    with connect(ray) as session:
+        clients = RayRuntime(plan, streams, out, cohort, session, note)
+        try:
+            clients.start()
+            yield clients
+        finally:
+            clients.crew.dismiss()
 
 
 def describe(scenario: Scenario) -> dict[str, Any]:
@@ -83,21 +124,3 @@ def describe(scenario: Scenario) -> dict[str, Any]:
     plan, streams = prepare(scenario, torch.device("cpu"))
     notes = [*plan.notes, *LocalRuntime(plan, streams, Path()).facts()["notes"]]
     return streams.describe() | {"notes": notes, "parameters": plan.layout.parameters}
-
-
-def prepare(scenario: Scenario, device: torch.device) -> tuple[Plan, Streams]:
-    clients = scenario.clients
-    streams = build_streams(
-        scenario.data, scenario.tasks, clients.partition, clients.count, scenario.seed
-    )
-    return Plan(scenario, streams.catalog, streams.roster, device), streams
-
-
-def choose_device(name: str) -> torch.device:
-    if name not in ("auto", "cpu", "cuda"):
-        raise InputError(f"unknown device '{name}'. Choose from: auto, cpu, cuda.")
-    if name == "cuda" and not torch.cuda.is_available():
-        raise InputError("--device cuda was asked for, but torch finds no CUDA device")
-    if name == "cpu" or not torch.cuda.is_available():
-        return torch.device("cpu")
-    return torch.device("cuda", torch.cuda.current_device())

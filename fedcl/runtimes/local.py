@@ -6,16 +6,21 @@ from typing import Any
 
 import torch
 
-from fedcl.client.examiner import Examiner, Legacy
+from fedcl.client.examiner import Examiner, Legacy, Sitting
 from fedcl.client.messages import Exam, Job, Reply, Score
+from fedcl.client.participant import ClientState
 from fedcl.client.site import Site
 from fedcl.client.store import ClientStore, Room
-from fedcl.client.worker import Worker
+from fedcl.client.worker import Assignment, Done, Worker
 from fedcl.core.machine import memory_bytes
 from fedcl.data import Streams
 from fedcl.server import Plan
 from fedcl.server.clock import VirtualCourier
+from fedcl.server.growth import pad
 from fedcl.server.runtime import Courier
+
+EXAMINED_AT_ONCE = 256
+"""How many clients' own models are fetched for scoring. All of them may not fit in memory."""
 
 
 def build_worker(plan: Plan, streams: Streams, cohort: int | None) -> Worker:
@@ -36,7 +41,7 @@ class LocalRuntime:
         self.courier: Courier = VirtualCourier(plan, self.train)
 
     def train(self, jobs: Sequence[Job]) -> list[Reply]:
-        done = self.worker.train([(job, self.store.get(job.client)) for job in jobs])
+        done = self._train([(job, self.store.get(job.client)) for job in jobs])
         for job, (_, state) in zip(jobs, done, strict=True):
             self.store.propose(job, state)
         return [reply for reply, _ in done]
@@ -45,7 +50,20 @@ class LocalRuntime:
         self.store.settle(job, accepted)
 
     def examine(self, exams: Sequence[Exam]) -> list[list[Score]]:
-        return self.examiner.score([(exam, self.store.get(exam.client)) for exam in exams])
+        if all(exam.models == ("global",) for exam in exams):
+            unused = ClientState()
+            return self._score([(exam, unused) for exam in exams])
+        scores, step = [], max(EXAMINED_AT_ONCE, self.worker.width * self.worker.lanes)
+        for start in range(0, len(exams), step):
+            some = exams[start : start + step]
+            scores += self._score([(exam, self.store.get(exam.client)) for exam in some])
+        return scores
+
+    def _train(self, assignments: Sequence[Assignment]) -> list[Done]:
+        return self.worker.train(assignments)
+
+    def _score(self, sittings: Sequence[Sitting]) -> list[list[Score]]:
+        return self.examiner.score(sittings)
 
     def legacies(self) -> Iterator[tuple[int, Legacy]]:
         return ((c, self.examiner.legacy(c, self.store.get(c))) for c in self.store.clients())
@@ -55,6 +73,9 @@ class LocalRuntime:
 
     def restore(self, snapshot: dict[str, Any], files: Path) -> None:
         self.store.restore(snapshot, files)
+        if grown := snapshot.get("grown"):
+            for client in self.store.clients():
+                self.store.put(client, pad(self.store.get(client), grown))
 
     def close(self) -> None:
         self.store.close()

@@ -1,8 +1,10 @@
 """Checkpoints: `checkpoint/<number>/`, whole or absent. The two newest are kept."""
 
+import hashlib
 import os
 import shutil
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ from fedcl.core.errors import InputError, RunError
 from fedcl.data import Catalog, Roster, Task
 from fedcl.results import FORMAT
 from fedcl.server.flight import Flight
+from fedcl.server.plan import Plan
 from fedcl.server.standing import Register, Standing
 
 KEPT = 2
@@ -31,6 +34,8 @@ class Checkpoint:
     roster: Roster
     ends: Any
     """Where each client's tasks end, by its clock."""
+    trace: str | None
+    """The digest of the availability trace."""
     finished: bool
     standing: Standing
     clients: Any
@@ -43,7 +48,16 @@ class Checkpoint:
     """How it ran. The same device, threads and cohort give the same bits."""
 
 
-TYPES = (Checkpoint, Catalog, Task, Roster, Standing, Register, Flight, Job, Reply)
+TYPES = (
+    Checkpoint, Catalog, Task, Roster, Standing, Register, Flight, Job, Reply, *participant.STORED,
+)  # fmt: skip
+
+
+def trace_digest(plan: Plan) -> str | None:
+    path = getattr(plan.scenario.clients.availability, "path", None)
+    if not (isinstance(path, Path) and path.is_file()):
+        return None
+    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def save(run: Path, checkpoint: Checkpoint, files: Mapping[str, Path]) -> None:
@@ -52,47 +66,79 @@ def save(run: Path, checkpoint: Checkpoint, files: Mapping[str, Path]) -> None:
     try:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
-        archive.write({"format": FORMAT, "checkpoint": checkpoint}, draft / STATE)
+        tree = {"format": FORMAT, "checkpoint": checkpoint, "files": sorted(files)}
+        archive.write(tree, draft / STATE, types=TYPES)
         for name, source in files.items():
             link(source, draft / name)
             with (draft / name).open("ab") as file:
                 os.fsync(file.fileno())
+        _sync(draft)
         draft.rename(root / f"{int(older[0].name) + 1 if older else 0:06}")
+        _sync(root)  # or a power cut could keep the deletion below and lose the renaming
+        for folder in older[KEPT - 1 :]:
+            # Renamed first, so that a kill cannot leave half a checkpoint under a number.
+            shutil.rmtree(folder.rename(draft), ignore_errors=True)
     except (OSError, TypeError) as error:
         shutil.rmtree(draft, ignore_errors=True)
         kept = f"{older[0]} is still whole" if older else "There is no earlier one"
-        raise RunError(f"cannot write a checkpoint to {root}: {error}. {kept}.") from error
-    for folder in older[KEPT - 1 :]:
-        # Renamed first, so that a kill cannot leave half a checkpoint under a number.
-        shutil.rmtree(folder.rename(draft), ignore_errors=True)
+        reason = getattr(error, "strerror", None) or error
+        raise RunError(f"cannot write a checkpoint to {root}: {reason}. {kept}.") from error
 
 
 def load(
     run: Path, device: torch.device, note: Callable[[str], None]
 ) -> tuple[Checkpoint, Path] | None:
     """The newest checkpoint that is whole, and its folder. None if none was ever written."""
-    damaged: dict[Path, str] = {}
-    types = (*TYPES, *participant.STORED)
+    damaged = []
     for folder in _saved(run):
         try:
-            saved = archive.read(folder / STATE, types, device)
-            for file in sorted(set(folder.glob("*.safetensors")) - {folder / STATE}):
-                archive.read(file, types, torch.device("cpu"))
+            checkpoint = _read(folder, device)
         except archive.DamagedError as error:
-            damaged[folder] = f"The checkpoint {folder} is damaged: {error}."
+            damaged.append(f"The checkpoint {folder} is damaged: {error}.")
             continue
-        if saved["format"] > FORMAT:
-            raise InputError(f"{folder} was written by a newer fedcl, in format {saved['format']}")
-        for bad, reason in damaged.items():
-            note(f"{reason} Going on from round {saved['checkpoint'].standing.round} instead.")
-            shutil.rmtree(bad.with_suffix(".damaged"), ignore_errors=True)
-            bad.rename(bad.with_suffix(".damaged"))
-        return saved["checkpoint"], folder
+        for reason in damaged:
+            note(f"{reason} Going on from round {checkpoint.standing.round} instead.")
+        return checkpoint, folder
     if damaged:
         raise InputError(
-            f"{' '.join(damaged.values())} To start the run again, remove {run / 'checkpoint'}."
+            f"{' '.join(damaged)} To start the run again, remove {run / 'checkpoint'}."
         )
     return None
+
+
+def set_aside_newer(folder: Path) -> None:
+    """They are damaged. Left in place, they would count among those that are kept."""
+    for bad in _saved(folder.parent.parent):
+        if int(bad.name) > int(folder.name):
+            shutil.rmtree(bad.with_suffix(".damaged"), ignore_errors=True)
+            try:
+                bad.rename(bad.with_suffix(".damaged"))
+            except OSError as error:
+                raise RunError(f"cannot move {bad} aside: {error.strerror}") from error
+
+
+def _read(folder: Path, device: torch.device) -> Checkpoint:
+    saved = archive.read(folder / STATE, TYPES, device)
+    if not (isinstance(saved, dict) and saved.keys() >= {"format", "checkpoint", "files"}):
+        raise archive.DamagedError(f"{STATE} holds something else")
+    if saved["format"] > FORMAT:
+        raise InputError(f"{folder} was written by a newer fedcl, in format {saved['format']}")
+    for name in saved["files"]:
+        try:
+            archive.read(folder / name, TYPES, torch.device("cpu"))
+        except archive.DamagedError as error:
+            raise archive.DamagedError(f"{name}: {error}") from error
+    checkpoint: Checkpoint = saved["checkpoint"]
+    return checkpoint
+
+
+def _sync(folder: Path) -> None:
+    with suppress(OSError):  # Windows and some network file systems cannot sync a folder
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _saved(run: Path) -> list[Path]:

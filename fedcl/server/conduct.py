@@ -37,7 +37,8 @@ def reopen(
         return None
     fitted = continued(saved[0], plan, extend)
     had = saved[0].roster.sizes
-    if (plan.roster.sizes[: len(had), : had.shape[1]] != had)[had > 0].any():
+    has = plan.roster.sizes[: len(had), : had.shape[1]]
+    if ((has != had) & (had > 0) & (has > 0)).any():
         note("The rows are dealt again, so the earlier clients hold other rows from now on.")
     return fitted, saved[1]
 
@@ -94,8 +95,9 @@ class _Run:
 
     def play(self) -> None:
         plan, coordinator = self.plan, self.coordinator
-        write_inputs(self.folder, plan)
+        # First, so that an extension's scenario never stands beside a summary that says finished.
         self.summarise("interrupted")  # which is the truth if the process is killed
+        write_inputs(self.folder, plan)
         for note in (*plan.notes, *self.runtime.facts()["notes"]):
             coordinator.note(note)
         with _deferred_stop(self.watch.note, self.runtime.courier.hurry) as stop:

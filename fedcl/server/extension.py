@@ -85,8 +85,9 @@ def _check_same_data(saved: Checkpoint, plan: Plan) -> None:
     _refuse_changed([name for name in old | new if old.get(name) != new.get(name)])
     if saved.trace != trace_digest(plan):
         _refuse_changed([str(getattr(plan.scenario.clients.availability, "path", ""))])
-    # A source of the user's own may name no files.
-    if saved.catalog != plan.catalog or not np.array_equal(saved.roster.sizes, plan.roster.sizes):
+    # A source of the user's own may name no files. A site that has not joined yet has no rows.
+    had, has = saved.roster.sizes, plan.roster.sizes
+    if saved.catalog != plan.catalog or had.shape != has.shape or (had != has)[had.any(1)].any():
         _refuse_changed(["its shape, its labels or its numbers of rows"])
 
 

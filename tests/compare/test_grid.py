@@ -1,7 +1,7 @@
 import pytest
 
-from fedcl.compare.cpus import usable_cpus
 from fedcl.compare.grid import split_values, variants
+from fedcl.core.machine import usable_cpus
 
 
 @pytest.mark.parametrize(

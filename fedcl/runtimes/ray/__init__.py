@@ -1,0 +1,7 @@
+"""Clients on Ray actors. Ray itself is imported only by `session`, once its switches are set."""
+
+from fedcl.runtimes.ray.options import RayOptions, RuntimeChoice, ray_options
+from fedcl.runtimes.ray.runtime import RayRuntime
+from fedcl.runtimes.ray.session import Session, connect
+
+__all__ = ["RayOptions", "RayRuntime", "RuntimeChoice", "Session", "connect", "ray_options"]

@@ -1,0 +1,80 @@
+"""A Ray worker. It holds the data and no client's state, so another can take its place."""
+
+import json
+import tempfile
+import traceback
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fedcl.client import participant
+from fedcl.client.examiner import Examiner
+from fedcl.client.messages import Exam, Job, Reply, Score
+from fedcl.core import archive
+from fedcl.core.errors import InputError, RunError
+from fedcl.runtimes.local import build_worker
+from fedcl.runtimes.prepare import choose_device, prepare
+from fedcl.runtimes.ray import owncode
+from fedcl.runtimes.ray.session import adopt
+from fedcl.scenario import load_scenario
+
+TYPES = (Job, Reply, Exam, Score, *participant.STORED)
+
+
+@dataclass(frozen=True)
+class Brief:
+    """All that a worker needs to begin. It travels as JSON."""
+
+    release: str
+    scenario: dict[str, Any]
+    sources: dict[str, str]
+    files: dict[str, str]
+    """The digests of the driver's data."""
+    surroundings: dict[str, str]
+    device: str
+    threads: int
+    cohort: int | None
+
+
+class Actor:
+    def __init__(self, brief: str) -> None:
+        self._brief = brief
+        self._scratch = tempfile.TemporaryDirectory(prefix="fedcl-")
+
+    def answer(self, verb: str, request: bytes) -> bytes:
+        """An archive with a `result`, or with an `error` in words."""
+        try:
+            examiner = self._examiner
+            items = archive.from_bytes(request, TYPES, examiner.site.layout.device)
+            if verb == "train":
+                return archive.to_bytes({"result": examiner.worker.train(items)}, TYPES)
+            result = examiner.score(items) if verb == "score" else examiner.worker.width
+            return archive.to_bytes({"result": result})
+        except (InputError, RunError) as error:
+            return archive.to_bytes({"error": str(error)})
+        except Exception:  # in own code, most likely, whose author needs to see where
+            return archive.to_bytes({"error": traceback.format_exc().rstrip()})
+
+    @cached_property
+    def _examiner(self) -> Examiner:
+        """Not built in `__init__`, where Ray would take a refusal for a death."""
+        given = json.loads(self._brief)
+        if given["release"] != version("fedcl"):
+            raise InputError(f"it has fedcl {version('fedcl')}, not {given['release']}")
+        brief = Brief(**given)
+        adopt(brief.surroundings)
+        torch.set_num_threads(brief.threads)
+        values = brief.scenario
+        if brief.sources:
+            base = owncode.place(Path(values["base"]), brief.sources, Path(self._scratch.name))
+            values = values | {"base": str(base)}
+        scenario = load_scenario(values)
+        plan, streams = prepare(scenario, choose_device(brief.device))
+        files = plan.catalog.record["files"]
+        if names := [n for n in files | brief.files if files.get(n) != brief.files.get(n)]:
+            raise InputError(f"its copy of the data is not the driver's: {', '.join(names)}")
+        return Examiner(build_worker(plan, streams, brief.cohort), scenario.evaluation.split)

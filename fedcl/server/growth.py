@@ -1,0 +1,59 @@
+"""Giving a trained model further outputs, for the classes of added tasks."""
+
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedcl.core.errors import InputError
+from fedcl.server.plan import Plan
+
+Grown = dict[str, tuple[tuple[int, ...], int]]
+"""By name, the shape that a tensor had and the rows that it has now."""
+
+
+def grown_outputs(outputs: int, plan: Plan) -> Grown:
+    """The tensors that gain rows when a model with so many `outputs` becomes the plan's."""
+    rows, layout = plan.catalog.outputs, plan.layout
+    if outputs == rows or not layout.model.objective.supervised:
+        return {}
+    with torch.random.fork_rng(devices=[]):
+        was = layout.model.build(plan.catalog.input_shape, outputs).state_dict()
+    now = layout.module.state_dict()
+    grown = {n: t.shape for n, t in was.items() if n in now and t.shape != now[n].shape}
+    fits = all(s[:1] == (outputs,) and now[n].shape == (rows, *s[1:]) for n, s in grown.items())
+    # What is not trained is not stored either, and would be drawn anew.
+    if not fits or was.keys() != now.keys() or grown.keys() & layout.fixed:
+        raise InputError(f"this run's model cannot grow from {outputs} outputs to {rows}", "tasks")
+    return {name: (tuple(shape), rows) for name, shape in grown.items()}
+
+
+def pad(node: Any, grown: Grown, name: Any = None) -> Any:
+    """New outputs start at 0, in the weights and in all else that is kept under their names."""
+    if not grown:
+        return node
+    if isinstance(node, Tensor):
+        return _pad_tensor(node, grown, name)
+    if isinstance(node, dict):
+        return {key: pad(value, grown, key) for key, value in node.items()}
+    if isinstance(node, list | tuple):
+        return type(node)(pad(value, grown) for value in node)
+    if is_dataclass(node) and not isinstance(node, type):
+        values = {f.name: pad(getattr(node, f.name), grown, f.name) for f in fields(node)}
+        return replace(node, **values)
+    return node
+
+
+def _pad_tensor(tensor: Tensor, grown: Grown, name: Any) -> Tensor:
+    if name is None and tensor.ndim > 1 and any(tensor.shape == s for s, _ in grown.values()):
+        raise InputError(
+            "this run's method keeps its tensors in a list without their names, so it cannot be "
+            "given more outputs",
+            "tasks",
+        )
+    if name not in grown or tensor.shape[:1] != grown[name][0][:1]:
+        return tensor
+    padded = tensor.new_zeros(grown[name][1], *tensor.shape[1:])
+    padded[: len(tensor)] = tensor
+    return padded
