@@ -4,13 +4,13 @@ import hashlib
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Generic, TypeVar
 
-from pydantic_core import CoreSchema, core_schema
+from pydantic_core import CoreSchema, SchemaValidator, core_schema
 
 from fedcl.core.errors import InputError, suggest
 from fedcl.core.options import Component, base_folder
@@ -23,6 +23,8 @@ class Registry(Generic[C]):
 
     `group` names the entry points (`fedcl.<group>`) through which packages add kinds. `adapt`
     may claim a `module:name` that is not a subclass of `base`, by returning the class to wrap it.
+    With `combine`, the field also takes a list. It makes one component of several, which gives
+    them back as its `parts`.
     """
 
     def __init__(
@@ -31,17 +33,37 @@ class Registry(Generic[C]):
         base: type[C],
         kinds: Mapping[str, type[C]],
         adapt: Callable[[str, Path], type[C] | None] = lambda kind, folder: None,
+        combine: Callable[[Sequence[C]], C] | None = None,
     ) -> None:
         self.group = group
         self.base = base
         self.kinds = dict(kinds)
         self.adapt = adapt
+        self.combine = combine
 
     def names(self) -> list[str]:
         return sorted({*self.kinds, *entry_points(group=f"fedcl.{self.group}").names})
 
     def build(self, given: Any, context: Any = None) -> C:
         """The component that a bare word, a mapping with `kind` or an instance stands for."""
+        if isinstance(given, self.base) and len(self.parts(given)) > 1:
+            given = self.parts(given)
+        if not (self.combine and isinstance(given, list | tuple)):
+            return self._build_one(given, context)
+        if not given:
+            raise InputError(f"the list is empty. {suggest('', self.names())}")
+        # Through pydantic, so that a mistake's key has the entry's place in it.
+        entry = core_schema.no_info_plain_validator_function(
+            lambda entry: self._build_one(entry, context)
+        )
+        entries: list[C] = SchemaValidator(core_schema.list_schema(entry)).validate_python(given)
+        return entries[0] if len(entries) == 1 else self.combine(entries)
+
+    def parts(self, component: C) -> tuple[C, ...]:
+        """The components that were combined into this one, or itself."""
+        return tuple(getattr(component, "parts", (component,))) if self.combine else (component,)
+
+    def _build_one(self, given: Any, context: Any) -> C:
         if isinstance(given, self.base):
             return given if given.kind else given.model_copy(update={"kind": self._name(given)})
         if isinstance(given, str):
@@ -74,10 +96,13 @@ class Registry(Generic[C]):
         return core_schema.with_info_plain_validator_function(
             lambda given, info: self.build(given, info.context),
             serialization=core_schema.plain_serializer_function_ser_schema(
-                lambda part, info: part.model_dump(mode=info.mode, context=info.context),
-                info_arg=True,
+                self._dump, info_arg=True
             ),
         )
+
+    def _dump(self, component: C, info: core_schema.SerializationInfo) -> Any:
+        dumps = [p.model_dump(mode=info.mode, context=info.context) for p in self.parts(component)]
+        return dumps if len(dumps) > 1 else dumps[0]
 
 
 def import_object(reference: str, folder: Path) -> Any:

@@ -3,13 +3,14 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from fedcl.core.errors import InputError, suggest
+from fedcl.data import SOURCES
 from fedcl.scenario.layers import Layer, Overrides, blame, override_layers
 from fedcl.scenario.merge import merge, unpack
 from fedcl.scenario.mistakes import explain
@@ -127,10 +128,20 @@ def _stack(file: Layer, flags: list[Layer], complete: bool) -> list[Layer]:
     return [*preset_layers(name, [file, *flags]), file, *flags]
 
 
-def _validate(layers: list[Layer], folder: Path) -> Scenario:
+def _flatten(layers: list[Layer], folder: Path) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for layer in layers:
         values = merge(values, layer.without("base").values, Scenario, folder)
+    return values
+
+
+def _validate(layers: list[Layer], folder: Path) -> Scenario:
+    values = _flatten(layers, folder)
+    implied = {}
+    with suppress(InputError, ValidationError):  # Reported below, with its key.
+        implied = getattr(SOURCES.build(values.get("data"), {"base": folder}), "implied", dict)()
+    if implied:
+        values = _flatten([Layer(implied), *layers], folder)
     try:
         scenario = Scenario.model_validate(values, context={"base": folder})
     except ValidationError as failure:

@@ -1,7 +1,8 @@
 """Laying one layer over another. The schema says which keys are sections and which have a kind."""
 
+import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
@@ -26,25 +27,56 @@ def merge(
             merged = {key: value for key, value in merged.items() if key not in pair}
     for key, value in new.items():
         field = model.model_fields.get(key) if model else None
-        parts = list(_annotations(field))
-        registry = next((part for part in parts if isinstance(part, Registry)), None)
-        before = merged.get(key)
-        if field and registry and isinstance(value, str | Mapping):
-            merged[key] = _merge_component(before, value, field, registry, folder)
-        elif field and value is None and _is_section(field.annotation):
+        if field and value is None and _is_section(field.annotation):
             continue  # A heading whose keys are all commented out.
-        elif isinstance(value, Mapping):
-            sections = [part for part in parts if _is_section(part)]
-            section = sections[0] if len(sections) == 1 else None
-            if isinstance(before, str) and field is None:
-                before = {"kind": before}
-            before = _section_keys(before, section, folder)
-            merged[key] = merge(
-                {} if _changes_kind(before, value) else before, value, section, folder
-            )
-        else:
-            merged[key] = value
+        with _under(key):
+            merged[key] = _merge_value(merged.get(key), value, field, folder)
     return merged
+
+
+def _merge_value(old: Any, new: Any, field: FieldInfo | None, folder: Path) -> Any:
+    parts = list(_annotations(field))
+    registry = next((part for part in parts if isinstance(part, Registry)), None)
+    if registry and isinstance(old, registry.base) and len(registry.parts(old)) > 1:
+        old = list(registry.parts(old))
+    if _are_places(new) and (isinstance(old, list | tuple) or (registry and registry.combine)):
+        return _merge_entries(old, new, field if registry else None, folder)
+    if field and registry and isinstance(new, str | Mapping):
+        return _merge_component(old, new, field, registry, folder)
+    if not isinstance(new, Mapping):
+        return new
+    sections = [part for part in parts if _is_section(part)]
+    section = sections[0] if len(sections) == 1 else None
+    if isinstance(old, str) and field is None:
+        old = {"kind": old}
+    old = _section_keys(old, section, folder)
+    return merge({} if _changes_kind(old, new) else old, new, section, folder)
+
+
+def _are_places(new: Any) -> bool:
+    keys = map(str, new) if isinstance(new, Mapping) and new else [""]
+    return all(re.fullmatch("[0-9]{1,9}", key) for key in keys)
+
+
+def _merge_entries(
+    old: Any, new: Mapping[str, Any], field: FieldInfo | None, folder: Path
+) -> list[Any]:
+    """A list with some entries changed, as `learner.0.strength=1` asks."""
+    entries = list(old) if isinstance(old, list | tuple) else [old]
+    for place, value in new.items():
+        with _under(place):
+            if int(place) >= len(entries):
+                raise InputError(f"the list has {len(entries)} entries, numbered from 0")
+            entries[int(place)] = _merge_value(entries[int(place)], value, field, folder)
+    return entries
+
+
+@contextmanager
+def _under(key: object) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(error.message, f"{key}.{error.key}".rstrip(".")) from None
 
 
 def unpack(options: BaseModel) -> dict[str, Any]:
@@ -69,7 +101,13 @@ def _section_keys(value: Any, section: type[BaseModel] | None, folder: Path) -> 
 def _merge_component(
     old: Any, new: Any, field: FieldInfo, registry: Registry[Any], folder: Path
 ) -> dict[str, Any]:
-    old, new = _spell_out(old, registry), _spell_out(new, registry)
+    new = _spell_out(new, registry)
+    if isinstance(old, list | tuple) and old and "kind" not in new:
+        if len(old) > 1:
+            key = str(next(iter(new), "kind"))
+            raise InputError(f"this is set on a list. Name the entry, as in '0.{key}'", key)
+        old = old[0]
+    old = _spell_out(old, registry)
     if "kind" not in old:
         old = {**_spell_out(field.get_default(call_default_factory=True), registry), **old}
     model = _find(registry, new.get("kind", old.get("kind")), folder)

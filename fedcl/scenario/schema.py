@@ -78,7 +78,7 @@ class Scenario(Options):
     strategy: Annotated[Strategy, STRATEGIES] = _default("fedavg")
     """What is sent, and how it is merged."""
     learner: Annotated[Learner, LEARNERS] = _default("finetune")
-    """How one client avoids forgetting."""
+    """How one client avoids forgetting. A list combines several."""
     training: Training = _default({})
     schedule: Annotated[Schedule, SCHEDULES] = _default("sync")
     """Who trains when, and when the server merges."""
