@@ -1,18 +1,30 @@
 """What a scenario's `model` is."""
 
 from abc import abstractmethod
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 from torch import nn
 
 from fedcl.core.errors import InputError
 from fedcl.core.options import Component
 from fedcl.core.tensors import Tensors
+from fedcl.models.freezing import freeze
+from fedcl.models.memory import build_if_it_fits
 from fedcl.models.objectives import Classification, Objective
+from fedcl.models.weights import Origin, load_weights
 
 Shape = tuple[int, ...]
 Dropout = Annotated[float, Field(ge=0, lt=1)]
+
+
+def _listed(given: Any) -> Any:
+    return (given,) if isinstance(given, str) else given
+
+
+Patterns = Annotated[
+    tuple[str, ...], BeforeValidator(_listed, json_schema_input_type=str | tuple[str, ...])
+]
 
 
 class Model(Component):
@@ -22,9 +34,27 @@ class Model(Component):
     rowwise: ClassVar[bool] = True
     """Known to treat the rows of a batch separately. Other models are probed before batching."""
 
+    weights: Origin | None = None
+    """Initial weights: a `.safetensors` file, or a name on the Hugging Face hub such as
+    `timm/resnet18.a1_in1k`. A head of another size starts fresh."""
+    freeze: Patterns = ()
+    """The layers or tensors that are neither trained nor sent, such as `[conv1, "layer[12]"]`.
+    A pattern that starts with `!` takes back earlier ones."""
+
     @abstractmethod
     def build(self, input_shape: Shape, outputs: int) -> nn.Module:
         """A new network. The caller seeds torch's generator."""
+
+    def create(self, input_shape: Shape, outputs: int) -> nn.Module:
+        """The network that a run starts from."""
+        module = build_if_it_fits(lambda: self.build(input_shape, outputs), not self.freeze)
+        if any(map(nn.parameter.is_lazy, module.parameters())):
+            raise InputError("a lazy layer has no size yet. Give it one from input_shape.", "model")
+        if self.weights is not None:
+            load_weights(module, self.weights, outputs if self.objective.supervised else None)
+        if self.freeze:
+            freeze(module, self.freeze)
+        return module
 
     def constants(self, input_shape: Shape, seed: int, client: int | None) -> Tensors:
         """Buffers that follow from the seed, and so never travel. Only a model with

@@ -5,6 +5,7 @@ from typing import Literal
 from torch import Tensor, nn
 
 from fedcl.models.model import Dropout, Model, Shape, image_shape
+from fedcl.models.weights import stored_shapes
 
 
 class ResNet18(Model):
@@ -12,13 +13,15 @@ class ResNet18(Model):
 
     stem: Literal["auto", "small", "imagenet"] = "auto"
     """`small` is one 3x3 convolution, `imagenet` a strided 7x7 one and a max-pool. `auto` takes
-    `small` for images of up to 64 pixels a side."""
+    the stem of `weights`, or else `small` for images of up to 64 pixels a side."""
     dropout: Dropout = 0.0
     """The share of features dropped before the head in training."""
 
     def build(self, input_shape: Shape, outputs: int) -> nn.Module:
         depth, *sides = image_shape(input_shape, "resnet18")
         small = self.stem == "small" or (self.stem == "auto" and max(sides) <= 64)
+        if self.stem == "auto" and self.weights is not None:
+            small = stored_shapes(self.weights).get("conv1.weight", ())[2:] != (7, 7)
         net = nn.Sequential()
         kernel, stride = (3, 1) if small else (7, 2)
         net.add_module("conv1", _convolution(depth, 64, kernel, stride))

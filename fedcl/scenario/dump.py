@@ -7,9 +7,10 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
+from fedcl.models.weights import digest
 from fedcl.scenario.schema import Scenario
 
-_INCIDENTAL = {"name", "description", "base", "method", "methods", "checkpoint"}
+_INCIDENTAL = {"name", "description", "base", "method", "methods", "checkpoint", "logging"}
 
 
 def dump_scenario(scenario: Scenario) -> str:
@@ -27,6 +28,11 @@ def portable(scenario: Scenario) -> dict[str, Any]:
     """What decides the result: no names, local paths or limits of this machine."""
     values = scenario.model_dump(mode="json", exclude=_INCIDENTAL, context={"portable": True})
     del values["clients"]["state_memory"]
+    model = values["model"]
+    model["weights"] = scenario.model.weights and digest(scenario.model.weights)
+    for key in ("weights", "freeze"):
+        if not model[key]:
+            del model[key]
     return values
 
 

@@ -12,16 +12,19 @@ from pydantic import ValidationError
 from fedcl.core.errors import InputError, suggest
 from fedcl.data import SOURCES
 from fedcl.scenario.layers import Layer, Overrides, blame, override_layers
+from fedcl.scenario.limits import check_limits
 from fedcl.scenario.merge import merge, unpack
 from fedcl.scenario.mistakes import explain
 from fedcl.scenario.presets import preset_layers
 from fedcl.scenario.schema import Scenario
 from fedcl.scenario.shipped import shipped_scenarios
-from fedcl.scenario.syntax import LocatedError
+from fedcl.scenario.syntax import MAX_DEPTH, LocatedError
 
 ScenarioSource = str | os.PathLike[str] | Mapping[str, Any] | Scenario
 
 _OWN_KIND = re.compile(r"(?!flower:)[\w./-]+:\w+")
+# Less the keys that a run folder of an earlier version may lack.
+_ALWAYS_WRITTEN = Scenario.model_fields.keys() - {"logging"}
 
 
 def load_scenario(
@@ -63,6 +66,8 @@ def located(
         raise
     except InputError as error:
         raise LocatedError(error.message, error.key, blame(layers, error.key, file)) from None
+    except RecursionError:  # Only a mapping made in Python gets this far.
+        raise InputError(f"the scenario nests more than {MAX_DEPTH} deep") from None
 
     try:
         yield scenario
@@ -123,7 +128,7 @@ def _stack(file: Layer, flags: list[Layer], complete: bool) -> list[Layer]:
     if chosen:
         return [file.without("strategy", "learner"), *preset_layers(name, [file, *flags]), *flags]
     # A scenario that was written out in full has its preset in it already, as it was at the time.
-    if complete or file.values.keys() >= Scenario.model_fields.keys():
+    if complete or file.values.keys() >= _ALWAYS_WRITTEN:
         return [file, *flags]
     return [*preset_layers(name, [file, *flags]), file, *flags]
 
@@ -146,8 +151,9 @@ def _validate(layers: list[Layer], folder: Path) -> Scenario:
         scenario = Scenario.model_validate(values, context={"base": folder})
     except ValidationError as failure:
         raise explain(failure, values) from None
-    # Paths are absolute by now. Only own code still needs the folder, to be imported again.
     dump = scenario.model_dump(mode="json", exclude={"name", "description"})
+    check_limits(dump)
+    # Paths are absolute by now. Only own code still needs the folder, to be imported again.
     return scenario.model_copy(update={"base": folder}) if _names_own_code(dump) else scenario
 
 

@@ -10,6 +10,8 @@ from fedcl.core.options import LocalPath, Options
 from fedcl.data import PARTITIONS, SOURCES, TASKS, Partition, Source, Tasks
 from fedcl.models import MODELS, Model
 from fedcl.network import Compression, Compute, Network
+from fedcl.scenario.limits import MOST_CLIENTS
+from fedcl.scenario.logging import Logging
 from fedcl.schedule import SCHEDULES, Participation, Schedule
 from fedcl.strategies import STRATEGIES, Strategy
 
@@ -21,7 +23,7 @@ def _default(value: Any) -> Any:
 class Clients(Participation):
     """Who the clients are."""
 
-    count: PositiveInt = 10
+    count: Annotated[int, Field(gt=0, le=MOST_CLIENTS)] = 10
     """How many clients there are."""
     partition: Annotated[Partition, PARTITIONS] = _default("iid")
     """How each task's rows are divided among the clients that have it."""
@@ -86,3 +88,4 @@ class Scenario(Options):
     compression: Compression = _default({})
     evaluation: Evaluation = _default({})
     checkpoint: Checkpointing = _default({})
+    logging: Logging = _default({})

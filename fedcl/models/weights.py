@@ -1,0 +1,153 @@
+"""Initial weights from a safetensors file or the Hugging Face hub."""
+
+import hashlib
+import logging
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+from pydantic import PlainSerializer, PlainValidator, ValidationInfo
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from fedcl.core.errors import InputError
+from fedcl.core.options import base_folder
+
+_KEY = "model.weights"
+_FILE = "model.safetensors"
+_PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", re.ASCII)
+_HEADS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_log = logging.getLogger(__name__)
+
+
+def _read_origin(given: Any, info: ValidationInfo) -> Path | str:
+    if not isinstance(given, str | Path) or not str(given).strip() or "\0" in str(given):
+        raise InputError(f"expected a .safetensors file or a hub name, not {given!r}")
+    path = base_folder(info.context) / os.path.expanduser(given)  # noqa: PTH111
+    if path.suffix.lower() == ".safetensors":
+        return path.resolve()
+    if os.path.isfile(path / _FILE):  # noqa: PTH113 (pathlib raises for a name that is too long)
+        return (path / _FILE).resolve()
+    if path.suffix.lower() in _PICKLES:
+        raise InputError(
+            f"a {path.suffix} file is a pickle, which can run code. Save the weights with "
+            "safetensors.torch.save_model(model, 'weights.safetensors')."
+        )
+    if isinstance(given, str) and _HUB_NAME.fullmatch(given):
+        return given
+    raise InputError(
+        f"'{given}' is neither a .safetensors file, a folder with a {_FILE}, nor a hub name such "
+        "as timm/resnet18.a1_in1k"
+    )
+
+
+Origin = Annotated[
+    Path | str, PlainValidator(_read_origin, json_schema_input_type=str), PlainSerializer(str)
+]
+"""A local file as a `Path`, or `owner/name[@revision]` on the hub as a `str`."""
+
+
+def digest(origin: Path | str) -> str:
+    """A hash of the content, so that the same weights count as the same wherever they lie."""
+    with _reading(origin) as path:
+        status = path.stat()
+        return _digest(path, status.st_size, status.st_mtime_ns)
+
+
+def stored_shapes(origin: Path | str) -> dict[str, tuple[int, ...]]:
+    with _reading(origin) as path, safe_open(path, "pt") as file:
+        names = file.keys()
+        return {name: tuple(file.get_slice(name).get_shape()) for name in names}
+
+
+@torch.no_grad()
+def load_weights(module: nn.Module, origin: Path | str, outputs: int | None) -> None:
+    """Fill `module`. A head with `outputs` units stays fresh if the file has none of that size."""
+    shapes = stored_shapes(origin)
+    state = {n: t for n, t in module.state_dict(keep_vars=True).items() if isinstance(t, Tensor)}
+    fresh = _fresh_head(module, outputs, shapes)
+    aliases = defaultdict(list)  # A tied tensor is stored under any one of its names.
+    for name, tensor in state.items():
+        if name not in fresh:
+            aliases[id(tensor)].append(name)
+    wanted = [next((n for n in names if n in shapes), names[0]) for names in aliases.values()]
+    wanted = [n for n in wanted if n in shapes or not n.endswith("num_batches_tracked")]
+    unused = [name for name in shapes if name not in state]
+
+    if missing := [n for n in wanted if n not in shapes] if wanted else list(state):
+        others = f" It has {_some(unused)}, which the model does not." if unused else ""
+        raise InputError(f"{origin} has nothing that fits {_some(missing)}.{others}", _KEY)
+    if wrong := [name for name in wanted if shapes[name] != tuple(state[name].shape)]:
+        more = f", and {len(wrong) - 1} more differ" if len(wrong) > 1 else ""
+        raise InputError(
+            f"'{wrong[0]}' has the shape {shapes[wrong[0]]} in {origin} and "
+            f"{tuple(state[wrong[0]].shape)} in the model{more}",
+            _KEY,
+        )
+    with _reading(origin) as path, safe_open(path, "pt") as file:
+        for name in wanted:
+            state[name].copy_(file.get_tensor(name))
+            if isinstance(state[name], nn.Parameter) and not state[name].isfinite().all():
+                raise InputError(f"'{name}' in {origin} has values that are not finite", _KEY)
+    if unused:
+        _log.warning("The model has no place for %s of %s.", _some(unused), origin)
+
+
+def _fresh_head(
+    module: nn.Module, outputs: int | None, shapes: dict[str, tuple[int, ...]]
+) -> set[str]:
+    for path, layer in reversed(list(module.named_modules())):
+        if isinstance(layer, _HEADS) and len(layer.weight) == outputs:
+            names = {name for name, _ in layer.named_parameters(path, recurse=False)}
+            stored = shapes.get(f"{path}.weight".lstrip("."))
+            if stored is None:
+                return set() if names & shapes.keys() else names
+            resized = stored[1:] == layer.weight.shape[1:] and stored[0] != outputs
+            return names if resized else set()
+    return set()
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(f"'{name}'" for name in names[:3]) + more
+
+
+@contextmanager
+def _reading(origin: Path | str) -> Iterator[Path]:
+    path = origin if isinstance(origin, Path) else _download(origin)
+    try:
+        path.open("rb").close()  # safetensors words the system's errors badly
+        yield path
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}", _KEY) from None
+    except SafetensorError as error:
+        raise InputError(f"{path} is not a whole safetensors file: {error}", _KEY) from None
+
+
+@cache
+def _digest(path: Path, size: int, changed: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@cache
+def _download(name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    repository, _, revision = name.partition("@")
+    try:
+        return Path(hf_hub_download(repository, _FILE, revision=revision or None))
+    except Exception as error:  # The hub's versions raise the errors of different HTTP clients.
+        reason = " ".join(str(error).split()[:40])
+        raise InputError(
+            f"cannot get {_FILE} of '{name}' from the Hugging Face hub. Check the name, or give "
+            f"the path of a local copy. ({type(error).__name__}: {reason})",
+            _KEY,
+        ) from error
