@@ -7,12 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedcl.core.errors import InputError
+from fedcl.core.errors import InputError, suggest
 from fedcl.results.folder import FORMAT
-from fedcl.results.tables import TABLES, read_rows
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from pandas import DataFrame
+    from torch import Tensor, nn
 
     from fedcl.scenario import Scenario
 
@@ -37,19 +37,38 @@ class Result:
         return load_scenario(self.path / "scenario.yaml")
 
     @cached_property
-    def rounds(self) -> list[dict[str, Any]]:
+    def rounds(self) -> "DataFrame":
         """The rows of `rounds.csv`."""
-        return self._table("rounds")
+        return self.table("rounds")
 
     @cached_property
-    def evaluations(self) -> list[dict[str, Any]]:
+    def evaluations(self) -> "DataFrame":
         """The rows of `evaluations.csv`."""
-        return self._table("evaluations")
+        return self.table("evaluations")
 
     @cached_property
-    def messages(self) -> list[dict[str, Any]]:
+    def messages(self) -> "DataFrame":
         """The rows of `messages.csv`."""
-        return self._table("messages")
+        return self.table("messages")
+
+    @property
+    def tables(self) -> list[str]:
+        """The names of the run's tables, with those of its methods, such as `attention`."""
+        return sorted(file.stem for file in self.path.glob("*.csv"))
+
+    def table(self, name: str) -> "DataFrame":
+        """One of `tables`. The names of clients and tasks are text, as they were given."""
+        from fedcl.results.frames import read_frame
+
+        if name not in self.tables:
+            raise InputError(f"{self.path} has no {name}.csv. {suggest(name, self.tables)}")
+        return read_frame(self.path, name)
+
+    def model(self, client: int | str | None = None, task: int | str | None = None) -> "nn.Module":
+        """The trained network: the global one, or a client's own, for one of its tasks."""
+        from fedcl.results.trained import load_model
+
+        return load_model(self.path, client, task)
 
     def weights(self) -> dict[str, "Tensor"]:
         """The final global model's `state_dict`, on the CPU."""
@@ -66,10 +85,10 @@ class Result:
         except (OSError, SafetensorError) as error:
             raise InputError(f"{file} is damaged: {error}") from None
 
-    def _table(self, table: str) -> list[dict[str, Any]]:
-        columns = TABLES[table]
-        rows = read_rows(self.path, table, *columns)
-        return [dict(zip(columns, row, strict=True)) for row in rows]
+    def _repr_html_(self) -> str:
+        from fedcl.results.notebook import summary_html
+
+        return summary_html(self.path, self.summary)
 
     def __repr__(self) -> str:
         return f"Result({str(self.path)!r}, metrics={self.metrics})"

@@ -156,7 +156,7 @@ def test_ctrl_c_stops_and_the_same_command_goes_on(compare, monkeypatch, when, s
     (first,) = folders()
     assert fedcl.load_run(first).summary["status"] == status
     assert compare("--seeds 2")[0] == 0
-    assert [row["round"] for row in fedcl.load_run(first).rounds] == [1, 2, 3, 4]
+    assert list(fedcl.load_run(first).rounds["round"]) == [1, 2, 3, 4]
 
 
 def test_a_target_keeps_a_number_of_rounds(compare):

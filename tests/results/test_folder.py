@@ -37,7 +37,7 @@ def test_rows_are_on_disk_as_soon_as_they_are_appended(folder):
         "peer_bytes,wasted_bytes,outcome",
         "1,2,30,40,0.5,1.5,0.25,,0,0,merged",
     ]
-    assert tuple(load_run(folder.path).rounds[0].values()) == ROUND
+    assert list(read_rows(folder.path, "rounds", *TABLES["rounds"])) == [list(ROUND)]
 
 
 @pytest.mark.parametrize("name", ["summary.json", "scenario.yaml", "model.safetensors"])
@@ -84,7 +84,7 @@ def test_rewinding_drops_later_rows_and_a_torn_one(folder):
         file.write("3,2,")
     folder.rewind(marks)
     folder.append("rounds", [(7, *ROUND[1:])])
-    assert [row["round"] for row in load_run(folder.path).rounds] == [1, 7]
+    assert list(load_run(folder.path).rounds["round"]) == [1, 7]
     with pytest.raises(InputError, match=r"messages\.csv has lost rows"):
         folder.rewind({**marks, "messages": marks["messages"] + 1})
 

@@ -41,20 +41,32 @@ def holdings(**sections):
     return [c["tasks"] for c in describe(load_scenario(scenario(**sections)))["clients"]]
 
 
+def records(table):
+    """A data frame's rows as dicts, with None for a gap. A list of them stays as it is."""
+    if isinstance(table, list):
+        return table
+    return table.astype(object).where(table.notna(), None).to_dict("records")
+
+
 def column(rows, name, **where):
-    return [row[name] for row in rows if where.items() <= row.items()]
+    return [row[name] for row in records(rows) if where.items() <= row.items()]
 
 
 def jobs(result, *names):
     """The named cells of each job's download, with clients as numbers."""
-    downloads = [m for m in result.messages if (m["direction"], m["part"]) == ("down", "weights")]
+    downloads = [
+        m for m in records(result.messages) if (m["direction"], m["part"]) == ("down", "weights")
+    ]
     return [tuple(int(m[n]) if n == "client" else m[n] for n in names) for m in downloads]
 
 
 def merged(result):
     """The clients of each round."""
     ended = jobs(result, "round", "client", "outcome")
-    return [[c for r, c, o in ended if (r, o) == (row["round"], "merged")] for row in result.rounds]
+    return [
+        [c for r, c, o in ended if (r, o) == (row["round"], "merged")]
+        for row in records(result.rounds)
+    ]
 
 
 @dataclass

@@ -37,7 +37,7 @@ def test_listed_boundaries(run):
     assert [boundaries(result, c) for c in range(3)] == [[1, 2], [3, 4], [1, 3]]
     # A round has a score only if everyone was scored, and at the end everyone is.
     assert [score is not None for score in column(result.rounds, "score")] == [0, 0, 0, 1]
-    assert result.rounds[-1]["score"] == pytest.approx(result.metrics["final"])
+    assert result.rounds.iloc[-1]["score"] == pytest.approx(result.metrics["final"])
 
 
 def test_drawn_boundaries_differ_between_clients(run):

@@ -11,7 +11,7 @@ import fedcl
 from fedcl.core.errors import InputError, RunError
 from fedcl.network import pack
 from fedcl.strategies.fedavg import FedAvg
-from tests.server.federation import column, recording, scenario
+from tests.server.federation import column, recording, records, scenario
 
 TOPK = {"kind": "topk", "fraction": 0.2}
 
@@ -96,7 +96,7 @@ def test_any_run_ends_with_its_books_in_order(given):
             assert not updates
             event("stopped")
         result = fedcl.load_run(out)
-        rounds, messages = result.rounds, result.messages
+        rounds, messages = records(result.rounds), records(result.messages)
 
     times = column(rounds, "simulated_s")
     assert times == sorted(times)

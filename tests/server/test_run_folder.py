@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import fedcl
 from fedcl.core.errors import InputError
 from fedcl.server.outputs import file_name
-from tests.server.federation import column, holdings, scenario, taking
+from tests.server.federation import column, holdings, records, scenario, taking
 
 THREE_TASKS = {"kind": "split", "count": 3}
 TWO_ROUNDS = {"rounds_per_task": 2}
@@ -55,7 +55,7 @@ def test_the_tables_and_the_summary_agree(eventful):
         assert column(eventful.rounds, f"{direction}_bytes") == each
         assert summary["communication"][f"{direction}_bytes"] == sum(each)
         assert sum(summary["communication"]["parts"][direction].values()) == sum(each)
-    assert summary["time"]["simulated_s"] == eventful.rounds[-1]["simulated_s"]
+    assert summary["time"]["simulated_s"] == eventful.rounds.iloc[-1]["simulated_s"]
 
 
 def test_the_saved_scenario_repeats_the_run(eventful, tmp_path):
@@ -92,17 +92,19 @@ def test_the_positions_scored_by_round_stage_and_boundary(run, every, expected):
         tasks=tasks, clients={"count": 2}, schedule=TWO_ROUNDS, evaluation={"every": every}
     )
     found = {}
-    for row in result.evaluations:
+    for row in records(result.evaluations):
         if row["client"] == "0":
             found.setdefault((row["round"], row["stage"], row["boundary"]), []).append(
                 row["position"]
             )
             assert row["task"] == "201"[row["position"] - 1]
     assert found == expected
-    scored = {row["round"]: row["score"] for row in result.rounds if row["score"] is not None}
+    scored = {
+        row["round"]: row["score"] for row in records(result.rounds) if row["score"] is not None
+    }
     assert sorted(scored) == sorted(round for round, *_ in expected if round)
     for round, score in scored.items():
-        rows = [row for row in result.evaluations if row["round"] == round]
+        rows = [row for row in records(result.evaluations) if row["round"] == round]
         begun = [row["score"] for row in rows if row["position"] <= (round + 1) // 2]
         assert score == pytest.approx(mean(begun))
     assert (result.metrics["forgetting"] is None) == (every == "end")

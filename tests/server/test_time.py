@@ -4,7 +4,16 @@ import pytest
 import torch
 
 from fedcl.core.errors import InputError, RunError
-from tests.server.federation import MODEL, column, holdings, jobs, merged, recording, taking
+from tests.server.federation import (
+    MODEL,
+    column,
+    holdings,
+    jobs,
+    merged,
+    recording,
+    records,
+    taking,
+)
 
 # A model comes down in 1 s and goes up in 2 s, each after 0.25 s of latency.
 LINK = {"down": f"{MODEL} B/s", "up": f"{MODEL / 2} B/s", "latency": "250 ms"}
@@ -21,7 +30,7 @@ def asynchronous(rounds, **options):
 def test_a_round_waits_for_its_slowest_client(run):
     result = run(clients=taking(1, 2, 4), network=LINK)
     assert clock(result) == [7.5, 15, 22.5]  # 1.25 + 4 + 2.25
-    first = [m for m in result.messages if m["round"] == 1]
+    first = [m for m in records(result.messages) if m["round"] == 1]
     assert [(m["client"], m["direction"], m["sent_s"], m["arrived_s"]) for m in first] == [
         ("0", "down", 0, 1.25), ("0", "up", 2.25, 4.5),
         ("1", "down", 0, 1.25), ("1", "up", 3.25, 5.5),
@@ -163,7 +172,7 @@ def test_gossip_pays_for_one_copy_per_neighbour(run, graph, neighbours):
 
 def test_local_training_uses_no_link(run):
     result = run(clients=taking(1, 2), network=LINK, strategy="local")
-    assert (result.messages, clock(result)) == ([], [2, 4, 6])
+    assert (records(result.messages), clock(result)) == ([], [2, 4, 6])
 
 
 def test_fedbuff_with_a_full_buffer_is_uniform_fedavg(run):
@@ -191,7 +200,7 @@ def test_asynchronous_arrivals_train_in_batches_and_equal_one_at_a_time(run):
     assert record.batches[:2] == [[0, 1, 2, 3], [0, 1, 2]]
     alone = run(cohort=1, **sections)
     torch.testing.assert_close(batched.weights(), alone.weights(), rtol=0, atol=1e-10)
-    assert batched.messages == alone.messages
+    assert batched.messages.equals(alone.messages)
 
 
 @pytest.mark.parametrize("method", ["fedprox", "fedcurv", "fedweit", "confedmade"])

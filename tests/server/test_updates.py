@@ -6,7 +6,16 @@ import torch
 import fedcl
 from fedcl.core.errors import RunError
 from fedcl.core.tensors import map_tensors
-from tests.server.federation import MODEL, column, holdings, jobs, merged, recording, taking
+from tests.server.federation import (
+    MODEL,
+    column,
+    holdings,
+    jobs,
+    merged,
+    recording,
+    records,
+    taking,
+)
 
 TOPK = {"kind": "topk", "fraction": 0.1}
 # With this many clients and so much skew, some have no rows.
@@ -152,7 +161,7 @@ def test_an_update_that_is_not_merged_rolls_back_and_is_waste(run, mishap):
                 accepted = contents(after) if outcome == "merged" else accepted
             last = outcome
     assert returns, "no client with controls and a residual came back from this mishap"
-    wasted = sum(m["bytes"] for m in result.messages if m["outcome"] != "merged")
+    wasted = sum(m["bytes"] for m in records(result.messages) if m["outcome"] != "merged")
     assert result.summary["communication"]["wasted_bytes"] == wasted > 0
 
 
