@@ -13,15 +13,16 @@ of the model (biases, normalisation, a classifier's head) belong to one task.
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from fedcl.client.layout import Layout
-from fedcl.client.method import Client, Method, State, Step
+from fedcl.client.method import Client, Method, State
 from fedcl.client.penalty import Penalty
+from fedcl.client.step import Step
 from fedcl.client.training import Training
 from fedcl.core.errors import InputError
 from fedcl.core.tensors import Sparse, Tensors
@@ -33,6 +34,9 @@ Knowledge = dict[str, dict[str, Sparse]]
 class Decomposition(Method):
     """State: `tasks`, a record of each finished task; `knowledge`, the current task's K; and
     `anchor` and `stiffness`, which are B at the last task's end and sum_i sigmoid(m_i)^2."""
+
+    stores: ClassVar[str] = "a mask, a sparse addition and a head for each task"
+    needs_task_labels: ClassVar[bool] = True
 
     l1: NonNegativeFloat = 1e-3
     """The weight of the term that makes A sparse."""
@@ -127,14 +131,14 @@ class Decomposition(Method):
         state = client.state
         return lasso + Penalty.quadratic(self.l2 / 2, state["anchor"], state["stiffness"])
 
-    def loss(self, step: Step) -> Tensor | None:
+    def loss(self, step: Step) -> Tensor:
         weights, inputs = step.weights, step.inputs
         drift = [
             inputs[f"{k}:gates"] * weights[k] + weights[f"{k}:old"] - inputs[f"{k}:before"]
             for k in _kernels(weights)
             if f"{k}:gates" in inputs
         ]
-        return self.l2 / 2 * torch.stack([d.square().sum() for d in drift]).sum() if drift else None
+        return sum((self.l2 / 2 * d.square().sum() for d in drift), step.loss)
 
     def overrides(self, hook: str) -> bool:
         return self.train_old if hook == "loss" else super().overrides(hook)

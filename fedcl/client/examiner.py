@@ -8,6 +8,7 @@ import torch
 
 from fedcl.client.cohort.lanes import cohorts, side_by_side
 from fedcl.client.messages import Exam, Score, Scored
+from fedcl.client.method import predictor
 from fedcl.client.participant import ClientState, Participant
 from fedcl.client.scoring import Question, mean_scores
 from fedcl.client.worker import Worker
@@ -25,7 +26,7 @@ class Legacy:
     """What a client leaves in the run folder."""
 
     model: Tensors
-    """Its latest model, under `state_dict` names."""
+    """Its latest model, under `state_dict` names, with what its method needs to predict."""
     tasks: dict[int, Tensors]
     """By position, the model of each task that has tensors of its own."""
     tables: dict[str, list[dict[str, Any]]]
@@ -35,6 +36,7 @@ class Examiner:
     def __init__(self, worker: Worker, split: Split) -> None:
         self.worker, self.site, self.split = worker, worker.site, split
         self._per_task = any(method.overrides("task_weights") for method in worker.methods)
+        self._predict = predictor(worker.methods)
 
     def score(self, sittings: Sequence[Sitting]) -> list[list[Score]]:
         personal = self.site.layout.model.personal_constants or any(
@@ -49,12 +51,15 @@ class Examiner:
     @torch.no_grad()
     def legacy(self, client: int, state: ClientState) -> Legacy:
         participant = Participant(self.site, self.worker.methods, client, state)
-        latest, layout = participant.latest(), self.site.layout
+
+        def saved(weights: Tensors) -> Tensors:
+            added = {n: t for n, t in weights.items() if n not in self.site.layout.canonical}
+            return self.site.layout.state_dict(weights, client) | (added if self._predict else {})
+
+        latest = participant.latest()
         own = {p: participant.task_weights(p) for p in range(state.position + 1)}
-        tasks = {
-            p: layout.state_dict(latest | changes, client) for p, changes in own.items() if changes
-        }
-        return Legacy(layout.state_dict(latest, client), tasks, participant.tables())
+        tasks = {p: saved(latest | changes) for p, changes in own.items() if changes}
+        return Legacy(saved(latest), tasks, participant.tables())
 
     def _score(self, sittings: Sequence[Sitting]) -> list[list[Score]]:
         whole: dict[tuple[int, int], Tensors] = {}
@@ -95,4 +100,6 @@ class Examiner:
                 known = range(max(exam.begun, position + 1))
                 closed = site.closed(client, known, exam.met if model == "global" else ())
                 rows = site.rows(client, [position], self.split)
-                yield position, model, Question(latest | own if own else latest, rows, closed)
+                predict = self._predict if participant and participant.position >= 0 else None
+                weights = latest | own if own else latest
+                yield position, model, Question(weights, rows, closed, predict)

@@ -5,6 +5,7 @@ from itertools import chain
 import torch
 from torch import nn
 
+from fedcl.client.cohort import dropout
 from fedcl.core.errors import InputError
 from fedcl.core.randomness import address
 from fedcl.core.tensors import Tensors
@@ -28,7 +29,7 @@ class Layout:
         self.device, self.dtype = device, dtype
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(address(seed, "initial weights"))
-            module = model.build(catalog.input_shape, catalog.outputs)
+            module = model.create(catalog.input_shape, catalog.outputs)
         constants = model.constants(catalog.input_shape, seed, None)
         module.load_state_dict(constants, strict=False)
         self.module = module.to(device, dtype)
@@ -64,8 +65,9 @@ class Layout:
             for path, layer in module.named_modules()
             if isinstance(layer, KERNEL_LAYERS) and isinstance(layer.weight, nn.Parameter)
         }
-        head = list(weights)[-1:] if model.objective.supervised else []
-        self.kernels = tuple(n for n in weights if n in self.trainable and n not in head)
+        self.head = list(weights)[-1] if weights and model.objective.supervised else None
+        """The weight of a classifier's last layer."""
+        self.kernels = tuple(n for n in weights if n in self.trainable and n != self.head)
         """The weights of the linear and convolution layers, without a classifier's head."""
         self.alive = {
             name: layer.mask.bool().any(0)
@@ -73,6 +75,7 @@ class Layout:
             if isinstance(layer, MaskedLinear)
         }
         """For each masked kernel, the entries that any of the shared masks leaves alive."""
+        self.drops = any(isinstance(layer, dropout.KINDS) for layer in module.modules())
 
     def initial(self, client: int | None = None) -> Tensors:
         """The untrained weights. Like all weights they are shared, and never changed in place."""

@@ -4,25 +4,32 @@ A hook returns a changed copy of the client and never changes a tensor in place.
 lets an update be rolled back, saved and moved to another process.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from fedcl.client.fitting import Sample
 from fedcl.client.importance import Effective, Labels, fisher
 from fedcl.client.layout import Layout
+from fedcl.client.passes import Passes
 from fedcl.client.penalty import Penalty
 from fedcl.client.site import Site
+from fedcl.client.step import Step
 from fedcl.client.training import Training
 from fedcl.core.options import Component
-from fedcl.core.randomness import generator
+from fedcl.core.randomness import address, generator
 from fedcl.core.tensors import Tensors
 from fedcl.network import WEIGHTS, Payload
 
 State = dict[str, Any]
 """A tree of dicts with text keys, lists, tensors and plain values."""
+Frozen = Mapping[str, Tensor | Literal[True]]
+"""By name, True for a whole tensor, or a boolean mask with as many axes that broadcasts to it."""
+Predict = Callable[[Passes, Tensors, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,28 @@ class Client:
         """Random numbers addressed by the seed, `purpose`, this client, its task and the round."""
         return generator(self.site.seed, purpose, self.id, self.position, self.round)
 
+    def net(self, purpose: str = "") -> Passes:
+        """The bare model in evaluation mode, with random numbers addressed as above."""
+        key = address(self.site.seed, f"passes {purpose}", self.id, self.position, self.round)
+        return Passes.of(self.site.net.single, key)
+
+    def examples(self, limit: int | None = None) -> Sample:
+        """This task's training rows, or `limit` of them drawn at random."""
+        site = self.site
+        rows = site.rows(self.id, [self.position], "train")
+        x, y, closed = site.fetch(rows.sample(limit, self.generator("examples")))
+        if closed is None:
+            closed = site.closed(self.id, range(self.position + 1))
+        closed = x.new_zeros(1) if closed is None else closed
+        return Sample(x, y, closed.expand(len(x), closed.shape[-1]))
+
+    def outputs(self, positions: Iterable[int]) -> Tensor:
+        """Which of a classifier's outputs the tasks at these positions use, as a boolean mask."""
+        catalog, order = self.site.catalog, self.site.roster.orders[self.id]
+        used = torch.zeros(catalog.outputs, dtype=torch.bool)
+        used[[output for p in positions for output in catalog.tasks[order[p]].outputs]] = True
+        return used.to(self.layout.device)
+
     def fisher(self, labels: Labels = "true", limit: int | None = None) -> Tensors:
         """The diagonal Fisher information on this task's training rows, or `limit` of them."""
         draw = self.generator("fisher")
@@ -81,40 +110,61 @@ class Client:
         return fisher(self.site, self.weights, self.effective(), rows, closed, labels, draw)
 
 
-@dataclass(frozen=True)
-class Step:
-    """One client's training step. Rows of padding have a `share` of 0."""
-
-    weights: Tensors
-    inputs: Tensors
-    """What `step_inputs` gave."""
-    x: Tensor
-    y: Tensor
-    outputs: Tensor
-    share: Tensor
-    """Each row's share of the batch: `(per_row * share).sum()` is a mean over the real rows."""
-
-
 class Method(Component):
     """The hooks that learners and the client halves of strategies have in common.
 
-    `effective`, `loss` and `gradient` run in every step, under `torch.func.vmap` when clients are
-    batched: they use tensors from their arguments only, and do not branch on their values.
+    Those from `effective` to `after_step` run in every step, under `torch.func.vmap` when clients
+    are batched: they use tensors from their arguments only, and do not branch on their values.
     """
+
+    personal: ClassVar[bool] = False
+    """Whether clients keep weights of their own, so that there is no usable global model. That is
+    also so for a method with `private`, `frozen`, `forward` or `predict`."""
+    batchable: ClassVar[bool] = True
+    """False lets the hooks of a step be any code, and trains one client at a time."""
+
+    stores: ClassVar[str] = ""
+    """For the run card: what a client keeps beside the model."""
+    reveals: ClassVar[str] = ""
+    """For the run card: what leaves a client."""
+    rehearses: ClassVar[bool] = False
+    """Whether it trains on examples of past tasks. Copies of them go in its state, as `memory`."""
+    generative: ClassVar[bool] = False
+    """Whether it trains on examples that a model made."""
+    needs_task_labels: ClassVar[bool] = False
+    """Whether it must be told a row's task to score it."""
+
+    # Before the run
 
     def review(self, layout: Layout, training: Training) -> list[str]:
         """Notes for the user. Raises InputError where this method cannot work."""
         return []
 
+    def refuses(self, other: "Method") -> str | None:
+        """Why it cannot work beside that strategy or learner, and what to use instead."""
+        return None
+
     def private(self, layout: Layout) -> Sequence[str]:
         """The model's tensors that each client keeps to itself."""
         return ()
+
+    # Around tasks and rounds
 
     def start_task(self, client: Client) -> Client:
         return client
 
     def end_task(self, client: Client) -> Client:
         return client
+
+    def start_round(self, client: Client) -> Client:
+        """After the download, and after `start_task` if a task starts."""
+        return client
+
+    def end_round(self, client: Client, inputs: Tensors) -> Client:
+        """After training. `inputs` are its `step_inputs`, as `after_step` has left them."""
+        return client
+
+    # What holds throughout a round
 
     def positions(self, client: Client) -> Sequence[int]:
         """Earlier or later tasks whose rows are trained on too."""
@@ -124,29 +174,49 @@ class Method(Component):
         return lr
 
     def penalty(self, client: Client) -> Penalty:
-        """What is added to the loss throughout this round."""
+        """What is added to the loss, with a gradient in closed form."""
         return Penalty()
 
-    def step_inputs(self, client: Client) -> Tensors:
-        """Constant tensors for the three hooks below."""
+    def frozen(self, client: Client) -> Frozen:
+        """The weights that neither a step nor a download may change."""
         return {}
+
+    def step_inputs(self, client: Client) -> Tensors:
+        """Tensors for the hooks below. Clients are batched when these have the same shapes."""
+        return {}
+
+    # In each step
 
     def effective(self, weights: Tensors, inputs: Tensors) -> Tensors:
         """The tensors that the model runs with, where they differ from the trained ones."""
         return {}
 
-    def loss(self, step: Step) -> Tensor | None:
-        """A further term of the loss."""
-        return None
+    def forward(self, net: Passes, weights: Tensors, x: Tensor) -> Tensor:
+        """The outputs, from the effective weights."""
+        return net(weights, x)
 
-    def gradient(self, gradients: Tensors, weights: Tensors, inputs: Tensors) -> Tensors:
+    def loss(self, step: Step) -> Tensor:
+        """The loss to minimise, usually `step.loss` and a further term."""
+        return step.loss
+
+    def gradient(self, step: Step, gradients: Tensors) -> Tensors:
         """The gradients to step with."""
         return gradients
+
+    def after_step(self, step: Step, gradients: Tensors, moved: Tensors) -> Tensors:
+        """New values for some of `step.inputs`, or of the weights, which are now `moved`."""
+        return {}
+
+    # Scoring
 
     def task_weights(self, client: Client, position: int) -> Tensors | None:
         """The tensors that score the task at `position` in place of the latest ones, or None if
         it cannot be scored yet."""
         return {}
+
+    def predict(self, net: Passes, weights: Tensors, x: Tensor) -> Tensor:
+        """The outputs that are scored. All that it needs is in `weights`, which are saved whole."""
+        return self.forward(net, weights, x)
 
     def tables(self, client: Client) -> dict[str, list[dict[str, Any]]]:
         """Rows for tables of this method's own in the run folder, by the table's name."""
@@ -156,15 +226,25 @@ class Method(Component):
         return getattr(type(self), hook) is not getattr(Method, hook)
 
 
+def predictor(methods: Sequence[Method]) -> Predict | None:
+    """How outputs are scored, where a method has its own way."""
+    having = [m for hook in ("predict", "forward") for m in methods if m.overrides(hook)]
+    return having[0].predict if having else None
+
+
 class Learner(Method):
     """How one client avoids forgetting. It knows nothing of the network or of other clients."""
+
+    @property
+    def parts(self) -> tuple["Learner", ...]:
+        """The learners that it is made of."""
+        return (self,)
 
 
 class ClientHalf(Method):
     """What a strategy does on a client."""
 
-    personal: ClassVar[bool] = False
-    """Whether clients keep weights of their own, so that there is no usable global model."""
+    reveals: ClassVar[str] = "its weights"
     serverless: ClassVar[bool] = False
     """Whether uploads go to other clients, who do not know the weights that a round began with."""
 

@@ -5,8 +5,9 @@ This is the only caller of a method's hooks outside the training step.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from fedcl import network
@@ -14,12 +15,14 @@ from fedcl.client.cohort.batches import plan
 from fedcl.client.cohort.optimizers import Moments
 from fedcl.client.cohort.trainer import Lesson, Outcome
 from fedcl.client.importance import Effective
-from fedcl.client.method import Client, ClientHalf, Learner, Method, State
+from fedcl.client.method import Client, ClientHalf, Frozen, Learner, Method, State
 from fedcl.client.penalty import Penalty
 from fedcl.client.site import Site
 from fedcl.core.randomness import address, generator
 from fedcl.core.tensors import Tensors
 from fedcl.network import Payload
+
+Methods = tuple[ClientHalf, *tuple[Learner, ...]]
 
 
 @dataclass(frozen=True)
@@ -39,8 +42,8 @@ class ClientState:
     """Whether the task at `position` has been started and not ended."""
     practised: bool = False
     weights: Tensors = field(default_factory=dict)
-    methods: list[State] = field(default_factory=lambda: [{}, {}])
-    """The strategy's state and the learner's."""
+    methods: list[State] = field(default_factory=list)
+    """The strategy's state, then each learner's."""
     moments: Moments = field(default_factory=Moments)
     residual: Tensors | None = None
     """What the upward codec has left unsent."""
@@ -59,7 +62,7 @@ class Participant:
     def __init__(
         self,
         site: Site,
-        methods: tuple[ClientHalf, Learner],
+        methods: Methods,
         client: int,
         state: ClientState,
         round: int = 0,
@@ -67,11 +70,11 @@ class Participant:
         self.site, self.methods, self.id, self.round = site, methods, client, round
         self.position, self.open, self.practised = state.position, state.open, state.practised
         self.received = self.weights = site.layout.initial(client) | state.weights
-        self.states, self.moments = list(state.methods), state.moments
+        self.states, self.moments = list(state.methods or ({} for _ in methods)), state.moments
         self.unclosed = state.unclosed
         self.steps, self.lr = 0, site.training.lr
 
-    def reopen(self) -> None:
+    def _reopen(self) -> None:
         """Undo the end of the current task, which is to be trained further."""
         if self.unclosed is not None:
             self.states = [self.unclosed.methods.get(m, own) for m, own in enumerate(self.states)]
@@ -79,9 +82,23 @@ class Participant:
             self.weights = {name: value for name, value in restored.items() if value is not None}
         self.open, self.unclosed = True, None
 
-    def receive(self, payload: Payload) -> None:
+    def receive(self, payload: Payload, position: int) -> None:
+        """Take in the download for a round on the task at `position`."""
+        if position == self.position:
+            self._reopen()
+        elif any(method.overrides("frozen") for method in self.methods):
+            self.close()  # what a task has learned is frozen before a download can change it
+        frozen, before = self._frozen(), self.weights
         self._take(0, self.methods[0].receive(self._view(0), payload))
-        self.received = self.weights
+        kept = {
+            name: before[name]
+            if mask is True
+            else torch.where(mask, before[name], self.weights[name])
+            for name, mask in frozen.items()
+        }
+        self.received = self.weights = self.weights | kept
+        self.advance(position)
+        self._apply("start_round")
 
     def advance(self, position: int) -> None:
         """End and start every task up to `position`, also those that the client was away for."""
@@ -124,12 +141,24 @@ class Participant:
         )
         closed = site.closed(self.id, range(max(positions) + 1))
         key = address(site.seed, "steps", *place)
-        lesson = Lesson(self.weights, batches, closed, lr, penalty, inputs, self.moments, key)
+        frozen, buffers = self._frozen(), site.layout.buffers
+        held = frozenset(n for n, mask in frozen.items() if mask is True and n not in buffers)
+        masks = {  # training writes to buffers, so these are put back like a part of a tensor
+            name: torch.ones_like(self.weights[name], dtype=torch.bool) if mask is True else mask
+            for name, mask in frozen.items()
+            if name not in held
+        }
+        lesson = Lesson(
+            self.weights, batches, closed, lr, penalty, inputs, self.moments, key, held, masks
+        )
         return lesson, len(rows)
 
     def learn(self, lesson: Lesson, outcome: Outcome) -> None:
         self.weights, self.moments = outcome.weights, outcome.moments
         self.steps, self.lr, self.practised = lesson.plan.steps, lesson.lr, True
+        for m, method in enumerate(self.methods):
+            if method.overrides("end_round"):
+                self._take(m, method.end_round(self._view(m), outcome.inputs[m]))
 
     def reply(self) -> Payload:
         client, payload = self.methods[0].reply(self._view(0))
@@ -166,6 +195,15 @@ class Participant:
 
     def tables(self) -> dict[str, list[dict[str, Any]]]:
         return {k: v for method, client in self._views() for k, v in method.tables(client).items()}
+
+    def _frozen(self) -> Frozen:
+        frozen: dict[str, Tensor | Literal[True]] = {}
+        for m, method in enumerate(self.methods):
+            if self.position >= 0 and method.overrides("frozen"):
+                for name, mask in method.frozen(self._view(m)).items():
+                    other = frozen.get(name, mask)
+                    frozen[name] = True if mask is True or other is True else mask | other
+        return frozen
 
     def _effective(self) -> Effective | None:
         hooks = [

@@ -2,14 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedcl.client.cohort.stacking import shapes, stack
+from fedcl.client.cohort.stacking import for_each_client, shapes, stack
 from fedcl.client.cohort.sweep import Sweep
+from fedcl.client.method import Predict
+from fedcl.client.passes import Passes
 from fedcl.client.site import Rows, Site
 from fedcl.core.tensors import Tensors
 
@@ -22,6 +25,7 @@ class Question:
     weights: Tensors
     rows: Rows
     closed: Tensor | None
+    predict: Predict | None = None
 
 
 @torch.no_grad()
@@ -36,7 +40,8 @@ def mean_scores(site: Site, questions: Sequence[Question], width: int) -> list[f
         by_model[id(question.weights)].append(q)
     by_form: dict[Hashable, list[list[int]]] = defaultdict(list)
     for group in sorted(by_model.values(), key=lambda qs: sum(len(questions[q].rows) for q in qs)):
-        by_form[shapes(questions[group[0]].weights)].append(group)
+        first = questions[group[0]]
+        by_form[first.predict is None, shapes(first.weights)].append(group)
 
     biases = {id(q.closed): q.closed for q in questions if q.closed is not None}
     slots = {key: slot for slot, key in enumerate(biases, 1)}
@@ -51,7 +56,8 @@ def mean_scores(site: Site, questions: Sequence[Question], width: int) -> list[f
             cohort = groups[start : start + width]
             rows, owner = _pad(questions, cohort)
             weights = stack([questions[group[0]].weights for group in cohort])
-            scores = _row_scores(site, weights, rows, closed, np.append(slot, 0)[owner])
+            predict, slots_of = questions[cohort[0][0]].predict, np.append(slot, 0)[owner]
+            scores = _row_scores(site, predict, weights, rows, closed, slots_of)
             np.add.at(totals, owner.ravel(), scores.ravel())
     return [float(totals[q]) / len(question.rows) for q, question in enumerate(questions)]
 
@@ -70,7 +76,12 @@ def _pad(questions: Sequence[Question], cohort: list[list[int]]) -> tuple[Rows, 
 
 
 def _row_scores(
-    site: Site, weights: Tensors, rows: Rows, closed: Tensor | None, slot: np.ndarray
+    site: Site,
+    predict: Predict | None,
+    weights: Tensors,
+    rows: Rows,
+    closed: Tensor | None,
+    slot: np.ndarray,
 ) -> np.ndarray:
     width, length = rows.index.shape
     chunk = max(1, PASS_BYTES[site.layout.device.type] // (width * site.net.row_bytes))
@@ -82,8 +93,16 @@ def _row_scores(
             bias = closed[torch.from_numpy(slot[part].ravel())]
         outputs = [
             site.net(Sweep(weights, variant=variant), x)
+            if predict is None
+            else _predicted(site, predict, weights, x.unflatten(0, (width, -1)), variant)
             for variant in range(site.layout.model.variants)
         ]
         outputs = outputs if bias is None else [each + bias for each in outputs]
         scores.append(site.objective.scores(outputs, x, y).view(width, -1))
     return torch.cat(scores, 1).double().cpu().numpy()
+
+
+def _predicted(site: Site, predict: Predict, weights: Tensors, x: Tensor, variant: int) -> Tensor:
+    net = replace(Passes.of(site.net.single), _variant=variant)
+    outputs: Tensor = for_each_client(partial(predict, net), len(x), weights, x)
+    return outputs.flatten(0, 1)

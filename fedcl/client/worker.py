@@ -14,7 +14,7 @@ from fedcl.client.cohort.optimizers import optimizer_for
 from fedcl.client.cohort.trainer import Lesson, deferrable, foldable, train
 from fedcl.client.messages import Job, Reply
 from fedcl.client.method import ClientHalf, Learner, dense
-from fedcl.client.participant import ClientState, Participant
+from fedcl.client.participant import ClientState, Methods, Participant
 from fedcl.client.penalty import Penalty
 from fedcl.client.site import Site
 from fedcl.core.allocator import reuse_freed_memory
@@ -55,9 +55,11 @@ class Worker:
             torch.backends.cudnn.deterministic = True
             tf32 = site.training.precision != "full"
             torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
-        self.site, self.methods, self.keep_weights = site, (strategy, learner), keep_weights
+        self.site, self.keep_weights = site, keep_weights
+        self.methods: Methods = (strategy, *learner.parts)
         self.up, self.down = compression.channel("up"), compression.channel("down")
-        self.width = (width or self._width_by_rule()) if site.net.batched else 1
+        batched = site.net.batched and all(method.batchable for method in self.methods)
+        self.width = (width or self._width_by_rule()) if batched else 1
         threaded = site.net.batched and site.layout.device.type == "cpu"
         self.lanes = torch.get_num_threads() if threaded else 1
 
@@ -126,10 +128,7 @@ class Worker:
                 decoded[key] = self.down.decode(part, encoded, state.held)
             payload[part] = decoded[key]
         participant = Participant(self.site, self.methods, job.client, state, job.round)
-        if job.position == state.position:
-            participant.reopen()
-        participant.receive(payload)
-        participant.advance(job.position)
+        participant.receive(payload, job.position)
         download = dense(payload, WEIGHTS)
         return _Visit(job, state, participant, download, *participant.lesson(job.repeat))
 

@@ -69,6 +69,16 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return found
 
 
+def nest(prefix: str, tensors: Tensors) -> Tensors:
+    """`tensors` under names that begin with `prefix/`, to share a dict with others."""
+    return {f"{prefix}/{name}": value for name, value in tensors.items()}
+
+
+def unnest(prefix: str, tensors: Tensors) -> Tensors:
+    start = f"{prefix}/"
+    return {n.removeprefix(start): value for n, value in tensors.items() if n.startswith(start)}
+
+
 def nbytes(tree: Any) -> int:
     return sum(tensor.nbytes for tensor in tensors_in(tree))
 

@@ -16,6 +16,7 @@ from fedcl.scenario import dump_scenario
 from fedcl.server.plan import Plan
 
 Status = Literal["finished", "interrupted", "failed"]
+_CARD = ("kind", "stores", "reveals", "rehearses", "generative", "needs_task_labels")
 
 
 def write_inputs(folder: RunFolder, plan: Plan) -> None:
@@ -47,7 +48,8 @@ def write_summary(
     }
     head = {"format": FORMAT, "name": plan.scenario.name, "status": status, "error": error}
     tail = {"parameters": plan.layout.parameters, "notes": list(notes), "environment": environment}
-    folder.write_json("summary.json", head | summary | tail)
+    methods = [{key: getattr(method, key) for key in _CARD} for method in plan.methods]
+    folder.write_json("summary.json", head | summary | {"methods": methods} | tail)
 
 
 def write_models(

@@ -1,9 +1,12 @@
 """A scenario resolved against its data. Whatever cannot work together is refused here."""
 
+from itertools import permutations
+
 import torch
 
 from fedcl.client import Layout
 from fedcl.client.messages import Scored
+from fedcl.client.method import Method
 from fedcl.core.errors import InputError
 from fedcl.data import Catalog, Roster
 from fedcl.network import Links
@@ -22,16 +25,23 @@ class Plan:
         self.clients = len(roster.names)
         training, schedule = scenario.training, scenario.schedule
         self.layout = Layout(scenario.model, catalog, self.seed, device, training.torch_dtype)
-        methods = (self.strategy, self.learner)
+        methods = self.methods = (self.strategy, *self.learner.parts)
         self.notes = [note for method in methods for note in method.review(self.layout, training)]
 
+        self.notes += [
+            f"Clients are trained one at a time, because '{method.kind}' has no batched form."
+            for method in methods
+            if not method.batchable
+        ]
         private = {name for method in methods for name in method.private(self.layout)}
         changing = (*self.layout.trainable, *self.layout.buffers)
         self.shared = tuple(name for name in changing if name not in private)
         """The tensors that the strategy may send."""
-        self.personal = self.strategy.personal or bool(private)
+        own_ways = any(m.overrides(h) for m in methods for h in ("frozen", "forward", "predict"))
+        own_model = bool(private) or own_ways or any(m.personal for m in self.learner.parts)
+        self.personal = self.strategy.personal or own_model
         """Whether each client has a model of its own."""
-        self.has_global = not self.personal or (self.strategy.serverless and not private)
+        self.has_global = not self.personal or (self.strategy.serverless and not own_model)
         self.models = self._scored_models()
         """The models that are scored, the one behind the headline figures first."""
 
@@ -93,12 +103,11 @@ class Plan:
                 "send. Use the strategy 'local'.",
                 "learner",
             )
-        if strategy.overrides("task_weights") and learner.overrides("task_weights"):
-            raise InputError(
-                f"'{strategy.kind}' already gives each task parameters of its own, as "
-                f"'{learner.kind}' would. Use the learner 'finetune'.",
-                "learner",
-            )
+        for first, second in permutations(self.methods, 2):
+            if reason := first.refuses(second) or _clash(first, second):
+                raise InputError(
+                    f"'{first.kind}' cannot work with '{second.kind}': {reason}", "learner"
+                )
 
     def _check_codecs(self) -> None:
         compression, kind = self.scenario.compression, self.strategy.kind
@@ -110,3 +119,15 @@ class Plan:
                 "be a difference from. Use float16 or int8.",
                 "compression.up",
             )
+
+
+def _clash(first: Method, second: Method) -> str | None:
+    """Only one method can have the last word on a task's weights, and on the outputs."""
+    both = {
+        "both give each task tensors of its own": ("task_weights",),
+        "both compute the outputs their own way": ("forward", "predict"),
+    }
+    for reason, hooks in both.items():
+        if all(any(map(method.overrides, hooks)) for method in (first, second)):
+            return f"{reason}. Use one of them alone."
+    return None

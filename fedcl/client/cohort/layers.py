@@ -127,8 +127,9 @@ class BatchNorm(Form):
                 seen = self.tensor("num_batches_tracked").add_(1)
                 rate = self.layer.momentum
                 rate = 1 / seen[:, None].to(flat.dtype) if rate is None else rate
-                self.tensor("running_mean").lerp_(mean, rate)
-                self.tensor("running_var").lerp_(variance * count / (count - 1), rate)
+                unbiased = variance * count / (count - 1)
+                for name, new in (("running_mean", mean), ("running_var", unbiased)):
+                    self.tensor(name).copy_(self.tensor(name).lerp(new, rate))  # vmap lacks lerp_
         return mean, variance
 
 

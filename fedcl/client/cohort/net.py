@@ -7,22 +7,21 @@ from typing import cast
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
-from fedcl.client.cohort import dropout, seam
+from fedcl.client.cohort import seam
 from fedcl.client.cohort.layers import Dense, Form
+from fedcl.client.cohort.single import Single
 from fedcl.client.cohort.sweep import Sweep, current
 from fedcl.client.layout import Layout
 from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors
-from fedcl.models import MaskedLinear
 
 
 class _Copies(threading.local):
     """Running a module changes it for the moment, so each thread has its own."""
 
     def __init__(self) -> None:
-        self.modules: dict[tuple[bool, bool], nn.Module] = {}
+        self.modules: dict[bool, nn.Module] = {}
 
 
 class Net:
@@ -30,9 +29,8 @@ class Net:
 
     def __init__(self, layout: Layout, sample: Tensor, reference: bool = False) -> None:
         self.layout = layout
-        self._copies = _Copies()
+        self._copies, self.single = _Copies(), Single(layout)
         layers = list(layout.module.modules())
-        self.drops = any(isinstance(layer, dropout.KINDS) for layer in layers)
         self.least_rows = 1 + any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in layers)
         """The smallest batch that can be trained on: BatchNorm needs two rows."""
         self.row_bytes = self._measure(sample)
@@ -56,7 +54,7 @@ class Net:
         """
         if not self.batched:
             return {}
-        forms = [m for m in self._module(True, False).modules() if isinstance(m, Form)]
+        forms = [m for m in self._module(False).modules() if isinstance(m, Form)]
         uses = Counter(name for form in forms for name in form.names.values())
         own = {
             form.names["weight"]: frozenset(form.names.values()) - self.layout.fixed
@@ -77,37 +75,26 @@ class Net:
         return {name: own for name, own in self.dense.items() if seen[name] == 1}
 
     def _run(self, sweep: Sweep, x: Tensor, batched: bool) -> Tensor:
+        if not batched:
+            return self.single(sweep, x)
         current.sweep = sweep
-        module = self._module(batched, sweep.training)
         try:
-            if batched:
-                return cast(Tensor, module(x))
-            if self.layout.alive:
-                for layer in module.modules():
-                    if isinstance(layer, MaskedLinear):
-                        layer.variant = int(sweep.variant)
-            own = {name: sweep.weights[name].squeeze(0) for name in self.layout.initial()}
-            return cast(Tensor, functional_call(module, own, (x,)))
+            return cast(Tensor, self._module(sweep.training)(x))
         finally:
             del current.sweep
 
-    def _module(self, batched: bool, training: bool) -> nn.Module:
+    def _module(self, training: bool) -> nn.Module:
         modules, layout = self._copies.modules, self.layout
-        if (batched, training) not in modules:
-            copy = (
-                seam.batched(layout.module, layout.canonical)
-                if batched
-                else seam.plain(layout.module)
-            )
-            modules[batched, training] = copy.train(training)
-        return modules[batched, training]
+        if training not in modules:
+            modules[training] = seam.batched(layout.module, layout.canonical).train(training)
+        return modules[training]
 
     @torch.no_grad()
     def _measure(self, sample: Tensor) -> int:
         sizes: list[int] = []
         hooks = [
             layer.register_forward_hook(lambda _, __, out: sizes.append(getattr(out, "nbytes", 0)))
-            for layer in self._module(False, False).modules()
+            for layer in self.single.copy(False)[0].modules()
             if next(layer.children(), None) is None
         ]
         try:

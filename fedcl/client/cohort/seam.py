@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from itertools import chain, pairwise
 
 from torch import nn
@@ -35,17 +36,7 @@ def obstacle(module: nn.Module) -> str | None:
 def batched(module: nn.Module, canonical: dict[str, str]) -> nn.Module:
     """A copy that runs a cohort. `canonical` gives the one name of each tied tensor."""
 
-    def form(layer: nn.Module, path: str) -> nn.Module | None:
-        kind = FORMS.get(type(layer))
-        own = chain(layer.named_parameters(recurse=False), layer.named_buffers(recurse=False))
-        names = {name: canonical[path + name] for name, _ in own} if kind else {}
-        if kind is None or not names:
-            return _dropout(layer, path)
-        if kind is Convolution and layer.padding_mode != "zeros":
-            kind = Mapped
-        return kind(layer, names)
-
-    root = _exchange(_hollow_copy(module), "", form)
+    root = _exchange(_hollow_copy(module), "", partial(_form, FORMS, canonical))
     for chain_of_layers in [m for m in root.modules() if type(m) is nn.Sequential]:
         for n, (first, second) in enumerate(pairwise(list(chain_of_layers))):
             if isinstance(first, Convolution) and type(second) in (nn.MaxPool2d, nn.AvgPool2d):
@@ -53,13 +44,24 @@ def batched(module: nn.Module, canonical: dict[str, str]) -> nn.Module:
     return root
 
 
-def plain(module: nn.Module) -> nn.Module:
-    """A copy with torch's own layers, for one client. Only dropout is exchanged."""
-    return _exchange(_hollow_copy(module), "", _dropout)
+def plain(module: nn.Module, canonical: dict[str, str], padded: bool) -> nn.Module:
+    """A copy with torch's own layers, for one client. Only dropout is exchanged, and BatchNorm if
+    there are rows of padding to leave out."""
+    forms = {layer: form for layer, form in FORMS.items() if padded and form is BatchNorm}
+    return _exchange(_hollow_copy(module), "", partial(_form, forms, canonical))
 
 
-def _dropout(layer: nn.Module, path: str) -> nn.Module | None:
-    return dropout.AddressedDropout(layer) if isinstance(layer, dropout.KINDS) else None
+def _form(
+    forms: dict[type[nn.Module], type[Form]], canonical: dict[str, str], layer: nn.Module, path: str
+) -> nn.Module | None:
+    kind = forms.get(type(layer))
+    own = chain(layer.named_parameters(recurse=False), layer.named_buffers(recurse=False))
+    names = {name: canonical[path + name] for name, _ in own} if kind else {}
+    if kind is None or not names:
+        return dropout.AddressedDropout(layer) if isinstance(layer, dropout.KINDS) else None
+    if kind is Convolution and layer.padding_mode != "zeros":
+        kind = Mapped
+    return kind(layer, names)
 
 
 def _hollow_copy(module: nn.Module) -> nn.Module:

@@ -1,6 +1,7 @@
 """One pass of a cohort through a network."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -8,6 +9,8 @@ from torch.autograd.graph import GradientEdge
 
 from fedcl.client.cohort.deferred import DeferredWeight
 from fedcl.core.tensors import Tensors
+
+Edit = Callable[[str, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,8 @@ class Sweep:
     """Tapped weights that are kept as factors. `weights` has their values at the round's start."""
     taps: list[Tap] = field(default_factory=list)
     draws: int = 0
+    edit: Edit | None = None
+    """For a cohort of one: sees each linear and convolution layer, and may change its output."""
 
 
 class Current(threading.local):

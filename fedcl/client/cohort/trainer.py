@@ -1,9 +1,8 @@
 """The one training loop. It steps a cohort; one client at a time is a cohort of one."""
 
 from collections.abc import Hashable, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,15 +10,14 @@ from torch import Tensor
 from fedcl.client.cohort.batches import Batch, Plan, batches
 from fedcl.client.cohort.deferred import DeferredWeight, pays
 from fedcl.client.cohort.graphs import Replay, record_graph, recordable
+from fedcl.client.cohort.hooks import STEP_HOOKS, Hooks, Moment
 from fedcl.client.cohort.optimizers import Moments, PlainSGD, optimizer_for
-from fedcl.client.cohort.stacking import for_each_client, shapes, stack, unstack
+from fedcl.client.cohort.stacking import shapes, stack, unstack
 from fedcl.client.cohort.sweep import Sweep
-from fedcl.client.method import Method, Step
+from fedcl.client.method import Method
 from fedcl.client.penalty import Penalty
 from fedcl.client.site import Site
 from fedcl.core.tensors import Tensors, map_tensors
-
-STEP_HOOKS = ("effective", "loss", "gradient")
 
 
 @dataclass(frozen=True)
@@ -36,12 +34,16 @@ class Lesson:
     moments: Moments
     key: int
     """Where this client's dropout and its turns with the model's variants begin."""
+    held: frozenset[str]
+    """Tensors that are frozen whole."""
+    masks: Tensors
+    """For tensors that are frozen in part, where."""
 
     def form(self) -> Hashable:
         """Equal for lessons that can be stacked."""
         penalty = self.penalty
-        trees = (self.weights, penalty.weight, penalty.slope, penalty.l1, *self.inputs)
-        return self.lr, tuple(map(shapes, trees))
+        trees = (self.weights, penalty.weight, penalty.slope, penalty.l1, self.masks, *self.inputs)
+        return self.lr, self.held, tuple(map(shapes, trees))
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Outcome:
     moments: Moments
     loss: Tensor
     """The mean task loss of its steps."""
+    inputs: list[Tensors]
 
 
 def train(site: Site, methods: Sequence[Method], lessons: Sequence[Lesson]) -> list[Outcome]:
@@ -63,22 +66,22 @@ def train(site: Site, methods: Sequence[Method], lessons: Sequence[Lesson]) -> l
         for batch in batches(site, plans, [lesson.closed for lesson in lessons]):
             step(batch)
     steps = [plan.steps for plan in plans]
+    weights, moments = unstack(cohort.result(), len(lessons)), cohort.optimizer.moments(steps)
+    carried = {m: unstack(own, len(lessons)) for m, own in cohort.carried.items()}
     return [
-        Outcome(lesson.weights | weights, moments, loss / taken)
-        for lesson, weights, moments, loss, taken in zip(
-            lessons,
-            unstack(cohort.result(), len(lessons)),
-            cohort.optimizer.moments(steps),
-            cohort.losses,
-            steps,
-            strict=True,
+        Outcome(
+            lesson.weights | weights[c],
+            moments[c],
+            loss / steps[c],
+            [carried[m][c] if m in carried else own for m, own in enumerate(lesson.inputs)],
         )
+        for c, (lesson, loss) in enumerate(zip(lessons, cohort.losses, strict=True))
     ]
 
 
 def foldable(site: Site, methods: Sequence[Method], penalty: Penalty) -> list[str]:
     """The tensors whose step is folded into the weight-gradient product."""
-    hooked = any(method.overrides(hook) for method in methods for hook in STEP_HOOKS)
+    hooked = any(method.overrides(hook) for method in methods for hook in (*STEP_HOOKS, "frozen"))
     if (
         hooked
         or site.training.precision == "bfloat16"
@@ -109,10 +112,7 @@ class Cohort:
     def __init__(self, site: Site, methods: Sequence[Method], lessons: Sequence[Lesson]) -> None:
         self.site, self.methods = site, methods
         layout, first = site.layout, lessons[0]
-        self.hooks = {
-            hook: [m for m, method in enumerate(methods) if method.overrides(hook)]
-            for hook in STEP_HOOKS
-        }
+        self.hooks = Hooks(site, methods)
         self.folded = foldable(site, methods, first.penalty)
         self.tapped = frozenset(self.folded) & frozenset(site.net.dense)
         rows = first.plan.steps * max(lesson.plan.rows.index.shape[1] for lesson in lessons)
@@ -122,7 +122,7 @@ class Cohort:
             if all(lesson.weights[name] is first.weights[name] for lesson in lessons)
         }
         self.penalised = [n for n in self.folded if n in first.penalty.weight | first.penalty.slope]
-        unchanged = layout.fixed.union(self.deferred)
+        unchanged = layout.fixed.union(self.deferred, first.held)
         self.changing = {
             name: torch.stack([lesson.weights[name] for lesson in lessons])
             for name in first.weights
@@ -142,6 +142,16 @@ class Cohort:
             }
         )
         self.inputs = [stack([own.inputs[m] for own in lessons]) for m in range(len(methods))]
+        self.carried = {
+            m: {name: value.clone() for name, value in self.inputs[m].items()}
+            for m in self.hooks.having["after_step"]
+        }
+        self.inputs = [self.carried.get(m, own) for m, own in enumerate(self.inputs)]
+        self.frozen = {
+            name: (mask, self.changing[name].clone())
+            for name, mask in stack([lesson.masks for lesson in lessons]).items()
+        }
+        self.number = torch.zeros(1, dtype=torch.int64, device=layout.device)
         self.keys = torch.tensor([own.key % 2**30 for own in lessons], dtype=torch.int32)
         self.keys = self.keys.to(layout.device)
         self.losses = torch.zeros(len(lessons), dtype=layout.dtype, device=layout.device)
@@ -156,6 +166,7 @@ class Cohort:
         parts = self.weights, self.trained, self.penalty, self.inputs, self.keys, self.running
         narrowed = map_tensors(lambda tensor: tensor[:width], parts)
         self.weights, self.trained, self.penalty, self.inputs, self.keys, self.running = narrowed
+        self.frozen = map_tensors(lambda tensor: tensor[:width], self.frozen)
         self.leaves = {
             name: tensor.detach().requires_grad_()
             for name, tensor in self.trained.items()
@@ -166,7 +177,7 @@ class Cohort:
     def step(self, batch: Batch) -> None:
         if batch.width < self.width:
             self._narrow(batch.width)
-        loss, sweep = self._forward(batch)
+        loss, sweep, moment = self._forward(batch)
         wanted = [*self.leaves.values(), *(tap.edge for tap in sweep.taps)]
         found = torch.autograd.grad(loss.sum(), wanted, allow_unused=True)  # type: ignore[arg-type]
         with torch.no_grad():
@@ -176,11 +187,10 @@ class Cohort:
                 )
                 for (name, theta), gradient in zip(self.leaves.items(), found, strict=False)
             }
-            for m in self.hooks["gradient"]:
-                gradients = for_each_client(
-                    self.methods[m].gradient, self.width, gradients, self.weights, self.inputs[m]
-                )
-            self.optimizer.step(self.trained, gradients)
+            if moment is None:
+                self.optimizer.step(self.trained, gradients)
+            else:
+                self._hooked_step(moment, gradients)
             if isinstance(self.optimizer, PlainSGD):
                 for name in self.penalised:
                     self.optimizer.step_penalty(name, self.trained[name], self.penalty)
@@ -189,15 +199,34 @@ class Cohort:
                         self.optimizer.step_dense(
                             self.trained, tap, delta, self.deferred.get(tap.weight)
                         )
+            for name, (mask, kept) in self.frozen.items():
+                theta = self.weights[name].detach()
+                torch.where(mask, kept, theta, out=theta)
+        if moment is not None or self.site.layout.drops or self.site.layout.model.variants > 1:
+            self.keys += 1
 
-    def _forward(self, batch: Batch) -> tuple[Tensor, Sweep]:
-        site, weights, grid = self.site, self.weights, batch.share.shape
-        for m in self.hooks["effective"]:
-            hook = self.methods[m].effective
-            weights = weights | for_each_client(hook, self.width, weights, self.inputs[m])
+    def _hooked_step(self, moment: Moment, gradients: Tensors) -> None:
+        hooks, moved = self.hooks, self.weights | self.trained
+        moment = replace(moment, weights=moved, rows=map_tensors(Tensor.detach, moment.rows))
+        for m in hooks.having["gradient"]:
+            gradients = hooks.call("gradient", m, moment, gradients)
+        if hooks.having["after_step"]:
+            moment = replace(moment, weights=moved | map_tensors(Tensor.clone, self.trained))
+        self.optimizer.step(self.trained, gradients)
+        for m in hooks.having["after_step"]:
+            for name, value in hooks.call("after_step", m, moment, gradients, moved).items():
+                (self.inputs[m] if name in self.inputs[m] else self.trained)[name].copy_(value)
+        self.number += 1
+
+    def _forward(self, batch: Batch) -> tuple[Tensor, Sweep, Moment | None]:
+        site, hooks, grid, moment = self.site, self.hooks, batch.share.shape, None
+        if hooks.any:
+            rows = {"x": batch.x.unflatten(0, grid), "y": batch.y.view(grid), "share": batch.share}
+            rows |= {"key": self.keys, "number": self.number.expand(self.width)}
+            moment = Moment(self.weights, self.inputs, rows, batch.padded)
         variants = site.layout.model.variants
         sweep = Sweep(
-            weights,
+            self.weights,
             training=True,
             real=batch.share.sign() if batch.padded else None,
             keys=self.keys,
@@ -205,26 +234,24 @@ class Cohort:
             tapped=self.tapped,
             deferred=self.deferred,
         )
-        if site.training.precision == "bfloat16":
-            with torch.autocast(batch.x.device.type, torch.bfloat16, cache_enabled=False):
-                outputs = site.net(sweep, batch.x).to(batch.x.dtype)
-        else:
-            outputs = site.net(sweep, batch.x)
-        if site.net.drops or variants > 1:
-            self.keys += 1
+        own = moment is not None and hooks.having["forward"]
+        if not own:
+            sweep.weights = hooks.effective(self.weights, self.inputs, self.width)
+        with self._precision():
+            outputs = hooks.forward(moment) if moment and own else site.net(sweep, batch.x)
+        outputs = outputs.to(batch.x.dtype)
         if batch.closed is not None:
             outputs = (outputs.unflatten(0, grid) + batch.closed).flatten(0, 1)
         loss = (site.objective.losses(outputs, batch.x, batch.y).view(grid) * batch.share).sum(1)
         self.running += loss.detach()
-        for m in self.hooks["loss"]:
-            rows = [tensor.unflatten(0, grid) for tensor in (batch.x, batch.y, outputs)]
-            term = partial(_loss_term, self.methods[m])
-            loss = loss + for_each_client(
-                term, self.width, self.weights, self.inputs[m], *rows, batch.share
-            )
-        return loss, sweep
+        if moment is not None:
+            moment = moment.with_rows(outputs=outputs.unflatten(0, grid), loss=loss)
+            for m in hooks.having["loss"]:
+                loss = hooks.call("loss", m, moment)
+                moment = moment.with_rows(loss=loss)
+        return loss, sweep, moment
 
-
-def _loss_term(method: Method, weights: Tensors, inputs: Tensors, *rows: Tensor) -> Tensor:
-    term = method.loss(Step(weights, inputs, *rows))
-    return rows[-1].new_zeros(()) if term is None else term
+    def _precision(self) -> AbstractContextManager[object]:
+        if self.site.training.precision != "bfloat16":
+            return nullcontext()
+        return torch.autocast(self.site.layout.device.type, torch.bfloat16, cache_enabled=False)

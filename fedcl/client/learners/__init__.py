@@ -1,6 +1,7 @@
 """The learners that a scenario can name."""
 
 from fedcl.client.learners.apd import APD
+from fedcl.client.learners.combined import Combined
 from fedcl.client.learners.ewc import EWC, OnlineEWC
 from fedcl.client.learners.simple import Cumulative, Finetune, Joint, SingleTask
 from fedcl.client.learners.stable_sgd import StableSGD
@@ -20,4 +21,5 @@ LEARNERS = Registry(
         "stable-sgd": StableSGD,
         "apd": APD,
     },
+    combine=Combined.of,
 )

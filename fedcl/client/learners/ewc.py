@@ -4,7 +4,7 @@ EWC:     (lambda / 2) sum over past tasks t of F_t (theta - theta_t)^2
 online:  (lambda / 2) gamma F (theta - theta_last)^2,   F <- F_t + gamma F
 """
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
@@ -17,6 +17,8 @@ from fedcl.client.training import Training
 
 class EWC(Learner):
     """Holds each weight near its past values, as firmly as past tasks depend on it."""
+
+    stores: ClassVar[str] = "an anchor and an importance for each weight"
 
     strength: NonNegativeFloat = 100.0
     """lambda."""

@@ -1,6 +1,7 @@
 """The learners that bound all others: no defence, all past data, all data, a model per task."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 from fedcl.client.layout import Layout
 from fedcl.client.method import Client, Learner
@@ -14,6 +15,9 @@ class Finetune(Learner):
 class Cumulative(Learner):
     """Keeps every past task's rows, and trains on them with the current ones."""
 
+    stores: ClassVar[str] = "all examples of past tasks"
+    rehearses: ClassVar[bool] = True
+
     def positions(self, client: Client) -> Sequence[int]:
         return range(client.position)
 
@@ -21,12 +25,18 @@ class Cumulative(Learner):
 class Joint(Learner):
     """The offline reference: trains on all of the client's tasks from the first round on."""
 
+    stores: ClassVar[str] = "all examples of all tasks"
+    rehearses: ClassVar[bool] = True
+
     def positions(self, client: Client) -> Sequence[int]:
         return range(len(client.site.roster.orders[client.id]))
 
 
 class SingleTask(Learner):
     """The reference with no transfer and no forgetting: a new model for each task."""
+
+    stores: ClassVar[str] = "a model for each task"
+    needs_task_labels: ClassVar[bool] = True
 
     def private(self, layout: Layout) -> Sequence[str]:
         return (*layout.trainable, *layout.buffers)

@@ -1,0 +1,55 @@
+"""Random numbers inside a step: a hash of (client's key, draw, place in the client's own tensor).
+
+So they are the same alone or in a cohort, on every device, and whatever rows follow.
+"""
+
+import math
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+
+class Draws:
+    """One client's random numbers. Each call gives new ones."""
+
+    def __init__(self, key: Tensor, dtype: torch.dtype, first: int = 0) -> None:
+        self._key, self._dtype, self._count = key, dtype, first
+
+    def key(self) -> Tensor:
+        """A key for further draws."""
+        self._count += 1
+        return _mix(_mix(self._key) - self._count)
+
+    def uniform(self, *shape: int) -> Tensor:
+        """Between 0 and 1, and never either."""
+        bits = hashed(self.key(), math.prod(shape)).view(shape)
+        return ((bits >> 9).to(self._dtype) + (2**22 + 0.5)) / 2**23
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.erfinv(2 * self.uniform(*shape) - 1) * math.sqrt(2)
+
+    def integers(self, high: Tensor | int, *shape: int) -> Tensor:
+        """From 0 to `high` - 1."""
+        return (hashed(self.key(), math.prod(shape)).view(shape).long() + 2**31) % high
+
+
+def hashed(keys: Tensor, count: int) -> Tensor:
+    """`count` random int32 for each key, on a new last axis."""
+    return _mix(_places(1 << count.bit_length(), keys.device)[:count] ^ keys[..., None])
+
+
+def draw_keys(keys: Tensor, draw: int) -> Tensor:
+    return _mix(_mix(keys) + draw)
+
+
+@lru_cache(maxsize=64)
+def _places(count: int, device: torch.device) -> Tensor:
+    return _mix(torch.arange(count, dtype=torch.int32, device=device))
+
+
+def _mix(bits: Tensor) -> Tensor:
+    """MurmurHash3's 32-bit finaliser. The masks undo the sign extension of int32 shifts."""
+    bits = (bits ^ (bits >> 16 & 0xFFFF)).mul_(0x85EBCA6B - 2**32)
+    bits = (bits ^ (bits >> 13 & 0x7FFFF)).mul_(0xC2B2AE35 - 2**32)
+    return bits ^ (bits >> 16 & 0xFFFF)

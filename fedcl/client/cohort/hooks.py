@@ -1,0 +1,95 @@
+"""Calls methods' per-step hooks, which are written for one client, for a whole cohort."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from fedcl.client.cohort.draws import Draws
+from fedcl.client.cohort.stacking import for_each_client
+from fedcl.client.method import Method
+from fedcl.client.passes import Passes
+from fedcl.client.site import Site
+from fedcl.client.step import Step
+from fedcl.core.tensors import Tensors
+
+STEP_HOOKS = ("effective", "forward", "loss", "gradient", "after_step")
+_DRAWS_PER_HOOK = 1 << 16
+
+
+@dataclass(frozen=True)
+class Moment:
+    """What all hooks of one step are given. Each tensor has a leading client axis."""
+
+    weights: Tensors
+    inputs: list[Tensors]
+    rows: Tensors
+    """`x`, `y`, `share`, `number`, `key` and, once there are any, `outputs` and `loss`."""
+    padded: bool
+
+    def with_rows(self, **rows: Tensor) -> "Moment":
+        return replace(self, rows=self.rows | rows)
+
+
+class Hooks:
+    def __init__(self, site: Site, methods: Sequence[Method]) -> None:
+        self.site, self.methods = site, methods
+        # Learners come first, so that a strategy's term is not scaled by a learner's weighting.
+        order = [*range(1, len(methods)), 0]
+        self.having = {
+            hook: [m for m in order if methods[m].overrides(hook)] for hook in STEP_HOOKS
+        }
+        self.having["effective"].sort()
+        self.any = any(self.having.values())
+
+    def effective(self, weights: Tensors, inputs: list[Tensors], width: int) -> Tensors:
+        for m in self.having["effective"]:
+            weights = weights | for_each_client(
+                self.methods[m].effective, width, weights, inputs[m]
+            )
+        return weights
+
+    def forward(self, moment: Moment) -> Tensor:
+        def one(weights: Tensors, inputs: list[Tensors], rows: Tensors) -> Tensor:
+            return self._whole(inputs)(self._net(rows, moment.padded, 0), weights, rows["x"])
+
+        width = len(moment.rows["x"])
+        outputs: Tensor = for_each_client(one, width, moment.weights, moment.inputs, moment.rows)
+        return outputs.flatten(0, 1)
+
+    def call(self, hook: str, m: int, moment: Moment, *further: Tensors) -> Any:
+        """`methods[m].hook(step, *further)`, stacked."""
+        turn = 1 + m * len(STEP_HOOKS) + STEP_HOOKS.index(hook)
+
+        def one(weights: Tensors, inputs: list[Tensors], rows: Tensors, *own: Tensors) -> Any:
+            step = Step(
+                weights, inputs[m], rows["x"], rows["y"], rows["outputs"], rows["share"],
+                rows["loss"], rows["number"], self._net(rows, moment.padded, turn),
+                self._whole(inputs),
+            )  # fmt: skip
+            return getattr(self.methods[m], hook)(step, *own)
+
+        width = len(moment.rows["x"])
+        return for_each_client(one, width, moment.weights, moment.inputs, moment.rows, *further)
+
+    def _net(self, rows: Tensors, padded: bool, turn: int) -> Passes:
+        layout, key = self.site.layout, rows["key"]
+        variants = layout.model.variants
+        return Passes(
+            self.site.net.single,
+            Draws(key, layout.dtype, turn * _DRAWS_PER_HOOK),
+            True,
+            (key % variants)[None] if variants > 1 else 0,
+            (rows["x"], rows["share"].sign()) if padded else None,
+        )
+
+    def _whole(self, inputs: list[Tensors]) -> Callable[[Passes, Tensors, Tensor], Tensor]:
+        def run(net: Passes, weights: Tensors, x: Tensor) -> Tensor:
+            for m in self.having["effective"]:
+                weights = weights | self.methods[m].effective(weights, inputs[m])
+            for m in self.having["forward"]:
+                return self.methods[m].forward(net, weights, x)
+            return net(weights, x)
+
+        return run

@@ -1,0 +1,73 @@
+"""A method's own passes through the model."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fedcl.client.cohort.draws import Draws
+from fedcl.client.cohort.single import Single
+from fedcl.client.cohort.sweep import Edit, Sweep
+from fedcl.client.layout import Layout
+from fedcl.core.tensors import Tensors
+
+
+@dataclass(frozen=True)
+class Passes:
+    """The model as a function: `net(weights, x)` gives its outputs, with none of them closed.
+
+    In training mode dropout is on, and BatchNorm updates the statistics in `weights` in place.
+    Outside a step, hand it copies of those.
+    """
+
+    _single: Single
+    random: Draws
+    training: bool = False
+    _variant: Tensor | int = 0
+    _padded: tuple[Tensor, Tensor] | None = None
+    """A batch that has padding, and which of its rows are real."""
+
+    @classmethod
+    def of(cls, single: Single, key: int = 0) -> "Passes":
+        layout = single.layout
+        start = torch.full((), key % 2**30, dtype=torch.int32, device=layout.device)
+        return cls(single, Draws(start, layout.dtype))
+
+    @property
+    def layout(self) -> Layout:
+        return self._single.layout
+
+    def train(self) -> "Passes":
+        return replace(self, training=True)
+
+    def eval(self) -> "Passes":
+        return replace(self, training=False)
+
+    def __call__(self, weights: Tensors, x: Tensor, edit: Edit | None = None) -> Tensor:
+        """A tensor that `weights` lacks has its first value, and a layer may have grown wider.
+
+        `edit(kernel, input, output)` gives the output to go on with, for each linear and
+        convolution layer. `kernel` is the name of the layer's weight.
+        """
+        layout, real, keys = self.layout, None, None
+        if self.training and layout.drops:
+            keys = self.random.key()[None]
+        if self.training and self._padded is not None and x is self._padded[0]:
+            real = self._padded[1][None]
+        own = {name: weights.get(name, first)[None] for name, first in layout.initial().items()}
+        return self._single(Sweep(own, self.training, real, keys, self._variant, edit=edit), x)
+
+    def features(self, weights: Tensors, x: Tensor) -> tuple[Tensor, Tensor]:
+        """A classifier's outputs, and what its head makes them from."""
+        seen = []
+
+        def keep(kernel: str, given: Tensor, output: Tensor) -> Tensor:
+            if kernel == self.layout.head:
+                seen.append(given.flatten(1))
+            return output
+
+        return self(weights, x, keep), seen[-1]
+
+    def losses(self, outputs: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        """Each row's task loss."""
+        return self.layout.model.objective.losses(outputs, x, y)
