@@ -24,8 +24,6 @@ from fedcl.server.extension import check_only_grows
 SITES = "sites.json"
 """Marks a run folder as a deployment's. It holds the run's id, and the sites still to be told
 that the run is finished."""
-LINGER_S = 10.0
-"""How long the server of a finished run listens for those."""
 
 
 class Deployment:
@@ -86,7 +84,7 @@ class Deployment:
         saved = reopen(out, plan, self.grows, note)
         if self.finished and saved:
             runtime.restore(saved[0].clients, saved[1])
-            board.wait(lambda: board.hellos.keys() >= set(self.untold), LINGER_S)
+            board.wait(lambda: board.hellos.keys() >= set(self.untold), patience.linger_s)
             for client in set(self.untold) - board.hellos.keys():
                 board.give_up(client)
         else:

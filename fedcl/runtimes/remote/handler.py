@@ -51,7 +51,7 @@ class SiteHandler:
             letter = self._answer(_read(message))
         except (InputError, RunError) as error:
             self.over, self.fault = True, error
-            letter = Letter(letters.Refusal(reason=str(error)[:10_000]))
+            letter = letters.refusal(error)
         return Message(letter.records(), reply_to=message)
 
     def _answer(self, letter: Letter) -> Letter:

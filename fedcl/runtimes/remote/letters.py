@@ -14,10 +14,11 @@ from fedcl.data import Catalog
 from fedcl.network import WEIGHTS, Encoded, pack, unpack
 
 PROTOCOL = 1
+LONGEST_REASON = 2000
 
 Count = Annotated[int, Field(ge=0, lt=1 << 48)]
 Name = Annotated[str, Field(min_length=1, max_length=100)]
-Reason = Annotated[str, Field(max_length=10_000)]
+Reason = Annotated[str, Field(max_length=LONGEST_REASON)]
 
 
 class _Strict(BaseModel):
@@ -152,6 +153,10 @@ class Letter:
     def weights(self, device: torch.device) -> Tensors:
         entries = self.parcel(device)[WEIGHTS].entries if WEIGHTS in self.parts else {}
         return {name: value for name, value in entries.items() if isinstance(value, torch.Tensor)}
+
+
+def refusal(reason: object) -> Letter:
+    return Letter(Refusal(reason=str(reason)[:LONGEST_REASON]))
 
 
 def pack_weights(weights: Tensors) -> dict[str, bytes]:

@@ -12,7 +12,7 @@ from flwr.common.serde import message_to_proto
 from flwr.serverapp import Grid
 
 from fedcl.runtimes.remote.admission import Admission
-from fedcl.runtimes.remote.letters import Greeting, Hello, Letter, Refusal
+from fedcl.runtimes.remote.letters import Greeting, Hello, Letter, Refusal, refusal
 from fedcl.strategies.records import ensure_identity
 
 ATTEMPTS = 5
@@ -44,6 +44,8 @@ class Patience:
     """How long a site may be out of reach before the run goes on without it."""
     wait_s: float = 600.0
     """How long the server waits for sites before it begins."""
+    linger_s: float = 10.0
+    """How long the server of a finished run listens for sites that missed its end."""
 
 
 @dataclass(eq=False)
@@ -217,7 +219,7 @@ class Switchboard:
         if client in self._nodes:  # most often, what is left of a link that was cut
             old = self._nodes.pop(client)
             self._disconnect(old)
-            self._send([_Sent(old, Letter(Refusal(reason="another site has joined under its id")))])
+            self._send([_Sent(old, refusal("another site has joined under its id"))])
         self._nodes[client], self.hellos[client] = node, hello
         self.absent.discard(client)
         self._away_since.pop(client, None)
@@ -230,7 +232,7 @@ class Switchboard:
     def _refuse(self, node: int, who: str, reason: str) -> None:
         self.note(f"The site of {who} is turned away: {reason}.")
         self._drop(node)
-        self._send([_Sent(node, Letter(Refusal(reason=reason)))])
+        self._send([_Sent(node, refusal(reason))])
 
     def _retry_later(self, node: int, reason: str) -> None:
         self.note(f"Node {node} failed: {reason[:1000]}")

@@ -1,0 +1,138 @@
+"""A deployment on Flower's own runtime: a ServerApp and a ClientApp that run any scenario."""
+
+import logging
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+from flwr.app import Context, Message, UserConfig
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid, ServerApp
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
+
+from fedcl.core.errors import InputError, RunError
+from fedcl.network import Duration
+from fedcl.runtimes.launch import choose_device
+from fedcl.runtimes.remote import Deployment, Line, Patience, SiteHandler, letters
+from fedcl.scenario import Scenario, located
+from fedcl.server.outputs import file_name
+
+TURN_S = 3600.0
+"""How long a message waits for the one before it. A node starts a process for each."""
+
+_log = logging.getLogger("flwr")
+
+
+class RunConfig(BaseModel):
+    """`[tool.flwr.app.config]`. TOML has no null, so an empty text stands for none."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    scenario: str
+    out: str
+    method: str = ""
+    set: str = ""
+    """Settings as for `--set`, with semicolons between them."""
+    extend: bool = False
+    device: str = "auto"
+    timeout: Annotated[Duration, Field(gt=0)] = Patience.timeout_s
+    wait: Annotated[Duration, Field(gt=0)] = Patience.wait_s
+
+    def load(self, app: Path, own_copy: str = "") -> AbstractContextManager[Scenario]:
+        bundled = app / self.scenario
+        source = own_copy or (bundled if bundled.is_file() else self.scenario)
+        settings = [setting.strip() for setting in self.set.split(";") if setting.strip()]
+        return located(source, method=self.method or None, overrides=settings)
+
+
+class NodeConfig(BaseModel):
+    """A SuperNode's `--node-config`."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    client: int | str = Field(validation_alias=AliasChoices("client", "partition-id"))
+    state: str = ""
+    scenario: str = ""
+    """The site's own copy, with its own paths, in place of the app's."""
+    device: str = "auto"
+
+
+def build_apps(app: Path) -> tuple[ServerApp, ClientApp]:
+    """`app` is the folder of the Flower app, in which its scenario file is looked for."""
+    server, client = ServerApp(), ClientApp()
+
+    @server.main()
+    def coordinate(grid: Grid, context: Context) -> None:
+        try:
+            _coordinate(app, grid, _read(RunConfig, context.run_config, "run config"))
+        except (InputError, RunError) as error:
+            # Only an exception marks Flower's run as failed. This one has none of our frames.
+            raise RunError(str(error)) from None
+
+    @client.query()
+    @client.train()
+    @client.evaluate()
+    def answer(message: Message, context: Context) -> Message:
+        try:
+            return _answer(app, message, context)
+        except (InputError, RunError) as error:
+            _log.error("%s", error)
+            return Message(letters.refusal(error).records(), reply_to=message)
+
+    return server, client
+
+
+def _coordinate(app: Path, grid: Grid, config: RunConfig) -> None:
+    out, device = Path(config.out).expanduser().resolve(), choose_device(config.device)
+    with (
+        config.load(app) as scenario,
+        Deployment.open(scenario, out, device, _FlowerLog(), config.extend) as deployment,
+    ):
+        if deployment.needs_sites:
+            patience = Patience(config.timeout, config.wait, linger_s=config.timeout)
+            deployment.play(Line("flower", grid), patience)
+    _log.info("The run is finished. Its folder is %s", out)
+
+
+def _answer(app: Path, message: Message, context: Context) -> Message:
+    run = _read(RunConfig, context.run_config, "run config")
+    node = _read(NodeConfig, context.node_config, "node config")
+    name = str(node.client)
+    # Named after the run folder, which unlike Flower's run id stays the same across a resume.
+    default = Path("fedcl-state", file_name(Path(run.out).name), file_name(name))
+    state = Path(node.state).expanduser() if node.state else default
+    with run.load(app, node.scenario) as scenario:
+        site = SiteHandler(scenario, name, state, choose_device(node.device), _FlowerLog().note)
+    with site.states.claim(TURN_S):
+        reply = site.answer(message)
+    if site.fault:
+        raise site.fault
+    return reply
+
+
+C = TypeVar("C", bound=BaseModel)
+
+
+def _read(form: type[C], given: UserConfig, where: str) -> C:
+    try:
+        return form.model_validate(dict(given))
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"'{first['loc'][0]}' in the {where}: {first['msg']}") from None
+
+
+class _FlowerLog:
+    """A `Watcher` whose lines reach `flwr run --stream`."""
+
+    rounds = 0
+
+    def begin(self, rounds: int, done: int) -> None:
+        self.rounds = rounds
+
+    def round(self, number: int, train_loss: float | None, score: float | None) -> None:
+        figures = {"loss": train_loss, "score": score}
+        status = "  ".join(f"{k} {v:.4f}" for k, v in figures.items() if v is not None)
+        _log.info("round %d/%d  %s", number, self.rounds, status)
+
+    def note(self, text: str) -> None:
+        _log.info("%s", text)

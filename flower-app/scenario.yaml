@@ -1,0 +1,8 @@
+description: Two sites learn two permutations of the digits in turn, with FedCurv. No download.
+method: fedcurv
+data: digits
+tasks: {kind: permuted, count: 2}
+clients: {count: 2}
+model: {kind: mlp, hidden: [100]}
+training: {lr: 0.1, batch_size: 16, epochs: 5}
+schedule: {rounds_per_task: 2}

@@ -1,0 +1,32 @@
+from contextlib import closing
+
+import pytest
+
+import fedcl
+from fedcl.transport import dial
+from tests.runtimes.remote.processes import Processes
+from tests.runtimes.remote.rig import Federation, assert_same_run
+
+
+@pytest.fixture
+def federation(tmp_path, monkeypatch):
+    monkeypatch.setattr(dial, "LONGEST_RETRY_S", 0.1)
+    with closing(Federation(tmp_path)) as own:
+        yield own
+
+
+@pytest.fixture
+def matches_simulation(tmp_path):
+    def check(scenario, extended=None):
+        fedcl.run(scenario, tmp_path / "local", device="cpu")
+        if extended:
+            fedcl.resume(tmp_path / "local", extend=extended, device="cpu")
+        assert_same_run(tmp_path / "local", tmp_path / "out", sorted(tmp_path.glob("site-*")))
+
+    return check
+
+
+@pytest.fixture
+def processes(tmp_path):
+    with closing(Processes(tmp_path)) as own:
+        yield own

@@ -1,0 +1,133 @@
+"""Sites that are turned away with the reason, while the run goes on."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+from fedcl.client.messages import Score
+from fedcl.core.errors import InputError
+from fedcl.runtimes.remote.letters import Letter, Scores, pack_weights
+from fedcl.transport import authority
+from tests.runtimes.remote.rig import LONG_S, finish, in_round, outcomes, small, tamper, until
+
+CPU = torch.device("cpu")
+
+
+def edit(kind, change):
+    return lambda asked, answer: change(answer) if answer.header.kind == kind else answer
+
+
+def header(**values):
+    return lambda answer: replace(answer, header=answer.header.model_copy(update=values))
+
+
+def catalog(**values):
+    return lambda answer: header(catalog=replace(answer.header.catalog, **values))(answer)
+
+
+def test_wrong_sites_are_turned_away_and_the_run_is_unharmed(federation, matches_simulation):
+    server, certs, spare = federation.serve(small()), federation.certs, federation.folder / "spare"
+    authority.update(federation.folder / "other", ["0"])
+    authority.update(certs, revoke=["3"])
+
+    def turned_away(reason, site, certs=certs):
+        with pytest.raises(InputError, match=reason):
+            federation.join(site, certs).result(LONG_S)
+
+    def site(scenario=None):
+        return federation.site(scenario or small(), 0, spare)
+
+    turned_away("as client 0 with the certificate of client 1", site(), certs / "clients" / "1")
+    turned_away("not a client's certificate", site(), certs / "server")
+    turned_away("has been revoked", site(), certs / "clients" / "3")
+    turned_away("another CA", site(), federation.folder / "other")
+    turned_away(r"training\.lr is 0\.5, and the server has 0\.05", site(small(training__lr=0.5)))
+    huge = catalog(input_shape=(1 << 40,))
+    turned_away("impossible input shape", tamper(site(), edit("hello", huge)))
+    turned_away("impossible order", tamper(site(), edit("hello", header(order=(0, 7)))))
+    finish(server, *federation.join_all(small()))
+    matches_simulation(small())
+
+
+def test_the_first_site_cannot_impose_its_data_on_the_others(federation, matches_simulation):
+    def other_file(answer):
+        record = answer.header.catalog.record
+        return catalog(record=record | {"files": {"digits.csv": "0"}})(answer)
+
+    server = federation.serve(small())
+    odd = federation.join(tamper(federation.site(small(), 0), edit("hello", other_file)))
+    until(lambda: federation.log.said("Client 0 has joined"))
+    sites = federation.join_all(small(), [1, 2])
+    with pytest.raises(InputError, match=r"its data is not the run's.*digits\.csv"):
+        odd.result(LONG_S)
+    finish(server, *sites, *federation.join_all(small(), [0]))
+    matches_simulation(small())
+
+
+def test_a_second_process_replaces_the_first(federation):
+    server, [first] = federation.serve(small()), federation.join_all(small(), [0])
+    until(lambda: federation.log.said("Client 0 has joined"))
+    second = federation.join(federation.site(small(), 0, federation.folder / "second"))
+    with pytest.raises(InputError, match="another site has joined"):
+        first.result(LONG_S)
+    finish(server, second, *federation.join_all(small(), [1, 2]))
+
+
+def test_revoking_needs_no_restart(federation):
+    revoke = in_round(2, lambda: authority.update(federation.certs, revoke=["1"]))
+    revoked = federation.join(tamper(federation.site(small(), 1), revoke))
+    sites = federation.join_all(small(), [0, 2])
+    finish(federation.serve(small(), timeout_s=0.2), *sites)
+    with pytest.raises(InputError, match="has been revoked"):
+        revoked.result(LONG_S)
+    assert outcomes(federation.out, 1).count("merged") in (1, 2)
+
+
+def scores(*given):
+    return edit("scores", lambda _: Letter(Scores(scores=tuple(Score(*s) for s in given))))
+
+
+MALFORMED = {
+    "not a fedcl payload": edit("trained", lambda a: replace(a, parts={"weights": b"junk" * 9})),
+    "claims 1000000 examples": edit("trained", header(examples=10**6)),
+    "examples: Input should be greater": edit("trained", header(examples=-1)),
+    "does not answer a job": edit("trained", lambda _: Letter(Scores(scores=()))),
+    "an accuracy of 7": scores((0, "global", 7.0, 5)),
+    "not asked for": scores((9, "global", 0.5, 5)),
+}
+
+
+@pytest.mark.parametrize("reason", MALFORMED)
+def test_a_malformed_reply_turns_the_site_away(reason, federation):
+    scenario = small(tasks__count=1)
+    bad = federation.join(tamper(federation.site(scenario, 1), MALFORMED[reason]))
+    sites = federation.join_all(scenario, [0, 2])
+    finish(federation.serve(scenario), *sites)
+    with pytest.raises(InputError, match=reason):
+        bad.result(LONG_S)
+    assert "merged" not in outcomes(federation.out, 1)
+    assert outcomes(federation.out, 0) == ["merged"] * 2
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"), [(lambda t: t * math.nan, "NaN"), (lambda t: t[:1], "has the shape")]
+)
+def test_an_unsound_update_is_rejected_and_rolled_back(spoil, reason, federation):
+    starts = []
+
+    def change(asked, answer):
+        if asked.header.kind == "work":
+            starts.append(asked.header.start)
+        if getattr(asked.header, "round", None) != 2:
+            return answer
+        spoilt = {name: spoil(tensor) for name, tensor in answer.weights(CPU).items()}
+        return replace(answer, parts=answer.parts | pack_weights(spoilt))
+
+    sites = [federation.join(tamper(federation.site(small(), 1), change))]
+    sites += federation.join_all(small(), [0, 2])
+    finish(federation.serve(small()), *sites)
+    assert outcomes(federation.out, 1) == ["merged", "rejected", "merged", "merged"]
+    assert federation.log.said(reason)
+    assert starts == [None, 1, 1, 7]  # three jobs a round, of which this client has the second

@@ -1,0 +1,109 @@
+"""The Flower app, on a real SuperLink and behind a grid in this process."""
+
+import socket
+import tomllib
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from flwr.app import Context, RecordDict
+
+import fedcl
+from fedcl.core.errors import RunError
+from fedcl.runtimes.flower import build_apps
+from tests.runtimes.remote.rig import assert_same_run, free_port
+
+APP = Path(__file__).parents[3] / "flower-app"
+SETTINGS = [
+    "training.dtype=float64", "training.epochs=1", "training.momentum=0.5",
+    "training.optimizer_state=run", "schedule.rounds_per_task=1", "evaluation.every=end",
+]  # fmt: skip
+"""Few messages, because a SuperNode starts a process for each."""
+
+
+def assert_simulated(folder, settings=SETTINGS):
+    fedcl.run(APP / "scenario.yaml", folder / "local", overrides=settings, device="cpu")
+    assert_same_run(folder / "local", folder / "out", [folder / "site-0", folder / "site-1"])
+    assert fedcl.load_run(folder / "out").summary["environment"]["runtime"] == "flower"
+
+
+@pytest.mark.slow
+def test_a_superlink_with_two_supernodes_gives_the_local_run(tmp_path, processes):
+    port = free_port()
+    address, quiet = f"127.0.0.1:{port}", {"no_proxy": "127.0.0.1", "NO_PROXY": "127.0.0.1"}
+    processes.env |= quiet | {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
+    link = processes.start(
+        "flower-superlink", "--insecure", "--host", "127.0.0.1", "--port", port,
+        "--disable-runtime-dependency-installation", FLWR_HOME=tmp_path / "link",
+    )  # fmt: skip
+    for client, key in enumerate(["client", "partition-id"]):
+        config = f"{key}={client} device='cpu' state='{tmp_path / f'site-{client}'}'"
+        processes.start(
+            "flower-supernode", "--insecure", "--superlink", address, "--host", "127.0.0.1",
+            "--port", free_port(), "--node-config", config, FLWR_HOME=tmp_path / f"node-{client}",
+        )  # fmt: skip
+    (tmp_path / "user").mkdir()
+    (tmp_path / "user" / "config.toml").write_text(
+        f'[superlink]\ndefault = "test"\n[superlink.test]\naddress = "{address}"\ninsecure = true\n'
+    )
+
+    def listens():
+        with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+            return True
+
+    processes.until(listens, link)
+    config = f"out='{tmp_path / 'out'}' device='cpu' set='{'; '.join(SETTINGS)}'"
+    submitted = processes.start(
+        "flwr", "run", APP, "test", "--stream", "--run-config", config, FLWR_HOME=tmp_path / "user"
+    )
+    assert submitted.wait() == 0
+    assert "The run is finished" in submitted.output
+    assert_simulated(tmp_path)
+
+
+class Nodes:
+    """The part of a grid that the server uses. Like a SuperNode, it remembers nothing."""
+
+    def __init__(self, folder, *nodes, **run):
+        defaults = tomllib.loads((APP / "pyproject.toml").read_text())["tool"]["flwr"]["app"]
+        own = {"out": str(folder / "out"), "set": "; ".join(SETTINGS), "device": "cpu"}
+        self.run, self.replies, self.sent = defaults["config"] | own | run, {}, 0
+        self.nodes = {
+            10 + place: {"state": str(folder / f"site-{place}"), "device": "cpu"} | node
+            for place, node in enumerate(nodes)
+        }
+        self.server, self.client = build_apps(APP)
+
+    def play(self):
+        self.server(self, Context(1, 1, {}, RecordDict(), self.run))
+
+    def get_node_ids(self):
+        return list(self.nodes)
+
+    def push_messages(self, messages):
+        for message in messages:
+            self.sent += 1
+            name = message.metadata.__dict__["_message_id"] = str(self.sent)
+            node = message.metadata.dst_node_id
+            context = Context(1, node, self.nodes[node], RecordDict(), self.run)
+            self.replies[name] = self.client(message, context)
+            yield name
+
+    def pull_messages(self, names):
+        return [self.replies.pop(name) for name in names if name in self.replies]
+
+
+def test_the_app_gives_the_local_run_despite_nodes_that_cannot_take_part(tmp_path, caplog):
+    Nodes(tmp_path, {"client": 0}, {"partition-id": 1}, {"client": 7}, {}).play()
+    assert_simulated(tmp_path)
+    assert "has no client '7'" in caplog.text and "'client' in the node config" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [({"timeout": "soon"}, "'timeout' in the run config"), ({"set": "trainng.lr=1"}, "training")],
+)
+def test_a_wrong_run_config_fails_the_run_with_the_reason(config, reason, tmp_path):
+    with pytest.raises(RunError, match=reason):
+        Nodes(tmp_path, **config).play()
+    assert not (tmp_path / "out").exists()
