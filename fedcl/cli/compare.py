@@ -65,6 +65,10 @@ def command(
     target: Annotated[
         float | None, Option(metavar="X", help="Report the bytes and time to reach this score.")
     ] = None,
+    baseline: Annotated[
+        str | None,
+        Option(metavar="ROW", help="The row to take differences from. By default the first."),
+    ] = None,
     jobs: Annotated[
         int | None, Option(metavar="N", min=1, help="Runs at once. By default one per CPU.")
     ] = None,
@@ -94,6 +98,7 @@ def command(
         overrides=settings or (),
         seeds=seeds,
         target=target,
+        baseline=baseline,
         device=device,
         cohort=cohort,
         jobs=jobs,

@@ -12,7 +12,7 @@ from fedcl.compare.grid import Variant
 from fedcl.compare.measure import measure
 from fedcl.compare.rows import Comparison, Row, Run, mark_fronts
 from fedcl.compare.spread import run_on_ray
-from fedcl.compare.trials import Trial, plan_trials
+from fedcl.compare.trials import Trial, find_baseline, plan_trials
 from fedcl.compare.worker import Order
 from fedcl.core.errors import InputError
 from fedcl.results import load_run
@@ -44,6 +44,7 @@ def compare(
     overrides: Sequence[str] = (),
     seeds: int = 1,
     target: float | None = None,
+    baseline: str | None = None,
     device: str = "auto",
     cohort: int | None = None,
     jobs: int | None = None,
@@ -62,6 +63,7 @@ def compare(
         jobs = jobs or 1  # Each run sizes its cohorts as if the GPU's memory were its own.
     executor = executor or partial(run_locally, jobs=jobs)
     trials = plan_trials(source, variants, overrides, seeds, target)
+    baseline_row = find_baseline(trials, baseline)
     with claim(out):
         errors = _run_missing(trials, out.absolute(), device, cohort, executor, progress)
         rows: dict[Variant, Row] = {}
@@ -70,7 +72,7 @@ def compare(
             row.scored_by = row.scored_by or trial.score
             row.runs.append(_read(trial, out, errors.get(trial.folder), target))
         name = next(trial.scenario.name for trial in trials if trial.scenario)
-        comparison = Comparison(name, tuple(overrides), target, list(rows.values()))
+        comparison = Comparison(name, tuple(overrides), target, list(rows.values()), baseline_row)
         mark_fronts(comparison.rows)
         save(comparison, out)
     return comparison

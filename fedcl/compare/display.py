@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from rich.filesize import decimal
 
+from fedcl.compare.estimates import CONFIDENCE, Estimate
+from fedcl.compare.measure import is_loss
 from fedcl.compare.rows import Comparison, Row
-
-_SCORES = {"accuracy": "accuracy", "nll": "NLL"}
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ def labels(comparison: Comparison) -> list[Column]:
 
 
 def sections(comparison: Comparison) -> list[list[Column]]:
-    """Quality, cost, and the cost of the target. A column with nothing to say is left out."""
+    """Quality, its intervals, cost, and the target's cost. An empty column is left out."""
     rows = comparison.rows
 
     def column(title: str, cell: Callable[[Row], str], numeric: bool = True) -> list[Column]:
@@ -41,12 +41,20 @@ def sections(comparison: Comparison) -> list[list[Column]]:
     def if_any(title: str, figure: str, unit: Callable[[float], str]) -> list[Column]:
         return means(title, figure, unit) if any(row.mean(figure) for row in rows) else []
 
+    def estimates(title: str, figure: str) -> list[Column]:
+        baseline = comparison.baseline
+        own = column(f"{title}, {CONFIDENCE:.0%} CI", lambda r: _interval(r, r.interval(figure)))
+        if not any(row.difference(baseline, figure) for row in rows):
+            return own
+        return own + column(f"{title} less baseline", lambda r: _difference(r, baseline, figure))
+
     kinds = {row.scored_by for row in rows if row.scored_by}
     mixed = len(kinds) > 1
+    score = _score_name(min(kinds)) if len(kinds) == 1 else "score"
     quality = [
         *column("seeds", _seeds),
-        *column("scored by", lambda r: _SCORES.get(r.scored_by or "", "") if mixed else "", False),
-        *column(_SCORES[min(kinds)] if len(kinds) == 1 else "score", lambda r: _spread(r, "score")),
+        *column("scored by", lambda r: _score_name(r.scored_by or "") if mixed else "", False),
+        *column(score, lambda r: _spread(r, "score")),
         *column("forgetting", lambda row: _spread(row, "forgetting")),
         *column("Pareto", _fronts, False),
     ]
@@ -65,17 +73,23 @@ def sections(comparison: Comparison) -> list[list[Column]]:
             *means("bytes to target", "target_bytes", _bytes),
             *if_any("time to target", "target_simulated_s", _seconds),
         ]
-    return [section for section in (quality, cost, target) if section]
+    intervals = estimates(score, "score"), estimates("forgetting", "forgetting")
+    return [section for section in (quality, *intervals, cost, target) if section]
 
 
 def legend(comparison: Comparison) -> list[str]:
     lines = []
     if any(len(row.finished) > 1 for row in comparison.rows):
         lines.append("Figures are means over the finished seeds, ± one standard deviation.")
+        lines.append("Brackets hold a confidence interval of the mean, by Student's t.")
+    if any(row.difference(comparison.baseline, "score") for row in comparison.rows):
+        lines.append("Differences are paired by seed, over the seeds that both rows finished.")
     if any(row.fronts for row in comparison.rows):
         lines.append("Pareto: no other row scores as well for less, or better for the same.")
-    if any(row.scored_by == "nll" for row in comparison.rows):
-        lines.append("A lower NLL is better. It is never ranked against an accuracy.")
+    for kind in sorted({row.scored_by for row in comparison.rows if row.scored_by}):
+        if is_loss(kind):
+            name = _score_name(kind)
+            lines.append(f"A lower {name} is better. It is never ranked against another score.")
     if comparison.target is not None:
         lines.append("A cost to the target is given only if every finished seed reached it.")
     return lines
@@ -94,9 +108,27 @@ def _fronts(row: Row) -> str:
 
 
 def _spread(row: Row, figure: str) -> str:
-    places = 2 if row.scored_by == "nll" else 4
     values = row.mean(figure), row.std(figure)
-    return " ± ".join(f"{value:z.{places}f}" for value in values if value is not None)
+    return " ± ".join(f"{value:z.{_places(row)}f}" for value in values if value is not None)
+
+
+def _interval(row: Row, found: Estimate | None) -> str:
+    places = _places(row)
+    return "" if found is None else f"[{found.low:z.{places}f}, {found.high:z.{places}f}]"
+
+
+def _difference(row: Row, baseline: Row, figure: str) -> str:
+    if (found := row.difference(baseline, figure)) is None:
+        return "baseline" if row is baseline else ""
+    return f"{found.mean:+z.{_places(row)}f} {_interval(row, found)}"
+
+
+def _places(row: Row) -> int:
+    return 2 if is_loss(row.scored_by or "") else 4
+
+
+def _score_name(score: str) -> str:
+    return score.replace("_", " ").replace("nll", "NLL").replace("elbo", "ELBO")
 
 
 def _bytes(size: float) -> str:

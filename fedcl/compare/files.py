@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fedcl.compare.markup import latex, markdown
-from fedcl.compare.measure import FIGURES, TO_TARGET
+from fedcl.compare.measure import ESTIMATED, FIGURES, TO_TARGET
 from fedcl.compare.rows import FRONTS, Comparison, Row
 from fedcl.results import RunFolder
 
@@ -16,7 +16,7 @@ def save(comparison: Comparison, out: Path) -> None:
     folder = RunFolder(out)  # for its files that are whole or absent
     records, rows = [], []
     for row in comparison.rows:
-        variation, figures = dict(row.variant.variation), _figures(row, comparison.target)
+        variation, figures = dict(row.variant.variation), _figures(row, comparison)
         runs = [asdict(run) for run in row.runs]
         records.append({"method": row.method, **variation, **figures})
         rows.append({"method": row.method, "variation": variation, **figures, "runs": runs})
@@ -27,7 +27,9 @@ def save(comparison: Comparison, out: Path) -> None:
     folder.write_json("comparison.json", {**head, "target": comparison.target, "rows": rows})
 
 
-def _figures(row: Row, target: float | None) -> dict[str, Any]:
+def _figures(row: Row, comparison: Comparison) -> dict[str, Any]:
+    target = comparison.target
+
     def spread(figures: tuple[str, ...]) -> dict[str, float | None]:
         statistics = {"mean": row.mean, "std": row.std}
         return {f"{f}_{name}": of(f) for f in figures for name, of in statistics.items()}
@@ -39,6 +41,17 @@ def _figures(row: Row, target: float | None) -> dict[str, Any]:
         "scored_by": row.scored_by,
         **spread(FIGURES),
         **({} if target is None else {"seeds_reached": row.reached, **spread(TO_TARGET)}),
+        **_estimates(row, comparison.baseline),
         **{front: row.fronts.get(front) for front in FRONTS},
         "error": "; ".join(row.problems) or None,
     }
+
+
+def _estimates(row: Row, baseline: Row) -> dict[str, Any]:
+    cells: dict[str, Any] = {"baseline": row is baseline, "seeds_paired": len(row.pairs(baseline))}
+    for figure in ESTIMATED:
+        _, *interval = row.interval(figure) or (None,) * 3
+        difference = row.difference(baseline, figure) or (None,) * 3
+        names = ("ci_low", "ci_high", "diff", "diff_ci_low", "diff_ci_high")
+        cells |= zip((f"{figure}_{name}" for name in names), (*interval, *difference), strict=True)
+    return cells

@@ -39,8 +39,8 @@ def progress_of(folder: Path, scenario: Scenario) -> Literal["new", "begun", "fi
 
 
 @contextmanager
-def claim(out: Path) -> Iterator[None]:
-    """Make the comparison's folder, and keep other comparisons out of it."""
+def claim(out: Path, work: str = "comparison") -> Iterator[None]:
+    """Make the folder of a comparison or a search, and keep others out of it."""
     lock = FileLock(out / ".lock", timeout=0)
     try:
         if (out / "rounds.csv").exists():
@@ -48,10 +48,10 @@ def claim(out: Path) -> Iterator[None]:
         out.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except Timeout:
-        raise InputError(f"another comparison is writing to {out}") from None
+        raise InputError(f"another {work} is writing to {out}") from None
     except OSError as error:
         reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-        raise InputError(f"cannot use {out} as the comparison's folder: {reason}") from None
+        raise InputError(f"cannot use {out} as the {work}'s folder: {reason}") from None
     try:
         yield
     finally:

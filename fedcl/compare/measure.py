@@ -11,6 +11,13 @@ Figures = dict[str, float | None]
 SENT = ("up_bytes", "down_bytes", "peer_bytes")
 FIGURES = ("score", "forgetting", *SENT, "wasted_bytes", "total_bytes", "simulated_s", "wall_s")
 TO_TARGET = ("target_bytes", "target_simulated_s")
+ESTIMATED = ("score", "forgetting")
+"""The figures that get a confidence interval and a difference from the baseline."""
+
+
+def is_loss(score: str) -> bool:
+    """Whether lower is better, as it is for every score but accuracy."""
+    return score != "accuracy"
 
 
 def measure(result: Result, target: float | None) -> Figures:
@@ -24,7 +31,7 @@ def measure(result: Result, target: float | None) -> Figures:
         **{name: summary["time"][name] for name in ("simulated_s", "wall_s")},
     }
     if target is not None:
-        cost = cost_to_reach(result.path, target, lower_is_better=summary["score"] == "nll")
+        cost = cost_to_reach(result.path, target, lower_is_better=is_loss(summary["score"]))
         figures |= zip(TO_TARGET, cost or (None, None), strict=True)
     return figures
 

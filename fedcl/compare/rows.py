@@ -1,4 +1,4 @@
-"""From runs to the table's rows: means over seeds, and the Pareto fronts."""
+"""From runs to the table's rows: means and differences over seeds, and the Pareto fronts."""
 
 import statistics
 from collections import defaultdict
@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from fedcl.compare.estimates import Estimate, estimate
 from fedcl.compare.grid import Variant
-from fedcl.compare.measure import Figures
+from fedcl.compare.measure import Figures, is_loss
 
 FRONTS = {"pareto_bytes": "total_bytes", "pareto_time": "simulated_s"}
 """Each front, and the cost that it sets against the score."""
@@ -76,6 +77,26 @@ class Row:
         values = self._values(figure)
         return statistics.stdev(values) if len(values) > 1 else None
 
+    def interval(self, figure: str) -> Estimate | None:
+        return estimate(self._values(figure))
+
+    def pairs(self, baseline: "Row") -> list[tuple[Run, Run]]:
+        """Its run and the baseline's, for each seed that both finished under one kind of score."""
+        if baseline is self or baseline.scored_by != self.scored_by:
+            return []
+        theirs = {run.seed: run for run in baseline.finished}
+        return [(run, theirs[run.seed]) for run in self.finished if run.seed in theirs]
+
+    def difference(self, baseline: "Row", figure: str) -> Estimate | None:
+        """Its figure less the baseline's, seed by seed, which cancels the luck of the seed."""
+        differences = []
+        for own, theirs in self.pairs(baseline):
+            value, base = own.figures.get(figure), theirs.figures.get(figure)
+            if value is None or base is None:
+                return None
+            differences.append(value - base)
+        return estimate(differences)
+
     def _values(self, figure: str) -> list[float]:
         """All finished seeds' values or none: leaving out a seed that diverged would flatter."""
         values = [run.figures.get(figure) for run in self.finished]
@@ -83,8 +104,9 @@ class Row:
 
 
 def mark_fronts(rows: Sequence[Row]) -> None:
-    """Rank the rows whose seeds all finished, accuracies and NLLs apart."""
-    for scored_by, sign in (("accuracy", -1), ("nll", 1)):
+    """Rank the rows whose seeds all finished, each kind of score apart."""
+    for scored_by in {row.scored_by for row in rows if row.scored_by}:
+        sign = 1 if is_loss(scored_by) else -1
         peers = [row for row in rows if row.scored_by == scored_by and row.status == "finished"]
         for front, figure in FRONTS.items():
             ranked = [
@@ -110,6 +132,12 @@ class Comparison:
     overrides: tuple[str, ...]
     target: float | None
     rows: list[Row]
+    baseline_row: int = 0
+
+    @property
+    def baseline(self) -> Row:
+        """The row that the others' differences are taken from."""
+        return self.rows[self.baseline_row]
 
     @property
     def varied(self) -> list[str]:

@@ -8,8 +8,9 @@ import torch
 
 from fedcl.compare.folders import folder_name
 from fedcl.compare.grid import Variant
-from fedcl.core.errors import InputError
+from fedcl.core.errors import InputError, suggest
 from fedcl.data import Catalog, Roster, build_streams
+from fedcl.results.trackers import check_trackers
 from fedcl.scenario import Scenario, ScenarioSource, load_scenario
 from fedcl.scenario.layers import override_layers
 from fedcl.scenario.syntax import LocatedError
@@ -48,7 +49,7 @@ def plan_trials(
     loaded = {variant: _load(source, variant, overrides, target) for variant in variants}
     _raise_mistakes(source, loaded)
 
-    checker = _Checker()
+    checker = Checker()
     trials = []
     for offset in range(seeds):
         for variant, found in loaded.items():
@@ -62,6 +63,18 @@ def plan_trials(
     if target is not None:
         _check_target(target, {trial.score for trial in trials if trial.score})
     return trials
+
+
+def find_baseline(trials: Sequence[Trial], name: str | None) -> int:
+    """The place of the row with this label, or else of the first row of this method."""
+    rows = list({trial.variant: trial for trial in trials}.values())
+    if name is None:
+        return 0
+    labels, methods = [row.label for row in rows], [row.method for row in rows]
+    for names in (labels, methods):
+        if name in names:
+            return names.index(name)
+    raise InputError(f"--baseline: no row is called '{name}'. {suggest(name, labels)}")
 
 
 def _load(
@@ -100,7 +113,7 @@ def _loads(source: ScenarioSource, method: str | None) -> bool:
     return isinstance(_load(source, Variant(method), (), None), Scenario)
 
 
-class _Checker:
+class Checker:
     """Makes the checks of a run, and reads the data once for all runs that divide it alike."""
 
     def __init__(self) -> None:
@@ -110,7 +123,8 @@ class _Checker:
         method = scenario.method or f"{scenario.strategy.kind} + {scenario.learner.kind}"
         trial = Trial(variant, method, scenario.seed)
         try:
-            plan = Plan(scenario, *self._divide(scenario), torch.device("cpu"))
+            check_trackers(scenario)
+            plan = Plan(scenario, *self.divide(scenario), torch.device("cpu"))
         except InputError as error:
             return replace(trial, refusal=str(error))
         except Exception as error:  # Own code may raise anything, and the others can still run.
@@ -120,7 +134,7 @@ class _Checker:
         score = plan.layout.model.objective.score
         return replace(trial, score=score, scenario=filled, folder=folder)
 
-    def _divide(self, scenario: Scenario) -> tuple[Catalog, Roster]:
+    def divide(self, scenario: Scenario) -> tuple[Catalog, Roster]:
         clients = scenario.clients
         choices = scenario.data, scenario.tasks, clients.partition, clients.count, scenario.seed
         key = scenario.model_dump_json(
@@ -134,7 +148,9 @@ class _Checker:
 
 def _check_target(target: float, scores: set[str]) -> None:
     if len(scores) > 1:
-        raise InputError("--target cannot be both an accuracy and an NLL. Compare the two apart.")
+        raise InputError(
+            "--target cannot be both an accuracy and an NLL, or any two scores. Compare them apart."
+        )
     if not math.isfinite(target):
         raise InputError(f"--target: expected a number, not {target}")
     if scores == {"accuracy"} and not 0 <= target <= 1:

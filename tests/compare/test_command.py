@@ -201,3 +201,10 @@ def test_ctrl_c_leaves_no_worker(compare, monkeypatch):
     for pid in workers:
         with pytest.raises(ProcessLookupError):
             os.kill(pid, 0)
+
+
+def test_the_baseline_is_chosen_by_name(compare):
+    status, _, err = compare("--method fedavg local --baseline locl")
+    assert (status, "Did you mean 'local'" in err, Path("out").exists()) == (2, True, False)
+    assert compare("--method fedavg local --baseline local")[0] == 0
+    assert [row["baseline"] for row in table()] == ["0", "1"]
