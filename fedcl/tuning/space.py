@@ -1,0 +1,113 @@
+"""The keys that are searched, and the values that each may take."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from fedcl.compare.grid import split_values
+from fedcl.core.errors import InputError
+from fedcl.scenario import Scenario, load_scenario
+from fedcl.scenario.syntax import LocatedError
+
+_NUMBER = r"[+-]?(?:\d+(?:\.\d+)?|\.\d+)(?:[eE][+-]?\d+)?"
+_RANGE = re.compile(rf"(log:)?\s*({_NUMBER})\s*\.\.\s*({_NUMBER})")
+_SEARCHABLE = ("training", "strategy", "learner", "model", "schedule", "compression")
+"""The other sections set the problem. A search over those would pick the easiest one."""
+_STRENGTHS = ("strength", "mu", "l1", "l2")
+
+
+@dataclass(frozen=True)
+class Range:
+    low: float
+    high: float
+    log: bool
+    whole: bool = False
+    start: float | None = None
+    """The scenario's own value, if it is in the range."""
+
+    def text(self, value: float) -> str:
+        """As YAML, and short enough to be typed again."""
+        if self.whole:
+            return str(round(value))
+        return repr(min(max(float(f"{value:.6g}"), self.low), self.high))
+
+    def __str__(self) -> str:
+        return f"{'log:' if self.log else ''}{self.low:g}..{self.high:g}"
+
+
+@dataclass(frozen=True)
+class Choices:
+    values: tuple[str, ...]
+    """Each as YAML."""
+
+    def __str__(self) -> str:
+        return ",".join(self.values)
+
+
+Space = dict[str, Range | Choices]
+
+
+def search_space(scenario: Scenario, given: Sequence[str]) -> Space:
+    """What each `--search` says, or without any the learning rate and the method's strengths."""
+    if not given:
+        return {"training.lr": _around(scenario.training.lr, 10), **dict(_strengths(scenario))}
+    space: Space = {}
+    for text in given:
+        key, _, values = (part.strip() for part in text.partition("="))
+        if key in space:
+            raise InputError(f"--search: '{key}' is given twice")
+        try:
+            space[key] = _axis(scenario, key, values)
+        except InputError as error:
+            reason = f"{error.key}: " if isinstance(error, LocatedError) and error.key else ""
+            raise InputError(f"--search {text}: {reason}{error.message}") from None
+    return space
+
+
+def _around(value: float, factor: float) -> Range:
+    return Range(value / factor, value * factor, log=True, start=value)
+
+
+def _strengths(scenario: Scenario) -> Iterator[tuple[str, Range]]:
+    for section in ("strategy", "learner"):
+        found = _value(scenario, section)
+        listed = isinstance(found, list)
+        for place, options in enumerate(found if listed else [found]):
+            prefix = f"{section}.{place}" if listed else section
+            for name in _STRENGTHS:
+                # A strength of 0 has turned its term off on purpose.
+                if isinstance(value := options.get(name), float) and value > 0:
+                    yield f"{prefix}.{name}", _around(value, 100)
+
+
+def _axis(scenario: Scenario, key: str, text: str) -> Range | Choices:
+    values, ends = split_values(text), _RANGE.fullmatch(text)
+    if not key or not all(values) or (not ends and len(values) < 2):
+        raise InputError("expected KEY=LOW..HIGH, KEY=log:LOW..HIGH or KEY=V1,V2")
+    if key.partition(".")[0] not in _SEARCHABLE:
+        raise InputError(f"only keys under {', '.join(_SEARCHABLE)} can be searched")
+    tried = ends.groups()[1:] if ends else values
+    loaded = [load_scenario(scenario, overrides=[f"{key}={value}"]) for value in tried]
+    if not ends:
+        return Choices(tuple(dict.fromkeys(values)))
+    low, high, log = float(ends[2]), float(ends[3]), bool(ends[1])
+    if not low < high or not math.isfinite(high - low):
+        raise InputError("the range must go from a lower number to a higher one")
+    if log and low <= 0:
+        raise InputError("a log range must start above 0")
+    own = _value(scenario, key)
+    start = own if isinstance(own, int | float) and low <= own <= high else None
+    whole = all(isinstance(_value(end, key), int) for end in loaded)
+    return Range(low, high, log, whole, start)
+
+
+def _value(scenario: Scenario, key: str) -> Any:
+    node: Any = scenario.model_dump(mode="json")
+    with suppress(LookupError, TypeError, ValueError):
+        for part in key.split("."):
+            node = node[int(part) if isinstance(node, list) else part]
+        return node
+    return None
