@@ -1,0 +1,32 @@
+# One site of a federation. README.md has the steps, and .env.example the settings.
+name: fedcl-client
+
+services:
+  client:
+    image: ${FEDCL_IMAGE:-fedcl:cpu}
+    user: ${FEDCL_USER:-1000:1000}
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
+    entrypoint:
+      - fedcl
+      - join
+      - /scenario/scenario.yaml
+      - --certs=/certs
+      - --address=${FEDCL_SERVER:-server:9092}
+      - --state=/state/${FEDCL_RUN:-run-1}
+    command: --client "${FEDCL_CLIENT:-0}" ${FEDCL_OPTIONS:-}
+    # Without `create_host_path: false`, Docker would make a missing folder, as root's.
+    volumes:
+      - {type: bind, source: ./certs, target: /certs, read_only: true, bind: {create_host_path: false}}
+      - {type: bind, source: ./scenario, target: /scenario, read_only: true, bind: {create_host_path: false}}
+      - {type: bind, source: ./data, target: /data, bind: {create_host_path: false}}
+      - {type: bind, source: ./state, target: /state, bind: {create_host_path: false}}
+    # A site listens on no port. It is healthy while its certificate gets an answer from the server.
+    healthcheck:
+      test: [CMD, fedcl, health, --certs=/certs, "--address=${FEDCL_SERVER:-server:9092}"]
+      interval: 30s
+      timeout: 20s
+      start_period: 2m
+    # A crash resumes from the saved state. The limit is for a site that the server turns away.
+    restart: on-failure:5
+    stop_grace_period: 1m

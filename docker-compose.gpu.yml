@@ -1,0 +1,16 @@
+# The clients share one NVIDIA GPU:
+#   docker compose -f docker-compose.yml -f docker-compose.gpu.yml up --build
+x-gpu: &gpu
+  build:
+    args: {TORCH: cuda}
+  deploy:
+    resources:
+      reservations:
+        devices: [{driver: nvidia, count: 1, capabilities: [gpu]}]
+
+services:
+  client-0: *gpu
+  client-1: *gpu
+  client-2: *gpu
+  supernode-0: *gpu
+  supernode-1: *gpu
