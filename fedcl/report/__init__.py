@@ -1,0 +1,47 @@
+"""`report.html` and its figures, made from a run's or a comparison's folder alone."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from fedcl.core.errors import InputError
+from fedcl.report.comparison import comparison_page
+from fedcl.report.export import save_figures
+from fedcl.report.holdings import write_holdings
+from fedcl.report.page import Page, render
+from fedcl.report.run import run_page
+from fedcl.results import RunFolder
+
+__all__ = ["export_figures", "try_report", "write_holdings", "write_report"]
+
+
+def write_report(folder: Path) -> Path:
+    """Write `report.html` in a run's or a comparison's folder, and return its path."""
+    folder = Path(folder).expanduser()
+    RunFolder(folder).write_text("report.html", render(read_page(folder)))
+    return folder / "report.html"
+
+
+def try_report(folder: Path, note: Callable[[str], None]) -> None:
+    """For the end of a run, whose results must not be lost to a failure of their report."""
+    try:
+        write_report(folder)
+    except Exception as error:
+        note(f"The results are saved, but their report is not: {error}")
+
+
+def export_figures(folder: Path, format: str = "svg", out: Path | None = None) -> list[Path]:
+    """Save each figure of the report as `svg`, `pdf` or `png`, by default in `folder/figures`."""
+    folder = Path(folder).expanduser()
+    return save_figures(read_page(folder).figures, format, Path(out or folder / "figures"))
+
+
+def read_page(folder: Path) -> Page:
+    compared = (folder / "comparison.json").is_file()
+    try:
+        return comparison_page(folder) if compared else run_page(folder)
+    except InputError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(
+            f"cannot make a report of {folder}: a file is damaged: {error!r}"
+        ) from error

@@ -1,0 +1,55 @@
+"""What each task borrowed from other clients, under FedWeIT and its relatives."""
+
+from collections import defaultdict
+
+from fedcl.report import charts
+from fedcl.report.charts import category, columns, number, tips
+from fedcl.report.page import Figure
+from fedcl.report.record import Record
+from fedcl.report.scores import Mean
+from fedcl.report.thinning import Sample, evenly, natural
+from fedcl.results.tables import read_rows
+
+MOST = 20
+
+
+def figure(run: Record) -> Figure | None:
+    """By task and not by client, which asks whether like tasks find each other."""
+    if not run.has("attention"):
+        return None
+    borrowers: Sample[defaultdict[str, Mean]] = Sample(MOST, lambda: defaultdict(Mean))
+    for task, source, value in read_rows(run.path, "attention", "task", "source_task", "attention"):
+        if (sources := borrowers.get(task)) is not None:
+            sources[source].add(value)
+    tasks = borrowers.names()
+    lent = sorted({source for row in borrowers.kept.values() for source in row}, key=natural)
+    shown = evenly(lent, MOST)
+    means = {
+        (task, source): mean
+        for task in tasks
+        for source in shown
+        if (mean := borrowers.kept[task][source].value) is not None
+    }
+    if not means:
+        return None
+    reach = max(map(abs, means.values())) or 1.0
+    cells = [
+        {"borrower": task, "lender": source, "attention": mean, "dark": abs(mean) > 0.65 * reach}
+        | ({"text": f"{mean:z.2f}"} if len(shown) <= 10 else {})
+        for (task, source), mean in means.items()
+    ]
+    scale = {"scheme": "redblue", "domain": [-reach, reach]}
+    spec = charts.heatmap(
+        cells,
+        columns("lender", shown, "task that was lent"),
+        category("borrower", tasks, "task that borrowed"),
+        number("attention", "attention", scale=scale),
+        tips("borrower", "lender", attention=".3f"),
+        step=min(60, max(14, 240 // len(tasks))),
+    )
+    caption = (
+        "The learned factor on other clients' task parameters, averaged over clients and layers."
+    )
+    if borrowers.partial or len(shown) < len(lent):
+        caption += f" At most {MOST} tasks are shown each way."
+    return Figure("attention", "Attention between tasks", caption, spec)

@@ -1,0 +1,144 @@
+"""The run card: what someone needs in order to trust a run, and to repeat it."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from fedcl.report.page import Listing, Table
+from fedcl.report.record import Record
+from fedcl.report.wording import NOTHING, count, leaves, pairs, plain, size, words
+
+SETTINGS = (
+    "data", "tasks", "clients", "model", "strategy", "learner", "training", "schedule", "network",
+    "compression", "evaluation",
+)  # fmt: skip
+IN_SCORE_UNITS = ("forgetting", "backward_transfer", "forward_transfer", "intransigence")
+LONGEST_LISTING = 200_000
+MOST_ROWS = 50
+
+
+def metrics(run: Record) -> Table:
+    """Every metric in the summary, whichever those are."""
+    summary = run.summary
+    models = {summary["scored"]["model"]: summary["metrics"], **summary["other_models"]}
+    known = [
+        key for key in summary["metrics"] if any(m.get(key) is not None for m in models.values())
+    ]
+    missing = ", ".join(words(key) for key in summary["metrics"] if key not in known)
+    rows = [
+        (words(key), *(_metric(run, key, m.get(key)) for m in models.values())) for key in known
+    ]
+    caption = "Means over clients." + (f" Not measured: {missing}." if missing else "")
+    titles = ("metric", *(f"{name} model" for name in models))
+    return Table("Metrics", rows, titles, len(models), caption)
+
+
+def spread(run: Record) -> Table | None:
+    found = run.summary.get("spread") or {}
+    groups = {key: row for key, row in found.items() if isinstance(row, Mapping) and row}
+    if not groups:
+        return Table("Spread over clients", rows) if (rows := pairs(found)) else None
+    names = list(dict.fromkeys(name for row in groups.values() for name in row))
+    cells = [
+        (words(key), *(_statistic(run, key, name, row.get(name)) for name in names))
+        for key, row in groups.items()
+        if any(value is not None for value in row.values())
+    ]
+    return Table("Spread over clients", cells, ("metric", *map(words, names)), len(names))
+
+
+def _statistic(run: Record, key: str, name: str, value: Any) -> str:
+    if not isinstance(value, float):
+        return plain(value)
+    return run.score.gap(value) if (key, name) == ("final", "std") else _metric(run, key, value)
+
+
+def _metric(run: Record, key: str, value: Any) -> str:
+    if key == "final":
+        return run.score.show(value)
+    return run.score.gap(value) if key in IN_SCORE_UNITS else plain(value, key)
+
+
+def data(run: Record) -> Table:
+    record, scored = run.data, run.summary["scored"]
+    left_out = scored["clients_without_rows"]
+    rows = [
+        ("source", _setting(run.scenario["data"])),
+        ("fingerprint", plain(record.get("fingerprint"))),
+        *(
+            (name, f"SHA-256 {digest}")
+            for name, digest in list(record.get("files", {}).items())[:8]
+        ),
+        ("labels", plain(record.get("labels")) or "none"),
+        ("seed", str(run.scenario["seed"])),
+        (
+            "scored",
+            f"the {scored['model']} model, on the {scored['split'] or 'held-out'} rows of "
+            + count(scored["clients"], "client")
+            + (f"; {left_out:,} more had none" if left_out else ""),
+        ),
+    ]
+    return Table("Data and seed", rows)
+
+
+def compute(run: Record) -> Table:
+    summary = run.summary
+    sent = {key: value for key, value in summary["communication"].items() if key != "parts"}
+    rows = [
+        ("rounds", plain(summary["rounds"])),
+        ("parameters", plain(summary["parameters"])),
+        *((f"{name} time", text) for name, text in pairs(summary["time"])),
+        *pairs({key: value for key, value in sent.items() if value}),
+        *pairs(summary.get("resources") or {}),
+    ]
+    return Table("Compute", rows[:MOST_ROWS])
+
+
+def environment(run: Record) -> Table:
+    return Table("Versions and machine", pairs(run.summary["environment"])[:MOST_ROWS])
+
+
+def settings(run: Record) -> Table:
+    rows = [(key, text) for key in SETTINGS[1:] if (text := _setting(run.scenario.get(key)))]
+    return Table("Settings", rows)
+
+
+def _setting(section: Any) -> str:
+    if isinstance(section, list):
+        return "; ".join(map(_setting, section))
+    values = {key.removesuffix(".kind"): value for key, value in leaves(section or {})}
+    kind = [str(values.pop("kind"))] if "kind" in values else []
+    told = [f"{key}={_brief(value)}" for key, value in values.items() if value != []]
+    return ", ".join(kind + told)
+
+
+def _brief(value: Any) -> str:
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    return text if len(text) <= 120 else f"{text[:120]}…"
+
+
+def methods(runs: Iterable[Record]) -> Table | None:
+    """What each method says of itself, beside the bytes that were counted."""
+    declared = {m["kind"]: m for run in runs for m in run.summary.get("methods", ())}
+    traits = ("stores", "reveals", "rehearses", "generative", "needs_task_labels")
+    rows = [
+        (kind, *(plain(method.get(trait)) or NOTHING for trait in traits))
+        for kind, method in declared.items()
+    ]
+    if not rows:
+        return None
+    caption = "As each method declares it."
+    titles = ("method", *map(words, traits))
+    return Table("What is stored and revealed", rows, titles, caption=caption, wide=True)
+
+
+def notes(texts: Iterable[str]) -> Table | None:
+    rows = [(text,) for text in dict.fromkeys(texts)]
+    caption = f"The first {MOST_ROWS} of {len(rows):,}." if len(rows) > MOST_ROWS else ""
+    return Table("Notes", rows[:MOST_ROWS], ("",), caption=caption, wide=True) if rows else None
+
+
+def scenario(run: Record) -> Listing:
+    text = run.scenario_text
+    if len(text) > LONGEST_LISTING:
+        text = f"{text[:LONGEST_LISTING]}\n# ... {size(len(text))} in all"
+    return Listing("scenario.yaml, which repeats the run", text)

@@ -1,0 +1,125 @@
+"""The CLEVA-Compass as a chart: a star and a ring for each method."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from fedcl.report import cleva
+from fedcl.report.charts import COLOURS, FAINT, HALF, INK, SOFT, Rows, Spec, category, chart, number
+from fedcl.report.page import Figure, Table
+from fedcl.report.record import Record
+
+MOST = 6
+HEIGHT = 460
+RADII = (7, 48, 92)
+"""Of the three levels. The first is above 0, so that a lone spoke has a width."""
+RING = (170, 190)
+
+
+def figure(runs: Mapping[str, Record]) -> Figure | None:
+    if not runs:
+        return None
+    shown = dict(list(runs.items())[:MOST])
+    stars = {name: cleva.assumed(run) for name, run in shown.items()}
+    rings = {name: cleva.measured(run) for name, run in shown.items()}
+    axes, measures = list(next(iter(stars.values()))), list(next(iter(rings.values())))
+    legend = {"orient": "bottom", "columns": 3, "offset": 0} if len(shown) > 1 else None
+    colour = category("method", shown, scale={"range": COLOURS}, legend=legend)
+    corners = [
+        _at(place / len(axes), RADII[finding.level], method=name, place=place)
+        for name, star in stars.items()
+        for place, finding in enumerate(star.values())
+    ]
+    outline = {"type": "line", "interpolate": "linear-closed", "strokeJoin": "round"}
+    order = {"field": "place", "type": "quantitative"}
+    layers = [
+        *_web(len(axes), outline, order),
+        *_ring(rings),
+        _drawn(corners, outline | {"fillOpacity": 0.18}, stroke=colour, fill=colour, order=order),
+        *_labels([(p / len(axes), a) for p, a in enumerate(axes)], RADII[-1] + 7, INK),
+        *_labels(
+            [((p + 0.5) / len(measures), m) for p, m in enumerate(measures)], RING[1] + 7, SOFT
+        ),
+    ]
+    caption = (
+        "The star is what was assumed: the inner level is supervised, and the outer unsupervised. "
+        "The ring is filled for what was measured."
+    )
+    if len(shown) < len(runs):
+        caption += f" The first {MOST} of {len(runs)} methods are shown."
+    spec = {"layer": layers, "height": HEIGHT, "autosize": "pad", "padding": 0}
+    return Figure("compass", "CLEVA-Compass", caption, spec)
+
+
+def reasons(run: Record) -> Table:
+    rows = [(axis, cleva.LEVELS[f.level], f.reason) for axis, f in cleva.assumed(run).items()]
+    missing = ", ".join(name for name, known in cleva.measured(run).items() if not known)
+    caption = f"Read from the run's files. Not measured: {missing}."
+    return Table("Why the compass looks so", rows, ("axis", "level", "because"), caption=caption)
+
+
+def levels(runs: Mapping[str, Record]) -> Table | None:
+    stars = {name: cleva.assumed(run) for name, run in list(runs.items())[:MOST]}
+    if not stars:
+        return None
+    rows = [
+        (axis, *(cleva.LEVELS[star[axis].level] for star in stars.values()))
+        for axis in next(iter(stars.values()))
+    ]
+    caption = "From each method's first run. Where they differ, the scores are not like for like."
+    return Table("What each method assumed", rows, ("axis", *stars), caption=caption)
+
+
+def _at(turn: float, radius: float, **more: Any) -> dict[str, Any]:
+    """Clockwise from the top."""
+    x, y = radius * math.sin(turn * math.tau), radius * math.cos(turn * math.tau)
+    return {"x": round(x, 1), "y": round(y, 1), **more}
+
+
+def _drawn(rows: Rows, mark: Spec, **encoding: Any) -> Spec:
+    """A layer in pixels from the centre."""
+    x, y = (
+        number(name, axis=None, scale={"domain": [-side / 2, side / 2], "nice": False})
+        for name, side in (("x", HALF), ("y", HEIGHT))
+    )
+    return chart(rows, mark, x=x, y=y, **encoding)
+
+
+def _web(axes: int, outline: Spec, order: Spec) -> list[Spec]:
+    levels = [_at(p / axes, r, level=r, place=p) for r in RADII[1:] for p in range(axes)]
+    spokes = [_at(place / axes, RADII[-1]) for place in range(axes)]
+    thin = {"stroke": "#c9d0da", "strokeWidth": 1}
+    return [
+        _drawn(spokes, {"type": "rule", **thin}, x2={"datum": 0}, y2={"datum": 0}),
+        _drawn(levels, outline | thin, detail={"field": "level"}, order=order),
+    ]
+
+
+def _ring(rings: Mapping[str, dict[str, bool]]) -> list[Spec]:
+    depth = (RING[1] - RING[0]) / len(rings)
+    rows = [
+        {
+            "from": math.tau * (place + 0.03) / len(ring),
+            "to": math.tau * (place + 0.97) / len(ring),
+            "inner": RING[0] + depth * lane,
+            "outer": RING[0] + depth * (lane + 1) - 0.7,
+            "paint": COLOURS[lane] if known else FAINT,
+        }
+        for lane, ring in enumerate(rings.values())
+        for place, known in enumerate(ring.values())
+    ]
+    fields = {"theta": "from", "theta2": "to", "radius": "outer", "radius2": "inner"}
+    mark = {channel: {"expr": f"datum['{field}']"} for channel, field in fields.items()}
+    return [chart(rows, {"type": "arc", **mark, "fill": {"expr": "datum.paint"}})]
+
+
+def _labels(labels: list[tuple[float, str]], radius: float, colour: str) -> list[Spec]:
+    """Each is set on the side that faces away from the centre, in up to two lines."""
+    rows = []
+    for turn, text in labels:
+        lines, row = text.rsplit(" ", 1), _at(turn, radius)
+        side = "left" if row["x"] > 15 else "right" if row["x"] < -15 else "center"
+        lift = 6 * (len(lines) - 1) + 6 * len(lines) * row["y"] / radius
+        rows.append(row | {"y": row["y"] + lift, "text": lines, "side": side})
+    mark = {"type": "text", "fontSize": 11, "lineHeight": 12, "color": colour}
+    return [_drawn(rows, mark | {"align": {"expr": "datum.side"}}, text={"field": "text"})]

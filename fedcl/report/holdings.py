@@ -1,0 +1,149 @@
+"""`holdings.csv`, and the figures of who holds what."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+from fedcl.report import charts
+from fedcl.report.charts import category, columns, hues, number, tips
+from fedcl.report.page import Figure
+from fedcl.report.record import Record
+from fedcl.report.thinning import Sample, natural
+from fedcl.report.wording import count, ordinal
+from fedcl.results import RunFolder
+from fedcl.results.tables import read_rows
+
+if TYPE_CHECKING:
+    from fedcl.data import Streams
+    from fedcl.data.catalog import Catalog, Roster
+
+COLUMNS = ("client", "position", "task", "label", "rows")
+CLIENTS = 20
+MOST_COLUMNS = 100
+MOST_POSITIONS = 20
+
+
+def write_holdings(
+    folder: RunFolder, catalog: "Catalog", roster: "Roster", streams: "Streams | None" = None
+) -> None:
+    """Training rows by client, task and label. A server of real sites knows no labels."""
+    folder.write_table("holdings.csv", COLUMNS, _rows(catalog, roster, streams))
+
+
+def _rows(catalog: "Catalog", roster: "Roster", streams: "Streams | None") -> Iterator[Any]:
+    described = streams.describe()["clients"] if streams else None
+    for client, (name, order) in enumerate(zip(roster.names, roster.orders, strict=True)):
+        for position, task in enumerate(order):
+            labels = described[client]["tasks"][position]["classes"] if described else {}
+            for label, rows in (labels or {None: int(roster.sizes[client, position])}).items():
+                yield name, position + 1, catalog.tasks[task].name, label, rows
+
+
+@dataclass
+class Held:
+    labels: Counter[str] = field(default_factory=Counter)
+    tasks: Counter[str] = field(default_factory=Counter)
+    order: dict[int, str] = field(default_factory=dict)
+
+
+def figures(run: Record) -> list[Figure | None]:
+    if not run.has("holdings"):
+        return []
+    sample, sizes = Sample(CLIENTS, Held), []
+    for client, rows in groupby(read_rows(run.path, "holdings", *COLUMNS), lambda row: row[0]):
+        held, total = sample.get(client), 0
+        for _, position, task, label, size in rows:
+            total += size
+            if held:
+                held.labels[label] += size
+                held.tasks[task] += size
+                held.order[position] = task
+        sizes.append(total)
+    if not sizes:
+        return []
+    kept = {name: sample.kept[name] for name in sample.names()}
+    note = f" These are {len(kept)} clients, sampled from {len(sizes):,}." if sample.partial else ""
+    return [_shares(run, kept, note), _order(kept, note), _sizes(sizes, kept)]
+
+
+def _shares(run: Record, kept: dict[str, Held], note: str) -> Figure | None:
+    labelled = any(label for held in kept.values() for label in held.labels)
+    kind = "label" if labelled else "task"
+    counts = {name: +(held.labels if labelled else held.tasks) for name, held in kept.items()}
+    totals = sum(counts.values(), Counter[str]())
+    if not totals:
+        return None
+    common = {name for name, _ in totals.most_common(MOST_COLUMNS)}
+    if len(common) < len(totals):
+        note += f" Of {len(totals):,} {kind}s, the {len(common)} largest are shown."
+    listed = [name for name in run.data.get("labels", ()) if labelled and name in common]
+    names = listed if len(listed) == len(common) else sorted(common, key=natural)
+    most = max(max(held.values(), default=0) for held in counts.values())
+    cells = [
+        {"client": client, kind: name, "rows": rows, "dark": rows > 0.55 * most}
+        | ({"text": f"{rows:,}"} if len(names) <= 10 else {})
+        for client, held in counts.items()
+        for name, rows in held.items()
+        if name in common
+    ]
+    spec = charts.heatmap(
+        cells,
+        columns(kind, names, kind),
+        category("client", kept, "client"),
+        number("rows", "rows", scale={"scheme": "teals", "domain": [0, most]}),
+        tips("client", kind, rows=","),
+        _step(kept),
+    )
+    summed = labelled and any(len(held.order) > 1 for held in kept.values())
+    caption = f"Training rows{', summed over the tasks' if summed else ''}.{note}"
+    return Figure("holdings", f"Rows by client and {kind}", caption, spec)
+
+
+def _order(kept: dict[str, Held], note: str) -> Figure | None:
+    if len({tuple(held.order.values()) for held in kept.values()}) < 2:
+        return None
+    longest = max(len(held.order) for held in kept.values())
+    if longest > MOST_POSITIONS:
+        note += f" The first {MOST_POSITIONS} of {longest} tasks are shown."
+    cells = [
+        {"client": client, "place": ordinal(position), "task": task, "text": task}
+        | {"rows": held.tasks[task]}
+        for client, held in kept.items()
+        for position, task in held.order.items()
+        if position <= MOST_POSITIONS
+    ]
+    places = [ordinal(place + 1) for place in range(min(longest, MOST_POSITIONS))]
+    tasks = sorted({str(cell["task"]) for cell in cells}, key=natural)
+    spec = charts.heatmap(
+        cells,
+        columns("place", places, "place in the client's order"),
+        category("client", kept, "client"),
+        hues("task", tasks, legend=None),
+        tips("client", "task", rows=","),
+        _step(kept),
+    )
+    spec["layer"][0]["mark"]["fillOpacity"] = 0.45
+    return Figure("order", "Task order", f"Each cell names a task.{note}", spec)
+
+
+def _sizes(sizes: list[int], kept: dict[str, Held]) -> Figure | None:
+    if min(sizes) == max(sizes):
+        return None
+    if len(sizes) > len(kept):
+        spec = charts.histogram(sizes, number("from", "training rows", scale={"zero": False}))
+    else:
+        spec = charts.chart(
+            [{"client": name, "rows": held.tasks.total()} for name, held in kept.items()],
+            {"type": "bar", "color": "#3b8f99", "height": {"band": 0.7}},
+            x=number("rows", "training rows", stack=None),
+            y=category("client", kept, "client"),
+            tooltip=tips("client", rows=","),
+        ) | {"height": _step(kept) * len(kept)}
+    caption = f"Over {count(len(sizes), 'client')}: from {min(sizes):,} to {max(sizes):,} rows."
+    return Figure("sizes", "Client sizes", caption, spec)
+
+
+def _step(kept: dict[str, Held]) -> int:
+    return min(60, max(14, 240 // len(kept)))

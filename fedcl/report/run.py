@@ -1,0 +1,84 @@
+"""The report of one run."""
+
+from pathlib import Path
+
+from fedcl.report import attention, card, compass, costs, holdings, samples, scores, timeline
+from fedcl.report.page import Page, Section, Tile
+from fedcl.report.record import Record
+from fedcl.report.wording import count, duration, size
+
+
+def run_page(folder: Path) -> Page:
+    run = Record.read(folder)
+    jobs = timeline.Jobs(run)
+    scored = scores.Scores(run, jobs.lanes.kept)
+    progress = costs.read_progress(run, {round for _, round in scored.changes})
+    learning = [
+        scores.over_time(scored),
+        scores.matrix(scored),
+        scores.by_client(scored),
+        scores.by_task(run, scored),
+        costs.loss(progress),
+        card.metrics(run),
+        card.spread(run),
+    ]
+    cost = [costs.against(run, progress, what) for what in ("bytes", "seconds")]
+    work = [timeline.lanes(jobs, scored.changes, progress.clock), timeline.outcomes(jobs)]
+    facts = [card.data(run), card.settings(run), card.compute(run), card.environment(run)]
+    notes = card.notes(run.summary["notes"])
+    sections = [
+        Section("What was learnt", learning),
+        Section("Inside the models", [attention.figure(run), samples.figure(run)]),
+        Section("Who holds what", holdings.figures(run)),
+        Section("Who worked when", work),
+        Section("What it cost", [costs.parts(run), *cost]),
+        Section("Assumptions", [compass.figure({run.method: run}), compass.reasons(run)]),
+        Section("Run card", [card.methods([run]), *facts, notes, card.scenario(run)]),
+    ]
+    tiles = _tiles(run, scored.last()[0])
+    return Page("run", run.summary["name"], _lead(run), tiles, sections, _alerts(run))
+
+
+def _lead(run: Record) -> str:
+    scenario, tasks = run.scenario, len(run.summary["tasks"])
+    setting = f" in the {scenario['tasks']['setting']} setting" if tasks > 1 else ""
+    return (
+        f"{run.method} on {scenario['data']['kind']}: "
+        f"{count(scenario['clients']['count'], 'client')}, {count(tasks, 'task')}{setting}, "
+        f"{count(run.rounds, 'round')}, seed {scenario['seed']}."
+    )
+
+
+def _alerts(run: Record) -> list[str]:
+    summary, alerts = run.summary, []
+    if summary["status"] == "failed":
+        alerts.append(f"This run failed after {count(run.rounds, 'round')}: {summary['error']}")
+    elif summary["status"] != "finished":
+        alerts.append(f"This run stopped after {count(run.rounds, 'round')}, before its end.")
+    if summary["rounds"] != run.rounds:
+        alerts.append(f"The headline figures are those of round {summary['rounds']}.")
+    return alerts
+
+
+def _tiles(run: Record, finals: dict[str, float]) -> list[Tile]:
+    summary, score = run.summary, run.score
+    metrics, time, scored = summary["metrics"], summary["time"], summary["scored"]
+    basis = f"{scored['model']} model, {scored['split'] or 'held-out'} rows"
+    tiles = [Tile(f"Final {score.name}", score.show(metrics["final"]), basis)]
+    if metrics["forgetting"] is not None:
+        tiles.append(
+            Tile("Forgetting", score.gap(metrics["forgetting"]), "from best to last score")
+        )
+    if len(finals) > 1 and metrics["final"] is not None:
+        worst, *_, best = sorted(finals.values(), reverse=not score.is_accuracy)
+        tiles.append(Tile("Worst client", score.show(worst), f"the best has {score.show(best)}"))
+    traffic = summary["communication"]
+    ways = ("up", "wasted") if traffic["wasted_bytes"] else ("up", "down", "peer")
+    parts = [f"{size(sent)} {way}" for way in ways if (sent := traffic[f"{way}_bytes"])]
+    tiles.append(Tile("Sent", size(run.sent), ", ".join(parts)))
+    if time["simulated_s"]:
+        tiles.append(Tile("Simulated time", duration(time["simulated_s"]), "links and training"))
+    tiles.append(
+        Tile("Wall time", duration(time["wall_s"]), f"on {summary['environment']['device']}")
+    )
+    return tiles

@@ -1,0 +1,87 @@
+"""Examples drawn from a run's saved MADE models."""
+
+import math
+from itertools import groupby, islice
+from pathlib import Path
+from urllib.parse import unquote
+
+from fedcl.core.errors import InputError
+from fedcl.report.charts import INK, category, chart
+from fedcl.report.page import Figure
+from fedcl.report.record import Record
+from fedcl.report.thinning import natural
+
+MODELS, EACH, SIDE = 9, 10, 34
+
+
+def figure(run: Record) -> Figure | None:
+    if run.scenario["model"]["kind"] != "made" or not (models := _models(run)):
+        return None
+    rows, inputs = [], 0
+    for name, file in models.items():
+        for place, bits in enumerate(_draw(file)):
+            rows.append({"model": name, "place": place, "outline": _outline(bits)})
+            inputs = len(bits)
+    spec = chart(
+        rows,
+        {"type": "point", "filled": True, "color": INK, "opacity": 1, "size": SIDE**2},
+        x=category("place", range(EACH), axis=None),
+        y=category("model", models),
+        shape={"field": "outline", "type": "nominal", "scale": None},
+    ) | {"height": (SIDE + 5) * len(models)}
+    caption = f"The first {EACH} draws from each saved model, from the same noise. None is picked."
+    if math.isqrt(inputs) ** 2 != inputs:
+        caption += f" Each is {inputs} values, wrapped into a square."
+    return Figure("samples", "Samples from MADE", caption, spec)
+
+
+def _models(run: Record) -> dict[str, Path]:
+    """Those behind the headline figures: the global one, or the first clients' own."""
+    shared = run.path / "model.safetensors"
+    if run.summary["scored"]["model"] == "global":
+        return {"global model": shared} if shared.is_file() else {}
+    models = {}
+    for file in _saved(run.path / "clients")[:MODELS]:
+        client = f"client {unquote(file.stem)}"
+        tasks = _saved(file.with_suffix(""))
+        models |= {f"{client}, task {unquote(t.stem)}": t for t in tasks} or {client: file}
+    return dict(islice(models.items(), MODELS))
+
+
+def _saved(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.safetensors"), key=lambda file: natural(file.stem))
+
+
+def _draw(file: Path) -> list[list[float]]:
+    import torch
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
+
+    from fedcl.models.made import MaskedAutoencoder
+
+    try:
+        state = load_file(file)
+        variants, hidden, inputs = state["encoder.mask"].shape
+        with torch.device("meta"):  # initial weights would draw from the caller's random numbers
+            model = MaskedAutoencoder((inputs,), hidden, "direct.weight" in state, variants)
+        model.load_state_dict(state, assign=True)
+    except (OSError, SafetensorError, KeyError, RuntimeError) as error:
+        raise InputError(f"{file} is damaged: {error}") from None
+    return model.sample(EACH).tolist()
+
+
+def _outline(bits: list[float]) -> str:
+    """An SVG path of the pixels that are on, in the square from -1 to 1."""
+    side = math.isqrt(len(bits) - 1) + 1
+    edge = [f"{2 * place / side - 1:.3g}" for place in range(side + 1)]
+    path = ["M0 0"]
+    for row in range(side):
+        left = 0
+        for on, pixels in groupby(bits[row * side : (row + 1) * side]):
+            right = left + len(list(pixels))
+            if on:
+                path.append(
+                    f"M{edge[left]} {edge[row]}H{edge[right]}V{edge[row + 1]}H{edge[left]}Z"
+                )
+            left = right
+    return "".join(path)

@@ -1,0 +1,158 @@
+"""The figures that come from `messages.csv`: who worked when, and what came of it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from fedcl.report.charts import (
+    BLUE,
+    INK,
+    ORANGE,
+    RED,
+    Rows,
+    Spec,
+    category,
+    chart,
+    number,
+    tips,
+    whole,
+)
+from fedcl.report.page import Figure
+from fedcl.report.record import Record
+from fedcl.report.thinning import Sample, stretch
+from fedcl.results.tables import read_rows
+
+LANES = 24
+BARS = 60
+OUTCOMES = {
+    "merged": BLUE,
+    "late": ORANGE,
+    "stale": "#8561c5",
+    "dropped": RED,
+    "rejected": "#8c6240",
+    "abandoned": "#d673b0",
+    "empty": "#c3cad4",
+    "unfinished": "#8894a3",
+}
+
+
+@dataclass
+class Job:
+    round: int
+    client: str
+    outcome: str
+    start: float
+    end: float
+    answered: bool = False
+
+
+@dataclass
+class Lane:
+    """One client's jobs. Those of one outcome that start too close to tell apart share a bar."""
+
+    bars: dict[tuple[int, str], tuple[float, float]] = field(default_factory=dict)
+    busy: float = 0.0
+    answers: int = 0
+
+
+class Jobs:
+    def __init__(self, run: Record) -> None:
+        ends = read_rows(run.path, "rounds", "simulated_s")
+        self.span: float = max((row[0] or 0.0 for row in ends), default=0.0)
+        self.rounds = run.rounds
+        self.lanes = Sample(LANES, Lane)
+        self.outcomes: Counter[tuple[int, str]] = Counter()
+        self.stride = -(-run.rounds // BARS) or 1
+        for job in _jobs(run):
+            self.outcomes[(job.round - 1) // self.stride, job.outcome] += 1
+            if lane := self.lanes.get(job.client):
+                start, end = (job.start, job.end) if self.span else (job.round - 1, job.round)
+                key = stretch(start, self.span or run.rounds), job.outcome
+                first, last = lane.bars.get(key, (start, end))
+                lane.bars[key] = min(first, start), max(last, end)
+                lane.busy += job.answered * (job.end - job.start)
+                lane.answers += job.answered
+
+
+def _jobs(run: Record) -> Iterator[Job]:
+    """A job's rows are adjacent: its parts down, then its parts up."""
+    job, first = None, None
+    names = ("round", "client", "outcome", "direction", "part", "sent_s", "arrived_s")
+    for round, client, outcome, way, part, sent, arrived in read_rows(run.path, "messages", *names):
+        # Under `async` one client may end several jobs in a round. Each repeats its first part.
+        again = (way, part) == first and way != "peer"
+        if job is None or again or (job.client, job.round, job.outcome) != (client, round, outcome):
+            if job is not None:
+                yield job
+            job, first = Job(round, client, outcome, sent or 0.0, sent or 0.0), (way, part)
+        job.end = max(job.end, arrived or sent or 0.0)
+        job.answered = way != "down"
+    if job is not None:
+        yield job
+
+
+def lanes(jobs: Jobs, changes: set[tuple[str, int]], clock: dict[int, float]) -> Figure | None:
+    kept, names = jobs.lanes.kept, jobs.lanes.names()
+    if not kept:
+        return None
+    names.sort(key=lambda name: round(kept[name].busy / (kept[name].answers or 1), 6))
+    rows = [
+        {"client": name, "outcome": outcome, "from": start, "to": end}
+        for name, lane in kept.items()
+        for (_, outcome), (start, end) in lane.bars.items()
+    ]
+    x = number("from", "simulated time (s)") if jobs.span else whole("from", "round")
+    x["scale"] = {"nice": False}
+    y = category("client", names, "client", scale={"paddingInner": 0.25})
+    shared: Spec = {"x": x, "y": y, "color": _colour(rows)}
+    shared["tooltip"] = tips("client", "outcome", **{"from": ".4~r", "to": ".4~r"})
+    crowded = max(len(lane.bars) for lane in kept.values()) > 120
+    bar = {"type": "bar", "stroke": "white", "strokeWidth": 0 if crowded else 0.6}
+    layers = [chart(rows, bar, x2={"field": "to"}, **shared)]
+    caption = "Each bar is a job, from the start of its download to the end of its upload."
+    caption = caption + " The slowest clients are lowest." if jobs.span else "Each bar is a job."
+    if jobs.span and (lost := [row for row in rows if row["outcome"] == "dropped"]):
+        cross = {"type": "point", "shape": "cross", "angle": 45, "filled": True, "opacity": 1}
+        layers.append(chart(lost, cross | {"size": 70}, **shared))
+        caption += " A cross starts a job that was dropped."
+    moments = [(who, clock.get(when) if jobs.span else when) for who, when in sorted(changes)]
+    if ticks := [{"client": who, "from": when} for who, when in moments if when is not None]:
+        step = {"type": "tick", "color": INK, "thickness": 2.5, "size": 17, "opacity": 1}
+        layers.append(chart(ticks, step, x=x, y=y))
+        caption += " A black tick is a change of task."
+    if jobs.lanes.partial:
+        caption += f" These are {len(names)} clients, sampled from those that were asked."
+    spec = {"layer": layers, "height": 17 * max(len(names), 4)}
+    return Figure("timeline", "Timeline", caption, spec, wide=True)
+
+
+def outcomes(jobs: Jobs) -> Figure | None:
+    if all(outcome == "merged" for _, outcome in jobs.outcomes):
+        return None
+    rows, stacked = [], Counter[int]()
+    for place, outcome in sorted(jobs.outcomes, key=lambda key: (key[1] != "merged", key)):
+        ended, first = jobs.outcomes[place, outcome], place * jobs.stride
+        span = {"from": first, "to": min(first + jobs.stride, jobs.rounds)}
+        height = {"low": stacked[place], "high": stacked[place] + ended}
+        rows.append({"outcome": outcome, "jobs": ended, **span, **height})
+        stacked[place] += ended
+    spec = chart(
+        rows,
+        {"type": "rect", "stroke": "white", "strokeWidth": 0.6},
+        x=whole("from", "round", scale={"nice": False}),
+        x2={"field": "to"},
+        y=whole("low", "jobs"),
+        y2={"field": "high"},
+        color=_colour(rows),
+        tooltip=tips("outcome", "jobs"),
+    )
+    wasted = sum(row["jobs"] for row in rows if row["outcome"] != "merged")
+    caption = f"Over all clients, {wasted:,} of {jobs.outcomes.total():,} jobs were not merged."
+    return Figure("outcomes", "What became of the jobs", caption, spec | {"height": 130}, wide=True)
+
+
+def _colour(rows: Rows) -> Spec:
+    seen = {row["outcome"] for row in rows}
+    names = [name for name in OUTCOMES if name in seen] + sorted(seen - OUTCOMES.keys())
+    colours = [OUTCOMES.get(name, INK) for name in names]
+    return category("outcome", names, "outcome", scale={"range": colours})
