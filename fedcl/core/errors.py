@@ -1,5 +1,6 @@
 """The two ways in which fedcl stops, and the wording of a near miss."""
 
+import unicodedata
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -25,7 +26,8 @@ class RunError(RuntimeError):
 def suggest(name: object, known: Iterable[str]) -> str:
     """A sentence that names the nearest right name, or all of them when none is near."""
     names = sorted(known)
-    nearest = get_close_matches(str(name).strip().lower(), [n.lower() for n in names], n=1)
+    typed = unicodedata.normalize("NFKC", str(name)).strip().lower()
+    nearest = get_close_matches(typed, [n.lower() for n in names], n=1)
     if nearest:
         return f"Did you mean '{next(n for n in names if n.lower() == nearest[0])}'?"
     return f"Choose from: {', '.join(names)}." if names else "There are none to choose from."

@@ -1,5 +1,6 @@
 """Typed sections of a scenario."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -40,7 +41,10 @@ class Options(BaseModel):
                 raise InputError(f"unknown key. {suggest(key, known)}", str(key))
             # pydantic would read `true` as the number 1.
             if field and isinstance(value, bool) and not _admits_bool(field.annotation):
-                raise InputError(f"{str(value).lower()} is not a value that it takes", key)
+                word = str(value).lower()
+                if word not in get_args(field.annotation):
+                    raise InputError(f"{word} is not a value that it takes", key)
+                given = given | {key: word}  # A choice that YAML took for a boolean.
         return given
 
 
@@ -60,7 +64,8 @@ def base_folder(context: Any) -> Path:
 
 
 def _resolve(path: Path, info: ValidationInfo) -> Path:
-    return (base_folder(info.context) / path.expanduser()).resolve()
+    # pathlib would raise for an unknown `~user` or a loop of links. The reader reports those.
+    return Path(os.path.realpath(base_folder(info.context) / os.path.expanduser(path)))  # noqa: PTH111
 
 
 def _write_path(path: Path, info: SerializationInfo) -> str:

@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import importlib.util
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import entry_points
@@ -109,10 +110,11 @@ def import_object(reference: str, folder: Path) -> Any:
     """What `module:name` names, from a file in `folder` or else from an installed module."""
     module_name, _, name = reference.rpartition(":")
     file = folder / f"{module_name.removesuffix('.py').replace('.', '/')}.py"
+    beside = os.path.isfile(file)  # noqa: PTH113 (pathlib raises for a name that is too long)
     try:
-        module = _import_file(file) if file.is_file() else importlib.import_module(module_name)
+        module = _import_file(file) if beside else importlib.import_module(module_name)
     except Exception as error:
-        where = file if file.is_file() else f"'{module_name}' (there is no {file})"
+        where = file if beside else f"'{module_name}' (there is no {file})"
         raise InputError(
             f"cannot import {where}: {type(error).__name__}: {error}", "kind"
         ) from error

@@ -13,12 +13,13 @@ MOST_EPOCHS = 100_000
 MOST_STEPS = 10_000_000
 _LARGEST = 10**15
 """Sums and products of a few such numbers still fit the 64 bits of NumPy and torch."""
+_LARGEST_SEED = 2**128
 
 
 def check_limits(values: dict[str, Any]) -> None:
     """`values` is a whole scenario, dumped."""
     for key, number in _whole_numbers(values, ""):
-        if abs(number) > _LARGEST and key != "seed":
+        if abs(number) > (_LARGEST_SEED if key == "seed" else _LARGEST):
             raise InputError("this number is too large", key)
 
     tasks = values["tasks"]["per_client"] or values["tasks"]["count"] or 1

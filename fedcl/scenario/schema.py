@@ -85,6 +85,7 @@ class Scenario(Options):
     schedule: Annotated[Schedule, SCHEDULES] = _default("sync")
     """Who trains when, and when the server merges."""
     network: Network = _default({})
+    """The clients' links. A bare word is a profile."""
     compression: Compression = _default({})
     evaluation: Evaluation = _default({})
     checkpoint: Checkpointing = _default({})

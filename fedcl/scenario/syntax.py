@@ -10,6 +10,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
+from ruamel.yaml.reader import ReaderError
 from ruamel.yaml.scanner import ScannerError
 
 from fedcl.core.errors import InputError
@@ -20,6 +21,22 @@ MAX_DEPTH = 32
 
 _TOO_DEEP = f"it nests more than {MAX_DEPTH} deep, or an alias holds itself"
 _BLANKS = re.compile(r"^\t+|(?<=[:,-])\t[ \t]*|(?<![ \t])[ \t]+(?=#|\r?$)", re.MULTILINE)
+# What comes along with text that is copied from a web page or a chat.
+_FENCE = re.compile(r"^```\w*[ \t]*(?=\r?$)", re.MULTILINE)
+_NO_BREAK = re.compile(r"^[ \xa0]*(-[ \xa0]+)?([\w-]+:[ \xa0]+)?", re.MULTILINE)
+_CURLY = tuple("\u2018\u2019\u201a\u201c\u201d\u201e")
+_PLAIN_TAG = re.compile(r"tag:yaml.org,2002:(str|int|float|bool|null|timestamp|map|seq)")
+_ADVICE = {
+    "mapping values are not allowed": (
+        "Check the indentation, and that a space follows the colon on the line before. Text that "
+        "holds ': ' needs quotes."
+    ),
+    "escape": "Write a path with / or in single quotes.",
+    "cannot start any token": "Put the value in quotes.",
+    "while scanning an alias": "Text that starts with * needs quotes.",
+    "undefined alias": "Text that starts with * needs quotes.",
+    "could not find expected ':'": "Write `key: value`, with a space after the colon.",
+}
 
 
 class LocatedError(InputError):
@@ -70,6 +87,7 @@ def _encodings(data: bytes) -> tuple[str, ...]:
 def parse(text: str, origin: str, *, numbered: bool = True) -> tuple[Any, dict[str, int]]:
     """The value that YAML text stands for, and the line of each dotted key."""
     document = _Document(origin, numbered)
+    text = _NO_BREAK.sub(lambda start: start[0].replace("\xa0", " "), _FENCE.sub("", text))
     try:
         try:
             return document.load(text), document.lines
@@ -82,7 +100,11 @@ def parse(text: str, origin: str, *, numbered: bool = True) -> tuple[Any, dict[s
         reason = ", ".join(filter(None, (error.context, error.problem)))
         if numbered and error.context_mark and error.context_mark.line != mark.line:
             reason = f"{error.context} from line {error.context_mark.line + 1}, {error.problem}"
-        raise document.mistake(f"not valid YAML: {reason}", mark.line + 1) from None
+        advice = next((f". {text}" for sign, text in _ADVICE.items() if sign in reason), "")
+        raise document.mistake(f"not valid YAML: {reason}{advice}", mark.line + 1) from None
+    except ReaderError as error:
+        message = f"not valid YAML: it holds the control character U+{error.character:04X}"
+        raise document.mistake(message, text.count("\n", 0, error.position) + 1) from None
     except RecursionError:
         raise document.mistake(_TOO_DEEP) from None
     except InputError:
@@ -127,7 +149,12 @@ class _Document:
     def _survey(self, node: Node, key: str, depth: int) -> tuple[int, int]:
         """Note lines, and return the node's size and height as if its aliases were written out."""
         line = node.start_mark.line + 1
+        if not _PLAIN_TAG.fullmatch(str(node.tag)):
+            tag = str(node.tag).replace("tag:yaml.org,2002:", "!!")
+            message = f"not valid YAML here: the tag {tag}. If it is text, put it in quotes."
+            raise self.mistake(message, line, key)
         if isinstance(node, ScalarNode):
+            self._check_quotes(node, key)
             return 1, 0
         if id(node) not in self._sizes and depth < MAX_DEPTH:
             size, height = 1, 0
@@ -152,8 +179,25 @@ class _Document:
             line = name.start_mark.line + 1
             if not isinstance(name, ScalarNode):
                 raise self.mistake("a key must be a word, not a list or a mapping", line, key)
+            self._check_quotes(name, key)
+            if node.flow_style and isinstance(child, ScalarNode) and not child.value:
+                self._check_lone_word(name, key)
             if name.value in children:
                 dotted, first, _ = children[name.value]
                 raise self.mistake(f"given twice, first on line {first}", line, dotted)
             children[name.value] = (prefix + name.value, line, child)
         return list(children.values())
+
+    def _check_quotes(self, node: ScalarNode, key: str) -> None:
+        if not node.style and node.value.startswith(_CURLY):
+            message = f"{node.value} is in curly quotes. Type straight ones (\" or ')."
+            raise self.mistake(message, node.start_mark.line + 1, key)
+
+    def _check_lone_word(self, name: ScalarNode, key: str) -> None:
+        """Between braces, YAML reads `lr:0.1`, and the 5 of `lr: 0,5`, as keys without values."""
+        line = name.start_mark.line + 1
+        if re.fullmatch(r"\w+[:=].+", name.value):
+            raise self.mistake(f"write '{name.value}' as `key: value`, with a space", line, key)
+        if name.value.isdigit():
+            message = f"a comma splits a number before {name.value}. Write decimals with a point."
+            raise self.mistake(message, line, key)

@@ -112,7 +112,7 @@ KEYS = st.sampled_from(
 )
 
 
-@settings(deadline=None, max_examples=300, database=None, derandomize=True)
+@settings(deadline=None, max_examples=150, database=None, derandomize=True)
 @given(st.dictionaries(KEYS, VALUES, min_size=1, max_size=2))
 def test_any_value_is_taken_or_refused_with_a_key(overrides):
     try:

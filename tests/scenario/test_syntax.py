@@ -14,8 +14,21 @@ TEXT = "name: café\ndata: digits\ntraining:\n  lr: 1e-3  # small\n"
         ),
         TEXT.replace("\n", "\r\n").encode(),
         TEXT.replace("  ", "\t").replace(": ", ":\t").encode(),
+        TEXT.replace("\n  ", "\n\xa0\xa0").replace(": ", ":\xa0").encode(),
+        f"```yaml\n{TEXT}```\n".encode(),
     ],
-    ids=["utf-8", "bom", "utf-16", "utf-16-be", "utf-32", "cp1252", "crlf", "tabs"],
+    ids=[
+        "utf-8",
+        "bom",
+        "utf-16",
+        "utf-16-be",
+        "utf-32",
+        "cp1252",
+        "crlf",
+        "tabs",
+        "no-break",
+        "fence",
+    ],
 )
 def test_files_as_editors_save_them(tmp_path, saved):
     (tmp_path / "mine.yaml").write_bytes(saved)
@@ -26,6 +39,11 @@ def test_files_as_editors_save_them(tmp_path, saved):
 @pytest.mark.parametrize("word", ["no", "on", "2024-01-31", "1:30"])
 def test_words_that_yaml_1_1_would_convert_stay_text(write, word):
     assert load_scenario(write(f"data: digits\nname: {word}")).name == word
+
+
+def test_a_choice_named_true_needs_no_quotes(write):
+    path = write("data: digits\nlearner: {kind: ewc, labels: true}")
+    assert load_scenario(path).learner.labels == "true"
 
 
 def test_aliases_and_merge_keys(write):
@@ -45,10 +63,18 @@ REFUSED = {
     "twice": ("training:\n  lr: 1\n  lr: 2", r":3: training\.lr: given twice, first on line 2"),
     "unclosed": ("data: digits\ntasks: {kind: split\nseed: 1", r":3: not valid YAML.* from line 2"),
     "mixed": ("clients:\n  count: 2\n\tpartition: iid", ":3: the indentation mixes tabs"),
-    "python": ("data: !!python/name:len", ":1: not valid YAML"),
+    "python": ("data: !!python/name:len", ":1: data: not valid YAML"),
     "tag": ("data: !!int digits", "not valid YAML"),
-    "binary": ("data: \x01", "not valid YAML"),
+    "binary": ("seed: 1\ndata: \x01", r":2: .* control character U\+0001"),
     "documents": ("data: digits\n---\ndata: mnist", ":2: not valid YAML"),
+    "curly": ("name: \u201cmine\u201d", ":1: name: .* is in curly quotes"),
+    "comma": ("training: {lr: 0,5}", ":1: training: .* Write decimals with a point"),
+    "squeezed": ("training: {lr:0.5}", ":1: training: write 'lr:0.5' as `key: value`"),
+    "squeezed-line": ("data:digits\nseed: 1", ":2: .* a space follows the colon"),
+    "backslash": ('base: "C:\\data"', ":1: .* Write a path with /"),
+    "star": ("model: {freeze: [*]}", ":1: .* needs quotes"),
+    "bang": ("model: {freeze: [!head ]}", r":1: model\.freeze\.0: .* put it in quotes"),
+    "bytes": ("methods: {a: {b: !!binary /w==}}", "the tag !!binary"),
     "bomb": (BOMB, "over 1,000,000 values"),
     "cycle": ("data: &a [*a]", "an alias holds itself"),
     "deep": ("data: " + "[" * 700 + "]" * 700, "nests more than 32 deep"),

@@ -1,0 +1,97 @@
+"""Every key of a scenario as a Markdown page, written from the JSON Schema."""
+
+import json
+from collections.abc import Iterator
+
+from fedcl.scenario.editors import Schema
+
+COMMAND = "fedcl schema --markdown > docs/reference.md"
+_HEAD = f"""# Scenario reference
+
+Every key of a [scenario](scenarios.md). This page is written by
+`{COMMAND}`.
+"""
+_TYPES = {
+    "integer": "whole number",
+    "number": "number",
+    "string": "text",
+    "boolean": "true or false",
+    "object": "mapping",
+}
+_BOUNDS = {"exclusiveMinimum": ">", "minimum": ">=", "exclusiveMaximum": "<", "maximum": "<="}
+
+
+def reference(schema: Schema) -> str:
+    blocks = [_HEAD.strip(), *_section(schema, "")]
+    for group, definition in schema["definitions"].items():
+        blocks += _group(group, definition)
+    return "\n\n".join(blocks) + "\n"
+
+
+def _section(schema: Schema, path: str) -> Iterator[str]:
+    yield f"## {path or 'Top level'}"
+    yield schema["description"]
+    yield _table(schema["properties"], path)
+    for key, value in schema["properties"].items():
+        for arm in value.get("anyOf", [value]):
+            if "properties" in arm:
+                yield from _section(arm, f"{path}.{key}".lstrip("."))
+
+
+def _group(group: str, definition: Schema) -> Iterator[str]:
+    kinds = {r["if"]["properties"]["kind"]["const"]: r["then"] for r in definition["allOf"]}
+    shared = {}
+    for key in definition["x-shared"]:
+        forms = [kind["properties"][key] for kind in kinds.values()]
+        shared[key] = max(forms, key=forms.count)
+    yield f"## Kinds of {group}"
+    if shared:
+        yield "Each takes these keys, unless its own table says otherwise."
+        yield _table(shared, "")
+    for name, kind in kinds.items():
+        yield f"### {name}"
+        if kind["description"]:
+            yield kind["description"]
+        own = {k: v for k, v in kind["properties"].items() if k != "kind" and shared.get(k) != v}
+        if own:
+            yield _table(own, "")
+
+
+def _table(properties: dict[str, Schema], path: str) -> str:
+    rows = [["key", "takes", "default", "meaning"], ["---"] * 4]
+    for key, value in properties.items():
+        takes, default = _takes(value), "required" if value.get("x-required") else ""
+        if any("properties" in arm for arm in value.get("anyOf", [value])):
+            anchor = f"{path}{key}".replace(".", "")
+            takes = takes.replace("keys", f"[keys](#{anchor})", 1)
+        if value.get("default") not in (None, ""):
+            default = _code(value["default"])
+        rows.append([f"`{key}`", takes, default, value.get("description", "")])
+    return "\n".join(f"| {' | '.join(c.replace('|', '&#124;') for c in row)} |" for row in rows)
+
+
+def _takes(schema: Schema) -> str:
+    if "anyOf" in schema:
+        arms = [_takes(arm) for arm in schema["anyOf"] if arm.get("type") != "null"]
+        if len(arms) > 1 and f"list of {arms[0]}" in arms:
+            arms[arms.index(f"list of {arms[0]}")] = "a list of them"
+        return ", or ".join(dict.fromkeys(arms))
+    if "$ref" in schema:
+        group = schema["$ref"].rpartition("/")[2]
+        return f"[{'distribution' if group == 'distributions' else 'kind'}](#kinds-of-{group})"
+    if "title" in schema:
+        return str(schema["title"])
+    if "properties" in schema:
+        return "keys"
+    if choices := schema.get("enum", [schema["const"]] if "const" in schema else []):
+        return ", ".join(dict.fromkeys(map(_code, choices)))
+    if schema.get("type") == "array":
+        return f"list of {_takes(schema['items'])}" if "items" in schema else "list"
+    bounds = [f"{sign} {schema[key]:,.15g}" for key, sign in _BOUNDS.items() if key in schema]
+    name = "path" if schema.get("format") == "path" else _TYPES.get(schema.get("type", ""), "any")
+    return f"{name} {' and '.join(bounds)}".strip()
+
+
+def _code(value: object) -> str:
+    text = value if isinstance(value, str) else json.dumps(value).replace('"', "")
+    return f"`{text}`"
