@@ -94,13 +94,17 @@ class FedWeIT(Decomposition, Strategy):
     def merge(self, server: Server, updates: Sequence[Update]) -> Server:
         weights, merged = {}, {}
         for kernel, b in server.weights.items():
-            change, senders = torch.zeros_like(b), b.new_zeros(len(b), *[1] * (b.ndim - 1))
+            mean, senders = b.clone(), b.new_zeros(len(b), *[1] * (b.ndim - 1))
             for update in updates:
                 rows = _sparse(update.payload[WEIGHTS])[kernel]
-                away = self._rows(server.layout, kernel, b, rows) - b[rows.index]
-                change.index_add_(0, rows.index, away, alpha=update.freshness)
+                sent = self._rows(server.layout, kernel, b, rows)
+                if update.staleness:
+                    sent = b[rows.index].lerp_(sent, update.freshness)
                 senders[rows.index] += 1
-            weights[kernel] = b + change / senders.clamp_min(1)
+                # A running mean is exact where the senders agree. Under the drift term, Adam
+                # would blow an error in the last bit up into whole steps.
+                mean[rows.index] = mean[rows.index].lerp_(sent, 1 / senders[rows.index])
+            weights[kernel] = mean
             if self.average == "all":
                 weights[kernel] *= torch.where(senders > 0, senders / len(updates), 1)
             merged[kernel] = _merged_in(server, kernel).masked_fill(
