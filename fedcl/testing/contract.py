@@ -1,0 +1,263 @@
+"""What holds for every learner and strategy."""
+
+import copy
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, is_dataclass
+from functools import cached_property
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from fedcl.core.errors import RunError
+from fedcl.network import pack
+from fedcl.scenario import Scenario, load_scenario
+from fedcl.testing.federation import Federation, difference
+
+Keys = Mapping[str, Any]
+
+DIGITS: Keys = {
+    "data": {"kind": "digits", "test_fraction": 0.75},
+    "tasks": {"kind": "split", "count": 5, "setting": "task", "order": [[0, 1], [1, 2], [2, 0]]},
+    "clients": {"count": 3, "partition": {"kind": "quantity", "alpha": 2, "min_size": 10}},
+    "model": {"kind": "mlp", "hidden": [12]},
+    "training": {"batch_size": 16, "dtype": "float64"},
+    "schedule": {"rounds_per_task": 2},
+    "evaluation": {"every": "end", "also": ["local"]},
+}
+_NOISY: Keys = {"model.dropout": 0.2, "model.batch_norm": True}
+_ADAM: Keys = {**_NOISY, "training": {"optimizer": "adam", "lr": 0.01, "optimizer_state": "task"}}
+_MOMENTUM: Keys = {
+    **_NOISY,
+    "training": {"lr": 0.02, "momentum": 0.9, "dtype": "float32"},
+    "schedule.rounds_per_task": 1,
+}
+_LONGER: Keys = {
+    "tasks.order": [[0, 1]] * 3,
+    "training": {"optimizer": "adam", "lr": 0.02, "steps": 6, "dtype": "float32"},
+    "schedule.rounds_per_task": 3,
+    "evaluation": {"every": "task", "also": []},
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contract:
+    """A method, and what it needs in order to be checked. All keys are dotted, as for `--set`."""
+
+    learner: Any = "finetune"
+    """As in a scenario, or an instance."""
+    strategy: Any = "fedavg"
+    overrides: Keys = field(default_factory=dict)
+    """Laid over the scenario of every check."""
+    learning: Keys = field(default_factory=dict)
+    """Laid over that of `learns`, after `overrides`."""
+    off: Keys | None = None
+    """What switches the method off. By default its option `strength` at 0, if it has one."""
+    baseline: Keys | None = None
+    """What it is then equal to. By default `finetune` in place of the learner, or if that is the
+    learner already, `fedavg` in place of the strategy."""
+    skip: Mapping[str, str] = field(default_factory=dict)
+    """Checks that do not apply, each with its reason."""
+    base: str | os.PathLike[str] = "."
+    """The folder in which `module:name` is looked up."""
+    device: str = "cpu"
+    """Where it runs. One client at a time is always run on the CPU."""
+
+    def check(self, *names: str) -> None:
+        """Run the named checks, or all that are not skipped. One error lists every failure."""
+        if unknown := sorted({*names, *self.skip} - set(CHECKS)):
+            raise ValueError(f"there is no check {unknown}. Choose from: {', '.join(CHECKS)}.")
+        trial, failures = _Trial(self), []
+        for name in names or [name for name in CHECKS if name not in self.skip]:
+            try:
+                _CHECKS[name](trial)
+            except (AssertionError, RunError) as failure:
+                failures.append(f"{name}: {failure}")
+        require(not failures, "\n".join(failures))
+
+    def scenario(self, before: Keys | None = None, after: Keys | None = None) -> Scenario:
+        """The checks' scenario, with keys laid under `overrides` and over them."""
+        # Copied, so that nothing that an instance holds can pass from one run to the next.
+        methods = copy.deepcopy({"learner": self.learner, "strategy": self.strategy})
+        layers = [*(before or {}).items(), *self.overrides.items(), *(after or {}).items()]
+        # Spaces round a key do not count, and they keep a key that comes twice in its order.
+        keys = {key + " " * n: value for n, (key, value) in enumerate(layers)}
+        return load_scenario({**DIGITS, **methods, "base": os.fspath(self.base)}, overrides=keys)
+
+
+def check_method(**needs: Any) -> None:
+    """Run every check on a learner, a strategy or both. The arguments are those of `Contract`."""
+    Contract(**needs).check()
+
+
+def require(holds: object, otherwise: str) -> None:
+    """An `assert` that `python -O` does not remove."""
+    if not holds:
+        raise AssertionError(otherwise)
+
+
+class _Trial:
+    """The runs of one contract. Most checks compare with the same one."""
+
+    def __init__(self, contract: Contract) -> None:
+        self.contract = contract
+        self.changed: list[str] = []
+        """What the reference run changed in place."""
+
+    def start(
+        self, keys: Keys, after: Keys | None = None, saved: bytes | None = None
+    ) -> Federation:
+        return Federation(self.contract.scenario(keys, after), None, self.contract.device, saved)
+
+    @cached_property
+    def reference(self) -> Federation:
+        run = self.start(_ADAM)
+        while not run.coordinator.finished:
+            standing, store = run.coordinator.standing, run.runtime.store
+            held = {
+                "the global weights": standing.weights,
+                "the initial weights": run.plan.layout.initial(),
+                "the server's state": standing.state,
+                "a client's weights or state": [store.get(c) for c in range(run.plan.clients)],
+            }
+            before = {what: _contents(tree) for what, tree in held.items()}
+            run.coordinator.step()
+            self.changed += [
+                f"round {standing.round} changed {what} in place"
+                for what, tree in held.items()
+                if _contents(tree) != before[what]
+            ]
+        return _finish(run)
+
+
+def _contents(tree: Any) -> Any:
+    """A copy of a tree that can be compared with `==`."""
+    if isinstance(tree, torch.Tensor):
+        return tree.detach().cpu().numpy().tobytes()
+    if isinstance(tree, list | tuple):
+        return [_contents(node) for node in tree]
+    if isinstance(tree, dict):
+        return {key: _contents(node) for key, node in tree.items()}
+    return _contents(vars(tree)) if is_dataclass(tree) else repr(tree)
+
+
+def _finish(run: Federation) -> Federation:
+    run.play()
+    require("was rejected" not in run.notes, run.notes)
+    return run
+
+
+def _agree(left: Federation, right: Federation, tolerance: float, what: str) -> None:
+    gap, where = difference(left, right)
+    require(gap <= tolerance, f"{what} differs by {gap:.3g} in {where}")
+    ours, theirs = left.scores(), right.scores()
+    require(len(ours) == len(theirs), f"{what} has other scores")
+    gap = max(abs(a - b) / max(1, abs(b)) for a, b in zip(ours, theirs, strict=True))
+    require(gap <= tolerance, f"{what} has the same weights, but a score differs by {gap:.3g}")
+
+
+def _learns(trial: _Trial) -> None:
+    run = _finish(trial.start(_LONGER, trial.contract.learning))
+    rows = [r for r in run.tables["evaluations"] if r["model"] == run.plan.models[0]]
+    rows = [row for row in rows if row["score"] is not None]
+    last = [row for row in rows if row["round"] == rows[-1]["round"]]
+    score = fmean(r["score"] for r in last if r["position"] == max(r["position"] for r in last))
+    if run.plan.layout.model.objective.supervised:
+        require(score >= 0.8, f"it scores {score:.2f} on the task that it has just trained on")
+    else:
+        first = fmean(row["score"] for row in rows if row["round"] == 0)
+        require(score <= 0.8 * first, f"its NLL only goes from {first:.1f} to {score:.1f}")
+
+
+def _batches(trial: _Trial) -> None:
+    together = trial.reference
+    if not all(m.batchable for m in (together.plan.strategy, *together.plan.learner.parts)):
+        return  # it has asked to be trained one client at a time
+    require(together.runtime.facts()["cohort"] > 1, f"it is not batched. {together.notes}")
+    apart = _finish(Federation(trial.contract.scenario(_ADAM), cohort=1))
+    _agree(together, apart, 1e-8, "in float64, one at a time")
+    apart = _finish(Federation(trial.contract.scenario(_MOMENTUM), cohort=1))
+    _agree(_finish(trial.start(_MOMENTUM)), apart, 1e-4, "in float32, one at a time")
+
+
+def _repeats(trial: _Trial) -> None:
+    first = trial.reference
+    with torch.random.fork_rng(devices=[]):
+        torch.rand(1)  # a run that restores the generator would otherwise meet the same draws
+        _agree(first, _finish(trial.start(_ADAM)), 0, "a rerun")
+
+
+def _resumes(trial: _Trial) -> None:
+    run = trial.start(_ADAM)
+    for rounds in (2, 3):  # between the tasks, and within the second
+        if run.play(rounds).coordinator.finished:
+            break
+        try:
+            saved = run.save()
+        except TypeError as error:
+            raise AssertionError(str(error)) from error
+        run = trial.start(_ADAM, saved=saved)
+    _agree(trial.reference, _finish(run), 0, "a resumed run")
+
+
+def _pure(trial: _Trial) -> None:
+    trial.reference  # noqa: B018 - playing it fills the list
+    require(not trial.changed, "; ".join(trial.changed))
+
+
+def _ledger(trial: _Trial) -> None:
+    run, packed = trial.reference, Counter[tuple[str, str, str, int]]()
+    serverless = run.plan.strategy.serverless
+    for job, reply in run.exchanges():
+        ways = {"peer": reply.parcel} if serverless else {"down": job.parcel, "up": reply.parcel}
+        name = run.plan.roster.names[job.client]
+        for way, parcel in ways.items():
+            for part, encoded in parcel.items():
+                try:
+                    packed[name, way, part, len(pack(encoded))] += 1
+                except (ValueError, AttributeError) as error:
+                    raise AssertionError(f"its part '{part}' cannot travel: {error}") from error
+    entered = Counter(
+        (row["client"], row["direction"], row["part"], row["bytes"])
+        for row in run.tables["messages"]
+        if row["outcome"] == "merged"
+    )
+    if serverless:  # an upload is entered once for each neighbour
+        entered, packed = Counter(set(entered)), Counter(set(packed))
+    require(entered == packed, f"it has {entered - packed} where {packed - entered} was sent")
+
+
+def _baseline(trial: _Trial) -> None:
+    contract, on = trial.contract, trial.start({})
+    chosen = on.plan.scenario
+    plain = getattr(chosen.learner, "kind", None) == "finetune"
+    section, usual = ("strategy", "fedavg") if plain else ("learner", "finetune")
+    off = contract.off
+    if off is None and hasattr(getattr(chosen, section), "strength"):
+        off = {f"{section}.strength": 0}
+    baseline = _finish(trial.start({}, contract.baseline or {section: usual}))
+    _finish(on)
+    require(
+        difference(on, baseline)[0] > 1e-6 or on.scores() != baseline.scores(),
+        "it trains and scores exactly as its baseline does",
+    )
+    if off is not None:
+        gap, where = difference(_finish(trial.start({}, off)), baseline)
+        require(
+            gap <= 1e-10, f"at {dict(off)} it differs from its baseline by {gap:.3g} in {where}"
+        )
+
+
+_CHECKS: dict[str, Callable[[_Trial], None]] = {
+    "learns": _learns,
+    "batches": _batches,
+    "repeats": _repeats,
+    "resumes": _resumes,
+    "pure": _pure,
+    "ledger": _ledger,
+    "baseline": _baseline,
+}
+CHECKS = tuple(_CHECKS)
+"""The names of the checks."""

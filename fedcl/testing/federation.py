@@ -1,0 +1,116 @@
+"""A run held in memory and played round by round, so that a check can look between rounds."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from tempfile import gettempdir
+from typing import Any, Self, cast
+from uuid import uuid4
+
+from fedcl.client.messages import Job, Reply
+from fedcl.core import archive
+from fedcl.core.tensors import Tensors
+from fedcl.data import Streams
+from fedcl.results import LogWatcher, RunFolder
+from fedcl.results.tables import TABLES
+from fedcl.runtimes.local import LocalRuntime
+from fedcl.runtimes.prepare import choose_device, prepare
+from fedcl.scenario import Scenario
+from fedcl.server import Plan, checkpoint
+from fedcl.server.coordinator import Coordinator
+
+
+class _Recorder(LocalRuntime):
+    def __init__(self, plan: Plan, streams: Streams, cohort: int | None) -> None:
+        # Restoring clears the folder for spilled states, so it must be nobody else's. At these
+        # sizes nothing spills, and it is never made.
+        super().__init__(plan, streams, Path(gettempdir(), f"fedcl-{uuid4().hex}"), cohort)
+        self.replies: dict[int, Reply] = {}
+        self.merged: list[Job] = []
+
+    def train(self, jobs: Sequence[Job]) -> list[Reply]:
+        replies = super().train(jobs)
+        self.replies |= {job.serial: reply for job, reply in zip(jobs, replies, strict=True)}
+        return replies
+
+    def settle(self, job: Job, accepted: bool) -> None:
+        super().settle(job, accepted)
+        if accepted:
+            self.merged.append(job)
+
+
+class Federation:
+    """`saved` is what another federation's `save` gave."""
+
+    def __init__(
+        self,
+        scenario: Scenario,
+        cohort: int | None = None,
+        device: str = "cpu",
+        saved: bytes | None = None,
+    ) -> None:
+        self.plan, streams = prepare(scenario, choose_device(device))
+        self.runtime = _Recorder(self.plan, streams, cohort)
+        self.tables: dict[str, list[dict[str, Any]]] = defaultdict(list)
+        standing = None
+        if saved is not None:
+            tree = archive.from_bytes(saved, checkpoint.TYPES, self.plan.layout.device)
+            standing = tree["standing"]
+            self.runtime.restore(tree["clients"], Path())
+        folder = cast(RunFolder, self)
+        self.coordinator = Coordinator(self.plan, self.runtime, folder, LogWatcher(), standing)
+
+    def append(self, table: str, rows: Iterable[Sequence[Any]]) -> None:
+        """In place of a run folder's."""
+        self.tables[table] += [dict(zip(TABLES[table], row, strict=True)) for row in rows]
+
+    def play(self, rounds: int | None = None) -> Self:
+        """To the end, or until so many rounds are over."""
+        while not self.coordinator.finished and self.coordinator.standing.round != rounds:
+            self.coordinator.step()
+        return self
+
+    def save(self) -> bytes:
+        tree = {"standing": self.coordinator.standing, "clients": self.runtime.snapshot()[0]}
+        return archive.to_bytes(tree, checkpoint.TYPES)
+
+    @property
+    def weights(self) -> Tensors:
+        return self.coordinator.standing.weights
+
+    @property
+    def notes(self) -> str:
+        return " ".join([*self.plan.notes, *self.runtime.facts()["notes"], *self.coordinator.notes])
+
+    def exchanges(self) -> list[tuple[Job, Reply]]:
+        """The jobs whose updates were merged, and the replies to them."""
+        return [(job, self.runtime.replies[job.serial]) for job in self.runtime.merged]
+
+    def models(self) -> dict[str, Tensors]:
+        """Every model that a run folder would hold: `global`, `<client>`, `<client>/<position>`."""
+        plan = self.plan
+        models = {"global": plan.layout.state_dict(self.weights)} if plan.has_global else {}
+        for client, legacy in self.runtime.legacies() if plan.keeps_weights else ():
+            models[f"{client}"] = legacy.model
+            models |= {f"{client}/{position}": own for position, own in legacy.tasks.items()}
+        return models
+
+    def scores(self) -> list[float]:
+        """Those that were taken after the last round."""
+        last = self.coordinator.standing.round
+        rows = [row for row in self.tables["evaluations"] if row["round"] == last]
+        return [row["score"] for row in rows if row["score"] is not None]
+
+
+def difference(left: Federation, right: Federation) -> tuple[float, str]:
+    """The largest difference between the tensors that two runs' models share, and its place."""
+    theirs, gaps = right.models(), []
+    for model, tensors in left.models().items():
+        for name in sorted(tensors.keys() & theirs.get(model, {}).keys()):
+            one, other = tensors[name].cpu().double(), theirs[model][name].cpu().double()
+            gap = math.inf
+            if one.shape == other.shape:
+                gap = float((one - other).abs().nan_to_num(math.inf).max()) if one.numel() else 0
+            gaps.append((gap, f"'{name}' of the model '{model}'"))
+    return max(gaps, default=(math.inf, "which models there are"))

@@ -1,0 +1,77 @@
+"""The contract of `fedcl.testing`, over every registered strategy and learner.
+
+A new registry entry is checked as it stands. A method with needs of its own declares them in any
+file under `cases/`, as `CASES = {"its-kind": Contract(...)}`. Further names add further cases.
+Run one with `pytest tests/strategies/test_contract.py -k its-kind`.
+"""
+
+import random
+import runpy
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from fedcl import InputError
+from fedcl.client import LEARNERS
+from fedcl.strategies import STRATEGIES
+from fedcl.testing import Contract
+from fedcl.testing.federation import Federation, difference
+
+CASES = {kind: Contract(strategy=kind) for kind in STRATEGIES.kinds}
+CASES |= {kind: Contract(learner=kind) for kind in LEARNERS.kinds if kind != "finetune"}
+for file in sorted(Path(__file__).with_name("cases").glob("*.py")):
+    CASES |= runpy.run_path(str(file))["CASES"]
+
+PARTNERS = {
+    "strategy": ["local", "fedprox", "fedcurv", "scaffold", "gossip", "fedweit", "flower:FedAdam"],
+    "learner": ["ewc", "online-ewc", "cumulative", "stable-sgd", "apd"],
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_contract(name):
+    CASES[name].check()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+@pytest.mark.parametrize("name", CASES)
+def test_the_contract_on_cuda(name):
+    replace(CASES[name], device="cuda").check()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_with_a_drawn_partner_it_runs_or_is_refused_up_front(name):
+    section = "learner" if CASES[name].learner == "finetune" else "strategy"
+    partner = {section: random.Random(name).choice(PARTNERS[section])}
+    try:
+        run = Federation(CASES[name].scenario({"schedule.rounds_per_task": 1}, partner))
+    except InputError as refusal:
+        assert refusal.key
+        return
+    assert "rejected" not in run.play().notes
+    assert all(t.isfinite().all() for model in run.models().values() for t in model.values())
+
+
+@pytest.mark.parametrize("name", ["fedcurv", "fedweit", "ewc"])
+def test_two_threads_equal_one(name):
+    alone = Federation(CASES[name].scenario()).play()
+    torch.set_num_threads(2)
+    try:
+        side_by_side = Federation(CASES[name].scenario()).play()
+    finally:
+        torch.set_num_threads(1)
+    assert difference(alone, side_by_side)[0] < 1e-8
+
+
+@pytest.mark.parametrize(("strategy", "learner"), [("fedavg", "single-task"), ("fedweit", "apd")])
+def test_a_pair_that_cannot_work_is_refused_with_advice(strategy, learner):
+    with pytest.raises(InputError, match=f"(?=.*'{strategy}')(?=.*'{learner}').*Use "):
+        Federation(Contract(strategy=strategy, learner=learner).scenario())
+
+
+def test_the_contracts_clients_are_uneven_and_end_on_short_batches():
+    sizes = Federation(Contract().scenario()).plan.roster.sizes
+    assert all(len(set(steps)) > 1 for steps in (-(-sizes // 16)).T.tolist())
+    assert (sizes % 16 > 1).any()
