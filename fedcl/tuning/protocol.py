@@ -44,6 +44,8 @@ class Stages:
         notes = []
         if self.first == 1:
             notes.append("Tuning sees one task, so it cannot tell which settings forget least.")
+        if most - self.first == 1:
+            notes.append("One task is left to report on, so the winner's run shows no forgetting.")
         tuned = {task for order in self.orders for task in order[: self.first]}
         if any(tuned.intersection(order[self.first :]) for order in self.orders):
             notes.append("Orders differ, so some clients report on tasks that others tuned on.")
