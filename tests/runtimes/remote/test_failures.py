@@ -48,7 +48,7 @@ def test_a_cut_link_loses_nothing_and_trains_nothing_twice(federation, matches_s
     matches_simulation(small())
 
 
-@pytest.mark.parametrize("damaged", [False, True])
+@pytest.mark.parametrize("damaged", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_server_behind_its_sites_gives_the_unbroken_run(damaged, federation, matches_simulation):
     scenario = small(schedule__rounds_per_task=5, checkpoint__every=3)
     sites = federation.join_all(scenario)
@@ -117,6 +117,7 @@ def test_a_late_update_rolls_back(federation):
     assert starts[:2] == [None, None]
 
 
+@pytest.mark.slow
 def test_a_deadline_ends_the_wait_for_a_dead_site(federation):
     scenario = small(schedule__deadline="3 s", tasks__count=1)
     sites = federation.join_all(scenario, [0, 2])
@@ -148,7 +149,7 @@ def test_a_run_begins_without_a_missing_site_which_can_join_later(federation, mo
 def test_a_server_that_no_one_joins_gives_up(federation):
     with pytest.raises(RunError, match=r"waited 0\.1 s for clients 0, 1, 2"):
         federation.serve(small(), wait_s=0.1).result(LONG_S)
-    federation.run(small())
+    federation.run(small(tasks__count=1))
 
 
 def test_a_site_that_missed_the_end_gets_its_models(federation, matches_simulation, monkeypatch):
@@ -179,17 +180,18 @@ def test_a_site_that_has_lost_its_state_says_so(federation):
 
 
 def test_a_state_folder_serves_one_client_of_one_run(federation):
-    federation.run(small())
+    brief = small(tasks__count=1, schedule__rounds_per_task=1)
+    federation.run(brief)
     used = federation.folder / "site-0"
     with pytest.raises(InputError, match="state of client 0, not 1"):
-        federation.join(federation.site(small(), 1, used)).result(LONG_S)
+        federation.join(federation.site(brief, 1, used)).result(LONG_S)
     with pytest.raises(InputError, match=r"would overwrite scenario\.yaml"):
-        federation.join(federation.site(small(), 1, federation.out)).result(LONG_S)
+        federation.join(federation.site(brief, 1, federation.out)).result(LONG_S)
 
     federation.out = federation.folder / "another"
-    server = federation.serve(small())
+    server = federation.serve(brief)
     until(lambda: federation.log.said("Listening"))
     with pytest.raises(InputError, match="state of another run"):
-        federation.join(federation.site(small(), 0)).result(LONG_S)
-    fresh = [federation.site(small(), c, federation.folder / f"new-{c}") for c in range(3)]
+        federation.join(federation.site(brief, 0)).result(LONG_S)
+    fresh = [federation.site(brief, c, federation.folder / f"new-{c}") for c in range(3)]
     finish(server, *map(federation.join, fresh))

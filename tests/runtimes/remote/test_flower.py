@@ -6,11 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from flwr.app import Context, RecordDict
+from flwr.app import Context, Error, Message, RecordDict
 
 import fedcl
 from fedcl.core.errors import RunError
 from fedcl.runtimes.flower import build_apps
+from fedcl.runtimes.remote import switchboard
 from tests.runtimes.remote.rig import assert_same_run, free_port
 
 APP = Path(__file__).parents[3] / "flower-app"
@@ -93,10 +94,25 @@ class Nodes:
         return [self.replies.pop(name) for name in names if name in self.replies]
 
 
-def test_the_app_gives_the_local_run_despite_nodes_that_cannot_take_part(tmp_path, caplog):
-    Nodes(tmp_path, {"client": 0}, {"partition-id": 1}, {"client": 7}, {}).play()
+def test_the_app_gives_the_local_run_despite_nodes_that_fail(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(switchboard, "REGREET_S", 0)
+    grid = Nodes(tmp_path, {"client": 0}, {"partition-id": 1}, {"client": 7}, {})
+    client, jobs = grid.client, []
+
+    def dies_on_the_third_job(message, context):
+        reply = client(message, context)
+        if message.metadata.message_type == "train":
+            jobs.append(message)
+            if len(jobs) == 3:
+                return Message(Error(5, "the node is gone"), reply_to=message)
+        return reply
+
+    grid.client = dies_on_the_third_job
+    grid.play()
     assert_simulated(tmp_path)
-    assert "has no client '7'" in caplog.text and "'client' in the node config" in caplog.text
+    assert len(jobs) == 5
+    for said in ("the node is gone", "has no client '7'", "'client' in the node config"):
+        assert said in caplog.text
 
 
 @pytest.mark.parametrize(

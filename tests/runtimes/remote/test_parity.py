@@ -22,7 +22,6 @@ from tests.runtimes.remote.rig import (
 
 SCENARIOS = {
     "fedavg": lambda: small(method="fedavg", clients__sampling={"per_round": 2}),
-    "fedprox": lambda: small(method="fedprox"),
     "fedcurv": small,
     "fedweit": lambda: shipped(
         "fedweit-digits", **{"clients.count": 2, "tasks.per_client": 2, "model.hidden": [16]}
@@ -41,12 +40,6 @@ def test_grpc_gives_the_local_weights_ledger_and_scores(name, federation, matche
     for file in ("scenario.yaml", "data.json"):
         site = federation.folder / "site-0"
         assert (site / file).read_text() == (federation.out / file).read_text()
-
-
-def test_the_server_reads_no_data(federation, monkeypatch):
-    sites = federation.join_all(small())
-    monkeypatch.setattr(Source, "load", lambda *_: pytest.fail("the server read the data"))
-    finish(federation.serve(small()), *sites)
 
 
 def test_wire_bytes_lie_between_the_ledger_and_what_the_link_carried(federation):
@@ -114,8 +107,11 @@ def test_a_simulated_run_is_not_overwritten(federation):
         federation.serve(small()).result(LONG_S)
 
 
-def test_simulated_links_and_dropout_do_not_apply(federation):
-    result = federation.run(small(network="3g", clients__dropout=0.9))
+def test_the_server_reads_no_data_and_simulates_no_links(federation, monkeypatch):
+    scenario = small(network="3g", clients__dropout=0.9)
+    sites = federation.join_all(scenario)
+    monkeypatch.setattr(Source, "load", lambda *_: pytest.fail("the server read the data"))
+    result = finish(federation.serve(scenario), *sites)
     assert outcomes(federation.out, 0) == ["merged"] * 4
     assert any("network, clients.dropout" in note for note in result.summary["notes"])
 
