@@ -123,8 +123,8 @@ def refuse(event, arguments):
 sys.addaudithook(refuse)
 import fedcl
 fedcl.run(json.loads(sys.argv[1]), "run", device="cpu")
-from mlflow.telemetry import get_telemetry_client
-print(json.dumps([tried, get_telemetry_client() is not None]))
+telemetry = sys.modules["mlflow.telemetry"].get_telemetry_client()
+print(json.dumps([tried, telemetry is not None]))
 """
 
 
@@ -133,7 +133,9 @@ def test_the_trackers_connect_to_nothing(tmp_path):
     if find_spec("mlflow") is None:
         pytest.skip("needs the mlflow extra")
     # MLflow keeps quiet by itself where it sees pytest or CI, so it is shown neither.
-    bare = {key: os.environ[key] for key in ("PATH", "SYSTEMROOT") if key in os.environ}
+    bare = {
+        key: os.environ[key] for key in ("PATH", "PYTHONPATH", "SYSTEMROOT") if key in os.environ
+    }
     given = json.dumps(logged(1, mlflow=True, tensorboard=True))
     said = subprocess.check_output(
         [sys.executable, "-c", OFFLINE, given], cwd=tmp_path, env=bare | {"HOME": str(tmp_path)}
