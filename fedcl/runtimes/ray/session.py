@@ -24,6 +24,7 @@ from fedcl.data.sources.store import data_folder
 from fedcl.runtimes.ray.options import RayOptions
 
 REACH_S = 10
+_NICENESS = "RAY_worker_niceness"
 _SOCKET_FOLDER = 12
 """Ray keeps sockets in its folder, and their paths leave about this many characters for ours."""
 
@@ -99,6 +100,8 @@ def connect(options: RayOptions) -> Iterator[Session]:
             home = stack.enter_context(_private_folder())
             # The user's own packages are found through HOME too.
             switches = confine_ray(Path(home)) | {"PYTHONUSERBASE": site.getuserbase()}
+            # At Ray's usual low priority, workers all but stop beside any other busy process.
+            switches[_NICENESS] = os.environ.get(_NICENESS, "0")
             surroundings |= dict.fromkeys(("HOME", "USERPROFILE"), str(Path.home()))
             settings = {"address": "local", "num_cpus": usable_cpus(), "_temp_dir": home}
             settings["include_dashboard"] = False
@@ -135,7 +138,7 @@ def _started(switches: dict[str, str], settings: dict[str, Any]) -> Iterator[Any
             stack.callback(ray.shutdown)
             try:
                 ray.init(logging_level=logging.ERROR, log_to_driver=False, **settings)
-            except (OSError, RuntimeError, ValueError) as error:
+            except Exception as error:  # Ray raises this very class when it times out
                 if settings["address"] == "local":
                     raise InputError(f"Ray cannot start: {error}") from error
                 raise InputError(

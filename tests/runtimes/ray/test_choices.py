@@ -1,0 +1,86 @@
+"""What is settled before any Ray starts."""
+
+import os
+import socket
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from fedcl.cli import main
+from fedcl.core.errors import InputError
+from fedcl.runtimes.ray import RayOptions, Session, connect, session
+
+
+@pytest.mark.slow
+def test_without_ray_local_runs_work_and_the_extra_is_named(tmp_path):
+    script = (
+        "import sys; sys.modules['ray'] = None; from fedcl.cli import main\n"
+        "line = 'run quickstart --set schedule.rounds_per_task=1 --set learner=finetune --out'\n"
+        "assert main(f'{line} local'.split()) == 0\n"
+        "assert main(f'{line} ray --runtime ray'.split()) == 2\n"
+    )
+    ended = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    assert ended.returncode == 0, ended.stderr
+    assert b".[ray]" in ended.stderr
+    assert [folder.name for folder in tmp_path.iterdir()] == ["local"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--runtime rey", "Did you mean 'ray'"),
+        ("--ray-workers 2", "--ray-workers needs --runtime ray"),
+        ("--runtime ray --ray-workers 0", "--ray-workers"),
+        ("--runtime ray --ray-cpus 1.5", "whole CPUs"),
+        ("--runtime ray --ray-cpus nan", "--ray-cpus"),
+        ("--runtime ray --ray-cpus inf", "--ray-cpus"),
+        ("--runtime ray --ray-gpus 2", "--ray-gpus"),
+        ("--runtime ray --ray-address 127.0.0.1", "HOST:PORT"),
+        ("--runtime ray --ray-address ray://127.0.0.1:1", "not the URL"),
+    ],
+)
+def test_bad_options_are_named(words, message, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(session, "_started", lambda *_: pytest.fail("Ray was started"))
+    assert main(["run", "quickstart", "--out", str(tmp_path / "out"), *words.split()]) == 2
+    assert message in " ".join(capsys.readouterr().err.split())
+
+
+def test_an_address_where_nothing_listens_is_refused(monkeypatch):
+    monkeypatch.setattr(session, "find_spec", lambda name: True)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        options = RayOptions(address=f"127.0.0.1:{deaf.getsockname()[1]}")
+        with pytest.raises(InputError, match="no Ray cluster answers"), connect(options):
+            pass
+
+
+def cluster(*nodes, private=False, **options):
+    ray = SimpleNamespace(
+        nodes=lambda: [{"Alive": bool(has), "Resources": has} for has in nodes],
+        cluster_resources=lambda: {"GPU": sum(has.get("GPU", 0) for has in nodes)},
+    )
+    return Session(ray, RayOptions(**options), private, {})
+
+
+@pytest.mark.parametrize(
+    ("nodes", "options", "expected"),
+    [
+        ([{"CPU": 3}, {"CPU": 3}, {}], {"cpus": 2}, (2, 0)),
+        ([{"CPU": 2}], {"cpus": 0.4}, (4, 0)),
+        ([{"CPU": 64}], {}, (10, 0)),
+        ([{"CPU": 8, "GPU": 2}], {}, (8, 0.25)),
+        ([{"CPU": 8, "GPU": 1}], {"workers": 3}, (3, 0.3333)),
+        ([{"CPU": 8, "GPU": 2}, {"CPU": 8}], {"gpus": 0.4}, (4, 0.4)),
+    ],
+)
+def test_ten_clients_get_the_workers_that_fit(nodes, options, expected):
+    assert cluster(*nodes, **options).divide(10, True, pytest.fail) == expected
+
+
+def test_two_cpus_of_many_give_two_workers(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {5, 9}, raising=False)
+    notes, limited = [], cluster({"CPU": 64}, private=True, workers=8)
+    assert 1 <= limited.divide(10, False, notes.append)[0] <= 2
+    assert "of 8 workers" in notes[0]
