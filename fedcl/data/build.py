@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from fedcl.core.errors import InputError
-from fedcl.data.catalog import Catalog, Indices, Roster
+from fedcl.data.catalog import Catalog, Indices, Roster, Setting
 from fedcl.data.examples import Examples
 from fedcl.data.holdings import Dealer, Holdings
+from fedcl.data.naming import as_name
 from fedcl.data.orders import Orders, draw_orders
-from fedcl.data.outputs import lay_out
+from fedcl.data.outputs import Outputs, lay_out
 from fedcl.data.partitions import Partition
 from fedcl.data.reader import Reader
 from fedcl.data.scaling import Scaling
@@ -22,12 +23,24 @@ from fedcl.data.tasks import Cut, Tasks
 
 
 def build_streams(
-    source: Source, tasks: Tasks, partition: Partition, clients: int, seed: int
+    source: Source,
+    tasks: Tasks,
+    partition: Partition,
+    clients: int,
+    seed: int,
+    agreed: dict[str, Any] | None = None,
+    site: str | None = None,
 ) -> Streams:
-    """Loads the data, cuts it into tasks, and deals each task to the clients that have it."""
+    """Loads the data, cuts it into tasks, and deals each task to the clients that have it.
+
+    `agreed` is the `agreement` in the record of a run on a user's own files: that of the run to go
+    on with or, given a `site`, that under which the site reads its own rows.
+    """
     if clients < 1:
         raise InputError("there must be at least one client", "clients.count")
-    examples = source.load(seed)
+    examples = source.load_agreed(seed, agreed, site)
+    names = _client_names(examples, partition, clients)
+    clients = len(names)
     if partition.needs_labels and not examples.label_names:
         raise InputError(
             f"'{partition.kind}' deals rows by label, and this data has none. Use iid or quantity.",
@@ -45,23 +58,36 @@ def build_streams(
         for task in range(len(cuts))
     )
     dealer = Dealer(examples, partition, source.validation_fraction, clients, seed)
-    holdings = _deal(dealer, cuts, holders)
+    holdings = _deal(dealer, cuts, holders, whole=site is None or examples.agreement is None)
 
-    scaling = Scaling(examples.full_scale)
-    if source.standardize:
+    scaling = examples.scaling or Scaling(examples.full_scale)
+    if source.standardize and examples.scaling is None:
         scaling = Scaling.standardizing(examples, _training_rows(examples, holdings.values()))
     outputs = lay_out([cut.classes for cut in cuts], examples.label_names, tasks.setting)
-    catalog = Catalog(
-        input_shape=examples.input_shape,
-        setting=tasks.setting,
-        tasks=outputs.tasks,
-        output_names=outputs.names,
-        binary=examples.binary and not source.standardize,
-        record=_record(examples, scaling, source.binarize),
-    )
-    roster = Roster(tuple(range(clients)), orders, _sizes(table, holdings))
+    model = _model(examples, cuts, outputs, tasks.setting, source.standardize)
+    catalog = Catalog.from_record(_record(examples, scaling, source.binarize) | {"model": model})
+    roster = Roster(names, orders, _sizes(table, holdings))
     reader = Reader.of(examples, outputs.targets, scaling, transform)
-    return Streams(catalog, roster, holdings, reader)
+    return Streams(catalog, roster, holdings, reader, _server_rows(examples, cuts))
+
+
+def _client_names(examples: Examples, partition: Partition, count: int) -> tuple[int | str, ...]:
+    if not partition.by_column:
+        return tuple(range(count))
+    if "client" not in examples.groupings:
+        raise InputError(
+            "'column' needs data: {kind: files, client: COLUMN}", "clients.partition.kind"
+        )
+    return tuple(map(as_name, examples.groupings["client"].names))
+
+
+def _server_rows(examples: Examples, cuts: list[Cut]) -> tuple[Indices, ...]:
+    held = examples.is_server
+    if held is None:
+        return (np.empty(0, dtype=np.int64),) * len(cuts)
+    if not held.any():
+        raise InputError("this share of the training rows is not one row", "data.server_fraction")
+    return tuple(cut.rows[held[cut.rows]] for cut in cuts)
 
 
 def _as_table(orders: Orders) -> Indices:
@@ -70,14 +96,23 @@ def _as_table(orders: Orders) -> Indices:
     return np.array([order + (-1,) * (longest - len(order)) for order in orders], dtype=np.int64)
 
 
-def _deal(dealer: Dealer, cuts: list[Cut], holders: Iterable[Indices]) -> dict[int, Holdings]:
+def _deal(
+    dealer: Dealer, cuts: list[Cut], holders: Iterable[Indices], whole: bool
+) -> dict[int, Holdings]:
+    """`whole` is false at a site that has only its own rows, and so may lack a task."""
+    examples = dealer.examples
+    kept = examples.is_test.copy()
+    for held in (examples.is_server, examples.is_validation):
+        if held is not None:
+            kept |= held
     dealt: dict[tuple[int, bytes], Holdings] = {}
     holdings = {}
     for task, (cut, own) in enumerate(zip(cuts, holders, strict=True)):
         if not len(own):
             continue
-        if dealer.examples.is_test[cut.rows].all():
-            raise InputError(f"task {task} has no training rows in this data", "tasks")
+        if whole and kept[cut.rows].all():
+            name = task if cut.name is None else cut.name
+            raise InputError(f"task {name} has no training rows in this data", "tasks")
         key = (cut.place, own.tobytes())
         if key not in dealt:
             dealt[key] = dealer.deal(cut.rows, own, cut.place)
@@ -115,4 +150,26 @@ def _record(examples: Examples, scaling: Scaling, binarize: bool) -> dict[str, A
         "columns": list(examples.columns),
         "scaling": {"binarize": binarize, **scaling.record()},
         "files": files,
+        **({"agreement": examples.agreement} if examples.agreement else {}),
+    }
+
+
+def _model(
+    examples: Examples, cuts: list[Cut], outputs: Outputs, setting: Setting, standardize: bool
+) -> dict[str, Any]:
+    """All that it takes to rebuild the model and to name its answers, without the data."""
+    tasks = []
+    for task, cut in zip(outputs.tasks, cuts, strict=True):
+        entry = {"name": task.name if cut.name is None else cut.name, "outputs": list(task.outputs)}
+        labels = [examples.label_names[label] for label in cut.classes]
+        # A shared output may stand for another label in each task.
+        if setting == "domain" and labels != list(outputs.names[: len(labels)]):
+            entry["labels"] = labels
+        tasks.append(entry)
+    return {
+        "input_shape": list(examples.input_shape),
+        "setting": setting,
+        "tasks": tasks,
+        "output_names": list(outputs.names),
+        "binary": examples.binary and not standardize,
     }

@@ -31,7 +31,15 @@ class Catalog:
     binary: bool
     """Whether every input is 0 or 1."""
     record: dict[str, Any]
-    """The content of `data.json`: `fingerprint`, `labels`, `columns`, `scaling` and `files`."""
+    """The content of `data.json`: `fingerprint`, `labels`, `columns`, `scaling`, `files`, the
+    fields above as `model`, and for a user's own files their `agreement`."""
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Catalog":
+        model = record["model"]
+        tasks = tuple(Task(task["name"], tuple(task["outputs"])) for task in model["tasks"])
+        shape, names = tuple(model["input_shape"]), tuple(model["output_names"])
+        return cls(shape, model["setting"], tasks, names, model["binary"], record)
 
     @property
     def outputs(self) -> int:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedcl.core.randomness import address
 from fedcl.data.catalog import Indices
 from fedcl.data.examples import Mask
 
@@ -37,13 +38,31 @@ def runs(sizes: Indices) -> Indices:
 
 def hold_back(groups: Indices, labels: Indices, fraction: float, rng: np.random.Generator) -> Mask:
     """Marks that share of each group's rows, evenly over its labels, and never all of them."""
-    order = np.lexsort((rng.random(len(groups)), labels, groups))
+    lots = rng.random(len(groups))
+    phase = rng.integers(np.maximum(np.bincount(groups), 1))
+    return hold_back_by_lot(groups, labels, fraction, lots, phase)
+
+
+def hold_back_by_lot(
+    groups: Indices, labels: Indices, fraction: float, lots: NDArray[Any], phase: Indices
+) -> Mask:
+    """`hold_back`, given a random number for each row and a random `phase` for each group."""
+    order = np.lexsort((lots, labels, groups))
     sorted_groups = groups[order]
     sizes = np.bincount(groups)
     wanted = np.minimum(np.floor(sizes * fraction + 0.5).astype(np.int64), sizes - 1)
-    phase = rng.integers(np.maximum(sizes, 1))
     size, step = sizes[sorted_groups], wanted[sorted_groups]
     # Stepping by `wanted` modulo `size` wraps exactly `wanted` times, at even intervals.
     held = np.empty(len(groups), dtype=np.bool_)
     held[order] = (ranks(sorted_groups) * step + phase[sorted_groups]) % size < step
     return held
+
+
+def draw_lots(keys: NDArray[Any], seed: int, purpose: str) -> NDArray[np.uint64]:
+    """A random number for each key, whatever the other keys: SplitMix64 (Steele et al. 2014)."""
+    mixed = keys.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    mixed += np.uint64(address(seed, purpose))
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        mixed ^= mixed >> np.uint64(shift)
+        mixed *= np.uint64(factor)
+    return mixed

@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcl.data.catalog import Indices
+from fedcl.data.mapped import Mapped
+from fedcl.data.scaling import Scaling
 
 Mask = NDArray[np.bool_]
 
@@ -18,13 +20,17 @@ class Grouping:
 
     codes: Indices
     names: tuple[str, ...]
+    classes: tuple[tuple[int, ...], ...] = ()
+    """Each group's labels, where the rows at hand are only one site's and cannot tell."""
+    known: tuple[int, ...] = ()
+    """How many labels the data had when each group was added to it."""
 
 
 @dataclass(frozen=True)
 class Examples:
     """Runs in one process share these arrays, so nothing may write to them."""
 
-    inputs: NDArray[Any]
+    inputs: NDArray[Any] | Mapped
     """[rows, channels, height, width] or [rows, columns], in the type they were stored in."""
     labels: Indices
     """Each row's index in `label_names`; zeros for data without labels."""
@@ -39,6 +45,14 @@ class Examples:
     columns: tuple[str, ...] = ()
     """The names of the input columns, where they have any."""
     groupings: Mapping[str, Grouping] = field(default_factory=dict)
+    is_server: Mask | None = None
+    """The training rows that no client gets."""
+    is_validation: Mask | None = None
+    """The validation rows, where the source chose them. Otherwise they are chosen when dealing."""
+    scaling: Scaling | None = None
+    """The scaling, where the source measured it."""
+    agreement: dict[str, Any] | None = None
+    """For a user's own files, what sites and later extensions must keep to."""
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -6,8 +6,8 @@ import numpy as np
 
 from fedcl.core.randomness import generator
 from fedcl.data.catalog import Indices, Split
-from fedcl.data.cuts import hold_back
-from fedcl.data.examples import Examples
+from fedcl.data.cuts import draw_lots, hold_back, ranks
+from fedcl.data.examples import Examples, Mask
 from fedcl.data.partitions import Partition, Pool
 
 
@@ -47,7 +47,16 @@ class Dealer:
 
     def deal(self, rows: Indices, holders: Indices, place: int) -> Holdings:
         """Shares `rows` out among the clients in `holders`."""
-        is_test = self.examples.is_test[rows]
+        examples = self.examples
+        if examples.is_server is not None:
+            rows = rows[~examples.is_server[rows]]
+        if self.partition.by_column:
+            return self._as_named(rows, holders)
+        validation = None
+        if examples.is_validation is not None:
+            chosen = examples.is_validation[rows]
+            validation, rows = rows[chosen], rows[~chosen]
+        is_test = examples.is_test[rows]
         rng = generator(self.seed, "partition", place)
         train = self._shuffled(rows[~is_test], rng)
         owners = self.partition.deal(train, len(holders), rng)
@@ -57,14 +66,33 @@ class Dealer:
         test_owners = self.partition.deal_test(test, train, owners, len(holders), rng)
 
         held = np.zeros(len(train), dtype=np.bool_)
-        if self.validation_fraction:
-            rng = generator(self.seed, "validation", place)
+        rng = generator(self.seed, "validation", place)
+        if validation is not None:
+            pool = self._shuffled(validation, rng)
+            dealt = self.partition.deal_test(pool, train, owners, len(holders), rng)
+            held = np.r_[held, np.ones(len(pool), dtype=np.bool_)]
+            train = Pool(np.r_[train.rows, pool.rows], np.r_[train.labels, pool.labels])
+            owners = np.r_[owners, dealt]
+        elif self.validation_fraction:
             held = hold_back(owners, train.labels, self.validation_fraction, rng)
         return {
             "train": Shares.of(train.rows[~held], holders[owners[~held]], self.clients),
             "validation": Shares.of(train.rows[held], holders[owners[held]], self.clients),
             "test": Shares.of(test.rows, holders[test_owners], self.clients),
         }
+
+    def _as_named(self, rows: Indices, holders: Indices) -> Holdings:
+        """A client's rows and their order owe nothing to other clients', which a site lacks."""
+        examples = self.examples
+        owners = examples.groupings["client"].codes
+        rows = rows[np.isin(owners[rows], holders)]
+        rows = rows[np.argsort(draw_lots(ranks(owners[rows]), self.seed, "row order"))]
+        test = examples.is_test[rows]
+        held = (
+            np.zeros_like(test) if examples.is_validation is None else examples.is_validation[rows]
+        )
+        masks: dict[Split, Mask] = {"train": ~test & ~held, "validation": held, "test": test}
+        return {s: Shares.of(rows[m], owners[rows[m]], self.clients) for s, m in masks.items()}
 
     def _shuffled(self, rows: Indices, rng: np.random.Generator) -> Pool:
         rows = rng.permutation(rows)

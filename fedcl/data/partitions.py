@@ -30,6 +30,8 @@ class Partition(Component):
     """How a task's rows are dealt to the clients that have the task."""
 
     needs_labels: ClassVar[bool] = False
+    by_column: ClassVar[bool] = False
+    """Whether the data names the clients and their rows, so that nothing is dealt."""
 
     def deal(self, train: Pool, clients: int, rng: Generator) -> Indices:
         """The owner, from 0 to `clients` - 1, of each training row."""
@@ -127,6 +129,12 @@ class Quantity(Partition):
         return _in_blocks(test.labels, apportion(len(test), np.bincount(owners), rng), rng)
 
 
+class Column(Partition):
+    """Each row belongs to the client that its `data.client` column names."""
+
+    by_column = True
+
+
 def _along(keys: Indices | NDArray[np.float64], owners: Indices) -> Indices:
     """Gives the row with the i-th smallest key to `owners[i]`."""
     dealt = np.empty(len(keys), dtype=np.int64)
@@ -165,5 +173,11 @@ def _check_min_size(min_size: int, rows: int, clients: int) -> None:
 PARTITIONS = Registry(
     "partitions",
     Partition,
-    {"iid": Iid, "dirichlet": Dirichlet, "shards": Shards, "quantity": Quantity},
+    {
+        "iid": Iid,
+        "dirichlet": Dirichlet,
+        "shards": Shards,
+        "quantity": Quantity,
+        "column": Column,
+    },
 )

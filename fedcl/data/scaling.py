@@ -1,12 +1,16 @@
 """From stored values to model inputs: (stored / divisor - mean) / std, channel by channel."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from fedcl.data.catalog import Indices
-from fedcl.data.examples import Examples
+
+if TYPE_CHECKING:
+    from fedcl.data.examples import Examples
 
 _VALUES_AT_ONCE = 2**18
 
@@ -17,9 +21,16 @@ class Scaling:
     mean: tuple[float, ...] | None = None
     """One for each channel, or each column of a table. None when not standardised."""
     std: tuple[float, ...] | None = None
+    fill: tuple[float, ...] | None = None
+    """What stands in for a missing value of each channel. None where there can be none."""
 
     @classmethod
-    def standardizing(cls, examples: Examples, rows: Indices) -> "Scaling":
+    def from_record(cls, record: dict[str, Any]) -> "Scaling":
+        lists = (record.get(key) for key in ("mean", "std", "fill"))
+        return cls(record["divisor"], *(tuple(values) if values else None for values in lists))
+
+    @classmethod
+    def standardizing(cls, examples: "Examples", rows: Indices) -> "Scaling":
         """The scaling under which `rows` have mean 0 and variance 1."""
         channels, per_row = examples.input_shape[0], int(np.prod(examples.input_shape))
         total, squares = np.zeros(channels), np.zeros(channels)
@@ -42,4 +53,39 @@ class Scaling:
             "divisor": self.divisor,
             "mean": list(self.mean) if self.mean else None,
             "std": list(self.std) if self.std else None,
+            **({"fill": list(self.fill)} if self.fill else {}),
         }
+
+    def on(self, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> "Scaler":
+        """For rows of that `shape`, computing in `dtype`."""
+
+        def in_stored_units(values: tuple[float, ...]) -> Tensor:
+            per_channel = torch.tensor([v * self.divisor for v in values], dtype=dtype)
+            return per_channel.view(-1, *[1] * (len(shape) - 1)).to(device)
+
+        scaled = self.std is not None or self.divisor != 1
+        return Scaler(
+            dtype,
+            in_stored_units(self.fill) if self.fill else None,
+            in_stored_units(self.mean) if self.mean else None,
+            in_stored_units(self.std or (1.0,)) if scaled else None,
+        )
+
+
+@dataclass(frozen=True)
+class Scaler:
+    dtype: torch.dtype
+    fill: Tensor | None
+    shift: Tensor | None
+    divisor: Tensor | None
+
+    def __call__(self, stored: Tensor) -> Tensor:
+        """May write to `stored`."""
+        inputs = stored.to(self.dtype)
+        if self.fill is not None:
+            inputs = torch.where(inputs.isnan(), self.fill, inputs)
+        if self.shift is not None:
+            inputs.sub_(self.shift)
+        if self.divisor is not None:
+            inputs.div_(self.divisor)
+        return inputs

@@ -21,10 +21,15 @@ class Streams:
     roster: Roster
     _holdings: Mapping[int, Holdings]
     _reader: Reader
+    _server_rows: tuple[Indices, ...]
 
     def rows(self, client: int, position: int, split: Split) -> Indices:
         """The client's rows in the task at that position of its order. A view: do not write."""
         return self._holdings[self.roster.orders[client][position]][split][client]
+
+    def server_rows(self, task: int) -> Indices:
+        """The task's rows that `data.server_fraction` kept from all clients. Do not write."""
+        return self._server_rows[task]
 
     def fetch(self, rows: Indices, tasks: Indices) -> tuple[Tensor, Tensor]:
         """Inputs and target outputs of `rows`, each as its entry in `tasks` shows it.

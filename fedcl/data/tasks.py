@@ -12,6 +12,7 @@ from fedcl.core.randomness import generator
 from fedcl.core.registry import Registry
 from fedcl.data.catalog import Indices, Setting
 from fedcl.data.examples import Examples
+from fedcl.data.naming import as_name
 from fedcl.data.orders import Order, check_order
 from fedcl.data.transforms import Permutations, Rotations, Transform
 
@@ -27,6 +28,8 @@ class Cut:
     """Its labels, in the order in which they take outputs."""
     place: int
     """The address of its partition. Tasks over the same rows share one, and so one partition."""
+    name: int | str | None = None
+    """What records call it, if not its number."""
 
 
 class Tasks(Component):
@@ -166,6 +169,29 @@ class Datasets(_Groups):
     needs = "'datasets' needs a collection of data sets, such as {kind: debd, names: [dna, adult]}"
 
 
+class Column(Tasks):
+    """Each value of the `data.task` column is a task, in sorted order. Dates are in time order."""
+
+    setting: Setting = "domain"
+    """`task`: each task has its own outputs. `domain`: all share one per class. `class`: the
+    same, and only the classes met so far are scored."""
+
+    def cut(self, examples: Examples, seed: int) -> list[Cut]:
+        groups = examples.groupings.get("task")
+        if groups is None:
+            raise InputError("'column' needs data: {kind: files, task: COLUMN}", "tasks.kind")
+        count = self.count or len(groups.names)
+        if count > len(groups.names):
+            raise InputError(f"the data has {len(groups.names)} tasks, not {count}", "tasks.count")
+        # A label keeps its output even where a task lacks the labels before it.
+        shared = [tuple(range(known)) for known in groups.known]
+        classes = shared if self.setting == "domain" else groups.classes
+        return [
+            Cut(np.flatnonzero(groups.codes == task), classes[task], task, as_name(name))
+            for task, name in enumerate(groups.names[:count])
+        ]
+
+
 def _everything(examples: Examples) -> Cut:
     return Cut(np.arange(len(examples)), tuple(range(len(examples.label_names))), place=0)
 
@@ -180,5 +206,6 @@ TASKS = Registry(
         "rotated": Rotated,
         "superclass": Superclass,
         "datasets": Datasets,
+        "column": Column,
     },
 )

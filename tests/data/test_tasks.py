@@ -84,7 +84,7 @@ def test_orders_per_client_differ_and_grow_by_adding(build, numbered):
 def test_growth_leaves_earlier_tasks_as_they_were(build, delivered, small, large):
     data = {"kind": "digits", "validation_fraction": 0.2, "standardize": True}
     before, after = (build(data, tasks, "dirichlet", 3) for tasks in (small, small | large))
-    assert before.catalog.record == after.catalog.record
+    assert before.catalog.record | {"model": None} == after.catalog.record | {"model": None}
     assert len(after.roster.orders[0]) == 4
     for client, position in np.ndindex(3, 2):
         for split in ("train", "validation", "test"):

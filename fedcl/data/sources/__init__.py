@@ -5,6 +5,7 @@ from fedcl.data.sources.base import Source
 from fedcl.data.sources.cifar import Cifar10, Cifar100
 from fedcl.data.sources.debd import Debd
 from fedcl.data.sources.digits import Digits
+from fedcl.data.sources.files import Files, adapt
 from fedcl.data.sources.mnist import FashionMnist, Mnist
 
 SOURCES = Registry(
@@ -17,7 +18,9 @@ SOURCES = Registry(
         "cifar10": Cifar10,
         "cifar100": Cifar100,
         "debd": Debd,
+        "files": Files,
     },
+    adapt,
 )
 
 __all__ = ["SOURCES", "Source"]

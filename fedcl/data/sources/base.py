@@ -1,6 +1,7 @@
 """The options that every source has."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from pydantic import Field
@@ -17,6 +18,9 @@ class Source(Component):
 
     validation_fraction: float = Field(default=0.0, ge=0, lt=1)
     """The share of each client's training rows that is held back for validation."""
+    server_fraction: float = Field(default=0.0, ge=0, lt=1)
+    """The share of the training rows that no client gets, for strategies that use data on the
+    server."""
     test_fraction: float | None = Field(default=None, gt=0, lt=1)
     """Pools all rows and cuts this share off for testing. Default: the publisher's split."""
     binarize: bool = False
@@ -28,13 +32,21 @@ class Source(Component):
         """The data as its publisher split it."""
         raise NotImplementedError
 
+    def implied(self) -> dict[str, Any]:
+        """The defaults of other sections that follow from these options, as a partial scenario."""
+        return {}
+
+    def load_agreed(self, seed: int, agreed: dict[str, Any] | None, site: str | None) -> Examples:
+        """As `load`, for sources whose rows may differ between sites or grow between runs."""
+        return self.load(seed)
+
     def load(self, seed: int) -> Examples:
-        """The data with `test_fraction` and `binarize` applied."""
+        """The data with `test_fraction`, `server_fraction` and `binarize` applied."""
         examples = self.read()
+        # A collection's data sets are each cut on their own.
+        parts = examples.groupings.get("dataset")
+        groups = parts.codes if parts else np.zeros_like(examples.labels)
         if self.test_fraction is not None:
-            # A collection's data sets are each cut on their own.
-            parts = examples.groupings.get("dataset")
-            groups = parts.codes if parts else np.zeros_like(examples.labels)
             rng = generator(seed, "test-rows")
             is_test = hold_back(groups, examples.labels, self.test_fraction, rng)
             if not is_test.any():
@@ -43,7 +55,14 @@ class Source(Component):
                     "data.test_fraction",
                 )
             examples = replace(examples, is_test=is_test)
+        if self.server_fraction:
+            train, rng = ~examples.is_test, generator(seed, "server-rows")
+            is_server = np.zeros_like(train)
+            is_server[train] = hold_back(
+                groups[train], examples.labels[train], self.server_fraction, rng
+            )
+            examples = replace(examples, is_server=is_server)
         if self.binarize and not examples.binary:
-            bits = (examples.inputs > examples.full_scale / 2).view(np.uint8)
+            bits = (np.asarray(examples.inputs) > examples.full_scale / 2).view(np.uint8)
             examples = replace(examples, inputs=bits, full_scale=1, binary=True)
         return examples

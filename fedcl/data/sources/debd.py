@@ -56,7 +56,9 @@ class Debd(Source):
             widest = self.names[widths.index(max(widths))]
             raise InputError(f"'{widest}' has {max(widths)} columns, over {width}", "data.width")
         codes = runs(np.array([len(part) for part in parts]))
-        padded = [np.pad(p.inputs, ((0, 0), (0, width - p.input_shape[0]))) for p in parts]
+        padded = [
+            np.pad(np.asarray(p.inputs), ((0, 0), (0, width - p.input_shape[0]))) for p in parts
+        ]
         return Examples(
             inputs=np.concatenate(padded),
             labels=np.zeros_like(codes),

@@ -1,0 +1,99 @@
+"""The keys of `data: {kind: files}`."""
+
+import codecs
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+
+from fedcl.core.errors import InputError
+from fedcl.core.options import LocalPath
+from fedcl.data.naming import column_key
+from fedcl.data.sources.base import Source
+
+Period = Literal["day", "week", "month", "quarter", "year"]
+Role = Literal["label", "client", "task"]
+ROLES: tuple[Role, ...] = ("label", "client", "task")
+
+# YAML reads the name of a column such as 2024 as a number.
+Text = Annotated[str, BeforeValidator(lambda v: str(v) if type(v) in (int, float) else v)]
+Texts = Annotated[
+    tuple[Text, ...], BeforeValidator(lambda v: (v,) if type(v) in (str, int, float) else v)
+]
+Side = Annotated[int, Field(ge=1, le=8192)]
+
+
+class FileOptions(Source):
+    path: LocalPath
+    """A table, an `.npz`, a folder of images, or a `module:name` that returns a data set."""
+    test_path: LocalPath | None = None
+    """The test rows, in the same form. By default they are cut off by `test_fraction`."""
+    test_fraction: float = Field(default=0.2, gt=0, lt=1)
+    """The share of each client's rows in each task that is cut off, if there is no `test_path`."""
+    standardize: bool = True
+    """Whether each number column or channel gets mean 0 and variance 1 on the training rows."""
+    label: Text | None = None
+    """The column to predict. By default the one called `label` or `y`."""
+    client: Text | None = None
+    """The column that names each row's client. It makes `column` the default partition."""
+    task: Text | None = None
+    """The column that names or dates each row's task. It makes `column` the default task kind."""
+    period: Period | None = None
+    """How long a task lasts, if `task` holds dates. By default a day, up to 31 days; otherwise a
+    month, up to 120 months; otherwise a year."""
+    features: Texts | None = None
+    """The input columns, in this order. By default all others, in the order of their names."""
+    ignore: Texts = ()
+    """Columns to leave out."""
+    categorical: Texts = ()
+    """Columns whose values are categories, whatever they look like."""
+    missing: Literal["fill", "drop", "refuse"] = "fill"
+    """`fill`: a missing number is its column's training mean, and a row without its label, client
+    or task is refused. `drop`: rows that lack anything are left out. `refuse`: they are refused."""
+    missing_values: Texts | None = None
+    """What marks a missing value in any column, such as `[-999]`. An empty cell always does, and
+    so do NA, NaN and the like among numbers."""
+    match_case: bool | None = None
+    """Whether `Pump` and `pump` are two values. By default a column that has both is refused."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark. By default the file's numbers must show it."""
+    date_format: str | None = None
+    """How dates are written, such as `"%d/%m/%Y"`. By default the file's dates must show it."""
+    separator: str | None = Field(default=None, pattern=r"^[\t -!#-~]$")
+    """What separates the cells of a text file. By default a comma, semicolon, tab or bar."""
+    encoding: str | None = None
+    """The encoding of a text file. By default UTF-8, UTF-16 or Windows-1252."""
+    sheet: Text | None = None
+    """The sheet of a workbook. By default the only one that has the named columns."""
+    image_size: tuple[Side, Side] | None = None
+    """The height and width to which images are resized. By default the most common size."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_path_from_kind(cls, given: Any) -> Any:
+        if isinstance(given, dict) and ":" in str(given.get("kind")):
+            return {"path": given["kind"]} | given
+        return given
+
+    @field_validator("image_size", mode="before")
+    @classmethod
+    def _allow_one_side(cls, given: Any) -> Any:
+        return (given, given) if isinstance(given, int) else given
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, name: str | None) -> str | None:
+        try:
+            return name and codecs.lookup(name).name
+        except (LookupError, ValueError):
+            raise InputError(f"unknown encoding '{name}'. An example is cp1251.") from None
+
+    @field_validator("features")
+    @classmethod
+    def _check_not_label(cls, given: Any, info: ValidationInfo) -> Any:
+        label = info.data.get("label")
+        if label and column_key(label) in map(column_key, given or ()):
+            raise InputError(f"'{label}' is the label, so it cannot be an input too")
+        return given
+
+    def roles(self) -> dict[Role, str]:
+        return {role: name for role in ROLES if (name := getattr(self, role)) is not None}
