@@ -117,7 +117,7 @@ services:
   flower-run:
     <<: *flower
     entrypoint: [flwr, run, /app, compose, --stream]
-    command: [--run-config, 'out="/runs/${FEDCL_RUN:-run-1}"']
+    command: [--run-config, 'out="${FEDCL_RUN:-run-1}"'] # in the SuperLink's working folder, /runs
     volumes: ["./flower-app:/app:ro"]
     configs: [{source: flower, target: /tmp/config.toml}]
     depends_on:

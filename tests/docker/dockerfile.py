@@ -8,6 +8,7 @@ import subprocess
 import sys
 import sysconfig
 from dataclasses import dataclass
+from importlib.metadata import distribution
 from pathlib import Path
 from string import Template
 
@@ -78,7 +79,16 @@ class Image:
                 subprocess.run(command, shell=True, cwd=source, env=env, check=True)
                 (image.packages / "present.pth").write_text(sysconfig.get_path("purelib"))
         shutil.rmtree(source)  # the last stage does not have it
+        image._borrow_commands()
         return image
+
+    def _borrow_commands(self):
+        """Flower's commands, on the image's Python, so that they import the image's fedcl."""
+        for entry in distribution("flwr").entry_points.select(group="console_scripts"):
+            script = self.venv / "bin" / entry.name
+            code = f"import sys, {entry.module} as m; sys.exit(m.{entry.attr}())"
+            script.write_text(f"#!{self.venv}/bin/python\n{code}\n")
+            script.chmod(0o755)
 
     @property
     def packages(self):
@@ -86,9 +96,7 @@ class Image:
         return found
 
     def path(self, value):
-        """A PATH of the image. Flower's commands are beside the packages that the venv borrows."""
-        rest = os.pathsep.join([sysconfig.get_path("scripts"), os.defpath])
-        return value.replace(VENV, str(self.venv)).replace("$PATH", rest)
+        return value.replace(VENV, str(self.venv)).replace("$PATH", os.defpath)
 
 
 def _copy(source, target):

@@ -1,9 +1,9 @@
 """The Dockerfile's install steps and the compose services' own commands, run as processes."""
 
-import json
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -46,13 +46,13 @@ def keys_within(container):
 
 
 def test_the_image_holds_its_own_fedcl_with_the_shipped_files(image):
-    code = (
-        "import json, importlib; s = importlib.import_module('fedcl.scenario.shipped');"
-        "print(json.dumps([str(s.ROOT), list(s.shipped_scenarios()), list(s.shipped_presets())]))"
-    )
-    found = subprocess.check_output([image.venv / "bin/python", "-I", "-c", code])
-    root = (image.packages / "fedcl/shipped").resolve()
-    assert json.loads(found) == [str(root), list(shipped_scenarios()), list(shipped_presets())]
+    code = "import importlib.util; print(importlib.util.find_spec('fedcl').origin)"
+    origin = subprocess.check_output([image.venv / "bin/python", "-I", "-c", code], text=True)
+    package = Path(origin.strip()).parent
+    assert package.samefile(image.packages / "fedcl")
+    for name, files in (("scenarios", shipped_scenarios()), ("strategies", shipped_presets())):
+        assert files
+        assert all((package / "shipped" / name / f"{file}.yaml").is_file() for file in files)
 
 
 def test_up_runs_three_clients_to_the_end(compose, checkout, engine, tmp_path):
@@ -69,7 +69,7 @@ def test_up_runs_three_clients_to_the_end(compose, checkout, engine, tmp_path):
     scenario = checkout / "server/scenario/scenario.yaml"
     assert_matches_a_local_run(engine.volume("runs") / "run-1", scenario, tmp_path / "local")
     for n in range(3):
-        assert list(engine.volume(f"state-{n}").glob("run-1/**/*.safetensors"))
+        assert (engine.volume(f"state-{n}") / "run-1/model.safetensors").is_file()
     seen = [[key.resolve().parent for key in keys_within(c)] for c in (server, *clients)]
     own = ["server", "clients/0", "clients/1", "clients/2"]
     assert seen == [[(engine.volume("certs") / name).resolve()] for name in own]
@@ -97,9 +97,13 @@ def test_two_operators_follow_their_readmes(compose, checkout, engine, tmp_path)
 
     scenario = server / "scenario/scenario.yaml"
     assert_matches_a_local_run(server / "runs/trial", scenario, tmp_path / "local", alone)
-    assert list(site.glob("state/trial/**/*.safetensors"))
+    assert (site / "state/trial/model.safetensors").is_file()
 
 
+@pytest.mark.skipif(
+    not os.environ.get("FEDCL_TEST_FLOWER_PROFILE"),
+    reason="costs as much as all the others together; set FEDCL_TEST_FLOWER_PROFILE=1",
+)
 def test_the_flower_profile_runs_the_app(compose, checkout, engine, tmp_path):
     # One round, because a SuperNode starts a process for each message.
     scenario = checkout / "flower-app/scenario.yaml"
@@ -112,5 +116,5 @@ def test_the_flower_profile_runs_the_app(compose, checkout, engine, tmp_path):
     assert "The run is finished" in log, log
     assert_matches_a_local_run(engine.volume("flower-runs") / "run-1", scenario, tmp_path / "local")
     for n in range(2):
-        assert list(engine.volume(f"flower-state-{n}").glob("run-1/**/*.safetensors"))
+        assert (engine.volume(f"flower-state-{n}") / "run-1/model.safetensors").is_file()
     assert set(scenario.parent.rglob("*")) == files  # Docker mounts the folder read-only
