@@ -38,6 +38,7 @@ class Strategy(ClientHalf, FlowerStrategy):
     _server: Server | None = PrivateAttr(None)
     _last: dict[int, tuple[int, int]] = PrivateAttr(default_factory=dict)
     _position: int = PrivateAttr(0)
+    _clients: dict[int, int] = PrivateAttr(default_factory=dict)
 
     def send(self, server: Server, visit: Visit) -> Payload:
         """One client's download. A part that is the same object for many is encoded once."""
@@ -72,17 +73,21 @@ class Strategy(ClientHalf, FlowerStrategy):
         records.ensure_identity()
         nodes = sorted(grid.get_node_ids())
         if self._server is None or server_round == 1:
-            self._server, self._last = Server({}, len(nodes)), {}
+            self._server, self._last, self._clients = Server({}, len(nodes)), {}, {}
+        clients = [self._client(node) for node in nodes]
         self._server = replace(
-            self._server, weights=records.to_tensors(arrays), clients=len(nodes), round=server_round
+            self._server,
+            weights=records.to_tensors(arrays),
+            clients=len(self._clients),
+            round=server_round,
         )
         position = config.get("position", 0)
         self._position = position if isinstance(position, int) else 0
         told = {**config, **self.flower_config(), "server-round": server_round}
         messages = []
-        for node in nodes:
+        for node, client in zip(nodes, clients, strict=True):
             was_on, seen = self._last.get(node, (-1, 0))
-            visit = Visit(node, self._position, was_on != self._position, seen)
+            visit = Visit(client, self._position, was_on != self._position, seen)
             content = records.to_records(self.send(self._server, visit))
             content["config"] = ConfigRecord(told)
             messages.append(Message(content, node, MessageType.TRAIN))
@@ -100,12 +105,13 @@ class Strategy(ClientHalf, FlowerStrategy):
             if fault or not all_finite([payload])[0]:
                 _log.warning("Node %d's update is rejected: %s.", node, fault or "it is not finite")
                 continue
-            updates.append(Update(node, payload, _examples(reply.content), start=server.weights))
+            client, examples = self._client(node), _examples(reply.content)
+            updates.append(Update(client, payload, examples, start=server.weights))
             contents.append(reply.content)
             self._last[node] = self._position, server_round
         if server is None or not updates:
             return None, None
-        self._server = self.merge(server, updates)
+        self._server = self.merge(server, sorted(updates, key=lambda update: update.client))
         return records.to_record(self._server.weights), _mean_metrics(contents)
 
     def configure_evaluate(
@@ -128,6 +134,10 @@ class Strategy(ClientHalf, FlowerStrategy):
 
     def summary(self) -> None:
         _log.info("%r", self)
+
+    def _client(self, node: int) -> int:
+        """Flower's node ids are any numbers. Clients count from 0, in the order they are met."""
+        return self._clients.setdefault(node, len(self._clients))
 
 
 def _mismatch(part: Part, expected: Tensors) -> str | None:
