@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import fedcl
+from fedcl.client import Layout
 from fedcl.data import build_streams
 
 LR = 0.05
@@ -40,7 +41,7 @@ WORKLOADS = {
 
 
 class Problem:
-    """A workload as the peers take it: fedcl's own partition and network, as plain torch objects
+    """A workload as the peers take it: fedcl's own partition and first weights, as plain torch objects
     that stay on the device."""
 
     def __init__(self, work: Workload, device: str) -> None:
@@ -56,8 +57,8 @@ class Problem:
         self.work = work
         self.shards = [read(streams.rows(client, 0, "train")) for client in everyone]
         self.test = read(np.concatenate([streams.rows(client, 0, "test") for client in everyone]))
-        torch.manual_seed(0)
-        self.model: nn.Module = scenario.model.build(streams.catalog.input_shape, 10).to(device)
+        layout = Layout(scenario.model, streams.catalog, 0, torch.device(device), torch.float32)
+        self.model: nn.Module = layout.module
 
     def train(self, client: int) -> int:
         """One epoch of `model` on a client's rows, as anyone would write it."""

@@ -60,6 +60,12 @@ class Decomposition(Method):
                 f"'{self.kind}' decomposes the layers below the head, and this model has none",
                 "model",
             )
+        if self.train_old and training.optimizer == "sgd" and self.l2 * training.lr > 1:
+            raise InputError(
+                f"with train_old, SGD diverges when l2 ({self.l2:g}) x lr is over 1. Use Adam, or "
+                "lower one of them.",
+                "training.lr",
+            )
         return []
 
     def private(self, layout: Layout) -> Sequence[str]:

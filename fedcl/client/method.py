@@ -6,6 +6,8 @@ lets an update be rolled back, saved and moved to another process.
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from inspect import isfunction
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -223,7 +225,13 @@ class Method(Component):
         return {}
 
     def overrides(self, hook: str) -> bool:
-        return getattr(type(self), hook) is not getattr(Method, hook)
+        return hook in _overridden(type(self))
+
+
+@cache
+def _overridden(cls: type) -> frozenset[str]:
+    hooks = {name: value for name, value in vars(Method).items() if isfunction(value)}
+    return frozenset(name for name, value in hooks.items() if getattr(cls, name) is not value)
 
 
 def predictor(methods: Sequence[Method]) -> Predict | None:

@@ -3,7 +3,7 @@
 This is the only caller of a method's hooks outside the training step.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -86,7 +86,7 @@ class Participant:
         """Take in the download for a round on the task at `position`."""
         if position == self.position:
             self._reopen()
-        elif any(method.overrides("frozen") for method in self.methods):
+        elif self._having("frozen"):
             self.close()  # what a task has learned is frozen before a download can change it
         frozen, before = self._frozen(), self.weights
         self._take(0, self.methods[0].receive(self._view(0), payload))
@@ -124,14 +124,16 @@ class Participant:
     def lesson(self, repeat: int) -> tuple[Lesson, int]:
         """This round's training, and the number of rows that it draws on."""
         site, lr, penalty = self.site, self.site.training.lr, Penalty()
-        positions, inputs = {self.position}, []
-        for method, client in self._views():
-            positions.update(method.positions(client))
-            lr = method.learning_rate(client, lr)
-            inputs.append(method.step_inputs(client))
-            if method.overrides("penalty"):
-                penalty += method.penalty(client)
-        if site.training.optimizer == "sgd":
+        positions, inputs = {self.position}, list[Tensors]({} for _ in self.methods)
+        for m in self._having("positions"):
+            positions.update(self.methods[m].positions(self._view(m)))
+        for m in self._having("learning_rate"):
+            lr = self.methods[m].learning_rate(self._view(m), lr)
+        for m in self._having("step_inputs"):
+            inputs[m] = self.methods[m].step_inputs(self._view(m))
+        for m in self._having("penalty"):
+            penalty += self.methods[m].penalty(self._view(m))
+        if penalty.weight and site.training.optimizer == "sgd":
             # A stiffer pull would overshoot its anchor, and from twice this it diverges.
             penalty = penalty.capped(0.5 / lr)
         rows = site.rows(self.id, sorted(positions), "train")
@@ -156,9 +158,8 @@ class Participant:
     def learn(self, lesson: Lesson, outcome: Outcome) -> None:
         self.weights, self.moments = outcome.weights, outcome.moments
         self.steps, self.lr, self.practised = lesson.plan.steps, lesson.lr, True
-        for m, method in enumerate(self.methods):
-            if method.overrides("end_round"):
-                self._take(m, method.end_round(self._view(m), outcome.inputs[m]))
+        for m in self._having("end_round"):
+            self._take(m, self.methods[m].end_round(self._view(m), outcome.inputs[m]))
 
     def reply(self) -> Payload:
         client, payload = self.methods[0].reply(self._view(0))
@@ -198,11 +199,10 @@ class Participant:
 
     def _frozen(self) -> Frozen:
         frozen: dict[str, Tensor | Literal[True]] = {}
-        for m, method in enumerate(self.methods):
-            if self.position >= 0 and method.overrides("frozen"):
-                for name, mask in method.frozen(self._view(m)).items():
-                    other = frozen.get(name, mask)
-                    frozen[name] = True if mask is True or other is True else mask | other
+        for m in self._having("frozen") if self.position >= 0 else ():
+            for name, mask in self.methods[m].frozen(self._view(m)).items():
+                other = frozen.get(name, mask)
+                frozen[name] = True if mask is True or other is True else mask | other
         return frozen
 
     def _effective(self) -> Effective | None:
@@ -220,10 +220,13 @@ class Participant:
         return compose if hooks else None
 
     def _apply(self, name: str) -> None:
-        for m, method in enumerate(self.methods):
-            if method.overrides(name):
-                hook: Callable[[Client], Client] = getattr(method, name)
-                self._take(m, hook(self._view(m)))
+        for m in self._having(name):
+            hook: Callable[[Client], Client] = getattr(self.methods[m], name)
+            self._take(m, hook(self._view(m)))
+
+    def _having(self, hook: str) -> Sequence[int]:
+        """The methods that have a hook. The others cost a round nothing."""
+        return [m for m, method in enumerate(self.methods) if method.overrides(hook)]
 
     def _views(self) -> Iterator[tuple[Method, Client]]:
         return ((method, self._view(m)) for m, method in enumerate(self.methods))

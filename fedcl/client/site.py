@@ -54,6 +54,8 @@ class Site:
     def rows(self, client: int, positions: Iterable[int], split: Split) -> Rows:
         order = self.roster.orders[client]
         parts = [(self.streams.rows(client, p, split), order[p]) for p in positions]
+        if len(parts) == 1:
+            return Rows(parts[0][0], np.full(len(parts[0][0]), parts[0][1]))
         return Rows(
             np.concatenate([index for index, _ in parts]),
             np.concatenate([np.full(len(index), task) for index, task in parts]),

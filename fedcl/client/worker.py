@@ -11,11 +11,11 @@ from torch import Tensor
 
 from fedcl.client.cohort.lanes import cohort_width, cohorts, side_by_side
 from fedcl.client.cohort.optimizers import optimizer_for
-from fedcl.client.cohort.trainer import Lesson, deferrable, foldable, train
+from fedcl.client.cohort.shortcuts import values_per_step
+from fedcl.client.cohort.trainer import Lesson, train
 from fedcl.client.messages import Job, Reply
 from fedcl.client.method import ClientHalf, Learner, dense
 from fedcl.client.participant import ClientState, Methods, Participant
-from fedcl.client.penalty import Penalty
 from fedcl.client.site import Site
 from fedcl.core.allocator import reuse_freed_memory
 from fedcl.core.errors import RunError
@@ -68,12 +68,9 @@ class Worker:
         slots = optimizer_for(training).slot_count
         copies = 1 + slots + (slots > 0) + 4 * any(m.overrides("effective") for m in self.methods)
         usual = int(np.median(site.roster.sizes[site.roster.sizes > 0]))
-        values, rows = copies * layout.parameters, training.examples(usual)
-        if not any(method.overrides("penalty") for method in self.methods):
-            for name in deferrable(site, foldable(site, self.methods, Penalty()), Penalty(), rows):
-                weight = layout.initial()[name]
-                values += rows * sum(weight.shape) - weight.numel()
-        activations = training.batch_rows(usual) * site.net.row_bytes
+        size, rows = training.batch_rows(usual), training.examples(usual)
+        values = values_per_step(site, self.methods, size, rows) + (copies - 1) * layout.parameters
+        activations = size * site.net.row_bytes
         return cohort_width(values * layout.dtype.itemsize + activations, layout.device)
 
     def train(self, assignments: Sequence[Assignment]) -> list[Done]:
@@ -146,7 +143,9 @@ class Worker:
                 part, tensors, reference=reference, residual=residual, key=key
             )
             residual = left if part == WEIGHTS else residual
-        state = map_tensors(_own_storage, participant.state(self.keep_weights))
+        state = participant.state(self.keep_weights)
+        if state.weights or state.moments.slots or any(state.methods):
+            state = map_tensors(_own_storage, state)
         held = visit.download if self.down.sparsifies else None
         reply = Reply(parcel, visit.rows, int(plan.counts.sum()), loss, plan.skipped)
         return reply, replace(state, residual=residual, held=held)

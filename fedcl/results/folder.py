@@ -24,6 +24,7 @@ _WRITTEN = (
     "scenario.yaml",
     "model.safetensors",
     "data.json",
+    "holdings.csv",
     "report.html",
     "clients",
     "checkpoint",

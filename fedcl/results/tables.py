@@ -48,6 +48,20 @@ TABLES: dict[str, dict[str, type]] = {
     },
 }
 
+_OTHERS: dict[str, dict[str, type]] = {
+    "holdings": {"client": str, "position": int, "task": str, "label": str, "rows": int},
+    "attention": {
+        "client": str,
+        "position": int,
+        "task": str,
+        "source_client": str,
+        "source_task": str,
+        "layer": str,
+        "attention": float,
+    },
+}
+"""The tables that are written at once, and that not every run has."""
+
 # A spreadsheet runs a cell that starts like this, unless an apostrophe comes first. Text that has
 # such apostrophes already gets one more, so that the reader can always take one off.
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
@@ -99,7 +113,8 @@ def read_rows(folder: Path, table: str, *columns: str) -> Iterator[list[Any]]:
             header = next(reader, [])
             if missing := [name for name in columns if name not in header]:
                 raise InputError(f"{path} is damaged: it has no column '{missing[0]}'")
-            wanted = [(header.index(name), _parser(TABLES[table][name])) for name in columns]
+            kinds = (TABLES | _OTHERS)[table]
+            wanted = [(header.index(name), _parser(kinds[name])) for name in columns]
             try:
                 for cells in reader:
                     if len(cells) != len(header):

@@ -64,9 +64,10 @@ class Plan:
 
     @property
     def filled(self) -> Scenario:
-        """The scenario with the default that depends on its methods filled in."""
+        """The scenario with the defaults that depend on its methods and data filled in."""
         evaluation = self.scenario.evaluation.model_copy(update={"model": self.models[0]})
-        return self.scenario.model_copy(update={"evaluation": evaluation})
+        clients = self.scenario.clients.model_copy(update={"count": self.clients})
+        return self.scenario.model_copy(update={"evaluation": evaluation, "clients": clients})
 
     @property
     def keeps_weights(self) -> bool:

@@ -62,18 +62,24 @@ class Batch:
     padded: bool
     alike: int
     """How many of the steps that follow at once have the same shapes."""
+    block: Tensor | None
+    """If this step begins a block, the block's inputs by step, client and row."""
 
 
-def batches(site: Site, plans: Sequence[Plan], closed: Sequence[Tensor | None]) -> Iterator[Batch]:
+def batches(
+    site: Site, plans: Sequence[Plan], closed: Sequence[Tensor | None], block_rows: int = 0
+) -> Iterator[Batch]:
     """`plans` are in order of falling length, so that a client that is done simply drops off the
-    end of the cohort and nothing of it is touched again."""
+    end of the cohort and nothing of it is touched again. `block_rows` asks for blocks of so many
+    rows per client."""
     layout = site.layout
     steps, size = plans[0].steps, max(p.rows.index.shape[1] for p in plans)
     index = np.full((steps, len(plans), size), plans[0].rows.index[0, 0])
     task = np.full_like(index, plans[0].rows.task[0, 0])
     counts = np.zeros(index.shape[:2], np.int64)
     for c, own in enumerate(plans):
-        wide = np.arange(size) % own.rows.index.shape[1]
+        columns = own.rows.index.shape[1]
+        wide = np.s_[:] if columns == size else np.arange(size) % columns
         index[: own.steps, c], task[: own.steps, c] = (
             own.rows.index[:, wide],
             own.rows.task[:, wide],
@@ -91,7 +97,9 @@ def batches(site: Site, plans: Sequence[Plan], closed: Sequence[Tensor | None]) 
     classes = _stack_closed(closed)
 
     row_bytes = math.prod(site.catalog.input_shape) * layout.dtype.itemsize
-    block = max(1, BLOCK_BYTES[layout.device.type] // (len(plans) * size * row_bytes))
+    block = max(
+        1, (block_rows or BLOCK_BYTES[layout.device.type] // (len(plans) * row_bytes)) // size
+    )
     for start in range(0, steps, block):
         which = np.s_[start : start + block, : widths[start]]
         x, y, others = site.fetch(Rows(index[which].ravel(), task[which].ravel()))
@@ -109,6 +117,7 @@ def batches(site: Site, plans: Sequence[Plan], closed: Sequence[Tensor | None]) 
                 share[step, :width, :rows],
                 padded[step],
                 alike[step],
+                x if block_rows and step == start else None,
             )
 
 

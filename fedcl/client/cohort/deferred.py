@@ -6,8 +6,20 @@ keeping the weight, and the product with W0 is one large one for the whole cohor
 themselves are written once, at the end of the round.
 """
 
+from typing import Protocol
+
 import torch
 from torch import Tensor
+
+
+class Factored(Protocol):
+    """A cohort's dense weight, whose steps are kept as inputs and deltas until they are needed."""
+
+    def apply(self, x: Tensor, bias: Tensor) -> Tensor: ...
+
+    def step(self, x: Tensor, delta: Tensor, lr: float) -> None: ...
+
+    def weights(self) -> Tensor: ...
 
 
 def pays(weight: Tensor, rows: int) -> bool:

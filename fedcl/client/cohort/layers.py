@@ -133,12 +133,28 @@ class BatchNorm(Form):
         return mean, variance
 
 
+class Embedding(Form):
+    """The clients' tables as one. Under `vmap` only the first would keep its padding row still."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight, padding = self.tensor("weight"), self.layer.padding_idx
+        if weight.stride(0) == 0 and not weight.requires_grad:
+            return functional.embedding(x, weight[0])
+        firsts = torch.arange(len(weight), device=x.device)[:, None] * weight.shape[1]
+        # An index past one table must fail, not read the next client's.
+        rows = x.reshape(len(weight), -1)
+        rows = torch.where((rows >= 0) & (rows < weight.shape[1]), rows + firsts, -1)
+        out = functional.embedding(rows.view(x.shape), weight.flatten(0, 1))
+        return out if padding is None else torch.where((x == padding)[..., None], out.detach(), out)
+
+
 class Mapped(Form):
     """Any other layer that treats rows separately, mapped over the clients."""
 
     def forward(self, x: Tensor) -> Tensor:
         tensors = {name: self.tensor(name) for name in self.names}
-        width = len(next(iter(tensors.values())))
+        width = max(map(len, tensors.values()))
+        tensors = {name: t.expand(width, *t.shape[1:]) for name, t in tensors.items()}
         run = vmap(lambda own, rows: functional_call(self.layer, own, (rows,)))
-        out: Tensor = run(tensors, x.unflatten(0, (width, -1)))
+        out: Tensor = run(tensors, x.contiguous().unflatten(0, (width, -1)))
         return out.flatten(0, 1)

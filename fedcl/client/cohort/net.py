@@ -14,7 +14,7 @@ from fedcl.client.cohort.single import Single
 from fedcl.client.cohort.sweep import Sweep, current
 from fedcl.client.layout import Layout
 from fedcl.core.errors import InputError
-from fedcl.core.tensors import Tensors
+from fedcl.core.tensors import Tensors, map_tensors
 
 
 class _Copies(threading.local):
@@ -42,6 +42,8 @@ class Net:
         self.batched = self.obstacle is None and not reference
         self.simple_dense = self._simple_dense(sample)
         """Those of `dense` that see each example exactly once, as one vector."""
+        self.reads_data = self._reads_data(sample)
+        """Those of `simple_dense` whose input in training is the example itself."""
 
     def __call__(self, sweep: Sweep, x: Tensor) -> Tensor:
         return self._run(sweep, x, self.batched)
@@ -73,6 +75,21 @@ class Net:
         for tap in sweep.taps:
             seen[tap.weight] += tap.inputs.shape[1]
         return {name: own for name, own in self.dense.items() if seen[name] == 1}
+
+    def _reads_data(self, sample: Tensor) -> frozenset[str]:
+        if not self.simple_dense:
+            return frozenset()
+        x, keys = sample.clone(), sample.new_ones(1, dtype=torch.int32)
+        weights = alone(map_tensors(Tensor.clone, self.layout.initial()))
+        sweep = Sweep(weights, True, keys=keys, tapped=frozenset(self.simple_dense))
+        with torch.enable_grad():
+            self(sweep, x)
+        return frozenset(
+            tap.weight
+            for tap in sweep.taps
+            if tap.inputs.data_ptr() == x.data_ptr()
+            and torch.equal(tap.inputs[0], sample.flatten(1))
+        )
 
     def _run(self, sweep: Sweep, x: Tensor, batched: bool) -> Tensor:
         if not batched:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from fedcl.client.cohort.deferred import DeferredWeight
+from fedcl.client.cohort.deferred import Factored
 from fedcl.client.cohort.stacking import unstack
 from fedcl.client.cohort.sweep import Tap
 from fedcl.client.penalty import Penalty
@@ -74,7 +74,7 @@ class PlainSGD(Optimizer):
             weights[name].add_(gradient, alpha=-self.lr)
 
     def step_dense(
-        self, weights: Tensors, tap: Tap, delta: Tensor, deferred: DeferredWeight | None
+        self, weights: Tensors, tap: Tap, delta: Tensor, deferred: Factored | None
     ) -> None:
         """A dense layer's step inside its weight-gradient product: no gradient tensor exists."""
         if deferred is None:

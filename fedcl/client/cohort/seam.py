@@ -9,16 +9,17 @@ from torch import nn
 
 from fedcl.client.cohort import dropout
 from fedcl.client.cohort.convolution import Convolution
-from fedcl.client.cohort.layers import BatchNorm, Dense, Form, Mapped
+from fedcl.client.cohort.layers import BatchNorm, Dense, Embedding, Form, Mapped
 from fedcl.models import MaskedLinear
 
 FORMS: dict[type[nn.Module], type[Form]] = {
     nn.Linear: Dense,
     MaskedLinear: Dense,
     nn.Conv2d: Convolution,
+    nn.Embedding: Embedding,
     **dict.fromkeys((nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d), BatchNorm),
     **dict.fromkeys((nn.Conv1d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d), Mapped),
-    **dict.fromkeys((nn.Embedding, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.PReLU), Mapped),
+    **dict.fromkeys((nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.PReLU), Mapped),
 }
 
 
@@ -28,7 +29,9 @@ def obstacle(module: nn.Module) -> str | None:
         where = f"{type(layer).__name__} '{path}'" if path else type(layer).__name__
         if isinstance(layer, nn.modules.batchnorm._NormBase) and not layer.track_running_stats:
             return f"{where} keeps no running statistics"
-        if type(layer) not in FORMS and next(layer.parameters(recurse=False), None) is not None:
+        if isinstance(layer, nn.Embedding) and (layer.max_norm or layer.scale_grad_by_freq):
+            return f"{where} rescales its rows"
+        if type(layer) not in FORMS and any(p.requires_grad for p in layer.parameters(False)):
             return f"{where} has no batched form"
     return None
 

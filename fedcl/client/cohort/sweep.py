@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from fedcl.client.cohort.deferred import DeferredWeight
+from fedcl.client.cohort.deferred import Factored
 from fedcl.core.tensors import Tensors
 
 Edit = Callable[[str, Tensor, Tensor], Tensor]
@@ -43,8 +43,8 @@ class Sweep:
     """Which of the model's masks each client uses."""
     tapped: frozenset[str] = frozenset()
     """Dense weights whose gradient the caller builds from taps instead of autograd."""
-    deferred: dict[str, DeferredWeight] = field(default_factory=dict)
-    """Tapped weights that are kept as factors. `weights` has their values at the round's start."""
+    deferred: dict[str, Factored] = field(default_factory=dict)
+    """Tapped weights that are kept as factors. `weights` only has their shapes right."""
     taps: list[Tap] = field(default_factory=list)
     draws: int = 0
     edit: Edit | None = None

@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from fedcl.client.cohort import lookahead
 from fedcl.client.cohort.batches import Batch, Plan, batches
-from fedcl.client.cohort.deferred import DeferredWeight, pays
+from fedcl.client.cohort.deferred import DeferredWeight, Factored
 from fedcl.client.cohort.graphs import Replay, record_graph, recordable
-from fedcl.client.cohort.hooks import STEP_HOOKS, Hooks, Moment
+from fedcl.client.cohort.hooks import Hooks, Moment
 from fedcl.client.cohort.optimizers import Moments, PlainSGD, optimizer_for
+from fedcl.client.cohort.shortcuts import factorable, foldable
 from fedcl.client.cohort.stacking import shapes, stack, unstack
 from fedcl.client.cohort.sweep import Sweep
 from fedcl.client.method import Method
@@ -58,12 +60,12 @@ class Outcome:
 def train(site: Site, methods: Sequence[Method], lessons: Sequence[Lesson]) -> list[Outcome]:
     """Train lessons of one form, which are in order of falling length."""
     cohort = Cohort(site, methods, lessons)
-    plans = [lesson.plan for lesson in lessons]
+    plans, closed = [lesson.plan for lesson in lessons], [lesson.closed for lesson in lessons]
     device = site.layout.device
     graphed = device.type == "cuda" and site.net.batched and not cohort.deferred
     step = Replay(cohort.step, record_graph) if graphed else cohort.step
     with recordable(device) if graphed else nullcontext():
-        for batch in batches(site, plans, [lesson.closed for lesson in lessons]):
+        for batch in batches(site, plans, closed, lookahead.ROWS if cohort.ahead else 0):
             step(batch)
     steps = [plan.steps for plan in plans]
     weights, moments = unstack(cohort.result(), len(lessons)), cohort.optimizer.moments(steps)
@@ -79,33 +81,6 @@ def train(site: Site, methods: Sequence[Method], lessons: Sequence[Lesson]) -> l
     ]
 
 
-def foldable(site: Site, methods: Sequence[Method], penalty: Penalty) -> list[str]:
-    """The tensors whose step is folded into the weight-gradient product."""
-    hooked = any(method.overrides(hook) for method in methods for hook in (*STEP_HOOKS, "frozen"))
-    if (
-        hooked
-        or site.training.precision == "bfloat16"
-        or optimizer_for(site.training) is not PlainSGD
-    ):
-        return []
-    return [
-        name
-        for weight, names in site.net.dense.items()
-        if weight not in site.layout.alive and not names & penalty.l1.keys()
-        for name in sorted(names)
-    ]
-
-
-def deferrable(site: Site, folded: list[str], penalty: Penalty, rows: int) -> list[str]:
-    """The folded weights that are cheaper as factors, for a round of `rows` rows."""
-    return [
-        name
-        for name in site.net.simple_dense
-        if name in folded and pays(site.layout.initial()[name], rows)
-        if name not in penalty.weight and name not in penalty.slope
-    ]
-
-
 class Cohort:
     """Stacked clients. Every tensor here has a leading client axis."""
 
@@ -115,12 +90,19 @@ class Cohort:
         self.hooks = Hooks(site, methods)
         self.folded = foldable(site, methods, first.penalty)
         self.tapped = frozenset(self.folded) & frozenset(site.net.dense)
-        rows = first.plan.steps * max(lesson.plan.rows.index.shape[1] for lesson in lessons)
-        self.deferred = {
+        size = max(lesson.plan.rows.index.shape[1] for lesson in lessons)
+        rows = first.plan.steps * size
+        ahead, deferred = factorable(site, self.folded, first.penalty, size, rows)
+        self.ahead = {
+            name: lookahead.LookaheadWeight([lesson.weights[name] for lesson in lessons])
+            for name in ahead
+        }
+        self.deferred: dict[str, Factored] = {
             name: DeferredWeight(first.weights[name], len(lessons), rows)
-            for name in deferrable(site, self.folded, first.penalty, rows)
+            for name in deferred
             if all(lesson.weights[name] is first.weights[name] for lesson in lessons)
         }
+        self.deferred |= self.ahead
         self.penalised = [n for n in self.folded if n in first.penalty.weight | first.penalty.slope]
         unchanged = layout.fixed.union(self.deferred, first.held)
         self.changing = {
@@ -129,7 +111,13 @@ class Cohort:
             if name not in unchanged
         }
         self.weights = self.changing | stack(
-            [{name: lesson.weights[name] for name in unchanged} for lesson in lessons]
+            [
+                {
+                    name: (first if name in self.deferred else lesson).weights[name]
+                    for name in unchanged
+                }
+                for lesson in lessons
+            ]
         )
         self.trained = {n: t for n, t in self.changing.items() if n not in layout.buffers}
         self.optimizer = optimizer_for(site.training)(
@@ -177,6 +165,9 @@ class Cohort:
     def step(self, batch: Batch) -> None:
         if batch.width < self.width:
             self._narrow(batch.width)
+        if batch.block is not None:
+            for weight in self.ahead.values():
+                weight.open(batch.block)
         loss, sweep, moment = self._forward(batch)
         wanted = [*self.leaves.values(), *(tap.edge for tap in sweep.taps)]
         found = torch.autograd.grad(loss.sum(), wanted, allow_unused=True)  # type: ignore[arg-type]

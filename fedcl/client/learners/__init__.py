@@ -1,5 +1,6 @@
 """The learners that a scenario can name."""
 
+from fedcl.client.learners import growth, isolation, regularization, rehearsal, unsupervised
 from fedcl.client.learners.apd import APD
 from fedcl.client.learners.combined import Combined
 from fedcl.client.learners.ewc import EWC, OnlineEWC
@@ -20,6 +21,11 @@ LEARNERS = Registry(
         "online-ewc": OnlineEWC,
         "stable-sgd": StableSGD,
         "apd": APD,
+        **regularization.KINDS,
+        **rehearsal.KINDS,
+        **isolation.KINDS,
+        **growth.KINDS,
+        **unsupervised.KINDS,
     },
     combine=Combined.of,
 )

@@ -5,9 +5,10 @@ import torch
 from torch.nn import functional
 
 import fedcl
-from fedcl.client.cohort import graphs, spectral, trainer
+from fedcl.client.cohort import graphs, lookahead, spectral, trainer
 from fedcl.client.cohort.deferred import DeferredWeight
 from fedcl.client.cohort.lanes import cohorts
+from fedcl.client.cohort.lookahead import LookaheadWeight
 from fedcl.client.worker import Worker
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
@@ -67,6 +68,20 @@ def test_a_wide_convolution_trains_in_the_frequency_domain_to_the_same_weights(
     assert not calls
     torch.testing.assert_close(weights(scenario, tmp_path / "ours"), plain, rtol=0, atol=1e-5)
     assert calls
+
+
+def test_lookahead_over_uneven_clients_with_weights_of_their_own_gives_the_same_weights(
+    tmp_path, monkeypatch
+):
+    widths, begin = [], LookaheadWeight.open
+    monkeypatch.setattr(lookahead, "pays", lambda weight, rows: True)
+    monkeypatch.setattr(
+        LookaheadWeight, "open", lambda w, x: widths.append(x.shape[1]) or begin(w, x)
+    )
+    scenario = UNEVEN | {"strategy": "gossip", "training": {"batch_size": 9, "dtype": "float64"}}
+    ours, plain = weights(scenario, tmp_path / "a"), weights(scenario, tmp_path / "b", cohort=1)
+    assert len(set(widths)) > 1
+    torch.testing.assert_close(ours, plain, rtol=0, atol=1e-12)
 
 
 def test_deferred_steps_of_uneven_clients_give_the_same_weights(tmp_path, monkeypatch):

@@ -1,0 +1,5 @@
+"""Learners whose network grows."""
+
+from fedcl.client.method import Learner
+
+KINDS: dict[str, type[Learner]] = {}
