@@ -106,7 +106,7 @@ class _Writer:
             # A heading whose keys are all commented out is null.
             section = self.options(annotation) | {"type": ["object", "null"]}
             return {"anyOf": [section, *_profiles()]} if annotation is Network else section
-        leaf = Annotated[(annotation, *marks)] if marks else annotation
+        leaf: Any = Annotated[(annotation, *marks)] if marks else annotation
         schema = TypeAdapter(leaf).json_schema()
         if "true" in schema.get("enum", ()):  # Without quotes, YAML reads that choice as a boolean.
             return {"enum": [*schema["enum"], True]}

@@ -142,9 +142,9 @@ def _flatten(layers: list[Layer], folder: Path) -> dict[str, Any]:
 
 def _validate(layers: list[Layer], folder: Path) -> Scenario:
     values = _flatten(layers, folder)
-    implied = {}
+    implied: dict[str, Any] = {}
     with suppress(InputError, ValidationError):  # Reported below, with its key.
-        implied = getattr(SOURCES.build(values.get("data"), {"base": folder}), "implied", dict)()
+        implied = SOURCES.build(values.get("data"), {"base": folder}).implied()
     if implied:
         values = _flatten([Layer(implied), *layers], folder)
     try:

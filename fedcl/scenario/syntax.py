@@ -154,7 +154,7 @@ class _Document:
             message = f"not valid YAML here: the tag {tag}. If it is text, put it in quotes."
             raise self.mistake(message, line, key)
         if isinstance(node, ScalarNode):
-            self._check_quotes(node, key)
+            self._read_scalar(node, key)
             return 1, 0
         if id(node) not in self._sizes and depth < MAX_DEPTH:
             size, height = 1, 0
@@ -179,7 +179,7 @@ class _Document:
             line = name.start_mark.line + 1
             if not isinstance(name, ScalarNode):
                 raise self.mistake("a key must be a word, not a list or a mapping", line, key)
-            self._check_quotes(name, key)
+            self._read_scalar(name, key)
             if node.flow_style and isinstance(child, ScalarNode) and not child.value:
                 self._check_lone_word(name, key)
             if name.value in children:
@@ -188,7 +188,9 @@ class _Document:
             children[name.value] = (prefix + name.value, line, child)
         return list(children.values())
 
-    def _check_quotes(self, node: ScalarNode, key: str) -> None:
+    def _read_scalar(self, node: ScalarNode, key: str) -> None:
+        # JSON writes an emoji as two escapes. One alone is no character, and cannot be printed.
+        node.value = node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         if not node.style and node.value.startswith(_CURLY):
             message = f"{node.value} is in curly quotes. Type straight ones (\" or ')."
             raise self.mistake(message, node.start_mark.line + 1, key)

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from fedcl import InputError, load_scenario
@@ -39,6 +41,11 @@ def test_files_as_editors_save_them(tmp_path, saved):
 @pytest.mark.parametrize("word", ["no", "on", "2024-01-31", "1:30"])
 def test_words_that_yaml_1_1_would_convert_stay_text(write, word):
     assert load_scenario(write(f"data: digits\nname: {word}")).name == word
+
+
+def test_a_scenario_saved_as_json(write):
+    text = json.dumps({"data": "digits", "name": "\N{MICROSCOPE}"})
+    assert load_scenario(write(text)).name == "\N{MICROSCOPE}"
 
 
 def test_a_choice_named_true_needs_no_quotes(write):
