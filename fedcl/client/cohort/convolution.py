@@ -22,9 +22,7 @@ class Convolution(Form):
 
     def forward(self, x: Tensor) -> Tensor:
         layer, weight, bias = self.layer, self.tensor("weight"), self.optional("bias")
-        width = max(len(self.tensor(name)) for name in self.names)  # one of them may be frozen
-        weight = weight.expand(width, *weight.shape[1:])
-        bias = None if bias is None else bias.expand(width, -1)
+        width = len(weight)
         if self._spectral(x, weight):
             return self._pooled(spectral.convolve(x, weight, bias, layer.padding))
         out = functional.conv2d(

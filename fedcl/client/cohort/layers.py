@@ -27,7 +27,13 @@ class Form(nn.Module):
         return getattr(self.__dict__["layer"], name)
 
     def tensor(self, name: str) -> Tensor:
-        return current.sweep.weights[self.names[name]]
+        """As wide as the layer's widest: one that is frozen may stand for all clients."""
+        weights = current.sweep.weights
+        tensor = weights[self.names[name]]
+        width = (
+            len(tensor) if len(tensor) > 1 else max(len(weights[n]) for n in self.names.values())
+        )
+        return tensor if len(tensor) == width else tensor.expand(width, *tensor.shape[1:])
 
     def optional(self, name: str) -> Tensor | None:
         return self.tensor(name) if name in self.names else None
@@ -36,7 +42,7 @@ class Form(nn.Module):
 class Dense(Form):
     def forward(self, x: Tensor) -> Tensor:
         sweep, name, bias = current.sweep, self.names["weight"], self.optional("bias")
-        weight, mask = sweep.weights[name], self.optional("mask")
+        weight, mask = self.tensor("weight"), self.optional("mask")
         if mask is not None:
             mask = _variant(mask, sweep.variant)
             weight = weight * mask
@@ -153,8 +159,7 @@ class Mapped(Form):
 
     def forward(self, x: Tensor) -> Tensor:
         tensors = {name: self.tensor(name) for name in self.names}
-        width = max(map(len, tensors.values()))
-        tensors = {name: t.expand(width, *t.shape[1:]) for name, t in tensors.items()}
+        width = len(next(iter(tensors.values())))
         run = vmap(lambda own, rows: functional_call(self.layer, own, (rows,)))
         out: Tensor = run(tensors, x.contiguous().unflatten(0, (width, -1)))
         return out.flatten(0, 1)
