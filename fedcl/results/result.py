@@ -12,8 +12,9 @@ from fedcl.results.folder import FORMAT
 
 if TYPE_CHECKING:
     from pandas import DataFrame
-    from torch import Tensor, nn
+    from torch import Tensor
 
+    from fedcl.results.trained import TrainedModel
     from fedcl.scenario import Scenario
 
 
@@ -64,7 +65,9 @@ class Result:
             raise InputError(f"{self.path} has no {name}.csv. {suggest(name, self.tables)}")
         return read_frame(self.path, name)
 
-    def model(self, client: int | str | None = None, task: int | str | None = None) -> "nn.Module":
+    def model(
+        self, client: int | str | None = None, task: int | str | None = None
+    ) -> "TrainedModel":
         """The trained network: the global one, or a client's own, for one of its tasks."""
         from fedcl.results.trained import load_model
 
