@@ -61,6 +61,9 @@ class _Writer:
         validators = cls.__pydantic_decorators__.field_validators.values()
         lenient = any(name in v.info.fields and v.info.mode != "after" for v in validators)
         schema = self._value(field.annotation, field.metadata, lenient)
+        if name == "missing_values":  # Kept as text, but written as the table has them.
+            mark = {"anyOf": [{"type": "string"}, {"type": "number"}]}
+            schema = {"anyOf": [mark, {"type": "array", "items": mark}, {"type": "null"}]}
         if (cls, name) == (Network, "profile"):
             schema = {"anyOf": [*_profiles(), {"type": "null"}]}
         if name == "availability" and lenient:

@@ -67,6 +67,7 @@ def test_shipped_files_validate(editor):
         "model: {weights: timm/resnet18.a1_in1k}",
         "method: mine\nmethods: {mine: {learner: ewc}}\nlearner: {strength: 5}",
         "training:",
+        "data: {kind: files, path: t.csv, client: site, ignore: id, missing_values: [-999, n/a]}",
     ],
 )
 def test_what_loads_validates_as_written_and_in_full(editor, text):
