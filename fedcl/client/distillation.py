@@ -1,0 +1,37 @@
+"""Learning from a teacher's outputs (Hinton et al. 2015)."""
+
+import torch
+from torch import Tensor
+
+from fedcl.client.method import Client
+from fedcl.client.step import Step
+from fedcl.core.tensors import Tensors, nest, unnest
+
+_TEACHER = "teacher"
+
+
+def snapshot(client: Client) -> Tensors:
+    """The model as it runs now, to keep in a state and to merge into `step_inputs`."""
+    effective, layout = client.effective(), client.layout
+    weights = client.weights if effective is None else effective(client.weights)
+    wanted = layout.initial().keys() - (() if layout.model.personal_constants else layout.fixed)
+    return nest(_TEACHER, {name: value for name, value in weights.items() if name in wanted})
+
+
+def teacher_outputs(step: Step, x: Tensor) -> Tensor:
+    """The outputs of the `snapshot` among the step's inputs, in evaluation mode."""
+    return step.net.eval()(unnest(_TEACHER, step.inputs), x)
+
+
+def close(outputs: Tensor, among: Tensor) -> Tensor:
+    """`outputs`, with -inf where the boolean mask `among` is False."""
+    return outputs.masked_fill(~among, -torch.inf)
+
+
+def divergence(student: Tensor, teacher: Tensor, among: Tensor, temperature: float) -> Tensor:
+    """Each row's KL(teacher || student), of softened outputs over those `among`, with no T^2."""
+    log_p, log_q = (
+        close(outputs / temperature, among).log_softmax(-1).masked_fill(~among, 0)
+        for outputs in (teacher, student)
+    )
+    return (log_p.exp() * (log_p - log_q)).sum(-1)
