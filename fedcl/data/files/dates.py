@@ -61,7 +61,11 @@ def to_periods(
         return [f"{q[2]}-Q{q[1]}" if (q := _QUARTER.fullmatch(t)) else t for t in texts], None
     if None in days:
         at = days.index(None)
-        raise DateError(at, f"'{texts[at][:60]}' is not a date" + (f" like {form}" if form else ""))
+        cause = (
+            f"'{texts[at][:60]}' is not a date{f' like {form}' if form else ''}. Mend it, set "
+            "data.date_format, or set data.period: none if the column holds no dates."
+        )
+        raise DateError(at, cause)
     if period is None:
         few = len({(day.year, day.month) for day in known}) <= _MOST_MONTHS
         daily = len(set(known)) <= _MOST_DAYS and not monthly

@@ -126,8 +126,8 @@ def _parse(
             raise InputError(cause[:400], "data.path") from None
         row = ragged[0]
         raise InputError(
-            f"{origin}, row {row.number + above}: it has {row.actual_columns} cells where the "
-            f"table has {width}: {row.text[:80]!r}. Mend or remove the row, or if {separator!r} "
+            f"{origin}, row {row.number + above}: the table has {width} cells in a row, and "
+            f"this has {row.actual_columns}: {row.text[:80]!r}. Mend or remove the row, or if {separator!r} "
             "is not the separator set data.separator.",
             "data.path",
         ) from None

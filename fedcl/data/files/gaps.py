@@ -13,7 +13,10 @@ _LARGEST = 1e38
 _log = logging.getLogger(__name__)
 
 
-def settle_missing(records: Records, columns: dict[Role, str], options: FileOptions) -> Records:
+def settle_missing(
+    records: Records, columns: dict[Role, str], options: FileOptions, all_needed: bool = False
+) -> Records:
+    """Unless the columns are `all_needed`, one that is empty throughout is not missed."""
     unnamed = np.zeros(len(records), dtype=np.bool_)
     for role, name in columns.items():
         unnamed |= records.roles[role].codes < 0
@@ -27,7 +30,7 @@ def settle_missing(records: Records, columns: dict[Role, str], options: FileOpti
     for at, categories in enumerate(records.categories.values()):
         gaps[categories.codes < 0] = len(records.numeric) + at
     names = [f", column '{name}'" for name in (*records.numeric, *records.categories)] or None
-    filled = np.zeros(records.values.shape[1], dtype=np.bool_)
+    filled = np.full(records.values.shape[1], all_needed)
     for rows, block in records.blocks() if records.values.dtype.kind == "f" else ():
         filled |= ~np.isnan(block).all((0, 2))
         if len(huge := np.argwhere(np.abs(block) > _LARGEST)):
@@ -37,7 +40,6 @@ def settle_missing(records: Records, columns: dict[Role, str], options: FileOpti
                 f"{block[tuple(huge[0])]} cannot be learned from. Mend it, or list it here.",
                 "data.missing_values",
             )
-    # A column that is empty throughout is no input, and so is not missing from any row.
     for rows, block in records.blocks() if records.values.dtype.kind == "f" else ():
         absent, at = np.nonzero(np.isnan(block).any(2) & filled)
         gaps[rows[absent]] = at

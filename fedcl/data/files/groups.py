@@ -56,6 +56,8 @@ def read_labels(table: Table, name: str, options: FileOptions) -> Grouping:
 def read_tasks(
     table: Table, name: str, options: FileOptions, period: Period | None
 ) -> tuple[Grouping, Period | None]:
+    if options.period == "none":
+        return read_names(table, name, options), None
     days = pc.replace_substring_regex(as_text(table.columns[name]), dates.TIME_OF_DAY, "")
     values = _distinct(days, options)
     if not values.names:

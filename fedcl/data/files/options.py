@@ -37,9 +37,9 @@ class FileOptions(Source):
     """The column that names each row's client. It makes `column` the default partition."""
     task: Text | None = None
     """The column that names or dates each row's task. It makes `column` the default task kind."""
-    period: Period | None = None
+    period: Period | Literal["none"] | None = None
     """How long a task lasts, if `task` holds dates. By default a day, up to 31 days; otherwise a
-    month, up to 120 months; otherwise a year."""
+    month, up to 120 months; otherwise a year. `none` takes the values as plain names."""
     features: Texts | None = None
     """The input columns, in this order. By default all others, in the order of their names."""
     ignore: Texts = ()

@@ -80,7 +80,7 @@ def read_inputs(
     columns = {role: name for role, name in named.items() if name}
     records = interpret(table, [content.array], columns, options, like)
     rule = "refuse" if options.missing == "refuse" else "fill"
-    return settle_missing(records, {}, options.model_copy(update={"missing": rule}))
+    return settle_missing(records, {}, options.model_copy(update={"missing": rule}), True)
 
 
 def interpret(
@@ -91,7 +91,9 @@ def interpret(
     like: Agreement | None,
 ) -> Records:
     roles: dict[Role, Grouping] = {}
-    period = options.period or (like.period if like else None)
+    period = None
+    if options.period != "none":
+        period = options.period or (like.period if like else None)
     for role, name in columns.items():
         if pa.types.is_nested(table.columns[name].type):
             raise table.fault(0, name, "it must hold one value in each row", f"data.{role}")

@@ -47,4 +47,12 @@ def read_workbook(path: Path, sheet: str | None, wanted: Collection[str]) -> Tab
 def _column(cells: Sequence[Any]) -> pa.ChunkedArray:
     if all(type(cell) in (int, float) or cell == "" for cell in cells):
         return pa.chunked_array([[None if c == "" else float(c) for c in cells]], pa.float64())
-    return pa.chunked_array([list(map(str, cells))], pa.string())
+    return pa.chunked_array([list(map(_text, cells))], pa.string())
+
+
+def _text(cell: Any) -> str:
+    """A number among text must not be spelled so that its point could mark thousands."""
+    if type(cell) is not float:
+        return str(cell)
+    text = str(cell).removesuffix(".0")
+    return f"{text}0" if text[-4:-3] == "." and text[-3:].isdecimal() else text

@@ -1,0 +1,153 @@
+"""`fedcl init`."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from fedcl.cli.arguments import Settings
+from fedcl.cli.terminal import count, show
+from fedcl.core.errors import InputError
+
+_DIGITS = """\
+data: digits  # for your own data: fedcl init FILE
+tasks: {kind: permuted, count: 3}  # or single, split, rotated
+clients:
+  count: 5
+  partition: {kind: dirichlet, alpha: 1.0}  # or iid, shards, quantity
+"""
+_METHOD = """\
+model: {model}
+strategy: fedavg  # what is sent, and how it is merged. `fedcl list` shows the others
+learner: finetune  # how a client avoids forgetting, such as {{kind: ewc, strength: 100}}
+training: {{optimizer: sgd, lr: 0.1, batch_size: 32, epochs: 1}}
+schedule: {{rounds_per_task: 20}}
+"""
+_PLAIN = re.compile(r"(?!(true|false|null|yes|no|on|off)$)[A-Za-z][\w./-]*", re.IGNORECASE)
+
+
+def _column(what: str) -> Any:
+    return Option(metavar="COLUMN", help=f"The column that {what}. By default it is guessed.")
+
+
+def command(
+    file: Annotated[
+        Path | None, Argument(metavar="[FILE]", help="Your data. Without it, the digits.")
+    ] = None,
+    out: Annotated[Path, Option(metavar="FILE", help="The scenario to write.")] = Path(
+        "scenario.yaml"
+    ),
+    label: Annotated[str | None, _column("is to be predicted")] = None,
+    client: Annotated[str | None, _column("names the client")] = None,
+    task: Annotated[str | None, _column("names or dates the task")] = None,
+    settings: Settings = None,
+) -> None:
+    """Look at the data in FILE and write a commented scenario that runs."""
+    if os.path.lexists(out):
+        raise InputError(f"{out} exists already. Name another file with --out.")
+    text, found = _DIGITS + _METHOD.format(model="{kind: mlp, hidden: [100]}"), []
+    if file is not None:
+        given = {"label": label, "client": client, "task": task}
+        text, found = _draft(file, out, {k: v for k, v in given.items() if v}, settings or [])
+    elif label or client or task or settings:
+        raise InputError("--label, --client, --task and --set describe a FILE, and there is none")
+    try:
+        with out.open("x", encoding="utf-8", errors="backslashreplace") as written:
+            written.write(
+                "# Every key but `data` has a default. `fedcl schema` lists them.\n" + text
+            )
+    except OSError as error:
+        raise InputError(f"cannot write {out}: {error.strerror}") from None
+    for line in found:
+        show(line)
+    show(f"Wrote {out}. Check it with `fedcl describe`, and train with `fedcl run`.")
+
+
+def _draft(
+    file: Path, out: Path, given: dict[str, str], settings: list[str]
+) -> tuple[str, list[str]]:
+    """The scenario and what was found. The data is read in full, so what is written runs."""
+    from fedcl.data import build_streams
+    from fedcl.data.files.guess import guess_columns
+    from fedcl.data.files.options import FileOptions
+    from fedcl.scenario import load_scenario
+
+    if others := [setting for setting in settings if not setting.startswith("data.")]:
+        raise InputError(
+            f"--set {others[0]}: init takes only keys of `data`. Edit the others in {out}."
+        )
+    data = {"kind": "files", "path": str(file), **given}
+    options = load_scenario({"data": data}, overrides=settings).data
+    assert isinstance(options, FileOptions)
+    roles, columns = guess_columns(options)
+    scenario = load_scenario(
+        {"data": data | {str(k): v for k, v in roles.items()}}, overrides=settings
+    )
+    try:
+        streams = build_streams(scenario.data, scenario.tasks, scenario.clients.partition, 5, 0)
+    except InputError as error:
+        guessed = ", ".join(f"--{role} {name}" for role, name in roles.items()) or "no column"
+        hint = f"It was read with {guessed}. Give a key with --set data.KEY=VALUE."
+        raise InputError(f"{error.message.rstrip('.')}. {hint}", error.key) from None
+
+    catalog, agreed = streams.catalog, streams.catalog.record["agreement"]
+    notes = {
+        "label": _some(agreed["labels"], "label"),
+        "client": _some(agreed["clients"], "client"),
+        "task": _some([task["name"] for task in agreed["tasks"]], "task"),
+        "period": "how long a task lasts: day, week, month, quarter or year",
+        "features": "the inputs. Text becomes categories",
+        "test_fraction": "of each client's rows in each task. Or name a file as test_path",
+        "missing": "a missing number becomes its column's training mean. Or drop, refuse",
+        "standardize": "as measured on the training rows",
+    }
+    chosen = scenario.data.model_dump(mode="json")
+    chosen |= {"period": agreed["period"], "features": agreed["features"] or None}
+    chosen["standardize"] = chosen["standardize"] and bool(agreed["labels"])
+    lines = ["data:"]
+    for key in dict.fromkeys(["kind", "path", *notes, *sorted(scenario.data.model_fields_set)]):
+        value = _near(chosen[key], out) if key.endswith("path") and chosen[key] else chosen[key]
+        if value is not None:
+            lines.append(f"  {key}: {_yaml(value)}" + (f"  # {notes[key]}" if key in notes else ""))
+        elif key in ("client", "task"):
+            lines.append(
+                f"  # {key}: COLUMN  # none was recognised among {_some(columns, 'column')}"
+            )
+    if "client" not in roles:
+        lines.append("clients: {count: 5, partition: iid}  # or dirichlet, shards, quantity")
+    if "task" in roles:
+        lines.append("tasks: {kind: column, setting: domain}  # one set of outputs. Or task, class")
+    model = (
+        "{kind: mlp, hidden: [64, 64]}  # or module:name for your own"
+        if agreed["labels"]
+        else "made"
+    )
+    found = [f"{role}: column '{name}', {notes[role]}" for role, name in roles.items()]
+    found.append(
+        f"inputs: {_some(agreed['features'], 'column') if agreed['features'] else catalog.input_shape}"
+    )
+    return "\n".join(lines) + "\n" + _METHOD.format(model=model), found
+
+
+def _near(path: str, out: Path) -> str:
+    try:
+        return Path(os.path.relpath(path, out.resolve().parent)).as_posix()
+    except ValueError:  # another drive
+        return path
+
+
+def _some(names: list[Any], noun: str) -> str:
+    shown = names if len(names) <= 6 else [*names[:4], "...", names[-1]]
+    text = f"{count(len(names), noun)}: {', '.join(str(name)[:30] for name in shown)}"
+    return "".join(letter if letter.isprintable() else "?" for letter in text)
+
+
+def _yaml(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_yaml, value))}]"
+    if isinstance(value, str) and _PLAIN.fullmatch(value):
+        return value
+    return json.dumps(value, ensure_ascii=not str(value).isprintable())

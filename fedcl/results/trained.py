@@ -1,0 +1,184 @@
+"""The models that a run or a site has left in its folder, ready to predict."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from fedcl.client import Layout
+from fedcl.client.predictor import Predictor
+from fedcl.core.errors import InputError, suggest
+from fedcl.data import Catalog, Indices
+from fedcl.data.orders import draw_orders
+from fedcl.data.scaling import Scaling
+from fedcl.scenario import Overrides, load_scenario
+
+Name = int | str
+_CPU = torch.device("cpu")
+_VALUES_AT_ONCE = 1 << 18
+
+
+class TrainedModel(nn.Module):
+    """Takes unscaled values, in the order of `columns`, and gives a logit for each of `labels`.
+    Those of classes that its task or client does not have are minus infinity."""
+
+    def __init__(
+        self, run: "TrainedRun", predictor: Predictor, labels: Sequence[str], open_: Sequence[int]
+    ) -> None:
+        super().__init__()
+        self.predictor, self._run = predictor, run
+        self.labels = tuple(labels)
+        self.columns = tuple(run.catalog.record["columns"])
+        closed = torch.full((len(labels),), -torch.inf, dtype=run.layout.dtype)
+        closed[list(open_)] = 0
+        self.closed = nn.Buffer(closed, persistent=False)
+        self.eval()
+
+    @property
+    def network(self) -> nn.Module:
+        """The bare network, which takes scaled inputs."""
+        return self.predictor.network
+
+    def forward(self, x: Tensor) -> Tensor:
+        scaler = self._run.scaling.on(self._run.catalog.input_shape, x.device, torch.float64)
+        outputs: Tensor = self.predictor(
+            scaler(x.to(torch.float64, copy=True)).to(self.closed.dtype)
+        )
+        return outputs + self.closed if self.labels else outputs
+
+    def predict(self, data: Any) -> list[str]:
+        """The label of each row of a file, a folder of images or a data frame."""
+        return [self.labels[at] for at in self.probabilities(data).argmax(1).tolist()]
+
+    def probabilities(self, data: Any) -> Tensor:
+        """[rows, labels], for the same kinds of `data` as `predict`."""
+        from fedcl.data.files.unseen import read_unseen
+
+        self._run.need_labels()
+        values = read_unseen(self._run.scenario.data, self._run.catalog, data, ()).values
+        return self.answer(values, np.arange(len(values)))
+
+    @torch.no_grad()
+    def answer(self, values: Any, rows: Indices) -> Tensor:
+        step = min(max(_VALUES_AT_ONCE // int(np.prod(values.shape[1:])), 1), 4096)
+        blocks = (values[rows[start : start + step]] for start in range(0, len(rows), step))
+        device = self.closed.device
+        return torch.cat([self(torch.from_numpy(b).to(device)).softmax(1).cpu() for b in blocks])
+
+
+class TrainedRun:
+    """A run folder, or a site's state folder. It needs none of the training data."""
+
+    def __init__(self, path: str | os.PathLike[str], overrides: Overrides = ()) -> None:
+        self.path = path = Path(path).expanduser()
+        if not ((path / "model.safetensors").is_file() or (path / "clients").is_dir()):
+            found = "its run has not finished" if path.is_dir() else "there is no such folder"
+            if (path / "sites.json").is_file() and (path / "summary.json").is_file():
+                found = "its run has not finished, or its models are in the sites' state folders"
+            raise InputError(f"{path} holds no trained model: {found}")
+        self.scenario = scenario = load_scenario(path / "scenario.yaml", overrides=overrides)
+        try:
+            record = json.loads((path / "data.json").read_bytes())
+            self.catalog = Catalog.from_record(record)
+            self.scaling = Scaling.from_record(record["scaling"])
+            named = scenario.clients.partition.by_column
+            clients = record["agreement"]["clients"] if named else range(scenario.clients.count)
+            site = path / "site.json"
+            self.site = json.loads(site.read_bytes())["client"] if site.exists() else None
+            """The client whose state folder this is."""
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise InputError(f"the data.json or site.json in {path} is damaged: {cause}") from None
+        self.tasks = [str(task.name) for task in self.catalog.tasks]
+        tasks, seed = scenario.tasks, scenario.seed
+        orders = draw_orders(tasks.order, len(self.tasks), tasks.per_client, len(clients), seed)
+        self.orders = dict(zip(map(str, clients), orders, strict=True))
+        # The saved tensors replace the initial ones, whose file may be gone by now.
+        model = scenario.model.model_copy(update={"weights": None})
+        self.layout = Layout(model, self.catalog, seed, _CPU, scenario.training.torch_dtype)
+
+    @property
+    def personal(self) -> bool:
+        """Whether the run was scored by each client's own model."""
+        return self.scenario.evaluation.model not in (None, "global")
+
+    @property
+    def needs_task(self) -> bool:
+        return self.catalog.setting == "task" and len(self.tasks) > 1 and self.catalog.outputs > 0
+
+    def has_task_models(self) -> bool:
+        return any(self.path.glob("clients/*/*.safetensors"))
+
+    def need_labels(self) -> None:
+        if not self.layout.model.objective.supervised:
+            raise InputError(f"the model in {self.path} is a density model, and predicts no label")
+
+    def model(self, client: Name | None, task: Name | None) -> TrainedModel:
+        client = self.site if client is None else str(client)
+        met = self._tasks_met(client)
+        if task is not None:
+            met = [self._find_task(str(task), client, met)]
+        elif self.needs_task and len(met) > 1:
+            names = suggest("", (self.tasks[at] for at in met))
+            raise InputError(f"each task has outputs of its own, so name a task. {names}")
+        labels = list(self.catalog.output_names if self.layout.model.objective.supervised else ())
+        if len(met) == 1 and labels:
+            own = self.catalog.record["model"]["tasks"][met[0]].get("labels", [])
+            labels[: len(own)] = own
+        outputs = {output for at in met for output in self.catalog.tasks[at].outputs}
+        file = self._file(client, None if task is None else str(task))
+        try:
+            methods = self.scenario.strategy, self.scenario.learner
+            predictor = Predictor(self.layout, methods, load_file(file))
+        except (OSError, SafetensorError, KeyError) as error:
+            raise InputError(f"{file} is damaged, or is not this model's: {error}") from None
+        return TrainedModel(self, predictor, labels, sorted(outputs) if labels else [])
+
+    def _tasks_met(self, client: str | None) -> list[int]:
+        if client is None:
+            return sorted({task for order in set(self.orders.values()) for task in order})
+        if client not in self.orders:
+            hint = suggest(client, list(self.orders)[:50])
+            raise InputError(f"{self.path} has no client '{client}'. {hint}")
+        return list(self.orders[client])
+
+    def _find_task(self, task: str, client: str | None, met: list[int]) -> int:
+        names = {self.tasks[at]: at for at in met}
+        if task not in names:
+            who = self.path if client is None else f"client {client}"
+            raise InputError(f"{who} has not learned a task '{task}'. {suggest(task, names)}")
+        return names[task]
+
+    def _file(self, client: str | None, task: str | None) -> Path:
+        shared = self.path / "model.safetensors"
+        if client is None:
+            if not shared.is_file():
+                hint = suggest("", list(self.orders)[:50])
+                raise InputError(f"each client has a model of its own, so name a client. {hint}")
+            return shared
+        stem = f"clients/{file_name(client)}"
+        stems = [stem] if task is None else [f"{stem}/{file_name(task)}", stem]
+        files = [self.path / f"{each}.safetensors" for each in stems]
+        for file in files if self.personal else [*files, shared]:
+            if file.is_file():
+                return file
+        raise InputError(f"{self.path} holds no model of client {client}")
+
+
+def load_model(
+    path: str | os.PathLike[str], client: Name | None = None, task: Name | None = None
+) -> TrainedModel:
+    return TrainedRun(path).model(client, task)
+
+
+def file_name(name: Name) -> str:
+    """A client's or task's name, percent-encoded so that it cannot be a path."""
+    return quote(str(name), safe="").replace(".", "%2E")
