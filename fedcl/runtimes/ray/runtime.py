@@ -59,7 +59,7 @@ class RayRuntime(LocalRuntime):
     def _score(self, sittings: Sequence[Sitting]) -> list[list[Score]]:
         return self._spread("score", sittings)
 
-    def _spread(self, verb: str, items: Sequence[Assignment] | Sequence[Sitting]) -> list[Any]:
+    def _spread(self, verb: str, items: Sequence[Assignment | Sitting]) -> list[Any]:
         places: dict[int, list[int]] = defaultdict(list)
         for place, (message, _) in enumerate(items):
             places[message.client % self.shares].append(place)

@@ -52,8 +52,13 @@ def main(scenario, out):
     sh(f"{there} mount -t tmpfs none {shlex.quote(str(scenario.parent))}")
 
     head = f"--head --port {PORT} --include-dashboard false --temp-dir /mnt/ray"
-    sh(f"{start(HEAD)} {head}", env=surroundings("/mnt/head"))
-    sh(f"{there} {start(OTHER)} --address {HEAD}:{PORT}", env=surroundings("/mnt/other"))
+    for line, home in (
+        (f"{start(HEAD)} {head}", "/mnt/head"),
+        (f"{there} {start(OTHER)} --address {HEAD}:{PORT}", "/mnt/other"),
+    ):
+        # Ray gives a node a fixed time to start, which a busy machine can miss.
+        why = "tail -n 25 /mnt/ray/session_latest/logs/raylet*.*"
+        sh(f"{line} || {{ {why}; {line}; }}", env=surroundings(home))
     from fedcl.cli import main as fedcl
 
     where = ["--runtime", "ray", "--ray-address", f"{HEAD}:{PORT}", "--device", "cpu"]
