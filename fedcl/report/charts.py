@@ -46,6 +46,7 @@ CONFIG: Spec = {
         "labelFontSize": 11,
         "labelLimit": 170,
         "gradientThickness": 10,
+        "symbolOpacity": 1,
     },
 }
 

@@ -101,8 +101,8 @@ def _tiles(entries: list[Entry], score: Score) -> list[Tile]:
         if means and (figure == "score" or any(means.values())):
             best = sign * min(sign * mean for mean in means.values())
             names = [label for label, mean in means.items() if mean == best]
-            tied = len(names) == len(means) > 1
-            tiles.append(Tile(title, show(best), "the same for all" if tied else plain(names)))
+            who = names[0] + (f", tied with {len(names) - 1} more" if names[1:] else "")
+            tiles.append(Tile(title, show(best), who))
     return tiles
 
 

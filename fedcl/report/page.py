@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -87,8 +87,17 @@ class Page:
 
 
 def render(page: Page) -> str:
-    sections = [section for section in page.sections if any(section.blocks)]
+    sections = [_filled(section) for section in page.sections if any(section.blocks)]
     return _template().render(page=page, sections=sections, script=bundle.script())
+
+
+def _filled(section: Section) -> Section:
+    """A last chart that would stand alone in its row takes all of it."""
+    *others, last = filter(None, section.blocks)
+    halves = sum(not isinstance(block, Listing) and not block.wide for block in others)
+    if isinstance(last, Figure) and halves % 2 == 0:
+        last = replace(last, wide=True)
+    return Section(section.title, [*others, last])
 
 
 @cache

@@ -19,16 +19,21 @@ def run_page(folder: Path) -> Page:
         scores.by_client(scored),
         scores.by_task(run, scored),
         costs.loss(progress),
+        attention.figure(run),
+        samples.figure(run),
         card.metrics(run),
         card.spread(run),
     ]
     cost = [costs.against(run, progress, what) for what in ("bytes", "seconds")]
-    work = [timeline.lanes(jobs, scored.changes, progress.clock), timeline.outcomes(jobs)]
+    work = [
+        timeline.lanes(jobs, scored.changes, progress.clock),
+        timeline.outcomes(jobs),
+        timeline.lengths(jobs),
+    ]
     facts = [card.data(run), card.settings(run), card.compute(run), card.environment(run)]
     notes = card.notes(run.summary["notes"])
     sections = [
         Section("What was learnt", learning),
-        Section("Inside the models", [attention.figure(run), samples.figure(run)]),
         Section("Who holds what", holdings.figures(run)),
         Section("Who worked when", work),
         Section("What it cost", [costs.parts(run), *cost]),
@@ -73,7 +78,7 @@ def _tiles(run: Record, finals: dict[str, float]) -> list[Tile]:
         worst, *_, best = sorted(finals.values(), reverse=not score.is_accuracy)
         tiles.append(Tile("Worst client", score.show(worst), f"the best has {score.show(best)}"))
     traffic = summary["communication"]
-    ways = ("up", "wasted") if traffic["wasted_bytes"] else ("up", "down", "peer")
+    ways = ("wasted",) if traffic["wasted_bytes"] else ("up", "down", "peer")
     parts = [f"{size(sent)} {way}" for way in ways if (sent := traffic[f"{way}_bytes"])]
     tiles.append(Tile("Sent", size(run.sent), ", ".join(parts)))
     if time["simulated_s"]:

@@ -123,11 +123,13 @@ class Scores:
 
 def over_time(scores: Scores) -> Figure | None:
     positions, note = scores.shown()
+    # Where later tasks cannot be scored ahead, the first one's climb would only squash the rest.
+    ahead = scores.tasks == 1 or (1, 2) in scores.matrix
     rows = [
         {"round": round, "task": scores.label(position), "score": means[position]}
         for round, means in scores.curve.values()
         for position in positions
-        if means.get(position) is not None
+        if means.get(position) is not None and (round or ahead)
     ]
     if not rows:
         return None
@@ -143,7 +145,8 @@ def over_time(scores: Scores) -> Figure | None:
     )
     if not several:
         return Figure("scores", "Score over time", "The mean over clients.", spec)
-    caption = "The mean of the clients' latest scores, from just before each task begins."
+    since = ", from just before each task begins" if ahead else ""
+    caption = f"The mean of the clients' latest scores{since}."
     return Figure("scores", "Score on each task over time", caption + note, spec)
 
 
@@ -208,14 +211,16 @@ def by_task(run: Record, scores: Scores) -> Figure | None:
 
 def _dots(values: dict[str, float], kind: str, score: Score) -> charts.Spec:
     x = scored("score", score)
-    x["scale"]["padding"] = 12
-    return chart(
-        [{kind: name, "score": value} for name, value in values.items()],
-        {"type": "circle", "size": 90, "opacity": 1},
-        x=x,
-        y=category(kind, values, kind, axis={"grid": True}),
-        tooltip=tips(kind, score=score.format),
-    )
+    x["scale"]["padding"] = 48
+    label = {"type": "text", "align": "left", "dx": 9, "fontSize": 11, "color": charts.INK}
+    return {
+        "data": {"values": [{kind: name, "score": value} for name, value in values.items()]},
+        "encoding": {"x": x, "y": category(kind, values, kind, axis={"grid": True})},
+        "layer": [
+            charts.layer({"type": "circle", "size": 90, "opacity": 1}, tooltip=tips(kind)),
+            charts.layer(label, text=number("score", format=score.format)),
+        ],
+    }
 
 
 def _short(score: Score, value: float) -> str:

@@ -1,11 +1,11 @@
 """The figures that come from `messages.csv`: who worked when, and what came of it."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from fedcl.report.charts import (
-    BLUE,
     INK,
     ORANGE,
     RED,
@@ -24,8 +24,9 @@ from fedcl.results.tables import read_rows
 
 LANES = 24
 BARS = 60
+BINS_PER_DOUBLING = 4
 OUTCOMES = {
-    "merged": BLUE,
+    "merged": "#7ba4d4",
     "late": ORANGE,
     "stale": "#8561c5",
     "dropped": RED,
@@ -62,9 +63,13 @@ class Jobs:
         self.rounds = run.rounds
         self.lanes = Sample(LANES, Lane)
         self.outcomes: Counter[tuple[int, str]] = Counter()
+        self.lengths: Counter[tuple[int, str]] = Counter()
         self.stride = -(-run.rounds // BARS) or 1
         for job in _jobs(run):
             self.outcomes[(job.round - 1) // self.stride, job.outcome] += 1
+            if job.answered and job.end > job.start:
+                place = math.floor(BINS_PER_DOUBLING * math.log2(job.end - job.start))
+                self.lengths[place, job.outcome] += 1
             if lane := self.lanes.get(job.client):
                 start, end = (job.start, job.end) if self.span else (job.round - 1, job.round)
                 key = stretch(start, self.span or run.rounds), job.outcome
@@ -107,18 +112,24 @@ def lanes(jobs: Jobs, changes: set[tuple[str, int]], clock: dict[int, float]) ->
     shared: Spec = {"x": x, "y": y, "color": _colour(rows)}
     shared["tooltip"] = tips("client", "outcome", **{"from": ".4~r", "to": ".4~r"})
     crowded = max(len(lane.bars) for lane in kept.values()) > 120
-    bar = {"type": "bar", "stroke": "white", "strokeWidth": 0 if crowded else 0.6}
-    layers = [chart(rows, bar, x2={"field": "to"}, **shared)]
-    caption = "Each bar is a job, from the start of its download to the end of its upload."
-    caption = caption + " The slowest clients are lowest." if jobs.span else "Each bar is a job."
-    if jobs.span and (lost := [row for row in rows if row["outcome"] == "dropped"]):
+    bar = {"type": "bar", "stroke": "white", "strokeWidth": 0 if crowded else 0.8}
+    # The table does not say when a dropped job stopped, so a bar would have no true end.
+    lost = [row for row in rows if jobs.span and row["outcome"] == "dropped"]
+    bars = [row for row in rows if not jobs.span or row["outcome"] != "dropped"]
+    layers = [chart(bars, bar, x2={"field": "to"}, **shared)]
+    timed = ", from its download to its upload, and the slowest clients are lowest"
+    caption = f"Each bar is a job{timed if jobs.span else ''}."
+    if lost:
         cross = {"type": "point", "shape": "cross", "angle": 45, "filled": True, "opacity": 1}
-        layers.append(chart(lost, cross | {"size": 70}, **shared))
-        caption += " A cross starts a job that was dropped."
-    moments = [(who, clock.get(when) if jobs.span else when) for who, when in sorted(changes)]
-    if ticks := [{"client": who, "from": when} for who, when in moments if when is not None]:
-        step = {"type": "tick", "color": INK, "thickness": 2.5, "size": 17, "opacity": 1}
-        layers.append(chart(ticks, step, x=x, y=y))
+        layers.append(chart(lost, cross | {"size": 90}, **shared | {"x": x | {"field": "to"}}))
+        caption += " A cross is a job that was dropped."
+    moments = [
+        (who, clock.get(when, jobs.span) if jobs.span else when) for who, when in sorted(changes)
+    ]
+    end = jobs.span or jobs.rounds
+    if ticks := {(who, stretch(when, end)): {"client": who, "from": when} for who, when in moments}:
+        step = {"type": "tick", "color": INK, "thickness": 2, "size": 17, "opacity": 1}
+        layers.append(chart(list(ticks.values()), step, x=x, y=y))
         caption += " A black tick is a change of task."
     if jobs.lanes.partial:
         caption += f" These are {len(names)} clients, sampled from those that were asked."
@@ -127,28 +138,43 @@ def lanes(jobs: Jobs, changes: set[tuple[str, int]], clock: dict[int, float]) ->
 
 
 def outcomes(jobs: Jobs) -> Figure | None:
-    if all(outcome == "merged" for _, outcome in jobs.outcomes):
+    wasted = sum(ended for (_, outcome), ended in jobs.outcomes.items() if outcome != "merged")
+    if not wasted:
         return None
+    x = whole("from", "round", scale={"nice": False})
+    spec = _stacks(jobs.outcomes, lambda place: min(place * jobs.stride, jobs.rounds), x)
+    caption = f"Over all clients, {wasted:,} of {jobs.outcomes.total():,} jobs were not merged."
+    return Figure("outcomes", "What became of the jobs", caption, spec)
+
+
+def lengths(jobs: Jobs) -> Figure | None:
+    """The stragglers that a sample of lanes would miss."""
+    if len({place for place, _ in jobs.lengths}) < 2:
+        return None
+    x = number("from", "simulated time (s)", scale={"type": "log", "nice": False})
+    spec = _stacks(jobs.lengths, lambda place: 2 ** (place / BINS_PER_DOUBLING), x)
+    caption = "Every job that uploaded, on a logarithmic scale. Stragglers are on the right."
+    return Figure("job-times", "How long the jobs took", caption, spec)
+
+
+def _stacks(jobs: Counter[tuple[int, str]], edge: Callable[[int], float], x: Spec) -> Spec:
+    """Bars of jobs by bin and outcome. `edge` says where a bin begins."""
     rows, stacked = [], Counter[int]()
-    for place, outcome in sorted(jobs.outcomes, key=lambda key: (key[1] != "merged", key)):
-        ended, first = jobs.outcomes[place, outcome], place * jobs.stride
-        span = {"from": first, "to": min(first + jobs.stride, jobs.rounds)}
+    for place, outcome in sorted(jobs, key=lambda key: (key[1] != "merged", key)):
+        ended, span = jobs[place, outcome], {"from": edge(place), "to": edge(place + 1)}
         height = {"low": stacked[place], "high": stacked[place] + ended}
         rows.append({"outcome": outcome, "jobs": ended, **span, **height})
         stacked[place] += ended
-    spec = chart(
+    return chart(
         rows,
-        {"type": "rect", "stroke": "white", "strokeWidth": 0.6},
-        x=whole("from", "round", scale={"nice": False}),
+        {"type": "rect", "stroke": "white", "strokeWidth": 0.4},
+        x=x,
         x2={"field": "to"},
         y=whole("low", "jobs"),
         y2={"field": "high"},
         color=_colour(rows),
         tooltip=tips("outcome", "jobs"),
-    )
-    wasted = sum(row["jobs"] for row in rows if row["outcome"] != "merged")
-    caption = f"Over all clients, {wasted:,} of {jobs.outcomes.total():,} jobs were not merged."
-    return Figure("outcomes", "What became of the jobs", caption, spec | {"height": 130}, wide=True)
+    ) | {"height": 170}
 
 
 def _colour(rows: Rows) -> Spec:
