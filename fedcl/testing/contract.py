@@ -208,7 +208,7 @@ def _pure(trial: _Trial) -> None:
 
 
 def _ledger(trial: _Trial) -> None:
-    run, packed = trial.reference, Counter[tuple[str, str, str, int]]()
+    run, packed = trial.reference, Counter[tuple[int | str, str, str, int]]()
     serverless = run.plan.strategy.serverless
     for job, reply in run.exchanges():
         ways = {"peer": reply.parcel} if serverless else {"down": job.parcel, "up": reply.parcel}

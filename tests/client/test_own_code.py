@@ -20,25 +20,12 @@ APART = {
     "Centred": "mixes the rows of a batch",
 }
 
-FAULTS = {
-    "Embedded": "a batched embedding trains its padding row",
-    "biases_only": "a batched convolution cannot have a frozen weight and a trained bias",
-    "convolutional": "GroupNorm after a convolution is not batched",
-}
-
-
-def nets(*faulty):
-    return [
-        pytest.param(net, marks=pytest.mark.xfail(net in faulty, reason=FAULTS.get(net, "")))
-        for net in (*BATCHED, *APART)
-    ]
-
 
 def own(net, **sections):
     return scenario(model=f"nets:{net}", **sections)
 
 
-@pytest.mark.parametrize("net", nets(*FAULTS))
+@pytest.mark.parametrize("net", [*BATCHED, *APART])
 @pytest.mark.parametrize("training", [{}, {"momentum": 0.5}], ids=["plain", "momentum"])
 def test_it_trains_as_a_batch_or_says_why_not(net, training):
     chosen = own(net, training=training, learner={"kind": "ewc", "strength": 1, "examples": 4})
@@ -95,7 +82,7 @@ def fisher_by_loop(module, x, y, among, labels):
     return total
 
 
-@pytest.mark.parametrize("net", nets("Embedded", "biases_only"))
+@pytest.mark.parametrize("net", [*BATCHED, *APART])
 @pytest.mark.parametrize(("setting", "among"), [("task", [2, 3]), ("class", [0, 1, 2, 3])])
 def test_the_fisher_matches_a_loop_over_examples(net, setting, among):
     run = Federation(own(net, tasks={"setting": setting})).play(1)

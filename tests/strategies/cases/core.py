@@ -37,5 +37,7 @@ CASES = {
     "online-ewc": Contract(learner={"kind": "online-ewc", "examples": 3}, off={"learner.gamma": 0}),
     "single-task": Contract(learner="single-task", strategy="local"),
     "stable-sgd": Contract(learner="stable-sgd", off={"learner.gamma": 1}),
-    "apd-train-old": Contract(learner={"kind": "apd", "train_old": True, "sparse_mask": True}),
+    "apd-train-old": Contract(
+        learner={"kind": "apd", "train_old": True, "l2": 10, "sparse_mask": True}
+    ),
 }
