@@ -39,7 +39,7 @@ def command(
         own = Credentials.of_client(certs, client)
 
         from fedcl.runtimes.grpc import join
-        from fedcl.runtimes.launch import choose_device
+        from fedcl.runtimes.prepare import choose_device
         from fedcl.runtimes.remote import SiteHandler
         from fedcl.scenario import located
 

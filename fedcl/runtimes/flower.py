@@ -12,7 +12,7 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from fedcl.core.errors import InputError, RunError
 from fedcl.network import Duration
-from fedcl.runtimes.launch import choose_device
+from fedcl.runtimes.prepare import choose_device
 from fedcl.runtimes.remote import Deployment, Line, Patience, SiteHandler, letters
 from fedcl.scenario import Scenario, located
 from fedcl.server.outputs import file_name
@@ -77,7 +77,7 @@ def build_apps(app: Path) -> tuple[ServerApp, ClientApp]:
             return _answer(app, message, context)
         except (InputError, RunError) as error:
             _log.error("%s", error)
-            return Message(letters.refusal(error).records(), reply_to=message)
+            return Message(letters.excuse(error).records(), reply_to=message)
 
     return server, client
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fedcl.results import Result, Watcher, load_run
-from fedcl.runtimes.launch import choose_device
+from fedcl.runtimes.prepare import choose_device
 from fedcl.runtimes.remote import Deployment, Line, Patience, SiteHandler
 from fedcl.scenario import Scenario
 from fedcl.transport.channel import split_address
@@ -49,11 +49,11 @@ def join(
 ) -> None:
     """Take part until the run is finished."""
     with site.states.claim():
-        finished = site.states.finished == site.fingerprint
+        finished = site.states.finished == site.signature
         try:
             attend(address, own, site, note, min(wait_s, FINISHED_WAIT_S) if finished else wait_s)
         except UnreachableError:
-            if site.states.finished != site.fingerprint:
+            if site.states.finished != site.signature:
                 raise
             note("This run is finished already.")
     if site.fault:

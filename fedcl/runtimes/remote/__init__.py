@@ -2,6 +2,6 @@
 
 from fedcl.runtimes.remote.deployment import Deployment
 from fedcl.runtimes.remote.handler import SiteHandler
-from fedcl.runtimes.remote.switchboard import Line, Patience
+from fedcl.runtimes.remote.line import Line, Patience
 
 __all__ = ["Deployment", "Line", "Patience", "SiteHandler"]

@@ -2,16 +2,16 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import fields
 from typing import Any
 
 import numpy as np
 
 from fedcl.core.errors import InputError
-from fedcl.data import Catalog, Roster
+from fedcl.data import Catalog, Roster, sites
 from fedcl.data.orders import draw_orders
-from fedcl.runtimes.remote.letters import Hello
+from fedcl.runtimes.remote.letters import Greeting, Hello, Introduction
 from fedcl.scenario import Scenario, fingerprint, portable
 
 LARGEST_INPUT = 1 << 28
@@ -19,19 +19,26 @@ LARGEST_INPUT = 1 << 28
 
 
 class Admission:
-    def __init__(self, scenario: Scenario) -> None:
-        self.scenario, self._fingerprint = scenario, fingerprint(scenario)
-        self.names: tuple[int | str, ...] = tuple(range(scenario.clients.count))
+    arrival = "has joined"
+
+    def __init__(self, scenario: Scenario, run: str, agreement: dict[str, Any] | None) -> None:
+        self.scenario, self.greeting = scenario, Greeting(run=run, agreement=agreement)
+        self.names: tuple[int | str, ...] = tuple(
+            agreement["clients"]
+            if agreement and hold_own_rows(scenario)
+            else range(scenario.clients.count)
+        )
+        self.hellos: dict[int, Hello] = {}
+        self._fingerprint = fingerprint(scenario)
         self._places = {str(name): client for client, name in enumerate(self.names)}
         self.catalog: Catalog | None = None
         """The data that every site must have, once that is settled."""
         self.roster: Roster | None = None
 
-    def admit(self, hello: Hello) -> int:
-        """The client that this site is. Raises ValueError with the reason to turn it away."""
-        if hello.fingerprint != self._fingerprint:
-            found = differences(hello.scenario, portable(self.scenario), "the server")
-            raise ValueError(f"its scenario is not the server's: {found or 'the hashes differ'}")
+    def admit(self, hello: Introduction) -> int:
+        check_same_scenario(hello, self.scenario, self._fingerprint)
+        if not isinstance(hello, Hello):
+            raise ValueError("it did not answer the greeting")
         if hello.client not in self._places:
             raise ValueError(f"the scenario has no client '{hello.client}'")
         _check_form(hello)
@@ -44,11 +51,13 @@ class Admission:
             if hello.order != self.roster.orders[client] or moved:
                 raise ValueError("its tasks or its numbers of rows are not those that the run has")
             row[:] = hello.sizes  # news only if the run began without this site
+        self.hellos[client] = hello
         return client
 
-    def draw_roster(self, catalog: Catalog, hellos: Mapping[int, Hello]) -> Roster:
+    def draw_roster(self, catalog: Catalog, present: Collection[int]) -> Roster:
         """A site that is missing has the order that the scenario gives it, and no rows so far."""
         tasks, clients = self.scenario.tasks, len(self.names)
+        hellos = {client: self.hellos[client] for client in present}
         drawn = draw_orders(
             tasks.order, len(catalog.tasks), tasks.per_client, clients, self.scenario.seed
         )
@@ -59,7 +68,22 @@ class Admission:
         return Roster(self.names, orders, sizes)
 
 
+def hold_own_rows(scenario: Scenario) -> bool:
+    return sites.hold_own_rows(scenario.data, scenario.clients.partition)
+
+
+def check_same_scenario(told: Introduction, scenario: Scenario, own_hash: str) -> None:
+    if told.fingerprint != own_hash:
+        found = differences(told.scenario, portable(scenario), "the server")
+        raise ValueError(f"its scenario is not the server's: {found or 'the hashes differ'}")
+
+
 def check_deployable(scenario: Scenario) -> None:
+    if hold_own_rows(scenario) and "count" not in scenario.clients.model_fields_set:
+        raise InputError(
+            "the server has no file to count the clients in. Say how many sites there are.",
+            "clients.count",
+        )
     if scenario.strategy.serverless:
         raise InputError(
             f"'{scenario.strategy.kind}' has no server, and sites cannot reach each other. It can "

@@ -51,7 +51,7 @@ class RealCourier:
 
     def recall(self, flights: Sequence[Flight]) -> None:
         for flight in flights:
-            if flight.client not in self.board.hellos:
+            if flight.client not in self.board.present:
                 self.board.give_up(flight.client)
             self._land(flight.job.serial)
 

@@ -3,6 +3,7 @@
 import json
 import math
 import secrets
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,10 +14,12 @@ from safetensors.torch import load_file
 
 from fedcl.core.errors import InputError
 from fedcl.results import RunFolder, Watcher
-from fedcl.runtimes.remote.admission import Admission, check_deployable, differences
+from fedcl.runtimes.remote.admission import Admission, check_deployable, differences, hold_own_rows
+from fedcl.runtimes.remote.census import Census
 from fedcl.runtimes.remote.gathering import gather_again, gather_anew
+from fedcl.runtimes.remote.line import Line, Patience
 from fedcl.runtimes.remote.runtime import RemoteRuntime
-from fedcl.runtimes.remote.switchboard import Line, Patience, Switchboard
+from fedcl.runtimes.remote.switchboard import Switchboard
 from fedcl.scenario import Scenario, portable
 from fedcl.server import Plan, checkpoint, conduct, is_finished, reopen
 from fedcl.server.extension import check_only_grows
@@ -57,7 +60,10 @@ class Deployment:
         self.grows = self.saved is not None and self._differs(self.saved[0], extend)
         whole = self.saved is None or self.saved[0].finished
         self.finished = is_finished(folder.path) and whole and not self.grows
-        if self.finished:
+        self.agreement = self.saved[0].catalog.record.get("agreement") if self.saved else None
+        self.may_have_new_rows = extend and whole and self.agreement is not None
+        """A user's own files can gain tasks under the same scenario. Only the sites can tell."""
+        if self.finished and not self.may_have_new_rows:
             watch.note("This run is finished already.")
         count = scenario.clients.count
         sampled = min(count, scenario.clients.sampling.size(count))
@@ -65,27 +71,30 @@ class Deployment:
 
     @property
     def needs_sites(self) -> bool:
-        return not self.finished or bool(self.untold and self.saved)
+        return not self.finished or self.may_have_new_rows or bool(self.untold and self.saved)
 
     def play(self, line: Line, patience: Patience) -> None:
-        admission, out, note = Admission(self.scenario), self.folder.path, self.watch.note
-        deadline_s = self.rules.deadline_s
-        timeout_s = deadline_s if math.isfinite(deadline_s) else patience.timeout_s
-        board = Switchboard(line, self.run, admission, timeout_s, note)
-        fresh = self.saved is None or self.grows
-        if self.saved is None or self.grows:
-            catalog, roster = gather_anew(board, self.rules.quorum, patience)
+        out, note = self.folder.path, self.watch.note
+        before = self.saved[0].catalog if self.saved else None
+        fresh = before is None or self.grows or self.may_have_new_rows
+        board, admission = self._open_board(line, patience, fresh)
+        if self.saved is None or fresh:
+            catalog, roster = gather_anew(board, admission, self.rules.quorum, patience)
         else:
             catalog = admission.catalog = self.saved[0].catalog
             roster = admission.roster = self.saved[0].roster
+        if self.may_have_new_rows and catalog != before:
+            self.grows, self.finished = True, False
+        elif self.may_have_new_rows and self.finished:
+            note("This run is finished already, and the sites' files add nothing to it.")
         self.saved = None  # `reopen` reads it again, and a model should not be held twice
         plan = Plan(self.scenario, catalog, roster, self.device)
         runtime = RemoteRuntime(plan, board, patience.timeout_s)
         saved = reopen(out, plan, self.grows, note)
         if self.finished and saved:
             runtime.restore(saved[0].clients, saved[1])
-            board.wait(lambda: board.hellos.keys() >= set(self.untold), patience.linger_s)
-            for client in set(self.untold) - board.hellos.keys():
+            board.wait(lambda: board.present >= set(self.untold), patience.linger_s)
+            for client in set(self.untold) - board.present:
                 board.give_up(client)
         else:
             if not fresh:
@@ -95,11 +104,26 @@ class Deployment:
             conduct(plan, runtime, self.folder, self.watch, saved)
         self._dismiss(plan, runtime)
 
+    def _open_board(
+        self, line: Line, patience: Patience, fresh: bool
+    ) -> tuple[Switchboard, Admission]:
+        deadline_s, note = self.rules.deadline_s, self.watch.note
+        timeout_s = deadline_s if math.isfinite(deadline_s) else patience.timeout_s
+        agreement, spent = self.agreement, Counter[str]()
+        if fresh and hold_own_rows(self.scenario):
+            census = Census(self.scenario, self.run, agreement)
+            first = Switchboard(line, census, timeout_s, note)
+            agreement, spent = census.take(first, patience.wait_s), first.wire
+        admission = Admission(self.scenario, self.run, agreement)
+        board = Switchboard(line, admission, timeout_s, note)
+        board.wire.update(spent)
+        return board, admission
+
     def _dismiss(self, plan: Plan, runtime: RemoteRuntime) -> None:
         """Only now, so that no site has left a run that a crash could still set back."""
         model = load_file(self.folder.path / "model.safetensors") if plan.has_global else {}
         weights = {name: model[name] for name in plan.shared if name in model}
-        told = runtime.dismiss(sorted({*self.untold, *runtime.board.hellos}), weights)
+        told = runtime.dismiss(sorted({*self.untold, *runtime.board.present}), weights)
         self.untold = sorted(set(self.untold) - set(told))
         self._write_sites()
         if self.untold:

@@ -9,6 +9,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MessageType, Rec
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fedcl.client.messages import Parcel, Score, Scored
+from fedcl.core.errors import InputError, RunError
 from fedcl.core.tensors import Tensors, map_tensors
 from fedcl.data import Catalog
 from fedcl.network import WEIGHTS, Encoded, pack, unpack
@@ -29,16 +30,31 @@ class Greeting(_Strict):
     kind: Literal["greeting"] = "greeting"
     protocol: int = PROTOCOL
     run: Name
+    wants: Literal["hello", "summary"] = "hello"
+    agreement: dict[str, Any] | None = None
+    """The labels, columns and scaling under which a user's own files are read."""
 
 
-class Hello(_Strict):
-    """Answers a greeting. Of the roster it has only the site's own row."""
+class Introduction(_Strict):
+    """What every answer to a greeting says."""
 
-    kind: Literal["hello"] = "hello"
     client: Name
     fingerprint: Name
     scenario: dict[str, Any]
     """What the fingerprint was taken of, so that a refusal can name the key that differs."""
+
+
+class Summary(Introduction):
+    """From a site that holds only its own file: its names, counts and moments, and no row."""
+
+    kind: Literal["summary"] = "summary"
+    summary: dict[str, Any]
+
+
+class Hello(Introduction):
+    """Of the roster it has only the site's own row."""
+
+    kind: Literal["hello"] = "hello"
     catalog: Catalog
     order: tuple[Count, ...]
     sizes: tuple[Count, ...]
@@ -103,7 +119,9 @@ class Receipt(_Strict):
     kind: Literal["receipt"] = "receipt"
 
 
-Header = Greeting | Hello | Work | Trained | Questions | Scores | Farewell | Refusal | Receipt
+Header = (
+    Greeting | Summary | Hello | Work | Trained | Questions | Scores | Farewell | Refusal | Receipt
+)
 
 
 class _Envelope(_Strict):
@@ -157,6 +175,12 @@ class Letter:
 
 def refusal(reason: object) -> Letter:
     return Letter(Refusal(reason=str(reason)[:LONGEST_REASON]))
+
+
+def excuse(error: InputError | RunError) -> Letter:
+    """A site's refusal. An error in a file can quote its cells, so that stays at the site."""
+    private = isinstance(error, InputError) and error.key.partition(".")[0] == "data"
+    return refusal("its data cannot be used. Its own log says why." if private else error)
 
 
 def pack_weights(weights: Tensors) -> dict[str, bytes]:

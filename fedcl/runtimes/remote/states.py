@@ -5,6 +5,7 @@ import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -20,13 +21,15 @@ _WRITTEN = ("scenario.yaml", "data.json", "model.safetensors", "clients", "state
 
 
 class StateFolder:
-    def __init__(self, path: Path, plan: Plan, client: str) -> None:
-        self.path, self.plan, self.client = path, plan, client
+    def __init__(self, path: Path, client: str) -> None:
+        self.path, self.client = path, client
         self.files = RunFolder(path)
         self.run: str | None = None
         self.finished: str | None = None
-        """The fingerprint of the scenario that the run was last seen to finish."""
-        self._recent: dict[int | None, ClientState] = {}
+        """What the run was last seen to finish with: a site's `signature`."""
+        self.agreement: dict[str, Any] | None = None
+        """That of the last greeting. On Flower's runtime the next message meets a new process."""
+        self._recent: tuple[int, Plan, ClientState] | None = None
 
     @contextmanager
     def claim(self, wait_s: float = 0) -> Iterator[None]:
@@ -45,27 +48,27 @@ class StateFolder:
         finally:
             lock.release()
 
-    def enter(self, run: str) -> None:
+    def enter(self, run: str, agreement: dict[str, Any] | None) -> None:
         """A folder that holds no state yet is free to serve any run."""
         if self.run not in (None, run) and (self.finished or self._serials()):
             raise InputError(
                 f"{self.path} holds the state of another run than the server's. Give each run a "
                 "state folder of its own."
             )
-        if self.run != run:
-            self.run = run
-            self.mark_finished(None)
+        if (self.run, self.agreement) != (run, agreement):
+            self.run, self.agreement = run, agreement
+            self.mark_finished(self.finished)
 
-    def mark_finished(self, fingerprint: str | None) -> None:
-        self.finished = fingerprint
-        owner = {"run": self.run, "client": self.client, "finished": fingerprint}
-        self.files.write_json(OWNER, owner)
+    def mark_finished(self, signature: str | None) -> None:
+        self.finished = signature
+        owner = {"run": self.run, "client": self.client, "finished": signature}
+        self.files.write_json(OWNER, owner | {"agreement": self.agreement})
 
-    def load(self, serial: int | None) -> ClientState:
+    def load(self, serial: int | None, plan: Plan) -> ClientState:
         if serial is None:
             return ClientState()
-        if serial in self._recent:
-            return self._recent[serial]
+        if self._recent and self._recent[:2] == (serial, plan):
+            return self._recent[2]
         path = self._file(serial)
         if not path.is_file():
             raise RunError(
@@ -73,14 +76,16 @@ class StateFolder:
                 "state folder that this client had, or restore it from a backup."
             )
         try:
-            saved = archive.read(path, STORED, self.plan.layout.device)
+            saved = archive.read(path, STORED, plan.layout.device)
         except archive.DamagedError as error:
             raise RunError(f"{path} is damaged: {error}") from None
         # An extension may have added classes since this was saved.
-        state: ClientState = pad(saved["state"], grown_outputs(saved["outputs"], self.plan))
+        state: ClientState = pad(saved["state"], grown_outputs(saved["outputs"], plan))
         return state
 
-    def save(self, serial: int, state: ClientState, keep: Collection[int | None]) -> None:
+    def save(
+        self, serial: int, state: ClientState, plan: Plan, keep: Collection[int | None]
+    ) -> None:
         """On the disk, whole, before it returns. All others but `keep` are deleted."""
         path = self._file(serial)
         draft = path.with_name("partial")
@@ -88,12 +93,12 @@ class StateFolder:
             path.parent.mkdir(exist_ok=True)
             for old in set(self._serials()) - set(keep):
                 self._file(old).unlink()
-            archive.write({"state": state, "outputs": self.plan.catalog.outputs}, draft)
+            archive.write({"state": state, "outputs": plan.catalog.outputs}, draft)
             draft.replace(path)
             _flush(path.parent)
         except (OSError, TypeError) as error:
             raise RunError(f"cannot write {path}: {error}") from error
-        self._recent = {serial: state}
+        self._recent = serial, plan, state
 
     def _read_owner(self) -> None:
         path = self.path / OWNER
@@ -107,6 +112,7 @@ class StateFolder:
         try:
             owner = json.loads(path.read_bytes())
             self.run, client, self.finished = owner["run"], owner["client"], owner["finished"]
+            self.agreement = owner["agreement"]
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise InputError(f"{path} is damaged: {error}") from None
         if client != self.client and (self.finished or self._serials()):

@@ -9,10 +9,9 @@ from typing import Any
 
 from flwr.app import Message, MessageType
 from flwr.common.serde import message_to_proto
-from flwr.serverapp import Grid
 
-from fedcl.runtimes.remote.admission import Admission
-from fedcl.runtimes.remote.letters import Greeting, Hello, Letter, Refusal, refusal
+from fedcl.runtimes.remote.letters import Introduction, Letter, Refusal, refusal
+from fedcl.runtimes.remote.line import Gate, Line
 from fedcl.strategies.records import ensure_identity
 
 ATTEMPTS = 5
@@ -25,27 +24,6 @@ GRACE_S = 3.0
 
 _PURPOSES = {MessageType.TRAIN: "training", MessageType.EVALUATE: "evaluation"}
 WIRE = tuple(f"{p}_{way}_bytes" for p in (*_PURPOSES.values(), "control") for way in ("up", "down"))
-
-
-@dataclass(frozen=True)
-class Line:
-    """A grid, and what some transports offer beyond it."""
-
-    name: str
-    grid: Grid
-    pause: Callable[[float], None] = time.sleep
-    certified_name: Callable[[int], str | None] | None = None
-    """Who a node has proved to be; None once it is gone. Without this, nodes are believed."""
-
-
-@dataclass(frozen=True)
-class Patience:
-    timeout_s: float = 120.0
-    """How long a site may be out of reach before the run goes on without it."""
-    wait_s: float = 600.0
-    """How long the server waits for sites before it begins."""
-    linger_s: float = 10.0
-    """How long the server of a finished run listens for sites that missed its end."""
 
 
 @dataclass(eq=False)
@@ -71,18 +49,10 @@ class Switchboard:
     """A node is sent one letter at a time. What it leaves unanswered goes to its successor."""
 
     def __init__(
-        self,
-        line: Line,
-        run: str,
-        admission: Admission,
-        timeout_s: float,
-        note: Callable[[str], None],
+        self, line: Line, gate: Gate, timeout_s: float, note: Callable[[str], None]
     ) -> None:
         ensure_identity()
-        self.line, self.run, self.admission, self.note = line, run, admission, note
-        self.timeout_s = timeout_s
-        self.hellos: dict[int, Hello] = {}
-        """Of the clients that are connected."""
+        self.line, self.gate, self.timeout_s, self.note = line, gate, timeout_s, note
         self.absent: set[int] = set()
         """The clients that are no longer waited for, until they come back."""
         self.wire: Counter[str] = Counter(dict.fromkeys(WIRE, 0))
@@ -93,6 +63,10 @@ class Switchboard:
         self._sent: dict[str, _Sent] = {}
         self._released: set[int] = set()
         self._stop_at = math.inf
+
+    @property
+    def present(self) -> set[int]:
+        return set(self._nodes)
 
     def post(self, errand: Errand) -> None:
         if errand.client in self.absent:
@@ -133,7 +107,7 @@ class Switchboard:
         self._refuse(self._nodes[client], self.label([client]), reason)
 
     def label(self, clients: Iterable[int]) -> str:
-        names = [str(self.admission.names[client]) for client in sorted(clients)]
+        names = [str(self.gate.names[client]) for client in sorted(clients)]
         more = f" and {len(names) - 10} more" if len(names) > 10 else ""
         return f"client{'s' * (len(names) != 1)} {', '.join(names[:10])}{more}"
 
@@ -154,7 +128,7 @@ class Switchboard:
                 self.give_up(client)
         due = [node for node in sorted(online) if self._greet_at.get(node, now) <= now]
         self._greet_at |= dict.fromkeys(due, math.inf)
-        greeting = Letter(Greeting(run=self.run))
+        greeting = Letter(self.gate.greeting)
         self._send([*(_Sent(node, greeting) for node in due), *self._next_errands()])
 
     def _next_errands(self) -> Iterable[_Sent]:
@@ -207,7 +181,7 @@ class Switchboard:
 
     def _admit(self, node: int, answer: Letter, certified: str | None) -> None:
         hello = answer.header
-        if not isinstance(hello, Hello):
+        if not isinstance(hello, Introduction):
             raise ValueError("it did not answer the greeting")
         if self.line.certified_name and certified != hello.client:
             if certified is None:
@@ -215,15 +189,15 @@ class Switchboard:
             raise ValueError(
                 f"it joined as client {hello.client} with the certificate of client {certified}"
             )
-        client = self.admission.admit(hello)
+        client = self.gate.admit(hello)
         if client in self._nodes:  # most often, what is left of a link that was cut
             old = self._nodes.pop(client)
             self._disconnect(old)
             self._send([_Sent(old, refusal("another site has joined under its id"))])
-        self._nodes[client], self.hellos[client] = node, hello
+        self._nodes[client] = node
         self.absent.discard(client)
         self._away_since.pop(client, None)
-        self.note(f"Client {hello.client} has joined.")
+        self.note(f"Client {hello.client} {self.gate.arrival}.")
 
     def _end(self, errand: Errand, result: Any) -> None:
         errand.result, errand.ended_at = result, time.monotonic()
@@ -254,5 +228,5 @@ class Switchboard:
         self._sent = {name: sent for name, sent in self._sent.items() if sent.node != node}
         client = next((client for client, own in self._nodes.items() if own == node), None)
         if client is not None:
-            del self._nodes[client], self.hellos[client]
+            del self._nodes[client]
         return client

@@ -1,8 +1,10 @@
+import threading
 from contextlib import closing
 
 import pytest
 
 import fedcl
+from fedcl.client import Layout
 from fedcl.transport import dial
 from tests.runtimes.remote.processes import Processes
 from tests.runtimes.remote.rig import Federation, assert_same_run
@@ -11,6 +13,14 @@ from tests.runtimes.remote.rig import Federation, assert_same_run
 @pytest.fixture
 def federation(tmp_path, monkeypatch):
     monkeypatch.setattr(dial, "LONGEST_RETRY_S", 0.1)
+    turn, build = threading.Lock(), Layout.__init__
+
+    def one_at_a_time(*arguments, **options):
+        # Initial weights come from torch's global generator, which real parties do not share.
+        with turn:
+            build(*arguments, **options)
+
+    monkeypatch.setattr(Layout, "__init__", one_at_a_time)
     with closing(Federation(tmp_path)) as own:
         yield own
 

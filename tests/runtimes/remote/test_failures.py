@@ -130,7 +130,7 @@ def test_a_run_begins_without_a_missing_site_which_can_join_later(federation, mo
     wait, late = gathering._wait, federation.site(small(), 2)
     # The wait runs out as soon as the two are there, however slow they are.
     monkeypatch.setattr(
-        gathering, "_wait", lambda board, _, end: wait(board, lambda: len(board.hellos) == 2, end)
+        gathering, "_wait", lambda board, _, end: wait(board, lambda: len(board.present) == 2, end)
     )
 
     def let_in():
