@@ -9,6 +9,7 @@ import socket
 import sys
 import tempfile
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -129,7 +130,8 @@ def _reach(address: str) -> None:
 def _started(switches: dict[str, str], settings: dict[str, Any]) -> Iterator[Any]:
     with ExitStack() as stack:
         # Ray's processes inherit the environment as they start, so it can be put back at once.
-        with _environment(switches), _keeping_sigterm():
+        with _environment(switches), _keeping_sigterm(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Tip: In future versions of Ray")
             ray = import_module("ray")
             # Ray reads this switch when it is imported, which may have been long before.
             constants: Any = import_module("ray._private.ray_constants")
