@@ -23,8 +23,8 @@ from tests.runtimes.remote.rig import (
 )
 from tests.runtimes.remote.test_flower import Nodes
 
-LABELS = {"north": ["leak", "ok"], "St. Mary": ["ok", "wear"], "east": ["ok", "rust"]}
-"""No site has every label or every pump, and each has its own scale."""
+LABELS = {"north": ["leak", "ok"], "St. Mary": ["ok", "wear"], "east": ["wear", "leak"]}
+"""No site has every label or every pump, and each has its own scale. Month 3 brings a label."""
 FIRST = ["north", "St. Mary"]
 COLUMNS = ["site", "month", "pump", "flow", "fault"]
 
@@ -35,7 +35,8 @@ def rows(site, months):
         draw = np.random.default_rng([place, month])
         for n in range(20 + 10 * place):
             flow = round(10 * place + n % 2 + draw.normal(), 3)
-            yield site, f"2026-0{month}", "ABCD"[place + n % 3 // 2], flow, LABELS[site][n % 2]
+            label = "rust" if month == 3 and n < 8 else LABELS[site][n % 2]
+            yield site, f"2026-0{month}", "ABCD"[place + n % 3 // 2], flow, label
 
 
 def scenario(path, names=(), months=(1, 2), count=2, columns=COLUMNS, **more):
