@@ -3,14 +3,30 @@
 A command imports the rest of fedcl inside its function, so that `--help` does not wait for torch.
 """
 
+import logging
 from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from fedcl.cli import certs, compare, describe, health, join, listing, resume, run, serve
-from fedcl.cli.terminal import tell
+from fedcl.cli import (
+    certs,
+    compare,
+    describe,
+    health,
+    init,
+    join,
+    listing,
+    predict,
+    report,
+    resume,
+    run,
+    schema,
+    serve,
+    tune,
+)
+from fedcl.cli.terminal import Notes, tell
 from fedcl.core.errors import InputError, RunError
 
 app = typer.Typer(
@@ -21,9 +37,14 @@ app = typer.Typer(
 )
 app.command("run")(run.command)
 app.command("compare", cls=compare.Command)(compare.command)
+app.command("tune")(tune.command)
 app.command("resume")(resume.command)
+app.command("report")(report.command)
+app.command("predict")(predict.command)
+app.command("init")(init.command)
 app.command("describe")(describe.command)
 app.command("list")(listing.command)
+app.command("schema")(schema.command)
 app.command("certs")(certs.command)
 app.command("serve")(serve.command)
 app.command("join")(join.command)
@@ -48,6 +69,8 @@ def _fedcl(
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 0 done, 1 failed, 2 bad input, 130 interrupted."""
+    logger, notes = logging.getLogger("fedcl"), Notes(logging.WARNING)
+    logger.addHandler(notes)
     try:
         app(arguments, prog_name="fedcl")
     except SystemExit as stop:
@@ -59,4 +82,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (InputError, RunError) as error:
         tell(str(error), label="error", style="bold red")
         return 2 if isinstance(error, InputError) else 1
+    finally:
+        logger.removeHandler(notes)
     return 0

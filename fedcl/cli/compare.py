@@ -17,7 +17,7 @@ from fedcl.cli.arguments import (
     Settings,
     runtime_choice,
 )
-from fedcl.cli.terminal import console, count, plain, show, tell
+from fedcl.cli.terminal import console, count, plain, show, show_folder, tell
 from fedcl.core.errors import RunError
 
 if TYPE_CHECKING:
@@ -106,7 +106,7 @@ def command(
     )
     _show_notes(comparison)
     show_comparison(comparison)
-    show(f"Folder: {out}")
+    show_folder(out)
     runs = [run for row in comparison.rows for run in row.runs]
     if missing := sum(run.status != "finished" for run in runs):
         raise RunError(f"{missing:,} of {count(len(runs), 'run')} did not finish")

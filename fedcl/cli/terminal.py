@@ -1,7 +1,9 @@
 """Printing. Results go to standard output, all else to standard error, and text stays text."""
 
+import logging
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -49,3 +51,16 @@ def show_table(
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def show_folder(folder: Path) -> None:
+    show(f"Folder: {folder}")
+    if (report := folder / "report.html").is_file():
+        show(f"Report: {report}")
+
+
+class Notes(logging.Handler):
+    """Tells what the library logs, which may hold users' text."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        tell(record.getMessage(), label="note", style="yellow")

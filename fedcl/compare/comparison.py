@@ -15,6 +15,7 @@ from fedcl.compare.spread import run_on_ray
 from fedcl.compare.trials import Trial, find_baseline, plan_trials
 from fedcl.compare.worker import Order
 from fedcl.core.errors import InputError
+from fedcl.report import try_report
 from fedcl.results import load_run
 from fedcl.runtimes.launch import choose_device
 from fedcl.runtimes.ray import RuntimeChoice, ray_options
@@ -75,6 +76,7 @@ def compare(
         comparison = Comparison(name, tuple(overrides), target, list(rows.values()), baseline_row)
         mark_fronts(comparison.rows)
         save(comparison, out)
+        try_report(out, progress.note)
     return comparison
 
 

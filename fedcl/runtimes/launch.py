@@ -1,5 +1,6 @@
 """From a scenario to a simulated run."""
 
+import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -10,11 +11,14 @@ import torch
 
 from fedcl.core.errors import InputError
 from fedcl.data import Streams
+from fedcl.models.memory import check_round_fits
 from fedcl.results import LogWatcher, Result, RunFolder, Watcher, load_run
+from fedcl.results.trackers import check_trackers
 from fedcl.runtimes.local import LocalRuntime
 from fedcl.runtimes.prepare import choose_device, prepare
 from fedcl.runtimes.ray import RayOptions, RayRuntime, RuntimeChoice, connect, ray_options
 from fedcl.runtimes.ray.owncode import check_importable
+from fedcl.runtimes.reporting import reported
 from fedcl.scenario import Scenario, ScenarioSource, dump_scenario, located
 from fedcl.server import Plan, checkpoint, conduct, is_finished, reopen
 
@@ -33,12 +37,14 @@ def launch(
     cohort: int | None = None,
     watch: Watcher | None = None,
 ) -> Result:
+    check_trackers(scenario)
     ray, watch = ray_options(runtime), watch or LogWatcher()
     plan, streams = prepare(scenario, choose_device(device))
     with (
         _clients(plan, streams, out, cohort, ray, watch.note) as clients,
         RunFolder(out).claim(scenario=dump_scenario(scenario)) as folder,
         closing(clients),  # only once the folder is ours, because this deletes spilled states
+        reported(folder, plan, streams, watch),
     ):
         conduct(plan, clients, folder, watch)
     return load_run(out)
@@ -68,7 +74,7 @@ def resume(
             watch.note("This run is finished already.")
             return load_run(out)
         with located(out / "scenario.yaml" if extend is None else extend) as scenario:
-            plan, streams = prepare(scenario, choose_device(device))
+            plan, streams = prepare(scenario, choose_device(device), _agreement(out))
             saved = reopen(out, plan, extend is not None, watch.note)
         if saved is None:
             watch.note("There is no checkpoint, so the run starts again.")
@@ -83,8 +89,22 @@ def resume(
                 if key in before and key in now and before[key] != now[key]:
                     change = f"{key.replace('_', ' ')} changed from {before[key]} to {now[key]}"
                     watch.note(f"The {change}, so rounding may differ.")
-            conduct(plan, clients, folder, watch, saved)
+            with reported(folder, plan, streams, watch):
+                conduct(plan, clients, folder, watch, saved)
     return load_run(out)
+
+
+def _agreement(out: Path) -> dict[str, Any] | None:
+    """The columns and the scaling with which a run on a user's own files began."""
+    try:
+        agreed: dict[str, Any] | None = json.loads((out / "data.json").read_bytes()).get(
+            "agreement"
+        )
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, AttributeError) as error:
+        raise InputError(f"{out / 'data.json'} is damaged: {error}") from None
+    return agreed
 
 
 def _lost_last_checkpoint(out: Path) -> bool:
@@ -106,6 +126,7 @@ def _clients(
 ) -> Iterator[LocalRuntime]:
     if cohort is not None and cohort < 1:
         raise InputError(f"a cohort holds one client or more, not {cohort}")
+    _check_room(plan)
     if ray is None:
         yield LocalRuntime(plan, streams, out, cohort)
         return
@@ -119,8 +140,17 @@ def _clients(
             clients.crew.dismiss()
 
 
+def _check_room(plan: Plan) -> None:
+    if plan.strategy.uploads:
+        initial = plan.layout.initial()
+        size = sum(initial[name].nbytes for name in plan.shared)
+        check_round_fits(size, plan.rules.goal, plan.layout.device)
+
+
 def describe(scenario: Scenario) -> dict[str, Any]:
     """Check all that a run would, and say who holds what."""
+    check_trackers(scenario)
     plan, streams = prepare(scenario, torch.device("cpu"))
+    _check_room(plan)
     notes = [*plan.notes, *LocalRuntime(plan, streams, Path()).facts()["notes"]]
     return streams.describe() | {"notes": notes, "parameters": plan.layout.parameters}

@@ -1,5 +1,7 @@
 """From a scenario to its plan and its data, on a device."""
 
+from typing import Any
+
 import torch
 
 from fedcl.core.errors import InputError
@@ -8,10 +10,23 @@ from fedcl.scenario import Scenario
 from fedcl.server import Plan
 
 
-def prepare(scenario: Scenario, device: torch.device) -> tuple[Plan, Streams]:
+def prepare(
+    scenario: Scenario,
+    device: torch.device,
+    agreed: dict[str, Any] | None = None,
+    site: str | None = None,
+) -> tuple[Plan, Streams]:
+    """`agreed` keeps the columns and scaling of own files as they were settled. `site` is the one
+    client whose rows are here."""
     clients = scenario.clients
     streams = build_streams(
-        scenario.data, scenario.tasks, clients.partition, clients.count, scenario.seed
+        scenario.data,
+        scenario.tasks,
+        clients.partition,
+        clients.count,
+        scenario.seed,
+        agreed=agreed,
+        site=site,
     )
     return Plan(scenario, streams.catalog, streams.roster, device), streams
 

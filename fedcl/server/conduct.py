@@ -9,6 +9,7 @@ from pathlib import Path
 
 from fedcl.core.errors import InputError, RunError
 from fedcl.results import RunFolder, Watcher, load_run
+from fedcl.results.trackers import tracked
 from fedcl.scenario import portable
 from fedcl.server import checkpoint
 from fedcl.server.coordinator import Coordinator
@@ -51,18 +52,19 @@ def conduct(
     saved: tuple[checkpoint.Checkpoint, Path] | None = None,
 ) -> None:
     """Run to the end in a folder that the caller has claimed, from the start or from `saved`."""
-    run = _Run(plan, runtime, folder, watch, saved)
-    try:
-        run.play()
-    except KeyboardInterrupt:
-        run.summarise("interrupted")
-        raise
-    except Exception as error:
+    with tracked(watch, plan.filled, folder.path) as watch:
+        run = _Run(plan, runtime, folder, watch, saved)
         try:
-            run.summarise("failed", str(error) if isinstance(error, RunError) else repr(error))
-        finally:  # a full disk must not hide the first error behind a second
-            raise error
-    run.summarise("finished")
+            run.play()
+        except KeyboardInterrupt:
+            run.summarise("interrupted")
+            raise
+        except Exception as error:
+            try:
+                run.summarise("failed", str(error) if isinstance(error, RunError) else repr(error))
+            finally:  # a full disk must not hide the first error behind a second
+                raise error
+        run.summarise("finished")
 
 
 class _Run:

@@ -30,7 +30,9 @@ def continued(saved: Checkpoint, plan: Plan, extend: bool) -> Checkpoint:
     """`saved`, fitted to `plan`. Raises InputError unless the plan is the same or only adds."""
     asked = portable(plan.filled)
     changed = list(_differences(saved.scenario, asked))
-    if not changed:
+    own_files = "agreement" in plan.catalog.record
+    grew = own_files and (extend or saved.finished) and plan.catalog != saved.catalog
+    if not changed and not grew:
         _check_same_data(saved, plan)
         _check_model(saved, plan)
         return saved
@@ -94,7 +96,8 @@ def _check_same_data(saved: Checkpoint, plan: Plan) -> None:
 def _check_old_data(saved: Checkpoint, plan: Plan) -> None:
     """Added tasks may bring files of their own."""
     old, new = saved.catalog.record, plan.catalog.record
-    _refuse_changed([name for name, sha in old["files"].items() if new["files"].get(name) != sha])
+    if "agreement" not in new:  # which compares the old rows of a file that has grown
+        _refuse_changed([n for n, sha in old["files"].items() if new["files"].get(n) != sha])
     if old["scaling"] != new["scaling"]:
         _refuse("the inputs would be scaled otherwise", "data.standardize")
 

@@ -22,6 +22,7 @@ from fedcl.strategies.strategy import Strategy
 class FedCurv(Strategy):
     """Holds each client's weights near the other clients', as firmly as these depend on them."""
 
+    reveals: ClassVar[str] = "its weights and their Fisher information"
     uploads: ClassVar[tuple[str, ...]] = (WEIGHTS, "fisher")
 
     strength: NonNegativeFloat = 1.0

@@ -27,6 +27,7 @@ Graph = Literal["ring", "torus", "random", "complete"]
 class Gossip(Strategy):
     """Each client mixes with its neighbours on a graph."""
 
+    reveals: ClassVar[str] = "its weights, to its neighbours"
     personal: ClassVar[bool] = True
     serverless: ClassVar[bool] = True
 

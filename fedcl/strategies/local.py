@@ -13,6 +13,7 @@ class Local(Strategy):
     """Each client learns alone, from the same first weights. Nothing is sent."""
 
     personal: ClassVar[bool] = True
+    reveals: ClassVar[str] = ""
     uploads: ClassVar[tuple[str, ...]] = ()
 
     def send(self, server: Server, visit: Visit) -> Payload:

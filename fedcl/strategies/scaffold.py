@@ -21,6 +21,8 @@ from fedcl.strategies.strategy import Strategy
 class Scaffold(Strategy):
     """Corrects each client's gradient by how it has differed from everyone's."""
 
+    stores: ClassVar[str] = "a control for each weight"
+    reveals: ClassVar[str] = "its weights and its mean gradient"
     uploads: ClassVar[tuple[str, ...]] = (WEIGHTS, "control")
 
     server_lr: PositiveFloat = 1.0

@@ -74,7 +74,7 @@ def test_a_round_ends_before_its_deadline_when_all_have_answered(run):
 def test_over_selection_merges_the_first_to_answer(run):
     clients = taking(4, 2, 1, 2) | {"sampling": {"kind": "uniform", "per_round": 2}}
     result = run(clients=clients, schedule={"over_selection": 2})
-    assert merged(result) == [[2, 1]] * 3  # client 3 ties with client 1, and loses
+    assert merged(result) == [[1, 2]] * 3  # client 3 ties with client 1, and loses
     assert clock(result) == [2, 4, 6]
     assert column(result.rounds, "wasted_bytes") == [4 * MODEL] * 3
 

@@ -38,6 +38,7 @@ class Brief:
     device: str
     threads: int
     cohort: int | None
+    agreed: dict[str, Any] | None = None
 
 
 class Actor:
@@ -73,7 +74,7 @@ class Actor:
             base = owncode.place(Path(values["base"]), brief.sources, Path(self._scratch.name))
             values = values | {"base": str(base)}
         scenario = load_scenario(values)
-        plan, streams = prepare(scenario, choose_device(brief.device))
+        plan, streams = prepare(scenario, choose_device(brief.device), brief.agreed)
         files = plan.catalog.record["files"]
         if names := [n for n in files | brief.files if files.get(n) != brief.files.get(n)]:
             raise InputError(f"its copy of the data is not the driver's: {', '.join(names)}")

@@ -40,7 +40,7 @@ class RayRuntime(LocalRuntime):
         brief = Brief(
             version("fedcl"), plan.scenario.model_dump(mode="json"),
             owncode.gather(plan.scenario.base), plan.catalog.record["files"], session.surroundings,
-            "cuda" if gpus else "cpu", self.threads, cohort,
+            "cuda" if gpus else "cpu", self.threads, cohort, plan.catalog.record.get("agreement"),
         )  # fmt: skip
         self.crew = Crew(session, self.shares, gpus, json.dumps(asdict(brief)), note)
         self.width = self.worker.width

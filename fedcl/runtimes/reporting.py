@@ -1,0 +1,25 @@
+"""What a run writes for people, around what it must write."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from fedcl.core.errors import RunError
+from fedcl.data import Streams
+from fedcl.report import try_report, write_holdings
+from fedcl.results import RunFolder, Watcher
+from fedcl.server import Plan
+
+
+@contextmanager
+def reported(
+    folder: RunFolder, plan: Plan, streams: Streams | None, watch: Watcher
+) -> Iterator[None]:
+    """A failed run gets a report too. After Ctrl-C nobody wants to wait for one."""
+    write_holdings(folder, plan.catalog, plan.roster, streams)
+    (folder.path / "report.html").unlink(missing_ok=True)  # a resumed run outgrows it
+    try:
+        yield
+    except RunError:
+        try_report(folder.path, watch.note)
+        raise
+    try_report(folder.path, watch.note)
