@@ -99,7 +99,7 @@ def _online(run: Record, level: int) -> Finding:
 
 def _agnostic(run: Record) -> Finding:
     if len(run.summary["tasks"]) < 2:
-        return Finding(NO, "There is one task.")
+        return Finding(NO, "No second task was scored.")
     own_outputs = run.scenario["tasks"]["setting"] == "task" and run.score.is_accuracy
     if own_outputs or _keeps_tasks_apart(run):
         return Finding(NO, "Scoring is told the task.")

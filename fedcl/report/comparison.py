@@ -84,7 +84,8 @@ def _lead(entries: list[Entry]) -> str:
     varied = " and ".join(entries[0].row["variation"])
     seeds = max(entry.row["seeds"] for entry in entries)
     lead = f"{count(methods, 'method')}{f', varying {varied},' if varied else ''}"
-    return f"{lead} over {count(seeds, 'seed')}." + " One seed gives no interval." * (seeds == 1)
+    caution = " One seed gives no interval." if seeds == 1 else ""
+    return f"{lead} over {count(seeds, 'seed')}.{caution}"
 
 
 def _tiles(entries: list[Entry], score: Score) -> list[Tile]:

@@ -176,7 +176,7 @@ class Contrasts:
         return number("mean", f"{title} (percentage points)", scale={}, axis=axis)
 
     def _colour(self, **more: Any) -> Spec:
-        legend = {"legend": {"values": [entry.label for entry in self.entries]}} | more
+        legend: Spec = {"legend": {"values": [entry.label for entry in self.entries]}} | more
         return hues("row", [entry.label for entry in self.everyone], **legend)
 
     def _intervals(self, means: Rows, seeds: Rows, x: Spec) -> Spec:

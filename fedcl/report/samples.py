@@ -40,7 +40,7 @@ def _models(run: Record) -> dict[str, Path]:
     shared = run.path / "model.safetensors"
     if run.summary["scored"]["model"] == "global":
         return {"global model": shared} if shared.is_file() else {}
-    models = {}
+    models: dict[str, Path] = {}
     for file in _saved(run.path / "clients")[:MODELS]:
         client = f"client {unquote(file.stem)}"
         tasks = _saved(file.with_suffix(""))

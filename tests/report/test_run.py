@@ -87,6 +87,12 @@ def test_metrics_that_it_has_never_heard_of_are_shown(tmp_path):
     assert "other measure" not in report.text
 
 
+def test_the_spread_is_shown_in_the_units_of_the_score(tmp_path):
+    spread = {"final": {"std": 0.2, "worst": 0.5, "worst_client": "a"}}
+    text = Report(write_report(two_clients(tmp_path, spread=spread))).text
+    assert text[text.index("worst client") + 1 :][:4] == ["final", "20.0 pp", "50.0%", "a"]
+
+
 def test_names_stay_text(tmp_path):
     report, (html, formula, template, builtin) = Report(write_report(hostile(tmp_path))), HOSTILE
     tags = Counter(tag for tag, _ in report.elements)
