@@ -48,7 +48,8 @@ def command(
     """Look at the data in FILE and write a commented scenario that runs."""
     if os.path.lexists(out):
         raise InputError(f"{out} exists already. Name another file with --out.")
-    text, found = _DIGITS + _METHOD.format(model="{kind: mlp, hidden: [100]}"), []
+    text = _DIGITS + _METHOD.format(model="{kind: mlp, hidden: [100]}")
+    found: list[str] = []
     if file is not None:
         given = {"label": label, "client": client, "task": task}
         text, found = _draft(file, out, {k: v for k, v in given.items() if v}, settings or [])
@@ -126,9 +127,8 @@ def _draft(
         else "made"
     )
     found = [f"{role}: column '{name}', {notes[role]}" for role, name in roles.items()]
-    found.append(
-        f"inputs: {_some(agreed['features'], 'column') if agreed['features'] else catalog.input_shape}"
-    )
+    inputs = _some(agreed["features"], "column") if agreed["features"] else catalog.input_shape
+    found.append(f"inputs: {inputs}")
     return "\n".join(lines) + "\n" + _METHOD.format(model=model), found
 
 

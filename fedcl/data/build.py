@@ -160,7 +160,8 @@ def _model(
     """All that it takes to rebuild the model and to name its answers, without the data."""
     tasks = []
     for task, cut in zip(outputs.tasks, cuts, strict=True):
-        entry = {"name": task.name if cut.name is None else cut.name, "outputs": list(task.outputs)}
+        name = task.name if cut.name is None else cut.name
+        entry: dict[str, Any] = {"name": name, "outputs": list(task.outputs)}
         labels = [examples.label_names[label] for label in cut.classes]
         # A shared output may stand for another label in each task.
         if setting == "domain" and labels != list(outputs.names[: len(labels)]):

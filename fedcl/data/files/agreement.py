@@ -195,5 +195,5 @@ def _moments(sites: Mapping[str, Summary]) -> dict[str, tuple[float, float]]:
             mean = math.fsum(count * means) / total
             std = math.sqrt(math.fsum(squares + count * (means - mean) ** 2) / total)
             # A constant column is only centred. Rounding may leave it a spread that is not 0.
-            moments[key] = mean, std if std > 1e-13 * abs(mean) else 1.0
+            moments[key] = mean, std if std > 1e-13 * abs(mean) else summary.full_scale
     return moments

@@ -126,9 +126,9 @@ def _parse(
             raise InputError(cause[:400], "data.path") from None
         row = ragged[0]
         raise InputError(
-            f"{origin}, row {row.number + above}: the table has {width} cells in a row, and "
-            f"this has {row.actual_columns}: {row.text[:80]!r}. Mend or remove the row, or if {separator!r} "
-            "is not the separator set data.separator.",
+            f"{origin}, row {row.number + above}: the table has {width} cells in a row, and this "
+            f"has {row.actual_columns}: {row.text[:80]!r}. Mend or remove the row, or if "
+            f"{separator!r} is not the separator set data.separator.",
             "data.path",
         ) from None
     return table.columns, skipped

@@ -105,6 +105,7 @@ def _read_parquet(path: Path) -> Table:
     try:
         with path.open("rb") as file:
             table = parquet.ParquetFile(file).read()
+        table.validate(full=True)
     except (pa.ArrowException, ValueError) as error:
         raise InputError(f"{path} cannot be read as Parquet: {error}", "data.path") from None
     table = table.drop_columns([n for n in table.column_names if n.startswith("__index_level_")])

@@ -41,8 +41,8 @@ def settle_missing(
                 "data.missing_values",
             )
     for rows, block in records.blocks() if records.values.dtype.kind == "f" else ():
-        absent, at = np.nonzero(np.isnan(block).any(2) & filled)
-        gaps[rows[absent]] = at
+        absent, channels = np.nonzero(np.isnan(block).any(2) & filled)
+        gaps[rows[absent]] = channels
     lacking = unnamed | (gaps >= 0)
     if not lacking.any():
         return records

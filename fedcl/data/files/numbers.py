@@ -32,7 +32,7 @@ class Numerals:
     text: pa.ChunkedArray
     """Null where the value is missing."""
     plain: NDArray[np.float64] | None
-    """The values, if they can all be read as a program writes them."""
+    """The values, if the only mark in them is `mark`, or a point where that is not known."""
     mark: str | None
     """The decimal mark, if a value shows it."""
 
@@ -51,7 +51,11 @@ def as_floats(column: pa.ChunkedArray) -> NDArray[np.float64]:
 def recognise(table: Table, name: str, markers: Collection[str], sure: bool) -> Numerals | None:
     """None for a column of text, unless it is `sure` to hold numbers."""
     text = table.columns[name]
-    if (plain := _plainly(text)) is None:
+    if (plain := _plainly(text)) is None and (quick := _commonly(text, markers)):
+        if quick.mark:
+            return quick
+        text, plain = quick.text, quick.plain
+    if plain is None:
         coded = text.combine_chunks().dictionary_encode()
         values = _clean(coded.dictionary, markers)
         if (plain := _plainly(values)) is None:
@@ -85,7 +89,9 @@ def evaluate(
     if mark is None and len(shown) == 1:
         [mark] = shown
     if mark is None:
-        doubtful = _matches(text, "[.,]" if table.semicolons or shown else ",")
+        doubtful = np.asarray(pc.match_substring(text, ",").fill_null(False))
+        if table.semicolons or shown:
+            doubtful = doubtful | np.asarray(pc.match_substring(text, ".").fill_null(False))
         for row in np.flatnonzero(doubtful)[:1]:
             cause = (
                 f"'{text[row]}' may have three decimals, or be in the thousands. Set data.decimal "
@@ -93,7 +99,9 @@ def evaluate(
             )
             raise table.fault(row, name, cause, "data.decimal")
         mark = "."
-    if mark == "." and numerals.plain is not None:
+    if numerals.plain is not None and (
+        mark == (numerals.mark or ".") or not pc.any(pc.match_substring(text, ".")).as_py()
+    ):
         return numerals.plain
     bare = pc.replace_substring_regex(text, rf"[{_OTHER[mark]} '\x{{2019}}]", "")
     return as_floats(pc.replace_substring(bare, mark, "."))
@@ -111,6 +119,18 @@ def _plainly(text: pa.ChunkedArray) -> NDArray[np.float64] | None:
         return as_floats(text)
     except pa.ArrowInvalid:
         return None
+
+
+def _commonly(text: pa.ChunkedArray, markers: Collection[str]) -> Numerals | None:
+    """The usual departures, at a fraction of the cost of all: padding, gaps and decimal commas."""
+    text = pc.ascii_trim_whitespace(text)
+    gaps = pa.array([*_NO_NUMBER, "NA", "N/A", "#N/A", "NULL", *markers])
+    text = pc.if_else(pc.is_in(text, gaps), None, text)
+    if (plain := _plainly(text)) is not None:
+        return Numerals(text, plain, None)
+    if _only(text[:_GLANCE], ",").any() and not pc.any(pc.match_substring(text, ".")).as_py():
+        plain = _plainly(pc.replace_substring(text, ",", "."))
+    return None if plain is None else Numerals(text, plain, ",")
 
 
 def _clean(values: pa.Array, markers: Collection[str]) -> pa.Array:

@@ -1,5 +1,6 @@
 """Named columns as a file holds them, and where in the file each row is."""
 
+import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +14,7 @@ from fedcl.data.naming import column_key, tidy
 
 HEAD = 60
 """How many rows from the top are searched for the header."""
+_FIGURE = re.compile(r"[\d\s.,:/+-]+")
 
 
 @dataclass(frozen=True)
@@ -80,11 +82,16 @@ def find_header(head: Sequence[Sequence[Any]], wanted: Collection[str]) -> tuple
     hits = [len(keys & {column_key(cell) for cell in row if len(cell) < 200}) for row in filled]
     # A title or a line of export details is narrower than the table below it.
     usual = np.median([len(row) for row in filled if row][-9:] or [0])
-    if any(hits):
-        best = max(range(len(head)), key=lambda at: (hits[at], len(filled[at]), -at))
-        return best, hits[best]
     least = usual - (usual > 3)
-    return next((at for at, row in enumerate(filled) if row and len(row) >= least), 0), 0
+    first = next((at for at, row in enumerate(filled) if row and len(row) >= least), 0)
+    if not any(hits):
+        return first, 0
+    best = max(range(len(head)), key=lambda at: (hits[at], len(filled[at]), -at))
+    # A value may be spelled as a name is, such as the `y` of a column of `y` and `n`.
+    figures = [sum(bool(_FIGURE.fullmatch(cell)) for cell in filled[at]) for at in (first, best)]
+    if best > first and hits[best] == 1 and (figures[1] > figures[0] or any(hits[best + 1 :])):
+        return first, hits[first]
+    return best, hits[best]
 
 
 def name_columns(origin: str, header: Sequence[Any], row: int) -> list[str]:

@@ -1,0 +1,157 @@
+"""From a file to predictions: `init`, `run`, `predict` and `Result.model`."""
+
+import io
+import json
+import runpy
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+
+import fedcl
+from fedcl.cli import main
+from fedcl.runtimes import describe
+from fedcl.runtimes.prepare import prepare
+
+SENSORS = Path(__file__).parents[2] / "examples" / "sensors"
+SHORT = "--set schedule.rounds_per_task=4 --set training.lr=0.5 --set model.hidden=[16]"
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def cli(line, status=0):
+        ended, out, err = main(shlex.split(line)), *capsys.readouterr()
+        assert ended == status, err
+        return err if status else out
+
+    return cli
+
+
+@pytest.fixture
+def opposed(cli):
+    """The sign of `x` gives the label, but site B has it reversed, and so has each second month."""
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"site": ["A", "B/1"] * 200, "month": np.repeat([1, 2], 200)})
+    table["x"] = 500 + rng.choice([-10, 10], 400) + rng.normal(size=400)
+    high = table.x > 500
+
+    def write(by):
+        flipped = table.site == "B/1" if by == "site" else table.month == 2
+        table["label"] = np.where(high ^ flipped, "=high", "low, très")
+        table.to_csv("t.csv", index=False)
+        table.drop(columns="label").to_csv("new.csv", index=False, sep=";", decimal=",")
+        cli("init t.csv")
+        return table
+
+    return write
+
+
+def predicted(text):
+    # An apostrophe keeps a spreadsheet from running the label as a formula.
+    return pd.read_csv(io.StringIO(text)).prediction.str.removeprefix("'").tolist()
+
+
+@pytest.mark.slow
+def test_the_sensor_example_runs_as_its_readme_says(cli, tmp_path):
+    runpy.run_path(SENSORS / "make_table.py")["main"](tmp_path)
+    lines = [
+        line
+        for line in (SENSORS / "README.md").read_text().splitlines()
+        if line.startswith("fedcl ")
+    ]
+    assert [line.split()[1] for line in lines] == ["init", "describe", "compare", "run", "predict"]
+    for line in lines:
+        trains = line.split()[1] in ("compare", "run")
+        cli(line.removeprefix("fedcl ") + " --set schedule.rounds_per_task=2" * trains)
+    found = describe(fedcl.load_scenario("scenario.yaml"))["clients"]
+    assert [len(client["tasks"]) for client in found] == [6] * 12
+    july = pd.read_csv("july.csv").condition
+    right = (pd.read_csv("predictions.csv").prediction == july).mean()
+    assert right > july.value_counts(normalize=True).max() + 0.1
+
+
+def test_each_row_gets_its_own_clients_model_without_the_training_file(cli, opposed):
+    table = opposed("site")
+    cli(f"run scenario.yaml --out r --method local {SHORT}")
+    Path("t.csv").unlink()
+    assert predicted(cli("predict r new.csv")) == table.label.tolist()
+    as_a = np.array(predicted(cli("predict r new.csv --client A")))
+    assert ((as_a == table.label) == (table.site == "A")).all()
+    assert "Did you mean 'B/1'" in cli("predict r new.csv --client B1", 2)
+
+    result = fedcl.load_run("r")
+    model = result.model(client="B/1")
+    assert (model.columns, model.labels) == (("x",), ("=high", "low, très"))
+    assert model(torch.tensor([[490.0], [510.0]])).argmax(1).tolist() == [0, 1]
+    assert model.predict(pd.DataFrame({"X": [510]})) == ["low, très"]
+    with pytest.raises(ValueError, match="name a client"):
+        result.model()
+
+    # A site's state folder holds these files, and only its own model.
+    shutil.copytree("r", "site", ignore=shutil.ignore_patterns("*.csv", "summary.json", "B*"))
+    Path("site/site.json").write_text(json.dumps({"client": "A"}))
+    assert predicted(cli("predict site new.csv")) == as_a.tolist()
+
+
+@pytest.mark.parametrize("method", ["cumulative", "apd"])
+def test_each_row_gets_its_own_tasks_outputs(cli, opposed, method):
+    table = opposed("month")
+    longer = f"{SHORT} --set training.lr=0.1 --set training.epochs=4"
+    cli(f"run scenario.yaml --out r --method {method} --set tasks.setting=task {longer}")
+    assert predicted(cli("predict r new.csv")) == table.label.tolist()
+    found = pd.read_csv(io.StringIO(cli("predict r new.csv --task 1 --probabilities")))
+    assert found.row.tolist() == list(range(2, 402))
+    assert found.iloc[:, 3:].sum(axis=1).to_numpy() == pytest.approx(1, abs=1e-5)
+    closed = fedcl.load_run("r").model("A", 2)(torch.tensor([[490.0]])).isinf()
+    assert closed.tolist() == [[True, True, False, False]]
+    table.drop(columns="month").to_csv("new.csv", index=False)
+    assert "name a task" in cli("predict r new.csv", 2)
+    table.drop(columns="x").to_csv("new.csv", index=False)
+    assert "new.csv has no column 'x'" in cli("predict r new.csv", 2)
+
+
+def test_predictions_repeat_the_runs_own_score(cli):
+    cli("init")
+    alone = "--set tasks.count=1 --set clients.count=1 --set data.standardize=true"
+    cli(f"run scenario.yaml --out r {alone} {SHORT}")
+    result = fedcl.load_run("r")
+    digits = result.scenario.data.read()
+    rows = prepare(result.scenario, torch.device("cpu"))[1].rows(0, 0, "test")
+    np.savez("new.npz", x=digits.inputs[rows, 0])
+    right = pd.read_csv(io.StringIO(cli("predict r new.npz"))).prediction == digits.labels[rows]
+    assert right.mean() == pytest.approx(result.metrics["final"])
+
+
+def test_images_go_from_init_to_predictions(cli):
+    for name, colour in (("red", (200, 0, 0)), ("blue", (0, 0, 200))):
+        Path("images", name).mkdir(parents=True)
+        for at in range(15):
+            Image.new("RGB", (4, 4), colour).save(f"images/{name}/{at}.png")
+    Image.new("RGB", (50, 20), (190, 9, 9)).save("new.jpg")
+    Path("sub").mkdir()
+    cli("init images --out sub/s.yaml")
+    cli(f"run sub/s.yaml --out r {SHORT}")
+    assert predicted(cli("predict r new.jpg")) == ["red"]
+    assert predicted(cli("predict r images")) == ["blue"] * 15 + ["red"] * 15
+
+
+def test_nothing_is_overwritten_and_nothing_is_written_that_cannot_run(cli):
+    dates = [f"01/0{1 + at % 2}/2024" for at in range(40)]
+    odd = {"When?": dates, "a: #b": range(40), "true": [1, 5] * 20, "no": list("xxyy") * 10}
+    pd.DataFrame(odd).to_csv("my data.csv", index=False)
+    assert "data.date_format" in cli("init 'my data.csv'", 2)
+    assert not Path("scenario.yaml").exists()
+    cli("""init 'my data.csv' --set 'data.date_format="%d/%m/%Y"'""")
+    data, before = fedcl.load_scenario("scenario.yaml").data, Path("scenario.yaml").read_text()
+    assert (data.label, data.task, data.features) == ("no", "When?", ("a: #b", "true"))
+    cli("describe scenario.yaml")
+    assert "exists already" in cli("init", 2)
+    assert Path("scenario.yaml").read_text() == before
+    assert "no trained model" in cli("predict . 'my data.csv'", 2)
