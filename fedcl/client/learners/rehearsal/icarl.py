@@ -1,0 +1,110 @@
+"""iCaRL: incremental classifier and representation learning (Rebuffi et al. 2017).
+
+loss = mean over new rows and exemplars of  sum over classes c of BCE(sigmoid(output_c), q_c)
+q_c  = the last model's sigmoid for an old class, and [y = c] for a new one
+prediction = the class whose mean of normalised features is nearest
+"""
+
+from typing import ClassVar
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits, normalize
+
+from fedcl.client.distillation import snapshot, teacher_outputs
+from fedcl.client.layout import Layout
+from fedcl.client.memory import COUNT, Memory, features, herded, recall
+from fedcl.client.method import Client, Learner, Method
+from fedcl.client.passes import Passes
+from fedcl.client.step import Step
+from fedcl.client.training import Training
+from fedcl.core.errors import InputError
+from fedcl.core.tensors import Tensors
+
+MEANS = "class_means"
+_FARTHEST = 4.0
+"""The squared distance between opposite vectors of length 1."""
+
+
+class ICaRL(Learner):
+    """Keeps exemplars of each class, distils the old classes and predicts by the nearest mean."""
+
+    stores: ClassVar[str] = "exemplars of each class, their means, and the last task's model"
+    rehearses: ClassVar[bool] = True
+
+    size: PositiveInt = 2000
+    """How many exemplars a client keeps in all."""
+
+    def review(self, layout: Layout, training: Training) -> list[str]:
+        if layout.head is None:
+            raise InputError(
+                f"'{self.kind}' needs a classifier that ends in a linear layer. Use 'replay'.",
+                "learner",
+            )
+        if layout.catalog.setting != "class":
+            raise InputError(
+                f"'{self.kind}' is for the class setting. Use 'replay'.", "tasks.setting"
+            )
+        return []
+
+    def refuses(self, other: Method) -> str | None:
+        if isinstance(other, Learner) and other.overrides("loss"):
+            return "it replaces the loss that the other builds on. Use 'replay' in its place."
+        if other.overrides("task_weights"):
+            return "its class means need one model for all tasks. Use 'replay' in its place."
+        return None
+
+    def start_task(self, client: Client) -> Client:
+        # After the download, so the teacher also knows the classes that this client never had.
+        client = client.remember(teacher=snapshot(client) if client.position else {})
+        return client if MEANS in client.weights else _with_means(client, Memory.kept(client))
+
+    def step_inputs(self, client: Client) -> Tensors:
+        memory, new = Memory.kept(client), client.outputs([client.position])
+        known = client.outputs(range(client.position + 1))
+        inputs: Tensors = client.state["teacher"] | {"known": known, "old": known & ~new}
+        if not len(memory):
+            return inputs
+        rows = int(client.site.roster.sizes[client.id, client.position])
+        share = memory.x.new_tensor(len(memory) / (len(memory) + rows))
+        return inputs | memory.inputs(client, self.size) | {"share": share}
+
+    def loss(self, step: Step) -> Tensor:
+        new = step.mean(_losses(step, step.outputs, step.x, step.y))
+        if COUNT not in step.inputs:
+            return new
+        rows = recall(step)
+        old = _losses(step, step.run(rows.x), rows.x, rows.y).mean()
+        return torch.lerp(new, old, step.inputs["share"])
+
+    def end_round(self, client: Client, inputs: Tensors) -> Client:
+        # The task has no exemplars yet, and the model may be scored before it ends.
+        return _with_means(client, Memory.kept(client) + Memory.current(client))
+
+    def end_task(self, client: Client) -> Client:
+        exemplars = herded(client, self.size)
+        return _with_means(exemplars.store(client), exemplars)
+
+    def predict(self, net: Passes, weights: Tensors, x: Tensor) -> Tensor:
+        point, means = normalize(net.features(weights, x)[1], dim=1), weights[MEANS]
+        distances = 2 - 2 * point @ means.T
+        return -torch.where(means.any(1), distances, _FARTHEST)
+
+
+def _losses(step: Step, outputs: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    known = step.inputs["known"]
+    targets = (y[:, None] == torch.arange(len(known), device=y.device)).to(outputs.dtype)
+    if any(name.startswith("teacher/") for name in step.inputs):
+        targets = torch.where(step.inputs["old"], teacher_outputs(step, x).sigmoid(), targets)
+    outputs = outputs.masked_fill(~known, 0)
+    return (binary_cross_entropy_with_logits(outputs, targets, reduction="none") * known).sum(1)
+
+
+def _with_means(client: Client, rows: Memory) -> Client:
+    """A class without rows gets zeros, and is never predicted."""
+    classes = torch.arange(client.layout.catalog.outputs, device=rows.y.device)
+    x = rows.x if len(rows) else rows.x.new_zeros(1, *rows.x.shape[1:])
+    points = features(client, x)[: len(rows)]
+    sums = (classes[:, None] == rows.y).to(points.dtype) @ points
+    return client.with_weights({MEANS: normalize(sums, dim=1)})
