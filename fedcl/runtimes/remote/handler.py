@@ -11,15 +11,15 @@ from flwr.app import Message
 from fedcl.client.examiner import Examiner
 from fedcl.client.messages import Exam, Job
 from fedcl.core.errors import InputError, RunError, suggest
-from fedcl.data import build_streams, sites
+from fedcl.data import sites
 from fedcl.network import pack
 from fedcl.runtimes.local import build_worker
+from fedcl.runtimes.prepare import prepare
 from fedcl.runtimes.remote import letters
 from fedcl.runtimes.remote.admission import check_deployable, hold_own_rows
 from fedcl.runtimes.remote.letters import Letter
 from fedcl.runtimes.remote.states import StateFolder
 from fedcl.scenario import Scenario, fingerprint, portable
-from fedcl.server import Plan
 from fedcl.server.outputs import write_inputs, write_models
 
 
@@ -119,12 +119,7 @@ class SiteHandler:
 
     def _prepare(self, agreement: dict[str, Any] | None) -> None:
         site = self.name if self._own_rows else None
-        scenario, clients = self.scenario, self.scenario.clients
-        streams = build_streams(
-            scenario.data, scenario.tasks, clients.partition, clients.count, scenario.seed,
-            agreement, site,
-        )  # fmt: skip
-        self.plan = Plan(scenario, streams.catalog, streams.roster, self.device)
+        self.plan, streams = prepare(self.scenario, self.device, agreement, site)
         names = [str(own) for own in self.plan.roster.names]
         if self.name not in names:
             hint = suggest(self.name, names[:50])
