@@ -7,16 +7,20 @@ SUITABLE := import sys; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for p in python3 python3.11 python3.12 python3.13 python3.14 python; do \
 	$$p -c '$(SUITABLE)' 2>/dev/null && echo $$p && break; done)
 
-.PHONY: demo test test-all lint
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+
+.PHONY: demo install test test-slow lint
 
 demo: $(READY)
 	$(BIN)/fedcl run quickstart
 
-test: $(READY)
-	$(BIN)/python -m pytest
+install: $(READY)
 
-test-all: $(READY)
-	$(BIN)/python -m pytest -m ""
+test: $(READY)
+	$(PYTEST)
+
+test-slow: $(READY)
+	$(PYTEST) -m slow
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -2,8 +2,9 @@
 
     python -m benchmarks.speed [--workloads silo ...] [--peers flower loop pfl] [--device cuda]
 
-Each contender has a process of its own, and they take turns. A figure is the median round without
-the first, which holds start-up work, and the last, which holds fedcl's evaluation.
+Each run has a process of its own. fedcl runs again before each peer, since a shared machine's speed
+drifts. A figure is the median round without the first, which holds start-up work, and the last,
+which holds fedcl's evaluation.
 """
 
 import argparse
@@ -13,7 +14,7 @@ import subprocess
 import sys
 import time
 from importlib import import_module
-from itertools import pairwise
+from itertools import pairwise, product
 
 import torch
 
@@ -62,16 +63,17 @@ def main() -> None:
     if args.one:
         print(json.dumps(measure(*json.loads(args.one))))
         return
-    print("| workload | contender | s per round | fedcl is faster by | accuracy |")
-    print("|---|---|---|---|---|")
-    for workload in args.workloads:
-        ours = None
-        for contender in ("ours", *args.peers):
-            got = in_own_process("benchmarks.speed", contender, workload, args.rounds, args.device)
-            ours = ours or got["round_s"]
-            name, ratio = contender.replace("ours", "fedcl"), got["round_s"] / ours
-            figures = f"{got['round_s']:.3f} | {ratio:.1f}x | {got['accuracy']:.3f}"
-            print(f"| {workload} | {name} | {figures} |", flush=True)
+    print("| workload | peer | its round, s | fedcl's, s | ratio | its accuracy | fedcl's |")
+    print("|---|---|---|---|---|---|---|")
+    for workload, peer in product(args.workloads, args.peers):
+        ours, theirs = (
+            in_own_process("benchmarks.speed", contender, workload, args.rounds, args.device)
+            for contender in ("ours", peer)
+        )
+        times = f"{theirs['round_s']:.3f} | {ours['round_s']:.3f}"
+        ratio = f"{theirs['round_s'] / ours['round_s']:.1f}x"
+        scores = f"{theirs['accuracy']:.3f} | {ours['accuracy']:.3f}"
+        print(f"| `{workload}` | {peer} | {times} | {ratio} | {scores} |", flush=True)
 
 
 if __name__ == "__main__":
