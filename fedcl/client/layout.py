@@ -1,5 +1,6 @@
 """A network's tensors: their names, their roles and their first values."""
 
+from collections.abc import Mapping
 from itertools import chain
 
 import torch
@@ -76,6 +77,28 @@ class Layout:
         }
         """For each masked kernel, the entries that any of the shared masks leaves alive."""
         self.drops = any(isinstance(layer, dropout.KINDS) for layer in module.modules())
+        self.added: tuple[str, ...] = ()
+        """The tensors that methods have added. The module does not hold them."""
+        self._settles: dict[str, int] = {}
+
+    def include(self, added: Tensors, settles: Mapping[str, int]) -> None:
+        """Take in what a method's `adds` and `settles` give, before anything is built on this."""
+        for name, first in added.items():
+            if name in self._initial or name in self.canonical:
+                raise InputError(f"it adds a tensor '{name}', and that name is taken", "learner")
+            if isinstance(first, nn.Buffer) or not first.is_floating_point():
+                self.buffers += (name,)
+            else:
+                self.trainable += (name,)
+            dtype = self.dtype if first.is_floating_point() else first.dtype
+            self._initial[name] = first.detach().to(self.device, dtype)
+        self.added += tuple(added)
+        self._settles |= settles
+        self._personal.clear()
+
+    def settled(self, position: int) -> frozenset[str]:
+        """The tensors that no longer travel in the task at `position`."""
+        return frozenset(name for name, since in self._settles.items() if since <= position)
 
     def initial(self, client: int | None = None) -> Tensors:
         """The untrained weights. Like all weights they are shared, and never changed in place."""
@@ -89,9 +112,9 @@ class Layout:
         return self._personal[client]
 
     def state_dict(self, weights: Tensors, client: int | None = None) -> Tensors:
-        """`weights` completed to what the module's `load_state_dict` takes."""
+        """`weights` completed to what the module's `load_state_dict` takes, and the `added`."""
         whole = self.initial(client) | weights
-        return {name: whole[self.canonical[name]] for name in self._saved}
+        return {name: whole[self.canonical.get(name, name)] for name in (*self._saved, *self.added)}
 
     @property
     def parameters(self) -> int:

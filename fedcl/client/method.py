@@ -43,7 +43,7 @@ class Client:
     position: int
     """The current task's place in this client's order, from 0."""
     weights: Tensors
-    """The model's tensors. A method may add more: these are trained, and never sent."""
+    """The layout's tensors. A method may put in more: these are trained, and never sent."""
     state: State
     """This method's own memory of this client."""
     received: Tensors
@@ -65,7 +65,8 @@ class Client:
     @property
     def shared(self) -> Tensors:
         """The weights that travel."""
-        return {name: self.weights[name] for name in self.site.shared}
+        settled = self.layout.settled(self.position)
+        return {name: self.weights[name] for name in self.site.shared if name not in settled}
 
     def shared_parameters(self, tensors: Tensors) -> Tensors:
         """Those of `tensors` that are named after a trainable parameter that travels."""
@@ -124,6 +125,8 @@ class Method(Component):
     also so for a method with `private`, `frozen`, `forward` or `predict`."""
     batchable: ClassVar[bool] = True
     """False lets the hooks of a step be any code, and trains one client at a time."""
+    in_step: ClassVar[bool] = False
+    """Whether merged weights have a meaning only if all clients change tasks in the same round."""
 
     stores: ClassVar[str] = ""
     """For the run card: what a client keeps beside the model."""
@@ -145,6 +148,16 @@ class Method(Component):
     def refuses(self, other: "Method") -> str | None:
         """Why it cannot work beside that strategy or learner, and what to use instead."""
         return None
+
+    def adds(self, layout: Layout) -> Tensors:
+        """The first values of further tensors, which are trained, shared and saved like the model's
+        own. One that holds integers or is an `nn.Buffer` is not trained."""
+        return {}
+
+    def settles(self, layout: Layout) -> Mapping[str, int]:
+        """By name, the position from which a shared tensor is final, and no longer travels. A
+        client that has yet to hold its final value is sent it once."""
+        return {}
 
     def private(self, layout: Layout) -> Sequence[str]:
         """The model's tensors that each client keeps to itself."""
