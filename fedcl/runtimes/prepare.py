@@ -28,7 +28,7 @@ def prepare(
         agreed=agreed,
         site=site,
     )
-    return Plan(scenario, streams.catalog, streams.roster, device), streams
+    return Plan(scenario, streams.catalog, streams.roster, device, streams), streams
 
 
 def choose_device(name: str) -> torch.device:
