@@ -34,6 +34,7 @@ class Dispatcher:
         self._present = (plan.first_round <= server.round) & (server.round <= plan.last_round)
         self._repeats: Counter[int] = Counter()
         self._looks = 0
+        self._cut: dict[tuple[int, frozenset[str]], tuple[Part, Part]] = {}
         self._packed: dict[tuple[str, int, int], tuple[Encoded, Tensors, object]] = {}
 
     def fill(self) -> None:
@@ -96,6 +97,10 @@ class Dispatcher:
         payload = plan.strategy.send(
             server, Visit(client, position, opens, int(register.seen[client]))
         )
+        # A client holds a settled tensor once it has had a download since that was settled.
+        had = min(position, max(int(register.position[client]), 0))
+        if WEIGHTS in payload and (settled := plan.layout.settled(had)):
+            payload = {**payload, WEIGHTS: self._without(payload[WEIGHTS], settled)}
         parcel: Parcel = {}
         download: Tensors = {}
         for name, part in payload.items():
@@ -110,6 +115,11 @@ class Dispatcher:
         self._repeats[client] += 1
         copies = len(plan.strategy.peers(server, client)) if plan.strategy.serverless else 1
         return Flight(job, standing.version, download, copies, self.courier.now)
+
+    def _without(self, part: Part, names: frozenset[str]) -> Part:
+        """The same object for the same arguments, so that it is still encoded only once."""
+        rest = {name: value for name, value in part.items() if name not in names}
+        return self._cut.setdefault((id(part), names), (rest, part))[0]
 
     def _pack(self, name: str, part: Part, held: Tensors | None) -> tuple[Encoded, Tensors]:
         which = name, id(part), id(held)
