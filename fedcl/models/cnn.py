@@ -51,7 +51,11 @@ class CNN(Model):
 
 
 class LeNet(Model):
-    """The LeNet of the FedWeIT paper, without its local response normalisation."""
+    """The LeNet of the FedWeIT paper, without its local response normalisation.
+
+    As in its authors' code, weights start with a variance of 1 / inputs, and the head's with twice
+    that. torch's own third of it starves a layer whose weights FedWeIT's mask then halves.
+    """
 
     channels: tuple[PositiveInt, ...] = (20, 50)
     """The channels of each same-padded 5x5 convolution; a 3x3 max-pool of stride 2 follows it."""
@@ -74,4 +78,10 @@ class LeNet(Model):
             layers[f"conv{n}_relu"] = nn.ReLU()
             depth, height, width = channels, height // 2, width // 2
         widths = (depth * height * width, *self.hidden)
-        return nn.Sequential(layers | dense_layers(widths, outputs, self.dropout))
+        layers |= dense_layers(widths, outputs, self.dropout)
+        for name, layer in layers.items():
+            if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
+                gain = "relu" if name == "head" else "linear"
+                nn.init.kaiming_normal_(layer.weight, nonlinearity=gain)
+                nn.init.zeros_(layer.bias)
+        return nn.Sequential(layers)
