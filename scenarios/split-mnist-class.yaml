@@ -11,3 +11,4 @@ methods: # the paper's settings, which suit Adam only
   ewc: {learner: {kind: ewc, strength: 1e8}}
   online-ewc: {learner: {kind: online-ewc, strength: 1e9, gamma: 0.8}}
   si: {learner: {kind: si, strength: 0.5}}
+  lwf: {learner: {kind: lwf, among: seen}}

@@ -11,3 +11,4 @@ methods: # the paper's settings, which suit Adam only
   ewc: {learner: {kind: ewc, strength: 1e7}}
   online-ewc: {learner: {kind: online-ewc, strength: 1e8, gamma: 0.8}}
   si: {learner: {kind: si, strength: 50}}
+  xdg: {learner: {kind: xdg, fraction: 0.95}}

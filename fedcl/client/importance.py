@@ -1,11 +1,13 @@
-"""The diagonal Fisher information: the mean of squared per-example gradients.
+"""How much each weight matters: the mean of its squared, or absolute, per-example gradients.
 
-A dense layer's per-example gradient is the outer product of its delta and its input, so the sum
-of squares is (delta^2)^T (input^2) and no such gradient is ever formed. For other layers each
-example runs as a client of its own. What has no cohort form goes one example at a time.
+A dense layer's per-example gradient is the outer product of its delta and its input, so their sum
+is (delta^2)^T (input^2), or |delta|^T |input|, and no such gradient is ever formed. For other
+layers each example runs as a client of its own. What has no cohort form goes one example at a time.
+
+All is computed in evaluation mode, so buffers are untouched.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
@@ -17,9 +19,14 @@ from fedcl.client.cohort.net import alone
 from fedcl.client.cohort.sweep import Sweep
 from fedcl.client.site import Rows, Site
 from fedcl.core.tensors import Tensors
+from fedcl.data import Indices
 
 Labels = Literal["true", "predicted", "sampled", "exact"]
 Effective = Callable[[Tensors], Tensors]
+_Terms = Callable[[Tensor, Tensor, Tensor, Indices], Iterable[Tensor]]
+"""From some rows' outputs, inputs, targets and places: per-example values to differentiate."""
+_Size = Callable[[Tensor], Tensor]
+"""The square or the absolute value. The size of a product must be the product of the sizes."""
 
 CHUNK_BYTES = 16 << 20
 
@@ -33,8 +40,36 @@ def fisher(
     labels: Labels,
     draw: np.random.Generator,
 ) -> Tensors:
-    """Computed in evaluation mode, so buffers are untouched. A density model has no labels to
-    choose among, and always uses its data."""
+    """The diagonal Fisher information. A density model has no labels to choose among, and always
+    uses its data."""
+    noise = torch.from_numpy(draw.random(len(rows))).to(site.layout.device, site.layout.dtype)
+
+    def terms(outputs: Tensor, x: Tensor, y: Tensor, chosen: Indices) -> Iterable[Tensor]:
+        return _losses(site, outputs, x, y, labels, noise[chosen])
+
+    return _mean_size(site, weights, effective, rows, closed, terms, torch.square)
+
+
+def sensitivity(
+    site: Site, weights: Tensors, effective: Effective | None, rows: Rows, closed: Tensor | None
+) -> Tensors:
+    """The mean absolute gradient of the squared length of the outputs that are open."""
+
+    def terms(outputs: Tensor, x: Tensor, y: Tensor, chosen: Indices) -> Iterable[Tensor]:
+        return [outputs.masked_fill(outputs.isneginf(), 0).square()]
+
+    return _mean_size(site, weights, effective, rows, closed, terms, torch.abs)
+
+
+def _mean_size(
+    site: Site,
+    weights: Tensors,
+    effective: Effective | None,
+    rows: Rows,
+    closed: Tensor | None,
+    terms: _Terms,
+    size: _Size,
+) -> Tensors:
     trainable = site.layout.trainable
     total = {name: torch.zeros_like(weights[name]) for name in trainable}
     if not len(rows):
@@ -44,7 +79,6 @@ def fisher(
     spread = [name for name in trainable if not any(name in own for own in dense.values())]
     each = site.net.row_bytes + sum(weights[name].nbytes for name in spread)
     chunk = max(1, CHUNK_BYTES // each) if together else 1
-    noise = torch.from_numpy(draw.random(len(rows))).to(site.layout.device, site.layout.dtype)
     variants = site.layout.model.variants
 
     for variant in range(variants):
@@ -64,8 +98,8 @@ def fisher(
                 outputs = site.net(sweep, x)
             for bias in (closed, others):
                 outputs = outputs if bias is None else outputs + bias
-            for losses in _losses(site, outputs, x, y, labels, noise[chosen]):
-                _accumulate(total, losses.sum(), leaves, sweep)
+            for term in terms(outputs, x, y, chosen):
+                _accumulate(total, term.sum(), leaves, sweep, size)
     return {name: value.div_(len(rows)) for name, value in total.items()}
 
 
@@ -76,20 +110,20 @@ def _differentiable(site: Site) -> AbstractContextManager[None]:
     return nullcontext()
 
 
-def _accumulate(total: Tensors, loss: Tensor, leaves: Tensors, sweep: Sweep) -> None:
+def _accumulate(total: Tensors, loss: Tensor, leaves: Tensors, sweep: Sweep, size: _Size) -> None:
     wanted: list[Any] = [*leaves.values(), *(tap.edge for tap in sweep.taps)]
     gradients = torch.autograd.grad(loss, wanted, retain_graph=True, allow_unused=True)
     for name, gradient in zip(leaves, gradients, strict=False):
         if gradient is not None:
-            total[name] += gradient.square().sum(0)
+            total[name] += size(gradient).sum(0)
     for tap, delta in zip(sweep.taps, gradients[len(leaves) :], strict=True):
         if delta is None:
             continue
-        squares = delta[0].square()
-        summed = squares.T @ tap.inputs[0].square()
+        sizes = size(delta[0])
+        summed = sizes.T @ size(tap.inputs[0])
         total[tap.weight] += summed if tap.mask is None else summed.mul_(tap.mask[0])
         if tap.bias in total:
-            total[tap.bias] += squares.sum(0)
+            total[tap.bias] += sizes.sum(0)
 
 
 def _losses(

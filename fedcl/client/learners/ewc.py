@@ -15,18 +15,10 @@ from fedcl.client.penalty import Penalty
 from fedcl.client.training import Training
 
 
-class EWC(Learner):
-    """Holds each weight near its past values, as firmly as past tasks depend on it."""
+class Consolidation(Learner):
+    """What the learners that hold weights near their past values have in common."""
 
     stores: ClassVar[str] = "an anchor and an importance for each weight"
-
-    strength: NonNegativeFloat = 100.0
-    """lambda."""
-    labels: Labels = "predicted"
-    """Whose likelihood the Fisher is of: the true label, the predicted one, one sampled from the
-    model, or (`exact`) every label by its probability."""
-    examples: PositiveInt | None = None
-    """How many of the task's rows the Fisher is estimated on. By default all."""
 
     def review(self, layout: Layout, training: Training) -> list[str]:
         catalog = layout.catalog
@@ -40,6 +32,18 @@ class EWC(Learner):
                 "cannot teach a model to tell apart classes that it never sees together."
             ]
         return []
+
+
+class EWC(Consolidation):
+    """Holds each weight near its past values, as firmly as past tasks depend on it."""
+
+    strength: NonNegativeFloat = 100.0
+    """lambda."""
+    labels: Labels = "predicted"
+    """Whose likelihood the Fisher is of: the true label, the predicted one, one sampled from the
+    model, or (`exact`) every label by its probability."""
+    examples: PositiveInt | None = None
+    """How many of the task's rows the Fisher is estimated on. By default all."""
 
     def end_task(self, client: Client) -> Client:
         fisher = client.fisher(self.labels, self.examples)

@@ -1,0 +1,3 @@
+# FedAvg with learning without forgetting (Li and Hoiem 2016) on each client.
+strategy: fedavg
+learner: lwf
