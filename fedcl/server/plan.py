@@ -1,5 +1,6 @@
 """A scenario resolved against its data. Whatever cannot work together is refused here."""
 
+from functools import cached_property
 from itertools import permutations
 
 import torch
@@ -8,19 +9,29 @@ from fedcl.client import Layout
 from fedcl.client.messages import Scored
 from fedcl.client.method import Method
 from fedcl.core.errors import InputError
-from fedcl.data import Catalog, Roster
+from fedcl.data import Catalog, Roster, Streams, build_streams
 from fedcl.network import Links
 from fedcl.scenario import Scenario
 from fedcl.schedule import Timeline
+from fedcl.strategies import Distilling
 
 
 class Plan:
-    """The same on the server and on every client. Building it reads no example."""
+    """The same on the server and on every client. Building it reads no example.
+
+    `streams` are the run's data, where this process holds them already.
+    """
 
     def __init__(
-        self, scenario: Scenario, catalog: Catalog, roster: Roster, device: torch.device
+        self,
+        scenario: Scenario,
+        catalog: Catalog,
+        roster: Roster,
+        device: torch.device,
+        streams: Streams | None = None,
     ) -> None:
         self.scenario, self.catalog, self.roster = scenario, catalog, roster
+        self._streams = streams if needs_server_rows(scenario) else None
         self.strategy, self.learner, self.seed = scenario.strategy, scenario.learner, scenario.seed
         self.clients = len(roster.names)
         training, schedule = scenario.training, scenario.schedule
@@ -33,6 +44,8 @@ class Plan:
             for method in methods
             if not method.batchable
         ]
+        for method in methods:
+            self.layout.include(method.adds(self.layout), method.settles(self.layout))
         private = {name for method in methods for name in method.private(self.layout)}
         changing = (*self.layout.trainable, *self.layout.buffers)
         self.shared = tuple(name for name in changing if name not in private)
@@ -56,11 +69,32 @@ class Plan:
         self.waits = scenario.clients.availability.waits(roster, self.seed)
         self.links = Links.draw(scenario.network, scenario.clients.compute, self.clients, self.seed)
         self._check_methods()
+        self._check_steps()
         self._check_codecs()
         if scenario.evaluation.split == "validation" and not scenario.data.validation_fraction:
             raise InputError(
                 "there are no validation rows. Set data.validation_fraction.", "evaluation.split"
             )
+        if needs_server_rows(scenario) and not scenario.data.server_fraction:
+            raise InputError(
+                f"'{self.strategy.kind}' needs rows on the server. Set a share, such as 0.1.",
+                "data.server_fraction",
+            )
+
+    @cached_property
+    def server_streams(self) -> Streams | None:
+        """The data, if the strategy reads rows on the server. A deployed one loads its own copy."""
+        scenario, streams = self.scenario, self._streams
+        if not needs_server_rows(scenario):
+            return None
+        if streams is None:
+            clients = scenario.clients
+            streams = build_streams(
+                scenario.data, scenario.tasks, clients.partition, clients.count, self.seed
+            )
+            if streams.catalog.record["fingerprint"] != self.catalog.record["fingerprint"]:
+                raise InputError("the server's copy of the data is not the sites'", "data")
+        return streams.to(self.layout.device, self.layout.dtype)
 
     @property
     def filled(self) -> Scenario:
@@ -110,6 +144,22 @@ class Plan:
                     f"'{first.kind}' cannot work with '{second.kind}': {reason}", "learner"
                 )
 
+    def _check_steps(self) -> None:
+        needy = [method.kind for method in self.methods if method.in_step]
+        if not needy or not self.strategy.uploads or self.clients == 1:
+            return
+        ends = self.timeline.ends
+        apart = any(
+            own[:tasks].tolist() != ends[self.timeline.tasks.argmax(), :tasks].tolist()
+            for own, tasks in zip(ends, self.timeline.tasks, strict=True)
+        )
+        if self.rules.rolling or self.timeline.own_clock or apart:
+            raise InputError(
+                f"'{needy[0]}' would merge what clients hold for different tasks. Use a sync "
+                "schedule with shared boundaries, or the strategy 'local'.",
+                "schedule" if self.rules.rolling else "schedule.boundaries",
+            )
+
     def _check_codecs(self) -> None:
         compression, kind = self.scenario.compression, self.strategy.kind
         if self.strategy.serverless and not compression.channel("down").exact:
@@ -120,6 +170,10 @@ class Plan:
                 "be a difference from. Use float16 or int8.",
                 "compression.up",
             )
+
+
+def needs_server_rows(scenario: Scenario) -> bool:
+    return isinstance(scenario.strategy, Distilling) and scenario.strategy.needs_server_rows
 
 
 def _clash(first: Method, second: Method) -> str | None:

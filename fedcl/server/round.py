@@ -11,7 +11,7 @@ from fedcl.server.plan import Plan
 from fedcl.server.runtime import Runtime
 from fedcl.server.screening import screen
 from fedcl.server.standing import Standing
-from fedcl.strategies import Server, Update
+from fedcl.strategies import Distilling, Server, Update
 
 DIVERGED = 10
 """A run has diverged when this many clients, or all, are rejected with no update between them."""
@@ -26,10 +26,15 @@ class Round:
         self.plan, self.standing, self.runtime, self.note = plan, standing, runtime, note
         self.rules, self.courier, self.number = plan.rules, runtime.courier, standing.round + 1
         concurrency = self.rules.slots if self.rules.rolling else None
+        positions = plan.timeline.finished(standing.register.clock)
+        furthest = int(positions[positions < plan.timeline.tasks].max(initial=0))
         self.server = Server(
             standing.weights, plan.clients, standing.state, self.number, plan.seed, concurrency,
-            plan.layout,
+            plan.layout, tuple(standing.met), furthest, plan.server_streams,
         )  # fmt: skip
+        if isinstance(plan.strategy, Distilling):
+            self.server = plan.strategy.prepare(self.server)
+            standing.state = self.server.state  # also if nothing is merged in this round
         self.dispatcher = Dispatcher(plan, standing, self.server, self.courier)
         self.ledger = Ledger(plan, self.number)
         self.merged: list[Update] = []
@@ -105,9 +110,11 @@ class Round:
         if isinstance(payload, str):
             return self._reject(flight, payload)
         standing.failing = []
-        update = Update(
-            flight.client, payload, reply.examples, staleness, flight.download, reply.loss
-        )
+        task = self.plan.roster.orders[flight.client][flight.job.position]
+        start = flight.download
+        if settled := self.plan.layout.settled(flight.job.position):
+            start = start | {n: t for n, t in self.server.weights.items() if n in settled}
+        update = Update(flight.client, payload, reply.examples, staleness, start, reply.loss, task)
         self._buffer.append((flight, update))
         # It will be merged, and the client may be sent more work before then.
         if self.rules.rolling:

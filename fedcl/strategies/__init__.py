@@ -3,17 +3,22 @@
 from fedcl.core.registry import Registry
 from fedcl.strategies import stock
 from fedcl.strategies.confedmade import ConFedMADE, FedWeITMADE, FedWeITMADEStar
+from fedcl.strategies.distilling import Distilling
 from fedcl.strategies.fedasync import FedAsync
 from fedcl.strategies.fedavg import FedAvg
 from fedcl.strategies.fedbuff import FedBuff
 from fedcl.strategies.fedcurv import FedCurv
+from fedcl.strategies.feddf import FedDF
 from fedcl.strategies.fedprox import FedProx
+from fedcl.strategies.fedspace import FedSpace
 from fedcl.strategies.fedweit import FedWeIT
+from fedcl.strategies.glfc import GLFC
 from fedcl.strategies.gossip import Gossip
 from fedcl.strategies.local import Local
 from fedcl.strategies.scaffold import Scaffold
 from fedcl.strategies.server import Server, Update, Visit
 from fedcl.strategies.strategy import Strategy
+from fedcl.strategies.target import TARGET
 
 STRATEGIES: Registry[Strategy] = Registry(
     "strategies",
@@ -31,18 +36,27 @@ STRATEGIES: Registry[Strategy] = Registry(
         "fedweit-made": FedWeITMADE,
         "fedweit-made-star": FedWeITMADEStar,
         "confedmade": ConFedMADE,
+        "feddf": FedDF,
+        "target": TARGET,
+        "glfc": GLFC,
+        "fedspace": FedSpace,
     },
     adapt=stock.adapt,
 )
 
 __all__ = [
+    "GLFC",
     "STRATEGIES",
+    "TARGET",
     "ConFedMADE",
+    "Distilling",
     "FedAsync",
     "FedAvg",
     "FedBuff",
     "FedCurv",
+    "FedDF",
     "FedProx",
+    "FedSpace",
     "FedWeIT",
     "FedWeITMADE",
     "FedWeITMADEStar",

@@ -1,14 +1,22 @@
 """What a strategy's server half sees, and the arithmetic that most of them share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
+from fedcl.client.cohort.single import Single
+from fedcl.client.fitting import Sample
 from fedcl.client.layout import Layout
 from fedcl.client.method import State, dense
+from fedcl.client.passes import Passes
+from fedcl.core.errors import InputError
+from fedcl.core.randomness import address, generator
 from fedcl.core.tensors import Tensors, weighted_mean, weighted_sum
+from fedcl.data import Streams
 from fedcl.network import WEIGHTS, Payload
 
 
@@ -29,6 +37,11 @@ class Server:
     """How many clients train at once under an asynchronous schedule. None under `sync`."""
     layout: Layout | None = None
     """None when a Flower app drives the strategy with a model that fedcl did not build."""
+    met: tuple[int, ...] = ()
+    """The tasks that the global model has been trained on before this round."""
+    position: int = 0
+    """The furthest place in its order of tasks that an unfinished client is at."""
+    _streams: Streams | None = None
 
     def remember(self, **state: Any) -> "Server":
         return replace(self, state=self.state | state)
@@ -41,6 +54,44 @@ class Server:
         """The shared tensors that gradients move."""
         buffers = self.layout.buffers if self.layout else ()
         return {n: t for n, t in self.weights.items() if t.is_floating_point() and n not in buffers}
+
+    def generator(self, purpose: str) -> np.random.Generator:
+        """Random numbers addressed by the seed, `purpose` and the round."""
+        return generator(self.seed, f"server {purpose}", self.round)
+
+    def net(self, purpose: str = "") -> Passes:
+        """The bare model in evaluation mode, with random numbers addressed as above."""
+        key = address(self.seed, f"server passes {purpose}", self.round)
+        return Passes.of(Single(self._built()), key)
+
+    def outputs(self, tasks: Iterable[int]) -> Tensor:
+        """Which of a classifier's outputs these tasks use, as a boolean mask."""
+        layout = self._built()
+        used = torch.zeros(layout.catalog.outputs, dtype=torch.bool)
+        used[[output for task in tasks for output in layout.catalog.tasks[task].outputs]] = True
+        return used.to(layout.device)
+
+    def examples(self, tasks: Iterable[int]) -> Sample:
+        """These tasks' rows of `data.server_fraction`, for a strategy that `needs_server_rows`."""
+        layout, streams, tasks = self._built(), self._streams, sorted(tasks)
+        if streams is None:
+            raise InputError("it reads the server's rows without `needs_server_rows`", "strategy")
+        rows = [streams.server_rows(task) for task in tasks]
+        place = np.repeat(np.arange(len(tasks)), [len(own) for own in rows])
+        x, y = streams.fetch(np.concatenate(rows), np.array(tasks)[place])
+        apart = layout.catalog.setting == "task"
+        heads = [self.outputs([task] if apart else [*self.met, *tasks]) for task in tasks]
+        among = torch.stack(heads)[torch.from_numpy(place)] | (layout.catalog.setting == "domain")
+        return Sample(x, y, x.new_zeros(among.shape).masked_fill(~among, -torch.inf))
+
+    def _built(self) -> Layout:
+        if self.layout is None:
+            raise InputError(
+                "its server must know the model, which a Flower app's own loop does not tell it. "
+                "Run it from a scenario.",
+                "strategy",
+            )
+        return self.layout
 
 
 @dataclass(frozen=True)
@@ -67,6 +118,8 @@ class Update:
     start: Tensors = field(default_factory=dict)
     """The weights that the client was sent, as it decoded them."""
     loss: float = 0.0
+    task: int = 0
+    """The task that it was trained on."""
 
     @property
     def weights(self) -> Tensors:

@@ -1,0 +1,93 @@
+"""What the strategies whose server runs the model have in common."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from fedcl.client import Client, Layout, Learner, Training
+from fedcl.client.method import Method, dense
+from fedcl.core.errors import InputError
+from fedcl.core.tensors import Tensors
+from fedcl.network import Payload
+from fedcl.strategies.server import Server, Visit
+from fedcl.strategies.strategy import Strategy
+
+TEACHER, CLASSES = "teacher", "classes"
+_OWN_WAYS = ("private", "frozen", "effective", "forward", "predict")
+
+
+class Distilling(Strategy):
+    """A strategy whose server runs the model, through `server.net()`."""
+
+    needs_server_rows: ClassVar[bool] = False
+    """Whether it reads `server.examples()`, the rows that `data.server_fraction` holds back."""
+
+    def prepare(self, server: Server) -> Server:
+        """Before each round's first download. It may change the state, and not the weights."""
+        return server
+
+    def review(self, layout: Layout, training: Training) -> list[str]:
+        require_classifier(self, layout)
+        return []
+
+    def refuses(self, other: Method) -> str | None:
+        return own_model(other)
+
+
+def require_classifier(strategy: Strategy, layout: Layout) -> None:
+    if layout.head is None or layout.initial()[layout.head].ndim != 2:
+        raise InputError(
+            f"'{strategy.kind}' needs a classifier that ends in a linear layer. Use 'fedavg'.",
+            "strategy",
+        )
+
+
+def require_smooth_inputs(strategy: Strategy, layout: Layout) -> None:
+    if any(isinstance(layer, torch.nn.Embedding) for layer in layout.module.modules()):
+        raise InputError(
+            f"'{strategy.kind}' moves inputs along gradients, which an embedding does not pass on. "
+            "Use 'fedspace', or the learner 'replay'.",
+            "strategy",
+        )
+
+
+def own_model(learner: Method) -> str | None:
+    if learner.personal or any(map(learner.overrides, _OWN_WAYS)):
+        return "it needs all clients to run the one global model. Use 'fedavg' with this learner."
+    return None
+
+
+def other_rows(learner: Method) -> str | None:
+    if isinstance(learner, Learner) and learner.overrides("positions"):
+        return "it takes each batch to be of the current task. Use 'fedavg' with this learner."
+    return None
+
+
+def task_begins(server: Server) -> bool:
+    """Whether a client has moved on since the teacher was chosen, or since the run began."""
+    return bool(server.met) and server.position > server.state.get("position", 0)
+
+
+def appoint(server: Server, teacher: Tensors, **further: Tensors) -> Server:
+    """Keep the teacher, the outputs that it knows and further parts, for `handout` to deliver."""
+    classes = {"outputs": server.outputs(server.met).nonzero().squeeze(1)}
+    parts = {TEACHER: teacher, CLASSES: classes, **further}
+    return server.remember(handout=parts, since=server.round, position=server.position)
+
+
+def handout(server: Server, visit: Visit) -> Payload:
+    """What `appoint` kept, for a client that has kept no download since then."""
+    return dict(server.state["handout"]) if visit.seen < server.state.get("since", 0) else {}
+
+
+def taught(payload: Payload) -> tuple[Tensors, list[int]]:
+    """A handout's teacher, and the outputs that it knows."""
+    return dense(payload, TEACHER), dense(payload, CLASSES)["outputs"].tolist()
+
+
+def as_mask(client: Client, outputs: list[int]) -> Tensor:
+    """States hold outputs as lists, which stay right when added tasks bring further outputs."""
+    mask = torch.zeros(client.layout.catalog.outputs, dtype=torch.bool)
+    mask[outputs] = True
+    return mask.to(client.layout.device)

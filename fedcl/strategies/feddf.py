@@ -1,0 +1,93 @@
+"""FedDF (Lin et al. 2020): ensemble distillation on rows that only the server has.
+
+From the clients' mean, the student x minimises  KL(softmax(mean_k f_k(d)) || softmax(f_x(d)))
+over the server's rows d, whose labels it does not see. f_k are the outputs of the uploaded models.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, ClassVar
+
+import torch
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from fedcl.client.distillation import divergence
+from fedcl.client.fitting import Sample
+from fedcl.client.passes import Passes
+from fedcl.core.randomness import generator
+from fedcl.core.tensors import Tensors
+from fedcl.strategies.distilling import Distilling
+from fedcl.strategies.server import Server, Update, average
+
+_CLIP = 5.0
+
+
+class FedDF(Distilling):
+    """Distils the clients' models into their mean, on the rows of `data.server_fraction`."""
+
+    needs_server_rows: ClassVar[bool] = True
+
+    steps: NonNegativeInt = 100
+    """The most steps of distillation in a round. The paper allows 10,000."""
+    lr: PositiveFloat = 0.001
+    """Adam's first rate, which falls to 0 along a cosine."""
+    batch_size: Annotated[int, Field(ge=2)] = 128
+    """The server's rows per step."""
+    validation: Annotated[float, Field(ge=0, lt=1)] = 0.2
+    """The share of the server's rows whose labels choose the best student. At 0 no label is read,
+    and the last student is kept."""
+    every: PositiveInt = 10
+    """The steps between two validations."""
+    patience: PositiveInt = 10
+    """It stops after this many validations without a better one."""
+
+    def merge(self, server: Server, updates: Sequence[Update]) -> Server:
+        server = server.with_weights(average(server, updates, [u.examples for u in updates]))
+        rows = server.examples({update.task for update in updates})
+        # The same rows validate in every round.
+        order = torch.from_numpy(generator(server.seed, "validating").permutation(len(rows)))
+        held = int(self.validation * len(rows))
+        checks, rows = rows[order[:held]], rows[order[held:]]
+        if len(rows) < 2:
+            return server
+        net = server.net("distillation")
+        ensemble = sum(_outputs(net, update.weights, rows) for update in updates) / len(updates)
+        lessons = Sample(rows.x, ensemble, rows.closed)
+        return server.with_weights(self._distil(server, net, lessons, checks))
+
+    @torch.enable_grad()
+    def _distil(self, server: Server, net: Passes, lessons: Sample, checks: Sample) -> Tensors:
+        student = {name: value.clone() for name, value in server.weights.items()}
+        trained = [student[name].requires_grad_() for name in server.parameters]
+        adam = torch.optim.Adam(trained, self.lr, fused=True)
+        best, most, waited = server.weights, _correct(net, student, checks), 0
+        batches = lessons.batches(self.batch_size, self.steps, server.generator("batches"))
+        for done, batch in enumerate(batches, 1):
+            cosine = (1 + math.cos(math.pi * (done - 1) / self.steps)) / 2
+            adam.param_groups[0]["lr"] = self.lr * cosine
+            adam.zero_grad()
+            loss = divergence(net.train()(student, batch.x), batch.y, batch.closed == 0, 1).mean()
+            loss.backward()  # type: ignore[no-untyped-call]
+            torch.nn.utils.clip_grad_norm_(trained, _CLIP)
+            adam.step()
+            if done % self.every and done < self.steps:
+                continue
+            correct = _correct(net, student, checks)
+            waited = 0 if correct > most else waited + bool(len(checks))
+            if correct >= most:
+                best, most = {name: t.detach().clone() for name, t in student.items()}, correct
+            if waited == self.patience:
+                break
+        return best
+
+
+@torch.no_grad()
+def _outputs(net: Passes, weights: Tensors, rows: Sample) -> Tensor:
+    return torch.cat([net(weights, chunk.x) for chunk in rows.chunks()])
+
+
+def _correct(net: Passes, weights: Tensors, rows: Sample) -> int:
+    if not len(rows):
+        return 0
+    return int(((_outputs(net, weights, rows) + rows.closed).argmax(1) == rows.y).sum())

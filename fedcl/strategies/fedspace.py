@@ -1,0 +1,155 @@
+"""FedSpace (Shenaj et al. 2023), for clients that each have their own order and pace of tasks.
+
+client:  loss = CE + prototype x L_p + contrast x L_r
+         L_p: the head's CE on  e_c + r N(0, I),  for the classes c outside the current task
+         L_r: the supervised contrastive loss of the batch's features, among them and those points
+server:  x += rate (clients' mean - x);  each e_c and r += prototype_rate (clients' mean - itself)
+
+e_c is a class's mean feature, and r^2 the features' mean variance within classes.
+"""
+
+from collections.abc import Sequence
+from typing import Annotated, ClassVar
+
+import torch
+from pydantic import Field, NonNegativeFloat
+from torch import Tensor
+from torch.nn.functional import cross_entropy, linear, normalize
+
+from fedcl.client import Client, Layout, Step, Training
+from fedcl.client.distillation import close
+from fedcl.client.memory import replay_rows
+from fedcl.client.method import Method, dense
+from fedcl.core.tensors import Tensors, nest, unnest, weighted_mean
+from fedcl.network import WEIGHTS, Payload
+from fedcl.strategies import distilling
+from fedcl.strategies.server import Server, Update, Visit, average, mix
+from fedcl.strategies.strategy import Strategy
+
+PROTOTYPES, RADIUS = "prototypes", "radius"
+Rate = Annotated[float, Field(gt=0, le=1)]
+
+
+class FedSpace(Strategy):
+    """Clients share each class's mean feature, and train the head on the classes that they lack."""
+
+    reveals: ClassVar[str] = "its weights, and each class's mean feature and number of rows"
+
+    prototype: NonNegativeFloat = 1.0
+    """The weight of L_p. The paper has 0.01."""
+    contrast: NonNegativeFloat = 0.01
+    """The weight of L_r."""
+    rate: Rate = 0.5
+    """The share of the clients' mean in the new global model."""
+    prototype_rate: Rate = 0.1
+    """The share of the clients' mean in a new prototype, and in the new radius."""
+
+    def review(self, layout: Layout, training: Training) -> list[str]:
+        distilling.require_classifier(self, layout)
+        return []
+
+    def refuses(self, other: Method) -> str | None:
+        return distilling.own_model(other) or distilling.other_rows(other)
+
+    # The client
+
+    def receive(self, client: Client, payload: Payload) -> Client:
+        return super().receive(client, payload).remember(prototypes=dense(payload, PROTOTYPES))
+
+    def step_inputs(self, client: Client) -> Tensors:
+        given, head = client.state[PROTOTYPES], client.weights[str(client.layout.head)]
+        means, by_class = torch.zeros_like(head), unnest("mean", given)
+        for label, mean in by_class.items():
+            means[int(label)] = mean
+        outside = distilling.as_mask(client, [int(label) for label in by_class])
+        outside &= ~client.outputs([client.position])
+        return {
+            "means": means,
+            "radius": given.get(RADIUS, head.new_zeros(1)),
+            "outside": outside,
+            "choices": (~outside).byte().argsort(stable=True),
+            "batch": outside.new_zeros(replay_rows(client)),  # only its length is read
+        }
+
+    def loss(self, step: Step) -> Tensor:
+        given, layout, head = step.inputs, step.net.layout, str(step.net.layout.head)
+        # The step's own pass has updated the statistics already.
+        statistics = {name: step.weights[name].clone() for name in layout.buffers}
+        outputs, features = step.net.features(step.weights | statistics, step.x)
+        count, draws = given["outside"].sum(), len(given["batch"])
+        labels = given["choices"][step.random.integers(count.clamp_min(1), draws)]
+        noise = step.random.normal(draws, features.shape[1])
+        points, real = given["means"][labels] + given["radius"] * noise, count > 0
+
+        loss, known = step.loss, given["outside"] | step.outputs[0].isfinite()
+        if layout.catalog.setting == "class":
+            # Real rows also compete with the classes that only other clients have met.
+            wider = torch.where(step.outputs.isfinite(), step.outputs, close(outputs, known))
+            usual = cross_entropy(step.outputs, step.y, reduction="none")
+            loss = loss + step.mean(cross_entropy(wider, step.y, reduction="none") - usual)
+        bias = step.weights.get(head.removesuffix("weight") + "bias")
+        guessed = close(linear(points, step.weights[head], bias), known | ~real)
+        each = contrastive(
+            torch.cat([features, points]),
+            torch.cat([step.y, labels]),
+            torch.cat([step.share > 0, real.expand(draws)]),
+        )
+        loss = loss + self.prototype * real * cross_entropy(guessed, labels)
+        return loss + self.contrast * step.mean(each[:-draws])
+
+    @torch.no_grad()
+    def reply(self, client: Client) -> tuple[Client, Payload]:
+        rows, net = client.examples(), client.net()
+        features = torch.cat([net.features(client.weights, part.x)[1] for part in rows.chunks()])
+        groups = {str(label): features[rows.y == label] for label in rows.y.unique().tolist()}
+        spreads = [own.var(0).mean() for own in groups.values() if len(own) > 1]
+        part = nest("mean", {label: own.mean(0) for label, own in groups.items()})
+        part |= nest(
+            "rows", {label: rows.y.new_tensor([len(own)]) for label, own in groups.items()}
+        )
+        if spreads:
+            part[RADIUS] = torch.stack(spreads).mean(0, keepdim=True).sqrt()
+        return client.remember(prototypes={}), {WEIGHTS: client.shared, PROTOTYPES: part}
+
+    # The server
+
+    def send(self, server: Server, visit: Visit) -> Payload:
+        kept = server.state.get(PROTOTYPES)
+        return super().send(server, visit) | ({PROTOTYPES: kept} if kept else {})
+
+    def fault(self, server: Server, payload: Payload) -> str | None:
+        layout, part = server.net().layout, dense(payload, PROTOTYPES)
+        outputs, width = layout.initial()[str(layout.head)].shape
+        labels = unnest("mean", part).keys() & map(str, range(outputs))
+        wanted = {f"mean/{label}": ((width,), layout.dtype) for label in labels}
+        wanted |= {f"rows/{label}": ((1,), torch.int64) for label in labels}
+        wanted |= {RADIUS: ((1,), layout.dtype)} if RADIUS in part else {}
+        form = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in part.items()}
+        if not labels or form != wanted or len(part) != len(payload[PROTOTYPES]):
+            return f"it does not hold a prototype of {width} features for each of some classes"
+        if any(rows < 1 for rows in unnest("rows", part).values()) or part.get(RADIUS, 0) < 0:
+            return "a prototype has no rows, or its radius is below 0"
+        return super().fault(server, payload)
+
+    def merge(self, server: Server, updates: Sequence[Update]) -> Server:
+        mean = average(server, updates, [update.examples for update in updates])
+        sent = [(update, dense(update.payload, PROTOTYPES)) for update in updates]
+        kept = dict(server.state.get(PROTOTYPES, {}))
+        for name in sorted({n for _, part in sent for n in part if not n.startswith("rows/")}):
+            having = [(update, part) for update, part in sent if name in part]
+            rows = name.replace("mean/", "rows/")
+            shares = [u.examples if name == RADIUS else float(part[rows]) for u, part in having]
+            new = weighted_mean([part[name] for _, part in having], shares)
+            kept[name] = kept.get(name, new).lerp(new, self.prototype_rate)
+        weights = mix([mean, server.weights], [self.rate, 1 - self.rate])
+        return server.with_weights(weights).remember(prototypes=kept)
+
+
+def contrastive(points: Tensor, labels: Tensor, real: Tensor) -> Tensor:
+    """For each point, the mean over the others of its class of -log softmax(cosine), where the
+    softmax is over all other `real` points (Khosla et al. 2020). 0 for one alone in its class."""
+    unit = normalize(points, dim=1)
+    others = real & ~torch.eye(len(labels), dtype=torch.bool, device=labels.device)
+    alike = others & (labels[:, None] == labels)
+    logs = (unit @ unit.T).masked_fill(~others, -1e4).log_softmax(1)
+    return -(logs * alike).sum(1) / alike.sum(1).clamp_min(1)

@@ -1,0 +1,203 @@
+"""GLFC: global-local forgetting compensation (Dong et al. 2022).
+
+loss = mean over new rows and exemplars of  (w BCE(outputs, one-hot) + BCE(outputs, q)) / 2
+w    = 1 - sigmoid(the label's output), over its mean among the new rows or among the exemplars
+q    = the one-hot, with the teacher's sigmoids for the old classes
+
+Clients send one example of each new class as a gradient. The server reconstructs these, and the
+global model that scores best on them is the teacher during the next task.
+"""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import torch
+from pydantic import NonNegativeInt, PositiveInt
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from fedcl.client import Client, Layout, Learner, Step, Training
+from fedcl.client.distillation import close, teacher_outputs
+from fedcl.client.memory import COUNT, Memory, features, herded, recall
+from fedcl.client.method import Method, dense
+from fedcl.core.errors import InputError
+from fedcl.core.tensors import Tensors, nest
+from fedcl.network import Payload
+from fedcl.strategies import distilling
+from fedcl.strategies.distilling import TEACHER
+from fedcl.strategies.encoder import Encoder
+from fedcl.strategies.server import Server, Update, Visit, average
+
+GRADIENTS = "gradients"
+_PERTURBATION_LR = 0.2
+
+
+class GLFC(distilling.Distilling):
+    """Clients rehearse exemplars, and distil the best global model of the last task."""
+
+    stores: ClassVar[str] = "exemplars of each class, and the teacher"
+    reveals: ClassVar[str] = (
+        "its weights, and gradients from which the server reconstructs one example of each class"
+    )
+    rehearses: ClassVar[bool] = True
+
+    size: PositiveInt = 2000
+    """How many exemplars a client keeps in all."""
+    perturbation: NonNegativeInt = 50
+    """The steps by which an example is moved down the model's loss before it is encoded."""
+    iterations: PositiveInt = 100
+    """The server's iterations of L-BFGS, for all the examples of a round together."""
+
+    def review(self, layout: Layout, training: Training) -> list[str]:
+        notes = super().review(layout, training)
+        distilling.require_smooth_inputs(self, layout)
+        if layout.catalog.setting != "class":
+            raise InputError(
+                f"'{self.kind}' is for the class setting. Use the learner 'replay'.",
+                "tasks.setting",
+            )
+        return notes
+
+    def refuses(self, other: Method) -> str | None:
+        if isinstance(other, Learner) and other.overrides("loss"):
+            return "it replaces the loss that the other builds on. Use 'fedavg' with this learner."
+        return super().refuses(other) or distilling.other_rows(other)
+
+    # The client
+
+    def receive(self, client: Client, payload: Payload) -> Client:
+        if TEACHER in payload:
+            teacher, old = distilling.taught(payload)
+            client = client.remember(teacher=teacher, old=old)
+        return super().receive(client, payload)
+
+    def start_round(self, client: Client) -> Client:
+        return client.remember(introduces=not client.practised)
+
+    def step_inputs(self, client: Client) -> Tensors:
+        state, memory = client.state, Memory.kept(client)
+        old = distilling.as_mask(client, state.get("old", []))
+        known = old | client.outputs(range(client.position + 1))
+        inputs = {"known": known}
+        if TEACHER in state:
+            inputs |= nest(TEACHER, state[TEACHER])
+            inputs["old"] = old & ~client.outputs([client.position])
+        if not len(memory):
+            return inputs
+        rows = int(client.site.roster.sizes[client.id, client.position])
+        share = memory.x.new_tensor(len(memory) / (len(memory) + rows))
+        return inputs | memory.inputs(client, self.size) | {"share": share}
+
+    def loss(self, step: Step) -> Tensor:
+        # The step's outputs are closed for the classes that only other clients have met.
+        known = step.inputs["known"] & step.outputs[0].isfinite()
+        new = _loss(step, step.outputs, step.x, step.y, step.share, known)
+        if COUNT not in step.inputs:
+            return new
+        rows = recall(step)
+        even = torch.full_like(rows.y, 1 / len(rows), dtype=new.dtype)
+        old = _loss(step, step.run(rows.x), rows.x, rows.y, even, step.inputs["known"])
+        return torch.lerp(new, old, step.inputs["share"])
+
+    def end_task(self, client: Client) -> Client:
+        return herded(client, self.size).store(client)
+
+    def reply(self, client: Client) -> tuple[Client, Payload]:
+        client, payload = super().reply(client)
+        if client.state["introduces"]:
+            x, y = prototypes(client)
+            payload[GRADIENTS] = Encoder(client.layout).encode(self._perturbed(client, x, y), y)
+        return client, payload
+
+    @torch.enable_grad()
+    def _perturbed(self, client: Client, x: Tensor, y: Tensor) -> Tensor:
+        net, known = client.net(), client.outputs(range(client.position + 1))
+        for _ in range(self.perturbation):
+            x = x.detach().requires_grad_()
+            outputs = net(client.weights, x)
+            loss = _bce(outputs, _one_hot(outputs, y), known).sum() / known.sum()
+            x = x - _PERTURBATION_LR * torch.autograd.grad(loss, x)[0]
+        return x.detach()
+
+    # The server, which is also the paper's proxy
+
+    def prepare(self, server: Server) -> Server:
+        if not distilling.task_begins(server):
+            return server
+        best = server.state.get("best") or server.weights
+        return distilling.appoint(server, best).remember(best={}, monitor={})
+
+    def send(self, server: Server, visit: Visit) -> Payload:
+        return super().send(server, visit) | distilling.handout(server, visit)
+
+    def fault(self, server: Server, payload: Payload) -> str | None:
+        if GRADIENTS in payload:
+            given, layout = payload[GRADIENTS], server.net().layout
+            rows = max(len(task.outputs) for task in layout.catalog.tasks)
+            weights, tensors = Encoder(layout).weights, dense(payload, GRADIENTS)
+            form = {n: (t.shape[1:], t.dtype) for n, t in tensors.items()}
+            if given.keys() != form.keys() or form != {
+                n: (w.shape, w.dtype) for n, w in weights.items()
+            }:
+                return "its gradients do not fit the encoder"
+            counts = {len(tensor) for tensor in tensors.values()}
+            if len(counts) > 1 or not 0 < min(counts) <= rows:
+                return "it does not hold one gradient for each of some classes of a task"
+        return super().fault(server, payload)
+
+    def merge(self, server: Server, updates: Sequence[Update]) -> Server:
+        server = server.with_weights(average(server, updates, [1] * len(updates)))
+        net, monitor = server.net(), server.state.get("monitor", {})
+        if sent := [dense(u.payload, GRADIENTS) for u in updates if GRADIENTS in u.payload]:
+            gradients = {name: torch.cat([own[name] for own in sent]) for name in sent[0]}
+            x, y = Encoder(net.layout).decode(gradients, self.iterations)
+            if monitor:
+                x, y = torch.cat([monitor["x"], x]), torch.cat([monitor["y"], y])
+            monitor = {"x": x, "y": y}
+        if not monitor:
+            return server
+        known = server.outputs({*server.met, *(update.task for update in updates)})
+
+        def correct(weights: Tensors) -> int:
+            return int((close(net(weights, monitor["x"]), known).argmax(1) == monitor["y"]).sum())
+
+        # Of two that score alike, the newer is taken.
+        best = max(server.weights, server.state.get("best") or server.weights, key=correct)
+        return server.remember(monitor=monitor, best=best)
+
+
+def prototypes(client: Client) -> tuple[Tensor, Tensor]:
+    """For each class of the client's rows, the row whose features are nearest to their mean."""
+    rows, chosen = client.examples(), []
+    points = features(client, rows.x)
+    for label in rows.y.unique():
+        own = (rows.y == label).nonzero().squeeze(1)
+        chosen.append(own[(points[own] - points[own].mean(0)).norm(dim=1).argmin()])
+    nearest = rows[torch.stack(chosen)]
+    return nearest.x, nearest.y
+
+
+def _loss(
+    step: Step, outputs: Tensor, x: Tensor, y: Tensor, share: Tensor, known: Tensor
+) -> Tensor:
+    """Over one group of rows: the new ones, or the exemplars."""
+    target = _one_hot(outputs, y)
+    plain = _bce(outputs, target, known)
+    if COUNT in step.inputs:
+        error = (-outputs.detach().gather(1, y[:, None]).squeeze(1)).sigmoid()
+        plain = plain * error / (error * share).sum().clamp_min(torch.finfo(error.dtype).tiny)
+    if "old" not in step.inputs:
+        return (plain * share).sum()
+    target = torch.where(step.inputs["old"], teacher_outputs(step, x).sigmoid(), target)
+    return ((plain + _bce(outputs, target, known)) * share).sum() / 2
+
+
+def _one_hot(outputs: Tensor, y: Tensor) -> Tensor:
+    return (y[:, None] == torch.arange(outputs.shape[1], device=y.device)).to(outputs.dtype)
+
+
+def _bce(outputs: Tensor, target: Tensor, known: Tensor) -> Tensor:
+    each = binary_cross_entropy_with_logits(
+        outputs.masked_fill(~known, 0), target, reduction="none"
+    )
+    return (each * known).sum(1)

@@ -1,0 +1,97 @@
+"""TARGET (Zhang et al. 2023): distillation of the last task's global model, on synthetic inputs.
+
+loss = CE(outputs of the new classes; real rows)
+     + strength x KL(teacher || model; outputs of the old classes, synthetic rows, temperature T)
+
+When a task begins, the server makes the synthetic rows by inverting the global model.
+"""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat
+from torch.nn.functional import cross_entropy
+
+from fedcl.client import Client, Layout, Step, Training
+from fedcl.client.distillation import close, divergence
+from fedcl.client.memory import replay_rows
+from fedcl.client.method import Method, dense
+from fedcl.core.tensors import Tensors
+from fedcl.network import Payload
+from fedcl.strategies import distilling
+from fedcl.strategies.inversion import Inversion
+from fedcl.strategies.server import Server, Update, Visit, average
+
+SYNTHETIC = "synthetic"
+
+
+class TARGET(distilling.Distilling):
+    """Clients distil the last task's global model, on inputs that the server makes from it."""
+
+    stores: ClassVar[str] = "synthetic inputs, and the teacher's outputs for them"
+    generative: ClassVar[bool] = True
+
+    strength: NonNegativeFloat = 25.0
+    """The weight of the distillation."""
+    temperature: PositiveFloat = 2.0
+    """T."""
+    synthesis: Inversion = Inversion()
+    """How the synthetic inputs are made."""
+
+    def review(self, layout: Layout, training: Training) -> list[str]:
+        notes = super().review(layout, training)
+        distilling.require_smooth_inputs(self, layout)
+        if not any(name.endswith("running_mean") for name in layout.initial()):
+            notes.append("The model has no BatchNorm, so TARGET's inputs match no statistics.")
+        return notes
+
+    def refuses(self, other: Method) -> str | None:
+        return super().refuses(other) or distilling.other_rows(other)
+
+    # The server
+
+    def prepare(self, server: Server) -> Server:
+        if not distilling.task_begins(server):
+            return server
+        made = {"x": self.synthesis.synthesize(server)}
+        return distilling.appoint(server, server.weights, **{SYNTHETIC: made})
+
+    def send(self, server: Server, visit: Visit) -> Payload:
+        return super().send(server, visit) | distilling.handout(server, visit)
+
+    def merge(self, server: Server, updates: Sequence[Update]) -> Server:
+        return server.with_weights(average(server, updates, [1] * len(updates)))
+
+    # The client
+
+    @torch.no_grad()
+    def receive(self, client: Client, payload: Payload) -> Client:
+        if SYNTHETIC in payload:
+            # The rows never change, so the teacher is run once and need not be kept.
+            (teacher, old), x = distilling.taught(payload), dense(payload, SYNTHETIC)["x"]
+            outputs = torch.cat([client.net()(teacher, part) for part in x.split(512)])
+            client = client.remember(x=x, answers=outputs[:, old], old=old)
+        return super().receive(client, payload)
+
+    def step_inputs(self, client: Client) -> Tensors:
+        state = client.state
+        if not state:
+            return {}
+        old, new = distilling.as_mask(client, state["old"]), client.outputs([client.position])
+        answers = state["answers"].new_zeros(len(state["x"]), len(old))
+        answers[:, state["old"]] = state["answers"]
+        batch = old.new_zeros(replay_rows(client))  # only its length is read
+        return {"x": state["x"], "answers": answers, "old": old, "new": new, "batch": batch}
+
+    def loss(self, step: Step) -> torch.Tensor:
+        given = step.inputs
+        if not given:
+            return step.loss
+        # The task loss is exchanged, and what learners have added to it stays.
+        usual = cross_entropy(step.outputs, step.y, reduction="none")
+        new = cross_entropy(close(step.outputs, given["new"]), step.y, reduction="none")
+        rows = step.random.integers(len(given["x"]), len(given["batch"]))
+        outputs, answers = step.run(given["x"][rows]), given["answers"][rows]
+        apart = divergence(outputs, answers, given["old"], self.temperature)
+        return step.loss + step.mean(new - usual) + self.strength * apart.mean()

@@ -1,0 +1,3 @@
+# Shenaj et al. 2023.
+strategy: fedspace
+learner: finetune

@@ -1,0 +1,3 @@
+# Dong et al. 2022.
+strategy: glfc
+learner: finetune

@@ -1,0 +1,3 @@
+# Zhang et al. 2023.
+strategy: target
+learner: finetune
