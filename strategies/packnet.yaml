@@ -1,0 +1,3 @@
+# FedAvg with PackNet (Mallya and Lazebnik 2018).
+strategy: fedavg
+learner: packnet
