@@ -10,6 +10,7 @@ from fedcl.cli.terminal import count, show, show_table, tell
 
 _MAX_ROWS = 60
 _MAX_CLASSES = 5
+_MAX_COLUMNS = 20
 
 
 def command(
@@ -31,6 +32,9 @@ def command(
         print(json.dumps(found))
         return
     show(f"{checked.name}: {count(len(found['clients']), 'client')} on {checked.data.kind}", "bold")
+    if found["columns"]:
+        shown, rest = found["columns"][:_MAX_COLUMNS], len(found["columns"]) - _MAX_COLUMNS
+        show(f"Inputs: {', '.join(shown)}" + (f", and {rest:,} more" if rest > 0 else ""))
     show(f"Method: strategy {checked.strategy.kind}, learner {checked.learner.kind}")
     show(f"Model: {checked.model.kind}, {count(found['parameters'], 'parameter')}")
     show()

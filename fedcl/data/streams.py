@@ -50,7 +50,8 @@ class Streams:
                 for client, (name, order) in enumerate(
                     zip(self.roster.names, self.roster.orders, strict=True)
                 )
-            ]
+            ],
+            "columns": self.catalog.record["columns"],
         }
 
     def _describe(self, client: int, task: int) -> dict[str, Any]:

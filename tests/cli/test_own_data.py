@@ -155,3 +155,21 @@ def test_nothing_is_overwritten_and_nothing_is_written_that_cannot_run(cli):
     assert "exists already" in cli("init", 2)
     assert Path("scenario.yaml").read_text() == before
     assert "no trained model" in cli("predict . 'my data.csv'", 2)
+
+
+def test_a_run_goes_on_with_next_months_rows(cli, opposed):
+    table = opposed("month")
+    Path("scenario.yaml").write_text(
+        Path("scenario.yaml").read_text().replace("rounds_per_task: 20", "rounds_per_task: 3")
+    )
+    cli("run scenario.yaml --out r")
+    before = json.loads(Path("r/data.json").read_text())
+    later = table[:100].assign(month=3, x=600.0, label="off", site=["A", "0 new"] * 50)
+    pd.concat([table[1:], later]).to_csv("t.csv", index=False)
+    assert "the rows of task 1 in t.csv" in cli("resume r --extend scenario.yaml", 2)
+    pd.concat([table, later]).to_csv("t.csv", index=False)
+    cli("resume r --extend scenario.yaml")
+    result = fedcl.load_run("r")
+    assert result.summary["rounds"] == 9
+    assert json.loads(Path("r/data.json").read_text())["scaling"] == before["scaling"]
+    assert result.model("0 new").predict(pd.DataFrame({"x": [600]})) == ["off"]

@@ -107,5 +107,6 @@ def test_describe_lists_tasks_in_the_clients_order_by_their_labels(build, number
     whole = {"task": 4, "train": 180, "validation": 20, "test": 40, "classes": {"8": 90, "9": 90}}
     half = {"task": 0, "train": 90, "validation": 10, "test": 20, "classes": {"0": 45, "1": 45}}
     assert json.loads(json.dumps(streams.describe())) == {
-        "clients": [{"id": 0, "tasks": [whole, half]}, {"id": 1, "tasks": [half]}]
+        "columns": [],
+        "clients": [{"id": 0, "tasks": [whole, half]}, {"id": 1, "tasks": [half]}],
     }

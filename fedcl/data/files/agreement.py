@@ -47,6 +47,9 @@ def agree(
     had = tuple(map(str, earlier.clients)) if earlier else ()
     clients = _extended(had, {c for task in cells.values() for c in task}, options, "client")
     if earlier:
+        names = {task.name for task in earlier.tasks}
+        if (files, labels, clients, set(cells)) == (earlier.files, earlier.labels, had, names):
+            return earlier
         _check_kept(earlier, cells, where)
     return Agreement(
         **(_kept(earlier, sites) if earlier else _inputs(options, sites, where)),

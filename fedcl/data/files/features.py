@@ -36,7 +36,8 @@ def read_features(
     chosen = _choose(table, taken, options, like)
     forced = {table.need(name, "data.categorical") for name in options.categorical if not like}
     forced |= {table.find(name) or name for name in (like.categories if like else ())}
-    text = {n: as_text(c) for n in chosen if not numbers.is_numeric(c := _flat(table, n))}
+    flat = {name: _flat(table, name) for name in chosen}
+    text = {name: as_text(c) for name, c in flat.items() if not numbers.is_numeric(c)}
     table = replace(table, columns=table.columns | text)
     markers = options.missing_values or ()
     numeric: dict[str, numbers.Numerals | None] = {}

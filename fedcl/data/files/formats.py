@@ -7,6 +7,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -109,9 +110,15 @@ def _read_parquet(path: Path) -> Table:
     except (pa.ArrowException, ValueError) as error:
         raise InputError(f"{path} cannot be read as Parquet: {error}", "data.path") from None
     table = table.drop_columns([n for n in table.column_names if n.startswith("__index_level_")])
-    columns = [
-        column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
-        for column in table.columns
-    ]
+    columns = list(map(_plain, table.columns))
     names = name_columns(str(path), table.column_names, 0)
     return trim(str(path), names, columns, np.arange(len(table)) + 1)
+
+
+def _plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    if pa.types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
+    if "binary" in str(column.type):  # Older writers store text as bytes.
+        with suppress(pa.ArrowException):
+            return column.cast(pa.string())
+    return column

@@ -3,11 +3,10 @@
 import codecs
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from fedcl.core.errors import InputError
 from fedcl.core.options import LocalPath
-from fedcl.data.naming import column_key
 from fedcl.data.sources.base import Source
 
 Period = Literal["day", "week", "month", "quarter", "year"]
@@ -86,14 +85,6 @@ class FileOptions(Source):
             return name and codecs.lookup(name).name
         except (LookupError, ValueError):
             raise InputError(f"unknown encoding '{name}'. An example is cp1251.") from None
-
-    @field_validator("features")
-    @classmethod
-    def _check_not_label(cls, given: Any, info: ValidationInfo) -> Any:
-        label = info.data.get("label")
-        if label and column_key(label) in map(column_key, given or ()):
-            raise InputError(f"'{label}' is the label, so it cannot be an input too")
-        return given
 
     def roles(self) -> dict[Role, str]:
         return {role: name for role in ROLES if (name := getattr(self, role)) is not None}

@@ -46,6 +46,8 @@ def read_records(options: FileOptions, like: Agreement | None, site: str | None)
     label = options.label or content.label or next(filter(table.find, LABELS), None)
     named = {"label": label, **named} if label else named
     columns = {role: table.need(name, f"data.{role}") for role, name in named.items()}
+    if label and columns["label"] in map(table.find, options.features or ()):
+        raise InputError(f"'{label}' is the label, so it cannot be an input too", "data.features")
     given_test = None
     if test is not None:
         name = (options.test_path or options.path).name
@@ -95,8 +97,9 @@ def interpret(
     if options.period != "none":
         period = options.period or (like.period if like else None)
     for role, name in columns.items():
-        if pa.types.is_nested(table.columns[name].type):
-            raise table.fault(0, name, "it must hold one value in each row", f"data.{role}")
+        kind = table.columns[name].type
+        if pa.types.is_nested(kind) or "binary" in str(kind):
+            raise table.fault(0, name, f"it holds {kind}, not names", f"data.{role}")
         if role == "task":
             roles[role], period = groups.read_tasks(table, name, options, period)
         else:

@@ -97,6 +97,11 @@ def find_header(head: Sequence[Sequence[Any]], wanted: Collection[str]) -> tuple
 def name_columns(origin: str, header: Sequence[Any], row: int) -> list[str]:
     """Tidy names. A column without one has an empty name."""
     names = [tidy(str(cell)) for cell in header]
+    given = list(filter(None, names))
+    # pandas numbers the columns of an array that it saves.
+    if all(map(_FIGURE.fullmatch, given)) and given != list(map(str, range(len(given)))):
+        cause = f"{origin}, row {row}: these are numbers. Put a row of column names above them."
+        raise InputError(cause, "data.path")
     seen: set[str] = set()
     for name in filter(None, names):
         if column_key(name) in seen:

@@ -203,3 +203,17 @@ def test_a_changed_file_is_read_again(frame, read):
 def test_a_value_that_is_spelled_like_a_column_is_no_header(read):
     with pytest.raises(InputError, match=r"to be predicted.*size, vote"):
         read("size,vote\n" + "3,n\n4,y\n" * 5, columns={})
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "cause"),
+    [
+        ("1.5,0\n2.5,1\n", {}, "row 1: these are numbers"),
+        ("a,y\n1,0\n2,1\n", {"features": ["a", "Y"]}, "cannot be an input too"),
+        (pd.DataFrame({"a": [1, 2], "y": [b"\xff", b"a"]}).to_parquet(), {}, "holds binary"),
+    ],
+    ids=["no header", "label as input", "bytes"],
+)
+def test_what_would_be_misread_is_refused(read, data, options, cause):
+    with pytest.raises(InputError, match=cause):
+        read(data, columns={}, **options)
