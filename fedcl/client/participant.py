@@ -3,6 +3,7 @@
 This is the only caller of a method's hooks outside the training step.
 """
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -14,13 +15,14 @@ from fedcl import network
 from fedcl.client.cohort.batches import plan
 from fedcl.client.cohort.optimizers import Moments
 from fedcl.client.cohort.trainer import Lesson, Outcome
+from fedcl.client.growing import caught_up, corner, growing, growth_of, laid_over
 from fedcl.client.importance import Effective
-from fedcl.client.method import Client, ClientHalf, Frozen, Learner, Method, State
+from fedcl.client.method import Client, ClientHalf, Frozen, Learner, Method, State, dense
 from fedcl.client.penalty import Penalty
 from fedcl.client.site import Site
 from fedcl.core.randomness import address, generator
 from fedcl.core.tensors import Tensors
-from fedcl.network import Payload
+from fedcl.network import WEIGHTS, Payload
 
 Methods = tuple[ClientHalf, *tuple[Learner, ...]]
 
@@ -50,6 +52,8 @@ class ClientState:
     held: Tensors | None = None
     """The last download, where the next one is a difference from it."""
     unclosed: Unclosed | None = None
+    tally: dict[int, dict[str, Any]] | None = None
+    """By position, the operations and the learning curve so far, where they were asked for."""
 
 
 STORED = (ClientState, Unclosed, Moments, Penalty, *network.STORED)
@@ -73,6 +77,7 @@ class Participant:
         self.states, self.moments = list(state.methods or ({} for _ in methods)), state.moments
         self.unclosed = state.unclosed
         self.steps, self.lr = 0, site.training.lr
+        self._growing = growing(methods)
 
     def _reopen(self) -> None:
         """Undo the end of the current task, which is to be trained further."""
@@ -89,6 +94,9 @@ class Participant:
         elif self._having("frozen"):
             self.close()  # what a task has learned is frozen before a download can change it
         frozen, before = self._frozen(), self.weights
+        download = dense(payload, WEIGHTS) if self._growing else {}
+        if download:
+            payload = {**payload, WEIGHTS: laid_over(before, self._travelling(), download)}
         self._take(0, self.methods[0].receive(self._view(0), payload))
         kept = {
             name: before[name]
@@ -99,6 +107,9 @@ class Participant:
         self.received = self.weights = self.weights | kept
         self.advance(position)
         self._apply("start_round")
+        if download:
+            grown = caught_up(before, self.weights, self._travelling(), download)
+            self.received = self.weights = self.weights | grown
 
     def advance(self, position: int) -> None:
         """End and start every task up to `position`, also those that the client was away for."""
@@ -164,6 +175,10 @@ class Participant:
     def reply(self) -> Payload:
         client, payload = self.methods[0].reply(self._view(0))
         self._take(0, client)
+        if self._growing and WEIGHTS in payload:
+            sent = dense(payload, WEIGHTS)
+            cut = {name: sent[name][corner(t.shape)] for name, t in self._travelling().items()}
+            return {**payload, WEIGHTS: {name: t.contiguous() for name, t in cut.items()}}
         return payload
 
     def state(self, keep_shared: bool) -> ClientState:
@@ -231,10 +246,20 @@ class Participant:
     def _views(self) -> Iterator[tuple[Method, Client]]:
         return ((method, self._view(m)) for m, method in enumerate(self.methods))
 
+    def _travelling(self) -> Tensors:
+        """What is exchanged of a network that grows."""
+        if self._growing is None or growth_of(self.methods[0]) == "whole":
+            return self.weights
+        return self._growing.common(self._view(self.methods.index(self._growing)))
+
     def _view(self, m: int) -> Client:
+        site = self.site
+        if m == 0 and self._growing:  # to the strategy, those are the shared tensors
+            site = copy.copy(site)
+            site.shared = tuple(self._travelling())
         return Client(
             self.id, self.round, self.position, self.weights, self.states[m], self.received,
-            self.steps, self.lr, self.practised, self.site, self._effective,
+            self.steps, self.lr, self.practised, site, self._effective,
         )  # fmt: skip
 
     def _take(self, m: int, client: Client) -> None:

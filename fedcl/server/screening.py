@@ -3,11 +3,13 @@
 import math
 from collections.abc import Sequence
 
+from fedcl.client.growing import growing
 from fedcl.core.tensors import all_finite
-from fedcl.network import Payload
+from fedcl.network import WEIGHTS, Payload
 from fedcl.server.flight import Flight
 from fedcl.server.plan import Plan
 from fedcl.strategies import Server
+from fedcl.strategies.ragged import out_of_bounds
 
 NOT_FINITE = "it holds NaN or inf"
 
@@ -26,7 +28,10 @@ def screen(plan: Plan, server: Server, flights: Sequence[Flight]) -> dict[int, P
         except ValueError as error:
             found[flight.job.serial] = f"it cannot be decoded ({error})"
             continue
-        fault = plan.strategy.fault(server, payload)
+        if WEIGHTS in payload and (settled := plan.layout.settled(flight.job.position)):
+            final = {name: value for name, value in server.weights.items() if name in settled}
+            payload[WEIGHTS] = {**payload[WEIGHTS], **final}
+        fault = _fault(plan, server, payload)
         if fault or not math.isfinite(flight.reply.loss):
             found[flight.job.serial] = fault or NOT_FINITE
         else:
@@ -36,3 +41,13 @@ def screen(plan: Plan, server: Server, flights: Sequence[Flight]) -> dict[int, P
     ):
         found[serial] = payload if finite else NOT_FINITE
     return found
+
+
+def _fault(plan: Plan, server: Server, payload: Payload) -> str | None:
+    learner = growing(plan.methods)
+    if learner is None or WEIGHTS not in payload:
+        return plan.strategy.fault(server, payload)
+    # The learner knows what shapes its weights may have, and the strategy all the rest.
+    if found := out_of_bounds(payload[WEIGHTS], learner.bounds(plan.layout), plan.layout.dtype):
+        return f"in its '{WEIGHTS}', {found}"
+    return plan.strategy.fault(server, {**payload, WEIGHTS: server.weights})

@@ -1,13 +1,18 @@
 """FedProx (Li et al. 2020): FedAvg, with (mu / 2) |theta - theta_global|^2 added to the loss."""
 
+from typing import ClassVar
+
 from pydantic import NonNegativeFloat
 
 from fedcl.client import Client, Penalty
+from fedcl.client.growing import Growth
 from fedcl.strategies.fedavg import FedAvg
 
 
 class FedProx(FedAvg):
     """Holds each client near the model that it was sent."""
+
+    growth: ClassVar[Growth | None] = "common"
 
     mu: NonNegativeFloat = 0.01
     """The weight of the proximal term."""

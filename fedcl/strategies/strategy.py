@@ -12,6 +12,7 @@ from flwr.serverapp.strategy import Strategy as FlowerStrategy
 from pydantic import PrivateAttr
 from torch import Tensor
 
+from fedcl.client.growing import Growth
 from fedcl.client.method import ClientHalf, dense
 from fedcl.core.tensors import Tensors, all_finite
 from fedcl.network import WEIGHTS, Part, Payload
@@ -34,6 +35,9 @@ class Strategy(ClientHalf, FlowerStrategy):
     part one tensor for each shared parameter."""
     schedules: ClassVar[tuple[str, ...]] = ("sync", "async")
     """The schedules under which it has a meaning."""
+    growth: ClassVar[Growth | None] = None
+    """What `weights` holds of a network that grows: its `common` part or the `whole`, in any shapes
+    within the learner's bounds. None refuses such learners. A subclass does not inherit this."""
 
     _server: Server | None = PrivateAttr(None)
     _last: dict[int, tuple[int, int]] = PrivateAttr(default_factory=dict)

@@ -13,6 +13,7 @@ from torch.optim.adam import adam
 from fedcl.client.cohort.deferred import Factored
 from fedcl.client.cohort.stacking import unstack
 from fedcl.client.cohort.sweep import Tap
+from fedcl.client.growing import corner
 from fedcl.client.penalty import Penalty
 from fedcl.client.training import Training
 from fedcl.core.tensors import Tensors
@@ -59,8 +60,9 @@ def _resume(name: str, like: Tensor, slot: int, moments: Sequence[Moments]) -> T
     stacked = torch.zeros_like(like)
     for row, own in zip(stacked, moments, strict=True):
         kept = own.slots[slot].get(name) if own.slots else None
-        if kept is not None and kept.shape == row.shape:
-            row.copy_(kept)
+        if kept is not None:  # a tensor that has grown keeps the moments of its old entries
+            both = corner(kept.shape, row.shape)
+            row[both] = kept[both]
     return stacked
 
 

@@ -1,0 +1,3 @@
+# FedAvg with dynamically expandable networks (Yoon et al. 2018) on each client.
+strategy: fedavg
+learner: den

@@ -1,0 +1,3 @@
+# FedAvg with dynamic node creation (Ash 1989) on each client.
+strategy: fedavg
+learner: dnc

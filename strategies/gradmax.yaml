@@ -1,0 +1,3 @@
+# FedAvg with GradMax (Evci et al. 2022) on each client.
+strategy: fedavg
+learner: gradmax

@@ -1,0 +1,3 @@
+# FedAvg with self-expanding networks (Mitchell et al. 2023) on each client.
+strategy: fedavg
+learner: senn
