@@ -5,7 +5,7 @@ from fedcl.testing import Contract
 UNMERGED = {"learner.alpha": 1, "learner.l2": 0}
 
 CASES = {
-    "mas": Contract(learner={"kind": "mas", "strength": 0.1, "examples": 3}),
+    "mas": Contract(learner={"kind": "mas", "examples": 3}),
     "imm": Contract(learner="imm", off=UNMERGED),
     "imm-mode": Contract(learner={"kind": "imm", "merge": "mode", "examples": 8}, off=UNMERGED),
     "xdg": Contract(learner={"kind": "xdg", "fraction": 0.5}, off={"learner.fraction": 0}),

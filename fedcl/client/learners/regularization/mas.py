@@ -14,7 +14,7 @@ from fedcl.client.penalty import Penalty
 class MAS(Consolidation):
     """Holds each weight near its past value, as firmly as past tasks' outputs respond to it."""
 
-    strength: NonNegativeFloat = 1.0
+    strength: NonNegativeFloat = 0.1
     """lambda."""
     examples: PositiveInt | None = None
     """How many of the task's rows the importance is estimated on. By default all."""
