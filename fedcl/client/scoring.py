@@ -13,11 +13,15 @@ from fedcl.client.cohort.stacking import for_each_client, shapes, stack
 from fedcl.client.cohort.sweep import Sweep
 from fedcl.client.method import Predict
 from fedcl.client.passes import Passes
+from fedcl.client.probes import READERS
 from fedcl.client.site import Rows, Site
 from fedcl.core.tensors import Tensors
+from fedcl.models.objectives import Probe
 
 PASS_BYTES = {"cpu": 16 << 20, "cuda": 1 << 30}
 """The activations of one pass."""
+PROBE_ROWS = 5000
+"""The most training rows that a probe is fitted on."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,9 @@ class Question:
     rows: Rows
     closed: Tensor | None
     predict: Predict | None = None
+    client: int = 0
+    known: range = range(0)
+    """The client's positions whose training rows a probe is fitted on, if the score has one."""
 
 
 @torch.no_grad()
@@ -35,6 +42,8 @@ def mean_scores(site: Site, questions: Sequence[Question], width: int) -> list[f
     Questions that share their `weights` object run as one model on all their rows. Different
     models are stacked, up to `width` at a time.
     """
+    if site.objective.probe:
+        return _probe_scores(site, questions, site.objective.probe)
     by_model: dict[int, list[int]] = defaultdict(list)
     for q, question in enumerate(questions):
         by_model[id(question.weights)].append(q)
@@ -106,3 +115,35 @@ def _predicted(site: Site, predict: Predict, weights: Tensors, x: Tensor, varian
     net = replace(Passes.of(site.net.single), _variant=variant)
     outputs: Tensor = for_each_client(partial(predict, net), len(x), weights, x)
     return outputs.flatten(0, 1)
+
+
+def _probe_scores(site: Site, questions: Sequence[Question], probe: Probe) -> list[float]:
+    """Accuracies of labels that are read off the outputs, by what the training rows show."""
+    scores, last, taught = [], None, None
+    for question in questions:
+        # In the `task` setting a row competes with the classes of its own task only.
+        task = int(question.rows.task[0]) if site.catalog.setting == "task" else None
+        key = id(question.weights), question.predict, question.client, question.known, task
+        if key != last:
+            rows = site.rows(question.client, question.known, "train")
+            rows = rows if task is None else rows[np.flatnonzero(rows.task == task)]
+            rows = rows[:: max(1, -(-len(rows) // PROBE_ROWS))]
+            last, taught = key, _outputs(site, question, rows) if len(rows) else None
+        if taught is None:  # with no label to give, every answer is wrong
+            scores.append(0.0)
+            continue
+        outputs, y = _outputs(site, question, question.rows)
+        scores.append(float((READERS[probe](*taught, outputs) == y).double().mean()))
+    return scores
+
+
+def _outputs(site: Site, question: Question, rows: Rows) -> tuple[Tensor, Tensor]:
+    """The outputs of some rows, and their labels."""
+    net, predict = Passes.of(site.net.single), question.predict or Passes.__call__
+    chunk = max(1, PASS_BYTES[site.layout.device.type] // site.net.row_bytes)
+    outputs, labels = [], []
+    for start in range(0, len(rows), chunk):
+        x, y, _ = site.fetch(rows[start : start + chunk])
+        outputs.append(predict(net, question.weights, x))
+        labels.append(y)
+    return torch.cat(outputs), torch.cat(labels)

@@ -7,11 +7,12 @@ from fedcl.models.made import MADE, MaskedLinear
 from fedcl.models.mlp import MLP
 from fedcl.models.model import Model
 from fedcl.models.resnet import ResNet18
+from fedcl.models.vae import VAE
 
 MODELS: Registry[Model] = Registry(
     "models",
     Model,  # type: ignore[type-abstract]
-    {"mlp": MLP, "cnn": CNN, "lenet": LeNet, "resnet18": ResNet18, "made": MADE},
+    {"mlp": MLP, "cnn": CNN, "lenet": LeNet, "resnet18": ResNet18, "made": MADE, "vae": VAE},
     adapt=own.adapt,
 )
 

@@ -7,7 +7,7 @@ conditionals of one distribution over binary vectors.
 """
 
 import math
-from typing import ClassVar, Literal
+from typing import Literal
 
 import torch
 from pydantic import PositiveInt
@@ -24,8 +24,6 @@ from fedcl.models.objectives import BinaryDensity, Objective
 class MADE(Model):
     """An autoregressive density model of binary inputs. It is scored by NLL."""
 
-    objective: ClassVar[Objective] = BinaryDensity()
-
     hidden: PositiveInt = 500
     """The width of the hidden layer."""
     direct: bool = True
@@ -37,6 +35,10 @@ class MADE(Model):
     its own masks, and the score is that of their mixture."""
     masks: Literal["shared", "per-client"] = "shared"
     """Whether all clients draw the same masks."""
+
+    @property
+    def objective(self) -> Objective:
+        return BinaryDensity()
 
     @property
     def personal_constants(self) -> bool:

@@ -30,7 +30,6 @@ Patterns = Annotated[
 class Model(Component):
     """A recipe for a network."""
 
-    objective: ClassVar[Objective] = Classification()
     rowwise: ClassVar[bool] = True
     """Known to treat the rows of a batch separately. Other models are probed before batching."""
 
@@ -60,6 +59,10 @@ class Model(Component):
         """Buffers that follow from the seed, and so never travel. Only a model with
         `personal_constants` is asked for a client's own."""
         return {}
+
+    @property
+    def objective(self) -> Objective:
+        return Classification()
 
     @property
     def personal_constants(self) -> bool:

@@ -1,4 +1,4 @@
-"""Examples drawn from a run's saved MADE models."""
+"""Examples drawn from a run's saved MADE or VAE models."""
 
 import math
 from itertools import groupby, islice
@@ -15,11 +15,12 @@ MODELS, EACH, SIDE = 9, 10, 34
 
 
 def figure(run: Record) -> Figure | None:
-    if run.scenario["model"]["kind"] != "made" or not (models := _models(run)):
+    kind = run.scenario["model"]["kind"]
+    if kind not in ("made", "vae") or not (models := _models(run)):
         return None
     rows, inputs = [], 0
     for name, file in models.items():
-        for place, bits in enumerate(_draw(file)):
+        for place, bits in enumerate(_draw(file, kind)):
             rows.append({"model": name, "place": place, "outline": _outline(bits)})
             inputs = len(bits)
     spec = chart(
@@ -30,9 +31,13 @@ def figure(run: Record) -> Figure | None:
         shape={"field": "outline", "type": "nominal", "scale": None},
     ) | {"height": (SIDE + 5) * len(models)}
     caption = f"The first {EACH} draws from each saved model, from the same noise. None is picked."
+    if kind == "vae":
+        caption += " A pixel is on where the decoder's mean is over one half."
     if math.isqrt(inputs) ** 2 != inputs:
         caption += f" Each is {inputs} values, wrapped into a square."
-    return Figure("samples", "Samples from MADE", caption, spec)
+    return Figure(
+        "samples", "Samples from MADE" if kind == "made" else "Samples from the VAE", caption, spec
+    )
 
 
 def _models(run: Record) -> dict[str, Path]:
@@ -52,20 +57,23 @@ def _saved(folder: Path) -> list[Path]:
     return sorted(folder.glob("*.safetensors"), key=lambda file: natural(file.stem))
 
 
-def _draw(file: Path) -> list[list[float]]:
+def _draw(file: Path, kind: str) -> list[list[float]]:
     import torch
     from safetensors import SafetensorError
     from safetensors.torch import load_file
 
+    from fedcl.client.learners.unsupervised.prior import imagine
     from fedcl.models.made import MaskedAutoencoder
 
     try:
         state = load_file(file)
+        if kind == "vae":
+            return (imagine(state, EACH) > 0).float().tolist()
         variants, hidden, inputs = state["encoder.mask"].shape
         with torch.device("meta"):  # initial weights would draw from the caller's random numbers
             model = MaskedAutoencoder((inputs,), hidden, "direct.weight" in state, variants)
         model.load_state_dict(state, assign=True)
-    except (OSError, SafetensorError, KeyError, RuntimeError) as error:
+    except (OSError, SafetensorError, KeyError, RuntimeError, ValueError) as error:
         raise InputError(f"{file} is damaged: {error}") from None
     return model.sample(EACH).tolist()
 

@@ -23,11 +23,10 @@ class Draws:
 
     def uniform(self, *shape: int) -> Tensor:
         """Between 0 and 1, and never either."""
-        bits = hashed(self.key(), math.prod(shape)).view(shape)
-        return ((bits >> 9).to(self._dtype) + (2**22 + 0.5)) / 2**23
+        return uniform(self.key(), math.prod(shape), self._dtype).view(shape)
 
     def normal(self, *shape: int) -> Tensor:
-        return torch.erfinv(2 * self.uniform(*shape) - 1) * math.sqrt(2)
+        return normal(self.key(), math.prod(shape), self._dtype).view(shape)
 
     def integers(self, high: Tensor | int, *shape: int) -> Tensor:
         """From 0 to `high` - 1."""
@@ -37,6 +36,21 @@ class Draws:
 def hashed(keys: Tensor, count: int) -> Tensor:
     """`count` random int32 for each key, on a new last axis."""
     return _mix(_places(1 << count.bit_length(), keys.device)[:count] ^ keys[..., None])
+
+
+def uniform(keys: Tensor, count: int, dtype: torch.dtype) -> Tensor:
+    return ((hashed(keys, count) >> 9).to(dtype) + (2**22 + 0.5)) / 2**23
+
+
+def normal(keys: Tensor, count: int, dtype: torch.dtype) -> Tensor:
+    return torch.erfinv(2 * uniform(keys, count, dtype) - 1) * math.sqrt(2)
+
+
+def row_keys(x: Tensor) -> Tensor:
+    """A key for each row, from its values to the nearest 1/256."""
+    levels = (x.flatten(1) * 256).round().int()
+    count = levels.shape[1]
+    return _mix(_places(1 << count.bit_length(), x.device)[:count] ^ levels).sum(1).int()
 
 
 def draw_keys(keys: Tensor, draw: int) -> Tensor:

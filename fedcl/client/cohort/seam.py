@@ -48,8 +48,8 @@ def batched(module: nn.Module, canonical: dict[str, str]) -> nn.Module:
 
 
 def plain(module: nn.Module, canonical: dict[str, str], padded: bool) -> nn.Module:
-    """A copy with torch's own layers, for one client. Only dropout is exchanged, and BatchNorm if
-    there are rows of padding to leave out."""
+    """A copy with torch's own layers, for one client. Only dropout and noise are exchanged, and
+    BatchNorm if there are rows of padding to leave out."""
     forms = {layer: form for layer, form in FORMS.items() if padded and form is BatchNorm}
     return _exchange(_hollow_copy(module), "", partial(_form, forms, canonical))
 
@@ -61,7 +61,7 @@ def _form(
     own = chain(layer.named_parameters(recurse=False), layer.named_buffers(recurse=False))
     names = {name: canonical[path + name] for name, _ in own} if kind else {}
     if kind is None or not names:
-        return dropout.AddressedDropout(layer) if isinstance(layer, dropout.KINDS) else None
+        return dropout.addressed(layer)
     if kind is Convolution and layer.padding_mode != "zeros":
         kind = Mapped
     return kind(layer, names)

@@ -1,0 +1,60 @@
+"""What the learners that notice new data by themselves have in common."""
+
+from abc import abstractmethod
+from typing import ClassVar
+
+from torch import Tensor
+
+from fedcl.client.cohort.draws import Draws
+from fedcl.client.layout import Layout
+from fedcl.client.memory import replay_rows
+from fedcl.client.method import Client, ClientHalf, Learner, Method
+from fedcl.client.training import Training
+from fedcl.core.errors import InputError
+from fedcl.core.tensors import Tensors, nest
+from fedcl.models.vae import VAE
+
+_ROWS = 400
+_RUN_THE_BARE_MODEL = ("fedcurv", "feddf")
+_OWN_TRAINING = ("effective", "forward", "loss", "start_task", "end_task")
+
+
+class Watchful(Learner):
+    """Looks at its rows before each round, and is never told that a task has changed.
+
+    It judges them by the weights that its last round left, `own` in its state, so that a download
+    is not taken for new data. The `snapshot` that it rehearses from is a copy of those.
+    """
+
+    stores: ClassVar[str] = "its model as the last round left it, and an earlier snapshot"
+    generative: ClassVar[bool] = True
+
+    def review(self, layout: Layout, training: Training) -> list[str]:
+        if not isinstance(layout.model, VAE):
+            raise InputError(f"'{self.kind}' learns a VAE. Use the model 'vae'.", "learner")
+        return []
+
+    def refuses(self, other: Method) -> str | None:
+        if not isinstance(other, ClientHalf):
+            return "it has a network and a rehearsal of its own. Use one of them alone."
+        if other.kind in _RUN_THE_BARE_MODEL or any(map(other.overrides, _OWN_TRAINING)):
+            return "the strategy would run the VAE without the learner's parts. Use 'fedavg'."
+        return None
+
+    def private(self, layout: Layout) -> list[str]:
+        # Clients fill their slots in different orders, so a mean of slots has no meaning.
+        return list(self.adds(layout))
+
+    @abstractmethod
+    def imagine(self, weights: Tensors, random: Draws, count: int) -> Tensor:
+        """The decoder's logits for `count` draws from the model's prior."""
+
+    def rows(self, client: Client) -> Tensor:
+        """Flat inputs of some of the rows that this round trains on."""
+        return client.examples(_ROWS).x.flatten(1)
+
+    def step_inputs(self, client: Client) -> Tensors:
+        if "snapshot" not in client.state:
+            return {}
+        length = client.weights["decoder.fc1.bias"].new_zeros(replay_rows(client))
+        return nest("snapshot", client.state["snapshot"]) | {"batch": length}

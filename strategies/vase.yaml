@@ -1,0 +1,3 @@
+# FedAvg with VASE (Achille et al. 2018) on each client. It needs the model `vae`.
+strategy: fedavg
+learner: vase
