@@ -192,6 +192,14 @@ def test_xdg_gives_all_clients_the_same_gates_for_a_task():
     torch.testing.assert_close(gates(view(run), 1), gates(view(run, client=1), 0))
 
 
+def test_beside_xdg_si_protects_only_the_units_that_a_task_used():
+    run = play(alone([{"kind": "xdg", "fraction": 0.5}, "si"], order=[0]))
+    on = run.models()["0/0"]["gate/fc1.weight"].bool()
+    importance = run.state(0).methods[2]["importance"]["fc1.weight"]
+    assert importance[on].any()
+    assert not importance[~on].any()
+
+
 @pytest.mark.parametrize("batch_norm", [False, True])
 def test_a_gate_scales_what_the_next_layer_sees(batch_norm):
     run = Federation(alone("finetune", model=CNN | {"batch_norm": batch_norm}))
