@@ -21,7 +21,7 @@ class Grower(Growing):
         chain = find_chain(layout)
         if chain is None:
             raise InputError(
-                f"'{self.kind}' grows a classifier that is a plain chain of dense layers and ReLUs. "
+                f"'{self.kind}' grows a classifier that is a chain of dense layers and ReLUs. "
                 "Use 'mlp' without batch_norm, or a learner such as 'packnet' or 'replay'.",
                 "model",
             )

@@ -131,7 +131,7 @@ class SENN(Widening):
         return chain.run(weights, x, net)[1][chain.head]
 
     def start_round(self, client: Client) -> Client:
-        if not client.practised or client.round % self.every:
+        if client.round == 1 or client.round % self.every:
             return client
         rows, draw = client.examples(self.examples), client.generator("candidates")
         if len(rows) < 2:
