@@ -122,13 +122,23 @@ class Layout:
 
 
 def _check_data(model: Model, catalog: Catalog) -> None:
-    if model.objective.supervised and catalog.outputs == 0:
+    objective, scaling = model.objective, catalog.record["scaling"]
+    if objective.supervised and catalog.outputs == 0:
         raise InputError(
-            f"this data has no labels for '{model.kind}' to learn. Use 'made'.", "model"
+            f"this data has no labels for '{model.kind}' to learn. Use 'made' or 'vae'.", "model"
         )
-    if not model.objective.supervised and not catalog.binary:
+    if objective.probe and catalog.outputs == 0:
+        raise InputError("this data has no labels to score by. Use 'elbo'.", "model.score")
+    if objective.inputs == "binary" and not catalog.binary:
         raise InputError(
             f"'{model.kind}' models inputs of 0 and 1, and these are not. Set data.binarize: true "
             "and leave them unscaled and unrotated.",
+            "model",
+        )
+    pixels = scaling["divisor"] != 1 and not scaling["std"]
+    if objective.inputs == "unit" and not (catalog.binary or pixels):
+        raise InputError(
+            f"'{model.kind}' models pixels between 0 and 1, or zeros and ones, and these are "
+            "neither. Leave them unstandardised, or set data.binarize: true.",
             "model",
         )

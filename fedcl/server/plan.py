@@ -143,6 +143,11 @@ class Plan:
                 raise InputError(
                     f"'{first.kind}' cannot work with '{second.kind}': {reason}", "learner"
                 )
+        own_way = any(method.overrides("forward") for method in self.methods)
+        if self.layout.model.objective.probe == "cluster" and not own_way:
+            raise InputError(
+                "a plain VAE has no clusters. Use 'probe', or the learner 'curl'.", "model.score"
+            )
 
     def _check_steps(self) -> None:
         needy = [method.kind for method in self.methods if method.in_step]
