@@ -24,7 +24,7 @@ from fedcl.client.training import Training
 from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors, nest, unnest
 
-_LEAST_STEPS = 200
+_LEAST_STEPS = 300
 
 
 class DGR(Learner):
@@ -37,13 +37,13 @@ class DGR(Learner):
     """Whether generated rows get the last model's softened outputs, not its most likely class."""
     temperature: PositiveFloat = 2.0
     """T, under `distill`."""
-    hidden: tuple[PositiveInt, ...] = (400, 400)
+    hidden: tuple[PositiveInt, ...] = (200,)
     """The widths of the generator's encoder. Its decoder has them in reverse."""
-    latents: PositiveInt = 100
+    latents: PositiveInt = 20
     """The generator's latent variables."""
     steps: PositiveInt | None = None
-    """The generator's steps per task. By default as many as the model took, and at least 200."""
-    lr: PositiveFloat = 0.001
+    """The generator's steps per task. By default as many as the model took, and at least 300."""
+    lr: PositiveFloat = 0.003
     """The generator's learning rate, under Adam."""
 
     def review(self, layout: Layout, training: Training) -> list[str]:
@@ -71,11 +71,12 @@ class DGR(Learner):
             return client
         x, size, tasks = rows.x.flatten(1), replay_rows(client), client.state.get("tasks", 0) + 1
         last = client.state.get("generator") or vae.create(x, self.hidden, self.latents, draw)
-        bounds = vae.bounds(last, x)
+        bounds, coarse = vae.bounds(last, x), client.site.training.precision == "bfloat16"
 
         def noise(count: int) -> Tensor:
             return torch.from_numpy(draw.standard_normal((count, self.latents), "float32")).to(x)
 
+        @torch.autocast(x.device.type, torch.bfloat16, enabled=coarse, cache_enabled=False)
         def loss(weights: Tensors, batch: Sample) -> Tensor:
             new = batch.x.flatten(1)
             if tasks == 1:

@@ -67,4 +67,4 @@ def _run(vae: Tensors, half: str, x: Tensor) -> Tensor:
     for layer in range(sum(name.startswith(half) for name in vae) // 2):
         weight, bias = vae[f"{half}.{layer}.weight"], vae[f"{half}.{layer}.bias"]
         x = linear(x.relu() if layer else x, weight, bias)
-    return x
+    return x.to(vae["low"].dtype)  # the products may have been taken in bfloat16
