@@ -21,7 +21,7 @@ from fedcl.cli.arguments import (
     runtime_choice,
 )
 from fedcl.cli.progress import ProgressBar
-from fedcl.cli.terminal import count, show, show_table
+from fedcl.cli.terminal import count, show, show_folder, show_table
 
 
 def command(
@@ -69,11 +69,15 @@ def show_summary(name: str, summary: dict[str, Any], folder: Path) -> None:
     show()
     models = {scored["model"]: summary["metrics"], **summary["other_models"]}
     columns = [f"{model} model" for model in models]
+    unmeasured = summary.get("unmeasured", {})
     rows = [
         (metric.replace("_", " "), *(_figure(values[metric]) for values in models.values()))
         for metric in summary["metrics"]
+        if metric in ("final", *unmeasured) or any(m[metric] is not None for m in models.values())
     ]
     show_table([score, *columns], rows, numeric=columns)
+    for metric, reason in unmeasured.items():
+        show(f"No {metric.replace('_', ' ')}: {reason}.")
 
     show()
     left_out = scored["clients_without_rows"]
@@ -83,7 +87,7 @@ def show_summary(name: str, summary: dict[str, Any], folder: Path) -> None:
         + (f" ({left_out:,} more had none)" if left_out else "")
     )
     show(f"Sent: {_traffic(summary['communication'])}")
-    show(f"Folder: {folder}")
+    show_folder(folder)
 
 
 def _traffic(sizes: dict[str, Any]) -> str:

@@ -102,4 +102,4 @@ class Examiner:
                 rows = site.rows(client, [position], self.split)
                 predict = self._predict if participant and participant.position >= 0 else None
                 weights = latest | own if own else latest
-                yield position, model, Question(weights, rows, closed, predict)
+                yield position, model, Question(weights, rows, closed, predict, client, known)

@@ -60,3 +60,30 @@ class Score:
     score: float | None
     """None where the client has no rows."""
     examples: int
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """Measure the client, whose task at `position` has just ended."""
+
+    client: int
+    position: int
+    model: Scored | None
+    """The model whose features are compared between tasks, if any."""
+    weights: Tensors
+    """The global model's shared tensors, if it is that one."""
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What a client holds and has spent on a task: a row of `resources.csv`."""
+
+    parameters: int
+    model_bytes: int
+    state_bytes: int
+    stored_bytes: int
+    data_bytes: int
+    operations: int | None
+    pass_operations: int | None
+    curve: tuple[float, ...]
+    trace_overlap: float | None

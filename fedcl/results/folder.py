@@ -25,6 +25,8 @@ _WRITTEN = (
     "model.safetensors",
     "data.json",
     "holdings.csv",
+    "metrics.csv",
+    "reference.csv",
     "report.html",
     "clients",
     "checkpoint",
@@ -68,7 +70,7 @@ class RunFolder:
             lock.release()
 
     def append(self, table: str, rows: Iterable[Sequence[Any]]) -> None:
-        """Add rows to `rounds`, `evaluations` or `messages`: all of them, or on failure none."""
+        """Add rows to one of `TABLES`: all of them, or on failure none."""
         data = encode_rows(rows, len(TABLES[table]))
         path = self._table(table)
         with _writing(path):
@@ -95,7 +97,7 @@ class RunFolder:
 
     def rewind(self, marks: Mapping[str, int]) -> None:
         """Drop the rows that were added after `marks` were taken."""
-        paths = {self._table(table): marks[table] for table in TABLES}
+        paths = {self._table(table): marks[table] for table in TABLES if table in marks}
         for path, length in paths.items():
             if not path.is_file() or path.stat().st_size < length:
                 raise InputError(f"{path} has lost rows since the checkpoint was written")

@@ -4,7 +4,8 @@ from collections import defaultdict
 
 from fedcl.results import metrics
 
-METRICS = ("final", "forgetting", "backward_transfer", "forward_transfer")
+Reference = dict[int, tuple[float | None, float | None]]
+"""By position, the scores of the untrained model and of the jointly trained one."""
 
 
 class History:
@@ -34,16 +35,31 @@ class History:
         """(task, score) in the last evaluation, for each task begun."""
         return [(self._names[position], score) for position, score in sorted(self._last.items())]
 
-    def measure(self, lower_is_better: bool) -> dict[str, float | None]:
+    def measure(self, lower: bool, reference: Reference | None) -> dict[str, float | None]:
+        """The metrics that follow from scores. `lower` says that a lower score is better."""
         if not self._begun:
-            return dict.fromkeys(METRICS)
+            return {}
         stages = [self._boundaries.get(stage, {}) for stage in range(self._begun)]
         positions = range(1, self._begun + 1)
         untrained, *matrix = ([row.get(p) for p in positions] for row in (*stages, self._last))
-        values = (
-            metrics.final(matrix),
-            metrics.forgetting(matrix, lower_is_better=lower_is_better),
-            metrics.backward_transfer(matrix, lower_is_better=lower_is_better),
-            metrics.forward_transfer(matrix, untrained, lower_is_better=lower_is_better),
-        )
-        return dict(zip(METRICS, values, strict=True))
+        values = {
+            "final": metrics.final(matrix),
+            "forgetting": metrics.forgetting(matrix, lower_is_better=lower),
+            "backward_transfer": metrics.backward_transfer(matrix, lower_is_better=lower),
+            "forward_transfer": metrics.forward_transfer(matrix, untrained, lower_is_better=lower),
+        }
+        # With only the last scores, these would be means of their last terms alone.
+        whole = any(stages[1:]) or self._begun == 1
+        if whole:
+            values["omega_new"] = metrics.omega_new(matrix)
+        if reference is None:
+            return values
+        random, joint = zip(*(reference.get(p, (None, None)) for p in positions), strict=True)
+        ratio = metrics.forgetting_ratio(matrix, joint, random, lower_is_better=lower)
+        if whole:
+            values |= {
+                "omega_base": metrics.omega_base(matrix, joint[0], lower_is_better=lower),
+                "omega_all": metrics.omega_all(matrix, metrics.mean(joint), lower_is_better=lower),
+                "intransigence": metrics.intransigence(matrix, joint, lower_is_better=lower),
+            }
+        return values | {"forgetting_ratio": ratio}

@@ -5,7 +5,8 @@ from 0 in its own order. There is one row for each task. Rows may stop at the di
 stands for a score that was not taken. A metric with no terms to average is None, never 0.
 
 With `lower_is_better` (a loss, such as NLL) the signs are turned, so that forgetting is still
-positive, and transfer negative, when the score gets worse.
+positive, and transfer negative, when the score gets worse. A ratio of two losses is turned
+over, so that 1 is still as good as the reference, and less is worse.
 """
 
 import math
@@ -62,6 +63,75 @@ def forward_transfer(
     return mean(_gain(_at(matrix[j - 1], j), _at(untrained, j), lower_is_better) for j in later)
 
 
+def omega_base(
+    matrix: Matrix, ideal: float | None, *, lower_is_better: bool = False
+) -> float | None:
+    """The mean, after each later task, of the first task's score as a share of the `ideal` one.
+
+    >>> omega_base([[1.0], [0.25, 1.0]], ideal=0.5)
+    0.5
+    """
+    return mean(_share(_at(row, 0), ideal, lower_is_better) for row in matrix[1:])
+
+
+def omega_new(matrix: Matrix) -> float | None:
+    """The mean over later tasks of the score just after it was learnt.
+
+    >>> omega_new([[1.0], [0.25, 0.75]])
+    0.75
+    """
+    return mean(_at(matrix[k], k) for k in range(1, len(matrix)))
+
+
+def omega_all(
+    matrix: Matrix, ideal: float | None, *, lower_is_better: bool = False
+) -> float | None:
+    """The mean, after each later task, of the mean score so far as a share of the `ideal` one.
+
+    >>> omega_all([[1.0], [0.25, 0.75]], ideal=1.0)
+    0.5
+    """
+    so_far = (mean(matrix[k][: k + 1]) for k in range(1, len(matrix)))
+    return mean(_share(score, ideal, lower_is_better) for score in so_far)
+
+
+def intransigence(matrix: Matrix, joint: Row, *, lower_is_better: bool = False) -> float | None:
+    """The mean over tasks of the jointly trained model's score, less that when it was learnt.
+
+    >>> intransigence([[1.0], [0.25, 0.5]], joint=[1.0, 1.0])
+    0.25
+    """
+    return mean(_gain(_at(joint, k), _at(row, k), lower_is_better) for k, row in enumerate(matrix))
+
+
+def forgetting_ratio(
+    matrix: Matrix, joint: Row, random: Row, *, lower_is_better: bool = False
+) -> float | None:
+    """The mean over tasks of the last score, on a scale from -1 at `random` to 0 at `joint`.
+
+    A task on which the jointly trained model is no better than the random one is left out.
+
+    >>> forgetting_ratio([[1.0], [0.75, 1.0]], joint=[1.0, 1.0], random=[0.5, 0.5])
+    -0.25
+    """
+    ratios = []
+    for j in range(len(matrix)):
+        gained = _gain(_at(matrix[-1], j), _at(random, j), lower_is_better)
+        possible = _gain(_at(joint, j), _at(random, j), lower_is_better)
+        if gained is not None and possible is not None and not possible <= 0:
+            ratios.append(gained / possible - 1)
+    return mean(ratios)
+
+
+def learning_curve_area(curves: Sequence[Row]) -> float | None:
+    """The mean over tasks of the mean of its curve: its scores after 0, 1, 2, ... batches of it.
+
+    >>> learning_curve_area([[0.0, 0.5, 1.0], [0.5, 0.75, 1.0]])
+    0.625
+    """
+    return mean(map(mean, curves))
+
+
 def mean_score(rows: Iterable[tuple[Hashable, float | None]]) -> float | None:
     """The mean over clients of the mean over each one's tasks, from (client, score) pairs."""
     scores: defaultdict[Hashable, list[float | None]] = defaultdict(list)
@@ -81,6 +151,13 @@ def mean(values: Iterable[float | None]) -> float | None:
 
 def _at(row: Row, j: int) -> float | None:
     return row[j] if j < len(row) else None
+
+
+def _share(score: float | None, ideal: float | None, lower_is_better: bool) -> float | None:
+    if score is None or ideal is None:
+        return None
+    part, whole = (ideal, score) if lower_is_better else (score, ideal)
+    return None if part < 0 or whole <= 0 else part / whole
 
 
 def _gain(score: float | None, over: float | None, lower_is_better: bool) -> float | None:

@@ -27,7 +27,7 @@ class Result:
 
     @property
     def metrics(self) -> dict[str, float | None]:
-        """`final`, `forgetting`, `backward_transfer` and `forward_transfer`."""
+        """Means over clients, or None if undefined or not measured. See `table("metrics")`."""
         return dict(self.summary["metrics"])
 
     @cached_property
@@ -94,7 +94,8 @@ class Result:
         return summary_html(self.path, self.summary)
 
     def __repr__(self) -> str:
-        return f"Result({str(self.path)!r}, metrics={self.metrics})"
+        known = {name: value for name, value in self.metrics.items() if value is not None}
+        return f"Result({str(self.path)!r}, metrics={known})"
 
 
 def load_run(path: str | os.PathLike[str]) -> Result:

@@ -1,4 +1,4 @@
-"""The run's three tables, and how their cells are written as CSV and read back."""
+"""The run's tables, and how their cells are written as CSV and read back."""
 
 import csv
 import re
@@ -46,9 +46,33 @@ TABLES: dict[str, dict[str, type]] = {
         "staleness": int,
         "outcome": str,
     },
+    "resources": {
+        "round": int,
+        "client": str,
+        "position": int,
+        "task": str,
+        "parameters": int,
+        "model_bytes": int,
+        "state_bytes": int,
+        "stored_bytes": int,
+        "data_bytes": int,
+        "operations": int,
+        "pass_operations": int,
+        "curve": str,
+        "trace_overlap": float,
+    },
+}
+
+REFERENCE: dict[str, type] = {
+    "client": str,
+    "position": int,
+    "task": str,
+    "random": float,
+    "joint": float,
 }
 
 _OTHERS: dict[str, dict[str, type]] = {
+    "reference": REFERENCE,
     "holdings": {"client": str, "position": int, "task": str, "label": str, "rows": int},
     "attention": {
         "client": str,

@@ -18,6 +18,7 @@ from fedcl.runtimes.local import LocalRuntime
 from fedcl.runtimes.prepare import choose_device, prepare
 from fedcl.runtimes.ray import RayOptions, RayRuntime, RuntimeChoice, connect, ray_options
 from fedcl.runtimes.ray.owncode import check_importable
+from fedcl.runtimes.reference import write_reference
 from fedcl.runtimes.reporting import reported
 from fedcl.scenario import Scenario, ScenarioSource, dump_scenario, located
 from fedcl.server import Plan, checkpoint, conduct, is_finished, reopen
@@ -46,6 +47,7 @@ def launch(
         closing(clients),  # only once the folder is ours, because this deletes spilled states
         reported(folder, plan, streams, watch),
     ):
+        write_reference(folder, plan, streams, watch.note)
         conduct(plan, clients, folder, watch)
     return load_run(out)
 
@@ -89,6 +91,7 @@ def resume(
                 if key in before and key in now and before[key] != now[key]:
                     change = f"{key.replace('_', ' ')} changed from {before[key]} to {now[key]}"
                     watch.note(f"The {change}, so rounding may differ.")
+            write_reference(folder, plan, streams, watch.note)
             with reported(folder, plan, streams, watch):
                 conduct(plan, clients, folder, watch, saved)
     return load_run(out)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from fedcl.client.examiner import Examiner, Legacy, Sitting
-from fedcl.client.messages import Exam, Job, Reply, Score
+from fedcl.client.inspector import Inspector
+from fedcl.client.messages import Exam, Inspection, Job, Reply, Score, Usage
 from fedcl.client.participant import ClientState
 from fedcl.client.site import Site
 from fedcl.client.store import ClientStore, Room
@@ -27,9 +28,15 @@ def build_worker(plan: Plan, streams: Streams, cohort: int | None) -> Worker:
     """A cohort of 1 asks for the reference path: torch's own layers, one client at a time."""
     scenario = plan.scenario
     site = Site(streams, plan.layout, scenario.training, plan.shared, reference=cohort == 1)
-    return Worker(
-        site, plan.strategy, plan.learner, scenario.compression, plan.keeps_weights, cohort
-    )
+    parts = site, plan.strategy, plan.learner, scenario.compression, plan.keeps_weights, cohort
+    evaluation = scenario.evaluation
+    counts = "compute_efficiency" in evaluation.asked
+    batches = evaluation.curve_batches if "learning_curve_area" in evaluation.asked else None
+    if not counts and batches is None:
+        return Worker(*parts)
+    from fedcl.client.meter import MeteredWorker  # torch's counter imports Triton, which is slow
+
+    return MeteredWorker(*parts, counts=counts, batches=batches, split=evaluation.split)
 
 
 class LocalRuntime:
@@ -37,6 +44,7 @@ class LocalRuntime:
         self.cohort = cohort
         self.worker = build_worker(plan, streams, cohort)
         self.examiner = Examiner(self.worker, plan.scenario.evaluation.split)
+        self.inspector = Inspector(self.worker, plan.scenario.evaluation.split)
         self.store = ClientStore(plan.layout.device, _room(plan), out / ".spill")
         self.courier: Courier = VirtualCourier(plan, self.train)
 
@@ -58,6 +66,9 @@ class LocalRuntime:
             some = exams[start : start + step]
             scores += self._score([(exam, self.store.get(exam.client)) for exam in some])
         return scores
+
+    def inspect(self, inspections: Sequence[Inspection]) -> list[Usage | None]:
+        return [self.inspector.usage(asked, self.store.get(asked.client)) for asked in inspections]
 
     def _train(self, assignments: Sequence[Assignment]) -> list[Done]:
         return self.worker.train(assignments)

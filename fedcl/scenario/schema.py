@@ -2,10 +2,12 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import ByteSize, Field, PositiveInt
+from pydantic import ByteSize, Field, PositiveInt, field_validator
 
 from fedcl.client import LEARNERS, Learner, Training
 from fedcl.client.messages import Scored
+from fedcl.core.errors import InputError, suggest
+from fedcl.core.metric_names import METRICS, Metric
 from fedcl.core.options import LocalPath, Options
 from fedcl.data import PARTITIONS, SOURCES, TASKS, Partition, Source, Tasks
 from fedcl.models import MODELS, Model
@@ -14,6 +16,8 @@ from fedcl.scenario.limits import MOST_CLIENTS
 from fedcl.scenario.logging import Logging
 from fedcl.schedule import SCHEDULES, Participation, Schedule
 from fedcl.strategies import STRATEGIES, Strategy
+
+LONGEST_CURVE = 1000
 
 
 def _default(value: Any) -> Any:
@@ -46,6 +50,27 @@ class Evaluation(Options):
     latest task's parameters. By default `global`, or `local` where there is no global model."""
     also: tuple[Scored, ...] = ()
     """Further models to score beside it."""
+    metrics: tuple[Metric, ...] | Literal["all"] = ()
+    """The metrics that cost further training, and are measured only on request: `omega_base`,
+    `omega_all`, `intransigence`, `forgetting_ratio`, `learning_curve_area`, `compute_efficiency`
+    and `trace_overlap`."""
+    curve_batches: Annotated[int, Field(ge=0, le=LONGEST_CURVE)] = 10
+    """How many of a task's first batches `learning_curve_area` covers."""
+
+    @field_validator("metrics", mode="before")
+    @classmethod
+    def _known_metrics(cls, given: Any) -> Any:
+        if given == "all":
+            return given
+        names = given if isinstance(given, list | tuple) else [given]
+        for name in names:
+            if name not in METRICS:
+                raise InputError(f"unknown metric '{name}'. {suggest(str(name), METRICS)}")
+        return names
+
+    @property
+    def asked(self) -> tuple[Metric, ...]:
+        return METRICS if self.metrics == "all" else self.metrics
 
 
 class Checkpointing(Options):

@@ -7,6 +7,7 @@ import numpy as np
 from fedcl.core.errors import RunError
 from fedcl.results import RunFolder, Watcher
 from fedcl.server.evaluation import evaluate
+from fedcl.server.inspection import inspect
 from fedcl.server.plan import Plan
 from fedcl.server.round import Round
 from fedcl.server.runtime import Runtime
@@ -57,6 +58,8 @@ class Coordinator:
         last = self.finished
         if last:
             round.end_run()
+        if used := inspect(plan, standing, self.runtime):
+            self.folder.append("resources", used)
         rows, score = evaluate(plan, standing, self.runtime, last)
         self.folder.append("messages", round.ledger.rows)
         if rows:

@@ -5,13 +5,15 @@ from collections import defaultdict
 from collections.abc import Iterable
 from importlib.metadata import version
 from typing import Any, Literal
-from urllib.parse import quote
 
 import torch
 
 from fedcl.client.examiner import Legacy
+from fedcl.client.inspector import why_no_features
+from fedcl.core.metric_names import NEED_REFERENCE
 from fedcl.core.tensors import Tensors
 from fedcl.results import FORMAT, RunFolder, summarise
+from fedcl.results.trained import file_name
 from fedcl.scenario import dump_scenario
 from fedcl.server.plan import Plan
 
@@ -35,6 +37,11 @@ def write_summary(
 ) -> None:
     summary = summarise(folder, plan.layout.model.objective.score, plan.models[0])
     summary["time"]["wall_s"] = wall_s
+    summary["unmeasured"] = {
+        name: _why_unmeasured(name, folder, plan, "wire" in facts)
+        for name in plan.scenario.evaluation.asked
+        if status == "finished" and summary["metrics"][name] is None
+    }
     if "wire" in facts:
         summary["communication"]["wire"] = facts["wire"]
     device = plan.layout.device
@@ -50,6 +57,20 @@ def write_summary(
     tail = {"parameters": plan.layout.parameters, "notes": list(notes), "environment": environment}
     methods = [{key: getattr(method, key) for key in _CARD} for method in plan.methods]
     folder.write_json("summary.json", head | summary | {"methods": methods} | tail)
+
+
+def _why_unmeasured(metric: str, folder: RunFolder, plan: Plan, deployed: bool) -> str:
+    if metric in NEED_REFERENCE and deployed:
+        return "it needs a second run as its reference, which real sites are not asked for"
+    if metric in NEED_REFERENCE and not (folder.path / "reference.csv").is_file():
+        return "the reference could not be trained"
+    if metric == "trace_overlap" and (reason := why_no_features(plan.layout, plan.methods)):
+        return reason
+    if plan.timeline.tasks.max() == 1:
+        return "it is not defined for this one task"
+    if plan.scenario.evaluation.every == "end":
+        return "evaluation.every: end leaves out the scores that it needs"
+    return "the figures that it needs are missing, or not finite"
 
 
 def write_models(
@@ -69,8 +90,3 @@ def write_models(
             tables[table] += [{"client": name} | row for row in rows]
     for table, rows in tables.items():
         folder.write_table(f"{table}.csv", list(rows[0]), [list(row.values()) for row in rows])
-
-
-def file_name(name: int | str) -> str:
-    """A client's or task's name, percent-encoded so that it cannot be a path."""
-    return quote(str(name), safe="").replace(".", "%2E")

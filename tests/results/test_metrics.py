@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 
 from fedcl import metrics
-from fedcl.results import mean_score
+from fedcl.core import overlap
+from fedcl.core.metric_names import METRICS
+from fedcl.results import efficiency, mean_score
 from fedcl.results import metrics as definitions
 
 MATRIX = [[0.6], [0.8, 0.9], [0.5, 0.7, 0.9]]
@@ -48,7 +50,62 @@ def test_every_client_weighs_the_same_and_gaps_are_left_out():
     assert math.isnan(mean_score([("a", 1.0), ("b", math.nan)]))
 
 
-def test_the_docstring_examples():
-    outcome = doctest.testmod(definitions)
+def test_accuracy_against_references():
+    approx, joint = pytest.approx, [0.8, 1.0, 0.9]
+    assert metrics.omega_base(MATRIX, 0.8) == approx((0.8 / 0.8 + 0.5 / 0.8) / 2)
+    assert metrics.omega_new(MATRIX) == approx(0.9)
+    assert metrics.omega_all(MATRIX, 0.9) == approx((0.85 / 0.9 + 0.7 / 0.9) / 2)
+    assert metrics.intransigence(MATRIX, joint) == approx((0.2 + 0.1 + 0) / 3)
+    ratio = metrics.forgetting_ratio(MATRIX, joint, [0.2, 0.5, 0.1])
+    assert ratio == approx((0.3 / 0.6 + 0.2 / 0.5 + 0.8 / 0.8) / 3 - 1)
+    assert metrics.learning_curve_area([[0.1, 0.4, 0.7], [0.2, 0.8, 0.8]]) == approx(0.5)
+
+
+def test_a_loss_against_references():
+    approx, loss = pytest.approx, {"lower_is_better": True}
+    nll, joint = [[10, 99], [8, 20, 99], [16, 24, 5]], [8, 16, 6]
+    assert metrics.omega_base(nll, 8, **loss) == (8 / 8 + 8 / 16) / 2
+    assert metrics.omega_new(nll) == (20 + 5) / 2
+    assert metrics.omega_all(nll, 10, **loss) == approx((10 / 14 + 10 / 15) / 2)
+    assert metrics.intransigence(nll, joint, **loss) == approx((2 + 4 - 1) / 3)
+    ratio = metrics.forgetting_ratio(nll, joint, [40, 32, 26], **loss)
+    assert ratio == approx((24 / 32 + 8 / 16 + 21 / 20) / 3 - 1)
+    assert metrics.learning_curve_area([[40, 30, 20], [30, 20, 10]]) == 25
+
+
+def test_a_ratio_without_meaning_is_undefined():
+    assert metrics.omega_base(MATRIX, 0.0) is None
+    assert metrics.omega_all(MATRIX, None) is None
+    assert metrics.omega_base([[-3.0], [-2.0, 1.0]], -4.0, lower_is_better=True) is None
+    assert metrics.forgetting_ratio([[0.5]], joint=[0.1], random=[0.1]) is None
+    assert metrics.forgetting_ratio([[0.5]], joint=[0.1], random=[0.2]) is None
+
+
+def test_the_efficiencies():
+    assert metrics.model_size_efficiency([100, 200, 400]) == (1 + 0.5 + 0.25) / 3
+    assert metrics.model_size_efficiency([100, None, 50]) == 1
+    assert metrics.sample_storage_efficiency([100, 200, 300], 800) == 1 - 200 / 800
+    assert metrics.sample_storage_efficiency([900], 800) == 0
+    assert metrics.compute_efficiency([10, 30], [100, 100], epsilon=2) == (0.2 + 0.6) / 2
+    assert metrics.compute_efficiency([10], [5]) == 1
+    assert metrics.compute_efficiency([None], [None]) is None
+
+
+def test_trace_overlap():
+    # AB = [[1, 0], [2, 0]], AA = diag(1, 4), BB = diag(2, 9)
+    a, b = [[1, 0, 0], [0, 2, 0]], [[1, 1, 0], [0, 0, 3]]
+    assert metrics.trace_overlap(a, b) == pytest.approx(5 / math.sqrt(17 * 85))
+    assert metrics.trace_overlap(a, a) == 1
+    assert metrics.trace_overlap(a, [[0, 0, 1]]) == 0
+    assert metrics.trace_overlap(a, [[0, 0, 0]]) is None
+
+
+def test_every_metric_of_a_summary_is_a_function():
+    assert sorted(metrics.__all__) == sorted(METRICS)
+
+
+@pytest.mark.parametrize("module", [definitions, efficiency, overlap])
+def test_the_docstring_examples(module):
+    outcome = doctest.testmod(module)
     assert outcome.attempted
     assert not outcome.failed

@@ -35,7 +35,7 @@ def test_a_table_of_a_method_keeps_names_as_text(folder):
     folder.write_table("attention.csv", ["note", "source_client", "position", "=a", "gap"], rows)
     result = load_run(folder.path)
     table = result.table("attention")
-    assert result.tables == ["attention", "evaluations", "messages", "rounds"]
+    assert result.tables == ["attention", "evaluations", "messages", "resources", "rounds"]
     assert list(table["note"]) == NAMES
     assert list(table.iloc[0, 1:4]) == ["01", 3, 0.1 + 0.2]
     assert table["=a"].dtype == table["gap"].dtype == "float64"

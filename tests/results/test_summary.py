@@ -1,8 +1,10 @@
+import csv
 import math
 
 import pytest
 
 from fedcl.results import RunFolder, summarise
+from fedcl.results.tables import REFERENCE
 
 
 @pytest.fixture
@@ -20,7 +22,11 @@ def evaluate(folder, number, stage, scores, *, boundary=1, client=0, model="glob
 
 
 def metrics(folder, score="accuracy"):
-    return list(summarise(folder, score, "global")["metrics"].values())
+    return list(summarise(folder, score, "global")["metrics"].values())[:4]
+
+
+def known(values):
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def test_three_tasks_with_evaluations_between_the_boundaries(folder):
@@ -31,12 +37,13 @@ def test_three_tasks_with_evaluations_between_the_boundaries(folder):
     evaluate(folder, 4, 2, [0.8, 0.9, 0.3])
     evaluate(folder, 6, 3, [0.5, 0.7, 0.9])
     summary = summarise(folder, "accuracy", "global")
-    assert summary["metrics"] == pytest.approx(
+    assert known(summary["metrics"]) == pytest.approx(
         {
             "final": 0.7,
             "forgetting": 0.25,
             "backward_transfer": -0.15,
             "forward_transfer": ((0.3 - 0.1) + (0.3 - 0.2)) / 2,
+            "omega_new": 0.9,
         }
     )
     assert summary["tasks"] == {"0": 0.5, "1": 0.7, "2": 0.9}
@@ -48,7 +55,7 @@ def test_the_headline_is_the_last_score_and_says_what_was_scored(folder):
         evaluate(folder, number, 0, [None], boundary=0, client=1)
         evaluate(folder, number, 0, [score / 2], boundary=0, model="local")
     summary = summarise(folder, "accuracy", "global")
-    assert list(summary["metrics"].values()) == [0.7, None, None, None]
+    assert known(summary["metrics"]) == {"final": 0.7}
     assert summary["scored"] == {
         "model": "global",
         "split": "test",
@@ -60,7 +67,7 @@ def test_the_headline_is_the_last_score_and_says_what_was_scored(folder):
 
 def test_only_a_last_evaluation_gives_only_final(folder):
     evaluate(folder, 6, 3, [0.25, 0.5, 0.75])
-    assert metrics(folder) == [0.5, None, None, None]
+    assert known(summarise(folder, "accuracy", "global")["metrics"]) == {"final": 0.5}
 
 
 def test_the_next_task_is_not_begun(folder):
@@ -103,6 +110,64 @@ def test_a_diverged_client_is_not_averaged_away(folder):
     evaluate(folder, 1, 1, [10.0])
     evaluate(folder, 1, 1, [math.nan], client=1)
     assert metrics(folder, "nll")[0] is None
+    found = summarise(folder, "nll", "global")["spread"]["final"]
+    assert (found["worst_client"], found["worst"], found["best"]) == ("1", None, 10)
+
+
+@pytest.mark.parametrize(
+    ("score", "worst", "forgetful"), [("accuracy", "b", "b"), ("nll", "c", "c"), ("elbo", "c", "c")]
+)
+def test_each_client_has_a_row_and_the_worst_is_named(folder, score, worst, forgetful):
+    for client, last in {"a": 0.5, "b": 0.25, "c": 0.75}.items():
+        evaluate(folder, 1, 1, [0.5], client=client)
+        evaluate(folder, 2, 2, [last, last], client=client)
+    spread = summarise(folder, score, "global")["spread"]
+    assert (spread["final"]["worst_client"], spread["final"]["median"]) == (worst, 0.5)
+    assert spread["final"]["std"] == pytest.approx(math.sqrt(2 * 0.25**2 / 3))
+    drops = spread["forgetting"]
+    assert (drops["worst_client"], drops["worst"], drops["best"]) == (forgetful, 0.25, -0.25)
+    assert "intransigence" not in spread
+    rows = csv.DictReader((folder.path / "metrics.csv").read_text().splitlines())
+    cells = [(row["client"], row["final"], row["intransigence"]) for row in rows]
+    assert cells == [("a", "0.5", ""), ("b", "0.25", ""), ("c", "0.75", "")]
+
+
+@pytest.mark.parametrize(
+    ("score", "matrix", "random", "joint", "expected"),
+    [
+        ("accuracy", [[0.9], [0.6, 0.5]], [0.2, 0.1], [1.0, 0.6], [0.6, 0.55 / 0.8, 0.1, -0.35]),
+        ("nll", [[12], [20, 30]], [50, 40], [10, 20], [10 / 20, 15 / 25, 6, -0.375]),
+    ],
+)
+def test_the_reference_gives_four_more(folder, score, matrix, random, joint, expected):
+    for stage, scores in enumerate(matrix, 1):
+        evaluate(folder, stage, stage, scores)
+    rows = [(0, j + 1, j, random[j], joint[j]) for j in range(2)]
+    folder.write_table("reference.csv", list(REFERENCE), rows)
+    found = summarise(folder, score, "global")["metrics"]
+    names = "omega_base", "omega_all", "intransigence", "forgetting_ratio"
+    assert [found[name] for name in names] == pytest.approx(expected)
+
+
+def test_resources_give_five_more_and_a_task_that_ends_again_counts_once(folder):
+    evaluate(folder, 3, 2, [0.5, 0.5])
+    rows = [
+        (1, 0, 1, "0", 10, 40, 0, 100, 1000, 400, 100, "0.0 0.5", None),
+        (2, 0, 2, "1", 99, 99, 9, 999, 1000, 999, 100, "0.9", 0.9),
+        (3, 0, 2, "1", 20, 80, 8, 300, 1000, 200, 100, "0.5 1.0", 0.3),
+    ]
+    folder.append("resources", rows)
+    summary = summarise(folder, "accuracy", "global")
+    assert list(summary["metrics"].values())[-5:] == [0.5, 0.75, 0.8, 0.375, 0.3]
+    assert summary["resources"] == {
+        "after_each_task": {
+            "parameters": [10, 20],
+            "model_bytes": [40, 80],
+            "state_bytes": [0, 8],
+            "stored_bytes": [100, 300],
+        },
+        "operations": 600,
+    }
 
 
 def test_bytes_and_time(folder):

@@ -6,13 +6,14 @@ from typing import Annotated, Any, Literal
 
 import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from fedcl.client.messages import Parcel, Score, Scored
+from fedcl.client.messages import Parcel, Score, Scored, Usage
 from fedcl.core.errors import InputError, RunError
 from fedcl.core.tensors import Tensors, map_tensors
 from fedcl.data import Catalog
 from fedcl.network import WEIGHTS, Encoded, pack, unpack
+from fedcl.scenario.schema import LONGEST_CURVE
 
 PROTOCOL = 1
 LONGEST_REASON = 2000
@@ -101,6 +102,30 @@ class Scores(_Strict):
     scores: tuple[Score, ...]
 
 
+class Measure(_Strict):
+    """An inspection. Its part is the global model, if that one's features are wanted."""
+
+    kind: Literal["measure"] = "measure"
+    start: Count | None
+    position: Count
+    model: Scored | None
+
+
+class Measured(_Strict):
+    kind: Literal["measured"] = "measured"
+    usage: Usage
+
+    @field_validator("usage")
+    @classmethod
+    def _possible(cls, usage: Usage) -> Usage:
+        counts = [value for value in vars(usage).values() if isinstance(value, int)]
+        if not all(0 <= count < 1 << 63 for count in counts):
+            raise ValueError("a size or a count is out of range")
+        if len(usage.curve) > LONGEST_CURVE + 1:
+            raise ValueError("its curve is too long")
+        return usage
+
+
 class Farewell(_Strict):
     """The run is finished. Its part is the global model."""
 
@@ -120,7 +145,18 @@ class Receipt(_Strict):
 
 
 Header = (
-    Greeting | Summary | Hello | Work | Trained | Questions | Scores | Farewell | Refusal | Receipt
+    Greeting
+    | Summary
+    | Hello
+    | Work
+    | Trained
+    | Questions
+    | Scores
+    | Measure
+    | Measured
+    | Farewell
+    | Refusal
+    | Receipt
 )
 
 
