@@ -77,8 +77,11 @@ class PathNet(Claiming):
             fresh.append(order[np.argsort(owned[order] > 0, kind="stable")])
             drawn.append(draw.permutation(self.modules))
         paths = torch.from_numpy(np.array([fresh, drawn])[..., : self.active].copy())
-        initial = layout.initial()
+        initial = dict(layout.initial())
+        for kernel in (*layout.kernels[1:], _HEAD):  # drawn for M times the inputs that it has
+            initial[kernel] = initial[kernel] * math.sqrt(self.modules)
         reset = {k: weights[k].where(rows[:, None], initial[k]) for k, rows in taken.items()}
+        reset[_HEAD] = initial[_HEAD]
         for kernel, rows in taken.items():
             if (bias := f"{kernel.removesuffix('weight')}bias") in weights:
                 reset[bias] = weights[bias].where(rows, initial[bias])
