@@ -11,3 +11,5 @@ methods: # the paper's settings, which suit Adam only
   ewc: {learner: {kind: ewc, strength: 1e6}}
   online-ewc: {learner: {kind: online-ewc, strength: 1e8, gamma: 0.7}}
   si: {learner: {kind: si, strength: 500}}
+  dgr: {learner: {kind: dgr, hidden: [400, 400], latents: 100, lr: 1e-3}}
+  dgr-distill: {learner: {kind: dgr, distill: true, hidden: [400, 400], latents: 100, lr: 1e-3}}

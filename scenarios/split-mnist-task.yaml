@@ -12,3 +12,5 @@ methods: # the paper's settings, which suit Adam only
   online-ewc: {learner: {kind: online-ewc, strength: 1e8, gamma: 0.8}}
   si: {learner: {kind: si, strength: 50}}
   xdg: {learner: {kind: xdg, fraction: 0.95}}
+  dgr: {learner: {kind: dgr, hidden: [400, 400], latents: 100, lr: 1e-3}}
+  dgr-distill: {learner: {kind: dgr, distill: true, hidden: [400, 400], latents: 100, lr: 1e-3}}

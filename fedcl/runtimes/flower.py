@@ -12,10 +12,10 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from fedcl.core.errors import InputError, RunError
 from fedcl.network import Duration
+from fedcl.results.trained import file_name
 from fedcl.runtimes.prepare import choose_device
 from fedcl.runtimes.remote import Deployment, Line, Patience, SiteHandler, letters
 from fedcl.scenario import Scenario, located
-from fedcl.server.outputs import file_name
 
 TURN_S = 3600.0
 """How long a message waits for the one before it. A node starts a process for each."""

@@ -19,7 +19,7 @@ def inspect(plan: Plan, standing: Standing, runtime: Runtime) -> list[tuple[Any,
     register, roster = standing.register, plan.roster
     stage = plan.timeline.finished(register.clock)
     due = np.flatnonzero((stage > register.stage) & (register.position >= 0)).tolist()
-    if not due or not hasattr(runtime, "inspect"):
+    if not due:
         return []
     wanted = "trace_overlap" in plan.scenario.evaluation.asked
     model = plan.models[0] if wanted and not why_no_features(plan.layout, plan.methods) else None

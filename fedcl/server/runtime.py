@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from fedcl.client.examiner import Legacy
-from fedcl.client.messages import Exam, Job, Score
+from fedcl.client.messages import Exam, Inspection, Job, Score, Usage
 from fedcl.server.flight import Flight
 
 
@@ -40,6 +40,9 @@ class Runtime(Protocol):
 
     def examine(self, exams: Sequence[Exam]) -> list[list[Score]]:
         """Each exam's scores, from the client's accepted state. None from one out of reach."""
+
+    def inspect(self, inspections: Sequence[Inspection]) -> list[Usage | None]:
+        """What each client holds and has spent. None from one out of reach."""
 
     def legacies(self) -> Iterator[tuple[int, Legacy]]:
         """The final models of the clients that have trained, where they can be had."""

@@ -58,6 +58,7 @@ class Stages:
             "evaluation.split": "validation",
             "evaluation.every": "end",
             "evaluation.also": [],
+            "evaluation.metrics": [],
         }
         if self.first is not None:
             changes |= {"tasks.per_client": self.first, **_lengths(scenario, slice(self.first))}

@@ -9,7 +9,8 @@ import torch
 from flwr.app import Message
 
 from fedcl.client.examiner import Examiner
-from fedcl.client.messages import Exam, Job
+from fedcl.client.inspector import Inspector
+from fedcl.client.messages import Exam, Inspection, Job
 from fedcl.core.errors import InputError, RunError, suggest
 from fedcl.data import sites
 from fedcl.network import pack
@@ -65,7 +66,9 @@ class SiteHandler:
         return Message(letter.records(), reply_to=message)
 
     def _answer(self, letter: Letter) -> Letter:
-        if isinstance(letter.header, letters.Work | letters.Questions | letters.Farewell):
+        if isinstance(
+            letter.header, letters.Work | letters.Questions | letters.Measure | letters.Farewell
+        ):
             self._keep_to_agreement()
         match letter.header:
             case letters.Greeting() as greeting:
@@ -80,6 +83,10 @@ class SiteHandler:
                 exam = Exam(self.client, asked.begun, asked.upto, asked.models, weights, asked.met)
                 [scores] = self.examiner.score([(exam, self.states.load(asked.start, self.plan))])
                 return Letter(letters.Scores(scores=tuple(scores)))
+            case letters.Measure(start=start, position=position, model=model):
+                inspection = Inspection(self.client, position, model, letter.weights(self.device))
+                usage = self.inspector.usage(inspection, self.states.load(start, self.plan))
+                return Letter(letters.Measured(usage=usage))
             case letters.Farewell(start=start):
                 return self._finish(start, letter)
             case letters.Refusal(reason=reason):
@@ -127,6 +134,7 @@ class SiteHandler:
         self.client, self._agreement, self._last_job = names.index(self.name), agreement, None
         self.worker = build_worker(self.plan, streams, None)
         self.examiner = Examiner(self.worker, self.scenario.evaluation.split)
+        self.inspector = Inspector(self.worker, self.scenario.evaluation.split)
 
     def _train(self, work: letters.Work, letter: Letter) -> Letter:
         job = Job(

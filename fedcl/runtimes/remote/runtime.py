@@ -6,11 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from fedcl.client.examiner import Legacy
-from fedcl.client.messages import Exam, Job, Score
+from fedcl.client.messages import Exam, Inspection, Job, Score, Usage
 from fedcl.core.tensors import Tensors
 from fedcl.network import Compute, Network
 from fedcl.runtimes.remote.courier import RealCourier
-from fedcl.runtimes.remote.letters import Farewell, Letter, Questions, Receipt, Scores, pack_weights
+from fedcl.runtimes.remote.letters import (
+    Farewell,
+    Letter,
+    Measure,
+    Measured,
+    Questions,
+    Receipt,
+    Scores,
+    pack_weights,
+)
 from fedcl.runtimes.remote.lineage import Lineage
 from fedcl.runtimes.remote.switchboard import Errand, Switchboard
 from fedcl.server import Plan
@@ -43,6 +52,19 @@ class RemoteRuntime:
             errands.append(Errand(exam.client, Letter(asked, packed[id(exam.weights)]), read))
         self._complete(errands)
         return [errand.result or [] for errand in errands]
+
+    def inspect(self, inspections: Sequence[Inspection]) -> list[Usage | None]:
+        # A run that waits for no scores at a task's end does not wait for sizes either.
+        skipped = self.board.busy if self.plan.scenario.evaluation.every == "end" else set()
+        models = {id(asked.weights): asked.weights for asked in inspections}
+        packed = {key: pack_weights(weights) for key, weights in models.items()}
+        errands = []
+        for asked in inspections:
+            start = self.lineage.accepted.get(asked.client)
+            header = Measure(start=start, position=asked.position, model=asked.model)
+            errands.append(Errand(asked.client, Letter(header, packed[id(asked.weights)]), _usage))
+        self._complete([errand for errand in errands if errand.client not in skipped])
+        return [errand.result for errand in errands]
 
     def legacies(self) -> Iterator[tuple[int, Legacy]]:
         return iter(())
@@ -109,3 +131,9 @@ class RemoteRuntime:
     def _receipt(self, client: int, letter: Letter) -> bool:
         self.board.release(client)
         return isinstance(letter.header, Receipt)
+
+
+def _usage(letter: Letter) -> Usage:
+    if not isinstance(letter.header, Measured):
+        raise ValueError("it does not answer an inspection")
+    return letter.header.usage

@@ -68,6 +68,12 @@ class Switchboard:
     def present(self) -> set[int]:
         return set(self._nodes)
 
+    @property
+    def busy(self) -> set[int]:
+        """The clients that have an errand to answer."""
+        waiting = {client for client, errands in self._errands.items() if errands}
+        return waiting | {sent.errand.client for sent in self._sent.values() if sent.errand}
+
     def post(self, errand: Errand) -> None:
         if errand.client in self.absent:
             errand.ended_at = time.monotonic()

@@ -1,0 +1,33 @@
+from dataclasses import replace
+
+import pandas as pd
+
+import fedcl
+from fedcl.core.metric_names import NEED_REFERENCE
+from fedcl.runtimes.remote.letters import Letter, Measured
+from tests.runtimes.remote.rig import Log, finish, rows, small, tamper
+
+METERED = ["learning_curve_area", "compute_efficiency", "trace_overlap"]
+
+
+def test_sites_measure_as_a_simulation_does_but_train_no_reference(federation, tmp_path):
+    federation.run(small(evaluation__metrics="all"))
+    local = fedcl.run(small(evaluation__metrics=METERED), tmp_path / "local", device="cpu")
+    deployed = fedcl.load_run(federation.out)
+    assert len(local.table("resources")) == 3 * 2
+    pd.testing.assert_frame_equal(deployed.table("resources"), local.table("resources"))
+    assert tuple(deployed.summary["unmeasured"]) == NEED_REFERENCE
+    assert "real sites" in deployed.summary["unmeasured"]["intransigence"]
+
+
+def test_a_site_that_claims_a_negative_size_is_turned_away(federation):
+    def lie(asked, answer):
+        if asked.header.kind != "measure":
+            return answer
+        return Letter(Measured.model_construct(usage=replace(answer.header.usage, model_bytes=-1)))
+
+    scenario, log = small(), Log()
+    federation.join(tamper(federation.site(scenario, 2), lie))
+    finish(federation.serve(scenario, log), *federation.join_all(scenario, [0, 1]))
+    assert log.said("out of range")
+    assert {row["client"] for row in rows(federation.out, "resources")} == {"0", "1"}
