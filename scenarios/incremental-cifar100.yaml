@@ -7,3 +7,8 @@ clients:
 model: resnet18
 training: {lr: 0.01, momentum: 0.9, weight_decay: 5e-4, batch_size: 128, epochs: 5}
 schedule: {rounds_per_task: 100}
+methods:
+  target: # the paper's settings
+    strategy:
+      strength: 25
+      synthesis: {rounds: 32, warmup: 20, student_steps: 400}

@@ -2,10 +2,13 @@
 
 From the clients' mean, the student x minimises  KL(softmax(mean_k f_k(d)) || softmax(f_x(d)))
 over the server's rows d, whose labels it does not see. f_k are the outputs of the uploaded models.
+Networks that grew to different widths all teach, and each width has a student of its own.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, ClassVar
 
 import torch
@@ -14,11 +17,14 @@ from torch import Tensor
 
 from fedcl.client.distillation import divergence
 from fedcl.client.fitting import Sample
+from fedcl.client.growing import Growing, Growth
+from fedcl.client.method import Method
 from fedcl.client.passes import Passes
 from fedcl.core.randomness import generator
 from fedcl.core.tensors import Tensors
+from fedcl.network import WEIGHTS, Payload
 from fedcl.strategies.distilling import Distilling
-from fedcl.strategies.server import Server, Update, average
+from fedcl.strategies.server import Server, Update, Visit, average
 
 _CLIP = 5.0
 
@@ -27,6 +33,7 @@ class FedDF(Distilling):
     """Distils the clients' models into their mean, on the rows of `data.server_fraction`."""
 
     needs_server_rows: ClassVar[bool] = True
+    growth: ClassVar[Growth | None] = "whole"
 
     steps: NonNegativeInt = 100
     """The most steps of distillation in a round. The paper allows 10,000."""
@@ -42,19 +49,50 @@ class FedDF(Distilling):
     patience: PositiveInt = 10
     """It stops after this many validations without a better one."""
 
+    def refuses(self, other: Method) -> str | None:
+        if not isinstance(other, Growing):
+            return super().refuses(other)
+        if other.overrides("forward"):
+            return "its server can run wider layers, but no further ones. Use 'fedavg'."
+        return None
+
+    def send(self, server: Server, visit: Visit) -> Payload:
+        form = server.state.get("forms", {}).get(str(visit.client))
+        return {WEIGHTS: server.weights if form is None else server.state["students"][form]}
+
     def merge(self, server: Server, updates: Sequence[Update]) -> Server:
-        server = server.with_weights(average(server, updates, [u.examples for u in updates]))
+        net, first = server.net("distillation"), _form(server.weights)
+        # Screening has seen that a grown upload's shapes are allowed, and not that they fit.
+        updates = [u for u in updates if _form(u.weights) == first or _runs(server, u.weights)]
+        if not updates:
+            return server
+        groups: dict[str, list[Update]] = defaultdict(list)
+        for update in updates:
+            groups[_form(update.weights)].append(update)
+        students = {first: server.weights} | server.state.get("students", {})
+        lessons, checks = self._lessons(server, net, updates)
+        for form, group in groups.items():
+            own = replace(server, weights=students.get(form, group[0].weights))
+            own = own.with_weights(average(own, group, [update.examples for update in group]))
+            students[form] = self._distil(own, net, lessons, checks)
+        forms = server.state.get("forms", {}) | {str(u.client): _form(u.weights) for u in updates}
+        forms = {client: form for client, form in forms.items() if form != first}
+        grown = {form: students[form] for form in forms.values()}
+        return server.with_weights(students[first]).remember(forms=forms, students=grown)
+
+    def _lessons(
+        self, server: Server, net: Passes, updates: Sequence[Update]
+    ) -> tuple[Sample, Sample]:
+        """Rows with the ensemble's outputs in place of labels, and labelled rows to validate on."""
         rows = server.examples({update.task for update in updates})
         # The same rows validate in every round.
         order = torch.from_numpy(generator(server.seed, "validating").permutation(len(rows)))
         held = int(self.validation * len(rows))
         checks, rows = rows[order[:held]], rows[order[held:]]
-        if len(rows) < 2:
-            return server
-        net = server.net("distillation")
-        ensemble = sum(_outputs(net, update.weights, rows) for update in updates) / len(updates)
-        lessons = Sample(rows.x, ensemble, rows.closed)
-        return server.with_weights(self._distil(server, net, lessons, checks))
+        if len(rows) < 2:  # BatchNorm cannot train on one
+            return rows[:0], checks
+        ensemble = torch.stack([_outputs(net, update.weights, rows) for update in updates]).mean(0)
+        return Sample(rows.x, ensemble, rows.closed), checks
 
     @torch.enable_grad()
     def _distil(self, server: Server, net: Passes, lessons: Sample, checks: Sample) -> Tensors:
@@ -80,6 +118,22 @@ class FedDF(Distilling):
             if waited == self.patience:
                 break
         return best
+
+
+def _form(weights: Tensors) -> str:
+    """Equal for networks of one architecture."""
+    return repr(sorted((name, tuple(tensor.shape)) for name, tensor in weights.items()))
+
+
+def _runs(server: Server, weights: Tensors) -> bool:
+    net = server.net()
+    catalog = net.layout.catalog
+    x = torch.zeros(1, *catalog.input_shape, dtype=net.layout.dtype, device=net.layout.device)
+    try:
+        fits = net(weights, x).shape == (1, catalog.outputs)
+    except RuntimeError:
+        return False
+    return fits and weights.keys() == server.weights.keys()
 
 
 @torch.no_grad()

@@ -35,14 +35,17 @@ class FedSpace(Strategy):
 
     reveals: ClassVar[str] = "its weights, and each class's mean feature and number of rows"
 
-    prototype: NonNegativeFloat = 1.0
-    """The weight of L_p. The paper has 0.01."""
+    prototype: NonNegativeFloat = 0.01
+    """The weight of L_p."""
     contrast: NonNegativeFloat = 0.01
     """The weight of L_r."""
     rate: Rate = 0.5
     """The share of the clients' mean in the new global model."""
     prototype_rate: Rate = 0.1
     """The share of the clients' mean in a new prototype, and in the new radius."""
+    separate: bool = False
+    """Not in the paper: CE is among the current task's classes alone, and L_p is on all classes.
+    Only prototypes then weigh one task against another, and the features drift far less."""
 
     def review(self, layout: Layout, training: Training) -> list[str]:
         distilling.require_classifier(self, layout)
@@ -61,14 +64,17 @@ class FedSpace(Strategy):
         means, by_class = torch.zeros_like(head), unnest("mean", given)
         for label, mean in by_class.items():
             means[int(label)] = mean
-        outside = distilling.as_mask(client, [int(label) for label in by_class])
-        outside &= ~client.outputs([client.position])
+        current = client.outputs([client.position])
+        drawn = distilling.as_mask(client, [int(label) for label in by_class])
+        if not self.separate:
+            drawn &= ~current
         return {
             "means": means,
             "radius": given.get(RADIUS, head.new_zeros(1)),
-            "outside": outside,
-            "choices": (~outside).byte().argsort(stable=True),
-            "batch": outside.new_zeros(replay_rows(client)),  # only its length is read
+            "current": current,
+            "drawn": drawn,
+            "choices": (~drawn).byte().argsort(stable=True),
+            "batch": drawn.new_zeros(replay_rows(client)),  # only its length is read
         }
 
     def loss(self, step: Step) -> Tensor:
@@ -76,17 +82,18 @@ class FedSpace(Strategy):
         # The step's own pass has updated the statistics already.
         statistics = {name: step.weights[name].clone() for name in layout.buffers}
         outputs, features = step.net.features(step.weights | statistics, step.x)
-        count, draws = given["outside"].sum(), len(given["batch"])
+        count, draws = given["drawn"].sum(), len(given["batch"])
         labels = given["choices"][step.random.integers(count.clamp_min(1), draws)]
         noise = step.random.normal(draws, features.shape[1])
         points, real = given["means"][labels] + given["radius"] * noise, count > 0
 
-        loss, known = step.loss, given["outside"] | step.outputs[0].isfinite()
+        loss, known = step.loss, given["drawn"] | step.outputs[0].isfinite()
         if layout.catalog.setting == "class":
             # Real rows also compete with the classes that only other clients have met.
-            wider = torch.where(step.outputs.isfinite(), step.outputs, close(outputs, known))
+            own = torch.where(step.outputs.isfinite(), step.outputs, outputs)
+            own = close(own, given["current"] if self.separate else known)
             usual = cross_entropy(step.outputs, step.y, reduction="none")
-            loss = loss + step.mean(cross_entropy(wider, step.y, reduction="none") - usual)
+            loss = loss + step.mean(cross_entropy(own, step.y, reduction="none") - usual)
         bias = step.weights.get(head.removesuffix("weight") + "bias")
         guessed = close(linear(points, step.weights[head], bias), known | ~real)
         each = contrastive(

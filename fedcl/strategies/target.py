@@ -32,8 +32,8 @@ class TARGET(distilling.Distilling):
     stores: ClassVar[str] = "synthetic inputs, and the teacher's outputs for them"
     generative: ClassVar[bool] = True
 
-    strength: NonNegativeFloat = 25.0
-    """The weight of the distillation."""
+    strength: NonNegativeFloat = 1.0
+    """The weight of the distillation. The paper has 25, for a ResNet under SGD at 0.01."""
     temperature: PositiveFloat = 2.0
     """T."""
     synthesis: Inversion = Inversion()

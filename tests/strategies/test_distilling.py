@@ -14,7 +14,7 @@ from fedcl.client.memory import COUNT
 from fedcl.client.participant import ClientState, Participant
 from fedcl.core.tensors import nest
 from fedcl.server import Plan
-from fedcl.strategies import GLFC, TARGET, FedDF, FedSpace, Server, Update
+from fedcl.strategies import GLFC, TARGET, FedDF, FedSpace, Server, Update, Visit
 from fedcl.strategies.encoder import Encoder
 from fedcl.strategies.glfc import prototypes
 from fedcl.strategies.inversion import Generator, Inversion, Teacher
@@ -117,6 +117,28 @@ def test_feddf_keeps_the_mean_when_the_student_validates_worse(linear):
 
     assert right(0.3) == 1
     assert right(0) < 0.5
+
+
+def test_feddf_has_a_student_for_each_width_which_all_widths_teach():
+    run = federation("feddf", {"model.hidden": [2], "data.server_fraction": 0.1})
+
+    def constant(width, said, inputs=None):
+        sizes = {"fc1.weight": (width, 64), "fc1.bias": (width,)}
+        sizes["head.weight"] = (10, inputs or width)
+        zeros = {name: torch.zeros(size, dtype=torch.float64) for name, size in sizes.items()}
+        return {"weights": scaled(0, said) | zeros}
+
+    updates = [
+        Update(0, constant(2, 3), 1),
+        Update(1, constant(5, -1), 1),
+        Update(2, constant(4, 50, inputs=3), 1),  # its layers do not fit each other
+    ]
+    method = FedDF(steps=120, lr=0.1, validation=0)
+    server = method.merge(server_of(run), updates)
+    for client, width in enumerate((2, 5, 2)):
+        sent = method.send(server, Visit(client))["weights"]
+        assert sent["head.weight"].shape == (10, width)
+        assert (sent["head.bias"][0] - sent["head.bias"][1]).item() == pytest.approx(1, abs=0.05)
 
 
 def test_no_client_holds_a_row_of_the_servers(linear):
@@ -237,21 +259,32 @@ def test_the_next_teacher_is_the_model_that_scored_best_and_not_the_last(linear)
 # FedSpace
 
 
-def test_fedspaces_loss_has_the_prototypes_of_classes_outside_the_task(linear):
+@pytest.mark.parametrize(
+    ("separate", "ce"), [(False, -log(2 / 6 * 4 / 8) / 2), (True, -log(2 / 3 * 4 / 5) / 2)]
+)
+def test_fedspaces_loss_has_the_prototypes_of_classes_outside_the_task(linear, separate, ce):
     means = torch.zeros(10, 64, dtype=torch.float64)
     means[4, 4] = log(6)  # a class that only other clients have met
     inputs = {
         "means": means,
         "radius": torch.zeros(1, dtype=torch.float64),
-        "outside": mask(4),
+        "current": mask(2, 3),
+        "drawn": mask(4),
         "choices": torch.arange(10).roll(-4),
         "batch": torch.zeros(3),
     }
     given = step(linear, rows([0, 0, log(2), 0], [0, 0, log(4), 0]), [2, 2], inputs)
-    ce = -(log(2 / 6) + log(4 / 8)) / 2
     contrast = -log(e / (e + 3 * exp(0)))  # one row at cosine 1, and three points at cosine 0
-    loss = FedSpace(prototype=0.3, contrast=0.7).loss(given)
+    loss = FedSpace(prototype=0.3, contrast=0.7, separate=separate).loss(given)
     assert loss.item() == pytest.approx(ce - 0.3 * log(6 / 10) + 0.7 * contrast)
+
+
+@pytest.mark.parametrize(("separate", "drawn"), [(False, [7]), (True, [1, 7])])
+def test_the_current_tasks_prototypes_are_drawn_only_if_ce_is_separate(linear, separate, drawn):
+    sent = {f"mean/{label}": torch.full((64,), float(label)) for label in (1, 7)}
+    inputs = FedSpace(separate=separate).step_inputs(client_of(linear).remember(prototypes=sent))
+    choices = inputs["choices"][: inputs["drawn"].sum()]
+    assert inputs["means"][choices, 0].tolist() == choices.tolist() == drawn
 
 
 def test_a_client_sends_its_classes_means_and_their_spread(linear):

@@ -12,8 +12,7 @@ CASES = {
         off={"strategy.steps": 0},
     ),
     "target": Contract(
-        strategy={"kind": "target", "strength": 1, "synthesis": SYNTHESIS},
-        # Without BatchNorm and in the task setting, only the distillation sets it apart.
+        strategy={"kind": "target", "synthesis": SYNTHESIS},
         baseline=UNIFORM,
     ),
     "glfc": Contract(
@@ -27,3 +26,13 @@ CASES = {
         learning={"schedule.rounds_per_task": 5},
     ),
 }
+CASES["fedspace-separate"] = Contract(
+    strategy={"kind": "fedspace", "separate": True, "prototype": 1},
+    overrides={"tasks.setting": "class"},
+)
+CASES["feddf-gradmax"] = Contract(
+    strategy=CASES["feddf"].strategy,
+    learner={"kind": "gradmax", "units": 1, "every": 1},
+    overrides={"data.server_fraction": 0.1, "model.batch_norm": False},
+    off={"learner.times": 0},
+)
