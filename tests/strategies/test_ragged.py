@@ -157,7 +157,7 @@ def test_feddf_is_sent_the_whole_network():
 @pytest.mark.parametrize("kind", ["pnn", "den", "gradmax"])
 def test_a_run_that_grew_takes_a_further_task(kind, tmp_path):
     def scenario(tasks):
-        permuted = {"kind": "permuted", "count": tasks, "setting": "task"}
+        permuted = {"kind": "permuted", "count": tasks, "setting": "task", "order": "shared"}
         keys = {"tasks": permuted, "schedule.rounds_per_task": 1, "training.steps": 2}
         return Contract(learner=GROWERS[kind]).scenario(keys)
 

@@ -13,7 +13,7 @@ import fedcl
 from fedcl.client.fitting import Sample
 from fedcl.client.learners.growth.chain import Chain, activation, random_units
 from fedcl.client.learners.growth.den import split, unselected
-from fedcl.client.learners.growth.senn import gains, scores
+from fedcl.client.learners.growth.senn import gains, judged, scores
 from fedcl.client.participant import Participant
 from fedcl.scenario import load_scenario
 from fedcl.testing import Contract
@@ -180,6 +180,12 @@ def test_senns_score_is_least_squares_and_its_gain_a_lower_bound():
     assert score.eta == pytest.approx(explained(), rel=0.05)  # G = I, up to the probe's noise
     gain = float(gains(feature, score.residual))
     assert 0.5 < gain / (explained(feature) - explained()) < 1
+
+
+def test_senn_sees_no_gain_in_noise():
+    features, residual = torch.from_numpy(np.random.default_rng(0).normal(size=(2, 20, 400)))
+    assert float(gains(features, residual).mean()) == pytest.approx(400 / 20, rel=0.05)
+    assert abs(judged(features, residual, features.square().mean(0)).mean()) < 0.5
 
 
 def test_den_selects_what_reaches_the_tasks_outputs():

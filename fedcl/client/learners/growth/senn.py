@@ -58,9 +58,12 @@ class Score:
         return self.gradients - self.explained(self.gradients)
 
 
+Scores = dict[str, Score]
+
+
 def scores(
     chain: Chain, weights: Tensors, rows: Sample, damping: float, draw: np.random.Generator
-) -> dict[str, Score]:
+) -> Scores:
     def root(values: Tensor) -> Tensor:
         moment = values.T @ values / len(values)
         moment.diagonal().add_(damping * moment.diagonal().mean() + _TINY)
@@ -80,10 +83,17 @@ def scores(
     }
 
 
-def gains(features: Tensor, residual: Tensor, energy: Tensor | None = None) -> Tensor:
+def gains(features: Tensor, residual: Tensor) -> Tensor:
     """What each column of `features` would add to eta, at least."""
-    energy = features.square().mean(0) if energy is None else energy
-    return (features.T @ residual / len(features)).square().sum(1) / (energy + _TINY)
+    c = features.T @ residual / len(features)
+    return c.square().sum(1) / (features.square().mean(0) + _TINY)
+
+
+def judged(features: Tensor, residual: Tensor, energy: Tensor) -> Tensor:
+    """As `gains`, without each row's product with itself: on few rows, those alone pass for one."""
+    chance = features.square().T @ residual.square().sum(1)
+    pairs = (features.T @ residual).square().sum(1) - chance
+    return pairs / len(features) ** 2 / (energy + _TINY)
 
 
 class SENN(Widening):
@@ -147,7 +157,7 @@ class SENN(Widening):
             if chosen := _choose(features, held[above], needed, self.room(client, layer)):
                 weights = chain.widen(weights, layer, {n: t[chosen] for n, t in units.items()})
         if weights is client.weights:
-            weights = self._deepened(client, held, needed)
+            weights = self._deepened(client, seen, held, needed)
         return self.record(client.with_weights(weights))
 
     def _propose(
@@ -163,18 +173,21 @@ class SENN(Widening):
             return -(gains(_features(own, inputs), residual) + _TINY).log().sum()
 
         units = fit(units, loss, range(self.steps), 0.2 * inputs.shape[1] ** -0.5)
-        # A gain does not depend on a unit's scale, but training does.
-        size = _features(units, inputs).square().mean(0).sqrt().clamp_min(0.1)
+        # A gain does not depend on a unit's scale, but a large unit makes SGD diverge.
+        size = _features(units, inputs).square().mean(0).sqrt().clamp_min(1)[:, None]
         if rational:
-            return units | {"activation": units["activation"] / size[:, None]}
-        return {"weight": units["weight"] / size[:, None], "bias": units["bias"] / size}
+            size = size.maximum(units["activation"].norm(dim=1, keepdim=True))
+            return units | {"activation": units["activation"] / size}
+        return {"weight": units["weight"] / size, "bias": units["bias"] / size[:, 0]}
 
-    def _deepened(self, client: Client, held: dict[str, Score], needed: float) -> Tensors:
+    def _deepened(self, client: Client, seen: Scores, held: Scores, needed: float) -> Tensors:
         layers = self.chain(client.layout).layers
         if len(held) - len(layers) >= self.max_layers:
             return client.weights
         gain = {
-            n: _layer_gain(held[n]) for n in layers if held[n].inputs.shape[1] <= self.max_width
+            layer: float(_layer_gains(held[layer])[_layer_gains(seen[layer]).argmax()])
+            for layer in layers
+            if held[layer].inputs.shape[1] <= self.max_width
         }
         best = max(gain, key=gain.__getitem__, default=None)
         if best is not None and gain[best] > self.layer_cost * needed:
@@ -192,7 +205,7 @@ def _choose(features: Tensor, above: Score, needed: float, most: int) -> list[in
     energy, residual = features.square().mean(0), above.residual
     new, chosen = features - above.explained(features), list[int]()
     while len(chosen) < min(most, features.shape[1]):
-        each = gains(new, residual, energy)
+        each = judged(new, residual, energy)
         each[chosen] = 0
         if not each.max() > needed:
             break
@@ -202,11 +215,11 @@ def _choose(features: Tensor, above: Score, needed: float, most: int) -> list[in
     return chosen
 
 
-def _layer_gain(score: Score) -> float:
-    """That of the best of the features that the parameters q and u would bring."""
+def _layer_gains(score: Score) -> Tensor:
+    """Those of the features that the parameters q and u would bring."""
     h = score.inputs
     features = torch.cat([torch.ones_like(h), h], 1) / (1 + h.square()).repeat(1, 2)
     new = features - score.explained(features)
     # The floor keeps a feature that is all but linear from dividing rounding by rounding.
     energy = torch.maximum(new.square().mean(0), 0.01 * features.square().mean(0))
-    return float(gains(new, score.residual, energy).max())
+    return judged(new, score.residual, energy)
