@@ -7,7 +7,7 @@ training: {optimizer: adam, lr: 2e-3, batch_size: 64, steps: 50, optimizer_state
 schedule: {rounds_per_task: 6}
 evaluation: {every: task}
 methods:
-  hat: {learner: {kind: hat, sparsity: 4}}
+  hat: {learner: {kind: hat, sparsity: 4}, training: {steps: 75}}
   pathnet: # a round trains two paths, so it has twice the steps
     learner: {kind: pathnet, modules: 10, active: 2}
     training: {lr: 4e-3, steps: 100}

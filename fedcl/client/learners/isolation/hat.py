@@ -27,7 +27,7 @@ from fedcl.models.mlp import MLP
 
 _GATE = "gate"
 _MIX_UNITS = (nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
-_EMBEDDING_LIMIT, _GATE_LIMIT = 6, 20
+_EMBEDDING_LIMIT, _GATE_LIMIT, _COSH_LIMIT = 6, 20, 50
 
 
 class HAT(Claiming):
@@ -68,10 +68,12 @@ class HAT(Claiming):
         gates = {}
         for kernel in unnest("free", inputs):
             e = weights[f"{kernel}:embedding"]
-            gate = (inputs["s"] * e.detach()).clamp(-_GATE_LIMIT, _GATE_LIMIT).sigmoid()
+            se = inputs["s"] * e.detach()
             # The paper multiplies e's gradient by s_max (cosh(s e) + 1) / (s (cosh e + 1)). That
             # makes it the gradient of s_max sigmoid(e), which this term of 0 has without overflow.
-            gates[kernel] = gate + self.scale * (e.sigmoid() - e.sigmoid().detach())
+            # It clamps s e in that factor, so that the gradient vanishes beyond the clamp.
+            slope = self.scale * (e.sigmoid() - e.sigmoid().detach()) * (se.abs() <= _COSH_LIMIT)
+            gates[kernel] = se.clamp(-_GATE_LIMIT, _GATE_LIMIT).sigmoid() + slope
         return nest(_GATE, gates)
 
     def forward(self, net: Passes, weights: Tensors, x: Tensor) -> Tensor:
