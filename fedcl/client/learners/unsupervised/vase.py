@@ -193,6 +193,8 @@ def _atypicality(mean: Tensor, deviation: Tensor) -> Tensor:
 
 
 def _error(net: Passes, weights: Tensors, x: Tensor, environment: int) -> float:
+    """The mean reconstruction error above the least possible, which for grey pixels is not 0."""
     s = torch.tensor([environment], device=x.device)
     mean, deviation = _posterior(weights, encode(weights, x), s)
-    return float(error(_decode(weights, mean + deviation * noise(net, weights, x), s), x).mean())
+    logits = _decode(weights, mean + deviation * noise(net, weights, x), s)
+    return float((error(logits, x) - error(x.logit(1e-6), x)).mean())
