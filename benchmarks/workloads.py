@@ -41,8 +41,8 @@ WORKLOADS = {
 
 
 class Problem:
-    """A workload as the peers take it: fedcl's own partition and first weights, as plain torch objects
-    that stay on the device."""
+    """A workload as the peers take it: fedcl's own partition and first weights, as plain torch
+    objects that stay on the device."""
 
     def __init__(self, work: Workload, device: str) -> None:
         scenario = fedcl.load_scenario(work.scenario(1))

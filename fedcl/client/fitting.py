@@ -50,6 +50,6 @@ def fit(
     with torch.enable_grad():
         for batch in batches:
             adam.zero_grad()
-            loss(own, batch).backward()  # type: ignore[no-untyped-call]
+            loss(own, batch).backward()
             adam.step()
     return {name: value.detach() for name, value in own.items()}

@@ -9,6 +9,7 @@ from torch import nn
 from fedcl.client.cohort import dropout
 from fedcl.core.errors import InputError
 from fedcl.core.randomness import address
+from fedcl.core.seeding import seeded
 from fedcl.core.tensors import Tensors
 from fedcl.data import Catalog
 from fedcl.models import MaskedLinear, Model
@@ -28,8 +29,7 @@ class Layout:
         _check_data(model, catalog)
         self.model, self.catalog, self.seed = model, catalog, seed
         self.device, self.dtype = device, dtype
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(address(seed, "initial weights"))
+        with seeded(address(seed, "initial weights")):
             module = model.create(catalog.input_shape, catalog.outputs)
         constants = model.constants(catalog.input_shape, seed, None)
         module.load_state_dict(constants, strict=False)

@@ -1,8 +1,8 @@
 """Runs clients: jobs and states in, replies and new states out. It keeps nothing itself."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -20,6 +20,7 @@ from fedcl.client.site import Site
 from fedcl.core.allocator import reuse_freed_memory
 from fedcl.core.errors import RunError
 from fedcl.core.randomness import address
+from fedcl.core.seeding import seeded
 from fedcl.core.tensors import Tensors, map_tensors
 from fedcl.network import WEIGHTS, Compression, Part, Payload
 
@@ -150,16 +151,10 @@ class Worker:
         reply = Reply(parcel, visit.rows, int(plan.counts.sum()), loss, plan.skipped)
         return reply, replace(state, residual=residual, held=held)
 
-    @contextmanager
-    def _own_randomness(self, key: int) -> Iterator[None]:
+    def _own_randomness(self, key: int) -> AbstractContextManager[None]:
         """A model that could not be batched may draw from torch's global generator."""
-        if self.site.net.obstacle is None:
-            yield
-            return
-        device = self.site.layout.device
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-            torch.manual_seed(key)
-            yield
+        plain = self.site.net.obstacle is None
+        return nullcontext() if plain else seeded(key, self.site.layout.device)
 
 
 def _own_storage(tensor: Tensor) -> Tensor:

@@ -100,7 +100,7 @@ def _flatten(tree: Any, types: Iterable[type] | None) -> Tensors:
 
 def _rebuild(tensors: Tensors, types: Iterable[type], device: torch.device) -> Any:
     recorded = tensors.pop("crc32", None)
-    if recorded is None or recorded.tolist() != _checksum(tensors):
+    if recorded is None or recorded.flatten().tolist() != [_checksum(tensors)]:
         raise DamagedError("its checksum does not match")
     known = {cls.__name__: cls for cls in types}
     seen: list[Any] = []

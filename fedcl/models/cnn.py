@@ -3,6 +3,7 @@
 Both pool before the ReLU, which is the same function on a quarter of the values.
 """
 
+import math
 from collections import OrderedDict
 
 from pydantic import PositiveInt
@@ -81,7 +82,7 @@ class LeNet(Model):
         layers |= dense_layers(widths, outputs, self.dropout)
         for name, layer in layers.items():
             if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
-                gain = "relu" if name == "head" else "linear"
-                nn.init.kaiming_normal_(layer.weight, nonlinearity=gain)
+                variance = (2 if name == "head" else 1) / layer.weight[0].numel()
+                nn.init.normal_(layer.weight, std=math.sqrt(variance))
                 nn.init.zeros_(layer.bias)
         return nn.Sequential(layers)

@@ -103,7 +103,7 @@ def _means(measured: Measured) -> dict[str, float | None]:
 
 
 def _spreads(measured: Measured, lower_is_better: bool) -> dict[str, dict[str, Any]]:
-    spreads = {}
+    spreads: dict[str, dict[str, Any]] = {}
     for name in METRICS:
         known = {c: value for c, own in measured.items() if (value := own.get(name)) is not None}
         if known:

@@ -3,10 +3,10 @@
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fedcl.core.errors import InputError
+from fedcl.core.seeding import seeded
 from fedcl.server.plan import Plan
 
 Grown = dict[str, tuple[tuple[int, ...], int]]
@@ -18,7 +18,7 @@ def grown_outputs(outputs: int, plan: Plan) -> Grown:
     rows, layout = plan.catalog.outputs, plan.layout
     if outputs == rows or not layout.model.objective.supervised:
         return {}
-    with torch.random.fork_rng(devices=[]):
+    with seeded(0):
         was = layout.model.build(plan.catalog.input_shape, outputs).state_dict()
     now = layout.module.state_dict()
     grown = {n: t.shape for n, t in was.items() if n in now and t.shape != now[n].shape}

@@ -14,6 +14,7 @@ from fedcl.client.cohort.single import Single
 from fedcl.client.cohort.sweep import Sweep, current
 from fedcl.client.layout import Layout
 from fedcl.core.errors import InputError
+from fedcl.core.seeding import seeded
 from fedcl.core.tensors import Tensors, map_tensors
 
 
@@ -139,7 +140,7 @@ class Net:
         halves = sample.unflatten(0, (2, -1))
         together = {name: torch.stack([own[name] for own in pair]) for name in initial}
         apart = [{name: own[name][None].clone() for name in initial} for own in pair]
-        with torch.random.fork_rng(devices=[sample.device] if sample.is_cuda else []):
+        with seeded(0, sample.device):
             try:
                 both = self._run(Sweep(together, True, keys=keys), sample, batched=True)
             except Exception as error:

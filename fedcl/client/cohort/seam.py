@@ -1,7 +1,7 @@
 """The one place where a network's layers are exchanged for their cohort forms."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import chain, pairwise
 
@@ -55,7 +55,10 @@ def plain(module: nn.Module, canonical: dict[str, str], padded: bool) -> nn.Modu
 
 
 def _form(
-    forms: dict[type[nn.Module], type[Form]], canonical: dict[str, str], layer: nn.Module, path: str
+    forms: Mapping[type[nn.Module], type[Form]],
+    canonical: dict[str, str],
+    layer: nn.Module,
+    path: str,
 ) -> nn.Module | None:
     kind = forms.get(type(layer))
     own = chain(layer.named_parameters(recurse=False), layer.named_buffers(recurse=False))

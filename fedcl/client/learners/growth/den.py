@@ -178,7 +178,8 @@ class DEN(Widening):
 
 def unselected(chain: Chain, weights: Tensors, outputs: Tensor) -> Tensors:
     """The hidden layers' entries that lie outside the part that reaches `outputs`."""
-    masks, reached = {}, weights[f"{chain.head}.weight"][outputs].any(0).bool()
+    masks: Tensors = {}
+    reached = weights[f"{chain.head}.weight"][outputs].any(0).bool()
     for layer in reversed(chain.hidden):
         below = weights[f"{layer}.weight"][reached].any(0).bool() | (layer == chain.layers[0])
         masks |= {f"{layer}.weight": ~(reached[:, None] & below), f"{layer}.bias": ~reached}

@@ -76,7 +76,8 @@ class Widening(Grower):
         return max(0, self.max_width - len(client.weights[f"{layer}.bias"]))
 
     def bounds(self, layout: Layout) -> Bounds:
-        chain, initial, bounds = self.chain(layout), layout.initial(), {}
+        chain, initial = self.chain(layout), layout.initial()
+        bounds: Bounds = {}
         for layer in chain.layers:
             units, inputs = initial[f"{layer}.weight"].shape
             units = units if layer == chain.head else max(units, self.max_width)

@@ -43,7 +43,8 @@ class PNN(Grower):
         k, like = client.position, next(iter(client.weights.values()))
         shapes = self._shapes(client.layout, k) if k else {}
         # The same column on every client, so that its average has a meaning.
-        draw, column = generator(client.site.seed, "new column", k), {}
+        draw = generator(client.site.seed, "new column", k)
+        column: Tensors = {}
         for name, shape in shapes.items():
             if name.endswith(".weight"):
                 units = random_units(shape[0], shape[1], draw, like)

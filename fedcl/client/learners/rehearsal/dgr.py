@@ -76,7 +76,7 @@ class DGR(Learner):
         def noise(count: int) -> Tensor:
             return torch.from_numpy(draw.standard_normal((count, self.latents), "float32")).to(x)
 
-        @torch.autocast(x.device.type, torch.bfloat16, enabled=coarse, cache_enabled=False)
+        @torch.autocast(x.device.type, torch.bfloat16, enabled=coarse, cache_enabled=False)  # type: ignore[untyped-decorator]
         def loss(weights: Tensors, batch: Sample) -> Tensor:
             new = batch.x.flatten(1)
             if tasks == 1:
