@@ -18,7 +18,15 @@ Growth = Literal["common", "whole"]
 """What a strategy is sent of a network that grows: the part that can be averaged, or all of it."""
 Bounds = Mapping[str, tuple[int, ...]]
 
-_TIED_TO_SHAPES = ("private", "adds", "penalty", "frozen", "effective", "after_step", "predict")
+_TIED_TO_SHAPES = (
+    "private",
+    "added_tensors",
+    "penalty",
+    "frozen",
+    "effective",
+    "after_step",
+    "predict",
+)
 
 
 class Growing(Learner):

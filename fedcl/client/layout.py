@@ -82,7 +82,7 @@ class Layout:
         self._settles: dict[str, int] = {}
 
     def include(self, added: Tensors, settles: Mapping[str, int]) -> None:
-        """Take in what a method's `adds` and `settles` give, before anything is built on this."""
+        """Take in a method's added and settled tensors, before anything is built on this."""
         for name, first in added.items():
             if name in self._initial or name in self.canonical:
                 raise InputError(f"it adds a tensor '{name}', and that name is taken", "learner")

@@ -61,7 +61,7 @@ class MeteredWorker(Worker):
 
     def train(self, assignments: Sequence[Assignment]) -> list[Done]:
         done, device = super().train(assignments), self.site.layout.device
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        with seeded(0, device):
             return [
                 (reply, replace(after, tally=self._tally(job, before)) if reply.examples else after)
                 for (job, before), (reply, after) in zip(assignments, done, strict=True)

@@ -139,6 +139,11 @@ class Method(Component):
     needs_task_labels: ClassVar[bool] = False
     """Whether it must be told a row's task to score it."""
 
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        if taken := [name for name in cls.model_fields if name in _hooks()]:
+            raise TypeError(f"{cls.__name__}'s option '{taken[0]}' has the name of a hook")
+
     # Before the run
 
     def review(self, layout: Layout, training: Training) -> list[str]:
@@ -149,12 +154,12 @@ class Method(Component):
         """Why it cannot work beside that strategy or learner, and what to use instead."""
         return None
 
-    def adds(self, layout: Layout) -> Tensors:
+    def added_tensors(self, layout: Layout) -> Tensors:
         """The first values of further tensors, which are trained, shared and saved like the model's
         own. One that holds integers or is an `nn.Buffer` is not trained."""
         return {}
 
-    def settles(self, layout: Layout) -> Mapping[str, int]:
+    def settled_tensors(self, layout: Layout) -> Mapping[str, int]:
         """By name, the position from which a shared tensor is final, and no longer travels. A
         client that has yet to hold its final value is sent it once."""
         return {}
@@ -241,10 +246,13 @@ class Method(Component):
         return hook in _overridden(type(self))
 
 
+def _hooks() -> dict[str, Any]:
+    return {name: value for name, value in vars(Method).items() if isfunction(value)}
+
+
 @cache
 def _overridden(cls: type) -> frozenset[str]:
-    hooks = {name: value for name, value in vars(Method).items() if isfunction(value)}
-    return frozenset(name for name, value in hooks.items() if getattr(cls, name) is not value)
+    return frozenset(name for name, value in _hooks().items() if getattr(cls, name) is not value)
 
 
 def predictor(methods: Sequence[Method]) -> Predict | None:

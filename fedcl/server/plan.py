@@ -45,7 +45,9 @@ class Plan:
             if not method.batchable
         ]
         for method in methods:
-            self.layout.include(method.adds(self.layout), method.settles(self.layout))
+            self.layout.include(
+                method.added_tensors(self.layout), method.settled_tensors(self.layout)
+            )
         private = {name for method in methods for name in method.private(self.layout)}
         changing = (*self.layout.trainable, *self.layout.buffers)
         self.shared = tuple(name for name in changing if name not in private)

@@ -14,7 +14,7 @@ from fedcl.strategies.server import Server, Visit
 from fedcl.strategies.strategy import Strategy
 
 TEACHER, CLASSES = "teacher", "classes"
-_OWN_WAYS = ("private", "adds", "frozen", "effective", "forward", "predict")
+_OWN_WAYS = ("private", "added_tensors", "frozen", "effective", "forward", "predict")
 
 
 class Distilling(Strategy):

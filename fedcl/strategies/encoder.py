@@ -55,7 +55,7 @@ class Encoder:
             x.grad = x.grad.contiguous()
             return total.detach()
 
-        search.step(mismatch)  # type: ignore[no-untyped-call]
+        search.step(mismatch)
         return x.detach(), y
 
 

@@ -106,7 +106,7 @@ class FedDF(Distilling):
             adam.param_groups[0]["lr"] = self.lr * cosine
             adam.zero_grad()
             loss = divergence(net.train()(student, batch.x), batch.y, batch.closed == 0, 1).mean()
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
             torch.nn.utils.clip_grad_norm_(trained, _CLIP)
             adam.step()
             if done % self.every and done < self.steps:

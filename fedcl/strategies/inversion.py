@@ -7,9 +7,7 @@ generator's loss = label x CE(teacher(G(z)), random labels)
 
 import copy
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
@@ -22,6 +20,7 @@ from fedcl.client.distillation import close, divergence
 from fedcl.client.fitting import fit
 from fedcl.client.passes import Passes
 from fedcl.core.options import Options
+from fedcl.core.seeding import seeded
 from fedcl.core.tensors import Tensors
 from fedcl.strategies.server import Server
 
@@ -65,16 +64,19 @@ class Inversion(Options):
             noise = torch.from_numpy(draw.standard_normal((self.batch_size, NOISE)))
             noise = noise.to(layout.device, layout.dtype).requires_grad_()
             labels = classes[torch.from_numpy(draw.integers(len(classes), size=self.batch_size))]
-            groups = [{"params": generator.parameters()}, {"params": [noise], "lr": _NOISE_LR}]
+            groups: list[dict[str, Any]] = [
+                {"params": generator.parameters()},
+                {"params": [noise], "lr": _NOISE_LR},
+            ]
             adam = torch.optim.Adam(groups, _GENERATOR_LR, (0.5, 0.999), fused=True)
-            tried = []
+            tried: list[tuple[float, Tensor]] = []
             for _ in range(self.steps):
                 x = generator(noise)
                 rival = net(student, x) if turn >= self.warmup else None
                 loss = self.loss(*teacher(x), rival, labels, known)
                 tried = [min([*tried, (loss.item(), x.detach())], key=lambda one: one[0])]
                 adam.zero_grad()
-                loss.backward()  # type: ignore[no-untyped-call]
+                loss.backward()
                 adam.step()
             pool.append(tried[0][1])
             if self.warmup <= turn < self.rounds - 1:
@@ -104,6 +106,7 @@ class Teacher:
                 layer.register_forward_pre_hook(self._compare)
 
     def _compare(self, layer: _BatchNorm, given: tuple[Tensor, ...]) -> None:
+        assert layer.running_mean is not None and layer.running_var is not None
         variance, mean = torch.var_mean(given[0].transpose(0, 1).flatten(1), 1, correction=0)
         self._terms += [(mean - layer.running_mean).norm(), (variance - layer.running_var).norm()]
 
@@ -137,14 +140,6 @@ class Generator(nn.Module):
             for key, plain in (("mean", 0), ("std", 1))
         )
         return (x.sigmoid() - mean) / std
-
-
-@contextmanager
-def seeded(key: int) -> Iterator[None]:
-    """Layers that are built within draw their first weights from `key`."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(key)
-        yield
 
 
 def _convolutional(channels: int, height: int, width: int) -> nn.Sequential:

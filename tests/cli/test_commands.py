@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
@@ -40,7 +41,7 @@ def test_run_prints_results_and_keeps_progress_apart(cli):
     assert out.startswith("[bold]x[/red] :smile: \\x1b[2J: 4 rounds")
     assert re.search(rf"final +{result.metrics['final']:.4f}", out)
     assert "the global model, on the test rows of 3 clients" in out
-    assert out.endswith("Folder: done\n")
+    assert out.endswith(f"Folder: done\nReport: {Path('done', 'report.html')}\n")
     assert "round 4/4" in err
     assert "round 4/4" not in out
 
@@ -122,6 +123,7 @@ def test_list(cli):
         "datasets": "digits",
     }
     table = cli("list")[1]
+    assert "McMahan" in next(line for line in table.splitlines() if line.startswith("fedavg "))
     assert names.keys() == expected.keys()
     assert all(name in names[group] and name in table for group, name in expected.items())
 

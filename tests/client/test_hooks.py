@@ -126,3 +126,11 @@ def test_draws_have_their_distributions_and_are_new_each_time():
     assert (normal.mean(), normal.var()) == pytest.approx((0, 1), abs=0.03)
     assert torch.corrcoef(torch.stack([uniform, normal]))[0, 1].abs() < 0.02
     assert (draws.integers(4, 40_000).bincount() - 10_000).abs().max() < 400
+
+
+@pytest.mark.filterwarnings("ignore:Field name")
+def test_an_option_cannot_hide_a_hook():
+    with pytest.raises(TypeError, match="option 'loss' has the name of a hook"):
+
+        class Hiding(Learner):
+            loss: str = "hinge"

@@ -74,8 +74,8 @@ class Spoiling(Learner):
         spoilt = client.id == 0 and client.round == 2
         return {"factor": torch.tensor(torch.nan if spoilt else 1.0)}
 
-    def gradient(self, gradients, weights, inputs):
-        return {name: g * inputs["factor"] for name, g in gradients.items()}
+    def gradient(self, step, gradients):
+        return {name: g * step.inputs["factor"] for name, g in gradients.items()}
 
 
 class Favouring(Learner):

@@ -58,7 +58,8 @@ def test_added_rounds_follow_the_old_rows(schedule, tmp_path):
     extend(tmp_path, steady(schedule, schedule__rounds_per_task=[3, 5]))
     assert [row["round"] for row in table(tmp_path, "rounds")] == list("12345678")
     after = contents(tmp_path)
-    assert all(after[name].startswith(before[name]) for name in before if name.endswith(".csv"))
+    for name in ("rounds.csv", "evaluations.csv", "messages.csv"):
+        assert after[name].startswith(before[name])
     assert after["model.safetensors"] != before["model.safetensors"]
 
 

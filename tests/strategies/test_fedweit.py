@@ -211,7 +211,10 @@ def test_a_steps_operations_grow_with_old_tasks_only_if_these_are_trained(train_
             step(cohort, batch)
         steps.append([(event.name, event.input_shapes) for event in profile.function_events])
 
-    strategy, schedule = {"kind": "fedweit", "train_old": train_old}, {"rounds_per_task": 1}
+    strategy, schedule = (
+        {"kind": "fedweit", "train_old": train_old, "l2": 1},
+        {"rounds_per_task": 1},
+    )
     run = Federation(counted([8] * 5, [[*range(5)]] * 2, strategy=strategy, schedule=schedule))
     with patch.object(Cohort, "step", profiled):
         run.play()

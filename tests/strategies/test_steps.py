@@ -40,7 +40,10 @@ class Paper(Client):
 
 
 def paper(weights=None, momentum=0.0, **fields):
-    layout, training = SimpleNamespace(buffers=()), Training(momentum=momentum)
+    layout, training = (
+        SimpleNamespace(buffers=(), settled=lambda position: ()),
+        Training(momentum=momentum),
+    )
     site, weights = (
         SimpleNamespace(shared=("w",), layout=layout, training=training),
         weights or w(0),

@@ -161,7 +161,7 @@ def test_clients_that_learn_alone_need_not_be_in_step():
 class Adding(Learner):
     name: str = "shift"
 
-    def adds(self, layout):
+    def added_tensors(self, layout):
         return {self.name: torch.zeros(10), "count": nn.Buffer(torch.ones(1))}
 
     def effective(self, weights, inputs):

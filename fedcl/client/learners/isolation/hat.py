@@ -49,8 +49,8 @@ class HAT(Claiming):
             )
         return super().review(layout, training)
 
-    def adds(self, layout: Layout) -> Tensors:
-        return super().adds(layout) | _embeddings(layout, 0)
+    def added_tensors(self, layout: Layout) -> Tensors:
+        return super().added_tensors(layout) | _embeddings(layout, 0)
 
     def begin(self, client: Client) -> Tensors:
         return _embeddings(client.layout, client.position)

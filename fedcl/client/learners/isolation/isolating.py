@@ -45,7 +45,7 @@ class InTurn(Learner):
             return "the strategy takes the model to be one network for all tasks. Use 'fedavg'."
         return None
 
-    def adds(self, layout: Layout) -> Tensors:
+    def added_tensors(self, layout: Layout) -> Tensors:
         return {POSITION: torch.tensor([-1])}
 
     def begin(self, client: Client) -> Tensors:
@@ -129,9 +129,9 @@ class Claiming(Isolating):
         """By kernel, the places that the task which ends has used."""
         raise NotImplementedError
 
-    def adds(self, layout: Layout) -> Tensors:
+    def added_tensors(self, layout: Layout) -> Tensors:
         initial = layout.initial()
-        return super().adds(layout) | {
+        return super().added_tensors(layout) | {
             f"{kernel}:owner": torch.zeros(self.places(initial[kernel]), dtype=torch.uint8)
             for kernel in layout.kernels
         }

@@ -42,10 +42,10 @@ class LoRA(Isolating):
             )
         return notes
 
-    def adds(self, layout: Layout) -> Tensors:
-        return super().adds(layout) | self._adapter(layout, 0)
+    def added_tensors(self, layout: Layout) -> Tensors:
+        return super().added_tensors(layout) | self._adapter(layout, 0)
 
-    def settles(self, layout: Layout) -> Mapping[str, int]:
+    def settled_tensors(self, layout: Layout) -> Mapping[str, int]:
         return dict.fromkeys(_base(layout), _first_adapted(layout))
 
     def begin(self, client: Client) -> Tensors:

@@ -63,9 +63,9 @@ class PathNet(Claiming):
             )
         return notes
 
-    def adds(self, layout: Layout) -> Tensors:
+    def added_tensors(self, layout: Layout) -> Tensors:
         paths = torch.zeros(2, len(layout.kernels), self.active, dtype=torch.int64)
-        return super().adds(layout) | {PATHS: paths, LOSSES: nn.Buffer(torch.zeros(2))}
+        return super().added_tensors(layout) | {PATHS: paths, LOSSES: nn.Buffer(torch.zeros(2))}
 
     def begin(self, client: Client) -> Tensors:
         layout, weights, taken = client.layout, client.weights, self.taken(client)

@@ -44,7 +44,7 @@ class CURL(Watchful):
     lr: PositiveFloat = 0.01
     """Their learning rate."""
 
-    def adds(self, layout: Layout) -> Tensors:
+    def added_tensors(self, layout: Layout) -> Tensors:
         weight, bias = (layout.initial()[f"posterior.{name}"] for name in ("weight", "bias"))
         standard = torch.zeros_like(bias)
         standard[len(bias) // 2 :] = standard.new_ones(()).expm1().log()  # a deviation of 1

@@ -52,7 +52,7 @@ class VASE(Watchful):
     decoder_proximity: NonNegativeFloat = 2.0
     """The weight of the KL from the snapshot's decoder."""
 
-    def adds(self, layout: Layout) -> Tensors:
+    def added_tensors(self, layout: Layout) -> Tensors:
         first, count = layout.initial(), self.environments
         return {
             "environment.weight": torch.zeros(count, first["posterior.weight"].shape[1]),

@@ -43,7 +43,7 @@ class Watchful(Learner):
 
     def private(self, layout: Layout) -> list[str]:
         # Clients fill their slots in different orders, so a mean of slots has no meaning.
-        return list(self.adds(layout))
+        return list(self.added_tensors(layout))
 
     @abstractmethod
     def imagine(self, weights: Tensors, random: Draws, count: int) -> Tensor:
