@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 from collections import deque
@@ -88,7 +89,8 @@ class _Worker:
         code = self.process.exitcode or 0
         if code >= 0:
             return f"its process died with exit status {code}"
-        hint = ". If memory ran out, lower --jobs." if -code == signal.SIGKILL else ""
+        killed = sys.platform != "win32" and -code == signal.SIGKILL
+        hint = ". If memory ran out, lower --jobs." if killed else ""
         return f"its process died of signal {-code}{hint}"
 
 
@@ -117,8 +119,10 @@ def _dismiss(workers: Sequence[_Worker], busy: Sequence[_Worker]) -> None:
     try:
         for worker in workers:
             worker.pipe.close()
-            if worker in busy and worker.process.pid and worker.process.is_alive():
-                os.kill(worker.process.pid, signal.SIGINT)
+            pid = worker.process.pid
+            # On Windows the console has told them itself, and `os.kill` would end them at once.
+            if sys.platform != "win32" and worker in busy and pid and worker.process.is_alive():
+                os.kill(pid, signal.SIGINT)
         deadline = time.monotonic() + GRACE_S
         for worker in workers:
             worker.process.join(max(0, deadline - time.monotonic()))

@@ -84,7 +84,8 @@ class Result:
             hint = f" The clients' own models are in {personal}." if personal.is_dir() else ""
             raise InputError(f"{self.path} holds no global model.{hint}")
         try:
-            return load_file(file)
+            # Copies, because Windows cannot replace a file while tensors are mapped from it.
+            return {name: tensor.clone() for name, tensor in load_file(file).items()}
         except (OSError, SafetensorError) as error:
             raise InputError(f"{file} is damaged: {error}") from None
 

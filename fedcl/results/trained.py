@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -137,7 +138,8 @@ class TrainedRun:
         file = self._file(client, None if task is None else str(task))
         try:
             methods = self.scenario.strategy, self.scenario.learner
-            predictor = Predictor(self.layout, methods, load_file(file))
+            weights = {name: t.clone() for name, t in load_file(file).items()}  # frees the file
+            predictor = Predictor(self.layout, methods, weights)
         except (OSError, SafetensorError, KeyError) as error:
             raise InputError(f"{file} is damaged, or is not this model's: {error}") from None
         return TrainedModel(self, predictor, labels, sorted(outputs) if labels else [])
@@ -180,5 +182,8 @@ def load_model(
 
 
 def file_name(name: Name) -> str:
-    """A client's or task's name, percent-encoded so that it cannot be a path."""
-    return quote(str(name), safe="").replace(".", "%2E")
+    """A client's or task's name, percent-encoded so that it cannot be a path or a device."""
+    text = quote(str(name), safe="").replace(".", "%2E")
+    if re.fullmatch(r"con|prn|aux|nul|(com|lpt)\d", text, re.IGNORECASE):  # Windows keeps these
+        return f"%{ord(text[0]):X}{text[1:]}"
+    return text

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from fedcl import InputError, RunError, load_run
 from fedcl.results import RunFolder
 from fedcl.results.tables import TABLES, encode_rows, read_rows
+from fedcl.results.trained import file_name
 
 ROUND = (1, 2, 30, 40, 0.5, 1.5, np.float64(0.25), None, 0, 0, "merged")
 
@@ -159,3 +160,8 @@ def test_damaged_tables_and_weights_say_where(folder):
     folder.append("rounds", [ROUND, ("two", *ROUND[1:])])
     with pytest.raises(InputError, match=r"rounds\.csv is damaged at line 3"):
         _ = result.rounds
+
+
+def test_no_client_gets_a_file_name_that_windows_keeps_for_a_device():
+    names = ["aux", "NUL", "com1", "auxiliary"]
+    assert list(map(file_name, names)) == ["%61ux", "%4EUL", "%63om1", "auxiliary"]

@@ -79,7 +79,7 @@ def test_a_missing_extra_is_named_before_training(tmp_path, monkeypatch, capsys,
     monkeypatch.setitem(sys.modules, extra, None)
     out = tmp_path / "run"
     assert main(["run", "quickstart", "--set", f"logging.{extra}=true", "--out", str(out)]) == 2
-    assert f"pip install 'fedcl[{extra}]'" in capsys.readouterr().err
+    assert f'pip install "fedcl[{extra}]"' in capsys.readouterr().err
     assert not out.exists()
 
 

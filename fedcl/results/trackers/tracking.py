@@ -34,7 +34,7 @@ def check_trackers(scenario: "Scenario") -> None:
     """Refuse a scenario that asks for a tracker which is not installed."""
     for name in _asked(scenario):
         if find_spec(name) is None:
-            message = f"this needs the '{name}' extra: pip install 'fedcl[{name}]'"
+            message = f"this needs the '{name}' extra: pip install \"fedcl[{name}]\""
             raise InputError(message, f"logging.{name}")
 
 
