@@ -48,12 +48,13 @@ def settle_missing(
         return records
     row = int(lacking.argmax())
     where = records.place(row) + (names[gaps[row]] if names and gaps[row] >= 0 else "")
+    extent = f"{lacking.sum():,} of {len(records):,} rows, in any column"
     if options.missing == "refuse":
         raise InputError(f"{where}: the value is missing", "data.missing")
     if options.missing == "fill":
-        _log.warning("%s: a missing value is filled in (%d such rows).", where, lacking.sum())
+        _log.warning("%s: a missing value is filled in (%s).", where, extent)
         return records
     if lacking.all():
         raise InputError(f"{where}: this row and every other lacks a value", "data.missing")
-    _log.warning("%s: a row that lacks a value is left out (%d such rows).", where, lacking.sum())
+    _log.warning("%s: a row that lacks a value is left out (%s).", where, extent)
     return records.take(np.flatnonzero(~lacking))

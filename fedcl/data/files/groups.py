@@ -17,6 +17,7 @@ from fedcl.data.naming import fold, in_order, tidy
 from fedcl.data.tasks import MOST_TASKS
 
 MOST_LABELS = 50_000
+_BOOLEANS = ("True", "TRUE", "False", "FALSE")
 _log = logging.getLogger(__name__)
 
 
@@ -98,6 +99,8 @@ def _distinct(column: pa.ChunkedArray, options: FileOptions) -> Grouping:
     coded = as_text(column).combine_chunks().dictionary_encode()
     names = [tidy(text) for text in coded.dictionary.to_pylist()]
     names = ["" if name in (options.missing_values or ()) else name for name in names]
+    if not options.match_case:  # Each format spells a boolean its own way.
+        names = [name.lower() if name in _BOOLEANS else name for name in names]
     return _renamed(Grouping(np.asarray(coded.indices, dtype=np.int64), ()), names)
 
 

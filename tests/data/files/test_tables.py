@@ -161,7 +161,10 @@ def test_missing_values_follow_the_rule(read, everything, tmp_path, caplog):
     found = everything(read(text, **options))
     assert sorted(found[0, 0, "train"][0]) == [[1, 1, 0], [3, 0, 1], [3, 1, 0], [5, 0, 0]]
     assert sorted(found[0, 0, "test"][0]) == [[3, 0, 0], [1000, 1, 0]]
-    assert "row 3, column 'a': a missing value is filled in (4 such rows)" in caplog.text
+    assert (
+        "row 3, column 'a': a missing value is filled in (4 of 6 rows, in any column)"
+        in caplog.text
+    )
     assert everything(read(text, **options, missing="drop"))[0, 0, "train"][0] == [[1, 1]]
     with pytest.raises(InputError, match="row 3, column 'a': the value is missing"):
         read(text, **options, missing="refuse")
@@ -217,3 +220,16 @@ def test_a_value_that_is_spelled_like_a_column_is_no_header(read):
 def test_what_would_be_misread_is_refused(read, data, options, cause):
     with pytest.raises(InputError, match=cause):
         read(data, columns={}, **options)
+
+
+def test_booleans_are_the_same_in_every_format(frame, read, everything, tmp_path):
+    frame = frame.assign(state=frame.state == "ok", machine=frame.machine == "fan")
+    frame.to_parquet(tmp_path / "t.parquet")
+    frame.to_excel(tmp_path / "t.xlsx", index=False)
+    shouted = frame.to_csv(index=False).replace("True", "TRUE").replace("False", "FALSE")
+    first, *others = read(frame), read(shouted), read(None, "t.parquet"), read(None, "t.xlsx")
+    for streams in (first, *others):
+        assert streams.catalog.record["labels"] == ["false", "true"]
+        assert streams.catalog.record["columns"][:2] == ["machine=false", "machine=true"]
+        assert everything(streams) == everything(first)
+    assert read(frame, match_case=True).catalog.record["labels"] == ["False", "True"]
