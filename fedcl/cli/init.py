@@ -64,7 +64,7 @@ def command(
         raise InputError(f"cannot write {out}: {error.strerror}") from None
     for line in found:
         show(line)
-    show(f"Wrote {out}. Check it with `fedcl describe`, and train with `fedcl run`.")
+    show(f"Wrote {out}. Check it with `fedcl describe {out}`, and train with `fedcl run {out}`.")
 
 
 def _draft(

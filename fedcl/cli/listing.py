@@ -1,6 +1,8 @@
 """`fedcl list`."""
 
 import json
+from itertools import takewhile
+from pathlib import Path
 
 from fedcl.cli.arguments import Json
 from fedcl.cli.terminal import show, show_table
@@ -25,9 +27,17 @@ def command(as_json: Json = False) -> None:
     if as_json:
         print(json.dumps({group: list(names) for group, names in (files | kinds).items()}))
         return
-    for group, paths in files.items():
-        about = [(name, Layer.read(p).values.get("description", "")) for name, p in paths.items()]
-        show_table([group, ""], about)
-        show()
+    scenarios = files["scenarios"].items()
+    about = [(name, Layer.read(path).values.get("description", "")) for name, path in scenarios]
+    show_table(["scenarios", ""], about)
+    show()
+    show_table(["methods", ""], [(name, _comment(p)) for name, p in files["methods"].items()])
+    show()
     for group, names in kinds.items():
         show(f"{group}: {', '.join(names)}")
+
+
+def _comment(preset: Path) -> str:
+    """The comment that a preset opens with."""
+    lines = preset.read_text(encoding="utf-8").splitlines()
+    return " ".join(line.lstrip("# ") for line in takewhile(lambda s: s.startswith("#"), lines))

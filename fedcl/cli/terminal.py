@@ -62,5 +62,14 @@ def show_folder(folder: Path) -> None:
 class Notes(logging.Handler):
     """Tells what the library logs, which may hold users' text."""
 
+    def __init__(self, level: int) -> None:
+        super().__init__(level)
+        self._said_of_data: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        tell(record.getMessage(), label="note", style="yellow")
+        text = record.getMessage()
+        if text in self._said_of_data:
+            return
+        if record.name.startswith("fedcl.data"):  # One command may read a file several times.
+            self._said_of_data.add(text)
+        tell(text, label="note", style="yellow")

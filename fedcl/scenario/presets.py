@@ -16,6 +16,12 @@ def preset_layers(name: Any, sources: Sequence[Layer], using: tuple[str, ...] = 
     """The layers of method `name`, lowest first. `sources` may hold `methods` that refine it."""
     shipped = shipped_presets()
     known = {*shipped, *(str(own) for source in sources for own in _methods(source))}
+    if isinstance(name, str) and name not in known and ":" in name:
+        raise InputError(
+            f"a method is a preset, not a class. Set `learner` or `strategy` to '{name}', as in "
+            f"--set learner={name}",
+            "method",
+        )
     if not isinstance(name, str) or name not in known:
         raise InputError(f"unknown method '{name}'. {suggest(name, known)}", "method")
     if name in using:

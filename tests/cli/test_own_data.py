@@ -173,3 +173,18 @@ def test_a_run_goes_on_with_next_months_rows(cli, opposed):
     assert result.summary["rounds"] == 9
     assert json.loads(Path("r/data.json").read_text())["scaling"] == before["scaling"]
     assert result.model("0 new").predict(pd.DataFrame({"x": [600]})) == ["off"]
+
+
+def test_init_says_each_note_once_and_names_commands_that_run(cli, capsys):
+    rows = "".join(f"{at};{'ab'[at % 2]}\n" for at in range(40))
+    Path("t.csv").write_text(f"Temp °C;label\n{rows}", encoding="cp1252")
+    assert main(["init", "t.csv"]) == 0
+    out, err = capsys.readouterr()
+    assert err.count("is read as Windows-1252") == 1
+    _, describing, _, running, _ = out.splitlines()[-1].split("`")
+    assert "Temp °C" in cli(describing.removeprefix("fedcl "))
+    assert running == "fedcl run scenario.yaml"
+
+
+def test_a_class_given_as_a_method_is_pointed_to_its_key(cli):
+    assert "--set learner=mine:Anchored" in cli("run quickstart --method mine:Anchored", status=2)
