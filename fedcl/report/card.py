@@ -5,13 +5,14 @@ from typing import Any
 
 from fedcl.report.page import Listing, Table
 from fedcl.report.record import Record
-from fedcl.report.wording import NOTHING, count, leaves, pairs, plain, size, words
+from fedcl.report.wording import NOTHING, count, leaves, ordinal, pairs, plain, size, words
 
 SETTINGS = (
     "data", "tasks", "clients", "model", "strategy", "learner", "training", "schedule", "network",
     "compression", "evaluation",
 )  # fmt: skip
 IN_SCORE_UNITS = ("forgetting", "backward_transfer", "forward_transfer", "intransigence")
+BY_TASK = "after_each_task"
 LONGEST_LISTING = 200_000
 MOST_ROWS = 50
 
@@ -55,7 +56,9 @@ def _statistic(run: Record, key: str, name: str, value: Any) -> str:
 def _metric(run: Record, key: str, value: Any) -> str:
     if key == "final":
         return run.score.show(value)
-    return run.score.gap(value) if key in IN_SCORE_UNITS else plain(value, key)
+    if key in IN_SCORE_UNITS:
+        return run.score.gap(value)
+    return f"{value:z,.3f}" if isinstance(value, float) else plain(value, key)
 
 
 def data(run: Record) -> Table:
@@ -83,14 +86,30 @@ def data(run: Record) -> Table:
 def compute(run: Record) -> Table:
     summary = run.summary
     sent = {key: value for key, value in summary["communication"].items() if key != "parts"}
+    totals = dict(summary.get("resources") or {})
+    totals.pop(BY_TASK, None)
     rows = [
         ("rounds", plain(summary["rounds"])),
         ("parameters", plain(summary["parameters"])),
         *((f"{name} time", text) for name, text in pairs(summary["time"])),
         *pairs({key: value for key, value in sent.items() if value}),
-        *pairs(summary.get("resources") or {}),
+        *pairs(totals),
     ]
     return Table("Compute", rows[:MOST_ROWS])
+
+
+def footprint(run: Record) -> Table | None:
+    sizes = (run.summary.get("resources") or {}).get(BY_TASK) or {}
+    rows = [
+        (f"{ordinal(at)} task", *map(plain, values, sizes))
+        for at, values in enumerate(zip(*sizes.values(), strict=True), 1)
+    ]
+    if not rows:
+        return None
+    caption = "Means over clients. State is what a method remembers, apart from stored examples."
+    caption += f" The first {MOST_ROWS} of {len(rows):,}." if len(rows) > MOST_ROWS else ""
+    titles = ("after its", *(words(key.removesuffix("_bytes")) for key in sizes))
+    return Table("What a client holds", rows[:MOST_ROWS], titles, len(sizes), caption)
 
 
 def environment(run: Record) -> Table:

@@ -36,7 +36,7 @@ def run_page(folder: Path) -> Page:
         Section("What was learnt", learning),
         Section("Who holds what", holdings.figures(run)),
         Section("Who worked when", work),
-        Section("What it cost", [costs.parts(run), *cost]),
+        Section("What it cost", [costs.parts(run), *cost, card.footprint(run)]),
         Section("Assumptions", [compass.figure({run.method: run}), compass.reasons(run)]),
         Section("Run card", [card.methods([run]), *facts, notes, card.scenario(run)]),
     ]

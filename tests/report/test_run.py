@@ -93,6 +93,16 @@ def test_the_spread_is_shown_in_the_units_of_the_score(tmp_path):
     assert text[text.index("worst client") + 1 :][:4] == ["final", "20.0 pp", "50.0%", "a"]
 
 
+def test_what_a_client_holds_has_a_row_for_each_task(tmp_path):
+    sizes = {"parameters": [1200.0, 1500.0], "stored_bytes": [0.0, 2500.0]}
+    text = Report(write_report(two_clients(tmp_path, resources={"after_each_task": sizes}))).text
+    assert text[text.index("after its") + 1 :][:8] == [
+        *("parameters", "stored"),
+        *("1st task", "1,200", "0 bytes"),
+        *("2nd task", "1,500", "2.5 kB"),
+    ]
+
+
 def test_names_stay_text(tmp_path):
     report, (html, formula, template, builtin) = Report(write_report(hostile(tmp_path))), HOSTILE
     tags = Counter(tag for tag, _ in report.elements)
