@@ -28,14 +28,19 @@ def reference(schema: Schema) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def _section(schema: Schema, path: str) -> Iterator[str]:
-    yield f"## {path or 'Top level'}"
+def _section(schema: Schema, path: str, level: str = "##") -> Iterator[str]:
+    yield f"{level} {path or 'Top level'}"
     yield schema["description"]
     yield _table(schema["properties"], path)
-    for key, value in schema["properties"].items():
+    yield from _parts(schema["properties"], path, level)
+
+
+def _parts(properties: dict[str, Schema], path: str, level: str) -> Iterator[str]:
+    """A section for each key that has keys of its own."""
+    for key, value in properties.items():
         for arm in value.get("anyOf", [value]):
             if "properties" in arm:
-                yield from _section(arm, f"{path}.{key}".lstrip("."))
+                yield from _section(arm, f"{path}.{key}".lstrip("."), level)
 
 
 def _group(group: str, definition: Schema) -> Iterator[str]:
@@ -54,7 +59,8 @@ def _group(group: str, definition: Schema) -> Iterator[str]:
             yield kind["description"]
         own = {k: v for k, v in kind["properties"].items() if k != "kind" and shared.get(k) != v}
         if own:
-            yield _table(own, "")
+            yield _table(own, name)
+            yield from _parts(own, name, "####")
 
 
 def _table(properties: dict[str, Schema], path: str) -> str:
