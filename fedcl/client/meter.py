@@ -22,6 +22,7 @@ from fedcl.client.passes import Passes
 from fedcl.client.scoring import Question, mean_scores
 from fedcl.client.site import Site
 from fedcl.client.worker import Assignment, Done, Worker, _Visit
+from fedcl.core.seeding import seeded
 from fedcl.data import Split
 from fedcl.network import Compression, Part
 

@@ -44,6 +44,12 @@ class Plan:
             for method in methods
             if not method.batchable
         ]
+        asked = scenario.clients
+        if "count" in asked.model_fields_set and asked.count != self.clients:
+            self.notes.append(
+                f"clients.count is {asked.count}, but the client column names {self.clients}, so "
+                f"there are {self.clients}. To deal the rows anew, set clients.partition too."
+            )
         for method in methods:
             self.layout.include(
                 method.added_tensors(self.layout), method.settled_tensors(self.layout)

@@ -1,8 +1,9 @@
 """Optuna proposes the settings of each trial."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import product
+from typing import Any
 
 import optuna
 
@@ -27,7 +28,8 @@ def explore(space: Space, most: int, seed: int, loss_of: Callable[[Variant], flo
     try:
         sampler = optuna.samplers.TPESampler(seed=seed % 2**32, n_startup_trials=RANDOM_TRIALS)
         study = optuna.create_study(sampler=sampler, direction="minimize")
-        for values in _grid(space, most) or [_own_values(space)]:
+        first: Sequence[dict[str, Any]] = _grid(space, most)
+        for values in first or [_own_values(space)]:
             study.enqueue_trial(values)
         for _ in range(trial_count(space, most)):
             trial = study.ask()

@@ -186,5 +186,17 @@ def test_init_says_each_note_once_and_names_commands_that_run(cli, capsys):
     assert running == "fedcl run scenario.yaml"
 
 
+def test_a_count_that_the_client_column_overrules_gets_a_note(cli, opposed):
+    opposed("site")
+
+    def notes(options=""):
+        return json.loads(cli(f"describe scenario.yaml --json {options}"))["notes"]
+
+    (note,) = notes("--set clients.count=7")
+    assert "clients.count is 7, but the client column names 2" in note
+    assert notes() == notes("--set clients.count=2") == []
+    assert notes("--set clients.count=7 --set clients.partition=iid") == []
+
+
 def test_a_class_given_as_a_method_is_pointed_to_its_key(cli):
     assert "--set learner=mine:Anchored" in cli("run quickstart --method mine:Anchored", status=2)

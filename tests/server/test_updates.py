@@ -152,7 +152,7 @@ def test_an_update_that_is_not_merged_rolls_back_and_is_waste(run, mishap):
         result = run(strategy="scaffold", compression={"up": TOPK}, **MISHAPS[mishap])
     returns = 0
     for client in range(3):
-        accepted, last = [[{}, {}], {}, {}], None
+        accepted, last = [[], {}, {}], None
         for flight, outcome in ends(result, record, client):
             if flight.job.serial in record.trained:
                 before, _, after = record.trained[flight.job.serial]

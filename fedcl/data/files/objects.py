@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from fedcl.core.errors import InputError
 from fedcl.core.registry import import_object
+from fedcl.core.seeding import seeded
 from fedcl.data.files.content import Content, as_inputs, collect
 from fedcl.data.files.options import FileOptions
 from fedcl.data.files.table import Table, numbered
@@ -31,8 +32,7 @@ def read_object(path: Path, options: FileOptions) -> Content:
         raise InputError(error.message, "data.path") from error
     try:
         # Every process must get the same rows, even from a data set with random transforms.
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
+        with seeded(0):
             data = found() if callable(found) else found
             if isinstance(data, tuple) and len(data) == 2:
                 data = dict(zip(("train", "test"), data, strict=True))

@@ -25,7 +25,8 @@ class TensorBoard:
         )
         for file in old:
             file.unlink()
-        self._writer.file_writer.add_summary(hparams_pb(settings))
+        writer: Any = self._writer.file_writer
+        writer.add_summary(hparams_pb(settings))
 
     def log(self, step: int, figures: Mapping[str, float]) -> None:
         for name, value in figures.items():

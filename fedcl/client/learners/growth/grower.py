@@ -77,7 +77,7 @@ class Widening(Grower):
 
     def bounds(self, layout: Layout) -> Bounds:
         chain, initial = self.chain(layout), layout.initial()
-        bounds: Bounds = {}
+        bounds: dict[str, tuple[int, ...]] = {}
         for layer in chain.layers:
             units, inputs = initial[f"{layer}.weight"].shape
             units = units if layer == chain.head else max(units, self.max_width)
