@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedcl.client.cohort.lanes import cohort_width, cohorts, side_by_side
+from fedcl.client.cohort.lanes import STEP_ROWS, cohort_width, cohorts, side_by_side
 from fedcl.client.cohort.optimizers import optimizer_for
 from fedcl.client.cohort.shortcuts import values_per_step
 from fedcl.client.cohort.trainer import Lesson, train
@@ -95,7 +95,8 @@ class Worker:
         ranked = sorted(assignments, key=lambda a: -sizes[a[0].client, a[0].position])
         decoded: dict[tuple[int, int], Part] = {}
         work = [self.site.training.examples(int(sizes[j.client, j.position])) for j, _ in ranked]
-        groups = cohorts(ranked, self.width, self.lanes, work)
+        lead = STEP_ROWS / self.site.training.batch_rows(max([1, *work])) if self.lanes > 1 else 0
+        groups = cohorts(ranked, self.width, self.lanes, work, lead)
         results = side_by_side(lambda group: self._train(group, decoded), groups, self.lanes)
         done = {serial: result for group in results for serial, result in group.items()}
         return [done[job.serial] for job, _ in assignments]

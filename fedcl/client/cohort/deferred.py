@@ -49,9 +49,4 @@ class DeferredWeight:
         self.rows += x.shape[1]
 
     def weights(self) -> Tensor:
-        out = self.start.new_empty(len(self.inputs), *self.start.shape)
-        if out.is_cuda:
-            return torch.baddbmm(self.start, self.steps.mT, self.inputs, out=out)
-        for own, steps, inputs in zip(out, self.steps.mT, self.inputs, strict=True):
-            torch.addmm(self.start, steps, inputs, out=own)  # each is copied and updated in cache
-        return out
+        return torch.baddbmm(self.start, self.steps.mT, self.inputs)

@@ -15,6 +15,8 @@ R = TypeVar("R")
 
 CACHE_BYTES = 12 << 20
 """What one thread's cohort may occupy and still be stepped from the processor's cache."""
+STEP_ROWS = 20
+"""The fixed cost of a step on a CPU, in rows of a small network."""
 WIDEST = {"cpu": 64, "cuda": 1024}
 
 
@@ -27,16 +29,22 @@ def cohort_width(client_bytes: int, device: torch.device) -> int:
 
 
 def cohorts(
-    items: Sequence[T], width: int, lanes: int, work: Sequence[int] | None = None
+    items: Sequence[T], width: int, lanes: int, work: Sequence[int] | None = None, lead: float = 0
 ) -> list[Sequence[T]]:
-    """Runs of at most `width` neighbours, none with much more than one lane's share of the work."""
+    """Runs of at most `width` neighbours, none with much more than one lane's share of the work.
+
+    A run takes as many steps as its first and longest item, and each step has a fixed cost. That
+    is counted as `lead` times that item's work.
+    """
+    if not items:
+        return []
     work = work or [1] * len(items)
     count = lanes * math.ceil(len(items) / (width * lanes))
     runs: list[Sequence[T]] = []
-    start, share = 0, sum(work) / lanes
+    start, share = 0, (sum(work) + lead * sum(work[:: math.ceil(len(work) / count)])) / lanes
     while start < len(items):
         even = math.ceil((len(items) - start) / max(1, count - len(runs)))
-        loads = accumulate(work[start : start + min(width, even)])
+        loads = [lead * work[start] + load for load in accumulate(work[start:][: min(width, even)])]
         length = max(
             1, sum(load - own / 2 <= share for load, own in zip(loads, work[start:], strict=False))
         )

@@ -19,22 +19,23 @@ def pays(weight: Tensor, batch_rows: int) -> bool:
 
 
 class LookaheadWeight:
+    """Each product covers the whole cohort, so that other lanes can run Python meanwhile."""
+
     def __init__(self, starts: Sequence[Tensor]) -> None:
-        self.now = list(starts)
-        self.own = starts[0].new_empty(len(starts), *starts[0].shape)
-        self.inputs: Sequence[Tensor] = ()
+        self.starts = starts
+        self.own: Tensor | None = None
+        self.inputs: Tensor | None = None
 
     def open(self, block: Tensor) -> None:
         """Begin a block, given by step, client and row. Its clients are the cohort's first."""
         steps, width, self.size = block.shape[:3]
         inputs = block.transpose(0, 1).reshape(width, steps * self.size, -1)
-        outputs = inputs.new_empty(*inputs.shape[:2], self.own.shape[1])
-        for c in range(max(width, len(self.inputs))):  # both while its weight is in the cache
-            self._catch_up(c)
-            if c < width:
-                torch.mm(inputs[c], self.now[c].T, out=outputs[c])
-        self.outputs, self.overlaps = outputs, torch.bmm(inputs, inputs.mT)
-        self.inputs, self.steps, self.done = inputs.unbind(), torch.zeros_like(outputs), 0
+        if self.inputs is None and all(start is self.starts[0] for start in self.starts):
+            self.outputs = inputs @ self.starts[0].T
+        else:
+            self.outputs = torch.bmm(inputs, self.weights()[:width].mT)
+        self.inputs, self.overlaps = inputs, torch.bmm(inputs, inputs.mT)
+        self.steps, self.done = torch.zeros_like(self.outputs), 0
 
     def apply(self, x: Tensor, bias: Tensor) -> Tensor:
         """x W^T + bias, where `x` is the block's next step."""
@@ -49,10 +50,9 @@ class LookaheadWeight:
         self.done += self.size
 
     def weights(self) -> Tensor:
-        for c in range(len(self.inputs)):
-            self._catch_up(c)
+        if self.own is None:
+            self.own = torch.stack(list(self.starts))
+        if self.inputs is not None:
+            self.own[: len(self.inputs)].baddbmm_(self.steps.mT, self.inputs)
+            self.inputs = None
         return self.own
-
-    def _catch_up(self, c: int) -> None:
-        if c < len(self.inputs):
-            self.now[c] = torch.addmm(self.now[c], self.steps[c].T, self.inputs[c], out=self.own[c])

@@ -171,4 +171,7 @@ def test_the_cohort_narrows_when_memory_is_short(tmp_path, monkeypatch):
 def test_cohorts_share_the_work_among_lanes():
     assert [len(run) for run in cohorts(range(100), 14, 2)] == [13] * 4 + [12] * 4
     assert cohorts("abcde", 5, 2, work=[60, 10, 10, 10, 10]) == ["a", "bcde"]
+    # With a lead of 2, "ab" would cost 80 + 60 and "cdef" 20 + 40; "a" costs 120, and the rest 100.
+    assert cohorts("abcdef", 6, 2, work=[40, 20, 10, 10, 10, 10]) == ["ab", "cdef"]
+    assert cohorts("abcdef", 6, 2, work=[40, 20, 10, 10, 10, 10], lead=2) == ["a", "bcdef"]
     assert cohorts("ab", 8, 4) == ["a", "b"]
