@@ -44,15 +44,23 @@ class Scaffold(Strategy):
     def penalty(self, client: Client) -> Penalty:
         return Penalty.linear(combine([client.state["server"], client.state["own"]], [1, -1]))
 
-    def reply(self, client: Client) -> tuple[Client, Payload]:
+    def step_inputs(self, client: Client) -> Tensors:
+        # Only the steps tell of gradients. A learner may also set weights before or after them.
+        return client.shared_parameters(client.weights)
+
+    def end_round(self, client: Client, inputs: Tensors) -> Client:
         # Momentum lengthens the path by 1 / (1 - momentum), which would make the controls diverge.
         per_step = (1 - client.site.training.momentum) / (client.steps * client.lr)
         change = {
-            name: (client.received[name] - client.weights[name]) * per_step - c
+            name: (inputs[name] - client.weights[name]) * per_step - c
             for name, c in client.state["server"].items()
         }
         own = combine([client.state["own"], change], [1, 1])
-        return client.remember(server={}, own=own), {WEIGHTS: client.shared, "control": change}
+        return client.remember(server={}, own=own, change=change)
+
+    def reply(self, client: Client) -> tuple[Client, Payload]:
+        upload: Payload = {WEIGHTS: client.shared, "control": client.state["change"]}
+        return client.remember(change={}), upload
 
     def merge(self, server: Server, updates: Sequence[Update]) -> Server:
         changes = [dense(update.payload, "control") for update in updates]

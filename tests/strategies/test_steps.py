@@ -118,9 +118,20 @@ def test_scaffold_on_a_client(momentum, gradient):
     client = method.receive(start, {"weights": w(5), "control": w(3)})
     assert pull(method.penalty(client), 0) == [3 - 2]
     # Five steps at 0.1 lead from 5 to 3.
-    client, upload = method.reply(replace(client, weights=w(3), steps=5))
+    trained = replace(client, weights=w(3), steps=5)
+    client, upload = method.reply(method.end_round(trained, method.step_inputs(client)))
     assert upload["control"]["w"].item() == pytest.approx(gradient - 3)
     assert client.state["own"]["w"].item() == pytest.approx(2 - 3 + gradient)
+
+
+def test_scaffold_does_not_take_what_a_learner_sets_for_a_gradient():
+    method = strategy("scaffold")
+    client = method.receive(paper(), {"weights": w(50), "control": w(0)}).with_weights(w(5))
+    trained = replace(client, weights=w(3), steps=5)
+    _, upload = method.reply(
+        method.end_round(trained, method.step_inputs(client)).with_weights(w(-9))
+    )
+    assert (upload["control"]["w"].item(), upload["weights"]["w"].item()) == (4, -9)
 
 
 def test_scaffold_on_the_server_divides_controls_by_all_clients():
