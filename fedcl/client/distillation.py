@@ -2,8 +2,10 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
 
-from fedcl.client.method import Client
+from fedcl.client.method import Client, Method
+from fedcl.client.pairing import has
 from fedcl.client.step import Step
 from fedcl.core.tensors import Tensors, nest, unnest
 
@@ -18,6 +20,13 @@ def snapshot(client: Client) -> Tensors:
     return nest(_TEACHER, {name: value for name, value in weights.items() if name in wanted})
 
 
+def no_teacher(other: Method) -> str | None:
+    """For `refuses`: why a `snapshot` would not answer for past tasks beside that method."""
+    if has(other, "task_weights", "forward"):
+        return "the teacher must be one plain model for all past tasks. Use one of them alone."
+    return None
+
+
 def teacher_outputs(step: Step, x: Tensor) -> Tensor:
     """The outputs of the `snapshot` among the step's inputs, in evaluation mode."""
     return step.net.eval()(unnest(_TEACHER, step.inputs), x)
@@ -26,6 +35,17 @@ def teacher_outputs(step: Step, x: Tensor) -> Tensor:
 def close(outputs: Tensor, among: Tensor) -> Tensor:
     """`outputs`, with -inf where the boolean mask `among` is False."""
     return outputs.masked_fill(~among, -torch.inf)
+
+
+def one_hot(outputs: Tensor, y: Tensor) -> Tensor:
+    """Targets like `outputs`. torch's own reads the labels' values, which `vmap` forbids."""
+    return (y[:, None] == torch.arange(outputs.shape[1], device=y.device)).to(outputs.dtype)
+
+
+def binary_losses(outputs: Tensor, targets: Tensor, among: Tensor) -> Tensor:
+    """Each row's binary cross-entropy, summed over the outputs `among`."""
+    outputs = outputs.masked_fill(~among, 0)
+    return (binary_cross_entropy_with_logits(outputs, targets, reduction="none") * among).sum(1)
 
 
 def divergence(student: Tensor, teacher: Tensor, among: Tensor, temperature: float) -> Tensor:

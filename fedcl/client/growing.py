@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fedcl.client.layout import Layout
 from fedcl.client.method import Client, ClientHalf, Learner, Method
+from fedcl.client.pairing import has
 from fedcl.core.tensors import Tensors
 
 Growth = Literal["common", "whole"]
@@ -50,7 +51,7 @@ class Growing(Learner):
             return None
         if self.needs_task_labels:
             return "it keeps past tasks in its own way. Use it alone."
-        shaped = isinstance(other, Growing) or any(map(other.overrides, _TIED_TO_SHAPES))
+        shaped = isinstance(other, Growing) or has(other, *_TIED_TO_SHAPES)
         if shaped or other.generative or (other.stores and not other.rehearses):
             return "that learner needs a network of fixed shapes. Use 'replay' beside it."
         return None

@@ -2,7 +2,8 @@
 
 A dense layer's per-example gradient is the outer product of its delta and its input, so their sum
 is (delta^2)^T (input^2), or |delta|^T |input|, and no such gradient is ever formed. For other
-layers each example runs as a client of its own. What has no cohort form goes one example at a time.
+layers each example runs as a client of its own. What has no cohort form goes one example at a time,
+and so does a network that a method runs its own way.
 
 All is computed in evaluation mode, so buffers are untouched.
 """
@@ -17,6 +18,7 @@ from torch import Tensor
 
 from fedcl.client.cohort.net import alone
 from fedcl.client.cohort.sweep import Sweep
+from fedcl.client.passes import Forward, Passes
 from fedcl.client.site import Rows, Site
 from fedcl.core.tensors import Tensors
 from fedcl.data import Indices
@@ -39,6 +41,7 @@ def fisher(
     closed: Tensor | None,
     labels: Labels,
     draw: np.random.Generator,
+    forward: Forward | None = None,
 ) -> Tensors:
     """The diagonal Fisher information. A density model has no labels to choose among, and always
     uses its data."""
@@ -47,24 +50,30 @@ def fisher(
     def terms(outputs: Tensor, x: Tensor, y: Tensor, chosen: Indices) -> Iterable[Tensor]:
         return _losses(site, outputs, x, y, labels, noise[chosen])
 
-    return _mean_size(site, weights, effective, rows, closed, terms, torch.square)
+    return _mean_size(site, weights, effective, forward, rows, closed, terms, torch.square)
 
 
 def sensitivity(
-    site: Site, weights: Tensors, effective: Effective | None, rows: Rows, closed: Tensor | None
+    site: Site,
+    weights: Tensors,
+    effective: Effective | None,
+    rows: Rows,
+    closed: Tensor | None,
+    forward: Forward | None = None,
 ) -> Tensors:
     """The mean absolute gradient of the squared length of the outputs that are open."""
 
     def terms(outputs: Tensor, x: Tensor, y: Tensor, chosen: Indices) -> Iterable[Tensor]:
         return [outputs.masked_fill(outputs.isneginf(), 0).square()]
 
-    return _mean_size(site, weights, effective, rows, closed, terms, torch.abs)
+    return _mean_size(site, weights, effective, forward, rows, closed, terms, torch.abs)
 
 
 def _mean_size(
     site: Site,
     weights: Tensors,
     effective: Effective | None,
+    forward: Forward | None,
     rows: Rows,
     closed: Tensor | None,
     terms: _Terms,
@@ -74,7 +83,7 @@ def _mean_size(
     total = {name: torch.zeros_like(weights[name]) for name in trainable}
     if not len(rows):
         return total
-    together = site.net.batched and effective is None
+    together = site.net.batched and effective is None and forward is None
     dense = site.net.simple_dense if together else {}
     spread = [name for name in trainable if not any(name in own for own in dense.values())]
     each = site.net.row_bytes + sum(weights[name].nbytes for name in spread)
@@ -83,6 +92,7 @@ def _mean_size(
 
     for variant in range(variants):
         turn = np.arange(variant, len(rows), variants)
+        net = Passes.of(site.net.single, variant=variant)
         for start in range(0, len(turn), chunk):
             chosen = turn[start : start + chunk]
             x, y, others = site.fetch(rows[chosen])
@@ -92,15 +102,19 @@ def _mean_size(
             }
             running = alone(weights) | leaves
             if effective is not None:
-                running |= alone(effective({n: t.squeeze(0) for n, t in running.items()}))
+                running |= alone(effective(_single(running)))
             sweep = Sweep(running, variant=variant, tapped=frozenset(dense))
             with _differentiable(site):
-                outputs = site.net(sweep, x)
+                outputs = forward(net, _single(running), x) if forward else site.net(sweep, x)
             for bias in (closed, others):
                 outputs = outputs if bias is None else outputs + bias
             for term in terms(outputs, x, y, chosen):
                 _accumulate(total, term.sum(), leaves, sweep, size)
     return {name: value.div_(len(rows)) for name, value in total.items()}
+
+
+def _single(cohort: Tensors) -> Tensors:
+    return {name: value.squeeze(0) for name, value in cohort.items()}
 
 
 def _differentiable(site: Site) -> AbstractContextManager[None]:

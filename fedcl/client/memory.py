@@ -18,6 +18,8 @@ from fedcl.core.tensors import Tensors, nest, unnest
 
 COUNT = "memory/count"
 """Among a step's inputs, how many rows are kept. It is absent while there are none."""
+SHARE = "share"
+"""Among `union_inputs`, the kept rows' share of these and the current task's together."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,14 @@ class Memory:
             rows = {name: value[again] for name, value in rows.items()}
         batch = self.y.new_zeros(batch_size or replay_rows(client))  # only its length is read
         return nest("memory", rows | {"batch": batch}) | {COUNT: self.y.new_tensor(len(self))}
+
+    def union_inputs(self, client: Client, size: int) -> Tensors:
+        """`inputs`, for a method that weighs a kept row as it does a new one."""
+        if not len(self):
+            return {}
+        rows = int(client.site.roster.sizes[client.id, client.position])
+        share = self.x.new_tensor(len(self) / (len(self) + rows))
+        return self.inputs(client, size) | {SHARE: share}
 
 
 def recall(step: Step) -> Sample:

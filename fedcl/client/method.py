@@ -17,7 +17,7 @@ from torch import Tensor
 from fedcl.client.fitting import Sample
 from fedcl.client.importance import Effective, Labels, fisher
 from fedcl.client.layout import Layout
-from fedcl.client.passes import Passes
+from fedcl.client.passes import Forward, Passes
 from fedcl.client.penalty import Penalty
 from fedcl.client.site import Site
 from fedcl.client.step import Step
@@ -31,7 +31,6 @@ State = dict[str, Any]
 """A tree of dicts with text keys, lists, tensors and plain values."""
 Frozen = Mapping[str, Tensor | Literal[True]]
 """By name, True for a whole tensor, or a boolean mask with as many axes that broadcasts to it."""
-Predict = Callable[[Passes, Tensors, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -57,6 +56,8 @@ class Client:
     site: Site
     effective: Callable[[], Effective | None]
     """Gives the map from trained tensors to those that the model runs with, if there is one."""
+    forward: Forward | None = None
+    """The `forward` of the method that has one."""
 
     @property
     def layout(self) -> Layout:
@@ -110,7 +111,8 @@ class Client:
         draw = self.generator("fisher")
         rows = self.site.rows(self.id, [self.position], "train").sample(limit, draw)
         closed = self.site.closed(self.id, range(self.position + 1))
-        return fisher(self.site, self.weights, self.effective(), rows, closed, labels, draw)
+        site, effective = self.site, self.effective()
+        return fisher(site, self.weights, effective, rows, closed, labels, draw, self.forward)
 
 
 class Method(Component):
@@ -255,7 +257,7 @@ def _overridden(cls: type) -> frozenset[str]:
     return frozenset(name for name, value in _hooks().items() if getattr(cls, name) is not value)
 
 
-def predictor(methods: Sequence[Method]) -> Predict | None:
+def predictor(methods: Sequence[Method]) -> Forward | None:
     """How outputs are scored, where a method has its own way."""
     having = [m for hook in ("predict", "forward") for m in methods if m.overrides(hook)]
     return having[0].predict if having else None

@@ -78,6 +78,7 @@ class Participant:
         self.unclosed = state.unclosed
         self.steps, self.lr = 0, site.training.lr
         self._growing = growing(methods)
+        self._forward = next((m.forward for m in methods if m.overrides("forward")), None)
 
     def _reopen(self) -> None:
         """Undo the end of the current task, which is to be trained further."""
@@ -259,7 +260,7 @@ class Participant:
             site.shared = tuple(self._travelling())
         return Client(
             self.id, self.round, self.position, self.weights, self.states[m], self.received,
-            self.steps, self.lr, self.practised, site, self._effective,
+            self.steps, self.lr, self.practised, site, self._effective, self._forward,
         )  # fmt: skip
 
     def _take(self, m: int, client: Client) -> None:

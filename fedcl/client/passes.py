@@ -1,5 +1,6 @@
 """A method's own passes through the model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -28,10 +29,10 @@ class Passes:
     """A batch that has padding, and which of its rows are real."""
 
     @classmethod
-    def of(cls, single: Single, key: int = 0) -> "Passes":
+    def of(cls, single: Single, key: int = 0, variant: int = 0) -> "Passes":
         layout = single.layout
         start = torch.full((), key % 2**30, dtype=torch.int32, device=layout.device)
-        return cls(single, Draws(start, layout.dtype))
+        return cls(single, Draws(start, layout.dtype), _variant=variant)
 
     @property
     def layout(self) -> Layout:
@@ -71,3 +72,7 @@ class Passes:
     def losses(self, outputs: Tensor, x: Tensor, y: Tensor) -> Tensor:
         """Each row's task loss."""
         return self.layout.model.objective.losses(outputs, x, y)
+
+
+Forward = Callable[[Passes, Tensors, Tensor], Tensor]
+"""A method's own way from the model, its weights and some inputs to the outputs."""

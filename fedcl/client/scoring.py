@@ -11,8 +11,7 @@ from torch import Tensor
 
 from fedcl.client.cohort.stacking import for_each_client, shapes, stack
 from fedcl.client.cohort.sweep import Sweep
-from fedcl.client.method import Predict
-from fedcl.client.passes import Passes
+from fedcl.client.passes import Forward, Passes
 from fedcl.client.probes import READERS
 from fedcl.client.site import Rows, Site
 from fedcl.core.tensors import Tensors
@@ -29,7 +28,7 @@ class Question:
     weights: Tensors
     rows: Rows
     closed: Tensor | None
-    predict: Predict | None = None
+    predict: Forward | None = None
     client: int = 0
     known: range = range(0)
     """The client's positions whose training rows a probe is fitted on, if the score has one."""
@@ -86,7 +85,7 @@ def _pad(questions: Sequence[Question], cohort: list[list[int]]) -> tuple[Rows, 
 
 def _row_scores(
     site: Site,
-    predict: Predict | None,
+    predict: Forward | None,
     weights: Tensors,
     rows: Rows,
     closed: Tensor | None,
@@ -111,7 +110,7 @@ def _row_scores(
     return torch.cat(scores, 1).double().cpu().numpy()
 
 
-def _predicted(site: Site, predict: Predict, weights: Tensors, x: Tensor, variant: int) -> Tensor:
+def _predicted(site: Site, predict: Forward, weights: Tensors, x: Tensor, variant: int) -> Tensor:
     net = replace(Passes.of(site.net.single), _variant=variant)
     outputs: Tensor = for_each_client(partial(predict, net), len(x), weights, x)
     return outputs.flatten(0, 1)

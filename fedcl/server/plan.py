@@ -8,6 +8,7 @@ import torch
 from fedcl.client import Layout
 from fedcl.client.messages import Scored
 from fedcl.client.method import Method
+from fedcl.client.pairing import has, keeps_own_model
 from fedcl.core.errors import InputError
 from fedcl.data import Catalog, Roster, Streams, build_streams
 from fedcl.network import Links
@@ -58,8 +59,8 @@ class Plan:
         changing = (*self.layout.trainable, *self.layout.buffers)
         self.shared = tuple(name for name in changing if name not in private)
         """The tensors that the strategy may send."""
-        own_ways = any(m.overrides(h) for m in methods for h in ("frozen", "forward", "predict"))
-        own_model = bool(private) or own_ways or any(m.personal for m in self.learner.parts)
+        own_model = bool(private) or any(map(keeps_own_model, methods))
+        own_model |= any(part.personal for part in self.learner.parts)
         self.personal = self.strategy.personal or own_model
         """Whether each client has a model of its own."""
         self.has_global = not self.personal or (self.strategy.serverless and not own_model)
@@ -196,6 +197,6 @@ def _clash(first: Method, second: Method) -> str | None:
         "both compute the outputs their own way": ("forward", "predict"),
     }
     for reason, hooks in both.items():
-        if all(any(map(method.overrides, hooks)) for method in (first, second)):
+        if has(first, *hooks) and has(second, *hooks):
             return f"{reason}. Use one of them alone."
     return None

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fedcl.client.growing import growing
+from fedcl.client.method import dense
 from fedcl.core.tensors import all_finite
 from fedcl.network import WEIGHTS, Payload
 from fedcl.server.flight import Flight
@@ -50,4 +52,4 @@ def _fault(plan: Plan, server: Server, payload: Payload) -> str | None:
     # The learner knows what shapes its weights may have, and the strategy all the rest.
     if found := out_of_bounds(payload[WEIGHTS], learner.bounds(plan.layout), plan.layout.dtype):
         return f"in its '{WEIGHTS}', {found}"
-    return plan.strategy.fault(server, {**payload, WEIGHTS: server.weights})
+    return plan.strategy.fault(replace(server, weights=dense(payload, WEIGHTS)), payload)

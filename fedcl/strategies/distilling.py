@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fedcl.client import Client, Layout, Learner, Training
 from fedcl.client.method import Method, dense
+from fedcl.client.pairing import alters_network, has, keeps_own_model
 from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors
 from fedcl.network import Payload
@@ -14,7 +15,6 @@ from fedcl.strategies.server import Server, Visit
 from fedcl.strategies.strategy import Strategy
 
 TEACHER, CLASSES = "teacher", "classes"
-_OWN_WAYS = ("private", "added_tensors", "frozen", "effective", "forward", "predict")
 
 
 class Distilling(Strategy):
@@ -53,7 +53,8 @@ def require_smooth_inputs(strategy: Strategy, layout: Layout) -> None:
 
 
 def own_model(learner: Method) -> str | None:
-    if learner.personal or any(map(learner.overrides, _OWN_WAYS)):
+    further = has(learner, "private", "added_tensors")
+    if learner.personal or further or keeps_own_model(learner) or alters_network(learner):
         return "it needs all clients to run the one global model. Use 'fedavg' with this learner."
     return None
 
@@ -61,6 +62,13 @@ def own_model(learner: Method) -> str | None:
 def other_rows(learner: Method) -> str | None:
     if isinstance(learner, Learner) and learner.overrides("positions"):
         return "it takes each batch to be of the current task. Use 'fedavg' with this learner."
+    return None
+
+
+def other_loss(learner: Method) -> str | None:
+    """A learner may have weighted the task loss, and then it cannot be exchanged."""
+    if isinstance(learner, Learner) and learner.overrides("loss"):
+        return "it replaces the loss that the other builds on. Use 'fedavg' with this learner."
     return None
 
 

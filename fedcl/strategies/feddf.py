@@ -18,7 +18,7 @@ from torch import Tensor
 from fedcl.client.distillation import divergence
 from fedcl.client.fitting import Sample
 from fedcl.client.growing import Growing, Growth
-from fedcl.client.method import Method
+from fedcl.client.method import Method, dense
 from fedcl.client.passes import Passes
 from fedcl.core.randomness import generator
 from fedcl.core.tensors import Tensors
@@ -60,12 +60,14 @@ class FedDF(Distilling):
         form = server.state.get("forms", {}).get(str(visit.client))
         return {WEIGHTS: server.weights if form is None else server.state["students"][form]}
 
+    def fault(self, server: Server, payload: Payload) -> str | None:
+        found = super().fault(server, payload)
+        if found or _runs(server.net(), dense(payload, WEIGHTS)):
+            return found
+        return "its layers do not fit each other"
+
     def merge(self, server: Server, updates: Sequence[Update]) -> Server:
         net, first = server.net("distillation"), _form(server.weights)
-        # Screening has seen that a grown upload's shapes are allowed, and not that they fit.
-        updates = [u for u in updates if _form(u.weights) == first or _runs(server, u.weights)]
-        if not updates:
-            return server
         groups: dict[str, list[Update]] = defaultdict(list)
         for update in updates:
             groups[_form(update.weights)].append(update)
@@ -125,15 +127,18 @@ def _form(weights: Tensors) -> str:
     return repr(sorted((name, tuple(tensor.shape)) for name, tensor in weights.items()))
 
 
-def _runs(server: Server, weights: Tensors) -> bool:
-    net = server.net()
-    catalog = net.layout.catalog
-    x = torch.zeros(1, *catalog.input_shape, dtype=net.layout.dtype, device=net.layout.device)
+def _runs(net: Passes, weights: Tensors) -> bool:
+    """Whether a network that may have grown is whole, and gives the outputs of a classifier."""
+    layout, initial = net.layout, net.layout.initial()
+    if weights.keys() != initial.keys() - layout.fixed:
+        return False
+    if all(tensor.shape == initial[name].shape for name, tensor in weights.items()):
+        return True
+    x = torch.zeros(1, *layout.catalog.input_shape, dtype=layout.dtype, device=layout.device)
     try:
-        fits = net(weights, x).shape == (1, catalog.outputs)
+        return net(weights, x).shape == (1, layout.catalog.outputs)
     except RuntimeError:
         return False
-    return fits and weights.keys() == server.weights.keys()
 
 
 @torch.no_grad()

@@ -52,7 +52,8 @@ class FedSpace(Strategy):
         return []
 
     def refuses(self, other: Method) -> str | None:
-        return distilling.own_model(other) or distilling.other_rows(other)
+        reason = distilling.own_model(other) or distilling.other_rows(other)
+        return reason or (distilling.other_loss(other) if self.separate else None)
 
     # The client
 

@@ -14,11 +14,10 @@ from typing import ClassVar
 import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits
 
-from fedcl.client import Client, Layout, Learner, Step, Training
-from fedcl.client.distillation import close, teacher_outputs
-from fedcl.client.memory import COUNT, Memory, features, herded, recall
+from fedcl.client import Client, Layout, Step, Training
+from fedcl.client.distillation import binary_losses, close, one_hot, teacher_outputs
+from fedcl.client.memory import COUNT, SHARE, Memory, features, herded, recall
 from fedcl.client.method import Method, dense
 from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors, nest
@@ -59,9 +58,8 @@ class GLFC(distilling.Distilling):
         return notes
 
     def refuses(self, other: Method) -> str | None:
-        if isinstance(other, Learner) and other.overrides("loss"):
-            return "it replaces the loss that the other builds on. Use 'fedavg' with this learner."
-        return super().refuses(other) or distilling.other_rows(other)
+        own = distilling.other_loss(other) or distilling.other_rows(other)
+        return own or super().refuses(other)
 
     # The client
 
@@ -82,11 +80,7 @@ class GLFC(distilling.Distilling):
         if TEACHER in state:
             inputs |= nest(TEACHER, state[TEACHER])
             inputs["old"] = old & ~client.outputs([client.position])
-        if not len(memory):
-            return inputs
-        rows = int(client.site.roster.sizes[client.id, client.position])
-        share = memory.x.new_tensor(len(memory) / (len(memory) + rows))
-        return inputs | memory.inputs(client, self.size) | {"share": share}
+        return inputs | memory.union_inputs(client, self.size)
 
     def loss(self, step: Step) -> Tensor:
         # The step's outputs are closed for the classes that only other clients have met.
@@ -97,7 +91,7 @@ class GLFC(distilling.Distilling):
         rows = recall(step)
         even = torch.full_like(rows.y, 1 / len(rows), dtype=new.dtype)
         old = _loss(step, step.run(rows.x), rows.x, rows.y, even, step.inputs["known"])
-        return torch.lerp(new, old, step.inputs["share"])
+        return torch.lerp(new, old, step.inputs[SHARE])
 
     def end_task(self, client: Client) -> Client:
         return herded(client, self.size).store(client)
@@ -115,7 +109,7 @@ class GLFC(distilling.Distilling):
         for _ in range(self.perturbation):
             x = x.detach().requires_grad_()
             outputs = net(client.weights, x)
-            loss = _bce(outputs, _one_hot(outputs, y), known).sum() / known.sum()
+            loss = binary_losses(outputs, one_hot(outputs, y), known).sum() / known.sum()
             x = x - _PERTURBATION_LR * torch.autograd.grad(loss, x)[0]
         return x.detach()
 
@@ -181,23 +175,12 @@ def _loss(
     step: Step, outputs: Tensor, x: Tensor, y: Tensor, share: Tensor, known: Tensor
 ) -> Tensor:
     """Over one group of rows: the new ones, or the exemplars."""
-    target = _one_hot(outputs, y)
-    plain = _bce(outputs, target, known)
+    target = one_hot(outputs, y)
+    plain = binary_losses(outputs, target, known)
     if COUNT in step.inputs:
         error = (-outputs.detach().gather(1, y[:, None]).squeeze(1)).sigmoid()
         plain = plain * error / (error * share).sum().clamp_min(torch.finfo(error.dtype).tiny)
     if "old" not in step.inputs:
         return (plain * share).sum()
     target = torch.where(step.inputs["old"], teacher_outputs(step, x).sigmoid(), target)
-    return ((plain + _bce(outputs, target, known)) * share).sum() / 2
-
-
-def _one_hot(outputs: Tensor, y: Tensor) -> Tensor:
-    return (y[:, None] == torch.arange(outputs.shape[1], device=y.device)).to(outputs.dtype)
-
-
-def _bce(outputs: Tensor, target: Tensor, known: Tensor) -> Tensor:
-    each = binary_cross_entropy_with_logits(
-        outputs.masked_fill(~known, 0), target, reduction="none"
-    )
-    return (each * known).sum(1)
+    return ((plain + binary_losses(outputs, target, known)) * share).sum() / 2

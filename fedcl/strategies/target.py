@@ -47,7 +47,8 @@ class TARGET(distilling.Distilling):
         return notes
 
     def refuses(self, other: Method) -> str | None:
-        return super().refuses(other) or distilling.other_rows(other)
+        own = distilling.other_loss(other) or distilling.other_rows(other)
+        return own or super().refuses(other)
 
     # The server
 
@@ -88,7 +89,6 @@ class TARGET(distilling.Distilling):
         given = step.inputs
         if not given:
             return step.loss
-        # The task loss is exchanged, and what learners have added to it stays.
         usual = cross_entropy(step.outputs, step.y, reduction="none")
         new = cross_entropy(close(step.outputs, given["new"]), step.y, reduction="none")
         rows = step.random.integers(len(given["x"]), len(given["batch"]))

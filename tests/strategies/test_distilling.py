@@ -122,16 +122,15 @@ def test_feddf_keeps_the_mean_when_the_student_validates_worse(linear):
 def test_feddf_has_a_student_for_each_width_which_all_widths_teach():
     run = federation("feddf", {"model.hidden": [2], "data.server_fraction": 0.1})
 
-    def constant(width, said, inputs=None):
+    def constant(width, said):
         sizes = {"fc1.weight": (width, 64), "fc1.bias": (width,)}
-        sizes["head.weight"] = (10, inputs or width)
+        sizes["head.weight"] = (10, width)
         zeros = {name: torch.zeros(size, dtype=torch.float64) for name, size in sizes.items()}
         return {"weights": scaled(0, said) | zeros}
 
     updates = [
         Update(0, constant(2, 3), 1),
         Update(1, constant(5, -1), 1),
-        Update(2, constant(4, 50, inputs=3), 1),  # its layers do not fit each other
     ]
     method = FedDF(steps=120, lr=0.1, validation=0)
     server = method.merge(server_of(run), updates)
@@ -139,6 +138,23 @@ def test_feddf_has_a_student_for_each_width_which_all_widths_teach():
         sent = method.send(server, Visit(client))["weights"]
         assert sent["head.weight"].shape == (10, width)
         assert (sent["head.bias"][0] - sent["head.bias"][1]).item() == pytest.approx(1, abs=0.05)
+
+
+def test_feddf_rejects_a_grown_upload_whose_layers_do_not_fit_and_the_ledger_says_so(monkeypatch):
+    keys = {"learner": "dnc", "data.server_fraction": 0.1, "strategy.steps": 1}
+    run, honest = federation("feddf", keys), Participant.reply
+
+    def reply(participant):
+        weights = honest(participant)["weights"]
+        if participant.id == 1:
+            weights = weights | {"head.weight": pad(weights["head.weight"], (0, 1))}
+        return {"weights": weights}
+
+    monkeypatch.setattr(Participant, "reply", reply)
+    sent = [row for row in run.play(1).tables["messages"] if row["direction"] == "up"]
+    outcomes = {row["client"]: row["outcome"] for row in sent}
+    assert outcomes == {0: "merged", 1: "rejected", 2: "merged"}
+    assert "its layers do not fit each other" in run.notes
 
 
 def test_no_client_holds_a_row_of_the_servers(linear):
@@ -383,6 +399,8 @@ def test_a_malformed_upload_is_a_fault(linear, kind, part, spoil):
         ("feddf", {}, "data.server_fraction"),
         ("glfc", {"tasks.setting": "task"}, "tasks.setting"),
         ("target", {"learner": "cumulative"}, "learner"),
+        ("target", {"learner": "replay"}, "learner"),
+        ("fedspace", {"learner": "lwf", "strategy.separate": True}, "learner"),
         ("fedspace", {"learner": "apd"}, "learner"),
         ("target", {"data.binarize": True, "model": {"kind": "made", "hidden": 4}}, "strategy"),
     ],

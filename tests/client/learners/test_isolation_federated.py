@@ -130,7 +130,7 @@ def test_a_given_base_never_travels_or_changes(tmp_path, freeze, strategy):
     ("learner", "sections", "reason"),
     [
         ("hat", {"strategy": "gossip"}, "common download"),
-        ("packnet", {"strategy": "fedcurv"}, "one network"),
+        ("packnet", {"strategy": "fedspace"}, "one global model"),
         (["lora", "cumulative"], {}, "its own way"),
         (["expert-gate", "ewc"], {}, "its own way"),
         ("packnet", {"tasks": {"setting": "class"}}, "expert-gate"),

@@ -200,6 +200,23 @@ def test_beside_xdg_si_protects_only_the_units_that_a_task_used():
     assert not importance[~on].any()
 
 
+@pytest.mark.parametrize("kind", ["online-ewc", "mas"])
+def test_beside_xdg_importance_is_that_of_the_gated_network(kind):
+    own = {"kind": kind, "labels": "true"} if kind == "online-ewc" else kind
+    run = play(alone([{"kind": "xdg", "fraction": 0.5}, own], order=[0]))
+    model, (x, y) = run.models()["0/0"], run.data(0, 0)
+
+    def value(kernel, row, label):
+        hidden = (kernel @ row.flatten() + model["fc1.bias"]).relu() * model["gate/fc1.weight"]
+        logits = (model["head.weight"] @ hidden + model[BIAS])[:2]
+        return logits.square().sum() if kind == "mas" else functional.cross_entropy(logits, label)
+
+    each = torch.vmap(torch.func.grad(value), (None, 0, 0))(model["fc1.weight"], x, y)
+    expected = (each.abs() if kind == "mas" else each.square()).mean(0)
+    found = run.state(0).methods[2]["importance" if kind == "mas" else "fisher"]
+    torch.testing.assert_close(found["fc1.weight"], expected)
+
+
 @pytest.mark.parametrize("batch_norm", [False, True])
 def test_a_gate_scales_what_the_next_layer_sees(batch_norm):
     run = Federation(alone("finetune", model=CNN | {"batch_norm": batch_norm}))
@@ -249,9 +266,10 @@ def test_the_penalties_act_on_a_density_model(learner):
         (alone("xdg", setting="domain"), "must be told a row's task"),
         (alone("xdg", model={"kind": "mlp", "hidden": []}), "hidden units"),
         (alone("xdg", **MADE), "hidden units of a classifier"),
-        (alone(["xdg", "ewc"]), "without the gates"),
         (alone(["xdg", "cumulative"]), "current task's gates"),
         (alone(["xdg", "lwf"]), "one plain model"),
+        (alone(["xdg", "sharpening"]), "other than those that run"),
+        (alone(["apd", "dgr"]), "one plain model"),
         (alone("lwf", **MADE), "classifier's outputs"),
     ],
 )

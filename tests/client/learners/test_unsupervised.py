@@ -153,9 +153,7 @@ def test_what_a_client_grows_stops_at_its_limit_and_is_never_sent(learner, own):
 
 
 @pytest.mark.parametrize("kind", ["curl", "vase"])
-@pytest.mark.parametrize(
-    "keys", [{"model": "mlp"}, {"strategy": "fedcurv"}, {"strategy": "fedweit"}]
-)
+@pytest.mark.parametrize("keys", [{"model": "mlp"}, {"strategy": "fedweit"}])
 def test_what_would_run_without_its_parts_is_refused(kind, keys):
     with pytest.raises(InputError, match="Use "):
         Federation(Contract(learner=kind, overrides=LINEAR).scenario(None, keys))

@@ -8,6 +8,7 @@ from fedcl.client.growing import Bounds, Growing
 from fedcl.client.layout import Layout
 from fedcl.client.learners.growth.chain import Chain, find_chain
 from fedcl.client.method import Client
+from fedcl.client.pairing import require_task_labels
 from fedcl.client.training import Training
 from fedcl.core.errors import InputError
 
@@ -37,13 +38,8 @@ class Grower(Growing):
                 f"'{self.kind}' cannot grow frozen layers. Freeze none, or use 'lora'.",
                 "model.freeze",
             )
-        catalog = layout.catalog
-        if self.needs_task_labels and catalog.setting != "task" and len(catalog.tasks) > 1:
-            raise InputError(
-                f"'{self.kind}' must be told a row's task. Use the setting 'task', or the learner "
-                "'expert-gate'.",
-                "tasks.setting",
-            )
+        if self.needs_task_labels:
+            require_task_labels(self.kind, layout)
         return []
 
     def widths(self, client: Client) -> list[int]:

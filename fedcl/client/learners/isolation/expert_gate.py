@@ -15,6 +15,7 @@ from torch.nn import functional
 from fedcl.client.fitting import Sample, fit
 from fedcl.client.learners.isolation.isolating import InTurn, beside
 from fedcl.client.method import Client, Frozen, Method
+from fedcl.client.pairing import has
 from fedcl.client.passes import Passes
 from fedcl.core.tensors import Tensors, nest, unnest
 
@@ -36,7 +37,7 @@ class ExpertGate(InTurn):
     """Their learning rate."""
 
     def refuses(self, other: Method) -> str | None:
-        if any(map(other.overrides, ("private", "frozen"))):
+        if has(other, "private", "frozen"):
             return "an expert is a whole model that the clients train together. Use it alone."
         return super().refuses(other)
 

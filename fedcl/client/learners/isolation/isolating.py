@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fedcl.client.layout import Layout
 from fedcl.client.method import Client, ClientHalf, Frozen, Learner, Method
+from fedcl.client.pairing import require_task_labels, trains_own_way
 from fedcl.client.training import Training
 from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors
@@ -18,9 +19,6 @@ from fedcl.core.tensors import Tensors
 POSITION = "isolation:position"
 """The position of the task that the shared tensors have been set up for."""
 MOST_TASKS = 255
-
-_RUN_THE_BARE_MODEL = ("fedcurv", "feddf")
-_OWN_TRAINING = ("effective", "forward", "loss", "gradient", "start_task", "end_task")
 
 
 class InTurn(Learner):
@@ -41,7 +39,7 @@ class InTurn(Learner):
                 return "each has its own way to keep past tasks. Use one of them alone."
         elif other.serverless:
             return "clients agree on a task's tensors through a common download. Use 'fedavg'."
-        elif other.kind in _RUN_THE_BARE_MODEL or any(map(other.overrides, _OWN_TRAINING)):
+        elif trains_own_way(other):
             return "the strategy takes the model to be one network for all tasks. Use 'fedavg'."
         return None
 
@@ -66,12 +64,7 @@ class Isolating(InTurn):
 
     def review(self, layout: Layout, training: Training) -> list[str]:
         notes = super().review(layout, training)
-        if layout.catalog.setting != "task" and len(layout.catalog.tasks) > 1:
-            raise InputError(
-                f"'{self.kind}' must be told a row's task. Use the setting 'task', or the learner "
-                "'expert-gate'.",
-                "tasks.setting",
-            )
+        require_task_labels(self.kind, layout)
         return notes
 
     def finish(self, client: Client) -> Client:

@@ -11,7 +11,8 @@ from pydantic import Field
 from torch import Tensor
 
 from fedcl.client.layout import Layout
-from fedcl.client.method import Learner
+from fedcl.client.method import Learner, Method
+from fedcl.client.pairing import alters_network
 from fedcl.client.step import Step
 from fedcl.client.training import Training
 from fedcl.core.errors import InputError
@@ -33,6 +34,11 @@ class Sharpening(Learner):
                 "learner",
             )
         return []
+
+    def refuses(self, other: Method) -> str | None:
+        if alters_network(other):
+            return "it would sharpen units other than those that run. Use one of them alone."
+        return None
 
     def loss(self, step: Step) -> Tensor:
         # The rule is for activations between 0 and 1, which a ReLU's are not.

@@ -12,7 +12,7 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from fedcl.client.distillation import close, divergence, snapshot, teacher_outputs
+from fedcl.client.distillation import close, divergence, no_teacher, snapshot, teacher_outputs
 from fedcl.client.layout import Layout
 from fedcl.client.method import Client, Learner, Method
 from fedcl.client.step import Step
@@ -44,9 +44,7 @@ class LwF(Learner):
         return []
 
     def refuses(self, other: Method) -> str | None:
-        if other.overrides("task_weights") or other.overrides("forward"):
-            return "the teacher must be one plain model for all past tasks. Use one of them alone."
-        return None
+        return no_teacher(other)
 
     def start_task(self, client: Client) -> Client:
         return client.remember(teacher=snapshot(client)) if client.position else client

@@ -26,7 +26,8 @@ class MAS(Consolidation):
         rows = site.rows(client.id, [position], "train")
         rows = rows.sample(self.examples, client.generator("sensitivity"))
         closed = site.closed(client.id, range(position + 1))
-        importance = sensitivity(site, client.weights, client.effective(), rows, closed)
+        effective = client.effective()
+        importance = sensitivity(site, client.weights, effective, rows, closed, client.forward)
         for name, old in client.state.get("importance", {}).items():
             importance[name] = importance[name] + old
         anchor = {name: client.weights[name] for name in importance}

@@ -19,7 +19,6 @@ from fedcl.core.randomness import generator
 from fedcl.core.tensors import Tensors, nest, unnest
 
 _GATE = "gate"
-_MEASURE_UNGATED = ("ewc", "online-ewc", "mas", "imm", "fedcurv")
 
 
 class XdG(Learner):
@@ -43,8 +42,6 @@ class XdG(Learner):
     def refuses(self, other: Method) -> str | None:
         if other.rehearses or other.generative:
             return "past tasks' rows would pass the current task's gates. Use one of them alone."
-        if other.kind in _MEASURE_UNGATED:
-            return f"'{other.kind}' would judge the weights without the gates. Use [xdg, si]."
         return None
 
     def step_inputs(self, client: Client) -> Tensors:

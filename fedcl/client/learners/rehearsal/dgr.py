@@ -13,12 +13,12 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
-from fedcl.client.distillation import close, snapshot, teacher_outputs
+from fedcl.client.distillation import close, no_teacher, snapshot, teacher_outputs
 from fedcl.client.fitting import Sample, fit
 from fedcl.client.layout import Layout
 from fedcl.client.learners.rehearsal import vae
 from fedcl.client.memory import replay_rows
-from fedcl.client.method import Client, Learner
+from fedcl.client.method import Client, Learner, Method
 from fedcl.client.step import Step
 from fedcl.client.training import Training
 from fedcl.core.errors import InputError
@@ -53,6 +53,9 @@ class DGR(Learner):
                 "learner",
             )
         return []
+
+    def refuses(self, other: Method) -> str | None:
+        return no_teacher(other)
 
     def end_round(self, client: Client, inputs: Tensors) -> Client:
         return client.remember(steps=client.state["steps"] + client.steps)

@@ -10,11 +10,11 @@ from typing import ClassVar
 import torch
 from pydantic import PositiveInt
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits, normalize
+from torch.nn.functional import normalize
 
-from fedcl.client.distillation import snapshot, teacher_outputs
+from fedcl.client.distillation import binary_losses, one_hot, snapshot, teacher_outputs
 from fedcl.client.layout import Layout
-from fedcl.client.memory import COUNT, Memory, features, herded, recall
+from fedcl.client.memory import COUNT, SHARE, Memory, features, herded, recall
 from fedcl.client.method import Client, Learner, Method
 from fedcl.client.passes import Passes
 from fedcl.client.step import Step
@@ -64,11 +64,7 @@ class ICaRL(Learner):
         memory, new = Memory.kept(client), client.outputs([client.position])
         known = client.outputs(range(client.position + 1))
         inputs: Tensors = client.state["teacher"] | {"known": known, "old": known & ~new}
-        if not len(memory):
-            return inputs
-        rows = int(client.site.roster.sizes[client.id, client.position])
-        share = memory.x.new_tensor(len(memory) / (len(memory) + rows))
-        return inputs | memory.inputs(client, self.size) | {"share": share}
+        return inputs | memory.union_inputs(client, self.size)
 
     def loss(self, step: Step) -> Tensor:
         new = step.mean(_losses(step, step.outputs, step.x, step.y))
@@ -76,7 +72,7 @@ class ICaRL(Learner):
             return new
         rows = recall(step)
         old = _losses(step, step.run(rows.x), rows.x, rows.y).mean()
-        return torch.lerp(new, old, step.inputs["share"])
+        return torch.lerp(new, old, step.inputs[SHARE])
 
     def end_round(self, client: Client, inputs: Tensors) -> Client:
         # The task has no exemplars yet, and the model may be scored before it ends.
@@ -93,12 +89,10 @@ class ICaRL(Learner):
 
 
 def _losses(step: Step, outputs: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    known = step.inputs["known"]
-    targets = (y[:, None] == torch.arange(len(known), device=y.device)).to(outputs.dtype)
+    targets = one_hot(outputs, y)
     if any(name.startswith("teacher/") for name in step.inputs):
         targets = torch.where(step.inputs["old"], teacher_outputs(step, x).sigmoid(), targets)
-    outputs = outputs.masked_fill(~known, 0)
-    return (binary_cross_entropy_with_logits(outputs, targets, reduction="none") * known).sum(1)
+    return binary_losses(outputs, targets, step.inputs["known"])
 
 
 def _with_means(client: Client, rows: Memory) -> Client:

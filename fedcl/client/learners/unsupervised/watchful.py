@@ -9,14 +9,13 @@ from fedcl.client.cohort.draws import Draws
 from fedcl.client.layout import Layout
 from fedcl.client.memory import replay_rows
 from fedcl.client.method import Client, ClientHalf, Learner, Method
+from fedcl.client.pairing import trains_own_way
 from fedcl.client.training import Training
 from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors, nest
 from fedcl.models.vae import VAE
 
 _ROWS = 400
-_RUN_THE_BARE_MODEL = ("fedcurv", "feddf")
-_OWN_TRAINING = ("effective", "forward", "loss", "start_task", "end_task")
 
 
 class Watchful(Learner):
@@ -37,7 +36,7 @@ class Watchful(Learner):
     def refuses(self, other: Method) -> str | None:
         if not isinstance(other, ClientHalf):
             return "it has a network and a rehearsal of its own. Use one of them alone."
-        if other.kind in _RUN_THE_BARE_MODEL or any(map(other.overrides, _OWN_TRAINING)):
+        if trains_own_way(other):
             return "the strategy would run the VAE without the learner's parts. Use 'fedavg'."
         return None
 
