@@ -80,6 +80,8 @@ def show_summary(name: str, summary: dict[str, Any], folder: Path) -> None:
         show(f"No {metric.replace('_', ' ')}: {reason}.")
 
     show()
+    if "elbo" in score:
+        show("The negative ELBO is an upper bound on the NLL.")
     left_out = scored["clients_without_rows"]
     show(
         f"Scored: the {scored['model']} model, on the {scored['split']} rows of "

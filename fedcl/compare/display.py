@@ -128,7 +128,7 @@ def _places(row: Row) -> int:
 
 
 def _score_name(score: str) -> str:
-    return score.replace("_", " ").replace("nll", "NLL").replace("elbo", "ELBO")
+    return score.replace("_", " ").replace("nll", "NLL").replace("elbo", "ELBO (a bound)")
 
 
 def _bytes(size: float) -> str:

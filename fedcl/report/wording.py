@@ -27,7 +27,8 @@ class Score:
 
     @property
     def title(self) -> str:
-        return self.name if self.is_accuracy else f"{self.name} (lower is better)"
+        bound = "a bound on NLL; " if "elbo" in self.key else ""
+        return self.name if self.is_accuracy else f"{self.name} ({bound}lower is better)"
 
     @property
     def format(self) -> str:

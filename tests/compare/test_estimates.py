@@ -64,4 +64,4 @@ def test_any_score_but_accuracy_is_a_loss(tmp_path):
     mark_fronts(rows)
     save(Comparison("x", (), None, rows), tmp_path)
     assert [r.fronts["pareto_bytes"] for r in rows] == [True, False]
-    assert "A lower negative ELBO is better" in (tmp_path / "comparison.md").read_text("utf-8")
+    assert "A lower negative ELBO (a bound) is" in (tmp_path / "comparison.md").read_text("utf-8")
