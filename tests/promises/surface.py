@@ -1,0 +1,57 @@
+"""Every public name, one per line. `python -m tests.promises.surface` prints today's list."""
+
+import inspect
+
+import typer
+
+import fedcl
+from fedcl import extend, metrics, strategies, testing
+from fedcl.cli import app
+from fedcl.client.method import Method
+from fedcl.scenario.editors import json_schema
+from fedcl.scenario.shipped import shipped_presets, shipped_scenarios
+
+
+def _python():
+    for module in (fedcl, extend, metrics, strategies, testing):
+        yield from (f"python {module.__name__}.{name}" for name in module.__all__)
+    for function in (fedcl.run, fedcl.resume, fedcl.load_scenario, fedcl.load_run):
+        names = inspect.signature(function).parameters
+        yield from (f"python fedcl.{function.__name__}({name})" for name in names)
+    for cls in (fedcl.Result, Method, extend.Client, extend.Step, extend.Server, extend.Update):
+        names = {*vars(cls), *getattr(cls, "__dataclass_fields__", ())}
+        public = [name for name in names if not name.startswith(("_", "model_"))]
+        yield from (f"python {cls.__name__}.{name}" for name in public)
+
+
+def _flags():
+    for name, command in typer.main.get_command(app).commands.items():
+        yield f"command {name}"
+        for parameter in command.params:
+            yield from (f"flag {name} {flag}" for flag in parameter.opts if flag.startswith("-"))
+
+
+def _keys(node, path):
+    for name, inner in node.get("properties", {}).items():
+        yield f"key {path}.{name}"
+        yield from _keys(inner, f"{path}.{name}")
+    for inner in node.get("anyOf", ()):
+        yield from _keys(inner, path)
+
+
+def _scenario():
+    schema = json_schema(installed=False)
+    yield from _keys(schema, "scenario")
+    for group, kinds in schema["definitions"].items():
+        for rule in kinds["allOf"]:
+            yield from _keys(rule["then"], f"{group}({rule['if']['properties']['kind']['const']})")
+
+
+def surface():
+    shipped = [f"scenario {name}" for name in shipped_scenarios()]
+    shipped += [f"method {name}" for name in shipped_presets()]
+    return sorted({*_python(), *_flags(), *_scenario(), *shipped})
+
+
+if __name__ == "__main__":
+    print("\n".join(surface()))

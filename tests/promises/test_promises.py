@@ -1,0 +1,51 @@
+"""What was released keeps working. Add to `surface.txt`; never edit `format-1/`."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import fedcl
+from fedcl.cli import main
+from tests.promises.surface import surface
+from tests.server.interruptions import Watch
+
+HERE = Path(__file__).parent
+FORMAT_1 = HERE / "format-1"
+
+
+def test_no_public_name_is_lost_and_each_new_one_is_listed():
+    promised, today = set((HERE / "surface.txt").read_text("utf-8").splitlines()), set(surface())
+    assert not promised - today, "these were released, and must keep working"
+    assert not today - promised, "python -m tests.promises.surface > tests/promises/surface.txt"
+
+
+def assert_ends_as_it_did(result):
+    kept = fedcl.load_run(FORMAT_1 / "finished")
+    torch.testing.assert_close(result.weights(), kept.weights(), rtol=0, atol=1e-8)
+    assert result.metrics["final"] == pytest.approx(kept.metrics["final"])
+    assert result.messages["bytes"].tolist() == kept.messages["bytes"].tolist()
+
+
+def test_a_scenario_of_format_1_gives_the_same_run(tmp_path):
+    assert_ends_as_it_did(fedcl.run(FORMAT_1 / "scenario.yaml", tmp_path, device="cpu"))
+
+
+def test_a_checkpoint_of_format_1_resumes(tmp_path):
+    folder = shutil.copytree(FORMAT_1 / "interrupted", tmp_path / "run")
+    watch = Watch()
+    assert fedcl.load_run(folder).summary["status"] == "interrupted"
+    result = fedcl.resume(folder, device="cpu", watch=watch)
+    assert watch.began_at == 6
+    assert_ends_as_it_did(result)
+
+
+def test_a_finished_run_of_format_1_opens_whole_and_can_be_extended(tmp_path):
+    folder = shutil.copytree(FORMAT_1 / "finished", tmp_path / "run")
+    result = fedcl.load_run(folder)
+    assert all(len(result.table(name)) for name in result.tables)
+    assert result.model(task=0)(torch.zeros(3, 1, 8, 8)).shape[0] == 3
+    assert main(["report", str(folder)]) == 0
+    longer = fedcl.load_scenario(result.scenario, overrides={"schedule.rounds_per_task": [4, 5]})
+    assert fedcl.resume(folder, extend=longer, device="cpu").summary["rounds"] == 9
