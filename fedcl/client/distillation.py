@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.functional import binary_cross_entropy_with_logits, pad
 
 from fedcl.client.method import Client, Method
 from fedcl.client.pairing import has
@@ -29,7 +29,9 @@ def no_teacher(other: Method) -> str | None:
 
 def teacher_outputs(step: Step, x: Tensor) -> Tensor:
     """The outputs of the `snapshot` among the step's inputs, in evaluation mode."""
-    return step.net.eval()(unnest(_TEACHER, step.inputs), x)
+    outputs = step.net.eval()(unnest(_TEACHER, step.inputs), x)
+    added = step.outputs.shape[1] - outputs.shape[1]  # by an extension of the run
+    return pad(outputs, (0, added)) if added else outputs
 
 
 def close(outputs: Tensor, among: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from tests.server.interruptions import (
     stateful,
     table,
 )
+from tests.strategies.test_contract import CASES
 
 
 def steady(schedule="sync", **changes):
@@ -49,6 +50,18 @@ def test_an_added_task_gives_the_run_that_had_it_from_the_start(out, tmp_path):
     assert table(out, "messages") == table(whole, "messages")
     assert fedcl.load_run(out).summary["tasks"] == fedcl.load_run(whole).summary["tasks"]
     assert fedcl.load_run(out).scenario.tasks == longer.tasks
+
+
+@pytest.mark.parametrize(("name", "last"), [("expert-gate", 1), ("lwf", 2), ("dgr", 2)])
+def test_a_model_that_a_learner_kept_serves_after_outputs_are_added(name, last, tmp_path):
+    def scenario(*rounds):
+        tasks = {"kind": "permuted", "count": len(rounds), "setting": "task", "order": "shared"}
+        keys = {"tasks": tasks, "schedule.rounds_per_task": rounds, "data.test_fraction": 0.9}
+        return CASES[name].scenario(after=keys)
+
+    launch(scenario(1, 1), tmp_path, device="cpu")
+    extend(tmp_path, scenario(1, last, 1))
+    assert [row["clients"] for row in table(tmp_path, "rounds")] == ["3"] * (2 + last)
 
 
 @pytest.mark.parametrize("schedule", ["sync", "async"])

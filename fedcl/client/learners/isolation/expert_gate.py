@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedcl.client.fitting import Sample, fit
+from fedcl.client.growing import overlay
 from fedcl.client.learners.isolation.isolating import InTurn, beside
 from fedcl.client.method import Client, Frozen, Method
 from fedcl.client.pairing import has
@@ -46,7 +47,9 @@ class ExpertGate(InTurn):
         if not (len(x) and _gates(client.weights)):
             return {}
         related = _gates(client.weights)[int(_errors(client.weights, x).mean(1).argmin())]
-        return unnest(f"expert{related}", client.weights)
+        expert = unnest(f"expert{related}", client.weights)
+        # An extension of the run may have added outputs since.
+        return {name: overlay(client.weights[name], own) for name, own in expert.items()}
 
     def start_round(self, client: Client) -> Client:
         client = super().start_round(client)

@@ -10,7 +10,7 @@ from typing import ClassVar
 import torch
 from pydantic import PositiveInt
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
 
 from fedcl.client.distillation import binary_losses, one_hot, snapshot, teacher_outputs
 from fedcl.client.layout import Layout
@@ -84,6 +84,7 @@ class ICaRL(Learner):
 
     def predict(self, net: Passes, weights: Tensors, x: Tensor) -> Tensor:
         point, means = normalize(net.features(weights, x)[1], dim=1), weights[MEANS]
+        means = pad(means, (0, 0, 0, net.layout.catalog.outputs - len(means)))  # added classes
         distances = 2 - 2 * point @ means.T
         return -torch.where(means.any(1), distances, _FARTHEST)
 
