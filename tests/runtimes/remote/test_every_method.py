@@ -1,0 +1,23 @@
+"""Every registered method gives over gRPC what it gives in one process."""
+
+import pytest
+
+from fedcl.core.errors import InputError
+from tests.runtimes.remote.rig import rows
+from tests.strategies.test_contract import CASES
+
+IN_TURN = {"schedule": {"kind": "sync", "rounds_per_task": 2}, "clients.compute": {}}
+"""Under `async` the real clock decides the order of the merges."""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_grpc_gives_the_local_run(name, federation, matches_simulation):
+    scenario = CASES[name].scenario(after=IN_TURN)
+    if scenario.strategy.serverless:
+        with pytest.raises(InputError, match="has no server"):
+            federation.site(scenario, 0)
+        return
+    federation.run(scenario)
+    assert {row["outcome"] for row in rows(federation.out, "rounds")} == {"merged"}
+    matches_simulation(scenario)
