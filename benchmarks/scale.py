@@ -54,25 +54,27 @@ def run(workload: str, rounds: int, device: str, **overrides: Any) -> dict[str, 
 
 
 def uneven(device: str) -> None:
-    """Examples per second, as a share of those with equal clients under `sync`."""
+    """Examples per second, as a share of those with equal clients under `sync`. The three take
+    turns, and each counts with the best of its three runs."""
     speeds = {"examples_per_s": {"kind": "lognormal", "median": 1000, "sigma": 0.5}}
     for name, work in WORKLOADS.items():
-        rounds = 20 if name == "device" else 7
-        base = run(name, rounds, device)["examples_per_s"]
-        skewed = run(name, rounds, device, clients__partition={"kind": "quantity", "alpha": 0.3})
+        rounds = 20 if name == "device" else 5
         schedule = {"kind": "async", "buffer": work.per_round // 10, "rounds_per_task": rounds * 10}
-        rolling = run(
-            name,
-            rounds * 10,
-            device,
-            strategy="fedbuff",
-            schedule=schedule,
-            clients__compute=speeds,
+        cases = (
+            (rounds, {}),
+            (rounds, {"clients__partition": {"kind": "quantity", "alpha": 0.3}}),
+            (
+                rounds * 10,
+                {"strategy": "fedbuff", "schedule": schedule, "clients__compute": speeds},
+            ),
         )
-        shares = [got["examples_per_s"] / base for got in (skewed, rolling)]
-        print(
-            f"{name}: {base:,.0f} examples/s; Dirichlet(0.3) {shares[0]:.0%}, async {shares[1]:.0%}"
-        )
+        turns = [
+            [run(name, length, device, **keys)["examples_per_s"] for length, keys in cases]
+            for _ in range(3)
+        ]
+        base, skewed, rolling = map(max, zip(*turns, strict=True))
+        shares = f"Dirichlet(0.3) {skewed / base:.0%}, async {rolling / base:.0%}"
+        print(f"{name}: {base:,.0f} examples/s; {shares}", flush=True)
 
 
 def methods(device: str) -> None:
