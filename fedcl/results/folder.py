@@ -8,9 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from filelock import FileLock, Timeout
-
 from fedcl.core.errors import InputError, RunError
+from fedcl.core.locking import locked
 from fedcl.results.tables import TABLES, encode_rows
 
 if TYPE_CHECKING:
@@ -45,19 +44,9 @@ class RunFolder:
 
         `scenario` is written first, so that a killed run is either absent or can be resumed.
         """
-        # The operating system holds the lock, so it ends with the process however that ends.
-        lock = FileLock(self.path / ".lock", timeout=0)
-        try:
-            if not resume:
-                self._refuse_to_overwrite()
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise InputError(f"another run is writing to {self.path}") from None
-        except OSError as error:
-            reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-            raise InputError(f"cannot use {self.path} as the run folder: {reason}") from None
-        try:
+        if not resume:
+            self._refuse_to_overwrite()
+        with locked(self.path, "run folder", "another run is writing to"):
             if not resume:
                 self._refuse_to_overwrite()  # A short run may have come and gone since the check.
             if scenario is not None:
@@ -66,8 +55,6 @@ class RunFolder:
                 if not self._table(table).exists():
                     self.write_table(f"{table}.csv", list(columns), [])
             yield self
-        finally:
-            lock.release()
 
     def append(self, table: str, rows: Iterable[Sequence[Any]]) -> None:
         """Add rows to one of `TABLES`: all of them, or on failure none."""

@@ -15,8 +15,6 @@ from fedcl.server.plan import Plan
 from fedcl.server.standing import Register
 from fedcl.strategies.ragged import out_of_bounds
 
-__all__ = ["check_only_grows", "continued", "grown_outputs", "pad"]
-
 # What these keys do to tasks, clients and rounds is checked on its results.
 _MAY_GROW = (
     "tasks.count", "tasks.per_client", "tasks.order", "clients.count", "schedule.rounds_per_task",

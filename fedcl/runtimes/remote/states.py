@@ -7,14 +7,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from fedcl.client.participant import STORED, ClientState
 from fedcl.core import archive
 from fedcl.core.errors import InputError, RunError
+from fedcl.core.locking import locked
 from fedcl.results import RunFolder
 from fedcl.server import Plan
-from fedcl.server.extension import grown_outputs, pad
+from fedcl.server.growth import grown_outputs, pad
 
 OWNER = "site.json"
 _WRITTEN = ("scenario.yaml", "data.json", "model.safetensors", "clients", "states")
@@ -33,20 +32,9 @@ class StateFolder:
 
     @contextmanager
     def claim(self, wait_s: float = 0) -> Iterator[None]:
-        lock = FileLock(self.path / ".lock", timeout=wait_s)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise InputError(f"another process is using {self.path}") from None
-        except OSError as error:
-            reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-            raise InputError(f"cannot use {self.path} as the state folder: {reason}") from None
-        try:
+        with locked(self.path, "state folder", "another process is using", wait_s):
             self._read_owner()
             yield
-        finally:
-            lock.release()
 
     def enter(self, run: str, agreement: dict[str, Any] | None) -> None:
         """A folder that holds no state yet is free to serve any run."""
