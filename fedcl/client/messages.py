@@ -1,5 +1,6 @@
 """What passes between the coordinator and a client, on any runtime."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -51,6 +52,8 @@ class Exam:
     """The global model's shared tensors, if it is to be scored."""
     met: tuple[int, ...]
     """The tasks that the global model has been trained on."""
+    tallied: int = 0
+    """The answers on the tasks at positions below this one are counted into a `Tally`."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,39 @@ class Score:
     score: float | None
     """None where the client has no rows."""
     examples: int
+
+
+@dataclass(frozen=True)
+class Tally:
+    """A classifier's answers, summed over some clients and their tasks. Labels are model outputs.
+
+    The tallies of different clients add up, so a group of clients needs only one.
+    """
+
+    model: Scored
+    confusion: tuple[tuple[int, int, int], ...]
+    """(label, predicted, rows), where a prediction of -1 is no answer."""
+    shares: tuple[tuple[int, float], ...]
+    """For the global model: each label, and the sum of the `final` scores that the clients would
+    get by always answering it."""
+    own_baselines: float
+    """For clients' own models: the sum of the `final` scores that the clients would get by always
+    answering their own majority class."""
+
+
+@dataclass(frozen=True)
+class Grades:
+    """What comes of some exams."""
+
+    scores: list[list[Score]]
+    """Each exam's scores. There are none from a client that is out of reach."""
+    tallies: list[Tally]
+
+    @classmethod
+    def join(cls, parts: Sequence["Grades"]) -> "Grades":
+        """The grades of all the parts' exams, one part after another."""
+        scores = [own for part in parts for own in part.scores]
+        return cls(scores, [tally for part in parts for tally in part.tallies])
 
 
 @dataclass(frozen=True)

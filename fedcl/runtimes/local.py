@@ -8,7 +8,7 @@ import torch
 
 from fedcl.client.examiner import Examiner, Legacy, Sitting
 from fedcl.client.inspector import Inspector
-from fedcl.client.messages import Exam, Inspection, Job, Reply, Score, Usage
+from fedcl.client.messages import Exam, Grades, Inspection, Job, Reply, Usage
 from fedcl.client.participant import ClientState
 from fedcl.client.site import Site
 from fedcl.client.store import ClientStore, Room
@@ -57,15 +57,15 @@ class LocalRuntime:
     def settle(self, job: Job, accepted: bool) -> None:
         self.store.settle(job, accepted)
 
-    def examine(self, exams: Sequence[Exam]) -> list[list[Score]]:
+    def examine(self, exams: Sequence[Exam]) -> Grades:
         if all(exam.models == ("global",) for exam in exams):
             unused = ClientState()
             return self._score([(exam, unused) for exam in exams])
-        scores, step = [], max(EXAMINED_AT_ONCE, self.worker.width * self.worker.lanes)
+        parts, step = [], max(EXAMINED_AT_ONCE, self.worker.width * self.worker.lanes)
         for start in range(0, len(exams), step):
             some = exams[start : start + step]
-            scores += self._score([(exam, self.store.get(exam.client)) for exam in some])
-        return scores
+            parts.append(self._score([(exam, self.store.get(exam.client)) for exam in some]))
+        return Grades.join(parts)
 
     def inspect(self, inspections: Sequence[Inspection]) -> list[Usage | None]:
         return [self.inspector.usage(asked, self.store.get(asked.client)) for asked in inspections]
@@ -73,7 +73,7 @@ class LocalRuntime:
     def _train(self, assignments: Sequence[Assignment]) -> list[Done]:
         return self.worker.train(assignments)
 
-    def _score(self, sittings: Sequence[Sitting]) -> list[list[Score]]:
+    def _score(self, sittings: Sequence[Sitting]) -> Grades:
         return self.examiner.score(sittings)
 
     def legacies(self) -> Iterator[tuple[int, Legacy]]:
