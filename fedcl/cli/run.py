@@ -55,6 +55,8 @@ def command(
 
 def show_summary(name: str, summary: dict[str, Any], folder: Path) -> None:
     """The closing table of a run."""
+    from fedcl.results import captions
+
     score, scored, time = summary["score"], summary["scored"], summary["time"]
     virtual = time["simulated_s"] and "wire" not in summary["communication"]
     simulated = f" ({time['simulated_s']:,.1f} s simulated)" if virtual else ""
@@ -68,11 +70,11 @@ def show_summary(name: str, summary: dict[str, Any], folder: Path) -> None:
 
     show()
     models = {scored["model"]: summary["metrics"], **summary["other_models"]}
-    columns = [f"{model} model" for model in models]
+    columns = [captions.model_title(model) for model in models]
     unmeasured = summary.get("unmeasured", {})
     rows = [
         (metric.replace("_", " "), *(_figure(values[metric]) for values in models.values()))
-        for metric in summary["metrics"]
+        for metric in captions.metric_order(summary)
         if metric in ("final", *unmeasured) or any(m[metric] is not None for m in models.values())
     ]
     show_table([score, *columns], rows, numeric=columns)
@@ -82,12 +84,11 @@ def show_summary(name: str, summary: dict[str, Any], folder: Path) -> None:
     show()
     if "elbo" in score:
         show("The negative ELBO is an upper bound on the NLL.")
-    left_out = scored["clients_without_rows"]
-    show(
-        f"Scored: the {scored['model']} model, on the {scored['split']} rows of "
-        + count(scored["clients"], "client")
-        + (f" ({left_out:,} more had none)" if left_out else "")
-    )
+    if summary["metrics"].get("baseline") is not None:
+        show("The baseline is the final accuracy of always answering the majority class.")
+    show(f"Scored: {captions.basis(summary)}")
+    for caveat in captions.caveats(summary):
+        show(caveat, "yellow")
     show(f"Sent: {_traffic(summary['communication'])}")
     show_folder(folder)
 

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from fedcl.client.cohort.lanes import cohorts, side_by_side
-from fedcl.client.messages import Exam, Score, Scored
+from fedcl.client.messages import Exam, Grades, Score, Scored
 from fedcl.client.method import predictor
 from fedcl.client.participant import ClientState, Participant
-from fedcl.client.scoring import Question, mean_scores
+from fedcl.client.scoring import Question, grade
+from fedcl.client.tallying import tally
 from fedcl.client.worker import Worker
 from fedcl.core.tensors import Tensors
 from fedcl.data import Split
@@ -38,15 +39,15 @@ class Examiner:
         self._per_task = any(method.overrides("task_weights") for method in worker.methods)
         self._predict = predictor(worker.methods)
 
-    def score(self, sittings: Sequence[Sitting]) -> list[list[Score]]:
+    def score(self, sittings: Sequence[Sitting]) -> Grades:
+        """Each exam's scores, and the tallies that the exams ask for."""
         personal = self.site.layout.model.personal_constants or any(
             exam.models != ("global",) for exam, _ in sittings
         )
         groups = cohorts(
             sittings, self.worker.width if personal else GLOBAL_EXAMS, self.worker.lanes
         )
-        results = side_by_side(self._score, groups, self.worker.lanes)
-        return [scores for group in results for scores in group]
+        return Grades.join(side_by_side(self._score, groups, self.worker.lanes))
 
     @torch.no_grad()
     def legacy(self, client: int, state: ClientState) -> Legacy:
@@ -61,18 +62,39 @@ class Examiner:
         tasks = {p: saved(latest | changes) for p, changes in own.items() if changes}
         return Legacy(saved(latest), tasks, participant.tables())
 
-    def _score(self, sittings: Sequence[Sitting]) -> list[list[Score]]:
+    def _score(self, sittings: Sequence[Sitting]) -> Grades:
         whole: dict[tuple[int, int], Tensors] = {}
         asked = [list(self._questions(exam, state, whole)) for exam, state in sittings]
         questions = [q for own in asked for _, _, q in own if len(q.rows)]
-        means = iter(mean_scores(self.site, questions, self.worker.width))
-        return [
+        tallied = any(exam.tallied for exam, _ in sittings)
+        found, answers = grade(self.site, questions, self.worker.width, keep_answers=tallied)
+        means = iter(found)
+        scores = [
             [
                 Score(p, model, next(means) if len(q.rows) else None, len(q.rows))
                 for p, model, q in own
             ]
             for own in asked
         ]
+        if not tallied:
+            return Grades(scores, [])
+        counted_for = [
+            model if position < exam.tallied else None
+            for (exam, _), own in zip(sittings, asked, strict=True)
+            for position, model, q in own
+            if len(q.rows)
+        ]
+        tallies = []
+        for model in filter(None, dict.fromkeys(counted_for)):
+            pairs = zip(questions, counted_for, strict=True)
+            clients = [q.client if counted == model else None for q, counted in pairs]
+            outputs = self.site.catalog.outputs
+            tallies.append(tally(model, answers, clients, outputs, self._is_told_task(model)))
+        return Grades(scores, tallies)
+
+    def _is_told_task(self, model: Scored) -> bool:
+        chosen = model == "local" and any(m.needs_task_labels for m in self.worker.methods)
+        return chosen or self.site.catalog.setting == "task"
 
     def _questions(
         self, exam: Exam, state: ClientState, whole: dict[tuple[int, int], Tensors]

@@ -1,7 +1,7 @@
 """Scoring many (weights, rows) pairs in few passes."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -22,6 +22,9 @@ PASS_BYTES = {"cpu": 16 << 20, "cuda": 1 << 30}
 PROBE_ROWS = 5000
 """The most training rows that a probe is fitted on."""
 
+Answers = np.ndarray
+"""Of shape (3, rows): each row's question, its label, and the predicted label or -1 for none."""
+
 
 @dataclass(frozen=True)
 class Question:
@@ -34,15 +37,28 @@ class Question:
     """The client's positions whose training rows a probe is fitted on, if the score has one."""
 
 
-@torch.no_grad()
 def mean_scores(site: Site, questions: Sequence[Question], width: int) -> list[float]:
-    """The mean score of each question, none of which is empty.
+    """The mean score of each question, none of which is empty."""
+    return grade(site, questions, width, keep_answers=False)[0]
+
+
+@torch.no_grad()
+def grade(
+    site: Site, questions: Sequence[Question], width: int, keep_answers: bool
+) -> tuple[list[float], Answers]:
+    """The mean score of each question, and a classifier's answers if they are to be kept.
 
     Questions that share their `weights` object run as one model on all their rows. Different
     models are stacked, up to `width` at a time.
     """
+    kept = [np.empty((3, 0), dtype=np.int64)]
     if site.objective.probe:
-        return _probe_scores(site, questions, site.objective.probe)
+        means = []
+        for q, (y, said) in enumerate(_probe_answers(site, questions, site.objective.probe)):
+            means.append(float((said == y).double().mean()))
+            if keep_answers:
+                kept.append(torch.stack([torch.full_like(y, q), y, said]).cpu().numpy())
+        return means, np.concatenate(kept, 1)
     by_model: dict[int, list[int]] = defaultdict(list)
     for q, question in enumerate(questions):
         by_model[id(question.weights)].append(q)
@@ -65,9 +81,14 @@ def mean_scores(site: Site, questions: Sequence[Question], width: int) -> list[f
             rows, owner = _pad(questions, cohort)
             weights = stack([questions[group[0]].weights for group in cohort])
             predict, slots_of = questions[cohort[0][0]].predict, np.append(slot, 0)[owner]
-            scores = _row_scores(site, predict, weights, rows, closed, slots_of)
+            scores, *pair = _row_scores(
+                site, predict, weights, rows, closed, slots_of, keep_answers
+            )
             np.add.at(totals, owner.ravel(), scores.ravel())
-    return [float(totals[q]) / len(question.rows) for q, question in enumerate(questions)]
+            if keep_answers:
+                kept.append(np.stack([owner, *pair])[:, owner < len(questions)])
+    means = [float(totals[q]) / len(question.rows) for q, question in enumerate(questions)]
+    return means, np.concatenate(kept, 1)
 
 
 def _pad(questions: Sequence[Question], cohort: list[list[int]]) -> tuple[Rows, np.ndarray]:
@@ -90,10 +111,12 @@ def _row_scores(
     rows: Rows,
     closed: Tensor | None,
     slot: np.ndarray,
-) -> np.ndarray:
+    keep_answers: bool,
+) -> list[np.ndarray]:
+    """Each row's score, and with `keep_answers` its label and the predicted one too."""
     width, length = rows.index.shape
     chunk = max(1, PASS_BYTES[site.layout.device.type] // (width * site.net.row_bytes))
-    scores = []
+    passes = []
     for start in range(0, length, chunk):
         part = np.s_[:, start : start + chunk]
         x, y, bias = site.fetch(Rows(rows.index[part].ravel(), rows.task[part].ravel()))
@@ -106,8 +129,11 @@ def _row_scores(
             for variant in range(site.layout.model.variants)
         ]
         outputs = outputs if bias is None else [each + bias for each in outputs]
-        scores.append(site.objective.scores(outputs, x, y).view(width, -1))
-    return torch.cat(scores, 1).double().cpu().numpy()
+        found = [site.objective.scores(outputs, x, y).double()]
+        if keep_answers:
+            found += [y, outputs[0].argmax(1)]
+        passes.append([each.view(width, -1) for each in found])
+    return [torch.cat(parts, 1).cpu().numpy() for parts in zip(*passes, strict=True)]
 
 
 def _predicted(site: Site, predict: Forward, weights: Tensors, x: Tensor, variant: int) -> Tensor:
@@ -116,9 +142,11 @@ def _predicted(site: Site, predict: Forward, weights: Tensors, x: Tensor, varian
     return outputs.flatten(0, 1)
 
 
-def _probe_scores(site: Site, questions: Sequence[Question], probe: Probe) -> list[float]:
-    """Accuracies of labels that are read off the outputs, by what the training rows show."""
-    scores, last, taught = [], None, None
+def _probe_answers(
+    site: Site, questions: Sequence[Question], probe: Probe
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each question's labels, and those read off the outputs by what the training rows show."""
+    last, taught = None, None
     for question in questions:
         # In the `task` setting a row competes with the classes of its own task only.
         task = int(question.rows.task[0]) if site.catalog.setting == "task" else None
@@ -128,12 +156,9 @@ def _probe_scores(site: Site, questions: Sequence[Question], probe: Probe) -> li
             rows = rows if task is None else rows[np.flatnonzero(rows.task == task)]
             rows = rows[:: max(1, -(-len(rows) // PROBE_ROWS))]
             last, taught = key, _outputs(site, question, rows) if len(rows) else None
-        if taught is None:  # with no label to give, every answer is wrong
-            scores.append(0.0)
-            continue
         outputs, y = _outputs(site, question, question.rows)
-        scores.append(float((READERS[probe](*taught, outputs) == y).double().mean()))
-    return scores
+        # With no training row there is no label to give, and every answer is wrong.
+        yield y, torch.full_like(y, -1) if taught is None else READERS[probe](*taught, outputs)
 
 
 def _outputs(site: Site, question: Question, rows: Rows) -> tuple[Tensor, Tensor]:

@@ -17,8 +17,16 @@ Metric = Literal[
     "sample_storage_efficiency",
     "compute_efficiency",
     "trace_overlap",
+    "average_incremental",
+    "pooled",
+    "baseline",
+    "balanced_accuracy",
+    "macro_f1",
 ]
 METRICS: tuple[Metric, ...] = get_args(Metric)
+NEED_CLASSIFIER: tuple[Metric, ...] = ("baseline", "balanced_accuracy", "macro_f1")
+PER_CLIENT = tuple(name for name in METRICS if name not in ("pooled", *NEED_CLASSIFIER))
+"""The metrics that are means over clients. The others are taken over all clients' rows at once."""
 NEED_REFERENCE: tuple[Metric, ...] = (
     "omega_base",
     "omega_all",

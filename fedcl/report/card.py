@@ -7,7 +7,6 @@ from fedcl.report.page import Listing, Table
 from fedcl.report.record import Record
 from fedcl.report.wording import (
     NOTHING,
-    count,
     duration,
     leaves,
     ordinal,
@@ -16,12 +15,15 @@ from fedcl.report.wording import (
     size,
     words,
 )
+from fedcl.results import captions
 
 SETTINGS = (
     "data", "tasks", "clients", "model", "strategy", "learner", "training", "schedule", "network",
     "compression", "evaluation",
 )  # fmt: skip
+SCORES = ("final", "baseline", "pooled", "balanced_accuracy", "average_incremental")
 IN_SCORE_UNITS = ("forgetting", "backward_transfer", "forward_transfer", "intransigence")
+OVER_ALL_ROWS = ("pooled", "balanced_accuracy", "macro_f1")
 BY_TASK = "after_each_task"
 LONGEST_LISTING = 200_000
 MOST_ROWS = 50
@@ -31,15 +33,16 @@ def metrics(run: Record) -> Table:
     """Every metric in the summary, whichever those are."""
     summary = run.summary
     models = {summary["scored"]["model"]: summary["metrics"], **summary["other_models"]}
-    known = [
-        key for key in summary["metrics"] if any(m.get(key) is not None for m in models.values())
-    ]
+    keys = captions.metric_order(summary)
+    known = [key for key in keys if any(m.get(key) is not None for m in models.values())]
     missing = ", ".join(words(key) for key in summary["metrics"] if key not in known)
     rows = [
         (words(key), *(_metric(run, key, m.get(key)) for m in models.values())) for key in known
     ]
-    caption = "Means over clients." + (f" Not measured: {missing}." if missing else "")
-    titles = ("metric", *(f"{name} model" for name in models))
+    whole = ", ".join(words(key) for key in known if key in OVER_ALL_ROWS)
+    caption = "Means over clients." + (f" Over all their rows at once: {whole}." if whole else "")
+    caption += f" Not measured: {missing}." if missing else ""
+    titles = ("metric", *map(captions.model_title, models))
     return Table("Metrics", rows, titles, len(models), caption)
 
 
@@ -58,11 +61,11 @@ def spread(run: Record) -> Table | None:
 def _statistic(run: Record, key: str, name: str, value: Any) -> str:
     if not isinstance(value, float):
         return plain(value)
-    return run.score.gap(value) if (key, name) == ("final", "std") else _metric(run, key, value)
+    return run.score.gap(value) if key in SCORES and name == "std" else _metric(run, key, value)
 
 
 def _metric(run: Record, key: str, value: Any) -> str:
-    if key == "final":
+    if key in SCORES:
         return run.score.show(value)
     if key in IN_SCORE_UNITS:
         return run.score.gap(value)
@@ -70,8 +73,7 @@ def _metric(run: Record, key: str, value: Any) -> str:
 
 
 def data(run: Record) -> Table:
-    record, scored = run.data, run.summary["scored"]
-    left_out = scored["clients_without_rows"]
+    record = run.data
     rows = [
         ("source", _setting(run.scenario["data"])),
         ("fingerprint", plain(record.get("fingerprint"))),
@@ -81,12 +83,7 @@ def data(run: Record) -> Table:
         ),
         ("labels", plain(record.get("labels")) or "none"),
         ("seed", str(run.scenario["seed"])),
-        (
-            "scored",
-            f"the {scored['model']} model, on the {scored['split'] or 'held-out'} rows of "
-            + count(scored["clients"], "client")
-            + (f"; {left_out:,} more had none" if left_out else ""),
-        ),
+        ("scored", captions.basis(run.summary)),
     ]
     return Table("Data and seed", rows)
 

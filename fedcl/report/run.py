@@ -6,6 +6,7 @@ from fedcl.report import attention, card, compass, costs, holdings, samples, sco
 from fedcl.report.page import Page, Section, Tile
 from fedcl.report.record import Record
 from fedcl.report.wording import count, duration, size
+from fedcl.results import captions
 
 
 def run_page(folder: Path) -> Page:
@@ -61,15 +62,29 @@ def _alerts(run: Record) -> list[str]:
     elif summary["status"] != "finished":
         alerts.append(f"This run stopped after {count(run.rounds, 'round')}, before its end.")
     if summary["rounds"] != run.rounds:
-        alerts.append(f"The headline figures are those of round {summary['rounds']}.")
-    return alerts
+        scored_in = summary["scored"].get("round") or summary["rounds"]
+        alerts.append(f"The headline figures are those of round {scored_in}.")
+    return alerts + captions.caveats(summary)
 
 
 def _tiles(run: Record, finals: dict[str, float]) -> list[Tile]:
     summary, score = run.summary, run.score
     metrics, time, scored = summary["metrics"], summary["time"], summary["scored"]
-    basis = f"{scored['model']} model, {scored['split'] or 'held-out'} rows"
+    rows = f"{scored['split'] or 'held-out'} rows"
+    is_global = scored["model"] == "global"
+    basis = f"global model, {rows}" if is_global else f"each client's own model, on its own {rows}"
     tiles = [Tile(f"Final {score.name}", score.show(metrics["final"]), basis)]
+    if metrics.get("baseline") is not None:
+        f1 = f"macro F1 {metrics['macro_f1']:.3f}"
+        tiles += [
+            Tile("Baseline", score.show(metrics["baseline"]), "always the majority class"),
+            Tile("Balanced accuracy", score.show(metrics["balanced_accuracy"]), f1),
+        ]
+    if metrics.get("pooled") is not None:
+        tiles.append(Tile("Pooled", score.show(metrics["pooled"]), "over all scored rows"))
+    if len(summary["tasks"]) > 1 and metrics.get("average_incremental") is not None:
+        shown = score.show(metrics["average_incremental"])
+        tiles.append(Tile("Average incremental", shown, "over the ends of all tasks"))
     if metrics["forgetting"] is not None:
         tiles.append(
             Tile("Forgetting", score.gap(metrics["forgetting"]), "from best to last score")

@@ -50,6 +50,7 @@ class Scores:
         self.begun: dict[str, int] = {}
         self._names: dict[int, str | None] = {}
         self._now: defaultdict[int, Mean] = defaultdict(Mean)
+        self._scored_in: dict[str, int] = {}
         self._read(run, watched)
 
     def _read(self, run: Record, watched: Collection[str]) -> None:
@@ -62,6 +63,7 @@ class Scores:
             if round != moment:
                 self._plot(moment, run.rounds)
                 moment = round
+            self._scored_in[client] = round
             if self._names.setdefault(position, task) != task:
                 self._names[position] = None
             self.begun[client] = max(self.begun.get(client, 0), stage if boundary else position)
@@ -76,6 +78,13 @@ class Scores:
                     self._now[position].add(self.latest[client][position], -1)
                 self.latest[client][position] = score
                 self._now[position].add(score)
+        finished = run.summary["status"] == "finished"
+        last = run.summary["scored"].get("round", moment) if finished else moment
+        # As in the summary, the final figures leave out a client's scores of an earlier model.
+        for client in [name for name, round in self._scored_in.items() if round != last]:
+            earlier = self.latest.pop(client, {})
+            for position, score in earlier.items() if finished and moment == last else ():
+                self._now[position].add(score, -1)
         self._plot(moment, run.rounds)
         self.changes = {(who, when) for who, when, stage in ends if stage < self.begun[who]}
 

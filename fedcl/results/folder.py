@@ -24,6 +24,7 @@ _WRITTEN = (
     "data.json",
     "holdings.csv",
     "metrics.csv",
+    "confusion.csv",
     "reference.csv",
     "report.html",
     "clients",
@@ -110,6 +111,11 @@ class RunFolder:
         # safetensors refuses views and tied weights, so each gets storage of its own.
         own = {key: t.detach().to("cpu", copy=True).contiguous() for key, t in tensors.items()}
         self._replace(name, save(own))
+
+    def remove(self, name: str) -> None:
+        """Delete a file, if it is there."""
+        with _writing(path := self.path / name):
+            path.unlink(missing_ok=True)
 
     def _table(self, table: str) -> Path:
         return self.path / f"{table}.csv"

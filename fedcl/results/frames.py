@@ -6,18 +6,19 @@ from pathlib import Path
 import pandas as pd
 
 from fedcl.core.errors import InputError
-from fedcl.results.tables import TABLES, read_rows, unguard
+from fedcl.results.tables import CONFUSION, TABLES, read_rows, unguard
 
 _NAMES = ("client", "task", "label", "layer")
 """A column called this, or `..._client` and so on, stays text even if it holds only digits."""
+_TYPED = TABLES | {"confusion": CONFUSION}
 
 
 def read_frame(folder: Path, table: str) -> pd.DataFrame:
-    return _fixed(folder, table) if table in TABLES else _own(folder / f"{table}.csv")
+    return _fixed(folder, table) if table in _TYPED else _own(folder / f"{table}.csv")
 
 
 def _fixed(folder: Path, table: str) -> pd.DataFrame:
-    kinds = TABLES[table]
+    kinds = _TYPED[table]
     frame = pd.DataFrame(read_rows(folder, table, *kinds), columns=list(kinds), dtype=object)
     gaps = [name for name, kind in kinds.items() if kind is int and frame[name].isna().any()]
     return frame.astype({name: "Int64" if name in gaps else kind for name, kind in kinds.items()})

@@ -15,11 +15,23 @@ class History:
         self._boundaries: defaultdict[int, dict[int, float | None]] = defaultdict(dict)
         self._moment: tuple[int, int, int] | None = None
         self._last: dict[int, float | None] = {}
-        self._names: dict[int, str] = {}
+        self._tasks: dict[int, tuple[str, int]] = {}
         self._begun = 0
 
+    @property
+    def round(self) -> int:
+        """The round of the client's last evaluation."""
+        return self._moment[0] if self._moment else 0
+
     def add(
-        self, number: int, stage: int, boundary: int, position: int, task: str, score: float | None
+        self,
+        number: int,
+        stage: int,
+        boundary: int,
+        position: int,
+        task: str,
+        score: float | None,
+        examples: int,
     ) -> None:
         if (number, stage, boundary) != self._moment:
             self._moment, self._last, self._begun = (number, stage, boundary), {}, stage
@@ -28,12 +40,12 @@ class History:
         # At a boundary, a position past the stage is a look ahead at a task not yet begun.
         if position <= stage or not boundary:
             self._last[position] = score
-            self._names[position] = task
+            self._tasks[position] = task, examples
             self._begun = max(self._begun, position)
 
-    def last_scores(self) -> list[tuple[str, float | None]]:
-        """(task, score) in the last evaluation, for each task begun."""
-        return [(self._names[position], score) for position, score in sorted(self._last.items())]
+    def last_scores(self) -> list[tuple[str, int, float | None]]:
+        """(task, examples, score) in the last evaluation, for each task begun."""
+        return [(*self._tasks[position], score) for position, score in sorted(self._last.items())]
 
     def measure(self, lower: bool, reference: Reference | None) -> dict[str, float | None]:
         """The metrics that follow from scores. `lower` says that a lower score is better."""
@@ -52,6 +64,7 @@ class History:
         whole = any(stages[1:]) or self._begun == 1
         if whole:
             values["omega_new"] = metrics.omega_new(matrix)
+            values["average_incremental"] = metrics.average_incremental(matrix)
         if reference is None:
             return values
         random, joint = zip(*(reference.get(p, (None, None)) for p in positions), strict=True)

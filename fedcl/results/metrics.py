@@ -31,6 +31,41 @@ def final(matrix: Matrix) -> float | None:
     return mean(_at(matrix[-1], j) for j in range(len(matrix)))
 
 
+def average_incremental(matrix: Matrix) -> float | None:
+    """The mean, over the ends of all tasks, of the mean score on the tasks so far.
+
+    >>> average_incremental([[1.0], [0.25, 0.75]])
+    0.75
+    """
+    return mean(mean(row[: k + 1]) for k, row in enumerate(matrix))
+
+
+def pooled(scores: Row, examples: Sequence[int]) -> float | None:
+    """The score over all rows at once, from the mean scores of groups with these numbers of rows.
+
+    >>> pooled([1.0, 0.5], examples=[30, 10])
+    0.875
+    """
+    known = [(s, rows) for s, rows in zip(scores, examples, strict=True) if s is not None and rows]
+    if not known:
+        return None
+    return _sum([score * rows for score, rows in known]) / sum(rows for _, rows in known)
+
+
+def baseline(counts: Sequence[Sequence[int]], *, task_known: bool = False) -> float | None:
+    """The best `final` accuracy of always giving one answer, or with `task_known` one in each task.
+
+    `counts[j][c]` is the number of scored rows of class c in task j.
+
+    >>> baseline([[3, 1], [0, 10]])
+    0.625
+    """
+    shares = [[rows / sum(task) for rows in task] for task in counts if sum(task)]
+    if task_known or not shares:
+        return mean(map(max, shares))
+    return max(map(math.fsum, zip(*shares, strict=True))) / len(shares)
+
+
 def forgetting(matrix: Matrix, *, lower_is_better: bool = False) -> float | None:
     """The mean over earlier tasks of the best score since it was learnt, less the last score.
 
@@ -150,10 +185,12 @@ def mean_score(rows: Iterable[tuple[Hashable, float | None]]) -> float | None:
 def mean(values: Iterable[float | None]) -> float | None:
     """The mean of the values that are there. A NaN is a result, not a gap, so it spreads."""
     known = [value for value in values if value is not None]
-    if not known:
-        return None
+    return _sum(known) / len(known) if known else None
+
+
+def _sum(values: Sequence[float]) -> float:
     # fsum does not depend on the order, but it raises on inf - inf.
-    return math.fsum(known) / len(known) if all(map(math.isfinite, known)) else sum(known)
+    return math.fsum(values) if all(map(math.isfinite, values)) else sum(values)
 
 
 def _at(row: Row, j: int) -> float | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-_SCORES = ("final", "omega_new", "learning_curve_area")
+_SCORES = ("final", "average_incremental", "omega_new", "learning_curve_area")
 _HARMS = ("forgetting", "intransigence", "trace_overlap")
 
 

@@ -1,27 +1,51 @@
-"""The figures of `summary.json`, computed from the tables alone so that the two always agree."""
+"""The figures of `summary.json`, computed from the tables so that the two always agree."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypedDict
 
-from fedcl.core.metric_names import METRICS
+from fedcl.core.metric_names import METRICS, PER_CLIENT
+from fedcl.results.confusion import balanced_accuracy, macro_f1
 from fedcl.results.folder import RunFolder, strict_json
 from fedcl.results.history import History, Reference
-from fedcl.results.metrics import is_loss, mean
+from fedcl.results.metrics import is_loss, mean, pooled
 from fedcl.results.resources import Resources
 from fedcl.results.spread import spread
-from fedcl.results.tables import REFERENCE, read_rows
+from fedcl.results.tables import CONFUSION, REFERENCE, read_rows
 
 _BYTES = ("up_bytes", "down_bytes", "peer_bytes", "wasted_bytes")
 
 Measured = dict[str, dict[str, float | None]]
 """By client, the metrics that could be worked out."""
+LastScores = list[list[tuple[str, int, float | None]]]
+"""For each client, the (task, examples, score) of each task in its last evaluation."""
 
 
-def summarise(folder: RunFolder, score: str, model: str) -> dict[str, Any]:
+class Classified(TypedDict):
+    """How a final model classified the scored rows, which `evaluations.csv` does not say."""
+
+    confusion: list[tuple[str, str | None, int]]
+    """The rows of `confusion.csv`."""
+    baseline: float
+
+
+def summarise(
+    folder: RunFolder,
+    score: str,
+    model: str,
+    *,
+    finished: bool = False,
+    clients: Iterable[str] = (),
+    classified: Mapping[str, Classified] | None = None,
+) -> dict[str, Any]:
     """The summary of the rows written so far, with `model` behind the headline figures.
 
-    The clients' own metrics, of which the summary has the means, are written to `metrics.csv`.
+    Every figure is of one round: the last if the run is `finished`, and otherwise that of the last
+    evaluation. A client that was not scored in that round is left out, and named as missing.
+    `clients` names the run's clients, since one that never answered is in no table. `classified`
+    is by model.
+
+    This also writes `metrics.csv`, with the clients' own metrics, and `confusion.csv`.
     """
     rounds, clock, totals = 0, 0.0, dict.fromkeys(_BYTES, 0)
     for number, time, *sizes in read_rows(folder.path, "rounds", "round", "simulated_s", *_BYTES):
@@ -30,36 +54,51 @@ def summarise(folder: RunFolder, score: str, model: str) -> dict[str, Any]:
             totals[name] += size or 0
 
     split, histories = _histories(folder)
+    everyone = histories.setdefault(model, {})
+    last = rounds if finished else max((own.round for own in everyone.values()), default=0)
+    current = {
+        name: {client: own for client, own in each.items() if own.round == last}
+        for name, each in histories.items()
+    }
     lower, references, resources = is_loss(score), _references(folder), Resources(folder.path)
     measured = {
         name: {client: own.measure(lower, references.get(client)) for client, own in each.items()}
-        for name, each in histories.items()
+        for name, each in current.items()
     }
-    for client, values in measured.get(model, {}).items():
+    for client, values in measured[model].items():
         values |= resources.measure(client)
     rows = (
-        (client, name, *map(values.get, METRICS))
-        for name, each in measured.items()
-        for client, values in each.items()
+        (client, name, *map(measured[name].get(client, {}).get, PER_CLIENT))
+        for name, each in histories.items()
+        for client in each
     )
-    folder.write_table("metrics.csv", ["client", "model", *METRICS], rows)
-    headline, clients = measured.pop(model, {}), histories.get(model, {}).values()
-    scores = [[value for _, value in client.last_scores()] for client in clients]
-    scored = [mean(values) is not None for values in scores if values]
+    folder.write_table("metrics.csv", ["client", "model", *PER_CLIENT], rows)
+    classified = classified or {}
+    if model in classified:
+        folder.write_table("confusion.csv", list(CONFUSION), classified[model]["confusion"])
+    else:  # one from before an extension is not of the model that the run has now
+        folder.remove("confusion.csv")
+
+    ends = {name: [own.last_scores() for own in each.values()] for name, each in current.items()}
+    metrics = {name: _metrics(measured[name], ends[name], classified.get(name)) for name in ends}
+    scored = [any(value is not None for _, _, value in own) for own in ends[model] if own]
+    named = dict.fromkeys([*clients, *everyone]) if last else {}
     summary: dict[str, Any] = strict_json(
         {
             "rounds": rounds,
             "score": score,
-            "metrics": _means(headline),
-            "spread": _spreads(headline, lower),
+            "metrics": metrics.pop(model),
+            "spread": _spreads(measured[model], lower),
             "scored": {
                 "model": model,
                 "split": split,
+                "round": last or None,
                 "clients": scored.count(True),
                 "clients_without_rows": scored.count(False),
+                "missing": [client for client in named if client not in current[model]],
             },
-            "tasks": _task_scores(clients),
-            "other_models": {name: _means(each) for name, each in measured.items()},
+            "tasks": _task_scores(ends[model]),
+            "other_models": metrics,
             "resources": resources.section(),
             "communication": {**totals, "parts": _parts(folder)},
             "time": {"simulated_s": clock},
@@ -82,6 +121,7 @@ def _histories(folder: RunFolder) -> tuple[str | None, dict[str, dict[str, Histo
         "position",
         "task",
         "score",
+        "examples",
     )
     for model, client, row_split, *row in read_rows(folder.path, "evaluations", *columns):
         split = split or row_split
@@ -98,23 +138,33 @@ def _references(folder: RunFolder) -> dict[str, Reference]:
     return references
 
 
-def _means(measured: Measured) -> dict[str, float | None]:
-    return {name: mean([values.get(name) for values in measured.values()]) for name in METRICS}
+def _metrics(
+    measured: Measured, ends: LastScores, classified: Classified | None
+) -> dict[str, float | None]:
+    """One model's metrics: the means over clients, and those over all of their rows."""
+    found = {name: mean([own.get(name) for own in measured.values()]) for name in PER_CLIENT}
+    tasks = [task for own in ends for task in own]
+    found["pooled"] = pooled([score for _, _, score in tasks], [rows for _, rows, _ in tasks])
+    if classified:
+        found["baseline"] = classified["baseline"]
+        found["balanced_accuracy"] = balanced_accuracy(classified["confusion"])
+        found["macro_f1"] = macro_f1(classified["confusion"])
+    return {name: found.get(name) for name in METRICS}
 
 
 def _spreads(measured: Measured, lower_is_better: bool) -> dict[str, dict[str, Any]]:
     spreads: dict[str, dict[str, Any]] = {}
-    for name in METRICS:
+    for name in PER_CLIENT:
         known = {c: value for c, own in measured.items() if (value := own.get(name)) is not None}
         if known:
             spreads[name] = spread(name, known, lower_is_better)
     return spreads
 
 
-def _task_scores(clients: Collection[History]) -> dict[str, float | None]:
+def _task_scores(ends: LastScores) -> dict[str, float | None]:
     scores = defaultdict(list)
-    for client in clients:
-        for task, value in client.last_scores():
+    for own in ends:
+        for task, _, value in own:
             scores[task].append(value)
     # Numbered tasks are listed by number, even when the first client met them in another order.
     names = sorted(scores, key=int) if all(map(str.isdecimal, scores)) else scores

@@ -73,7 +73,10 @@ REFERENCE: dict[str, type] = {
 
 HOLDINGS: dict[str, type] = {"client": str, "position": int, "task": str, "label": str, "rows": int}
 
+CONFUSION: dict[str, type] = {"label": str, "predicted": str, "rows": int}
+
 _OTHERS: dict[str, dict[str, type]] = {
+    "confusion": CONFUSION,
     "reference": REFERENCE,
     "holdings": HOLDINGS,
     "attention": {

@@ -64,7 +64,8 @@ def conduct(
                 run.summarise("failed", str(error) if isinstance(error, RunError) else repr(error))
             finally:  # a full disk must not hide the first error behind a second
                 raise error
-        run.summarise("finished")
+        for note in run.summarise("finished"):
+            watch.note(note)
 
 
 class _Run:
@@ -139,9 +140,13 @@ class _Run:
         ended = time.perf_counter()
         self.next_save = ended + max(SOONEST_S, WORK_PER_SAVE * (ended - began))
 
-    def summarise(self, status: Status, error: str | None = None) -> None:
+    def summarise(self, status: Status, error: str | None = None) -> list[str]:
+        """Write the summary, and return its own notes. No checkpoint keeps those."""
         wall_s, notes = time.perf_counter() - self.started, self.coordinator.notes
-        write_summary(self.folder, self.plan, status, wall_s, self.runtime.facts(), notes, error)
+        facts, classified = self.runtime.facts(), self.coordinator.standing.classified
+        return write_summary(
+            self.folder, self.plan, status, wall_s, facts, notes, classified, error
+        )
 
 
 @contextmanager

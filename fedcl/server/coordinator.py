@@ -51,7 +51,7 @@ class Coordinator:
         """Play one round."""
         plan, standing = self.plan, self.standing
         if standing.round == 0:
-            self.folder.append("evaluations", evaluate(plan, standing, self.runtime, False)[0])
+            self.folder.append("evaluations", evaluate(plan, standing, self.runtime, False).rows)
         started = time.perf_counter()
         round = Round(plan, standing, self.runtime, self.note)
         round.play()
@@ -60,10 +60,11 @@ class Coordinator:
             round.end_run()
         if used := inspect(plan, standing, self.runtime):
             self.folder.append("resources", used)
-        rows, score = evaluate(plan, standing, self.runtime, last)
+        rows, score, classified = evaluate(plan, standing, self.runtime, last)
         self.folder.append("messages", round.ledger.rows)
         if rows:
             self.folder.append("evaluations", rows)
+        standing.classified = classified
         merged, sizes = round.merged, round.ledger.bytes
         loss = None
         if merged:

@@ -2,7 +2,7 @@
 
 import platform
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from importlib.metadata import version
 from typing import Any, Literal
 
@@ -11,10 +11,13 @@ import torch
 from fedcl.client.examiner import Legacy
 from fedcl.client.inspector import why_no_features
 from fedcl.core.errors import suggest
-from fedcl.core.metric_names import NEED_REFERENCE
+from fedcl.core.metric_names import NEED_CLASSIFIER, NEED_REFERENCE
 from fedcl.core.tensors import Tensors
 from fedcl.network import WEIGHTS
 from fedcl.results import FORMAT, RunFolder, summarise
+from fedcl.results.captions import missing_clients
+from fedcl.results.summary import Classified
+from fedcl.results.tables import read_rows
 from fedcl.results.trained import file_names
 from fedcl.scenario import dump_scenario
 from fedcl.server.plan import Plan
@@ -35,9 +38,15 @@ def write_summary(
     wall_s: float,
     facts: dict[str, Any],
     notes: Iterable[str],
+    classified: Mapping[str, Classified],
     error: str | None = None,
-) -> None:
-    summary = summarise(folder, plan.layout.model.objective.score, plan.models[0])
+) -> list[str]:
+    """Write `summary.json`. Returns the notes that it has beyond `notes`, which are about it."""
+    summary = summarise(
+        folder, plan.layout.model.objective.score, plan.models[0], finished=status == "finished",
+        clients=map(str, plan.roster.names), classified=classified,
+    )  # fmt: skip
+    added = [missing] if (missing := missing_clients(summary)) else []
     summary["time"]["wall_s"] = wall_s
     summary["unmeasured"] = {
         name: _why_unmeasured(name, folder, plan, "wire" in facts)
@@ -56,9 +65,11 @@ def write_summary(
         **{key: value for key, value in facts.items() if key not in ("notes", "wire")},
     }
     head = {"format": FORMAT, "name": plan.scenario.name, "status": status, "error": error}
-    tail = {"parameters": plan.layout.parameters, "notes": list(notes), "environment": environment}
+    notes = [*notes, *added]
+    tail = {"parameters": plan.layout.parameters, "notes": notes, "environment": environment}
     methods = [{key: getattr(method, key) for key in _CARD} for method in plan.methods]
     folder.write_json("summary.json", head | summary | {"methods": methods} | tail)
+    return added
 
 
 def unsent_parts(folder: RunFolder, plan: Plan) -> list[str]:
@@ -66,8 +77,7 @@ def unsent_parts(folder: RunFolder, plan: Plan) -> list[str]:
     named = plan.scenario.compression.parts
     if not named:
         return []
-    summary = summarise(folder, plan.layout.model.objective.score, plan.models[0])
-    sent = {part for way in summary["communication"]["parts"].values() for part in way} - {WEIGHTS}
+    sent = {part for [part] in read_rows(folder.path, "messages", "part")} - {WEIGHTS}
     return [
         f"compression.parts names '{name}', and no such part was sent. {suggest(name, sent)}"
         for name in sorted(named.keys() - sent)
@@ -75,6 +85,8 @@ def unsent_parts(folder: RunFolder, plan: Plan) -> list[str]:
 
 
 def _why_unmeasured(metric: str, folder: RunFolder, plan: Plan, deployed: bool) -> str:
+    if metric in NEED_CLASSIFIER and plan.layout.model.objective.score != "accuracy":
+        return "it is defined only where the score is accuracy"
     if metric in NEED_REFERENCE and deployed:
         return "it needs a second run as its reference, which real sites are not asked for"
     if metric in NEED_REFERENCE and not (folder.path / "reference.csv").is_file():

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from fedcl.client.examiner import Legacy
-from fedcl.client.messages import Exam, Inspection, Job, Score, Usage
+from fedcl.client.messages import Exam, Grades, Inspection, Job, Usage
 from fedcl.server.flight import Flight
 
 
@@ -38,8 +38,8 @@ class Runtime(Protocol):
     def settle(self, job: Job, accepted: bool) -> None:
         """Keep the state that this job led to, or go back to the one before it."""
 
-    def examine(self, exams: Sequence[Exam]) -> list[list[Score]]:
-        """Each exam's scores, from the client's accepted state. None from one out of reach."""
+    def examine(self, exams: Sequence[Exam]) -> Grades:
+        """Each exam's scores, from the client's accepted state, and the tallies asked for."""
 
     def inspect(self, inspections: Sequence[Inspection]) -> list[Usage | None]:
         """What each client holds and has spent. None from one out of reach."""

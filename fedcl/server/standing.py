@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from fedcl.client.method import State
 from fedcl.core.tensors import Tensors
 from fedcl.data import Indices
+from fedcl.results.summary import Classified
 from fedcl.server.flight import Flight
 
 
@@ -55,3 +56,5 @@ class Standing:
     """The clients that were rejected since the last update that was accepted."""
     barren: int = 0
     """The rounds in a row in which work was sent and nothing was merged."""
+    classified: dict[str, Classified] = field(default_factory=dict)
+    """By scored model, a classifier's confusion and baseline. Empty until the last round ends."""

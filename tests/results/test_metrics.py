@@ -1,13 +1,15 @@
 import doctest
 import math
+from collections import Counter
 
 import numpy as np
 import pytest
+from sklearn.metrics import balanced_accuracy_score, f1_score
 
 from fedcl import metrics
 from fedcl.core import overlap
 from fedcl.core.metric_names import METRICS
-from fedcl.results import efficiency, mean_score
+from fedcl.results import confusion, efficiency, mean_score
 from fedcl.results import metrics as definitions
 
 MATRIX = [[0.6], [0.8, 0.9], [0.5, 0.7, 0.9]]
@@ -104,11 +106,34 @@ def test_trace_overlap():
     assert metrics.trace_overlap(a, [[0, 0, 0]]) is None
 
 
+@pytest.mark.filterwarnings("ignore:y_pred contains classes not in y_true")
+@pytest.mark.parametrize("seed", range(5))
+def test_the_confusions_metrics_are_scikit_learns(seed):
+    draw = np.random.default_rng(seed)
+    truth, said = draw.integers(0, 4, 30), draw.integers(1, 6, 30)  # 0 is never said, nor 5 true
+    cells = [(*pair, rows) for pair, rows in Counter(zip(truth, said, strict=True)).items()]
+    assert metrics.balanced_accuracy(cells) == pytest.approx(balanced_accuracy_score(truth, said))
+    assert metrics.macro_f1(cells) == pytest.approx(f1_score(truth, said, average="macro"))
+
+
+def test_no_answer_is_wrong_and_is_no_class():
+    cells = [("a", "a", 1), ("a", None, 1), ("b", "a", 0)]
+    assert (metrics.balanced_accuracy(cells), metrics.macro_f1(cells)) == (1 / 2, 2 / 3)
+    assert (metrics.balanced_accuracy([]), metrics.macro_f1([])) == (None, None)
+
+
+def test_the_baseline_weighs_tasks_as_final_does():
+    counts = [[60, 40], [0, 0], [1, 9]]  # the first class has more rows, but the second scores more
+    assert metrics.baseline(counts) == pytest.approx((0.4 + 0.9) / 2)
+    assert metrics.baseline(counts, task_known=True) == pytest.approx((0.6 + 0.9) / 2)
+    assert metrics.baseline([[0, 0]]) is None
+
+
 def test_every_metric_of_a_summary_is_a_function():
     assert sorted(metrics.__all__) == sorted(METRICS)
 
 
-@pytest.mark.parametrize("module", [definitions, efficiency, overlap])
+@pytest.mark.parametrize("module", [definitions, confusion, efficiency, overlap])
 def test_the_docstring_examples(module):
     outcome = doctest.testmod(module)
     assert outcome.attempted

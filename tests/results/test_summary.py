@@ -44,6 +44,8 @@ def test_three_tasks_with_evaluations_between_the_boundaries(folder):
             "backward_transfer": -0.15,
             "forward_transfer": ((0.3 - 0.1) + (0.3 - 0.2)) / 2,
             "omega_new": 0.9,
+            "average_incremental": (0.6 + 0.85 + 0.7) / 3,
+            "pooled": 0.7,
         }
     )
     assert summary["tasks"] == {"0": 0.5, "1": 0.7, "2": 0.9}
@@ -55,19 +57,49 @@ def test_the_headline_is_the_last_score_and_says_what_was_scored(folder):
         evaluate(folder, number, 0, [None], boundary=0, client=1)
         evaluate(folder, number, 0, [score / 2], boundary=0, model="local")
     summary = summarise(folder, "accuracy", "global")
-    assert known(summary["metrics"]) == {"final": 0.7}
+    assert summary["metrics"]["final"] == 0.7
     assert summary["scored"] == {
         "model": "global",
         "split": "test",
+        "round": 3,
         "clients": 1,
         "clients_without_rows": 1,
+        "missing": [],
     }
     assert {name: m["final"] for name, m in summary["other_models"].items()} == {"local": 0.35}
 
 
-def test_only_a_last_evaluation_gives_only_final(folder):
+def test_only_a_last_evaluation_gives_only_the_final_scores(folder):
     evaluate(folder, 6, 3, [0.25, 0.5, 0.75])
-    assert known(summarise(folder, "accuracy", "global")["metrics"]) == {"final": 0.5}
+    found = summarise(folder, "accuracy", "global")["metrics"]
+    assert known(found) == {"final": 0.5, "pooled": 0.5}
+
+
+def test_a_client_with_only_older_scores_is_in_no_figure(folder):
+    for client in "ab":
+        evaluate(folder, 1, 1, [1.0], client=client)
+        evaluate(folder, 1, 1, [1.0], client=client, model="local")
+    evaluate(folder, 2, 2, [0.5, 1.0], client="b")
+    evaluate(folder, 3, 3, [0.25, 0.5, 0.75], client="a")
+    evaluate(folder, 3, 3, [0.25, 0.25, 0.25], client="a", model="local")
+    summary = summarise(folder, "accuracy", "global", clients="abc")
+    assert (summary["scored"]["clients"], summary["scored"]["missing"]) == (1, ["b", "c"])
+    found = summary["metrics"]
+    assert (found["final"], found["pooled"], found["forgetting"]) == (0.5, 0.5, 0.75)
+    assert summary["tasks"] == {"0": 0.25, "1": 0.5, "2": 0.75}
+    assert summary["spread"]["final"]["best"] == 0.5
+    assert summary["other_models"]["local"]["final"] == 0.25
+    rows = csv.DictReader((folder.path / "metrics.csv").read_text().splitlines())
+    assert [(row["client"], row["final"]) for row in rows][:2] == [("a", "0.5"), ("b", "")]
+
+
+def test_a_final_model_that_no_one_scored_has_no_figures(folder):
+    evaluate(folder, 1, 1, [1.0])
+    folder.append("rounds", [(2, 1, 5, 5, 0.1, 0.0, 1.0, None, 0, 0, "merged")])
+    stopped = summarise(folder, "accuracy", "global")
+    assert (stopped["metrics"]["final"], stopped["scored"]["round"]) == (1.0, 1)
+    ended = summarise(folder, "accuracy", "global", finished=True)
+    assert (known(ended["metrics"]), ended["tasks"], ended["scored"]["missing"]) == ({}, {}, ["0"])
 
 
 def test_the_next_task_is_not_begun(folder):
@@ -158,7 +190,7 @@ def test_resources_give_five_more_and_a_task_that_ends_again_counts_once(folder)
     ]
     folder.append("resources", rows)
     summary = summarise(folder, "accuracy", "global")
-    assert list(summary["metrics"].values())[-5:] == [0.5, 0.75, 0.8, 0.375, 0.3]
+    assert list(summary["metrics"].values())[9:14] == [0.5, 0.75, 0.8, 0.375, 0.3]
     assert summary["resources"] == {
         "after_each_task": {
             "parameters": [10, 20],

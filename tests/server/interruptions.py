@@ -85,6 +85,14 @@ def table(folder, name):
         return list(csv.DictReader(file))
 
 
+def assert_same_confusion(folder, reference):
+    """The confusion and the baseline, which come from the clients' tallies."""
+    got, expected = fedcl.load_run(folder), fedcl.load_run(reference)
+    assert got.metrics["baseline"] == expected.metrics["baseline"]
+    if expected.summary["score"] == "accuracy":
+        assert table(folder, "confusion") == table(reference, "confusion")
+
+
 def assert_same(folder, reference, tolerance=0.0):
     """The models, the ledger, the scores and the rounds, apart from the time that they took."""
     torch.testing.assert_close(models(folder), models(reference), rtol=0, atol=tolerance)
@@ -92,6 +100,7 @@ def assert_same(folder, reference, tolerance=0.0):
     assert got.summary["status"] == "finished"
     assert got.summary["communication"] == expected.summary["communication"]
     assert table(folder, "messages") == table(reference, "messages")
+    assert_same_confusion(folder, reference)
     for name in ("rounds", "evaluations"):
         for row, other in zip(table(folder, name), table(reference, name), strict=True):
             for key in (key for key in row.keys() - {"wall_s"} if row[key] != other[key]):

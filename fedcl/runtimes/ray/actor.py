@@ -13,7 +13,7 @@ import torch
 
 from fedcl.client import participant
 from fedcl.client.examiner import Examiner
-from fedcl.client.messages import Exam, Job, Reply, Score
+from fedcl.client.messages import Exam, Grades, Job, Reply, Score, Tally
 from fedcl.core import archive
 from fedcl.core.errors import InputError, RunError
 from fedcl.runtimes.local import build_worker
@@ -22,7 +22,7 @@ from fedcl.runtimes.ray import owncode
 from fedcl.runtimes.ray.session import adopt
 from fedcl.scenario import load_scenario
 
-TYPES = (Job, Reply, Exam, Score, *participant.STORED)
+TYPES = (Job, Reply, Exam, Grades, Score, Tally, *participant.STORED)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fedcl.client.examiner import Sitting
-from fedcl.client.messages import Score
+from fedcl.client.messages import Grades, Score, Tally
 from fedcl.client.worker import Assignment, Done
 from fedcl.core import archive
 from fedcl.core.errors import InputError, RunError
@@ -54,21 +54,30 @@ class RayRuntime(LocalRuntime):
             raise InputError(str(error)) from None
 
     def _train(self, assignments: Sequence[Assignment]) -> list[Done]:
-        return self._spread("train", assignments)
+        done: dict[int, Done] = {}
+        for places, results in self._spread("train", assignments):
+            done.update(zip(places, results, strict=True))
+        return [done[place] for place in range(len(assignments))]
 
-    def _score(self, sittings: Sequence[Sitting]) -> list[list[Score]]:
-        return self._spread("score", sittings)
+    def _score(self, sittings: Sequence[Sitting]) -> Grades:
+        scores: dict[int, list[Score]] = {}
+        tallies: list[Tally] = []
+        for places, grades in self._spread("score", sittings):
+            scores.update(zip(places, grades.scores, strict=True))
+            tallies += grades.tallies
+        return Grades([scores[place] for place in range(len(sittings))], tallies)
 
-    def _spread(self, verb: str, items: Sequence[Assignment | Sitting]) -> list[Any]:
+    def _spread(
+        self, verb: str, items: Sequence[Assignment | Sitting]
+    ) -> list[tuple[list[int], Any]]:
+        """For each share, the places of its items and its worker's result."""
         places: dict[int, list[int]] = defaultdict(list)
         for place, (message, _) in enumerate(items):
             places[message.client % self.shares].append(place)
         # One archive for each share, so that the model that its clients are all sent goes once.
         requests = {s: archive.to_bytes([items[p] for p in own]) for s, own in places.items()}
-        results: dict[int, Any] = {}
-        for share, answer in self.crew.ask(verb, requests).items():
-            results.update(zip(places[share], self._read(answer), strict=True))
-        return [results[place] for place in range(len(items))]
+        answers = self.crew.ask(verb, requests)
+        return [(places[share], self._read(answers[share])) for share in sorted(answers)]
 
     def _read(self, answer: bytes) -> Any:
         tree = archive.from_bytes(answer, TYPES, self.device)

@@ -79,10 +79,13 @@ class SiteHandler:
                     self._last_job = letter, self._train(work, letter)
                 return self._last_job[1]
             case letters.Questions() as asked:
-                weights = letter.weights(self.device)
-                exam = Exam(self.client, asked.begun, asked.upto, asked.models, weights, asked.met)
-                [scores] = self.examiner.score([(exam, self.states.load(asked.start, self.plan))])
-                return Letter(letters.Scores(scores=tuple(scores)))
+                exam = Exam(
+                    self.client, asked.begun, asked.upto, asked.models,
+                    letter.weights(self.device), asked.met, asked.tallied,
+                )  # fmt: skip
+                grades = self.examiner.score([(exam, self.states.load(asked.start, self.plan))])
+                scores, tallies = tuple(grades.scores[0]), tuple(grades.tallies)
+                return Letter(letters.Scores(scores=scores, tallies=tallies))
             case letters.Measure(start=start, position=position, model=model):
                 inspection = Inspection(self.client, position, model, letter.weights(self.device))
                 usage = self.inspector.usage(inspection, self.states.load(start, self.plan))

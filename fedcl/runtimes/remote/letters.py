@@ -8,14 +8,14 @@ import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from fedcl.client.messages import Parcel, Score, Scored, Usage
+from fedcl.client.messages import Parcel, Score, Scored, Tally, Usage
 from fedcl.core.errors import InputError, RunError
 from fedcl.core.tensors import Tensors, map_tensors
 from fedcl.data import Catalog
 from fedcl.network import WEIGHTS, Encoded, pack, unpack
 from fedcl.scenario.schema import LONGEST_CURVE
 
-PROTOCOL = 1
+PROTOCOL = 2
 """Every letter carries it beside its JSON, where any release can read it. Headers admit no unknown
 field, so it rises with each change to them."""
 LONGEST_REASON = 2000
@@ -104,11 +104,14 @@ class Questions(_Strict):
     upto: Count
     models: tuple[Scored, ...]
     met: tuple[Count, ...]
+    tallied: Count = 0
 
 
 class Scores(_Strict):
     kind: Literal["scores"] = "scores"
     scores: tuple[Score, ...]
+    tallies: tuple[Tally, ...] = ()
+    """Only in answer to a classifier's last exam: one for each model, summed over the tasks."""
 
 
 class Measure(_Strict):

@@ -1,15 +1,16 @@
 """Clients at other sites. Their data, their state and their own models stay there."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fedcl.client.examiner import Legacy
-from fedcl.client.messages import Exam, Inspection, Job, Score, Usage
+from fedcl.client.messages import Exam, Grades, Inspection, Job, Usage
 from fedcl.core.tensors import Tensors
 from fedcl.network import Compute, Network
 from fedcl.runtimes.remote.courier import RealCourier
+from fedcl.runtimes.remote.grades import read_grades
 from fedcl.runtimes.remote.letters import (
     Farewell,
     Letter,
@@ -17,7 +18,6 @@ from fedcl.runtimes.remote.letters import (
     Measured,
     Questions,
     Receipt,
-    Scores,
     pack_weights,
 )
 from fedcl.runtimes.remote.lineage import Lineage
@@ -39,19 +39,19 @@ class RemoteRuntime:
         if accepted:
             self.lineage.accepted[job.client] = job.serial
 
-    def examine(self, exams: Sequence[Exam]) -> list[list[Score]]:
+    def examine(self, exams: Sequence[Exam]) -> Grades:
         models = {id(exam.weights): exam.weights for exam in exams}
         packed = {key: pack_weights(weights) for key, weights in models.items()}
         errands = []
         for exam in exams:
             asked = Questions(
                 start=self.lineage.accepted.get(exam.client), begun=exam.begun, upto=exam.upto,
-                models=exam.models, met=exam.met,
+                models=exam.models, met=exam.met, tallied=exam.tallied,
             )  # fmt: skip
-            read: Callable[[Letter], list[Score]] = partial(self._scores, exam)
+            read = partial(read_grades, self.plan, exam)
             errands.append(Errand(exam.client, Letter(asked, packed[id(exam.weights)]), read))
         self._complete(errands)
-        return [errand.result or [] for errand in errands]
+        return Grades.join([errand.result or Grades([[]], []) for errand in errands])
 
     def inspect(self, inspections: Sequence[Inspection]) -> list[Usage | None]:
         # A run that waits for no scores at a task's end does not wait for sizes either.
@@ -112,21 +112,6 @@ class RemoteRuntime:
             self.board.note(f"No answer in {self._longest_s:g} s from {who}.")
             for errand in late:
                 self.board.withdraw(errand)
-
-    def _scores(self, exam: Exam, letter: Letter) -> list[Score]:
-        if not isinstance(letter.header, Scores):
-            raise ValueError("it does not answer an exam")
-        unanswered = {(position, model) for position in range(exam.upto) for model in exam.models}
-        fraction = self.plan.layout.model.objective.score == "accuracy"
-        for found in letter.header.scores:
-            if (found.position, found.model) not in unanswered:
-                raise ValueError("it has a score that was not asked for")
-            unanswered.remove((found.position, found.model))
-            if not 0 <= found.examples < 1 << 48 or (found.score is None) != (not found.examples):
-                raise ValueError("it has a score that does not fit its number of examples")
-            if fraction and not 0 <= (found.score or 0) <= 1:
-                raise ValueError(f"it has an accuracy of {found.score}")
-        return list(letter.header.scores)
 
     def _receipt(self, client: int, letter: Letter) -> bool:
         self.board.release(client)

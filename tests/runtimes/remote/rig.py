@@ -17,7 +17,7 @@ from fedcl.runtimes.grpc import join, serve
 from fedcl.runtimes.remote import Patience, SiteHandler
 from fedcl.transport import authority
 from fedcl.transport.credentials import Credentials
-from tests.server.interruptions import Watch, table
+from tests.server.interruptions import Watch, assert_same_confusion, table
 
 LONG_S = 120
 """Only a test that is failing waits this long."""
@@ -210,3 +210,4 @@ def assert_same_run(local: Path, out: Path, sites: list[Path]) -> None:
         assert without(out, name, *columns) == without(local, name, *columns)
     scores = [[float(r["score"] or 0) for r in table(run, "evaluations")] for run in (out, local)]
     torch.testing.assert_close(*scores, rtol=0, atol=1e-7)
+    assert_same_confusion(out, local)

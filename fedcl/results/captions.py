@@ -1,0 +1,65 @@
+"""What a summary's figures are of, in words. The terminal, a notebook and the report share them.
+
+The summary may be from an earlier release, which has no `baseline`, `round` or `missing`.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+MOST_NAMES = 10
+_FIRST = ("final", "baseline", "pooled", "balanced_accuracy", "macro_f1", "average_incremental")
+
+Summary = Mapping[str, Any]
+
+
+def metric_order(summary: Summary) -> list[str]:
+    """The summary's metrics in the order for showing, with the baseline beside the headline."""
+    metrics = summary["metrics"]
+    return list(dict.fromkeys([*(name for name in _FIRST if name in metrics), *metrics]))
+
+
+def model_title(model: str) -> str:
+    """The heading of a scored model's column."""
+    return "global model" if model == "global" else f"own model ({model})"
+
+
+def basis(summary: Summary) -> str:
+    """Which model was scored on which rows."""
+    scored = summary["scored"]
+    model, split, number = scored["model"], scored["split"] or "held-out", scored["clients"]
+    clients = f"{number:,} client{'s' * (number != 1)}"
+    if model == "global":
+        text = f"the global model, on the {split} rows of {clients}"
+    else:
+        text = f"each client's own model ({model}), on its own {split} rows, for {clients}"
+    left_out = scored["clients_without_rows"]
+    return text + (f" ({left_out:,} more had none)" if left_out else "")
+
+
+def missing_clients(summary: Summary) -> str | None:
+    """A sentence that names the clients that the figures leave out, if there are any."""
+    scored = summary["scored"]
+    if not (names := scored.get("missing")):
+        return None
+    who = ", ".join(names[:MOST_NAMES])
+    if len(names) > MOST_NAMES:
+        who += f" and {len(names) - MOST_NAMES:,} more"
+    who = f"client {who}, which was" if len(names) == 1 else f"clients {who}, which were"
+    return f"The figures leave out {who} not scored after round {scored['round']}."
+
+
+def caveats(summary: Summary) -> list[str]:
+    """The sentences that a reader needs in order not to misread the headline."""
+    metrics, scored_in = summary["metrics"], summary["scored"].get("round")
+    found = []
+    if scored_in is not None and summary["status"] != "finished":
+        found.append(
+            f"The run has no final model. The figures are those of round {scored_in}, "
+            "its last evaluation."
+        )
+    if missing := missing_clients(summary):
+        found.append(missing)
+    final, baseline = metrics.get("final"), metrics.get("baseline")
+    if final is not None and baseline is not None and final <= baseline + 1e-9:
+        found.append("The final accuracy is no better than always answering the majority class.")
+    return found

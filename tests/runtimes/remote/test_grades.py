@@ -1,0 +1,75 @@
+"""What sites send of their final scores, and what becomes of those that send nothing."""
+
+from dataclasses import replace
+
+import pytest
+
+from fedcl.cli.run import show_summary
+from fedcl.core.errors import InputError
+from fedcl.report import write_report
+from tests.report.folders import Report
+from tests.runtimes.remote.rig import LONG_S, finish, in_round, small, tamper
+from tests.server.interruptions import crash
+
+
+@pytest.mark.parametrize("every", ["task", "end"])
+def test_sites_that_die_in_the_last_task_are_left_out_and_named(every, federation, capsys):
+    scenario = small(schedule__quorum=1, evaluation__every=every)
+    for client in (1, 2):
+        federation.join(tamper(federation.site(scenario, client), in_round(4, crash)))
+    alive = federation.join_all(scenario, [0])
+    result = finish(federation.serve(scenario, timeout_s=0.5), *alive)
+    summary, last = result.summary, result.evaluations.query("round == 4")
+    assert set(last.client) == {"0"}
+    assert (summary["scored"]["clients"], summary["scored"]["missing"]) == (1, ["1", "2"])
+    assert result.metrics["final"] == pytest.approx(last.score.mean())
+    assert list(summary["tasks"].values()) == last.score.tolist()
+    assert result.table("confusion")["rows"].sum() == last.examples.sum()
+    assert result.rounds["score"].isna().tolist()[-1]
+
+    sentence = "The figures leave out clients 1, 2, which were not scored after round 4."
+    show_summary("run", summary, result.path)
+    report = Report(write_report(result.path))
+    assert sentence in summary["notes"] and sentence in federation.log.notes
+    assert sentence in capsys.readouterr().out and sentence in report.text
+    assert "Worst client" not in report.text
+
+
+@pytest.mark.parametrize("method", ["fedavg", "local"])
+def test_a_site_sends_one_tally_at_the_end(method, federation, matches_simulation):
+    scenario, sent = small(method=method), []
+
+    def listen(asked, answer):
+        if answer.header.kind == "scores":
+            sent.append(answer.header.tallies)
+        return answer
+
+    sites = [federation.join(tamper(federation.site(scenario, 0), listen))]
+    finish(federation.serve(scenario), *sites, *federation.join_all(scenario, [1, 2]))
+    assert [len(tallies) for tallies in sent] == [0, 0, 1]
+    assert bool(sent[-1][0].shares) == (method == "fedavg")
+    matches_simulation(scenario)
+
+
+SPOILT = {
+    "one confusion matrix for each": lambda tally: (),
+    "unknown label": lambda tally: (replace(tally, confusion=((10, 0, 1),)),),
+    "does not fit its scores": lambda tally: (replace(tally, confusion=tally.confusion * 2),),
+    "shares are impossible": lambda tally: (replace(tally, own_baselines=float("nan")),),
+}
+
+
+@pytest.mark.parametrize("reason", SPOILT)
+def test_a_tally_that_cannot_be_true_turns_the_site_away(reason, federation):
+    def spoil(asked, answer):
+        if not getattr(answer.header, "tallies", None):
+            return answer
+        tallies = SPOILT[reason](*answer.header.tallies)
+        return replace(answer, header=answer.header.model_copy(update={"tallies": tallies}))
+
+    scenario = small(tasks__count=1)
+    bad = federation.join(tamper(federation.site(scenario, 1), spoil))
+    result = finish(federation.serve(scenario), *federation.join_all(scenario, [0, 2]))
+    with pytest.raises(InputError, match=reason):
+        bad.result(LONG_S)
+    assert result.summary["scored"]["missing"] == ["1"]
