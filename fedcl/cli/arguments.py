@@ -43,6 +43,9 @@ Extend = Annotated[
     str | None,
     Option(metavar="SCENARIO", help="Continue a finished run with more tasks, rounds or clients."),
 ]
+TrustCode = Annotated[
+    bool, Option("--trust-code", help="Run the own code that DIR names, even if it is new to you.")
+]
 
 
 def data_settings(settings: list[str] | None) -> list[str]:

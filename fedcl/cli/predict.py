@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from fedcl.cli.arguments import DataSettings, data_settings
+from fedcl.cli.arguments import DataSettings, TrustCode, data_settings
 from fedcl.core.errors import InputError
 
 
@@ -30,13 +30,15 @@ def command(
         Path | None, Option(metavar="FILE", help="A new CSV file, in place of standard output.")
     ] = None,
     settings: DataSettings = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Predict the label of each row of FILE with the model trained in DIR. Prints CSV."""
     from fedcl.results.predictions import predict
     from fedcl.results.tables import encode_rows
     from fedcl.results.trained import TrainedRun
 
-    found = predict(TrainedRun(folder, data_settings(settings)), file, client, task)
+    run = TrainedRun(folder, data_settings(settings), trust_code=trust_code)
+    found = predict(run, file, client, task)
     header = ["row", "prediction", "probability"]
     header += [f"probability of {label}" for label in found.labels] if probabilities else []
     best = found.probabilities.argmax(1).tolist()

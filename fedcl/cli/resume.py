@@ -14,6 +14,7 @@ from fedcl.cli.arguments import (
     RayGpus,
     RayWorkers,
     Runtime,
+    TrustCode,
     runtime_choice,
 )
 from fedcl.cli.progress import ProgressBar
@@ -30,6 +31,7 @@ def command(
     ray_cpus: RayCpus = None,
     ray_gpus: RayGpus = None,
     cohort: Cohort = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Go on with the run in DIR from its last checkpoint."""
     from fedcl.runtimes import resume
@@ -37,6 +39,7 @@ def command(
     where = runtime_choice(runtime, ray_address, ray_workers, ray_cpus, ray_gpus)
     with ProgressBar() as bar:
         result = resume(
-            folder, extend=extend, device=device, runtime=where, cohort=cohort, watch=bar
-        )
+            folder, extend=extend, device=device, runtime=where, cohort=cohort,
+            trust_code=trust_code, watch=bar,
+        )  # fmt: skip
     show_summary(result.summary["name"], result.summary, folder)

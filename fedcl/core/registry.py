@@ -1,20 +1,17 @@
 """Names for components: the built-in ones, installed ones, and a user's `module:name`."""
 
-import hashlib
-import importlib
-import importlib.util
-import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import entry_points
 from pathlib import Path
-from types import ModuleType
 from typing import Any, Generic, TypeVar
 
 from pydantic_core import CoreSchema, SchemaValidator, core_schema
 
 from fedcl.core.errors import InputError, suggest
+from fedcl.core.importing import admit_options, import_entry_point, import_object, record_class
 from fedcl.core.options import Component, base_folder
+
+__all__ = ["Registry", "import_object"]
 
 C = TypeVar("C", bound=Component)
 
@@ -66,14 +63,23 @@ class Registry(Generic[C]):
 
     def _build_one(self, given: Any, context: Any) -> C:
         if isinstance(given, self.base):
-            return given if given.kind else given.model_copy(update={"kind": self._name(given)})
+            if given.kind:
+                return given
+            if ":" in (name := self._name(given)):
+                record_class(name, type(given))
+                admit_options(name, base_folder(context), given.model_extra or {})
+            return given.model_copy(update={"kind": name})
         if isinstance(given, str):
             given = {"kind": given}
         if not isinstance(given, dict):
             raise InputError(f"expected a name, or a mapping with 'kind', not {given!r}")
         if not isinstance(given.get("kind"), str):
             raise InputError(f"needs a 'kind'. {suggest('', self.names())}")
-        return self.find(given["kind"], base_folder(context)).model_validate(given, context=context)
+        kind, folder = given["kind"], base_folder(context)
+        built = self.find(kind, folder).model_validate(given, context=context)
+        if built.model_extra is not None:
+            admit_options(kind, folder, built.model_extra)
+        return built
 
     def find(self, kind: str, folder: Path) -> type[C]:
         if kind in self.kinds:
@@ -81,7 +87,7 @@ class Registry(Generic[C]):
         if ":" in kind:
             found = self.adapt(kind, folder) or import_object(kind, folder)
         elif installed := entry_points(group=f"fedcl.{self.group}", name=kind):
-            found = import_object(installed[kind].value, folder)
+            found = import_entry_point(installed[kind].value)
         else:
             raise InputError(f"unknown kind '{kind}'. {suggest(kind, self.names())}", "kind")
         if not (isinstance(found, type) and issubclass(found, self.base)):
@@ -104,41 +110,3 @@ class Registry(Generic[C]):
     def _dump(self, component: C, info: core_schema.SerializationInfo) -> Any:
         dumps = [p.model_dump(mode=info.mode, context=info.context) for p in self.parts(component)]
         return dumps if len(dumps) > 1 else dumps[0]
-
-
-def import_object(reference: str, folder: Path) -> Any:
-    """What `module:name` names, from a file in `folder` or else from an installed module."""
-    module_name, _, name = reference.rpartition(":")
-    file = folder / f"{module_name.removesuffix('.py').replace('.', '/')}.py"
-    beside = os.path.isfile(file)  # noqa: PTH113 (pathlib raises for a name that is too long)
-    try:
-        module = _import_file(file) if beside else importlib.import_module(module_name)
-    except Exception as error:
-        where = file if beside else f"'{module_name}' (there is no {file})"
-        raise InputError(
-            f"cannot import {where}: {type(error).__name__}: {error}", "kind"
-        ) from error
-    if not hasattr(module, name):
-        public = [n for n in vars(module) if not n.startswith("_")]
-        raise InputError(f"'{module_name}' has no '{name}'. {suggest(name, public)}", "kind")
-    return getattr(module, name)
-
-
-def _import_file(file: Path) -> ModuleType:
-    # Named by place and content, so that two scenarios' `model.py` never stand in for each other.
-    digest = hashlib.sha256(bytes(file.resolve()) + file.read_bytes()).hexdigest()[:12]
-    name = f"{file.stem}_{digest}"
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, file)
-        assert spec is not None
-        assert spec.loader is not None
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        sys.path.insert(0, str(file.parent))
-        try:
-            spec.loader.exec_module(sys.modules[name])
-        except BaseException:
-            del sys.modules[name]
-            raise
-        finally:
-            sys.path.remove(str(file.parent))
-    return sys.modules[name]

@@ -42,12 +42,16 @@ def resume(
     device: str = "auto",
     runtime: RuntimeChoice = "local",
     cohort: int | None = None,
+    trust_code: bool = False,
 ) -> Result:
     """Go on with the run in `path` from its last checkpoint.
 
     `extend` is a scenario that differs from the run's only by added tasks, rounds or clients.
+    `trust_code` lets the run's own code run even if this user has not run it before.
     """
-    return resume_watched(path, extend=extend, device=device, runtime=runtime, cohort=cohort)
+    return resume_watched(
+        path, extend=extend, device=device, runtime=runtime, cohort=cohort, trust_code=trust_code
+    )
 
 
 def choose_folder(out: str | os.PathLike[str] | None, name: str) -> Path:

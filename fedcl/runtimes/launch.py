@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fedcl.core.errors import InputError
+from fedcl.core.trust import opening
 from fedcl.data import Streams
 from fedcl.models.memory import check_round_fits
 from fedcl.results import LogWatcher, Result, RunFolder, Watcher, load_run
@@ -59,6 +60,7 @@ def resume(
     device: str = "auto",
     runtime: RuntimeChoice = "local",
     cohort: int | None = None,
+    trust_code: bool = False,
     watch: Watcher | None = None,
 ) -> Result:
     """`fedcl.resume`, with a watcher."""
@@ -71,15 +73,20 @@ def resume(
         finished = is_finished(out)
         if finished and extend is None and not _lost_last_checkpoint(out):
             watch.note("This run is finished already.")
-            return load_run(out)
-        with located(out / "scenario.yaml" if extend is None else extend) as scenario:
+            return load_run(out, trust_code=trust_code)
+        # An extension is a scenario that the user names, as for `run`. Own data is imported only
+        # when it is read, so `prepare` belongs inside.
+        with (
+            opening(out, trust_code or extend is not None),
+            located(out / "scenario.yaml" if extend is None else extend) as scenario,
+        ):
             plan, streams = prepare(scenario, choose_device(device), _agreement(out))
             saved = reopen(out, plan, extend is not None, watch.note)
         if saved is None:
             watch.note("There is no checkpoint, so the run starts again.")
         elif finished and saved[0].finished:
             watch.note("This run is finished already, and the scenario adds nothing to it.")
-            return load_run(out)
+            return load_run(out, trust_code=trust_code)
         before = saved[0].facts if saved else {}
         cohort = before.get("cohort_asked") if cohort is None else cohort
         with _clients(plan, streams, out, cohort, ray, watch.note) as clients, closing(clients):
@@ -91,7 +98,7 @@ def resume(
             write_reference(folder, plan, streams, watch.note)
             with reported(folder, plan, streams, watch):
                 conduct(plan, clients, folder, watch, saved)
-    return load_run(out)
+    return load_run(out, trust_code=trust_code)
 
 
 def _agreement(out: Path) -> dict[str, Any] | None:
