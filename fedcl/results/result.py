@@ -1,18 +1,20 @@
 """A run, read back from its folder."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedcl.core.errors import InputError, suggest
+from fedcl.core.trust import opening
 from fedcl.results.formats import FORMAT, read_versioned
 
 if TYPE_CHECKING:
     from pandas import DataFrame
     from torch import Tensor
 
+    from fedcl.client.messages import Scored
     from fedcl.results.trained import TrainedModel
     from fedcl.scenario import Scenario
 
@@ -23,6 +25,7 @@ class Result:
 
     path: Path
     summary: dict[str, Any]
+    _trust_code: bool = field(default=False, compare=False)
 
     @property
     def metrics(self) -> dict[str, float | None]:
@@ -31,10 +34,12 @@ class Result:
 
     @cached_property
     def scenario(self) -> "Scenario":
-        """The scenario that repeats the run. Reading it imports any own code that it names."""
+        """The scenario that repeats the run. Reading it imports the own code that it names, which
+        this user must have run before, unless the run was loaded with `trust_code`."""
         from fedcl.scenario import load_scenario
 
-        return load_scenario(self.path / "scenario.yaml")
+        with opening(self.path, self._trust_code):
+            return load_scenario(self.path / "scenario.yaml")
 
     @cached_property
     def rounds(self) -> "DataFrame":
@@ -65,12 +70,22 @@ class Result:
         return read_frame(self.path, name)
 
     def model(
-        self, client: int | str | None = None, task: int | str | None = None
+        self,
+        client: int | str | None = None,
+        task: int | str | None = None,
+        *,
+        scored: "Scored | None" = None,
+        trust_code: bool = False,
     ) -> "TrainedModel":
-        """The trained network: the global one, or a client's own, for one of its tasks."""
+        """The model that was scored: the global one, or a client's own, for one of its tasks.
+
+        `scored` picks among the models that the run scored: `global`, `local` or `latest`.
+        `trust_code` lets the run's own code run even if this user has not run it before.
+        """
         from fedcl.results.trained import TrainedRun
 
-        return TrainedRun(self.path).model(client, task)
+        run = TrainedRun(self.path, trust_code=trust_code or self._trust_code)
+        return run.model(client, task, scored)
 
     def weights(self) -> dict[str, "Tensor"]:
         """The final global model's `state_dict`, on the CPU."""
@@ -98,8 +113,12 @@ class Result:
         return f"Result({str(self.path)!r}, metrics={known})"
 
 
-def load_run(path: str | os.PathLike[str]) -> Result:
-    """Read the run in a folder."""
+def load_run(path: str | os.PathLike[str], *, trust_code: bool = False) -> Result:
+    """Read the run in a folder.
+
+    Its `scenario` and `model()` import the own code that the run names. They refuse code that this
+    user has not run before, unless `trust_code` is set.
+    """
     folder = Path(path).expanduser()
     file = folder / "summary.json"
     if not folder.is_dir():
@@ -112,4 +131,4 @@ def load_run(path: str | os.PathLike[str]) -> Result:
     if not isinstance(summary.get("metrics"), dict):
         raise InputError(f"{file} is damaged: it has no metrics")
     # Absolute, because the tables are read later, perhaps from another working directory.
-    return Result(folder.absolute(), summary)
+    return Result(folder.absolute(), summary, trust_code)

@@ -16,13 +16,16 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from fedcl.client import Layout
+from fedcl.client.messages import Scored
 from fedcl.client.predictor import Predictor
 from fedcl.core.errors import InputError, suggest
+from fedcl.core.tensors import Tensors
+from fedcl.core.trust import opening
 from fedcl.data import Catalog, Indices
 from fedcl.data.orders import draw_orders
 from fedcl.data.scaling import Scaling
 from fedcl.results.formats import FORMAT, SITE_FORMAT, read_json, read_versioned
-from fedcl.scenario import Overrides, load_scenario
+from fedcl.scenario import Overrides, Scenario, load_scenario
 
 Name = int | str
 _CPU = torch.device("cpu")
@@ -82,9 +85,20 @@ def answer(model: TrainedModel, values: Any, rows: Indices) -> Tensor:
 
 
 class TrainedRun:
-    """A run folder, or a site's state folder. It needs none of the training data."""
+    """A run folder, or a site's state folder. It needs none of the training data.
 
-    def __init__(self, path: str | os.PathLike[str], overrides: Overrides = ()) -> None:
+    Own code that this user has not run before is refused, unless `trust_code` is set. A caller
+    that holds the run's `scenario` may give it, and then the folder's is not read.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        overrides: Overrides = (),
+        *,
+        trust_code: bool = False,
+        scenario: Scenario | None = None,
+    ) -> None:
         self.path = path = Path(path).expanduser()
         if (path / "summary.json").is_file():
             read_versioned(path / "summary.json", FORMAT)
@@ -96,7 +110,13 @@ class TrainedRun:
             if (path / "sites.json").is_file() and (path / "summary.json").is_file():
                 found = "its run has not finished, or its models are in the sites' state folders"
             raise InputError(f"{path} holds no trained model: {found}")
-        self.scenario = scenario = load_scenario(path / "scenario.yaml", overrides=overrides)
+        if scenario is None:
+            with opening(path, trust_code):
+                scenario = load_scenario(path / "scenario.yaml", overrides=overrides)
+        self.scenario = scenario
+        evaluation = scenario.evaluation
+        self.scored: tuple[Scored, ...] = (evaluation.model or "global", *evaluation.also)
+        """The models that the run scored, the one behind its headline figures first."""
         record = read_json(path / "data.json")
         try:
             self.catalog = Catalog.from_record(record)
@@ -116,7 +136,7 @@ class TrainedRun:
     @property
     def personal(self) -> bool:
         """Whether the run was scored by each client's own model."""
-        return self.scenario.evaluation.model not in (None, "global")
+        return self.scored[0] != "global"
 
     @property
     def needs_task(self) -> bool:
@@ -129,27 +149,43 @@ class TrainedRun:
         if not self.layout.model.objective.supervised:
             raise InputError(f"the model in {self.path} is a density model, and predicts no label")
 
-    def model(self, client: Name | None, task: Name | None) -> TrainedModel:
+    def model(
+        self, client: Name | None, task: Name | None, scored: Scored | None = None
+    ) -> TrainedModel:
+        """The model of a client and a task. With `scored`, exactly as the run scored that one."""
+        if scored is not None and scored not in self.scored:
+            raise InputError(
+                f"{self.path} scored no model '{scored}'. {suggest(scored, set(self.scored))}"
+            )
         client = self.site if client is None else str(client)
         met = self._tasks_met(client)
-        if task is not None:
-            met = [self._find_task(str(task), client, met)]
-        elif self.needs_task and len(met) > 1:
+        chosen = met if task is None else [self._find_task(str(task), client, met)]
+        if self.needs_task and len(chosen) > 1:
             names = suggest("", (self.tasks[at] for at in met))
             raise InputError(f"each task has outputs of its own, so name a task. {names}")
         labels = list(self.catalog.output_names if self.layout.model.objective.supervised else ())
-        if len(met) == 1 and labels:
-            own = self.catalog.record["model"]["tasks"][met[0]].get("labels", [])
+        if len(chosen) == 1 and labels:
+            own = self.catalog.record["model"]["tasks"][chosen[0]].get("labels", [])
             labels[: len(own)] = own
-        outputs = {output for at in met for output in self.catalog.tasks[at].outputs}
-        file = self._file(client, None if task is None else str(task))
+        # In the class setting a row is scored against the classes of other tasks too.
+        if self.catalog.setting == "class" and (scored or self.has_task_models()):
+            chosen = self._tasks_met(None) if scored == "global" else met
+        outputs = {output for at in chosen for output in self.catalog.tasks[at].outputs}
+        file = self._file(client, None if task is None else str(task), scored)
         try:
-            methods = self.scenario.strategy, self.scenario.learner
-            weights = {name: t.clone() for name, t in load_file(file).items()}  # frees the file
-            predictor = Predictor(self.layout, methods, weights)
+            methods = self.scenario.strategy, *self.scenario.learner.parts
+            predictor = Predictor(self.layout, methods, self._read(file, client))
         except (OSError, SafetensorError, KeyError) as error:
             raise InputError(f"{file} is damaged, or is not this model's: {error}") from None
         return TrainedModel(self, predictor, labels, sorted(outputs) if labels else [])
+
+    def _read(self, file: Path, client: str | None) -> Tensors:
+        """A saved model. The global one is scored with each client's own constants."""
+        weights = {name: t.clone() for name, t in load_file(file).items()}  # frees the file
+        if client is None or file.parent != self.path:
+            return weights
+        common, own = self.layout.initial(), self.layout.initial(list(self.orders).index(client))
+        return weights | {name: t.clone() for name, t in own.items() if t is not common[name]}
 
     def _tasks_met(self, client: str | None) -> list[int]:
         if client is None:
@@ -166,17 +202,19 @@ class TrainedRun:
             raise InputError(f"{who} has not learned a task '{task}'. {suggest(task, names)}")
         return names[task]
 
-    def _file(self, client: str | None, task: str | None) -> Path:
+    def _file(self, client: str | None, task: str | None, scored: Scored | None) -> Path:
         shared = self.path / "model.safetensors"
         if client is None:
-            if not shared.is_file():
+            if (scored or self.scored[0]) != "global" or not shared.is_file():
                 hint = suggest("", list(self.orders)[:50])
                 raise InputError(f"each client has a model of its own, so name a client. {hint}")
             return shared
-        stem = f"clients/{file_names(self.orders)[client]}"
-        stems = [stem] if task is None else [f"{stem}/{file_names(self.tasks)[task]}", stem]
-        files = [self.path / f"{each}.safetensors" for each in stems]
-        for file in files if self.personal else [*files, shared]:
+        kind = scored or next((kind for kind in self.scored if kind != "global"), "global")
+        stems = [] if kind == "global" else [f"clients/{file_names(self.orders)[client]}"]
+        if kind == "local" and task is not None:
+            stems.insert(0, f"{stems[0]}/{file_names(self.tasks)[task]}")
+        files = [self.path / f"{stem}.safetensors" for stem in stems]
+        for file in [*files, shared] if (scored or self.scored[0]) == "global" else files:
             if file.is_file():
                 return file
         raise InputError(f"{self.path} holds no model of client {client}")

@@ -1,6 +1,6 @@
 """Checks for the authors of learners, strategies, codecs and samplers.
 
-They run on a few hundred digits, download nothing, write nothing and need no test framework. A
+They run on a few hundred digits, download nothing, leave no files and need no test framework. A
 failure is an AssertionError that says what is wrong:
 
     from fedcl.testing import check_method
@@ -17,6 +17,7 @@ failure is an AssertionError that says what is wrong:
 |            | in float64 under Adam, and to 1e-4 in float32 under SGD with momentum           |
 | `repeats`  | a rerun has the same bits, whatever the global generators hold                  |
 | `resumes`  | saved and loaded anew in a task and between tasks, it has the same bits         |
+| `reloads`  | each model, saved and loaded as `Result.model` does, has the recorded scores    |
 | `pure`     | no hook changes the weights or the state that a round began with                |
 | `ledger`   | each entry is the length of its part, packed for the wire                       |
 | `baseline` | it differs from its baseline, and equals it when it is switched `off`           |

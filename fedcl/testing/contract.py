@@ -15,6 +15,7 @@ from fedcl.core.errors import RunError
 from fedcl.network import pack
 from fedcl.scenario import Scenario, load_scenario
 from fedcl.testing.federation import Federation, difference
+from fedcl.testing.reloading import reloaded_scores
 
 Keys = Mapping[str, Any]
 
@@ -202,6 +203,14 @@ def _resumes(trial: _Trial) -> None:
     _agree(trial.reference, _finish(run), 0, "a resumed run")
 
 
+def _reloads(trial: _Trial) -> None:
+    for which, recorded, found in reloaded_scores(trial.reference):
+        require(
+            abs(found - recorded) <= 1e-8 * max(1, abs(recorded)),
+            f"{which} scores {found:.4f} once it is loaded, where the run recorded {recorded:.4f}",
+        )
+
+
 def _pure(trial: _Trial) -> None:
     trial.reference  # noqa: B018 - playing it fills the list
     require(not trial.changed, "; ".join(trial.changed))
@@ -255,6 +264,7 @@ _CHECKS: dict[str, Callable[[_Trial], None]] = {
     "batches": _batches,
     "repeats": _repeats,
     "resumes": _resumes,
+    "reloads": _reloads,
     "pure": _pure,
     "ledger": _ledger,
     "baseline": _baseline,

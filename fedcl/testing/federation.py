@@ -50,8 +50,8 @@ class Federation:
         device: str = "cpu",
         saved: bytes | None = None,
     ) -> None:
-        self.plan, streams = prepare(scenario, choose_device(device))
-        self.runtime = _Recorder(self.plan, streams, cohort)
+        self.plan, self.streams = prepare(scenario, choose_device(device))
+        self.runtime = _Recorder(self.plan, self.streams, cohort)
         self.tables: dict[str, list[dict[str, Any]]] = defaultdict(list)
         standing = None
         if saved is not None:

@@ -34,6 +34,19 @@ class KeepsToItself(FedAvg):
         return super().merge(server, updates[: self._merges])
 
 
+class PredictsFromMemory(Learner):
+    """Its `predict` needs something that is not among the weights."""
+
+    _trained: list = PrivateAttr(default_factory=list)
+
+    def end_round(self, client, inputs):
+        self._trained.append(client.layout)
+        return client
+
+    def predict(self, net, weights, x):
+        return net(weights, x) * (1 if net.layout in self._trained else -1)
+
+
 class KeepsASet(Learner):
     def end_task(self, client):
         return client.remember(seen={client.position})

@@ -24,6 +24,7 @@ HERE = Path(__file__).parent
         ("learner", "Unseeded", "repeats", "a rerun differs"),
         ("strategy", "KeepsToItself", "resumes", "a resumed run differs"),
         ("learner", "KeepsASet", "resumes", "state cannot hold a set"),
+        ("learner", "PredictsFromMemory", "reloads", "once it is loaded, where the run recorded"),
         ("strategy", "Overwrites", "pure", "round 1 changed the global weights"),
         ("learner", "Appends", "pure", "round 4 changed a client's weights or state"),
         ("learner", "Idle", "baseline", "exactly as its baseline"),
