@@ -151,7 +151,10 @@ class Round:
         standing, orders = self.standing, self.plan.roster.orders
         self.merged = sorted((update for _, update in self._buffer), key=lambda u: u.client)
         server = merged(self.plan.strategy, self.server, self.merged)
-        standing.weights, standing.state = server.weights, server.state
+        # Clients no longer download a settled tensor, so no server optimiser may move it.
+        settled = self.plan.layout.settled(int(standing.register.position.max()))
+        final = {name: value for name, value in standing.weights.items() if name in settled}
+        standing.weights, standing.state = server.weights | final, server.state
         standing.version += 1
         tasks = {t for f, _ in self._buffer for t in orders[f.client][: f.job.position + 1]}
         standing.met = sorted(tasks.union(standing.met))

@@ -33,6 +33,7 @@ def screen(
             found[job.serial] = f"it cannot be decoded ({error})"
             continue
         if WEIGHTS in payload and (settled := plan.layout.settled(job.position)):
+            # These did not travel, and a strategy expects every update to be a whole model.
             final = {name: value for name, value in server.weights.items() if name in settled}
             payload[WEIGHTS], start = {**payload[WEIGHTS], **final}, start | final
         fault = _fault(plan, server, payload)

@@ -1,7 +1,10 @@
-"""SCAFFOLD (Karimireddy et al. 2020), with its second, gradient-free update of the controls.
+"""SCAFFOLD (Karimireddy et al. 2020), with its second update of the controls.
 
-client:  y -= lr (g - c_i + c);  after K steps  c_i += -c + (x - y) / (K lr)
-server:  x += mean of (y - x);   c += (1 / N) sum of the changes in c_i
+client:  steps with g - c_i + c;  after K steps  c_i += -c + mean of (g - c_i + c)
+server:  x += mean of (y - x);    c += (1 / N) sum of the changes in c_i
+
+The paper reads that mean off the distance moved, as (x - y) / (K lr), which holds for plain SGD
+alone. Adding up the gradients gives the same there, and holds for any optimiser.
 """
 
 from collections.abc import Sequence
@@ -10,8 +13,9 @@ from typing import ClassVar
 import torch
 from pydantic import PositiveFloat
 
-from fedcl.client import Client, Layout, Penalty, Training
+from fedcl.client import Client, Penalty
 from fedcl.client.method import dense
+from fedcl.client.step import Step
 from fedcl.core.tensors import Tensors
 from fedcl.network import WEIGHTS, Payload
 from fedcl.strategies.server import Server, Update, Visit, add_changes, combine
@@ -28,11 +32,6 @@ class Scaffold(Strategy):
     server_lr: PositiveFloat = 1.0
     """The server's step along the mean change."""
 
-    def review(self, layout: Layout, training: Training) -> list[str]:
-        if training.optimizer == "sgd":
-            return []
-        return ["SCAFFOLD reads gradients off the distance moved, which only holds for SGD."]
-
     def send(self, server: Server, visit: Visit) -> Payload:
         return {WEIGHTS: server.weights, "control": _control(server)}
 
@@ -45,16 +44,14 @@ class Scaffold(Strategy):
         return Penalty.linear(combine([client.state["server"], client.state["own"]], [1, -1]))
 
     def step_inputs(self, client: Client) -> Tensors:
-        # Only the steps tell of gradients. A learner may also set weights before or after them.
-        return client.shared_parameters(client.weights)
+        return {name: torch.zeros_like(c) for name, c in client.state["server"].items()}
+
+    def after_step(self, step: Step, gradients: Tensors, moved: Tensors) -> Tensors:
+        # A frozen tensor has no gradient, and a private one has no control.
+        return {n: total + gradients[n] for n, total in step.inputs.items() if n in gradients}
 
     def end_round(self, client: Client, inputs: Tensors) -> Client:
-        # Momentum lengthens the path by 1 / (1 - momentum), which would make the controls diverge.
-        per_step = (1 - client.training.momentum) / (client.steps * client.lr)
-        change = {
-            name: (inputs[name] - client.weights[name]) * per_step - c
-            for name, c in client.state["server"].items()
-        }
+        change = combine([inputs, client.state["server"]], [1 / client.steps, -1])
         own = combine([client.state["own"], change], [1, 1])
         return client.remember(server={}, own=own, change=change)
 

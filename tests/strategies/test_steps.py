@@ -113,26 +113,18 @@ def test_under_async_fedcurv_keeps_the_terms_of_the_last_clients(concurrency, u)
     assert method.send(server, Visit(3))["fisher"]["w"].item() == u
 
 
-@pytest.mark.parametrize(("momentum", "gradient"), [(0, 4), (0.75, 1)])
-def test_scaffold_on_a_client(momentum, gradient):
-    method, start = strategy("scaffold"), paper(w(5), momentum, state={"own": w(2)})
+def test_scaffold_on_a_client():
+    method, start = strategy("scaffold"), paper(w(5), state={"own": w(2)})
     client = method.receive(start, {"weights": w(5), "control": w(3)})
     assert pull(method.penalty(client), 0) == [3 - 2]
-    # Five steps at 0.1 lead from 5 to 3.
-    trained = replace(client, weights=w(3), steps=5)
-    client, upload = method.reply(method.end_round(trained, method.step_inputs(client)))
-    assert upload["control"]["w"].item() == pytest.approx(gradient - 3)
-    assert client.state["own"]["w"].item() == pytest.approx(2 - 3 + gradient)
-
-
-def test_scaffold_does_not_take_what_a_learner_sets_for_a_gradient():
-    method = strategy("scaffold")
-    client = method.receive(paper(), {"weights": w(50), "control": w(0)}).with_weights(w(5))
-    trained = replace(client, weights=w(3), steps=5)
-    _, upload = method.reply(
-        method.end_round(trained, method.step_inputs(client)).with_weights(w(-9))
-    )
-    assert (upload["control"]["w"].item(), upload["weights"]["w"].item()) == (4, -9)
+    inputs = method.step_inputs(client)
+    for raw in (6, 1, 5):
+        inputs = method.after_step(SimpleNamespace(inputs=inputs), w(raw + 3 - 2), {})
+    # Where the optimiser or a learner has put the weights does not matter.
+    trained = replace(client, weights=w(-9), steps=3)
+    client, upload = method.reply(method.end_round(trained, inputs))
+    assert client.state["own"]["w"].item() == pytest.approx((6 + 1 + 5) / 3)
+    assert upload["control"]["w"].item() == pytest.approx(4 - 2)
 
 
 def test_scaffold_on_the_server_divides_controls_by_all_clients():
