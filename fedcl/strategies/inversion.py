@@ -5,7 +5,6 @@ generator's loss = label x CE(teacher(G(z)), random labels)
                  - boundary x KL(teacher || student), over the rows on which the two agree
 """
 
-import copy
 import math
 from typing import Annotated, Any, Literal
 
@@ -98,8 +97,9 @@ class Teacher:
     """A fixed model. It gives its outputs, and how far a batch is from its running statistics."""
 
     def __init__(self, layout: Layout, weights: Tensors) -> None:
-        self._module = copy.deepcopy(layout.module).eval().requires_grad_(False)
-        self._module.load_state_dict(layout.state_dict(weights), strict=False)
+        self._module = layout.load(layout.state_dict(weights))
+        for parameter in self._module.parameters():
+            parameter.requires_grad_(False)
         self._terms: list[Tensor] = []
         for layer in self._module.modules():
             if isinstance(layer, _BatchNorm) and layer.track_running_stats:

@@ -8,9 +8,8 @@ from typing import ClassVar
 
 import torch
 from pydantic import PositiveFloat, PositiveInt
-from torch import nn
 
-from fedcl.client.layout import KERNEL_LAYERS, Layout
+from fedcl.client.layout import Layout
 from fedcl.client.learners.isolation.isolating import Isolating, beside
 from fedcl.client.method import Client, Frozen
 from fedcl.client.training import Training
@@ -34,7 +33,7 @@ class LoRA(Isolating):
 
     def review(self, layout: Layout, training: Training) -> list[str]:
         notes = super().review(layout, training)
-        if not _adapted(layout):
+        if not layout.hidden_weights:
             raise InputError(
                 f"'{self.kind}' adapts the layers below the head, and this model has none. Use a "
                 "model with hidden layers.",
@@ -80,22 +79,12 @@ class LoRA(Isolating):
 
     def _adapter(self, layout: Layout, position: int) -> Tensors:
         draw, a, b = generator(layout.seed, "adapter", position), {}, {}
-        for kernel in _adapted(layout):
+        for kernel in layout.hidden_weights:
             base = layout.initial()[kernel].flatten(1)
             rank, inputs = min(self.rank, *base.shape), base.shape[1]
             a[kernel] = torch.from_numpy(draw.normal(0, inputs**-0.5, (rank, inputs))).to(base)
             b[kernel] = base.new_zeros(len(base), rank)
         return nest(_A, a) | nest(_B, b)
-
-
-def _adapted(layout: Layout) -> list[str]:
-    """Unlike `layout.kernels`, these may be frozen by `model.freeze`."""
-    kernels = {
-        layout.canonical[f"{path}.weight".lstrip(".")]: None
-        for path, layer in layout.module.named_modules()
-        if isinstance(layer, KERNEL_LAYERS) and isinstance(layer.weight, nn.Parameter)
-    }
-    return [kernel for kernel in kernels if kernel != layout.head]
 
 
 def _names(layout: Layout) -> list[str]:
