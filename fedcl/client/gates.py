@@ -6,7 +6,6 @@ since it would undo a factor on its input.
 """
 
 from functools import lru_cache
-from itertools import pairwise
 
 from torch import Tensor, nn
 
@@ -52,10 +51,10 @@ def gated(net: Passes, weights: Tensors, x: Tensor, gates: Tensors) -> Tensor:
 
 @lru_cache(maxsize=4)
 def _norms(layout: Layout) -> dict[str, list[str]]:
-    """By kernel, the scale and shift of a normalisation that the model declares right after it."""
+    """By kernel, the scale and shift of a normalisation that takes its output directly."""
     widths, found = units(layout), {}
-    leaves = [(path, m) for path, m in layout.module.named_modules() if not list(m.children())]
-    for (path, _), (following, norm) in pairwise(leaves):
+    for path, following in layout.trace.following.items():
+        norm = layout.module.get_submodule(following)
         kernel, own = f"{path}.weight", dict(norm.named_parameters(following))
         if isinstance(norm, _NORMS) and {t.shape for t in own.values()} == {(widths.get(kernel),)}:
             found[kernel] = [layout.canonical[name] for name in own]

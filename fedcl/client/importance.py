@@ -119,7 +119,7 @@ def _single(cohort: Tensors) -> Tensors:
 
 def _differentiable(site: Site) -> AbstractContextManager[None]:
     """cuDNN refuses to differentiate a recurrent layer in evaluation mode."""
-    if site.layout.device.type == "cuda" and site.net.obstacle is not None:
+    if site.layout.device.type == "cuda" and site.net.live:
         return torch.backends.cudnn.flags(enabled=False)
     return nullcontext()
 

@@ -1,7 +1,6 @@
 """A network's tensors: their names, their roles and their first values."""
 
 from collections.abc import Mapping
-from itertools import chain
 
 import torch
 from torch import nn
@@ -13,8 +12,8 @@ from fedcl.core.seeding import seeded
 from fedcl.core.tensors import Tensors
 from fedcl.data import Catalog
 from fedcl.models import MaskedLinear, Model
-
-KERNEL_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+from fedcl.models.binding import Binding, qualified
+from fedcl.models.tracing import KERNEL_LAYERS, trace
 
 
 class Layout:
@@ -32,28 +31,33 @@ class Layout:
         with seeded(address(seed, "initial weights")):
             module = model.create(catalog.input_shape, catalog.outputs)
         constants = model.constants(catalog.input_shape, seed, None)
-        module.load_state_dict(constants, strict=False)
-        self.module = module.to(device, dtype)
+        if constants:
+            module.load_state_dict(constants, strict=False)
+        module.to(device, dtype)
+        self.module = module
+        """The untrained network. It is for looking at; `copy` gives one to run."""
 
-        first: dict[int, str] = {}
-        named = dict(
-            chain(
-                module.named_parameters(remove_duplicate=False),
-                module.named_buffers(remove_duplicate=False),
-            )
-        )
-        self.canonical = {name: first.setdefault(id(t), name) for name, t in named.items()}
-        self._saved = [name for name in module.state_dict() if name in named]
-        self._initial = {name: named[name].detach() for name in first.values()}
+        binding = Binding(module)
+        extra = {name: value.to(device) for name, value in binding.extra_state().items()}
+        self.canonical = binding.canonical | {name: name for name in extra}
+        self.saved = (*binding.persistent, *extra)
+        """The names in a saved model: those of the `state_dict`, with extra state as tensors."""
+        self._initial = {name: t.detach() for name, t in binding.tensors().items()} | extra
+        self.held = tuple(self._initial)
+        """The tensors that the module itself holds, each under its first name."""
         self._personal: dict[int, Tensors] = {}
+        spare = self.copy(copied=model.own).module
+        self.trace = trace(spare, catalog.input_shape, catalog.outputs, model.own)
 
         parameters = dict(module.named_parameters())
         self.trainable = tuple(name for name, p in parameters.items() if p.requires_grad)
         """Parameters that the optimiser steps."""
         self.buffers = tuple(
             name
-            for name, _ in module.named_buffers()
-            if name in self._saved and name not in constants
+            for name, first in self._initial.items()
+            if name in self.saved and name not in self.trainable and name not in constants
+            # A frozen parameter or a mask with infinities is constant unless training writes it.
+            if name in self.trace.written or (name not in parameters and first.isfinite().all())
         )
         """Statistics that training changes without a gradient."""
         self.fixed = frozenset(self._initial) - {*self.trainable, *self.buffers}
@@ -62,14 +66,21 @@ class Layout:
             raise InputError("the model has no parameter to train", "model")
 
         weights = {
-            self.canonical[f"{path}.weight".lstrip(".")]: layer
-            for path, layer in module.named_modules()
-            if isinstance(layer, KERNEL_LAYERS) and isinstance(layer.weight, nn.Parameter)
+            self.canonical[name]: layer
+            for path in self.trace.layers
+            if isinstance(layer := module.get_submodule(path), KERNEL_LAYERS)
+            and (name := qualified(path, "weight")) in self.canonical
         }
-        self.head = list(weights)[-1] if weights and model.objective.supervised else None
-        """The weight of a classifier's last layer."""
-        self.kernels = tuple(n for n in weights if n in self.trainable and n != self.head)
-        """The weights of the linear and convolution layers, without a classifier's head."""
+        self.head = None
+        """The weight of the layer that makes a classifier's outputs. A layer that computes its
+        weight, such as a pruned one, has none."""
+        if model.objective.supervised and self.trace.head is not None:
+            self.head = self.canonical.get(qualified(self.trace.head, "weight"))
+        self.hidden_weights = tuple(name for name in weights if name != self.head)
+        """The weights of the linear and convolution layers in their order of use, frozen ones too,
+        without a classifier's head."""
+        self.kernels = tuple(name for name in self.hidden_weights if name in self.trainable)
+        """Those of `hidden_weights` that are trained."""
         self.alive = {
             name: layer.mask.bool().any(0)
             for name, layer in weights.items()
@@ -77,9 +88,33 @@ class Layout:
         }
         """For each masked kernel, the entries that any of the shared masks leaves alive."""
         self.drops = any(isinstance(layer, dropout.KINDS) for layer in module.modules())
+        self.drops |= model.own
+        """Whether a pass in training may draw random numbers."""
         self.added: tuple[str, ...] = ()
         """The tensors that methods have added. The module does not hold them."""
         self._settles: dict[str, int] = {}
+
+    def copy(self, tensors: Tensors | None = None, copied: bool = False) -> Binding:
+        """A new real module that holds `tensors`, and the initial values of any others. It shares
+        their memory unless they are `copied`."""
+        model, catalog = self.model, self.catalog
+        with seeded(address(self.seed, "initial weights")):
+            module = model.copy(self.module, catalog.input_shape, catalog.outputs)
+        module.to(self.device, self.dtype)
+        binding, whole = Binding(module), self._initial | (tensors or {})
+        if unknown := set(binding.names) - whole.keys():
+            raise InputError(
+                f"it is built differently each time: '{min(unknown)}' was not there before", "model"
+            )
+        binding.adopt({name: t.clone() for name, t in whole.items()} if copied else whole)
+        return binding
+
+    def load(self, tensors: Tensors) -> nn.Module:
+        """A new real module with a saved model's `tensors`. Raises KeyError if one is missing."""
+        names = [n for n in self.saved if n in tensors or "_extra_state" not in n]
+        module = self.copy({n: tensors[n].to(self.device) for n in names}, copied=True).module
+        module.train(False)
+        return module
 
     def include(self, added: Tensors, settles: Mapping[str, int]) -> None:
         """Take in a method's added and settled tensors, before anything is built on this."""
@@ -114,7 +149,7 @@ class Layout:
     def state_dict(self, weights: Tensors, client: int | None = None) -> Tensors:
         """`weights` completed to what the module's `load_state_dict` takes, and the `added`."""
         whole = self.initial(client) | weights
-        return {name: whole[self.canonical.get(name, name)] for name in (*self._saved, *self.added)}
+        return {name: whole[self.canonical.get(name, name)] for name in (*self.saved, *self.added)}
 
     @property
     def parameters(self) -> int:

@@ -53,6 +53,8 @@ class ClientState:
     unclosed: Unclosed | None = None
     tally: dict[int, dict[str, Any]] | None = None
     """By position, the operations and the learning curve so far, where they were asked for."""
+    attributes: Tensors = field(default_factory=dict)
+    """What a user's model has kept outside its `state_dict`. It is never sent."""
 
 
 STORED = (ClientState, Unclosed, Moments, Penalty, *network.STORED)
@@ -74,7 +76,7 @@ class Participant:
         self.position, self.open, self.practised = state.position, state.open, state.practised
         self.received = self.weights = site.layout.initial(client) | state.weights
         self.states, self.moments = list(state.methods or ({} for _ in methods)), state.moments
-        self.unclosed = state.unclosed
+        self.unclosed, self.attributes = state.unclosed, state.attributes
         self.steps, self.lr = 0, site.training.lr
         self._forward = next((m.forward for m in methods if m.overrides("forward")), None)
 
@@ -164,12 +166,14 @@ class Participant:
             if name not in held
         }
         lesson = Lesson(
-            self.weights, batches, closed, lr, penalty, inputs, self.moments, key, held, masks
-        )
+            self.weights, batches, closed, lr, penalty, inputs, self.moments, key, held, masks,
+            self.attributes,
+        )  # fmt: skip
         return lesson, len(rows)
 
     def learn(self, lesson: Lesson, outcome: Outcome) -> None:
         self.weights, self.moments = outcome.weights, outcome.moments
+        self.attributes = outcome.attributes
         self.steps, self.lr, self.practised = lesson.plan.steps, lesson.lr, True
         for m in self._having("end_round"):
             self._take(m, "end_round", self.methods[m].end_round(self.view(m), outcome.inputs[m]))
@@ -193,6 +197,7 @@ class Participant:
             self.states,
             Moments() if site.training.optimizer_state == "round" else self.moments,
             unclosed=self.unclosed,
+            attributes=self.attributes,
         )
 
     def latest(self) -> Tensors:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from fedcl.client.cohort.draws import Draws
-from fedcl.client.cohort.single import Single
+from fedcl.client.cohort.single import GuardedSingle, Single
 from fedcl.client.cohort.sweep import Edit, Sweep
 from fedcl.client.layout import Layout
+from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors
 
 
@@ -25,18 +26,21 @@ class Passes:
     random: Draws
     training: bool = False
     _variant: Tensor | int = 0
-    _padded: tuple[Tensor, Tensor] | None = None
-    """A batch that has padding, and which of its rows are real."""
 
     @classmethod
     def of(cls, single: Single, key: int = 0, variant: int = 0) -> "Passes":
         layout = single.layout
         start = torch.full((), key % 2**30, dtype=torch.int32, device=layout.device)
-        return cls(single, Draws(start, layout.dtype), _variant=variant)
+        return cls(single.prepared(), Draws(start, layout.dtype), _variant=variant)
 
     @property
     def layout(self) -> Layout:
         return self._single.layout
+
+    @property
+    def guarded(self) -> bool:
+        """Whether the model is a user's that cannot run under the transforms of `torch.func`."""
+        return isinstance(self._single, GuardedSingle)
 
     def train(self) -> "Passes":
         return replace(self, training=True)
@@ -50,17 +54,21 @@ class Passes:
         `edit(kernel, input, output)` gives the output to go on with, for each linear and
         convolution layer. `kernel` is the name of the layer's weight.
         """
-        layout, real, keys = self.layout, None, None
+        layout, keys = self.layout, None
         if self.training and layout.drops:
             keys = self.random.key()[None]
-        if self.training and self._padded is not None and x is self._padded[0]:
-            real = self._padded[1][None]
         own = {name: weights.get(name, first)[None] for name, first in layout.initial().items()}
-        sweep = Sweep(own, self.training, real, keys, self._variant, edit=edit)
+        sweep = Sweep(own, self.training, None, keys, self._variant, edit=edit)
         return self._single(sweep, x).to(layout.dtype)  # the products may be in bfloat16
 
     def features(self, weights: Tensors, x: Tensor) -> tuple[Tensor, Tensor]:
         """A classifier's outputs, and what its head makes them from."""
+        if self.layout.head is None:
+            raise InputError(
+                "this method needs the features before the model's last layer, and that is no "
+                "plain linear or convolution layer",
+                "model",
+            )
         seen = []
 
         def keep(kernel: str, given: Tensor, output: Tensor) -> Tensor:

@@ -1,15 +1,15 @@
 """A saved model as a module that answers as its method does."""
 
-import copy
 from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from fedcl.client.cohort.single import Single
+from fedcl.client.cohort.single import single_for
 from fedcl.client.layout import Layout
 from fedcl.client.method import Method, predictor
 from fedcl.client.passes import Passes
 from fedcl.core.tensors import Tensors
+from fedcl.models.binding import Binding
 
 
 class Predictor(nn.Module):
@@ -17,20 +17,20 @@ class Predictor(nn.Module):
 
     def __init__(self, layout: Layout, methods: Sequence[Method], tensors: Tensors) -> None:
         super().__init__()
-        self.network = copy.deepcopy(layout.module)
-        own = self.network.state_dict(keep_vars=True)
-        for name, tensor in own.items():
-            tensor.data = tensors[name].to(layout.device)  # a layer may have grown
-        self._names = [name for name in tensors if name not in own]
+        self.network = layout.load(tensors)
+        self._names = [name for name in tensors if name not in layout.saved]
         for number, name in enumerate(self._names):
             self.register_buffer(f"added{number}", tensors[name].to(layout.device))
         self._predict, self._layout = predictor(methods), layout
+        if self._predict is None and layout.trace.random_in_scoring:
+            self._predict = Passes.__call__  # which draws for each row as scoring did
         self.eval()
 
     def forward(self, x: Tensor) -> Tensor:
         if self._predict is None:
             outputs: Tensor = self.network(x)
-            return outputs
+            return outputs if outputs.ndim > 1 else outputs.view(len(x), -1)
         added = {name: self.get_buffer(f"added{n}") for n, name in enumerate(self._names)}
-        weights = dict(self.network.state_dict(keep_vars=True)) | added
-        return self._predict(Passes.of(Single(self._layout)), weights, x)
+        binding = Binding(self.network)
+        weights = binding.tensors() | binding.extra_state() | added
+        return self._predict(Passes.of(single_for(self._layout)), weights, x)

@@ -52,5 +52,16 @@ class Step:
             copies = {name: self.weights[name].clone() for name in self.net.layout.buffers}
             return loss(self.weights | copies | chosen)
 
+        if self.net.guarded:
+            return self._by_autograd(of, names)
         found: Tensors = torch.func.grad(of)({name: self.weights[name] for name in names})
         return found
+
+    def _by_autograd(self, loss: Callable[[Tensors], Tensor], names: list[str]) -> Tensors:
+        leaves = {name: self.weights[name].detach().clone().requires_grad_() for name in names}
+        for name, parameter in self.net.layout.module.named_parameters():
+            for hook in (parameter._backward_hooks or {}).values() if name in leaves else ():
+                leaves[name].register_hook(hook)  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
+            found = torch.autograd.grad(loss(leaves), [*leaves.values()], materialize_grads=True)
+        return dict(zip(names, found, strict=True))

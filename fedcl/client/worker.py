@@ -156,8 +156,7 @@ class Worker:
 
     def _own_randomness(self, key: int) -> AbstractContextManager[None]:
         """A model that could not be batched may draw from torch's global generator."""
-        plain = self.site.net.obstacle is None
-        return nullcontext() if plain else seeded(key, self.site.layout.device)
+        return seeded(key, self.site.layout.device) if self.site.net.live else nullcontext()
 
 
 def _own_storage(tensor: Tensor) -> Tensor:

@@ -1,9 +1,11 @@
-"""For code that draws from torch's global generator: a layer's first weights, a user's model."""
+"""For code that draws from the global generators: a layer's first weights, a user's model."""
 
+import random
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 _TURN = threading.RLock()
@@ -11,11 +13,30 @@ _TURN = threading.RLock()
 
 @contextmanager
 def seeded(key: int, device: torch.device | None = None) -> Iterator[None]:
-    """The generator starts from `key`, and is put back afterwards. Threads take turns."""
-    gpus = [device] if device is not None and device.type == "cuda" else []
+    """The generators of torch, NumPy and Python start from `key`, and are put back afterwards.
+    Threads take turns."""
+    gpus = _gpus(device)
     with _TURN, torch.random.fork_rng(devices=gpus):
+        python, numpy = random.getstate(), np.random.get_state()
         torch.default_generator.manual_seed(key)
         for gpu in gpus:
             with torch.cuda.device(gpu):
                 torch.cuda.manual_seed(key)
-        yield
+        random.seed(key)
+        np.random.seed(key % 2**32)
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
+
+
+def random_state(device: torch.device | None = None) -> Hashable:
+    """A value that changes whenever one of those generators is drawn from."""
+    states = torch.get_rng_state(), *map(torch.cuda.get_rng_state, _gpus(device))
+    _, bits, *place = np.random.get_state()
+    return random.getstate(), bytes(bits), *place, *(s.numpy().tobytes() for s in states)  # type: ignore[arg-type]
+
+
+def _gpus(device: torch.device | None) -> list[torch.device]:
+    return [device] if device is not None and device.type == "cuda" else []

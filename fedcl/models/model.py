@@ -1,7 +1,8 @@
 """What a scenario's `model` is."""
 
 from abc import abstractmethod
-from typing import Annotated, Any, ClassVar
+from copy import deepcopy
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 from torch import nn
@@ -12,6 +13,7 @@ from fedcl.core.tensors import Tensors
 from fedcl.models.freezing import freeze
 from fedcl.models.memory import build_if_it_fits
 from fedcl.models.objectives import Classification, Objective
+from fedcl.models.tracing import trace
 from fedcl.models.weights import Origin, load_weights
 
 Shape = tuple[int, ...]
@@ -30,9 +32,6 @@ Patterns = Annotated[
 class Model(Component):
     """A recipe for a network."""
 
-    rowwise: ClassVar[bool] = True
-    """Known to treat the rows of a batch separately. Other models are probed before batching."""
-
     weights: Origin | None = None
     """Initial weights: a `.safetensors` file, or a name on the Hugging Face hub such as
     `timm/resnet18.a1_in1k`. A head of another size starts fresh."""
@@ -50,15 +49,39 @@ class Model(Component):
         if any(map(nn.parameter.is_lazy, module.parameters())):
             raise InputError("a lazy layer has no size yet. Give it one from input_shape.", "model")
         if self.weights is not None:
-            load_weights(module, self.weights, outputs if self.objective.supervised else None)
+            head = None
+            if self.objective.supervised:
+                spare = self.copy(module, input_shape, outputs)
+                head = trace(spare, input_shape, outputs, own=False).head
+            load_weights(module, self.weights, head, outputs)
         if self.freeze:
             freeze(module, self.freeze)
         return module
+
+    def copy(self, module: nn.Module, input_shape: Shape, outputs: int) -> nn.Module:
+        """Another network like the one that `create` gave. Its tensors are new objects, which may
+        share their memory with those of `module`."""
+        if self.own:
+            # A deep copy would lose the hooks on its parameters, would leave its closures pointing
+            # at the original, and fails on a pruned or weight-normalised layer.
+            module = self.build(input_shape, outputs)
+            if self.freeze:
+                freeze(module, self.freeze)
+            return module
+        shared = {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in module.parameters()} | {
+            id(buffer): buffer.detach() for buffer in module.buffers()
+        }
+        return deepcopy(module, shared)
 
     def constants(self, input_shape: Shape, seed: int, client: int | None) -> Tensors:
         """Buffers that follow from the seed, and so never travel. Only a model with
         `personal_constants` is asked for a client's own."""
         return {}
+
+    @property
+    def own(self) -> bool:
+        """Whether a user wrote the network. It is then examined before clients are batched."""
+        return not type(self).__module__.startswith("fedcl.models.")
 
     @property
     def objective(self) -> Objective:

@@ -16,7 +16,6 @@ class OwnModel(Model):
     """Calls `name(input_shape, outputs, **options)`."""
 
     model_config = ConfigDict(extra="allow")
-    rowwise: ClassVar[bool] = False
     factory: ClassVar[Callable[..., Any]]
 
     def build(self, input_shape: Shape, outputs: int) -> nn.Module:
@@ -31,6 +30,10 @@ class OwnModel(Model):
         if not isinstance(module, nn.Module):
             raise InputError(f"{self.kind} gave {type(module).__name__}, not nn.Module", "model")
         return module
+
+    @property
+    def own(self) -> bool:
+        return True
 
 
 _wrapped: dict[Any, type[Model]] = {}

@@ -14,16 +14,16 @@ from typing import Annotated, Any
 import torch
 from pydantic import PlainSerializer, PlainValidator, ValidationInfo
 from safetensors import SafetensorError, safe_open
-from torch import Tensor, nn
+from torch import nn
 
 from fedcl.core.errors import InputError
 from fedcl.core.options import base_folder
+from fedcl.models.binding import Binding, qualified
 
 _KEY = "model.weights"
 _FILE = "model.safetensors"
 _PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", re.ASCII)
-_HEADS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _log = logging.getLogger(__name__)
 
 
@@ -68,18 +68,19 @@ def stored_shapes(origin: Path | str) -> dict[str, tuple[int, ...]]:
 
 
 @torch.no_grad()
-def load_weights(module: nn.Module, origin: Path | str, outputs: int | None) -> None:
-    """Fill `module`. A head with `outputs` units stays fresh if the file has none of that size."""
-    shapes = stored_shapes(origin)
-    state = {n: t for n, t in module.state_dict(keep_vars=True).items() if isinstance(t, Tensor)}
-    fresh = _fresh_head(module, outputs, shapes)
+def load_weights(module: nn.Module, origin: Path | str, head: str | None, outputs: int) -> None:
+    """Fill `module`. The layer `head` stays fresh if the file has none with `outputs` units."""
+    shapes, binding = stored_shapes(origin), Binding(module)
+    state = {name: binding[binding.canonical[name]] for name in binding.persistent}
+    extra = binding.extra_state().keys() & shapes.keys()
+    fresh = set() if head is None else _fresh_head(module, head, outputs, shapes)
     aliases = defaultdict(list)  # A tied tensor is stored under any one of its names.
     for name, tensor in state.items():
         if name not in fresh:
             aliases[id(tensor)].append(name)
     wanted = [next((n for n in names if n in shapes), names[0]) for names in aliases.values()]
     wanted = [n for n in wanted if n in shapes or not n.endswith("num_batches_tracked")]
-    unused = [name for name in shapes if name not in state]
+    unused = [name for name in shapes if name not in state and name not in extra]
 
     if missing := [n for n in wanted if n not in shapes] if wanted else list(state):
         others = f" It has {_some(unused)}, which the model does not." if unused else ""
@@ -96,22 +97,20 @@ def load_weights(module: nn.Module, origin: Path | str, outputs: int | None) -> 
             state[name].copy_(file.get_tensor(name))
             if isinstance(state[name], nn.Parameter) and not state[name].isfinite().all():
                 raise InputError(f"'{name}' in {origin} has values that are not finite", _KEY)
+        binding.set_extra_state({name: file.get_tensor(name) for name in extra})
     if unused:
         _log.warning("The model has no place for %s of %s.", _some(unused), origin)
 
 
 def _fresh_head(
-    module: nn.Module, outputs: int | None, shapes: dict[str, tuple[int, ...]]
+    module: nn.Module, head: str, outputs: int, shapes: dict[str, tuple[int, ...]]
 ) -> set[str]:
-    for path, layer in reversed(list(module.named_modules())):
-        if isinstance(layer, _HEADS) and len(layer.weight) == outputs:
-            names = {name for name, _ in layer.named_parameters(path, recurse=False)}
-            stored = shapes.get(f"{path}.weight".lstrip("."))
-            if stored is None:
-                return set() if names & shapes.keys() else names
-            resized = stored[1:] == layer.weight.shape[1:] and stored[0] != outputs
-            return names if resized else set()
-    return set()
+    own = module.get_submodule(head).state_dict(prefix=qualified(head, ""))
+    stored = {name: shapes[name] for name in own if name in shapes}
+    resized = any(shape[:1] != own[name].shape[:1] for name, shape in stored.items())
+    same_inputs = all(shape[1:] == own[name].shape[1:] for name, shape in stored.items())
+    classifies = any(tensor.shape[:1] == (outputs,) for tensor in own.values())
+    return set(own) if classifies and (not stored or (resized and same_inputs)) else set()
 
 
 def _some(names: list[str]) -> str:

@@ -92,14 +92,12 @@ class LocalRuntime:
         self.store.close()
 
     def facts(self) -> dict[str, Any]:
-        obstacle = self.worker.site.net.obstacle
-        notes = [f"Clients are trained one at a time, because {obstacle}."] if obstacle else []
         return {
             "runtime": "local",
             "threads": torch.get_num_threads(),
             "cohort": self.worker.width,
             "cohort_asked": self.cohort,
-            "notes": notes,
+            "notes": self.worker.site.net.notes,
         }
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fedcl.core.errors import InputError
 from fedcl.core.seeding import seeded
+from fedcl.models.binding import Binding
 from fedcl.server.plan import Plan
 
 Grown = dict[str, tuple[tuple[int, ...], int]]
@@ -19,8 +20,11 @@ def grown_outputs(outputs: int, plan: Plan) -> Grown:
     if outputs == rows or not layout.model.objective.supervised:
         return {}
     with seeded(0):
-        was = layout.model.build(plan.catalog.input_shape, outputs).state_dict()
-    now = layout.module.state_dict()
+        before = Binding(layout.model.build(plan.catalog.input_shape, outputs))
+    was, now = (
+        {name: binding[binding.canonical[name]] for name in binding.persistent}
+        for binding in (before, Binding(layout.module))
+    )
     grown = {n: t.shape for n, t in was.items() if n in now and t.shape != now[n].shape}
     fits = all(s[:1] == (outputs,) and now[n].shape == (rows, *s[1:]) for n, s in grown.items())
     # What is not trained is not stored either, and would be drawn anew.

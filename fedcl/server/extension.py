@@ -27,7 +27,7 @@ _UNLISTED = {"clients.join": 1, "clients.leave": None}
 
 def continued(saved: Checkpoint, plan: Plan, extend: bool) -> Checkpoint:
     """`saved`, fitted to `plan`. Raises InputError unless the plan is the same or only adds."""
-    asked = portable(plan.filled)
+    saved, asked = _with_all_statistics(saved, plan), portable(plan.filled)
     changed = list(_differences(saved.scenario, asked))
     own_files = "agreement" in plan.catalog.record
     grew = own_files and (extend or saved.finished) and plan.catalog != saved.catalog
@@ -104,6 +104,18 @@ def _check_old_data(saved: Checkpoint, plan: Plan) -> None:
 def _refuse_changed(names: list[str]) -> None:
     if names:
         raise InputError(f"the data has changed since the checkpoint: {', '.join(names)}", "data")
+
+
+def _with_all_statistics(saved: Checkpoint, plan: Plan) -> Checkpoint:
+    """A checkpoint of release 0.1 holds neither extra state nor the frozen parameters that a model
+    writes to. Both had their first values in every step."""
+    layout, weights = plan.layout, saved.standing.weights
+    missing = set(plan.shared).intersection(layout.buffers).difference(weights)
+    missing -= {name for name, _ in layout.module.named_buffers()}.union(layout.added)
+    if not missing:
+        return saved
+    whole = weights | {name: layout.initial()[name] for name in sorted(missing)}
+    return replace(saved, standing=replace(saved.standing, weights=whole))
 
 
 def _check_model(saved: Checkpoint, plan: Plan) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedcl.client.cohort.single import Single
+from fedcl.client.cohort.single import single_for
 from fedcl.client.fitting import Sample
 from fedcl.client.layout import Layout
 from fedcl.client.method import State, dense
@@ -62,7 +62,7 @@ class Server:
     def net(self, purpose: str = "") -> Passes:
         """The bare model in evaluation mode, with random numbers addressed as above."""
         key = address(self.seed, f"server passes {purpose}", self.round)
-        return Passes.of(Single(self._built()), key)
+        return Passes.of(single_for(self._built()), key)
 
     def outputs(self, tasks: Iterable[int]) -> Tensor:
         """Which of a classifier's outputs these tasks use, as a boolean mask."""

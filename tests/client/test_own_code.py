@@ -11,13 +11,11 @@ from tests.client.rig import Federation, assert_agree, distance, play, scenario
 
 BATCHED = [
     *("Embedded", "Unused", "tied", "twice", "frozen", "biases_only"),
-    *("layer_norm", "in_place", "normed", "convolutional"),
+    *("layer_norm", "in_place", "normed", "convolutional", "BareParameter", "Centred"),
 ]
 APART = {
-    "Recurrent": "LSTM 'lstm' has no batched form",
-    "BareParameter": "BareParameter has no batched form",
-    "FunctionalDropout": "draws random numbers of its own",
-    "Centred": "mixes the rows of a batch",
+    "Recurrent": "layer `lstm` is recurrent",
+    "FunctionalDropout": "the model draws its own random numbers",
 }
 
 

@@ -59,7 +59,8 @@ class Batch:
     """To add to the logits, by client, row and output."""
     share: Tensor
     """By client and row: 1 / the client's real rows, and 0 for padding."""
-    padded: bool
+    counts: tuple[int, ...] | None
+    """Each client's real rows. None when there is no padding."""
     alike: int
     """How many of the steps that follow at once have the same shapes."""
     block: Tensor | None
@@ -91,8 +92,13 @@ def batches(
     )
     widths, tallest = (counts > 0).sum(1).tolist(), counts.max(1).tolist()
     shortest = np.where(counts > 0, counts, size).min(1).tolist()
-    padded = [least < most for least, most in zip(shortest, tallest, strict=True)]
-    runs = [len(list(run)) for _, run in groupby(zip(widths, tallest, padded, strict=True))]
+    uneven = [
+        tuple(counts[step, : widths[step]].tolist()) if shortest[step] < tallest[step] else None
+        for step in range(steps)
+    ]
+    # Where padding is cut off before a pass, the clients' own counts shape the step.
+    padding = [own is not None for own in uneven] if site.net.takes_padding else uneven
+    runs = [len(list(run)) for _, run in groupby(zip(widths, tallest, padding, strict=True))]
     alike = [left for length in runs for left in reversed(range(length))]
     classes = _stack_closed(closed)
 
@@ -115,7 +121,7 @@ def batches(
                 y[here].flatten(),
                 bias if others is None else others.unflatten(0, grid)[here],
                 share[step, :width, :rows],
-                padded[step],
+                uneven[step],
                 alike[step],
                 x if block_rows and step == start else None,
             )

@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fedcl.client.cohort.draws import Draws
-from fedcl.client.cohort.stacking import for_each_client
+from fedcl.client.cohort.stacking import for_each_client, padded_to, without_padding
 from fedcl.client.method import Method
 from fedcl.client.passes import Passes
 from fedcl.client.site import Site
@@ -16,6 +17,7 @@ from fedcl.core.tensors import Tensors
 
 STEP_HOOKS = ("effective", "forward", "loss", "gradient", "after_step")
 _DRAWS_PER_HOOK = 1 << 16
+_BY_ROW = ("x", "y", "share", "outputs")
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,8 @@ class Moment:
     inputs: list[Tensors]
     rows: Tensors
     """`x`, `y`, `share`, `number`, `key` and, once there are any, `outputs` and `loss`."""
-    padded: bool
+    counts: tuple[int, ...] | None
+    """Each client's real rows, if the padding must be cut off before a hook sees the batch."""
 
     def with_rows(self, **rows: Tensor) -> "Moment":
         return replace(self, rows=self.rows | rows)
@@ -42,6 +45,8 @@ class Hooks:
         }
         self.having["effective"].sort()
         self.any = any(self.having.values())
+        if self.any:
+            site.net.single.prepared()
 
     def effective(self, weights: Tensors, inputs: list[Tensors], width: int) -> Tensors:
         for m in self.having["effective"]:
@@ -52,10 +57,10 @@ class Hooks:
 
     def forward(self, moment: Moment) -> Tensor:
         def one(weights: Tensors, inputs: list[Tensors], rows: Tensors) -> Tensor:
-            return self._whole(inputs)(self._net(rows, moment.padded, 0), weights, rows["x"])
+            return self._whole(inputs)(self._net(rows, 0), weights, rows["x"])
 
-        width = len(moment.rows["x"])
-        outputs: Tensor = for_each_client(one, width, moment.weights, moment.inputs, moment.rows)
+        size = moment.rows["x"].shape[1]
+        outputs: Tensor = _joined([padded_to(size, part) for part in _each(one, moment)])
         return outputs.flatten(0, 1)
 
     def call(self, hook: str, m: int, moment: Moment, *further: Tensors) -> Any:
@@ -65,15 +70,14 @@ class Hooks:
         def one(weights: Tensors, inputs: list[Tensors], rows: Tensors, *own: Tensors) -> Any:
             step = Step(
                 weights, inputs[m], rows["x"], rows["y"], rows["outputs"], rows["share"],
-                rows["loss"], rows["number"], self._net(rows, moment.padded, turn),
+                rows["loss"], rows["number"], self._net(rows, turn),
                 self._whole(inputs),
             )  # fmt: skip
             return getattr(self.methods[m], hook)(step, *own)
 
-        width = len(moment.rows["x"])
-        return for_each_client(one, width, moment.weights, moment.inputs, moment.rows, *further)
+        return _joined(_each(one, moment, *further))
 
-    def _net(self, rows: Tensors, padded: bool, turn: int) -> Passes:
+    def _net(self, rows: Tensors, turn: int) -> Passes:
         layout, key = self.site.layout, rows["key"]
         variants = layout.model.variants
         return Passes(
@@ -81,7 +85,6 @@ class Hooks:
             Draws(key, layout.dtype, turn * _DRAWS_PER_HOOK),
             True,
             (key % variants)[None] if variants > 1 else 0,
-            (rows["x"], rows["share"].sign()) if padded else None,
         )
 
     def _whole(self, inputs: list[Tensors]) -> Callable[[Passes, Tensors, Tensor], Tensor]:
@@ -93,3 +96,22 @@ class Hooks:
             return net(weights, x)
 
         return run
+
+
+def _each(hook: Callable[..., Any], moment: Moment, *further: Tensors) -> list[Any]:
+    """The hook's stacked results, for each run of clients whose batches are equally long."""
+    results = []
+    given = moment.rows, moment.weights, moment.inputs, *further
+    for count, (rows, weights, inputs, *own) in without_padding(moment.counts, given):
+        if count is not None:
+            rows = rows | {name: rows[name][:, :count] for name in _BY_ROW if name in rows}
+        results.append(for_each_client(hook, len(rows["x"]), weights, inputs, rows, *own))
+    return results
+
+
+def _joined(parts: list[Any]) -> Any:
+    if len(parts) == 1:
+        return parts[0]
+    if isinstance(parts[0], dict):
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    return torch.cat(parts)

@@ -99,24 +99,24 @@ class BatchNorm(Form):
     """Statistics over each client's real rows."""
 
     def forward(self, x: Tensor) -> Tensor:
-        sweep, layer = current.sweep, self.layer
+        sweep, layer, training = current.sweep, self.layer, self.layer.training
         scale, shift = self.optional("weight"), self.optional("bias")
         mean, variance = self.optional("running_mean"), self.optional("running_var")
         width = max(len(self.tensor(name)) for name in self.names)
         if width == 1 and sweep.real is None and layer.momentum is not None:
-            if sweep.training and mean is not None:
+            if training and mean is not None:
                 self.tensor("num_batches_tracked").add_(1)
             own = [t if t is None else t.squeeze(0) for t in (mean, variance, scale, shift)]
             return functional.batch_norm(
-                x, own[0], own[1], own[2], own[3], sweep.training or mean is None,
+                x, own[0], own[1], own[2], own[3], training or mean is None,
                 layer.momentum, layer.eps,
             )  # fmt: skip
         rows = x.movedim(1, -1)
         exact = torch.promote_types(x.dtype, torch.float32)  # statistics need more than bfloat16
         flat = rows.reshape(width, -1, x.shape[1]).to(exact)
-        if sweep.training or mean is None or variance is None:
+        if training or mean is None or variance is None:
             with torch.autocast(x.device.type, enabled=False):
-                mean, variance = self._statistics(flat, sweep.real, sweep.training)
+                mean, variance = self._statistics(flat, sweep.real, training)
         gain = (variance + layer.eps).rsqrt()
         out: Tensor = (flat - mean[:, None]) * (gain if scale is None else gain * scale)[:, None]
         return (out if shift is None else out + shift[:, None]).view(rows.shape).movedim(-1, 1)

@@ -1,6 +1,7 @@
 """SGD and Adam over stacked clients, with the arithmetic of `torch.optim`."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -25,6 +26,8 @@ class Moments:
 
     steps: int = 0
     slots: list[Tensors] = field(default_factory=list)
+    missed: dict[str, int] = field(default_factory=dict)
+    """By tensor, the steps in which it had no gradient, and so was left alone."""
 
 
 class Optimizer(ABC):
@@ -37,6 +40,9 @@ class Optimizer(ABC):
     ) -> None:
         self.training, self.lr = training, lr
         self.before = [own.steps for own in moments]
+        self._missed_before = moments[0].missed
+        self.missed = Counter(moments[0].missed)
+        """Only a client that trains alone can use a tensor in some steps and not in others."""
         self.counts: dict[tuple[str, int], Tensor] = {}
         """Steps so far on the device, by tensor and by the first of the clients that share them."""
         self.slots = [
@@ -51,7 +57,7 @@ class Optimizer(ABC):
     def moments(self, steps: Sequence[int]) -> list[Moments]:
         slots = [unstack(slot, len(steps)) for slot in self.slots]
         return [
-            Moments(self.before[c] + taken, [slot[c] for slot in slots])
+            Moments(self.before[c] + taken, [slot[c] for slot in slots], dict(self.missed))
             for c, taken in enumerate(steps)
         ]
 
@@ -109,6 +115,8 @@ class Adam(Optimizer):
     slot_count = 2
 
     def step(self, weights: Tensors, gradients: Tensors) -> None:
+        if not gradients:
+            return
         sample = next(iter(gradients.values()))
         before = self.before[: len(sample)]
         # Bias correction depends on a client's own count of steps.
@@ -116,9 +124,8 @@ class Adam(Optimizer):
         parts = [(name, slice(*cut)) for name in gradients for cut in pairwise(cuts)]
         for name, cut in parts:
             if (name, cut.start) not in self.counts:
-                self.counts[name, cut.start] = sample.new_full(
-                    (), before[cut.start], dtype=torch.float32
-                )
+                taken = before[cut.start] - self._missed_before.get(name, 0)
+                self.counts[name, cut.start] = sample.new_full((), taken, dtype=torch.float32)
         adam(
             [weights[name][cut] for name, cut in parts],
             [gradients[name][cut].contiguous() for name, cut in parts],

@@ -1,13 +1,16 @@
 """Moving between one tree per client and one tree with a leading client axis."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.func import vmap
 
-from fedcl.core.tensors import Tensors, map_tensors
+from fedcl.core.tensors import Tensors, map_tensors, tensors_in
+
+T = TypeVar("T")
 
 
 def stack(each: Sequence[Tensors]) -> Tensors:
@@ -39,3 +42,22 @@ def for_each_client(hook: Callable[..., Any], width: int, *stacked: Any) -> Any:
         return vmap(hook)(*stacked)
     result = hook(*map_tensors(lambda tensor: tensor.squeeze(0), stacked))
     return map_tensors(lambda tensor: tensor.unsqueeze(0), result)
+
+
+def without_padding(counts: Sequence[int] | None, stacked: T) -> Iterator[tuple[int | None, T]]:
+    """Neighbouring clients with equally many real rows: that number, and their part of a tree."""
+    if counts is None:
+        yield None, stacked
+        return
+    runs = [(count, len(list(run))) for count, run in groupby(counts)]
+    parts = {id(t): t.split([width for _, width in runs]) for t in tensors_in(stacked)}
+    for n, (count, _) in enumerate(runs):
+        yield count, map_tensors(lambda tensor: parts[id(tensor)][n], stacked)  # noqa: B023
+
+
+def padded_to(rows: int, outputs: Tensor) -> Tensor:
+    """Outputs by client and row, with zeros for the rows that were left out."""
+    if outputs.shape[1] == rows:
+        return outputs
+    zeros = outputs.new_zeros(len(outputs), rows - outputs.shape[1], *outputs.shape[2:])
+    return torch.cat([outputs, zeros], 1)

@@ -49,12 +49,14 @@ class Sweep:
     draws: int = 0
     edit: Edit | None = None
     """For a cohort of one: sees each linear and convolution layer, and may change its output."""
+    counts: tuple[int, ...] | None = None
+    """Each client's real rows. None when there is no padding."""
 
 
 class Current(threading.local):
     """The sweep that this thread is in. It reaches layers through a user's own `forward`."""
 
-    sweep: Sweep
+    sweep: Sweep = Sweep({})
 
 
 current = Current()

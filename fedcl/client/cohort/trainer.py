@@ -12,6 +12,8 @@ from fedcl.client.cohort.batches import Batch, Plan, batches
 from fedcl.client.cohort.deferred import DeferredWeight, Factored
 from fedcl.client.cohort.graphs import Replay, record_graph, recordable
 from fedcl.client.cohort.hooks import Hooks, Moment
+from fedcl.client.cohort.live import LiveModule
+from fedcl.client.cohort.net import alone
 from fedcl.client.cohort.optimizers import Moments, PlainSGD, optimizer_for
 from fedcl.client.cohort.shortcuts import factorable, foldable
 from fedcl.client.cohort.stacking import shapes, stack, unstack
@@ -40,6 +42,8 @@ class Lesson:
     """Tensors that are frozen whole."""
     masks: Tensors
     """For tensors that are frozen in part, where."""
+    attributes: Tensors
+    """What a user's model has kept outside its `state_dict`, such as a count of its calls."""
 
     def form(self) -> Hashable:
         """Equal for lessons that can be stacked."""
@@ -55,6 +59,7 @@ class Outcome:
     loss: Tensor
     """The mean task loss of its steps."""
     inputs: list[Tensors]
+    attributes: Tensors
 
 
 def train(site: Site, methods: Sequence[Method], lessons: Sequence[Lesson]) -> list[Outcome]:
@@ -78,6 +83,7 @@ def train(site: Site, methods: Sequence[Method], lessons: Sequence[Lesson]) -> l
             moments[c],
             loss / steps[c],
             [carried[m][c] if m in carried else own for m, own in enumerate(lesson.inputs)],
+            cohort.live.finish() if cohort.live else {},
         )
         for c, (lesson, loss) in enumerate(zip(lessons, cohort.losses, strict=True))
     ]
@@ -146,6 +152,12 @@ class Cohort:
         self.keys = self.keys.to(layout.device)
         self.losses = torch.zeros(len(lessons), dtype=layout.dtype, device=layout.device)
         self.running = self.losses
+        self.live = None
+        if site.net.live:
+            [changing] = unstack(self.changing, 1)
+            self.live = LiveModule(
+                layout, first.weights, changing, first.attributes, site.net.keyed
+            )
         self._narrow(len(lessons))
 
     def result(self) -> Tensors:
@@ -170,16 +182,17 @@ class Cohort:
         if batch.block is not None:
             for weight in self.ahead.values():
                 weight.open(batch.block)
+        if self.live:  # methods compute with the real parameters, so the user's hooks see it all
+            self.weights |= alone(self.live.parameters())
         loss, sweep, moment = self._forward(batch)
-        wanted = [*self.leaves.values(), *(tap.edge for tap in sweep.taps)]
-        found = torch.autograd.grad(loss.sum(), wanted, allow_unused=True)  # type: ignore[arg-type]
+        found: Sequence[Tensor | None]
+        if self.live:
+            found = self.live.gradients(loss.sum(), self.leaves, batch.x)
+        else:
+            wanted = [*self.leaves.values(), *(tap.edge for tap in sweep.taps)]
+            found = torch.autograd.grad(loss.sum(), wanted, allow_unused=True)  # type: ignore[arg-type]
         with torch.no_grad():
-            gradients = {
-                name: self.penalty.add_gradient(
-                    name, theta, torch.zeros_like(theta) if gradient is None else gradient
-                )
-                for (name, theta), gradient in zip(self.leaves.items(), found, strict=False)
-            }
+            gradients = self._with_penalty(found)
             if moment is None:
                 self.optimizer.step(self.trained, gradients)
             else:
@@ -198,6 +211,20 @@ class Cohort:
         if moment is not None or self.site.layout.drops or self.site.layout.model.variants > 1:
             self.keys += 1
 
+    def _with_penalty(self, found: Sequence[Tensor | None]) -> Tensors:
+        """As in torch, a tensor that the loss does not depend on gets no step, and so no decay."""
+        gradients, penalty = {}, self.penalty
+        for (name, theta), gradient in zip(self.leaves.items(), found, strict=False):
+            if gradient is None:
+                penalised = name in penalty.weight or name in penalty.slope or name in penalty.l1
+                if not penalised and not self.hooks.having["gradient"]:
+                    if self.live:
+                        self.optimizer.missed[name] += 1
+                    continue
+                gradient = torch.zeros_like(theta)
+            gradients[name] = penalty.add_gradient(name, theta, gradient)
+        return gradients
+
     def _hooked_step(self, moment: Moment, gradients: Tensors) -> None:
         hooks, moved = self.hooks, self.weights | self.trained
         moment = replace(moment, weights=moved, rows=map_tensors(Tensor.detach, moment.rows))
@@ -207,6 +234,8 @@ class Cohort:
             moment = replace(moment, weights=moved | map_tensors(Tensor.clone, self.trained))
         self.optimizer.step(self.trained, gradients)
         for m in hooks.having["after_step"]:
+            unused = self.leaves.keys() - gradients.keys()
+            gradients = gradients | {name: torch.zeros_like(moved[name]) for name in unused}
             for name, value in hooks.call("after_step", m, moment, gradients, moved).items():
                 (self.inputs[m] if name in self.inputs[m] else self.trained)[name].copy_(value)
         self.number += 1
@@ -216,12 +245,14 @@ class Cohort:
         if hooks.any:
             rows = {"x": batch.x.unflatten(0, grid), "y": batch.y.view(grid), "share": batch.share}
             rows |= {"key": self.keys, "number": self.number.expand(self.width)}
-            moment = Moment(self.weights, self.inputs, rows, batch.padded)
+            counts = None if site.net.takes_padding else batch.counts
+            moment = Moment(self.weights, self.inputs, rows, counts)
         variants = site.layout.model.variants
         sweep = Sweep(
             self.weights,
             training=True,
-            real=batch.share.sign() if batch.padded else None,
+            real=batch.share.sign() if batch.counts else None,
+            counts=batch.counts,
             keys=self.keys,
             variant=self.keys % variants if variants > 1 else 0,
             tapped=self.tapped,
@@ -230,8 +261,9 @@ class Cohort:
         own = moment is not None and hooks.having["forward"]
         if not own:
             sweep.weights = hooks.effective(self.weights, self.inputs, self.width)
+        net = self.live if self.live and not hooks.having["effective"] else site.net
         with site.training.products(site.layout.device):
-            outputs = hooks.forward(moment) if moment and own else site.net(sweep, batch.x)
+            outputs = hooks.forward(moment) if moment and own else net(sweep, batch.x)
         outputs = outputs.to(batch.x.dtype)
         if batch.closed is not None:
             outputs = (outputs.unflatten(0, grid) + batch.closed).flatten(0, 1)

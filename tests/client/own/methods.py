@@ -52,3 +52,15 @@ class Constant(FedAvg):
         if client.id == self.misshapen:
             weights = {name: w.flatten()[:1] for name, w in weights.items()}
         return client, {"weights": weights}
+
+
+class Brighter(Learner):
+    """Runs the model on other inputs than the batch's own."""
+
+    def forward(self, net, weights, x):
+        return net(weights, 2 * x)
+
+
+class BrighterLoss(Learner):
+    def loss(self, step):
+        return step.loss + step.mean(step.run(step.x + 1).square().mean(1))
