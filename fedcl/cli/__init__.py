@@ -37,7 +37,7 @@ app = typer.Typer(
 )
 app.command("run")(run.command)
 app.command("compare", cls=compare.Command)(compare.command)
-app.command("tune")(tune.command)
+app.command("tune", cls=compare.Command)(tune.command)
 app.command("resume")(resume.command)
 app.command("report")(report.command)
 app.command("predict")(predict.command)

@@ -1,6 +1,7 @@
 """`fedcl compare`."""
 
 from pathlib import Path
+from textwrap import wrap
 from typing import TYPE_CHECKING, Annotated, Any
 
 from rich import box
@@ -25,6 +26,8 @@ from fedcl.core.errors import RunError
 if TYPE_CHECKING:
     from fedcl.compare.rows import Comparison
     from fedcl.compare.trials import Trial
+
+_TITLE_WIDTH = 10
 
 
 class Command(TyperCommand):
@@ -155,7 +158,10 @@ def show_comparison(comparison: "Comparison") -> None:
             table.add_column(plain(column.title), overflow="fold")
         for column in section:
             side: Any = "right" if column.numeric else "left"
-            table.add_column(plain(column.title), justify=side, no_wrap=True)
+            # Cells stay whole, and a long title is wrapped to leave room for the others.
+            width = max(map(len, (*column.cells, *column.title.split())))
+            title = "\n".join(wrap(column.title, max(width, _TITLE_WIDTH)))
+            table.add_column(plain(title), justify=side, no_wrap=True)
         for cells in zip(*(column.cells for column in (*names, *section)), strict=True):
             table.add_row(*map(plain, cells))
         show()

@@ -1,19 +1,17 @@
 """`fedcl tune`."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
-from fedcl.cli.arguments import Cohort, Device, Method, ScenarioName, Seed, Settings
+from fedcl.cli.arguments import Cohort, Device, ScenarioName, Seed, Settings
 from fedcl.cli.run import show_summary
 from fedcl.cli.terminal import count, note, show, show_table, tell
-from fedcl.core.errors import InputError
+from fedcl.core.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from fedcl.tuning.search import Outcome
-    from fedcl.tuning.space import Space
+    from fedcl.tuning.search import Outcome, Search
 
 _SHOWN = 10
 
@@ -26,42 +24,58 @@ def command(
     search: Annotated[
         list[str] | None,
         Option(
-            metavar="KEY=VALUES",
+            metavar="[METHOD:]KEY=VALUES",
             help="LOW..HIGH, log:LOW..HIGH or V1,V2. Repeatable. "
             "By default the learning rate and the method's strength.",
         ),
     ] = None,
-    trials: Annotated[int, Option(metavar="N", min=1, help="How many settings to try.")] = 20,
+    trials: Annotated[int, Option(metavar="N", min=1, help="Settings to try for a method.")] = 20,
     first_tasks: Annotated[
         str | None,
         Option(metavar="N|all", help="Tune on N tasks and report on the rest. By default 2."),
     ] = None,
     settings: Settings = None,
-    method: Method = None,
+    methods: Annotated[
+        list[str] | None,
+        Option("--method", metavar="NAME...", help="The presets. By default the scenario's own."),
+    ] = None,
     seed: Seed = None,
     device: Device = "auto",
     cohort: Cohort = None,
 ) -> None:
-    """Choose SCENARIO's settings on validation rows, and write and run the winner."""
-    first = _first_tasks(first_tasks)
-    from fedcl.scenario import located
+    """Choose each method's settings on validation rows, and write and run the winners."""
+    from fedcl.compare.grid import method_names
+
+    first, names = _first_tasks(first_tasks), method_names(methods or ())
     from fedcl.tuning.search import BEST, TABLE, tune
 
     out = out.expanduser()
-    with located(scenario, method=method, overrides=settings or (), seed=seed) as checked:
-        result = tune(
-            checked,
-            out,
-            _Log(),
-            search=search or (),
-            trials=trials,
-            first_tasks=first,
-            device=device,
-            cohort=cohort,
-        )
-    show_summary(checked.name, result.summary, result.path)
+    searches = tune(
+        scenario,
+        out,
+        _Log(),
+        methods=names,
+        overrides=settings or (),
+        seed=seed,
+        search=search or (),
+        trials=trials,
+        first_tasks=first,
+        device=device,
+        cohort=cohort,
+    )
+    several = len(searches) > 1
+    for each in searches:
+        if each.result is not None:
+            name = each.scenario.name + (f", {each.method}" if several else "")
+            show_summary(name, each.result.summary, each.result.path)
+            show()
     show(f"Trials: {out / TABLE}")
-    show(f"Winning scenario: {out / BEST}")
+    if any(each.best for each in searches):
+        show(f"Winning scenario: {out / BEST}")
+        if several:
+            show("Give that file to `fedcl compare` to rank the methods, each with its winner.")
+    if errors := [f"{each.method}: {each.error}" for each in searches if each.error]:
+        raise RunError("; ".join(errors))
 
 
 def _first_tasks(text: str | None) -> int | Literal["all"] | None:
@@ -75,10 +89,12 @@ def _first_tasks(text: str | None) -> int | Literal["all"] | None:
 
 
 class _Log:
-    def begin(self, space: "Space", trials: int, first_tasks: int | None) -> None:
-        self._trials = trials
+    """A line on standard error for each trial, and a table of each method's best."""
+
+    def begin(self, search: "Search", trials: int) -> None:
+        self._trials, space, first_tasks = trials, search.space, search.stages.first
         tasks = f"each client's first {count(first_tasks, 'task')}" if first_tasks else "every task"
-        tell(f"{count(trials, 'trial')} on the validation rows of {tasks}")
+        tell(f"{search.method}: {count(trials, 'trial')} on the validation rows of {tasks}")
         tell("  ".join(f"{key}={values}" for key, values in space.items()), label="searching")
 
     def note(self, text: str) -> None:
@@ -88,8 +104,8 @@ class _Log:
         end = f"failed: {outcome.error}" if outcome.error else f"scored {outcome.score:.4f}"
         tell(f"{outcome.number}/{self._trials}  {' '.join(outcome.settings.overrides)} {end}")
 
-    def chosen(self, best: "Outcome", outcomes: Sequence["Outcome"]) -> None:
-        ranked = sorted((o for o in outcomes if o.score is not None), key=lambda o: o.loss)
+    def chosen(self, search: "Search", best: "Outcome") -> None:
+        ranked = sorted((o for o in search.outcomes if o.score is not None), key=lambda o: o.loss)
         columns = ["trial", *dict(best.settings.variation), f"validation {best.scored_by}"]
         rows = [
             (o.number, *dict(o.settings.variation).values(), f"{o.score:.4f}")
@@ -97,6 +113,7 @@ class _Log:
         ]
         show_table(columns, rows, numeric=columns)
         show()
-        show(f"Best: trial {best.number}, {' '.join(best.settings.overrides)}", "bold")
+        settings = " ".join(best.settings.overrides)
+        show(f"Best: trial {best.number}, {settings} ({search.method})", "bold")
         show()
         tell("Running the winner from fresh weights.")

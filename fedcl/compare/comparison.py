@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
+from fedcl.compare.common_rows import read_common
 from fedcl.compare.executor import Executor, run_locally
 from fedcl.compare.files import WRITTEN, save
 from fedcl.compare.folders import claim, progress_of
@@ -16,6 +17,8 @@ from fedcl.compare.trials import Trial, find_baseline, plan_trials
 from fedcl.compare.worker import Order
 from fedcl.core.errors import InputError
 from fedcl.report import try_report
+from fedcl.report.basis import ON_COMMON_ROWS
+from fedcl.report.wording import count
 from fedcl.results import load_run
 from fedcl.results.formats import COMPARISON_FORMAT
 from fedcl.runtimes.prepare import choose_device
@@ -70,7 +73,12 @@ def compare(
         rows: dict[Variant, Row] = {}
         for trial in trials:
             row = rows.setdefault(trial.variant, Row(trial.method, trial.variant))
-            row.scored_by = row.scored_by or trial.score
+            if trial.scenario is not None:
+                row.scored_by, row.common = trial.score, trial.common
+                row.model, row.split = (
+                    trial.scenario.evaluation.model,
+                    trial.scenario.evaluation.split,
+                )
             row.runs.append(_read(trial, out, errors.get(trial.folder), target))
         name = next(trial.scenario.name for trial in trials if trial.scenario)
         comparison = Comparison(name, tuple(overrides), target, list(rows.values()), baseline_row)
@@ -90,7 +98,8 @@ def _run_missing(
 ) -> dict[str | None, str | None]:
     """What went wrong, by folder name."""
     errors: dict[str | None, str | None] = {}
-    orders, ordered, finished = [], {}, 0
+    to_train: dict[str, Trial] = {}
+    orders, finished = [], 0
     for trial in trials:
         if trial.scenario is None or trial.folder is None:
             progress.refused(trial, trial.refusal or "")
@@ -102,19 +111,24 @@ def _run_missing(
             errors[trial.folder] = str(error)
             progress.refused(trial, str(error))
             continue
-        if state == "finished":
-            finished += 1
-        else:
-            values = trial.scenario.model_dump(mode="json")
-            orders.append(Order(values, str(folder), state == "begun", device, cohort))
-            ordered[str(folder)] = trial
+        finished += state == "finished"
+        if state != "finished":
+            to_train[str(folder)] = trial
+        elif not trial.common or "error" not in read_common(folder):
+            continue
+        values = trial.scenario.model_dump(mode="json")
+        orders.append(Order(values, str(folder), state != "new", device, cohort, trial.common))
 
     def done(order: Order, error: str | None) -> None:
-        trial = ordered[order.folder]
-        errors[trial.folder] = error
-        progress.ended(trial, error)
+        if trial := to_train.get(order.folder):
+            errors[trial.folder] = error
+            progress.ended(trial, error)
+        elif error is not None:
+            progress.note(f"{order.folder} could not be scored on common rows: {error}")
 
-    progress.begin(len(orders), finished)
+    progress.begin(len(to_train), finished)
+    if to_score := len(orders) - len(to_train):
+        progress.note(f"Scoring the saved models of {count(to_score, 'run')} on common rows.")
     executor(orders, done)
     return errors
 
@@ -130,5 +144,9 @@ def _read(trial: Trial, out: Path, error: str | None, target: float | None) -> R
         except InputError as damage:
             error = str(damage)
         else:
-            return Run(trial.seed, "finished", *where, figures=figures, notes=notes)
+            common = read_common(result.path) if trial.common else None
+            if common is not None:
+                figures |= {name: common.pop(name, None) for name in ON_COMMON_ROWS}
+            missing = tuple(result.summary["scored"].get("missing", ()))
+            return Run(trial.seed, "finished", *where, None, figures, notes, missing, common)
     return Run(trial.seed, "failed", *where, error=error)

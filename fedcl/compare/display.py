@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from fedcl.compare.estimates import CONFIDENCE, Estimate
+from fedcl.compare.measure import FURTHER_SCORES
 from fedcl.compare.rows import Comparison, Row
+from fedcl.report import basis
 from fedcl.report.wording import size
 from fedcl.results.metrics import is_loss
 
@@ -27,7 +29,7 @@ def labels(comparison: Comparison) -> list[Column]:
 
 
 def sections(comparison: Comparison) -> list[list[Column]]:
-    """Quality, its intervals, cost, and the target's cost. An empty column is left out."""
+    """The ranked score, further scores, intervals and costs. An empty column is left out."""
     rows = comparison.rows
 
     def column(title: str, cell: Callable[[Row], str], numeric: bool = True) -> list[Column]:
@@ -50,13 +52,29 @@ def sections(comparison: Comparison) -> list[list[Column]]:
     kinds = {row.scored_by for row in rows if row.scored_by}
     mixed = len(kinds) > 1
     score = _score_name(min(kinds)) if len(kinds) == 1 else "score"
+    common = any(row.common for row in rows)
+    own = " (own rows)" if common else ""
+
+    def scores(title: str, figure: str) -> list[Column]:
+        return column(title, lambda row: _spread(row, figure))
+
+    def mean_scores(figure: str) -> list[Column]:
+        return column(basis.score_title(figure, common), lambda r: _spread(r, figure, std=False))
+
     quality = [
         *column("seeds", _seeds),
         *column("scored by", lambda r: _score_name(r.scored_by or "") if mixed else "", False),
-        *column(score, lambda r: _spread(r, "score")),
-        *column("forgetting", lambda row: _spread(row, "forgetting")),
-        *column("Pareto", _fronts, False),
+        *column("model", lambda row: row.model or "", False),
+        *column("rows", lambda r: basis.rows_name(r.split, r.common), False),
+        *scores(score, "score"),
+        *mean_scores("baseline"),
     ]
+    record = [
+        *(scores(score + own, "own_rows_score") if common else []),
+        *scores("forgetting" + own, "forgetting"),
+        *mean_scores("average_incremental"),
+    ]
+    further = [c for name in FURTHER_SCORES if name in basis.ON_COMMON_ROWS for c in mean_scores(name)]
     cost = [
         *means("up", "up_bytes", size),
         *means("down", "down_bytes", size),
@@ -64,20 +82,29 @@ def sections(comparison: Comparison) -> list[list[Column]]:
         *if_any("wasted", "wasted_bytes", size),
         *if_any("simulated", "simulated_s", _seconds),
         *means("wall", "wall_s", _seconds),
+        *column("Pareto", _fronts, False),
     ]
     target = []
     if comparison.target is not None:
         target = [
-            *column(f"reached {comparison.target:g}", _reached),
+            *column(f"reached {comparison.target:g}{own}", _reached),
             *means("bytes to target", "target_bytes", size),
             *if_any("time to target", "target_simulated_s", _seconds),
         ]
-    intervals = estimates(score, "score"), estimates("forgetting", "forgetting")
-    return [section for section in (quality, *intervals, cost, target) if section]
+    intervals = estimates(score, "score"), estimates("forgetting" + own, "forgetting")
+    return [section for section in (quality, further, record, *intervals, cost, target) if section]
 
 
 def legend(comparison: Comparison) -> list[str]:
-    lines = []
+    """The sentences that say how to read the table."""
+    rows = comparison.rows
+    lines = basis.explain(
+        {row.model for row in rows if row.model},
+        {row.split for row in rows if row.split},
+        [run.common for row in rows for run in row.finished if run.common is not None],
+    )
+    if any(row.mean("baseline") is not None for row in rows):
+        lines.append(basis.BASELINE)
     if any(len(row.finished) > 1 for row in comparison.rows):
         lines.append("Figures are means over the finished seeds, ± one standard deviation.")
         lines.append("Brackets hold a confidence interval of the mean, by Student's t.")
@@ -106,8 +133,8 @@ def _fronts(row: Row) -> str:
     return ", ".join(front.removeprefix("pareto_") for front, on in row.fronts.items() if on)
 
 
-def _spread(row: Row, figure: str) -> str:
-    values = row.mean(figure), row.std(figure)
+def _spread(row: Row, figure: str, std: bool = True) -> str:
+    values = row.mean(figure), row.std(figure) if std else None
     return " ± ".join(f"{value:z.{_places(row)}f}" for value in values if value is not None)
 
 

@@ -42,11 +42,15 @@ def _figures(row: Row, comparison: Comparison) -> dict[str, Any]:
         "seeds": len(row.runs),
         "seeds_finished": len(row.finished),
         "scored_by": row.scored_by,
+        "scored_model": row.model,
+        "scored_split": row.split,
+        "scored_rows": row.model and ("common" if row.common else "own"),
         **spread(FIGURES),
         **({} if target is None else {"seeds_reached": row.reached, **spread(TO_TARGET)}),
         **_estimates(row, comparison.baseline),
         **{front: row.fronts.get(front) for front in FRONTS},
         "error": "; ".join(row.problems) or None,
+        "caution": "; ".join(row.cautions) or None,
     }
 
 

@@ -29,14 +29,19 @@ class Variant:
 
 def variants(methods: Sequence[str], varied: Sequence[str]) -> list[Variant]:
     """The product of `--method` and each `--vary`, in the order given."""
-    names = [name.strip() for text in methods for name in text.split(",")]
-    if not all(names):
-        raise InputError("--method: expected names, such as fedavg,fedprox")
-    axes = [_axis(text) for text in varied]
-    _refuse_repeats("--method", names)
+    names, axes = method_names(methods), [_axis(text) for text in varied]
     _refuse_repeats("--vary", (axis[0][0] for axis in axes))
     chosen: Sequence[str | None] = names or (None,)
     return [Variant(method, variation) for method in chosen for variation in product(*axes)]
+
+
+def method_names(given: Sequence[str]) -> list[str]:
+    """The names in each `--method`, which may hold several with commas between them."""
+    names = [name.strip() for text in given for name in text.split(",")]
+    if not all(names):
+        raise InputError("--method: expected names, such as fedavg,fedprox")
+    _refuse_repeats("--method", names)
+    return names
 
 
 def split_values(text: str) -> list[str]:

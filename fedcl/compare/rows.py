@@ -2,13 +2,14 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from fedcl.compare.estimates import Estimate, estimate
 from fedcl.compare.grid import Variant
 from fedcl.compare.measure import Figures
+from fedcl.report.wording import count, plain
 from fedcl.results.metrics import is_loss
 
 FRONTS = {"pareto_bytes": "total_bytes", "pareto_time": "simulated_s"}
@@ -26,6 +27,10 @@ class Run:
     error: str | None = None
     figures: Figures = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    missing: tuple[str, ...] = ()
+    """The clients that its final figures leave out."""
+    common: dict[str, Any] | None = None
+    """How many `clients` and `rows` its score on common rows covers, or why it has none."""
 
 
 @dataclass
@@ -38,6 +43,28 @@ class Row:
     runs: list[Run] = field(default_factory=list)
     fronts: dict[str, bool] = field(default_factory=dict)
     """Whether it is on each of the `FRONTS` on which it was ranked."""
+    model: str | None = None
+    """The model that is scored: `global`, or each client's `local` or `latest` one."""
+    split: str | None = None
+    common: bool = False
+    """Whether `score` is on all clients' rows together, and not on each client's own."""
+
+    def basis(self, figure: str = "score") -> Hashable:
+        """A figure is ranked and differenced only between rows for which this is equal."""
+        on_common_rows = self.common and figure == "score"
+        return self.scored_by, self.split, "common" if on_common_rows else self.model == "global"
+
+    @property
+    def cautions(self) -> list[str]:
+        """Why it is not ranked though its runs finished, and whom its figures leave out."""
+        found = []
+        for run in self.finished:
+            if reason := (run.common or {}).get("error"):
+                found.append(f"not ranked: seed {run.seed} has no score on common rows: {reason}")
+            if run.missing:
+                clients = f"{count(len(run.missing), 'client')} ({plain(list(run.missing))})"
+                found.append(f"the final figures of seed {run.seed} leave out {clients}")
+        return found
 
     @property
     def label(self) -> str:
@@ -81,9 +108,9 @@ class Row:
     def interval(self, figure: str) -> Estimate | None:
         return estimate(self._values(figure))
 
-    def pairs(self, baseline: "Row") -> list[tuple[Run, Run]]:
-        """Its run and the baseline's, for each seed that both finished under one kind of score."""
-        if baseline is self or baseline.scored_by != self.scored_by:
+    def pairs(self, baseline: "Row", figure: str = "score") -> list[tuple[Run, Run]]:
+        """Its run and the baseline's, for each seed that both finished, if they are alike."""
+        if baseline is self or baseline.basis(figure) != self.basis(figure):
             return []
         theirs = {run.seed: run for run in baseline.finished}
         return [(run, theirs[run.seed]) for run in self.finished if run.seed in theirs]
@@ -91,7 +118,7 @@ class Row:
     def difference(self, baseline: "Row", figure: str) -> Estimate | None:
         """Its figure less the baseline's, seed by seed, which cancels the luck of the seed."""
         differences = []
-        for own, theirs in self.pairs(baseline):
+        for own, theirs in self.pairs(baseline, figure):
             value, base = own.figures.get(figure), theirs.figures.get(figure)
             if value is None or base is None:
                 return None
@@ -105,10 +132,10 @@ class Row:
 
 
 def mark_fronts(rows: Sequence[Row]) -> None:
-    """Rank the rows whose seeds all finished, each kind of score apart."""
-    for scored_by in {row.scored_by for row in rows if row.scored_by}:
+    """Rank the rows whose seeds all finished, each among those that were scored as it was."""
+    for basis, scored_by in {row.basis(): row.scored_by for row in rows if row.scored_by}.items():
         sign = 1 if is_loss(scored_by) else -1
-        peers = [row for row in rows if row.scored_by == scored_by and row.status == "finished"]
+        peers = [row for row in rows if row.basis() == basis and row.status == "finished"]
         for front, figure in FRONTS.items():
             ranked = [
                 (row, (sign * score, cost))
@@ -129,6 +156,8 @@ def _beaten(point: tuple[float, float], others: Iterable[tuple[float, float]]) -
 
 @dataclass(frozen=True)
 class Comparison:
+    """The whole table."""
+
     name: str
     overrides: tuple[str, ...]
     target: float | None
@@ -146,4 +175,4 @@ class Comparison:
 
     @property
     def problems(self) -> list[str]:
-        return [f"{row.label}: {problem}" for row in self.rows for problem in row.problems]
+        return [f"{r.label}: {text}" for r in self.rows for text in (*r.problems, *r.cautions)]

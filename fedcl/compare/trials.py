@@ -1,6 +1,7 @@
 """Every run of a comparison, checked before the first one trains."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -29,6 +30,8 @@ class Trial:
     scenario: Scenario | None = None
     folder: str | None = None
     refusal: str | None = None
+    common: bool = False
+    """Whether it is ranked on common rows, because its rivals are scored in another way."""
 
     @property
     def label(self) -> str:
@@ -43,9 +46,8 @@ def plan_trials(
     target: float | None,
 ) -> list[Trial]:
     """Seed by seed, so that every method has a result early. A mistake raises `InputError`."""
-    layers = override_layers(overrides)
-    if variants[0].method and any("method" in layer.values for layer in layers):
-        raise InputError("--set method=... would replace every --method. Leave one of them out.")
+    if not sets_method(overrides, bool(variants[0].method)) and not variants[0].method:
+        variants = _for_each_tuned(source, variants)
     loaded = {variant: _load(source, variant, overrides, target) for variant in variants}
     _raise_mistakes(source, loaded)
 
@@ -62,7 +64,48 @@ def plan_trials(
         raise InputError(trials[0].refusal or "")
     if target is not None:
         _check_target(target, {trial.score for trial in trials if trial.score})
-    return trials
+    return _mark_common(trials)
+
+
+def _mark_common(trials: Sequence[Trial]) -> list[Trial]:
+    """Mark the trials of each kind of score and split whose own scores are unlike."""
+    groups: dict[tuple[str | None, str], dict[int, str]] = defaultdict(dict)
+    for place, trial in enumerate(trials):
+        if trial.scenario is not None:
+            groups[trial.score, trial.scenario.evaluation.split][place] = scored_as(trial.scenario)
+    mixed = {place for group in groups.values() if len(set(group.values())) > 1 for place in group}
+    return [replace(trial, common=place in mixed) for place, trial in enumerate(trials)]
+
+
+def scored_as(scenario: Scenario) -> str:
+    """Runs' own scores can be ranked only where this is equal. `evaluation.model` must be filled.
+
+    A personal model's score on its own rows rises with their skew, so the partition counts too.
+    """
+    if (model := scenario.evaluation.model) == "global":
+        return model
+    return f"{model} {scenario.clients.model_dump_json(include={'partition', 'count'})}"
+
+
+def method_label(scenario: Scenario) -> str:
+    """The scenario's preset, or else its strategy and its learner."""
+    return scenario.method or f"{scenario.strategy.kind} + {scenario.learner.kind}"
+
+
+def sets_method(overrides: Sequence[str], methods_given: bool) -> bool:
+    """Whether a `--set` chooses the method. Beside `--method` that is an `InputError`."""
+    found = any("method" in layer.values for layer in override_layers(overrides))
+    if found and methods_given:
+        raise InputError("--set method=... would replace every --method. Leave one of them out.")
+    return found
+
+
+def _for_each_tuned(source: ScenarioSource, variants: Sequence[Variant]) -> Sequence[Variant]:
+    """Without `--method`, the result of a search over several methods is compared under each."""
+    plain = _load(source, Variant(None), (), None)
+    if isinstance(plain, InputError) or len(plain.tuned) < 2:
+        return variants
+    return [replace(variant, method=name) for name in plain.tuned for variant in variants]
 
 
 def find_baseline(trials: Sequence[Trial], name: str | None) -> int:
@@ -120,7 +163,7 @@ class Checker:
         self._divided: dict[str, tuple[Catalog, Roster]] = {}
 
     def check(self, variant: Variant, scenario: Scenario) -> Trial:
-        method = scenario.method or f"{scenario.strategy.kind} + {scenario.learner.kind}"
+        method = method_label(scenario)
         trial = Trial(variant, method, scenario.seed)
         try:
             check_trackers(scenario)

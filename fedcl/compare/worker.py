@@ -24,6 +24,8 @@ class Order:
     resume: bool
     device: str
     cohort: int | None
+    common: bool = False
+    """Whether the finished run's models are to be scored on common rows."""
 
 
 class _Silent:
@@ -36,16 +38,20 @@ class _Silent:
 
 def perform(order: Order) -> str | None:
     """Run to the end. The answer is what went wrong, or None."""
+    from fedcl.compare.common_rows import write_common
     from fedcl.runtimes import launch, resume
     from fedcl.scenario import load_scenario
+    from fedcl.server import is_finished
 
     folder = Path(order.folder)
     try:
-        if order.resume:
-            resume(folder, device=order.device, cohort=order.cohort, watch=_Silent())
-        else:
-            scenario = load_scenario(order.scenario)
+        scenario = load_scenario(order.scenario)
+        if not order.resume:
             launch(scenario, folder, device=order.device, cohort=order.cohort, watch=_Silent())
+        elif not is_finished(folder):
+            resume(folder, device=order.device, cohort=order.cohort, watch=_Silent())
+        if order.common:
+            write_common(folder, scenario, order.device, order.cohort)
     except (InputError, RunError) as error:
         return str(error)
     except (Exception, SystemExit) as error:

@@ -1,29 +1,39 @@
 """The report of a comparison, from `comparison.json` and the run folders beside it."""
 
+from collections import defaultdict
 from contextlib import suppress
+from itertools import compress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from fedcl.core.errors import InputError
-from fedcl.report import card, compass, contrasts
+from fedcl.report import basis, card, compass, contrasts
 from fedcl.report.contrasts import Entry
 from fedcl.report.page import Figure, Link, Page, Section, Table, Tile
 from fedcl.report.record import Record
 from fedcl.report.wording import NOTHING, Score, count, duration, plain, size
 from fedcl.results.formats import COMPARISON_FORMAT, read_versioned
 
+_UNLIKE = (
+    "These methods are not ranked. An earlier release scored global and personal models on each "
+    "client's own rows, which favour personal models. Run the same `fedcl compare` command again "
+    "to score the saved models on common rows."
+)
+
 
 def comparison_page(folder: Path) -> Page:
+    """The page of the comparison in `folder`."""
     saved = read_versioned(folder / "comparison.json", COMPARISON_FORMAT)
     entries = [Entry(label, row, _records(folder, row)) for label, row in _labelled(saved["rows"])]
-    kinds = dict.fromkeys(e.row["scored_by"] for e in entries if e.row["seeds_finished"])
+    unranked = _withdraw_unlike_ranks(entries)
+    groups = _alike(entries)
     results: list[Figure | Table | None] = []
     costs: list[Figure | None] = []
     tiles = []
-    for kind in kinds:
-        peers, score = [e for e in entries if e.row["scored_by"] == kind], Score(kind)
-        drawn = contrasts.Contrasts(peers, score, entries, f"-{kind}" if len(kinds) > 1 else "")
+    for names, peers in groups.items():
+        score = Score(peers[0].row["scored_by"])
+        drawn = contrasts.Contrasts(peers, score, entries, "".join(f"-{name}" for name in names))
         results += [
             drawn.estimates("score"),
             drawn.differences(),
@@ -31,7 +41,7 @@ def comparison_page(folder: Path) -> Page:
             drawn.curves(),
         ]
         costs += [drawn.front("total_bytes"), drawn.front("simulated_s")]
-        tiles += _tiles(peers, score)
+        tiles += [] if unranked else _tiles(peers, score)
     firsts = [entry.records[0] for entry in entries if entry.records]
     methods: dict[str, Record] = {}
     for entry in entries:
@@ -40,15 +50,44 @@ def comparison_page(folder: Path) -> Page:
     notes = (note for entry in entries for run in entry.row["runs"] for note in run["notes"])
     shared = [_data(entries, saved), card.environment(firsts[0])] if firsts else []
     sections = [
-        Section("Results", [*results, _table(entries, saved["target"])]),
+        Section("Results", [*results, _table(entries, saved["target"]), _further(entries)]),
         Section("What it cost", [*costs, contrasts.traffic(entries)]),
         Section("Assumptions", [compass.figure(methods), compass.levels(methods)]),
         Section(
             "Run cards", [card.methods(firsts), *shared, _runs(folder, entries), card.notes(notes)]
         ),
     ]
-    alerts = [f"{entry.label}: {entry.row['error']}" for entry in entries if entry.row["error"]]
+    alerts = [_UNLIKE] * unranked + [
+        f"{entry.label}: {text}"
+        for entry in entries
+        for key in ("error", "caution")
+        if (text := entry.row.get(key))
+    ]
     return Page("comparison", saved["name"], _lead(entries), tiles, sections, alerts)
+
+
+def _withdraw_unlike_ranks(entries: list[Entry]) -> bool:
+    """Drop the ranks that an earlier release made between global and personal models, if any."""
+    owners = defaultdict(set)
+    for entry in entries:
+        if entry.owner and "scored_rows" not in entry.row:
+            owners[entry.row["scored_by"]].add(entry.owner)
+    mixed = [entry for entry in entries if len(owners[entry.row["scored_by"]]) > 1]
+    for entry in mixed:
+        ranks = [key for key in entry.row if key.startswith("pareto_") or "_diff" in key]
+        entry.row.update(dict.fromkeys(ranks))
+    return bool(mixed)
+
+
+def _alike(entries: list[Entry]) -> dict[tuple[str, ...], list[Entry]]:
+    """The entries that may be ranked together, under the words that tell the groups apart."""
+    groups = defaultdict(list)
+    for entry in entries:
+        if entry.row["seeds_finished"]:
+            rows = "common" if entry.common else entry.owner or "unknown"
+            groups[entry.row["scored_by"], entry.split or "unknown", rows].append(entry)
+    telling = [len(set(words)) > 1 for words in zip(*groups, strict=True)]
+    return {tuple(compress(words, telling)): peers for words, peers in groups.items()}
 
 
 def _labelled(rows: list[dict[str, Any]]) -> list[tuple[str, dict[str, Any]]]:
@@ -91,12 +130,17 @@ def _tiles(entries: list[Entry], score: Score) -> list[Tile]:
         ("Least simulated time", "simulated_s", duration, 1),
     )
     tiles = []
+    unlike = len({entry.owner for entry in whole}) > 1  # Forgetting is on each client's own rows.
     for title, figure, show, sign in contests:
+        if figure == "forgetting" and unlike:
+            continue
         means = {e.label: mean for e in whole if (mean := e.get(figure)) is not None}
         if means and (figure == "score" or any(means.values())):
             best = sign * min(sign * mean for mean in means.values())
             names = [label for label, mean in means.items() if mean == best]
             who = names[0] + (f", tied with {len(names) - 1} more" if names[1:] else "")
+            if figure == "score" and (rows := basis.rows_name(whole[0].split, whole[0].common)):
+                who += f", on {rows} rows"
             tiles.append(Tile(title, show(best), who))
     return tiles
 
@@ -114,26 +158,63 @@ def _table(entries: list[Entry], target: float | None) -> Table:
             text, low, high = (score.gap(x, "+" if part else "") for x in (middle, *ends))
         return text if None in ends else f"{text} " + f"[{low}, {high}]".replace(" pp", "")
 
+    own = " (own rows)" if any(entry.common for entry in entries) else ""
     cells = {
+        "model": [e.model or NOTHING for e in entries],
+        "rows": [basis.rows_name(e.split, e.common) or NOTHING for e in entries],
         "seeds": [f"{e.row['seeds_finished']}/{e.row['seeds']}" for e in entries],
         "final score": [interval(e, "score") for e in entries],
+        basis.SCORE_TITLES["baseline"]: _means(entries, "baseline"),
         "paired difference": [interval(e, "score", "diff") for e in entries],
-        "forgetting": [interval(e, "forgetting") for e in entries],
+        f"forgetting{own}": [interval(e, "forgetting") for e in entries],
         "sent": [size(e.get("total_bytes")) for e in entries],
         "simulated": [duration(e.get("simulated_s") or None) for e in entries],
         "wall": [duration(e.get("wall_s")) for e in entries],
     }
     if target is not None:
-        cells[f"bytes to {target:g}"] = [size(e.get("target_bytes")) for e in entries]
-        cells[f"time to {target:g}"] = [
+        cells[f"bytes to {target:g}{own}"] = [size(e.get("target_bytes")) for e in entries]
+        cells[f"time to {target:g}{own}"] = [
             duration(e.get("target_simulated_s") or None) for e in entries
         ]
     cells = {title: told for title, told in cells.items() if set(told) - {NOTHING, "baseline"}}
     rows = list(zip((entry.label for entry in entries), *cells.values(), strict=True))
-    caption = (
-        "Means over the finished seeds, with 95% confidence intervals where there are several."
-    )
-    return Table("The table", rows, ("", *cells), len(cells), caption, wide=True)
+    caption = [
+        "Means over the finished seeds, with 95% confidence intervals where there are several.",
+        *basis.explain(
+            {entry.model for entry in entries if entry.model},
+            {entry.split for entry in entries if entry.split},
+            [run["common"] for e in entries for run in e.row["runs"] if run.get("common")],
+        ),
+        *([basis.BASELINE] if basis.SCORE_TITLES["baseline"] in cells else []),
+    ]
+    numeric = len(cells.keys() - {"model", "rows"})
+    return Table("The table", rows, ("", *cells), numeric, " ".join(caption), wide=True)
+
+
+def _further(entries: list[Entry]) -> Table | None:
+    """The scores that stand beside the ranked one."""
+    common = any(entry.common for entry in entries)
+    figures = [name for name in basis.SCORE_TITLES if name != "baseline"]
+    figures.sort(key=lambda name: name not in basis.ON_COMMON_ROWS)
+    cells = {basis.score_title(name, common): _means(entries, name) for name in figures}
+    if common:
+        cells["final score (own rows)"] = _means(entries, "own_rows_score")
+    cells = {title: told for title, told in cells.items() if set(told) != {NOTHING}}
+    if not cells:
+        return None
+    names = [
+        (e.label, e.model or NOTHING, basis.rows_name(e.split, e.common) or NOTHING) for e in entries
+    ]
+    rows = [(*name, *told) for name, *told in zip(names, *cells.values(), strict=True)]
+    caption = "Means over the finished seeds."
+    if common:
+        caption += " Those on own rows favour personal models, and are no ranking."
+    columns = ("", "model", "rows", *cells)
+    return Table("Further scores", rows, columns, len(cells), caption, wide=True)
+
+
+def _means(entries: list[Entry], figure: str) -> list[str]:
+    return [Score(entry.row["scored_by"] or "").show(entry.get(figure)) for entry in entries]
 
 
 def _data(entries: list[Entry], saved: dict[str, Any]) -> Table:
@@ -163,4 +244,7 @@ def _runs(folder: Path, entries: list[Entry]) -> Table:
         for run in entry.row["runs"]
     ]
     titles = ("", "seed", "status", "folder", "final score")
-    return Table("Runs", rows, titles, 1, "Each has its own report and run card.", wide=True)
+    caption = "Each has its own report and run card."
+    if any(entry.common for entry in entries):
+        caption += " Those give the scores on each client's own rows, and not on common rows."
+    return Table("Runs", rows, titles, 1, caption, wide=True)

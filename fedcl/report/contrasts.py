@@ -35,6 +35,30 @@ class Entry:
     row: dict[str, Any]
     records: Sequence[Record]
 
+    @property
+    def model(self) -> str | None:
+        """The model that was scored. An earlier release's table leaves that to the runs."""
+        return self._scored("model")
+
+    @property
+    def split(self) -> str | None:
+        """Whether `test` or `validation` rows were scored."""
+        return self._scored("split")
+
+    @property
+    def common(self) -> bool:
+        """Whether its score is on all clients' rows together."""
+        return self.row.get("scored_rows") == "common"
+
+    @property
+    def owner(self) -> str:
+        """Whether its model is `global` or `personal`. It is empty if that is not known."""
+        return "" if self.model is None else "global" if self.model == "global" else "personal"
+
+    def _scored(self, key: str) -> str | None:
+        recorded = (record.summary["scored"][key] for record in self.records)
+        return self.row.get(f"scored_{key}") or next(recorded, None)
+
     def get(self, figure: str, statistic: str = "mean") -> float | None:
         return self.row.get(f"{figure}_{statistic}")
 
@@ -45,12 +69,23 @@ class Entry:
 
 @dataclass(frozen=True)
 class Contrasts:
-    """Entries of one kind of score. `everyone` sets the colours, so that all figures agree."""
+    """Entries that were scored alike. `everyone` sets the colours, so that all figures agree."""
 
     entries: Sequence[Entry]
     score: Score
     everyone: Sequence[Entry]
     suffix: str
+
+    def basis(self, figure: str = "score") -> str:
+        """A sentence on the models and the rows behind a figure. Only `score` has common rows."""
+        first, owners = self.entries[0], sorted({entry.owner for entry in self.entries} - {""})
+        if not owners:
+            return ""
+        models = f" Of {' and '.join(owners)} models"
+        if first.common and figure == "score":
+            return f"{models}, on all clients' {first.split} rows together."
+        unlike = ", which favour personal models" if len(owners) > 1 else ""
+        return f"{models}, on each client's own {first.split} rows{unlike}."
 
     def estimates(self, figure: str) -> Figure | None:
         means = [
@@ -75,6 +110,7 @@ class Contrasts:
         title = f"Final {self.score.name}" if figure == "score" else "Forgetting"
         caption = "The dot is the mean, the line its 95% confidence interval, and each tick a seed."
         caption = caption if len(seeds) > len(means) else "One seed each."
+        caption += self.basis(figure)
         return Figure(figure + self.suffix, title, caption, self._intervals(means, seeds, x))
 
     def differences(self) -> Figure | None:
@@ -100,6 +136,7 @@ class Contrasts:
         spec["layer"].append(zero)
         caption = "Seed by seed. An interval that crosses 0 does not show a difference."
         caption = caption if len(seeds) > len(means) else "One seed each, so it may be chance."
+        caption += self.basis()
         title = f"Paired difference from {baseline.label}"
         return Figure(f"differences{self.suffix}", title, caption, spec)
 
@@ -131,6 +168,7 @@ class Contrasts:
             },
         ]
         caption = "Over the tasks begun so far. The band runs from the lowest seed to the highest."
+        caption += self.basis("curve")
         spec = {"data": {"values": rows}, "layer": layers}
         return Figure(f"curves{self.suffix}", "Score over time", caption, spec)
 
@@ -166,6 +204,7 @@ class Contrasts:
             ),
         ]
         caption = "Ringed points are the Pareto front: nothing else scores as well for less."
+        caption += self.basis()
         title = f"Score against {what}"
         return Figure(f"pareto-{name}{self.suffix}", title, caption, {"layer": layers})
 

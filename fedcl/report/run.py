@@ -77,14 +77,14 @@ def _tiles(run: Record, finals: dict[str, float]) -> list[Tile]:
     if metrics.get("baseline") is not None:
         f1 = f"macro F1 {metrics['macro_f1']:.3f}"
         tiles += [
-            Tile("Baseline", score.show(metrics["baseline"]), "always the majority class"),
+            Tile("Baseline", score.show(metrics["baseline"]), "the majority class"),
             Tile("Balanced accuracy", score.show(metrics["balanced_accuracy"]), f1),
         ]
     if metrics.get("pooled") is not None:
         tiles.append(Tile("Pooled", score.show(metrics["pooled"]), "over all scored rows"))
     if len(summary["tasks"]) > 1 and metrics.get("average_incremental") is not None:
         shown = score.show(metrics["average_incremental"])
-        tiles.append(Tile("Average incremental", shown, "over the ends of all tasks"))
+        tiles.append(Tile("Average incremental", shown, "over all tasks' ends"))
     if metrics["forgetting"] is not None:
         tiles.append(
             Tile("Forgetting", score.gap(metrics["forgetting"]), "from best to last score")

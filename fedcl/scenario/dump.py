@@ -10,7 +10,10 @@ from ruamel.yaml import YAML
 from fedcl.models.weights import digest
 from fedcl.scenario.schema import Scenario
 
-_INCIDENTAL = {"name", "description", "base", "method", "methods", "checkpoint", "logging"}
+_TUNING = {"tuned", "untuned"}
+_INCIDENTAL = {
+    "name", "description", "base", "method", "methods", "checkpoint", "logging", *_TUNING,
+}  # fmt: skip
 
 
 def dump_scenario(scenario: Scenario) -> str:
@@ -20,7 +23,8 @@ def dump_scenario(scenario: Scenario) -> str:
     yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
     yaml.width = 1 << 20
     text = io.StringIO()
-    yaml.dump(scenario.model_dump(mode="json"), text)
+    empty = {key for key in _TUNING if not getattr(scenario, key)}
+    yaml.dump(scenario.model_dump(mode="json", exclude=empty), text)
     return text.getvalue()
 
 

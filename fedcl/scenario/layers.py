@@ -31,6 +31,11 @@ class Layer:
     def without(self, *keys: str) -> "Layer":
         return replace(self, values={k: v for k, v in self.values.items() if k not in keys})
 
+    def under(self, key: str, values: Mapping[str, Any]) -> "Layer":
+        """The `values` that stand under a dotted key, as a layer that knows their lines."""
+        lines = {k[len(key) + 1 :]: n for k, n in self.lines.items() if k.startswith(f"{key}.")}
+        return Layer(values, self.origin, lines)
+
     def where(self, key: str) -> str:
         """The origin, with the line of the key or else of the nearest section around it."""
         while key and key not in self.lines:

@@ -15,7 +15,7 @@ from fedcl.scenario.layers import Layer, Overrides, blame, override_layers
 from fedcl.scenario.limits import check_limits
 from fedcl.scenario.merge import merge, unpack
 from fedcl.scenario.mistakes import explain
-from fedcl.scenario.presets import preset_layers
+from fedcl.scenario.presets import chosen_layers, preset_layers
 from fedcl.scenario.schema import Scenario
 from fedcl.scenario.shipped import shipped_scenarios
 from fedcl.scenario.syntax import MAX_DEPTH, LocatedError
@@ -129,10 +129,11 @@ def _stack(file: Layer, flags: list[Layer], complete: bool) -> list[Layer]:
     name = chosen[-1] if chosen else file.values.get("method")
     if name is None:
         return [file, *flags]
-    if chosen:
-        return [file.without("strategy", "learner"), *preset_layers(name, [file, *flags]), *flags]
     # A scenario that was written out in full has its preset in it already, as it was at the time.
-    if complete or file.values.keys() >= _ALWAYS_WRITTEN:
+    complete = complete or file.values.keys() >= _ALWAYS_WRITTEN
+    if chosen:
+        return [*chosen_layers(name, file, flags, complete), *flags]
+    if complete:
         return [file, *flags]
     return [*preset_layers(name, [file, *flags]), file, *flags]
 

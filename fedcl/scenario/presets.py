@@ -9,7 +9,7 @@ from fedcl.scenario.shipped import shipped_presets
 from fedcl.scenario.syntax import LocatedError
 
 # These say what a preset is. They are not settings for the scenario that uses it.
-_ABOUT = ("name", "description", "method", "methods", "base")
+_ABOUT = ("name", "description", "method", "methods", "tuned", "untuned", "base")
 
 
 def preset_layers(name: Any, sources: Sequence[Layer], using: tuple[str, ...] = ()) -> list[Layer]:
@@ -28,7 +28,7 @@ def preset_layers(name: Any, sources: Sequence[Layer], using: tuple[str, ...] = 
         raise InputError(f"'{name}' is built on itself: {' -> '.join((*using, name))}", "method")
 
     layers = [Layer.read(shipped[name])] if name in shipped else []
-    layers += [_refinement(source, name) for source in sources if name in _methods(source)]
+    layers += _refinements(name, sources)
     parents = []
     if child := next((layer for layer in reversed(layers) if "method" in layer.values), None):
         try:
@@ -40,18 +40,44 @@ def preset_layers(name: Any, sources: Sequence[Layer], using: tuple[str, ...] = 
     return parents + [layer.without(*_ABOUT) for layer in layers]
 
 
-def _methods(source: Layer) -> Mapping[str, Any]:
-    methods = source.values.get("methods") or {}
+def chosen_layers(name: Any, file: Layer, flags: Sequence[Layer], complete: bool) -> list[Layer]:
+    """The layers below `flags` when `--method` chooses `name`, lowest first.
+
+    A `complete` file holds its own method's settings already, and its `tuned` those of other
+    methods. The preset is not laid over either, because it would reset what was tuned.
+    """
+    refined = [layer.without(*_ABOUT) for layer in _refinements(name, flags)]
+    if complete and name == file.values.get("method"):
+        return [file, *refined]
+    if isinstance(name, str) and name in (tuned := _methods(file, "tuned")):
+        winner = _settings(file, f"tuned.{name}", tuned[name]).without(*_ABOUT)
+        return [file.without("strategy", "learner", *winner.values), winner, *refined]
+    untuned = _settings(file, "untuned", file.values.get("untuned") or {}).without(*_ABOUT)
+    plain = [file.without(*untuned.values), untuned] if untuned.values else [file]
+    return [
+        *(layer.without("strategy", "learner") for layer in plain),
+        *preset_layers(name, [file, *flags]),
+    ]
+
+
+def _methods(source: Layer, key: str = "methods") -> Mapping[str, Any]:
+    methods = source.values.get(key) or {}
     if not isinstance(methods, Mapping):
         message = "expected a mapping from a method's name to its settings"
-        raise LocatedError(message, "methods", source.where("methods"))
+        raise LocatedError(message, key, source.where(key))
     return methods
 
 
-def _refinement(source: Layer, name: str) -> Layer:
-    key, values = f"methods.{name}", _methods(source)[name]
+def _refinements(name: Any, sources: Sequence[Layer]) -> list[Layer]:
+    return [
+        _settings(source, f"methods.{name}", _methods(source)[name])
+        for source in sources
+        if isinstance(name, str) and name in _methods(source)
+    ]
+
+
+def _settings(source: Layer, key: str, values: Any) -> Layer:
     if not isinstance(values, Mapping):
         message = "expected a mapping of settings, such as {learner: ewc}"
         raise LocatedError(message, key, source.where(key))
-    lines = {k[len(key) + 1 :]: n for k, n in source.lines.items() if k.startswith(f"{key}.")}
-    return Layer(values, source.origin, lines)
+    return source.under(key, values)

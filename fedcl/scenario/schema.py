@@ -103,6 +103,12 @@ class Scenario(Options):
     """The preset that this scenario was built on."""
     methods: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """Presets that this scenario refines or defines."""
+    tuned: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """Written by `fedcl tune`: for each tuned method, the sections that replace the file's when
+    `--method` chooses it."""
+    untuned: dict[str, Any] = Field(default_factory=dict)
+    """Written by `fedcl tune`: the sections that replace the file's when `--method` chooses a
+    method that was not tuned."""
     base: LocalPath | None = None
     """The folder in which own modules and relative paths are found. By default the file's."""
     data: Annotated[Source, SOURCES]

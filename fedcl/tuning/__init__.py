@@ -1,5 +1,5 @@
 """Choosing a scenario's settings without a look at its test rows.
 
 `space` reads what to search, `protocol` says which tasks and rows a run may see, `sampling`
-proposes settings, and `search.tune` runs them and writes the winner.
+proposes settings, `search.tune` runs them, and `winners` makes one scenario of the best.
 """

@@ -1,25 +1,29 @@
-"""A search from its checks to its winner's run."""
+"""The searches of one or several methods, from their checks to their winners' runs."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Literal, Protocol
 
+from fedcl.compare.common_rows import read_common
 from fedcl.compare.executor import run_locally
 from fedcl.compare.folders import claim, progress_of
 from fedcl.compare.grid import Variant
-from fedcl.compare.trials import Checker
+from fedcl.compare.trials import Checker, method_label, scored_as, sets_method
 from fedcl.compare.worker import Order
 from fedcl.core.errors import InputError, RunError
 from fedcl.results import Result, RunFolder, load_run
 from fedcl.results.formats import SEARCH_FORMAT
 from fedcl.results.metrics import is_loss
 from fedcl.runtimes.prepare import choose_device
-from fedcl.scenario import Scenario, dump_scenario, load_scenario
+from fedcl.scenario import Scenario, ScenarioSource, dump_scenario, load_scenario, located
 from fedcl.tuning.protocol import Stages
 from fedcl.tuning.sampling import explore, trial_count
-from fedcl.tuning.space import Space, search_space
+from fedcl.tuning.space import Choices, Space, search_space, searches_by_method
+from fedcl.tuning.winners import combine, without_method
 
 BEST, TABLE = "best.yaml", "trials.csv"
 
@@ -43,9 +47,45 @@ class Outcome:
         return self.score if is_loss(self.scored_by) else -self.score
 
 
+@dataclass
+class Search:
+    """The search of one method: what it tries, and what has come of that so far."""
+
+    scenario: Scenario
+    space: Space
+    stages: Stages
+    common: bool = False
+    """Whether its trials differ in the scored model, and so are ranked on common rows."""
+    outcomes: list[Outcome] = field(default_factory=list)
+    result: Result | None = None
+    """The run of the winner, once it has finished."""
+    error: str | None = None
+    """Why there is no winner, or why the winner's run failed."""
+
+    @property
+    def method(self) -> str:
+        """What tables call the method."""
+        return method_label(self.scenario)
+
+    @property
+    def best(self) -> Outcome | None:
+        """The earliest of the best trials."""
+        scored = [outcome for outcome in self.outcomes if outcome.score is not None]
+        if len(kinds := {outcome.scored_by or "" for outcome in scored}) > 1:
+            names = " and ".join(sorted(kinds))
+            raise RunError(f"trials scored by {names} cannot be ranked together")
+        return min(scored, key=lambda outcome: outcome.loss, default=None)
+
+    def with_settings(self, settings: Variant) -> Scenario:
+        """The method's scenario under a trial's settings, with all of its tasks."""
+        return load_scenario(self.scenario, overrides=settings.overrides)
+
+
 class Progress(Protocol):
-    def begin(self, space: Space, trials: int, first_tasks: int | None) -> None:
-        """The checks are over."""
+    """Is told how the searches go."""
+
+    def begin(self, search: Search, trials: int) -> None:
+        """A method's first trial is about to start."""
 
     def note(self, text: str) -> None:
         """Something that limits what the result shows."""
@@ -53,55 +93,88 @@ class Progress(Protocol):
     def ended(self, outcome: Outcome) -> None:
         """A trial has finished or failed."""
 
-    def chosen(self, best: Outcome, outcomes: Sequence[Outcome]) -> None:
+    def chosen(self, search: Search, best: Outcome) -> None:
         """The winner is written, and its run is about to start."""
 
 
 def tune(
-    scenario: Scenario,
+    source: ScenarioSource,
     out: Path,
     progress: Progress,
     *,
+    methods: Sequence[str] = (),
+    overrides: Sequence[str] = (),
+    seed: int | None = None,
     search: Sequence[str] = (),
     trials: int = 20,
     first_tasks: int | Literal["all"] | None = None,
     device: str = "auto",
     cohort: int | None = None,
-) -> Result:
-    """Run the trials that `out` does not hold yet, write the winner there, and run it."""
+) -> list[Search]:
+    """For each method, run the trials that `out` does not hold yet, and then the winner.
+
+    All winners are written to one scenario file. A method that fails does not stop the others.
+    """
     choose_device(device)
-    space, runs = search_space(scenario, search), _Runs(out, device, cohort)
-    stages = Stages.of(runs.checker.divide(scenario)[1].orders, first_tasks)
-    for planned in (scenario, stages.for_trial(scenario), stages.for_report(scenario)):
-        if refusal := runs.checker.check(Variant(None), planned).refusal:
-            raise InputError(refusal)
-
-    outcomes: list[Outcome] = []
-
-    def loss_of(settings: Variant) -> float:
-        outcomes.append(_attempt(len(outcomes) + 1, settings, scenario, stages, runs))
-        _write_table(out, outcomes)
-        progress.ended(outcomes[-1])
-        return outcomes[-1].loss
+    sets_method(overrides, len(methods) > 1)
+    runs, searches = _Runs(out, device, cohort), []
+    names: Sequence[str | None] = methods or (None,)
+    scenarios = [load_scenario(source, method=m, overrides=overrides, seed=seed) for m in names]
+    for name, given in zip(names, searches_by_method(scenarios, search), strict=True):
+        with located(source, method=name, overrides=overrides, seed=seed) as scenario:
+            searches.append(_plan(scenario, given, first_tasks, runs.checker))
+        if search and not given:
+            progress.note(f"No --search applies to {name}, so its default keys are searched.")
+    untuned = without_method(source, overrides, seed, searches[0].scenario)
+    with suppress(InputError):  # Then the methods' own settings decide what the tasks are.
+        untuned = searches[0].stages.for_report(untuned)
 
     with claim(out, "search", SEARCH_FORMAT, (BEST, TABLE)):
-        head = {"format": SEARCH_FORMAT, "name": scenario.name, "first_tasks": stages.first}
-        searched = {key: str(axis) for key, axis in space.items()}
-        RunFolder(out).write_json("search.json", {**head, "space": searched})
-        progress.begin(space, trial_count(space, trials), stages.first)
-        for note in stages.notes:
+        _write_head(out, searches)
+        for note in dict.fromkeys(note for each in searches for note in each.stages.notes):
             progress.note(note)
-        explore(space, trials, scenario.seed, loss_of)
-        best = _best(outcomes)
-        if best is None:
-            raise RunError(f"every trial failed, the first because: {outcomes[0].error}")
-        winner = stages.for_report(load_scenario(scenario, overrides=best.settings.overrides))
-        RunFolder(out).write_text(BEST, dump_scenario(winner))
-        progress.chosen(best, outcomes)
-        try:
-            return runs.finish("final", best.settings, winner)
-        except RunError as error:
-            raise RunError(f"{out / BEST} is written, but its run failed: {error}") from None
+        winners = []
+        for each in searches:
+            progress.begin(each, trial_count(each.space, trials))
+            if each.common:
+                progress.note(
+                    "Trials differ in which model is scored, so each is scored on all clients' "
+                    "validation rows together."
+                )
+            loss_of = partial(_try, each, searches, runs, progress)
+            explore(each.space, trials, each.scenario.seed, loss_of)
+            if (best := each.best) is None:
+                each.error = f"every trial failed, the first because: {each.outcomes[0].error}"
+                continue
+            winners.append(each.stages.for_report(each.with_settings(best.settings)))
+            RunFolder(out).write_text(BEST, dump_scenario(combine(winners, untuned)))
+            progress.chosen(each, best)
+            try:
+                each.result = runs.finish("final", best.settings, winners[-1])
+            except RunError as error:
+                each.error = f"{out / BEST} is written, but the winner's run failed: {error}"
+    return searches
+
+
+def _plan(
+    scenario: Scenario,
+    given: Sequence[str],
+    first_tasks: int | Literal["all"] | None,
+    checker: Checker,
+) -> Search:
+    """One method's search, checked before anything trains."""
+    # The winners of an earlier search were chosen for other tasks.
+    scenario = scenario.model_copy(update={"tuned": {}, "untuned": {}})
+    space = search_space(scenario, given)
+    stages = Stages.of(checker.divide(scenario)[1].orders, first_tasks)
+    for planned in (scenario, stages.for_trial(scenario), stages.for_report(scenario)):
+        if refusal := checker.check(Variant(None), planned).refusal:
+            raise InputError(refusal)
+    listed = [(key, axis) for key, axis in space.items() if isinstance(axis, Choices)]
+    changes = [[], *([f"{key}={value}"] for key, axis in listed for value in axis.values)]
+    tried = (checker.check(Variant(None), load_scenario(scenario, overrides=c)) for c in changes)
+    common = len({scored_as(trial.scenario) for trial in tried if trial.scenario}) > 1
+    return Search(scenario, space, stages, common)
 
 
 class _Runs:
@@ -111,55 +184,61 @@ class _Runs:
         self.out, self.checker = out.absolute(), Checker()
         self._device, self._cohort = device, cohort
 
-    def finish(self, group: str, settings: Variant, scenario: Scenario) -> Result:
+    def finish(self, group: str, settings: Variant, scenario: Scenario, common: bool = False) -> Result:
         """Start, resume or only read the run. A refusal or a failure is a `RunError`."""
         trial = self.checker.check(settings, scenario)
         if trial.scenario is None or trial.folder is None:
             raise RunError(trial.refusal)
         folder = self.out / group / trial.folder
         state = progress_of(folder, trial.scenario)
-        if state != "finished":
+        if state != "finished" or (common and "error" in read_common(folder)):
             values, errors = trial.scenario.model_dump(mode="json"), []
-            order = Order(values, str(folder), state == "begun", self._device, self._cohort)
+            order = Order(values, str(folder), state != "new", self._device, self._cohort, common)
             run_locally([order], lambda _, error: errors.append(error), jobs=1)
             if errors[0] is not None:
                 raise RunError(errors[0])
         return load_run(folder)
 
 
-def _attempt(
-    number: int, settings: Variant, scenario: Scenario, stages: Stages, runs: _Runs
-) -> Outcome:
+def _try(
+    search: Search, searches: Sequence[Search], runs: _Runs, progress: Progress, settings: Variant
+) -> float:
+    """Run one trial, record it, and give its loss."""
+    search.outcomes.append(outcome := _attempt(search, settings, runs))
+    _write_table(runs.out, searches)
+    progress.ended(outcome)
+    return outcome.loss
+
+
+def _attempt(search: Search, settings: Variant, runs: _Runs) -> Outcome:
+    number = len(search.outcomes) + 1
     try:
-        tried = stages.for_trial(load_scenario(scenario, overrides=settings.overrides))
-        result = runs.finish("trials", settings, tried)
+        tried = search.stages.for_trial(search.with_settings(settings))
+        result = runs.finish("trials", settings, tried, search.common)
     except (InputError, RunError) as error:
         return Outcome(number, settings, error=str(error))
-    score, folder = result.metrics["final"], result.path.relative_to(runs.out).as_posix()
-    error_text = "it has no finite score on validation rows" if score is None else None
-    return Outcome(number, settings, result.summary["score"], score, folder, error_text)
+    found = read_common(result.path) if search.common else {"score": result.metrics["final"]}
+    score, folder = found.get("score"), result.path.relative_to(runs.out).as_posix()
+    why = found.get("error", "it has no finite score on validation rows") if score is None else None
+    return Outcome(number, settings, result.summary["score"], score, folder, why)
 
 
-def _best(outcomes: Sequence[Outcome]) -> Outcome | None:
-    """The earliest of the best."""
-    scored = [outcome for outcome in outcomes if outcome.score is not None]
-    if len(kinds := {outcome.scored_by or "" for outcome in scored}) > 1:
-        raise RunError(f"trials scored by {' and '.join(sorted(kinds))} cannot be ranked together")
-    return min(scored, key=lambda outcome: outcome.loss, default=None)
+def _write_head(out: Path, searches: Sequence[Search]) -> None:
+    first = searches[0]
+    spaces = {each.method: {k: str(axis) for k, axis in each.space.items()} for each in searches}
+    head = {"format": SEARCH_FORMAT, "name": first.scenario.name, "first_tasks": first.stages.first}
+    searched = {"space": spaces[first.method], "methods": spaces}
+    RunFolder(out).write_json("search.json", head | searched)
 
 
-def _write_table(out: Path, outcomes: Sequence[Outcome]) -> None:
-    best = _best(outcomes)
-    rows = [
-        {
-            "trial": outcome.number,
-            **dict(outcome.settings.variation),
-            "scored_by": outcome.scored_by,
-            "validation_score": outcome.score,
-            "best": outcome is best,
-            "folder": outcome.folder,
-            "error": outcome.error,
-        }
-        for outcome in outcomes
-    ]
-    RunFolder(out).write_table(TABLE, list(rows[0]), [list(row.values()) for row in rows])
+def _write_table(out: Path, searches: Sequence[Search]) -> None:
+    keys = list(dict.fromkeys(key for search in searches for key in search.space))
+    rows = []
+    for search in searches:
+        best = search.best
+        for outcome in search.outcomes:
+            settings = map(dict(outcome.settings.variation).get, keys)
+            result = outcome.scored_by, outcome.score, outcome is best, outcome.folder
+            rows.append([outcome.number, *settings, *result, outcome.error, search.method])
+    columns = ["trial", *keys, "scored_by", "validation_score", "best", "folder", "error", "method"]
+    RunFolder(out).write_table(TABLE, columns, rows)

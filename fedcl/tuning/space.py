@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 from fedcl.compare.grid import split_values
-from fedcl.core.errors import InputError
+from fedcl.core.errors import InputError, suggest
 from fedcl.scenario import Scenario, load_scenario
 from fedcl.scenario.syntax import LocatedError
 
@@ -17,6 +18,7 @@ _RANGE = re.compile(rf"(log:)?\s*({_NUMBER})\s*\.\.\s*({_NUMBER})")
 _SEARCHABLE = ("training", "strategy", "learner", "model", "schedule", "compression")
 """The other sections set the problem. A search over those would pick the easiest one."""
 _STRENGTHS = ("strength", "mu", "l1", "l2")
+_ABSENT = object()
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ def search_space(scenario: Scenario, given: Sequence[str]) -> Space:
         return {"training.lr": _around(scenario.training.lr, 10), **dict(_strengths(scenario))}
     space: Space = {}
     for text in given:
-        key, _, values = (part.strip() for part in text.partition("="))
+        _, key, values = _parts(text)
         if key in space:
             raise InputError(f"--search: '{key}' is given twice")
         try:
@@ -65,6 +67,46 @@ def search_space(scenario: Scenario, given: Sequence[str]) -> Space:
             reason = f"{error.key}: " if isinstance(error, LocatedError) and error.key else ""
             raise InputError(f"--search {text}: {reason}{error.message}") from None
     return space
+
+
+def searches_by_method(scenarios: Sequence[Scenario], given: Sequence[str]) -> list[list[str]]:
+    """For each method's scenario, the `--search` options that apply to it.
+
+    `METHOD:KEY=...` applies to that method. A plain key applies to every method that has it.
+    """
+    names = [scenario.method or "" for scenario in scenarios]
+    shares: list[list[str]] = [[] for _ in scenarios]
+    for text in given:
+        method, key, _ = _parts(text)
+        if method and method not in names:
+            hint = suggest(method, filter(None, names)) if any(names) else "Add it to --method."
+            raise InputError(f"--search {text}: '{method}' is not being tuned. {hint}")
+        takers = [name == method for name in names] if method else _takers(scenarios, key, text)
+        for share in compress(shares, takers):
+            share.append(text)
+    return shares
+
+
+def _takers(scenarios: Sequence[Scenario], key: str, text: str) -> list[bool]:
+    """Which scenarios have the key. If none has, all are given it, and the first refuses it."""
+
+    def takes(scenario: Scenario) -> bool:
+        try:
+            search_space(scenario, [text])
+        except InputError:
+            # A method that has the key and refuses these values must say so.
+            return _value(scenario, key, _ABSENT) is not _ABSENT
+        return True
+
+    takers = [takes(scenario) for scenario in scenarios]
+    return takers if any(takers) else [True] * len(scenarios)
+
+
+def _parts(text: str) -> tuple[str, str, str]:
+    """The method, the key and the values of `METHOD:KEY=VALUES`. The method may be empty."""
+    left, _, values = text.partition("=")
+    method, _, key = left.rpartition(":")
+    return method.strip(), key.strip(), values.strip()
 
 
 def _around(value: float, factor: float) -> Range:
@@ -104,10 +146,10 @@ def _axis(scenario: Scenario, key: str, text: str) -> Range | Choices:
     return Range(low, high, log, whole, start)
 
 
-def _value(scenario: Scenario, key: str) -> Any:
+def _value(scenario: Scenario, key: str, default: Any = None) -> Any:
     node: Any = scenario.model_dump(mode="json")
     with suppress(LookupError, TypeError, ValueError):
         for part in key.split("."):
             node = node[int(part) if isinstance(node, list) else part]
         return node
-    return None
+    return default

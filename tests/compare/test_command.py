@@ -67,8 +67,8 @@ def test_the_table_holds_the_figures_of_ordinary_runs(compare):
     a, b = (run.metrics["final"] for run in alone)
     sent = 2 * alone[0].summary["communication"]["up_bytes"]
     assert (status, fedavg["baseline"], local["baseline"]) == (0, "0", "1")
-    assert float(fedavg["score_mean"]) == pytest.approx((a + b) / 2)
-    assert float(fedavg["score_std"]) == pytest.approx(abs(a - b) / 2**0.5)
+    assert float(fedavg["own_rows_score_mean"]) == pytest.approx((a + b) / 2)
+    assert float(fedavg["own_rows_score_std"]) == pytest.approx(abs(a - b) / 2**0.5)
     assert float(fedavg["total_bytes_mean"]) == sent
     assert float(fedavg["target_bytes_mean"]) == sent * 3 / 4  # task 2 begins in round 3 of 4
     assert (local["total_bytes_mean"], local["pareto_bytes"], local["pareto_time"]) == (

@@ -39,7 +39,8 @@ def test_plain_fedavg_holds_one_model_and_counts_nothing(run):
         "operations": None,
     }
     known = {name for name, value in result.metrics.items() if value is not None}
-    assert known == {"final", "model_size_efficiency", "sample_storage_efficiency"}
+    scores = {"final", "pooled", "baseline", "balanced_accuracy", "macro_f1"}
+    assert known == scores | {"model_size_efficiency", "sample_storage_efficiency"}
 
 
 def test_a_model_for_each_task_is_model_and_not_state(run):

@@ -1,0 +1,54 @@
+"""Which models a comparison scored on which rows, in the words that all of its outputs share."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from fedcl.report.wording import count
+
+SCORE_TITLES = {
+    "baseline": "naive baseline",
+    "pooled": "pooled",
+    "average_incremental": "average incremental",
+    "balanced_accuracy": "balanced accuracy",
+    "macro_f1": "macro F1",
+}
+ON_COMMON_ROWS = ("score", "baseline", "pooled", "balanced_accuracy", "macro_f1")
+"""The figures that final models give on common rows. The others need the run's history."""
+BASELINE = "The naive baseline is the score of always answering the majority class."
+_MODELS = {
+    "global": "global is the one shared model",
+    "local": "local is each client's own",
+    "latest": "latest is each client's own with its latest task's parameters",
+}
+
+
+def rows_name(split: str | None, common: bool) -> str:
+    """A table's cell for the scored rows, such as `common test`."""
+    return f"{'common' if common else 'own'} {split}" if split else ""
+
+
+def score_title(figure: str, common: bool) -> str:
+    """A further score's heading. In a table on common rows, it says if the score is not."""
+    return SCORE_TITLES[figure] + (" (own rows)" if common and figure not in ON_COMMON_ROWS else "")
+
+
+def explain(
+    models: Collection[str], splits: Collection[str], common: Sequence[Mapping[str, Any]]
+) -> list[str]:
+    """Sentences on the models and the rows. `common` has a record for each run on common rows."""
+    if not models:
+        return []
+    lines = [f"Model: {'; '.join(text for name, text in _MODELS.items() if name in models)}."]
+    split = " or ".join(sorted(splits))
+    lines.append(f"Own rows: each client is scored on its own {split} rows.")
+    if common:
+        clients, rows = (max(run.get(key, 0) for run in common) for key in ("clients", "rows"))
+        size = f" ({count(clients, 'client')}, {count(rows, 'row')})" if rows else ""
+        lines += [
+            f"Common rows: every model is scored on all clients' {split} rows together{size}.",
+            "Only scores on common rows are ranked, because a client's own rows favour its own "
+            "model.",
+        ]
+    if len(splits) > 1:
+        lines.append("Scores on test rows are never ranked against scores on validation rows.")
+    return lines
