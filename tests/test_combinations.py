@@ -11,6 +11,7 @@ import pytest
 from fedcl import InputError
 from fedcl.testing import Contract
 from fedcl.testing.federation import Federation, difference
+from fedcl.testing.reloading import reloaded_scores
 from tests.runtimes.remote.conftest import federation, matches_simulation  # noqa: F401
 from tests.runtimes.remote.rig import LONG_S, finish
 from tests.server.interruptions import Crash, Watch, crash, table
@@ -138,6 +139,8 @@ def runs_and_resumes(seed):
     for name in ("messages", "evaluations"):
         assert resumed.tables[name] == [row for row in run.tables[name] if row["round"] > stop]
     assert run.scores()
+    for which, recorded, reloaded in reloaded_scores(run):
+        assert reloaded == pytest.approx(recorded, rel=1e-4, abs=1e-6), which
     return True
 
 

@@ -50,17 +50,24 @@ class Examiner:
         return Grades.join(side_by_side(self._score, groups, self.worker.lanes))
 
     @torch.no_grad()
-    def legacy(self, client: int, state: ClientState) -> Legacy:
-        participant = Participant(self.site, self.worker.methods, client, state)
+    def legacy(self, client: int, state: ClientState, begun: int) -> Legacy:
+        """The client's models as they are scored once it has begun so many tasks."""
+        participant = self._as_scored(client, state, begun)
 
         def saved(weights: Tensors) -> Tensors:
             added = {n: t for n, t in weights.items() if n not in self.site.layout.canonical}
             return self.site.layout.state_dict(weights, client) | (added if self._predict else {})
 
         latest = participant.latest()
-        own = {p: participant.task_weights(p) for p in range(state.position + 1)}
+        own = {p: participant.task_weights(p) for p in range(participant.position + 1)}
         tasks = {p: saved(latest | changes) for p, changes in own.items() if changes}
         return Legacy(saved(latest), tasks, participant.tables())
+
+    def _as_scored(self, client: int, state: ClientState, begun: int) -> Participant:
+        participant = Participant(self.site, self.worker.methods, client, state)
+        if self._per_task:  # a task that it was away for is scored as it would start
+            participant.advance(begun - 1)
+        return participant
 
     def _score(self, sittings: Sequence[Sitting]) -> Grades:
         whole: dict[tuple[int, int], Tensors] = {}
@@ -109,9 +116,7 @@ class Examiner:
                     whole[key] = initial | exam.weights
                 latest = whole[key]
             else:
-                participant = Participant(site, self.worker.methods, client, state)
-                if self._per_task:  # a task that it was away for is scored as it would start
-                    participant.advance(exam.begun - 1)
+                participant = self._as_scored(client, state, exam.begun)
                 latest = participant.latest()
             for position in range(exam.upto):
                 own = participant.task_weights(position) if participant and model == "local" else {}

@@ -140,7 +140,9 @@ class _SavedRun:
             self._common[task] = Rows(index, np.full(len(index), task)).sample(MOST_ROWS, draw)
         return self._common[task]
 
-    def _answer(self, client: int, position: int, known: range, rows: Rows) -> tuple[float, Confusion]:
+    def _answer(
+        self, client: int, position: int, known: range, rows: Rows
+    ) -> tuple[float, Confusion]:
         """The score of the client's model for one of its tasks, and a classifier's confusion."""
         weights, closed = self._weights(client, position), self.site.closed(client, known)
         question = Question(weights, rows, closed, self._predict, client, known)

@@ -74,7 +74,9 @@ def sections(comparison: Comparison) -> list[list[Column]]:
         *scores("forgetting" + own, "forgetting"),
         *mean_scores("average_incremental"),
     ]
-    further = [c for name in FURTHER_SCORES if name in basis.ON_COMMON_ROWS for c in mean_scores(name)]
+    further = [
+        c for name in FURTHER_SCORES if name in basis.ON_COMMON_ROWS for c in mean_scores(name)
+    ]
     cost = [
         *means("up", "up_bytes", size),
         *means("down", "down_bytes", size),

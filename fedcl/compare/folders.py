@@ -12,6 +12,7 @@ from typing import Any, Literal
 from fedcl.compare.grid import Variant
 from fedcl.core.errors import InputError
 from fedcl.core.locking import locked
+from fedcl.core.trust import opening
 from fedcl.results.folder import strict_json
 from fedcl.results.formats import read_versioned
 from fedcl.scenario import Scenario, fingerprint, load_scenario
@@ -33,7 +34,9 @@ def progress_of(folder: Path, scenario: Scenario) -> Literal["new", "begun", "fi
     """How far the run of `scenario` has come. Another scenario's folder is an `InputError`."""
     if not (folder / "scenario.yaml").exists():
         return "new"
-    if fingerprint(load_scenario(folder / "scenario.yaml")) != fingerprint(scenario):
+    with opening(folder):
+        stored = load_scenario(folder / "scenario.yaml")
+    if fingerprint(stored) != fingerprint(scenario):
         raise InputError(f"{folder} holds a run of another scenario. Move it away.")
     return "finished" if is_finished(folder) else "begun"
 

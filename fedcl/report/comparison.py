@@ -203,7 +203,8 @@ def _further(entries: list[Entry]) -> Table | None:
     if not cells:
         return None
     names = [
-        (e.label, e.model or NOTHING, basis.rows_name(e.split, e.common) or NOTHING) for e in entries
+        (e.label, e.model or NOTHING, basis.rows_name(e.split, e.common) or NOTHING)
+        for e in entries
     ]
     rows = [(*name, *told) for name, *told in zip(names, *cells.values(), strict=True)]
     caption = "Means over the finished seeds."

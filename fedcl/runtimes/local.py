@@ -76,8 +76,9 @@ class LocalRuntime:
     def _score(self, sittings: Sequence[Sitting]) -> Grades:
         return self.examiner.score(sittings)
 
-    def legacies(self) -> Iterator[tuple[int, Legacy]]:
-        return ((c, self.examiner.legacy(c, self.store.get(c))) for c in self.store.clients())
+    def legacies(self, begun: Sequence[int]) -> Iterator[tuple[int, Legacy]]:
+        for client in self.store.clients():
+            yield client, self.examiner.legacy(client, self.store.get(client), begun[client])
 
     def snapshot(self) -> tuple[dict[str, Any], dict[str, Path]]:
         return self.store.snapshot()

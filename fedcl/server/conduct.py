@@ -17,6 +17,7 @@ from fedcl.server.extension import continued
 from fedcl.server.outputs import Status, unsent_parts, write_inputs, write_models, write_summary
 from fedcl.server.plan import Plan
 from fedcl.server.runtime import Runtime
+from fedcl.server.standing import Standing
 
 SOONEST_S = 10.0
 WORK_PER_SAVE = 25
@@ -50,7 +51,7 @@ def conduct(
     folder: RunFolder,
     watch: Watcher,
     saved: tuple[checkpoint.Checkpoint, Path] | None = None,
-) -> None:
+) -> Standing:
     """Run to the end in a folder that the caller has claimed, from the start or from `saved`."""
     with tracked(watch, plan.filled, folder.path) as watch:
         run = _Run(plan, runtime, folder, watch, saved)
@@ -66,6 +67,7 @@ def conduct(
                 raise error
         for note in run.summarise("finished"):
             watch.note(note)
+    return run.coordinator.standing
 
 
 class _Run:
@@ -114,7 +116,7 @@ class _Run:
                     raise KeyboardInterrupt
                 if self._due():
                     self.save()
-        write_models(self.folder, plan, coordinator.standing.weights, self.runtime.legacies())
+        write_models(self.folder, plan, coordinator.standing.weights, coordinator.legacies())
         for note in unsent_parts(self.folder, plan):
             coordinator.note(note)
 

@@ -1,9 +1,11 @@
 """Plays a run's rounds, and writes its tables as it goes."""
 
 import time
+from collections.abc import Iterator
 
 import numpy as np
 
+from fedcl.client.examiner import Legacy
 from fedcl.core.errors import RunError
 from fedcl.results import RunFolder, Watcher
 from fedcl.server.evaluation import evaluate
@@ -41,6 +43,11 @@ class Coordinator:
         plan, standing = self.plan, self.standing
         done = plan.timeline.finished(standing.register.clock) == plan.timeline.tasks
         return bool((done | (plan.last_round <= standing.round)).all())
+
+    def legacies(self) -> Iterator[tuple[int, Legacy]]:
+        """The clients' own models, as the last evaluation scored them."""
+        begun = self.plan.timeline.begun(self.standing.register.clock)
+        return self.runtime.legacies(begun.tolist())
 
     def note(self, text: str) -> None:
         if text not in self.notes:

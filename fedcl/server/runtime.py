@@ -44,8 +44,8 @@ class Runtime(Protocol):
     def inspect(self, inspections: Sequence[Inspection]) -> list[Usage | None]:
         """What each client holds and has spent. None from one out of reach."""
 
-    def legacies(self) -> Iterator[tuple[int, Legacy]]:
-        """The final models of the clients that have trained, where they can be had."""
+    def legacies(self, begun: Sequence[int]) -> Iterator[tuple[int, Legacy]]:
+        """The final models of the clients that have trained, given how many tasks each began."""
 
     def snapshot(self) -> tuple[dict[str, Any], dict[str, Path]]:
         """A tree for the checkpoint, and by name the files to keep beside it."""

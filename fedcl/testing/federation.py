@@ -91,7 +91,7 @@ class Federation:
         """Every model that a run folder would hold: `global`, `<client>`, `<client>/<position>`."""
         plan = self.plan
         models = {"global": plan.layout.state_dict(self.weights)} if plan.has_global else {}
-        for client, legacy in self.runtime.legacies() if plan.keeps_weights else ():
+        for client, legacy in self.coordinator.legacies() if plan.keeps_weights else ():
             models[f"{client}"] = legacy.model
             models |= {f"{client}/{position}": own for position, own in legacy.tasks.items()}
         return models

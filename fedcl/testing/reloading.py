@@ -25,7 +25,7 @@ def reloaded_scores(run: Federation) -> Iterator[tuple[str, float, float]]:
     with TemporaryDirectory(prefix="fedcl-") as path:
         folder = RunFolder(path)
         folder.write_json("data.json", plan.catalog.record)
-        legacies = dict(run.runtime.legacies()) if plan.keeps_weights else {}
+        legacies = dict(run.coordinator.legacies()) if plan.keeps_weights else {}
         write_models(folder, plan, run.weights, legacies.items())
         saved = TrainedRun(path, scenario=plan.filled)
         for row in run.tables["evaluations"]:

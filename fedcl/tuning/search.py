@@ -184,7 +184,9 @@ class _Runs:
         self.out, self.checker = out.absolute(), Checker()
         self._device, self._cohort = device, cohort
 
-    def finish(self, group: str, settings: Variant, scenario: Scenario, common: bool = False) -> Result:
+    def finish(
+        self, group: str, settings: Variant, scenario: Scenario, common: bool = False
+    ) -> Result:
         """Start, resume or only read the run. A refusal or a failure is a `RunError`."""
         trial = self.checker.check(settings, scenario)
         if trial.scenario is None or trial.folder is None:

@@ -35,7 +35,9 @@ def compared(tmp_path_factory):
     """A folder with the comparison of `fedavg` and `local` in `out`, and its test rows."""
     folder, noise = tmp_path_factory.mktemp("common"), np.random.default_rng(0)
     for name, sizes in (("rows", {("a", "p"): 20, ("b", "q"): 20}), ("test", TEST_ROWS)):
-        rows = [(noise.normal(y == "p"), y, site) for (site, y), n in sizes.items() for _ in range(n)]
+        rows = [
+            (noise.normal(y == "p"), y, site) for (site, y), n in sizes.items() for _ in range(n)
+        ]
         with (folder / f"{name}.csv").open("w", newline="") as file:
             csv.writer(file).writerows([("x", "y", "site"), *rows])
     (folder / "mine.yaml").write_text(SCENARIO)
@@ -75,8 +77,13 @@ def test_every_output_says_which_model_and_which_rows(compared, capsys):
     for rows in (table, saved):
         told = [(row["scored_model"], row["scored_rows"], row["scored_split"]) for row in rows]
         assert told == [("global", "common", "test"), ("local", "common", "test")]
-    assert "| local | 1/1 | local | common test | 0.5000 |" in (folder / "out/comparison.md").read_text()
-    assert "local & 1/1 & local & common test & 0.5000" in (folder / "out/comparison.tex").read_text()
+    assert (
+        "| local | 1/1 | local | common test | 0.5000 |"
+        in (folder / "out/comparison.md").read_text()
+    )
+    assert (
+        "local & 1/1 & local & common test & 0.5000" in (folder / "out/comparison.tex").read_text()
+    )
     assert "common test" in Report(folder / "out/report.html").text
     compare(folder, "--method fedavg local")
     assert "test rows together (2 clients, 20 rows)" in capsys.readouterr().out

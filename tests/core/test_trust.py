@@ -153,3 +153,14 @@ def test_a_known_file_does_not_vouch_for_what_it_imports(tmp_path, user):
     edit(run, model="helper:pprint")
     with pytest.raises(fedcl.InputError, match="does not define"):
         fedcl.load_run(run).model()
+
+
+def test_a_comparison_does_not_run_the_code_of_a_run_that_was_put_in_its_folder(tmp_path, user):
+    source = tmp_path / "s.yaml"
+    source.write_text(yaml.safe_dump(SCENARIO))
+    assert exit_status("compare", source, "--out", tmp_path / "table") == 0
+    (tmp_path / "helper.py").write_text(MARK + NET)
+    [stored] = (tmp_path / "table").rglob("scenario.yaml")
+    edit(stored.parent, model="helper:Net", base=str(tmp_path))
+    assert exit_status("compare", source, "--out", tmp_path / "table") == 2
+    assert not (tmp_path / "ran").exists()

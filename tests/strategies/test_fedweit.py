@@ -71,7 +71,7 @@ def test_attention_prefers_the_client_that_has_met_the_same_task(seed):
     training = {"optimizer": "adam", "lr": 0.01, "steps": 10, "dtype": "float32"}
     model = {"kind": "mlp", "hidden": [32]}
     run = play(scenario(strategy="fedweit", training=training, model=model, seed=seed))
-    for _, legacy in run.runtime.legacies():
+    for _, legacy in run.coordinator.legacies():
         rows = legacy.tables["attention"]
         assert len(rows) == 2
         favourite = max(rows, key=lambda row: row["attention"])

@@ -90,7 +90,9 @@ def test_a_file_written_in_full_keeps_its_settings_under_its_own_method(tmp_path
 
 def test_a_method_whose_trials_all_fail_does_not_stop_the_others(tmp_path, capsys):
     search = "--search local:training.lr=2e38,3e38 --search fedavg:training.lr=0.2,0.3"
-    assert tune(tmp_path, f"--method local --method fedavg --trials 1 --first-tasks all {search}") == 1
+    assert (
+        tune(tmp_path, f"--method local --method fedavg --trials 1 --first-tasks all {search}") == 1
+    )
     assert "local: every trial failed" in capsys.readouterr().err
     assert list(fedcl.load_scenario(tmp_path / "out/best.yaml").tuned) == ["fedavg"]
 

@@ -93,6 +93,7 @@ class Deployment:
         runtime = RemoteRuntime(plan, board, patience.timeout_s)
         saved = reopen(out, plan, self.grows, note)
         if self.finished and saved:
+            standing = saved[0].standing
             runtime.restore(saved[0].clients, saved[1])
             board.wait(lambda: board.present >= set(self.untold), patience.linger_s)
             for client in set(self.untold) - board.present:
@@ -103,8 +104,8 @@ class Deployment:
             self.untold = list(range(plan.clients))
             self._write_sites()
             with reported(self.folder, plan, None, self.watch):
-                conduct(plan, runtime, self.folder, self.watch, saved)
-        self._dismiss(plan, runtime)
+                standing = conduct(plan, runtime, self.folder, self.watch, saved)
+        self._dismiss(plan, runtime, plan.timeline.begun(standing.register.clock).tolist())
 
     def _open_board(
         self, line: Line, patience: Patience, fresh: bool
@@ -121,11 +122,11 @@ class Deployment:
         board.wire.update(spent)
         return board, admission
 
-    def _dismiss(self, plan: Plan, runtime: RemoteRuntime) -> None:
+    def _dismiss(self, plan: Plan, runtime: RemoteRuntime, begun: list[int]) -> None:
         """Only now, so that no site has left a run that a crash could still set back."""
         model = load_file(self.folder.path / "model.safetensors") if plan.has_global else {}
         weights = {name: model[name] for name in plan.shared if name in model}
-        told = runtime.dismiss(sorted({*self.untold, *runtime.board.present}), weights)
+        told = runtime.dismiss(sorted({*self.untold, *runtime.board.present}), weights, begun)
         self.untold = sorted(set(self.untold) - set(told))
         self._write_sites()
         if self.untold:

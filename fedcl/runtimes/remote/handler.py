@@ -90,8 +90,8 @@ class SiteHandler:
                 inspection = Inspection(self.client, position, model, letter.weights(self.device))
                 usage = self.inspector.usage(inspection, self.states.load(start, self.plan))
                 return Letter(letters.Measured(usage=usage))
-            case letters.Farewell(start=start):
-                return self._finish(start, letter)
+            case letters.Farewell(start=start, begun=begun):
+                return self._finish(start, begun, letter)
             case letters.Refusal(reason=reason):
                 raise InputError(f"the server turned this site away: {reason}")
         raise RunError(f"the server sent a '{letter.header.kind}', which only a site may send")
@@ -149,11 +149,11 @@ class SiteHandler:
         )
         return Letter(told, {name: pack(part) for name, part in reply.parcel.items()})
 
-    def _finish(self, start: int | None, letter: Letter) -> Letter:
+    def _finish(self, start: int | None, begun: int, letter: Letter) -> Letter:
         own = []
         if start is not None and self.plan.keeps_weights:
             state = self.states.load(start, self.plan)
-            own = [(self.client, self.examiner.legacy(self.client, state))]
+            own = [(self.client, self.examiner.legacy(self.client, state, begun))]
         write_inputs(self.states.files, self.plan)
         write_models(self.states.files, self.plan, letter.weights(self.device), own)
         self.states.mark_finished(self.signature)

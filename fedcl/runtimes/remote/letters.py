@@ -143,6 +143,7 @@ class Farewell(_Strict):
 
     kind: Literal["farewell"] = "farewell"
     start: Count | None
+    begun: Count
 
 
 class Refusal(_Strict):

@@ -66,15 +66,16 @@ class RemoteRuntime:
         self._complete([errand for errand in errands if errand.client not in skipped])
         return [errand.result for errand in errands]
 
-    def legacies(self) -> Iterator[tuple[int, Legacy]]:
+    def legacies(self, begun: Sequence[int]) -> Iterator[tuple[int, Legacy]]:
         return iter(())
 
-    def dismiss(self, clients: Iterable[int], weights: Tensors) -> list[int]:
+    def dismiss(self, clients: Iterable[int], weights: Tensors, begun: Sequence[int]) -> list[int]:
         """Tell these sites that the run is finished. Returns those that have saved their models."""
         parts, accepted = pack_weights(weights), self.lineage.accepted
+        farewells = {c: Farewell(start=accepted.get(c), begun=begun[c]) for c in clients}
         errands = [
-            Errand(c, Letter(Farewell(start=accepted.get(c)), parts), partial(self._receipt, c))
-            for c in clients
+            Errand(c, Letter(farewell, parts), partial(self._receipt, c))
+            for c, farewell in farewells.items()
         ]
         self._complete(errands)
         return [errand.client for errand in errands if errand.result]

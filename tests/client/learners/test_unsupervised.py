@@ -115,7 +115,7 @@ def plain():
 
 
 def events(run, table):
-    return dict(run.runtime.legacies())[0].tables.get(table, [])
+    return dict(run.coordinator.legacies())[0].tables.get(table, [])
 
 
 def test_curl_grows_with_each_new_digit_and_keeps_the_old_ones(plain):
