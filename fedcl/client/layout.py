@@ -99,7 +99,7 @@ class Layout:
         their memory unless they are `copied`."""
         model, catalog = self.model, self.catalog
         with seeded(address(self.seed, "initial weights")):
-            module = model.copy(self.module, catalog.input_shape, catalog.outputs)
+            module = model.another(self.module, catalog.input_shape, catalog.outputs)
         module.to(self.device, self.dtype)
         binding, whole = Binding(module), self._initial | (tensors or {})
         if unknown := set(binding.names) - whole.keys():

@@ -61,7 +61,7 @@ class Step:
         leaves = {name: self.weights[name].detach().clone().requires_grad_() for name in names}
         for name, parameter in self.net.layout.module.named_parameters():
             for hook in (parameter._backward_hooks or {}).values() if name in leaves else ():
-                leaves[name].register_hook(hook)  # type: ignore[no-untyped-call]
+                leaves[name].register_hook(hook)
         with torch.enable_grad():
             found = torch.autograd.grad(loss(leaves), [*leaves.values()], materialize_grads=True)
         return dict(zip(names, found, strict=True))

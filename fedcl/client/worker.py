@@ -106,6 +106,7 @@ class Worker:
     def _train(
         self, group: Sequence[Assignment], decoded: dict[tuple[int, int], Part]
     ) -> dict[int, Done]:
+        self.site.net.single.prepared()  # for this thread, before a hook can enter a transform
         visits = [self._begin(job, state, decoded) for job, state in group]
         alike: dict[Hashable, list[_Visit]] = defaultdict(list)
         for visit in sorted(visits, key=lambda v: -v.lesson.plan.steps):

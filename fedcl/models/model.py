@@ -51,14 +51,14 @@ class Model(Component):
         if self.weights is not None:
             head = None
             if self.objective.supervised:
-                spare = self.copy(module, input_shape, outputs)
+                spare = self.another(module, input_shape, outputs)
                 head = trace(spare, input_shape, outputs, own=False).head
             load_weights(module, self.weights, head, outputs)
         if self.freeze:
             freeze(module, self.freeze)
         return module
 
-    def copy(self, module: nn.Module, input_shape: Shape, outputs: int) -> nn.Module:
+    def another(self, module: nn.Module, input_shape: Shape, outputs: int) -> nn.Module:
         """Another network like the one that `create` gave. Its tensors are new objects, which may
         share their memory with those of `module`."""
         if self.own:

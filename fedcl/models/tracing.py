@@ -3,6 +3,7 @@
 The inputs are made up, so that a server without data finds the same as its clients.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -59,7 +60,7 @@ def trace(module: nn.Module, input_shape: tuple[int, ...], outputs: int, own: bo
 def perturbed(tensor: Tensor) -> Tensor:
     """`tensor` plus noise that is large enough to wake a layer which starts at or near zero."""
     inputs = tensor[0].numel() if tensor.ndim > 1 and len(tensor) else 4
-    return tensor.detach() + torch.randn_like(tensor) / max(inputs, 1) ** 0.5
+    return tensor.detach() + torch.randn_like(tensor) / math.sqrt(max(inputs, 1))
 
 
 def differ(one: Tensor, other: Tensor) -> bool:
@@ -68,7 +69,8 @@ def differ(one: Tensor, other: Tensor) -> bool:
 
 
 def _structure(binding: Binding, x: Tensor, outputs: int) -> Trace:
-    layers, made, following = _with_parameters(binding.module), {}, {}
+    layers, following = _with_parameters(binding.module), {}
+    made: dict[int, tuple[str, Any]] = {}
 
     def watch(path: str) -> Any:
         def hook(_: nn.Module, given: tuple[Any, ...], output: Any) -> None:

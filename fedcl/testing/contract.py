@@ -31,7 +31,7 @@ DIGITS: Keys = {
 _NOISY: Keys = {"model.dropout": 0.2, "model.batch_norm": True}
 _ADAM: Keys = {**_NOISY, "training": {"optimizer": "adam", "lr": 0.01, "optimizer_state": "task"}}
 _MOMENTUM: Keys = {
-    **_NOISY,
+    "model.dropout": 0.2,  # no BatchNorm here, since hooks see padding only without it
     "training": {"lr": 0.02, "momentum": 0.9, "dtype": "float32"},
     "schedule.rounds_per_task": 1,
 }

@@ -221,8 +221,9 @@ def _attempt(search: Search, settings: Variant, runs: _Runs) -> Outcome:
         return Outcome(number, settings, error=str(error))
     found = read_common(result.path) if search.common else {"score": result.metrics["final"]}
     score, folder = found.get("score"), result.path.relative_to(runs.out).as_posix()
-    why = found.get("error", "it has no finite score on validation rows") if score is None else None
-    return Outcome(number, settings, result.summary["score"], score, folder, why)
+    why = str(found.get("error", "it has no finite score on validation rows"))
+    error_text = why if score is None else None
+    return Outcome(number, settings, result.summary["score"], score, folder, error_text)
 
 
 def _write_head(out: Path, searches: Sequence[Search]) -> None:

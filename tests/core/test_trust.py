@@ -162,5 +162,5 @@ def test_a_comparison_does_not_run_the_code_of_a_run_that_was_put_in_its_folder(
     (tmp_path / "helper.py").write_text(MARK + NET)
     [stored] = (tmp_path / "table").rglob("scenario.yaml")
     edit(stored.parent, model="helper:Net", base=str(tmp_path))
-    assert exit_status("compare", source, "--out", tmp_path / "table") == 2
+    assert exit_status("compare", source, "--out", tmp_path / "table") == 1
     assert not (tmp_path / "ran").exists()

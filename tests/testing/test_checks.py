@@ -20,7 +20,7 @@ HERE = Path(__file__).parent
     ("section", "name", "check", "message"),
     [
         ("learner", "Uphill", "learns", "it scores 0"),
-        ("learner", "CountsPadding", "batches", "in float64, one at a time differs"),
+        ("learner", "CountsPadding", "batches", "in float32, one at a time differs"),
         ("learner", "Unseeded", "repeats", "a rerun differs"),
         ("strategy", "KeepsToItself", "resumes", "a resumed run differs"),
         ("learner", "KeepsASet", "resumes", "state cannot hold a set"),
@@ -42,8 +42,8 @@ def test_a_miscounted_message_is_found():
 
 
 def test_a_model_that_falls_back_is_not_called_batched():
-    contract = Contract(overrides={"model": "nets:Centred"}, base=HERE.parent / "client" / "own")
-    with pytest.raises(AssertionError, match=r"it is not batched.*mixes the rows"):
+    contract = Contract(overrides={"model": "nets:Recurrent"}, base=HERE.parent / "client" / "own")
+    with pytest.raises(AssertionError, match=r"it is not batched.*is recurrent"):
         contract.check("batches")
 
 

@@ -262,7 +262,7 @@ def _reference(
     outputs = run(layout, binding.module, sweep, client.x.clone())
     if outputs.requires_grad:
         with blaming_the_model(client.x), nullcontext() if training else suppress(RuntimeError):
-            _loss(outputs).backward()  # type: ignore[no-untyped-call]
+            _loss(outputs).backward()
     held = binding.tensors()
     gradients = {name: held[name].grad for name in layout.trainable if name in held}
     found = {name: grad.to_dense() for name, grad in gradients.items() if grad is not None}

@@ -45,8 +45,6 @@ class Hooks:
         }
         self.having["effective"].sort()
         self.any = any(self.having.values())
-        if self.any:
-            site.net.single.prepared()
 
     def effective(self, weights: Tensors, inputs: list[Tensors], width: int) -> Tensors:
         for m in self.having["effective"]:
@@ -101,7 +99,7 @@ class Hooks:
 def _each(hook: Callable[..., Any], moment: Moment, *further: Tensors) -> list[Any]:
     """The hook's stacked results, for each run of clients whose batches are equally long."""
     results = []
-    given = moment.rows, moment.weights, moment.inputs, *further
+    given: tuple[Any, ...] = moment.rows, moment.weights, moment.inputs, *further
     for count, (rows, weights, inputs, *own) in without_padding(moment.counts, given):
         if count is not None:
             rows = rows | {name: rows[name][:, :count] for name in _BY_ROW if name in rows}

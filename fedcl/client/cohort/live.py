@@ -64,7 +64,7 @@ class LiveModule:
         try:
             with blaming_the_model(x):
                 if loss.requires_grad:
-                    loss.backward()  # type: ignore[no-untyped-call]
+                    loss.backward()
         finally:
             current.sweep = outer
         found = [

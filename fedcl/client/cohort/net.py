@@ -36,6 +36,7 @@ class Net:
         self.live = own and not self.batched
         """Whether each client trains a real module."""
         self.single = GuardedSingle(layout, self.keyed) if self.live else Single(layout)
+        self.single.prepared()
         self._path = verdict.path if verdict.path and self.batched else self.single
         self.takes_padding = self.least_rows == 1 and isinstance(self._path, WithForms)
         """Whether rows of padding leave the other rows' outputs alone in a method's own pass."""

@@ -126,12 +126,9 @@ def run(layout: Layout, module: nn.Module, sweep: Sweep, x: Tensor) -> Tensor:
     """Call `module` within `sweep`. What a user's model gives or raises is checked."""
     outer, current.sweep = current.sweep, sweep
     try:
-        if not layout.model.own:
+        with blaming_the_model(x) if layout.model.own else nullcontext():
             outputs: Tensor = module(x)
-            return outputs
-        with blaming_the_model(x):
-            outputs = module(x)
-        if not layout.model.objective.supervised:
+        if not (layout.model.own and layout.model.objective.supervised):
             return outputs
         return checked_logits(outputs, len(x), layout.catalog.outputs, sweep.training)
     finally:
