@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedcl.client.cohort import spectral
 from fedcl.core.allocator import reuse_freed_memory
+from fedcl.training import spectral
 
 LAYERS = {
     # clients, rows, inputs, outputs, side, padding, whether the input needs a gradient

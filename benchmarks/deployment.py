@@ -26,10 +26,11 @@ import fedcl
 from benchmarks.contenders.ours import Ticker
 from benchmarks.speed import Stopwatch
 from fedcl.runtimes.grpc import join, serve
-from fedcl.runtimes.remote import Patience, SiteHandler
+from fedcl.runtimes.remote.connection import Timeouts
+from fedcl.runtimes.remote.handler import SiteHandler
+from fedcl.runtimes.remote.transport import authority
+from fedcl.runtimes.remote.transport.credentials import Credentials
 from fedcl.scenario import Scenario
-from fedcl.transport import authority
-from fedcl.transport.credentials import Credentials
 
 HIDDEN = {"small": [100], "medium": [1000, 1000], "large": [3000, 3000]}
 WAIT_S = 120
@@ -78,7 +79,7 @@ def measure(model: str, sites: int, rounds: int, folder: Path) -> str:
             stack.callback(started[-1].kill)
         summary = serve(
             scenario(*work), folder / "out", Credentials.of_server(folder / "certs"), address,
-            Ticker(watch.tick), device="cpu", patience=Patience(WAIT_S, WAIT_S),
+            Ticker(watch.tick), device="cpu", timeouts=Timeouts(WAIT_S, WAIT_S),
         ).summary  # fmt: skip
         trained = [json.loads(site.communicate()[0].splitlines()[-1]) for site in started]
 

@@ -48,7 +48,7 @@ def peak_mb() -> float | None:
 
 
 def measure(path: str) -> dict[str, float | None]:
-    import fedcl.data.files.loading  # noqa: F401
+    import fedcl.data.own.loading  # noqa: F401
     from fedcl.data import build_streams
     from fedcl.scenario import load_scenario
 

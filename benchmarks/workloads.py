@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 import fedcl
-from fedcl.client import Layout
 from fedcl.data import build_streams
+from fedcl.methods.layout import Layout
 
 LR = 0.05
 

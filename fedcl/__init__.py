@@ -9,10 +9,10 @@ _silence_flower()  # before any module of ours can import Flower
 
 if TYPE_CHECKING:
     from fedcl import metrics, strategies
-    from fedcl.client import Learner
     from fedcl.core.errors import InputError, RunError
+    from fedcl.methods.method import Learner
     from fedcl.results import Result, load_run
-    from fedcl.runtimes.api import resume, run
+    from fedcl.runner.api import resume, run
     from fedcl.scenario import Scenario, load_scenario
     from fedcl.strategies import Strategy
 
@@ -34,15 +34,15 @@ __all__ = [
 # Names are imported on first use, because torch takes seconds and `fedcl --help` should not.
 _HOMES = {
     "InputError": "core.errors",
-    "Learner": "client",
+    "Learner": "methods.method",
     "Result": "results",
     "RunError": "core.errors",
     "Scenario": "scenario",
     "Strategy": "strategies",
     "load_run": "results",
     "load_scenario": "scenario",
-    "resume": "runtimes.api",
-    "run": "runtimes.api",
+    "resume": "runner.api",
+    "run": "runner.api",
 }
 
 if not TYPE_CHECKING:  # Hidden from type checkers, which would then accept any misspelt name.

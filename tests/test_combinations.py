@@ -130,7 +130,7 @@ def runs_and_resumes(seed):
     scenario = drawn(seed, IN_TURN + TIMED, ROUNDING)
     if (run := start(scenario)) is None:
         return False
-    stop = 1 + seed % max(1, run.plan.rounds - 1)
+    stop = 1 + seed % max(1, run.resolved.rounds - 1)
     saved = run.play(stop).save()
     resumed = Federation(scenario, saved=saved).play()
     assert "rejected" not in run.play().notes

@@ -8,7 +8,7 @@ from typing import Any
 import fedcl
 from benchmarks.workloads import Workload
 from fedcl.results import LogWatcher, Result
-from fedcl.runtimes import launch
+from fedcl.runner.simulation import launch
 
 
 class Ticker(LogWatcher):

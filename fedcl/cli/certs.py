@@ -25,7 +25,7 @@ def command(
     ] = None,
 ) -> None:
     """Make a CA, and keys for the server and each client. Run again, it only adds."""
-    from fedcl.transport.authority import update
+    from fedcl.runtimes.remote.transport.authority import update
 
     names = [*map(str, range(clients)), *(client or ())]
     for line in update(folder, names, host or (), revoke or ()) or ["Nothing to add."]:

@@ -21,7 +21,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Check SCENARIO and show who holds what, without training."""
-    from fedcl.runtimes import describe
+    from fedcl.runner.simulation import describe
     from fedcl.scenario import located
 
     with located(scenario, method=method, overrides=settings or (), seed=seed) as checked:

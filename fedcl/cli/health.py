@@ -6,8 +6,8 @@ from fedcl.cli.terminal import show
 
 def command(certs: Certs, address: Address) -> None:
     """Exit 0 if the server answers, and 1 if it does not."""
-    from fedcl.transport.credentials import Credentials
-    from fedcl.transport.health import check
+    from fedcl.runtimes.remote.transport.credentials import Credentials
+    from fedcl.runtimes.remote.transport.health import check
 
     check(address, Credentials.of_anyone(certs))
     show(f"The server at {address} answers.")

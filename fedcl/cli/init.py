@@ -73,8 +73,8 @@ def _draft(
 ) -> tuple[str, list[str]]:
     """The scenario and what was found. The data is read in full, so what is written runs."""
     from fedcl.data import build_streams
-    from fedcl.data.files.guess import guess_columns
-    from fedcl.data.files.options import FileOptions
+    from fedcl.data.own.guess import guess_columns
+    from fedcl.data.own.options import FileOptions
     from fedcl.scenario import load_scenario
 
     data = {"kind": "files", "path": str(file), **given}
@@ -139,7 +139,7 @@ def _near(path: str, out: Path) -> str:
 def _some(names: list[Any], noun: str) -> str:
     shown = names if len(names) <= 6 else [*names[:4], "...", names[-1]]
     text = f"{count(len(names), noun)}: {', '.join(str(name)[:30] for name in shown)}"
-    return "".join(letter if letter.isprintable() else "?" for letter in text)
+    return "".join(packet if packet.isprintable() else "?" for packet in text)
 
 
 def _yaml(value: Any) -> str:

@@ -32,15 +32,15 @@ def command(
 ) -> None:
     """Take part in SCENARIO as one real client, until the run is finished."""
     with terminable():
-        from fedcl.transport.channel import split_address
-        from fedcl.transport.credentials import Credentials
+        from fedcl.runtimes.remote.transport.channel import split_address
+        from fedcl.runtimes.remote.transport.credentials import Credentials
 
         split_address(address)
         own = Credentials.of_client(certs, client)
 
+        from fedcl.runtimes.executor import choose_device
         from fedcl.runtimes.grpc import join
-        from fedcl.runtimes.prepare import choose_device
-        from fedcl.runtimes.remote import SiteHandler
+        from fedcl.runtimes.remote.handler import SiteHandler
         from fedcl.scenario import located
 
         wait_s = math.inf if wait is None else seconds(wait, "--wait")

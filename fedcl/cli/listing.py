@@ -10,8 +10,8 @@ from fedcl.cli.terminal import show, show_table
 
 def command(as_json: Json = False) -> None:
     """List the scenarios, methods, strategies, learners, codecs and data sets."""
-    from fedcl.client import LEARNERS
     from fedcl.data import SOURCES
+    from fedcl.learners import LEARNERS
     from fedcl.network import CODECS
     from fedcl.scenario.layers import Layer
     from fedcl.scenario.shipped import shipped_presets, shipped_scenarios

@@ -33,9 +33,9 @@ def command(
     trust_code: TrustCode = False,
 ) -> None:
     """Predict the label of each row of FILE with the model trained in DIR. Prints CSV."""
-    from fedcl.results.predictions import predict
+    from fedcl.inference.predictions import predict
+    from fedcl.inference.trained import TrainedRun
     from fedcl.results.tables import encode_rows
-    from fedcl.results.trained import TrainedRun
 
     run = TrainedRun(folder, data_settings(settings), trust_code=trust_code)
     found = predict(run, file, client, task)

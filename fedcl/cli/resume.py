@@ -34,7 +34,7 @@ def command(
     trust_code: TrustCode = False,
 ) -> None:
     """Go on with the run in DIR from its last checkpoint."""
-    from fedcl.runtimes import resume
+    from fedcl.runner.simulation import resume
 
     where = runtime_choice(runtime, ray_address, ray_workers, ray_cpus, ray_gpus)
     with ProgressBar() as bar:

@@ -41,8 +41,8 @@ def command(
     cohort: Cohort = None,
 ) -> None:
     """Run SCENARIO, a YAML file or a name from `fedcl list`, and write a run folder."""
-    from fedcl.runtimes import launch
-    from fedcl.runtimes.api import choose_folder
+    from fedcl.runner.api import choose_folder
+    from fedcl.runner.simulation import launch
     from fedcl.scenario import located
 
     where = runtime_choice(runtime, ray_address, ray_workers, ray_cpus, ray_gpus)

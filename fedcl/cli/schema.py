@@ -12,7 +12,7 @@ def command(
     ] = False,
 ) -> None:
     """Print the JSON Schema of scenario files, for completion and checks in an editor."""
-    from fedcl.scenario.editors import json_schema
+    from fedcl.scenario.json_schema import json_schema
     from fedcl.scenario.reference import reference
 
     if markdown:

@@ -36,20 +36,20 @@ def command(
 ) -> None:
     """Coordinate SCENARIO among real sites, over gRPC. Run again, it resumes."""
     with terminable():
-        from fedcl.transport.credentials import Credentials
+        from fedcl.runtimes.remote.transport.credentials import Credentials
 
         own, limit = Credentials.of_server(certs), _size(max_message)
 
         from fedcl.runtimes.grpc import serve
-        from fedcl.runtimes.remote import Patience
+        from fedcl.runtimes.remote.connection import Timeouts
         from fedcl.scenario import located
 
-        patience = Patience(seconds(timeout, "--timeout"), seconds(wait, "--wait"))
+        timeouts = Timeouts(seconds(timeout, "--timeout"), seconds(wait, "--wait"))
         loading = located(extend or scenario, method=method, overrides=settings or (), seed=seed)
         with loading as checked, ProgressBar() as bar:
             result = serve(
                 checked, out, own, address, bar,
-                device=device, extend=extend is not None, patience=patience, limit=limit,
+                device=device, extend=extend is not None, timeouts=timeouts, limit=limit,
             )  # fmt: skip
     show_summary(result.summary["name"], result.summary, out)
 
@@ -57,7 +57,7 @@ def command(
 def _size(text: str) -> int:
     from pydantic import ByteSize, TypeAdapter, ValidationError
 
-    from fedcl.transport.protocol import CEILING
+    from fedcl.runtimes.remote.transport.stream import CEILING
 
     try:
         size = int(TypeAdapter(ByteSize).validate_python(text))

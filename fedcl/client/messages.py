@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from fedcl.core.archive import stored_as
 from fedcl.core.tensors import Tensors
 from fedcl.network import Encoded
 
-Parcel = dict[str, Encoded]
+EncodedPayload = dict[str, Encoded]
 """A payload as it travels."""
-Scored = Literal["global", "local", "latest"]
+ScoredModel = Literal["global", "local", "latest"]
 
 
+@stored_as("Job", payload="parcel")
 @dataclass(frozen=True)
 class Job:
     """Train for one round."""
@@ -25,12 +27,13 @@ class Job:
     position: int
     closes: bool
     """Whether this is the client's last round on its task."""
-    parcel: Parcel
+    payload: EncodedPayload
 
 
+@stored_as("Reply", payload="parcel")
 @dataclass(frozen=True)
 class Reply:
-    parcel: Parcel
+    payload: EncodedPayload
     examples: int
     """The rows that it trained on: its weight in an average. 0 if it took no step."""
     trained: int
@@ -41,38 +44,38 @@ class Reply:
 
 
 @dataclass(frozen=True)
-class Exam:
+class EvalRequest:
     """Score the tasks at positions below `upto`, of which `begun` have been begun."""
 
     client: int
     begun: int
     upto: int
-    models: tuple[Scored, ...]
+    models: tuple[ScoredModel, ...]
     weights: Tensors
     """The global model's shared tensors, if it is to be scored."""
     met: tuple[int, ...]
     """The tasks that the global model has been trained on."""
     tallied: int = 0
-    """The answers on the tasks at positions below this one are counted into a `Tally`."""
+    """The answers on the tasks at positions below this one are counted into a `ConfusionCounts`."""
 
 
 @dataclass(frozen=True)
-class Score:
+class TaskScore:
     position: int
-    model: Scored
+    model: ScoredModel
     score: float | None
     """None where the client has no rows."""
     examples: int
 
 
 @dataclass(frozen=True)
-class Tally:
+class ConfusionCounts:
     """A classifier's answers, summed over some clients and their tasks. Labels are model outputs.
 
     The tallies of different clients add up, so a group of clients needs only one.
     """
 
-    model: Scored
+    model: ScoredModel
     confusion: tuple[tuple[int, int, int], ...]
     """(label, predicted, rows), where a prediction of -1 is no answer."""
     shares: tuple[tuple[int, float], ...]
@@ -84,34 +87,34 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class Grades:
+class EvalResults:
     """What comes of some exams."""
 
-    scores: list[list[Score]]
+    scores: list[list[TaskScore]]
     """Each exam's scores. There are none from a client that is out of reach."""
-    tallies: list[Tally]
+    tallies: list[ConfusionCounts]
 
     @classmethod
-    def join(cls, parts: Sequence["Grades"]) -> "Grades":
+    def join(cls, parts: Sequence["Grades"]) -> "EvalResults":
         """The grades of all the parts' exams, one part after another."""
         scores = [own for part in parts for own in part.scores]
         return cls(scores, [tally for part in parts for tally in part.tallies])
 
 
 @dataclass(frozen=True)
-class Inspection:
+class ResourceRequest:
     """Measure the client, whose task at `position` has just ended."""
 
     client: int
     position: int
-    model: Scored | None
+    model: ScoredModel | None
     """The model whose features are compared between tasks, if any."""
     weights: Tensors
     """The global model's shared tensors, if it is that one."""
 
 
 @dataclass(frozen=True)
-class Usage:
+class ResourceUsage:
     """What a client holds and has spent on a task: a row of `resources.csv`."""
 
     parameters: int

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from fedcl.client.messages import Job
-from fedcl.client.participant import STORED, ClientState
+from fedcl.client.round import STORED, ClientState
 from fedcl.core import archive
 from fedcl.core.errors import RunError
 from fedcl.core.tensors import map_tensors, nbytes
@@ -21,7 +21,7 @@ _HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True)
-class Room:
+class MemoryLimits:
     """The bytes of state that each place takes before its least recent clients move on."""
 
     device: int
@@ -34,7 +34,7 @@ class ClientStore:
     A spilled state is a file that never changes, so a checkpoint only links to it.
     """
 
-    def __init__(self, device: torch.device, room: Room, folder: Path) -> None:
+    def __init__(self, device: torch.device, room: MemoryLimits, folder: Path) -> None:
         self.device, self.folder = device, folder
         self._room = (room.device if device != _HOST else 0, room.host)
         self._tiers: tuple[dict[int, tuple[ClientState, int]], ...] = ({}, {})

@@ -9,33 +9,33 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedcl.client.cohort.lanes import STEP_ROWS, cohort_width, cohorts, side_by_side
-from fedcl.client.cohort.optimizers import optimizer_for
-from fedcl.client.cohort.shortcuts import values_per_step
-from fedcl.client.cohort.trainer import Lesson, train
-from fedcl.client.growing_participant import participant_for
+from fedcl.client.growth import round_type
 from fedcl.client.messages import Job, Reply
-from fedcl.client.method import ClientHalf, Learner, dense
-from fedcl.client.participant import ClientState, Methods, Participant
-from fedcl.client.site import Site
+from fedcl.client.round import ClientRound, ClientState, Methods
 from fedcl.core.allocator import reuse_freed_memory
 from fedcl.core.errors import RunError
 from fedcl.core.randomness import address
 from fedcl.core.seeding import seeded
 from fedcl.core.tensors import Tensors, map_tensors
+from fedcl.methods.context import ClientContext
+from fedcl.methods.method import ClientHalf, Learner, dense
 from fedcl.network import WEIGHTS, Compression, Part, Payload
+from fedcl.training.optimizers import optimizer_for
+from fedcl.training.shortcuts import values_per_step
+from fedcl.training.threads import STEP_ROWS, cohort_width, cohorts, map_in_threads
+from fedcl.training.trainer import TrainSpec, train
 
 Assignment = tuple[Job, ClientState]
 Done = tuple[Reply, ClientState]
 
 
 @dataclass
-class _Visit:
+class _Started:
     job: Job
     before: ClientState
-    participant: Participant
+    client_round: ClientRound
     download: Tensors
-    lesson: Lesson
+    spec: TrainSpec
     rows: int
     loss: Tensor | None = None
 
@@ -45,7 +45,7 @@ class Worker:
 
     def __init__(
         self,
-        site: Site,
+        context: ClientContext,
         strategy: ClientHalf,
         learner: Learner,
         compression: Compression,
@@ -53,27 +53,29 @@ class Worker:
         width: int | None = None,
     ) -> None:
         reuse_freed_memory()
-        if site.layout.device.type == "cuda":
+        if context.layout.device.type == "cuda":
             torch.backends.cudnn.deterministic = True
-            tf32 = site.training.precision != "full"
+            tf32 = context.training.precision != "full"
             torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
-        self.site, self.keep_weights = site, keep_weights
+        self.context, self.keep_weights = context, keep_weights
         self.methods: Methods = (strategy, *learner.parts)
-        self._participant = participant_for(self.methods)
+        self._round_type = round_type(self.methods)
         self.up, self.down = compression.channel("up"), compression.channel("down")
-        batched = site.net.batched and all(method.batchable for method in self.methods)
+        batched = context.net.batched and all(method.batchable for method in self.methods)
         self.width = (width or self._width_by_rule()) if batched else 1
-        threaded = site.net.batched and site.layout.device.type == "cpu"
-        self.lanes = torch.get_num_threads() if threaded else 1
+        threaded = context.net.batched and context.layout.device.type == "cpu"
+        self.threads = torch.get_num_threads() if threaded else 1
 
     def _width_by_rule(self) -> int:
-        site, layout, training = self.site, self.site.layout, self.site.training
+        context, layout, training = self.context, self.context.layout, self.context.training
         slots = optimizer_for(training).slot_count
         copies = 1 + slots + (slots > 0) + 4 * any(m.overrides("effective") for m in self.methods)
-        usual = int(np.median(site.roster.sizes[site.roster.sizes > 0]))
+        usual = int(np.median(context.roster.sizes[context.roster.sizes > 0]))
         size, rows = training.batch_rows(usual), training.examples(usual)
-        values = values_per_step(site, self.methods, size, rows) + (copies - 1) * layout.parameters
-        activations = size * site.net.row_bytes
+        values = (
+            values_per_step(context, self.methods, size, rows) + (copies - 1) * layout.parameters
+        )
+        activations = size * context.net.row_bytes
         return cohort_width(values * layout.dtype.itemsize + activations, layout.device)
 
     def train(self, assignments: Sequence[Assignment]) -> list[Done]:
@@ -92,72 +94,76 @@ class Worker:
             torch.cuda.empty_cache()
 
     def _train_all(self, assignments: Sequence[Assignment]) -> list[Done]:
-        sizes = self.site.roster.sizes
+        sizes = self.context.roster.sizes
         # Clients of like size share a cohort, so that it stays wide until its last step.
         ranked = sorted(assignments, key=lambda a: -sizes[a[0].client, a[0].position])
         decoded: dict[tuple[int, int], Part] = {}
-        work = [self.site.training.examples(int(sizes[j.client, j.position])) for j, _ in ranked]
-        lead = STEP_ROWS / self.site.training.batch_rows(max([1, *work])) if self.lanes > 1 else 0
-        groups = cohorts(ranked, self.width, self.lanes, work, lead)
-        results = side_by_side(lambda group: self._train(group, decoded), groups, self.lanes)
+        work = [self.context.training.examples(int(sizes[j.client, j.position])) for j, _ in ranked]
+        lead = (
+            STEP_ROWS / self.context.training.batch_rows(max([1, *work])) if self.threads > 1 else 0
+        )
+        groups = cohorts(ranked, self.width, self.threads, work, lead)
+        results = map_in_threads(lambda group: self._train(group, decoded), groups, self.threads)
         done = {serial: result for group in results for serial, result in group.items()}
         return [done[job.serial] for job, _ in assignments]
 
     def _train(
         self, group: Sequence[Assignment], decoded: dict[tuple[int, int], Part]
     ) -> dict[int, Done]:
-        self.site.net.single.prepared()  # for this thread, before a hook can enter a transform
+        self.context.net.single.prepared()  # for this thread, before a hook can enter a transform
         visits = [self._begin(job, state, decoded) for job, state in group]
-        alike: dict[Hashable, list[_Visit]] = defaultdict(list)
-        for visit in sorted(visits, key=lambda v: -v.lesson.plan.steps):
-            if visit.lesson.plan.steps:
-                alike[visit.lesson.form()].append(visit)
+        alike: dict[Hashable, list[_Started]] = defaultdict(list)
+        for visit in sorted(visits, key=lambda v: -v.spec.plan.steps):
+            if visit.spec.plan.steps:
+                alike[visit.spec.form()].append(visit)
         for cohort in alike.values():
-            with self._own_randomness(cohort[0].lesson.key):
-                outcomes = train(self.site, self.methods, [visit.lesson for visit in cohort])
+            with self._own_randomness(cohort[0].spec.key):
+                outcomes = train(self.context, self.methods, [visit.spec for visit in cohort])
             for visit, outcome in zip(cohort, outcomes, strict=True):
-                visit.participant.learn(visit.lesson, outcome)
+                visit.client_round.learn(visit.spec, outcome)
                 visit.loss = outcome.loss
         losses = [visit.loss for visit in visits if visit.loss is not None]
         read = iter(torch.stack(losses).tolist() if losses else [])
         return {v.job.serial: self._end(v, 0.0 if v.loss is None else next(read)) for v in visits}
 
-    def _begin(self, job: Job, state: ClientState, decoded: dict[tuple[int, int], Part]) -> _Visit:
+    def _begin(
+        self, job: Job, state: ClientState, decoded: dict[tuple[int, int], Part]
+    ) -> _Started:
         payload: Payload = {}
-        for part, encoded in job.parcel.items():
+        for part, encoded in job.payload.items():
             key = id(encoded), id(state.held)
             if key not in decoded:
                 decoded[key] = self.down.decode(part, encoded, state.held)
             payload[part] = decoded[key]
-        participant = self._participant(self.site, self.methods, job.client, state, job.round)
-        participant.receive(payload, job.position)
+        client_round = self._round_type(self.context, self.methods, job.client, state, job.round)
+        client_round.receive(payload, job.position)
         download = dense(payload, WEIGHTS)
-        return _Visit(job, state, participant, download, *participant.lesson(job.repeat))
+        return _Started(job, state, client_round, download, *client_round.spec(job.repeat))
 
-    def _end(self, visit: _Visit, loss: float) -> Done:
-        job, participant, plan = visit.job, visit.participant, visit.lesson.plan
+    def _end(self, visit: _Started, loss: float) -> Done:
+        job, client_round, plan = visit.job, visit.client_round, visit.spec.plan
         if not plan.steps:
             return Reply({}, 0, 0, loss, plan.skipped), visit.before
         if job.closes:
-            participant.close()
-        parcel, residual = {}, visit.before.residual
-        for part, tensors in participant.reply().items():
-            key = address(self.site.seed, "upload", job.client, job.round, job.repeat, part)
+            client_round.close()
+        encoded, residual = {}, visit.before.residual
+        for part, tensors in client_round.reply().items():
+            key = address(self.context.seed, "upload", job.client, job.round, job.repeat, part)
             reference = None if self.methods[0].serverless else visit.download
-            parcel[part], left = self.up.encode(
+            encoded[part], left = self.up.encode(
                 part, tensors, reference=reference, residual=residual, key=key
             )
             residual = left if part == WEIGHTS else residual
-        state = participant.state(self.keep_weights)
+        state = client_round.state(self.keep_weights)
         if state.weights or state.moments.slots or any(state.methods):
             state = map_tensors(_own_storage, state)
         held = visit.download if self.down.sparsifies else None
-        reply = Reply(parcel, visit.rows, int(plan.counts.sum()), loss, plan.skipped)
+        reply = Reply(encoded, visit.rows, int(plan.counts.sum()), loss, plan.skipped)
         return reply, replace(state, residual=residual, held=held)
 
     def _own_randomness(self, key: int) -> AbstractContextManager[None]:
         """A model that could not be batched may draw from torch's global generator."""
-        return seeded(key, self.site.layout.device) if self.site.net.live else nullcontext()
+        return seeded(key, self.context.layout.device) if self.context.net.live else nullcontext()
 
 
 def _own_storage(tensor: Tensor) -> Tensor:

@@ -14,19 +14,19 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from fedcl.client.method import predictor
-from fedcl.client.scoring import Question, grade
-from fedcl.client.site import Rows, Site
 from fedcl.core.errors import InputError, RunError
+from fedcl.core.formats import read_json
 from fedcl.core.randomness import generator
 from fedcl.core.tensors import Tensors
+from fedcl.evaluation.scoring import ScoringJob, score_rows
+from fedcl.inference.trained import file_names
+from fedcl.methods.context import ClientContext, Rows
+from fedcl.methods.method import predictor
+from fedcl.metrics.classification import balanced_accuracy, macro_f1
+from fedcl.metrics.continual import mean, mean_score, pooled
 from fedcl.results import RunFolder, load_run
-from fedcl.results.confusion import balanced_accuracy, macro_f1
-from fedcl.results.formats import read_json
-from fedcl.results.metrics import mean, mean_score, pooled
 from fedcl.results.tables import read_rows
-from fedcl.results.trained import file_names
-from fedcl.runtimes.prepare import choose_device, prepare
+from fedcl.runtimes.executor import choose_device, prepare
 from fedcl.scenario import Scenario
 
 FILE = "common.json"
@@ -67,20 +67,24 @@ class _SavedRun:
 
     def __init__(self, folder: Path, scenario: Scenario, device: str, cohort: int | None) -> None:
         self.folder, self.split = folder, scenario.evaluation.split
-        self.plan, streams = prepare(scenario, choose_device(device))
-        plan = self.plan
-        self.site = Site(streams, plan.layout, scenario.training, plan.shared, cohort == 1)
-        self.personal = plan.models[0] != "global"
-        self._predict = predictor(plan.methods) if self.personal else None
-        self._client_files = file_names(plan.roster.names)
-        self._task_files = file_names(task.name for task in plan.catalog.tasks)
+        self.resolved, streams = prepare(scenario, choose_device(device))
+        resolved = self.resolved
+        self.context = ClientContext(
+            streams, resolved.layout, scenario.training, resolved.shared, cohort == 1
+        )
+        self.personal = resolved.models[0] != "global"
+        self._predict = predictor(resolved.methods) if self.personal else None
+        self._client_files = file_names(resolved.roster.names)
+        self._task_files = file_names(task.name for task in resolved.catalog.tasks)
         self._common: dict[int, Rows] = {}
         self._loaded: tuple[Path, Tensors] | None = None
 
     def score(self) -> dict[str, Any]:
         """The summary's final scores, had each client held all clients' rows of its tasks."""
-        layout, orders = self.plan.layout, self.plan.roster.orders
-        shared = not (self.personal or layout.model.personal_constants or self.site.objective.probe)
+        layout, orders = self.resolved.layout, self.resolved.roster.orders
+        shared = not (
+            self.personal or layout.model.personal_constants or self.context.objective.probe
+        )
         answered: dict[Hashable, tuple[float, Confusion]] = {}
         confusion: Confusion = Counter()
         scores, asked, checks = [], [], []
@@ -98,7 +102,7 @@ class _SavedRun:
                 confusion.update(answered[key][1])
                 asked.append((client, task))
                 if self.personal and own_score is not None:
-                    own = self.site.rows(client, [position], self.split)
+                    own = self.context.rows(client, [position], self.split)
                     checks.append((own_score, self._answer(client, position, known, own)[0]))
         _check_saved_models(checks)
         cells = [(label, predicted, n) for (label, predicted), n in confusion.items()]
@@ -114,16 +118,18 @@ class _SavedRun:
 
     def _recorded(self) -> Recorded:
         """The tasks that each sampled client had begun when the run ended, with their scores."""
-        plan, last = self.plan, load_run(self.folder).summary["rounds"]
-        drawn = generator(plan.seed, "common clients").permutation(plan.clients)[:MOST_CLIENTS]
-        clients = {str(plan.roster.names[client]): client for client in drawn.tolist()}
+        resolved, last = self.resolved, load_run(self.folder).summary["rounds"]
+        drawn = generator(resolved.seed, "common clients").permutation(resolved.clients)[
+            :MOST_CLIENTS
+        ]
+        clients = {str(resolved.roster.names[client]): client for client in drawn.tolist()}
         recorded: Recorded = defaultdict(dict)
         columns = "round", "model", "client", "stage", "boundary", "position", "score"
         for row in read_rows(self.folder, "evaluations", *columns):
             number, model, name, stage, boundary, position, score = row
             # At a boundary, a position past the stage is a look ahead at a task not yet begun.
             begun = position <= stage or not boundary
-            if number == last and model == plan.models[0] and name in clients and begun:
+            if number == last and model == resolved.models[0] and name in clients and begun:
                 recorded[clients[name]][position - 1] = score
         return recorded
 
@@ -131,12 +137,12 @@ class _SavedRun:
         """The task's scored rows of all clients that have it."""
         if task not in self._common:
             held = [
-                self.site.streams.rows(client, order.index(task), self.split)
-                for client, order in enumerate(self.plan.roster.orders)
+                self.context.streams.rows(client, order.index(task), self.split)
+                for client, order in enumerate(self.resolved.roster.orders)
                 if task in order
             ]
             index = np.unique(np.concatenate(held))
-            draw = generator(self.plan.seed, "common rows", task)
+            draw = generator(self.resolved.seed, "common rows", task)
             self._common[task] = Rows(index, np.full(len(index), task)).sample(MOST_ROWS, draw)
         return self._common[task]
 
@@ -144,22 +150,26 @@ class _SavedRun:
         self, client: int, position: int, known: range, rows: Rows
     ) -> tuple[float, Confusion]:
         """The score of the client's model for one of its tasks, and a classifier's confusion."""
-        weights, closed = self._weights(client, position), self.site.closed(client, known)
-        question = Question(weights, rows, closed, self._predict, client, known)
-        classifies = self.site.objective.score == "accuracy"
-        (score,), (_, labels, answers) = grade(self.site, [question], 1, keep_answers=classifies)
-        names = self.plan.catalog.output_names
+        weights, closed = self._weights(client, position), self.context.closed(client, known)
+        question = ScoringJob(weights, rows, closed, self._predict, client, known)
+        classifies = self.context.objective.score == "accuracy"
+        (score,), (_, labels, answers) = score_rows(
+            self.context, [question], 1, keep_answers=classifies
+        )
+        names = self.resolved.catalog.output_names
         pairs = zip(labels.tolist(), answers.tolist(), strict=True)
         return score, Counter((names[y], names[said] if said >= 0 else None) for y, said in pairs)
 
     def _weights(self, client: int, position: int) -> Tensors:
-        plan, layout = self.plan, self.plan.layout
+        resolved, layout = self.resolved, self.resolved.layout
         file = self.folder / "model.safetensors"
         if self.personal:
-            stem = f"clients/{self._client_files[plan.roster.names[client]]}"
-            task = self._task_files[plan.catalog.tasks[plan.roster.orders[client][position]].name]
+            stem = f"clients/{self._client_files[resolved.roster.names[client]]}"
+            task = self._task_files[
+                resolved.catalog.tasks[resolved.roster.orders[client][position]].name
+            ]
             file = self.folder / f"{stem}/{task}.safetensors"
-            if plan.models[0] == "latest" or not file.is_file():
+            if resolved.models[0] == "latest" or not file.is_file():
                 file = self.folder / f"{stem}.safetensors"
         if not file.is_file():
             raise InputError(f"its folder has no {file.relative_to(self.folder).as_posix()}")
@@ -175,9 +185,9 @@ class _SavedRun:
 
     def _baseline(self, asked: list[tuple[int, int]]) -> float | None:
         """The score of always answering the majority class, of each task in the `task` setting."""
-        if self.site.objective.score != "accuracy" or not asked:
+        if self.context.objective.score != "accuracy" or not asked:
             return None
-        catalog, clients = self.plan.catalog, np.bincount([client for client, _ in asked])
+        catalog, clients = self.resolved.catalog, np.bincount([client for client, _ in asked])
         weights: dict[int, float] = defaultdict(float)
         for client, task in asked:
             weights[task] += 1 / (clients[client] * np.count_nonzero(clients))
@@ -185,7 +195,7 @@ class _SavedRun:
         for task, weight in weights.items():
             rows = self._rows(task)
             blocks = (rows[at : at + _ROWS_AT_ONCE] for at in range(0, len(rows), _ROWS_AT_ONCE))
-            labels = torch.cat([self.site.fetch(block)[1] for block in blocks]).cpu().numpy()
+            labels = torch.cat([self.context.fetch(block)[1] for block in blocks]).cpu().numpy()
             shares += weight * np.bincount(labels, minlength=catalog.outputs) / len(rows)
         if catalog.setting == "task":
             return float(sum(shares[list(catalog.tasks[task].outputs)].max() for task in weights))

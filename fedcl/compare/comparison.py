@@ -16,12 +16,12 @@ from fedcl.compare.rows import Comparison, Row, Run, mark_fronts
 from fedcl.compare.trials import Trial, find_baseline, plan_trials
 from fedcl.compare.worker import Order
 from fedcl.core.errors import InputError
+from fedcl.core.formats import COMPARISON_FORMAT
 from fedcl.report import try_report
 from fedcl.report.basis import ON_COMMON_ROWS
-from fedcl.report.wording import count
+from fedcl.report.formatting import count
 from fedcl.results import load_run
-from fedcl.results.formats import COMPARISON_FORMAT
-from fedcl.runtimes.prepare import choose_device
+from fedcl.runtimes.executor import choose_device
 from fedcl.runtimes.ray import RuntimeChoice, ray_options
 from fedcl.scenario import ScenarioSource, fingerprint
 

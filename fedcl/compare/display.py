@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from fedcl.compare.estimates import CONFIDENCE, Estimate
 from fedcl.compare.measure import FURTHER_SCORES
 from fedcl.compare.rows import Comparison, Row
+from fedcl.metrics.continual import is_loss
 from fedcl.report import basis
-from fedcl.report.wording import size
-from fedcl.results.metrics import is_loss
+from fedcl.report.formatting import size
 
 
 @dataclass(frozen=True)

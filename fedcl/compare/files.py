@@ -7,8 +7,8 @@ from typing import Any
 from fedcl.compare.markup import latex, markdown
 from fedcl.compare.measure import ESTIMATED, FIGURES, TO_TARGET
 from fedcl.compare.rows import FRONTS, Comparison, Row
+from fedcl.core.formats import COMPARISON_FORMAT
 from fedcl.results import RunFolder
-from fedcl.results.formats import COMPARISON_FORMAT
 
 WRITTEN = ("comparison.csv", "comparison.md", "comparison.tex", "report.html")
 """Beside `comparison.json`."""

@@ -11,12 +11,12 @@ from typing import Any, Literal
 
 from fedcl.compare.grid import Variant
 from fedcl.core.errors import InputError
+from fedcl.core.formats import read_versioned
 from fedcl.core.locking import locked
 from fedcl.core.trust import opening
 from fedcl.results.folder import strict_json
-from fedcl.results.formats import read_versioned
 from fedcl.scenario import Scenario, fingerprint, load_scenario
-from fedcl.server import is_finished
+from fedcl.server.loop import is_finished
 
 
 def folder_name(method: str, variant: Variant, scenario: Scenario, data: Any) -> str:

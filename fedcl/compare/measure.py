@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from fedcl.metrics.continual import is_loss
 from fedcl.results import Result
-from fedcl.results.metrics import is_loss
 from fedcl.results.tables import read_rows
 
 Figures = dict[str, float | None]

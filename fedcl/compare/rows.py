@@ -9,8 +9,8 @@ from typing import Any, Literal
 from fedcl.compare.estimates import Estimate, estimate
 from fedcl.compare.grid import Variant
 from fedcl.compare.measure import Figures
-from fedcl.report.wording import count, plain
-from fedcl.results.metrics import is_loss
+from fedcl.metrics.continual import is_loss
+from fedcl.report.formatting import count, plain
 
 FRONTS = {"pareto_bytes": "total_bytes", "pareto_time": "simulated_s"}
 """Each front, and the cost that it sets against the score."""

@@ -14,8 +14,8 @@ from fedcl.data import Catalog, Roster, build_streams
 from fedcl.results.trackers import check_trackers
 from fedcl.scenario import Scenario, ScenarioSource, load_scenario
 from fedcl.scenario.layers import override_layers
+from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.scenario.syntax import LocatedError
-from fedcl.server import Plan
 
 
 @dataclass(frozen=True)
@@ -167,14 +167,14 @@ class Checker:
         trial = Trial(variant, method, scenario.seed)
         try:
             check_trackers(scenario)
-            plan = Plan(scenario, *self.divide(scenario), torch.device("cpu"))
+            resolved = ResolvedScenario(scenario, *self.divide(scenario), torch.device("cpu"))
         except InputError as error:
             return replace(trial, refusal=str(error))
         except Exception as error:  # Own code may raise anything, and the others can still run.
             return replace(trial, refusal=f"{type(error).__name__}: {error}")
-        filled = plan.filled  # as the run folder will hold it, so that the fingerprints agree
-        folder = folder_name(method, variant, filled, plan.catalog.record)
-        score = plan.layout.model.objective.score
+        filled = resolved.filled  # as the run folder will hold it, so that the fingerprints agree
+        folder = folder_name(method, variant, filled, resolved.catalog.record)
+        score = resolved.layout.model.objective.score
         return replace(trial, score=score, scenario=filled, folder=folder)
 
     def divide(self, scenario: Scenario) -> tuple[Catalog, Roster]:

@@ -39,9 +39,9 @@ class _Silent:
 def perform(order: Order) -> str | None:
     """Run to the end. The answer is what went wrong, or None."""
     from fedcl.compare.common_rows import write_common
-    from fedcl.runtimes import launch, resume
+    from fedcl.runner.simulation import launch, resume
     from fedcl.scenario import load_scenario
-    from fedcl.server import is_finished
+    from fedcl.server.loop import is_finished
 
     folder = Path(order.folder)
     try:

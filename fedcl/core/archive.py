@@ -7,11 +7,11 @@ types that the reader names. A tensor or dict that stands in several places is s
 import json
 import os
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,11 +19,35 @@ from safetensors import SafetensorError
 from safetensors.torch import load, load_file, save, save_file
 from torch import Tensor
 
-from fedcl.core.tensors import Tensors
+from fedcl.core.tensors import Sparse, Tensors
+
+T = TypeVar("T")
+_TAGS: dict[type, tuple[str, dict[str, str]]] = {}
 
 
 class DamagedError(ValueError):
     """The bytes are not an archive, or not the one that was written."""
+
+
+def stored_as(tag: str, **fields: str) -> Callable[[type[T]], type[T]]:
+    """Fix the name under which a dataclass is stored, so that the class can be renamed freely.
+
+    `fields` gives the stored name of each field that is called something else in the code.
+    """
+
+    def register(cls: type[T]) -> type[T]:
+        _TAGS[cls] = tag, fields
+        return cls
+
+    return register
+
+
+stored_as("Sparse")(Sparse)
+
+
+def _tag(cls: type) -> tuple[str, dict[str, str]]:
+    """Classes that only travel between processes of one release go by their own names."""
+    return _TAGS.get(cls, (cls.__name__, {}))
 
 
 def to_bytes(tree: Any, types: Iterable[type] | None = None) -> bytes:
@@ -100,8 +124,9 @@ def _flatten(tree: Any, types: Iterable[type] | None) -> Tensors:
         if isinstance(node, dict):
             return ["dict", *([walk(key), walk(value)] for key, value in node.items())]
         if is_dataclass(node) and (allowed is None or type(node) in allowed):
-            values = {field.name: walk(getattr(node, field.name)) for field in fields(node)}
-            return ["record", type(node).__name__, values]
+            tag, stored = _tag(type(node))
+            names = (field.name for field in fields(node))
+            return ["record", tag, {stored.get(n, n): walk(getattr(node, n)) for n in names}]
         raise TypeError(f"state cannot hold a {type(node).__name__}: use tensors, dicts and lists")
 
     text = json.dumps(walk(tree), separators=(",", ":")).encode()
@@ -113,7 +138,7 @@ def _rebuild(tensors: Tensors, types: Iterable[type], device: torch.device) -> A
     recorded = tensors.pop("crc32", None)
     if recorded is None or recorded.flatten().tolist() != [_checksum(tensors)]:
         raise DamagedError("its checksum does not match")
-    known = {cls.__name__: cls for cls in types}
+    known = {_tag(cls)[0]: cls for cls in types}
     seen: list[Any] = []
 
     def walk(node: Any) -> Any:
@@ -133,7 +158,9 @@ def _rebuild(tensors: Tensors, types: Iterable[type], device: torch.device) -> A
         elif kind == "dict":
             seen[slot] = {walk(key): walk(value) for key, value in rest}
         else:
-            seen[slot] = known[rest[0]](**{name: walk(value) for name, value in rest[1].items()})
+            cls = known[rest[0]]
+            current = {stored: name for name, stored in _tag(cls)[1].items()}
+            seen[slot] = cls(**{current.get(n, n): walk(value) for n, value in rest[1].items()})
         return seen[slot]
 
     try:

@@ -6,11 +6,14 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from fedcl.core.archive import stored_as
+
 Setting = Literal["task", "domain", "class"]
 Split = Literal["train", "validation", "test"]
 Indices = NDArray[np.int64]
 
 
+@stored_as("Task")
 @dataclass(frozen=True)
 class Task:
     name: int | str
@@ -19,6 +22,7 @@ class Task:
     """The model outputs that its classes use. Empty for data without labels."""
 
 
+@stored_as("Catalog")
 @dataclass(frozen=True)
 class Catalog:
     """The shapes and names on which every client and the server agree."""
@@ -46,6 +50,7 @@ class Catalog:
         return len(self.output_names)
 
 
+@stored_as("Roster")
 @dataclass(frozen=True)
 class Roster:
     """Who takes part. Everywhere else a client is its index here, and a task its index above."""

@@ -18,7 +18,7 @@ from fedcl.core.errors import InputError
 from fedcl.core.randomness import generator
 from fedcl.core.tensors import Tensors
 from fedcl.models.model import Model, Shape
-from fedcl.models.objectives import BinaryDensity, Objective
+from fedcl.objectives.base import BinaryDensity, Objective
 
 
 class MADE(Model):

@@ -12,9 +12,9 @@ from fedcl.core.options import Component
 from fedcl.core.tensors import Tensors
 from fedcl.models.freezing import freeze
 from fedcl.models.memory import build_if_it_fits
-from fedcl.models.objectives import Classification, Objective
 from fedcl.models.tracing import trace
 from fedcl.models.weights import Origin, load_weights
+from fedcl.objectives.base import Classification, Objective
 
 Shape = tuple[int, ...]
 Dropout = Annotated[float, Field(ge=0, lt=1)]

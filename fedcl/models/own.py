@@ -8,7 +8,7 @@ from pydantic import ConfigDict
 from torch import nn
 
 from fedcl.core.errors import InputError
-from fedcl.core.registry import import_object
+from fedcl.core.importing import import_object
 from fedcl.models.model import Model, Shape
 
 

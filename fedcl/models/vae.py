@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from fedcl.models.model import Model, Shape
-from fedcl.models.objectives import Bound, Objective
+from fedcl.objectives.base import Bound, Objective
 
 _LEAST_DEVIATION = 1e-4
 

@@ -8,6 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from fedcl.core.archive import stored_as
 from fedcl.core.tensors import Sparse
 
 MESSAGE_HEADER = 8
@@ -16,6 +17,7 @@ ARRAY_HEADER = 5
 COUNT = 4
 
 
+@stored_as("Levels")
 @dataclass(frozen=True, eq=False)
 class Levels:
     """Whole numbers below 2**bits. They take a uint8 each in memory, and `bits` on the wire."""
@@ -27,6 +29,7 @@ class Levels:
 Array = Tensor | Levels
 
 
+@stored_as("Coded")
 @dataclass(frozen=True, eq=False)
 class Coded:
     """One float tensor after a lossy codec."""
@@ -48,6 +51,7 @@ class Coded:
 Entry = Tensor | Sparse | Coded
 
 
+@stored_as("Encoded")
 @dataclass(frozen=True, eq=False)
 class Encoded:
     """One part of a payload, ready to send. Its tensors stay on their device until `pack`."""

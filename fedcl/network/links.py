@@ -7,7 +7,7 @@ from pydantic import field_validator, model_validator
 
 from fedcl.core.errors import InputError, suggest
 from fedcl.core.options import Options
-from fedcl.network.spread import Quantity, Spread, one_each
+from fedcl.network.distributions import Quantity, Spread, one_each
 from fedcl.network.units import UNLIMITED, parse_latency, parse_rate, parse_speed
 
 RATE, LATENCY, SPEED = Quantity(parse_rate), Quantity(parse_latency), Quantity(parse_speed)

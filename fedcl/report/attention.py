@@ -4,10 +4,10 @@ from collections import defaultdict
 
 from fedcl.report import charts
 from fedcl.report.charts import category, columns, number, tips
+from fedcl.report.downsampling import Sample, evenly, natural
 from fedcl.report.page import Figure
 from fedcl.report.record import Record
 from fedcl.report.scores import Mean
-from fedcl.report.thinning import Sample, evenly, natural
 from fedcl.results.tables import read_rows
 
 MOST = 20

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from fedcl.report.wording import count
+from fedcl.report.formatting import count
 
 SCORE_TITLES = {
     "baseline": "naive baseline",

@@ -3,18 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
+from fedcl.report.formatting import NOTHING, duration, leaves, ordinal, pairs, plain, size, words
 from fedcl.report.page import Listing, Table
 from fedcl.report.record import Record
-from fedcl.report.wording import (
-    NOTHING,
-    duration,
-    leaves,
-    ordinal,
-    pairs,
-    plain,
-    size,
-    words,
-)
 from fedcl.results import captions
 
 SETTINGS = (

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from fedcl.report.wording import Score
+from fedcl.report.formatting import Score
 
 Spec = dict[str, Any]
 Rows = list[dict[str, Any]]

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from fedcl.report.formatting import count, leaves
 from fedcl.report.record import Record
-from fedcl.report.wording import count, leaves
 
 NO, SUPERVISED, UNSUPERVISED = range(3)
 LEVELS = ("no", "supervised", "unsupervised")

@@ -8,12 +8,12 @@ from typing import Any
 from urllib.parse import quote
 
 from fedcl.core.errors import InputError
+from fedcl.core.formats import COMPARISON_FORMAT, read_versioned
 from fedcl.report import basis, card, compass, contrasts
 from fedcl.report.contrasts import Entry
+from fedcl.report.formatting import NOTHING, Score, count, duration, plain, size
 from fedcl.report.page import Figure, Link, Page, Section, Table, Tile
 from fedcl.report.record import Record
-from fedcl.report.wording import NOTHING, Score, count, duration, plain, size
-from fedcl.results.formats import COMPARISON_FORMAT, read_versioned
 
 _UNLIKE = (
     "These methods are not ranked. An earlier release scored global and personal models on each "

@@ -20,9 +20,9 @@ from fedcl.report.charts import (
     tips,
     whole,
 )
+from fedcl.report.formatting import Score, size
 from fedcl.report.page import Figure
 from fedcl.report.record import Record
-from fedcl.report.wording import Score, size
 
 _FRONTS = {"total_bytes": "pareto_bytes", "simulated_s": "pareto_time"}
 

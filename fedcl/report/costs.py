@@ -4,10 +4,10 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from fedcl.report.charts import Rows, category, chart, hues, number, scored, sized, tips, whole
+from fedcl.report.downsampling import stretch
+from fedcl.report.formatting import size
 from fedcl.report.page import Figure
 from fedcl.report.record import Record
-from fedcl.report.thinning import stretch
-from fedcl.report.wording import size
 from fedcl.results.tables import read_rows
 
 DIRECTIONS = {"up": "up", "down": "down", "peer": "between peers"}

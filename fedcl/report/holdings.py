@@ -6,10 +6,10 @@ from itertools import groupby
 
 from fedcl.report import charts
 from fedcl.report.charts import category, columns, hues, number, tips
+from fedcl.report.downsampling import Sample, natural
+from fedcl.report.formatting import count, ordinal
 from fedcl.report.page import Figure
 from fedcl.report.record import Record
-from fedcl.report.thinning import Sample, natural
-from fedcl.report.wording import count, ordinal
 from fedcl.results.tables import HOLDINGS, read_rows
 
 CLIENTS = 20

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedcl.report import bundle
 from fedcl.report.charts import CONFIG, HALF, WHOLE, Spec
-from fedcl.report.wording import legible
+from fedcl.report.formatting import legible
 
 if TYPE_CHECKING:
     from jinja2 import Template

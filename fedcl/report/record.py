@@ -9,9 +9,9 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from fedcl.core.errors import InputError
-from fedcl.report.wording import Score
+from fedcl.core.formats import read_json
+from fedcl.report.formatting import Score
 from fedcl.results import load_run
-from fedcl.results.formats import read_json
 from fedcl.results.tables import read_rows
 
 

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from fedcl.report import attention, card, compass, costs, holdings, samples, scores, timeline
+from fedcl.report.formatting import count, duration, size
 from fedcl.report.page import Page, Section, Tile
 from fedcl.report.record import Record
-from fedcl.report.wording import count, duration, size
 from fedcl.results import captions
 
 

@@ -7,9 +7,9 @@ from urllib.parse import unquote
 
 from fedcl.core.errors import InputError
 from fedcl.report.charts import INK, category, chart
+from fedcl.report.downsampling import natural
 from fedcl.report.page import Figure
 from fedcl.report.record import Record
-from fedcl.report.thinning import natural
 
 MODELS, EACH, SIDE = 9, 10, 34
 
@@ -62,7 +62,7 @@ def _draw(file: Path, kind: str) -> list[list[float]]:
     from safetensors import SafetensorError
     from safetensors.torch import load_file
 
-    from fedcl.client.learners.unsupervised.prior import imagine
+    from fedcl.learners.unsupervised.prior import imagine
     from fedcl.models.made import MaskedAutoencoder
 
     try:

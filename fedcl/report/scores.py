@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from fedcl.report import charts
 from fedcl.report.charts import category, chart, columns, hues, number, scored, tips, whole
+from fedcl.report.downsampling import evenly, natural, stretch
+from fedcl.report.formatting import Score, count, ordinal
 from fedcl.report.page import Figure
 from fedcl.report.record import Record
-from fedcl.report.thinning import evenly, natural, stretch
-from fedcl.report.wording import Score, count, ordinal
 from fedcl.results.tables import read_rows
 
 MOST_TASKS = 20

@@ -17,9 +17,9 @@ from fedcl.report.charts import (
     tips,
     whole,
 )
+from fedcl.report.downsampling import Sample, stretch
 from fedcl.report.page import Figure
 from fedcl.report.record import Record
-from fedcl.report.thinning import Sample, stretch
 from fedcl.results.tables import read_rows
 
 LANES = 24

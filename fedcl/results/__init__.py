@@ -1,9 +1,9 @@
 """What a run leaves behind: its folder, its tables, and the metrics computed from them."""
 
+from fedcl.core.formats import FORMAT
+from fedcl.metrics.continual import mean_score
 from fedcl.results.folder import RunFolder
-from fedcl.results.formats import FORMAT
 from fedcl.results.holdings import write_holdings
-from fedcl.results.metrics import mean_score
 from fedcl.results.result import Result, load_run
 from fedcl.results.summary import summarise
 from fedcl.results.tables import TABLES

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from fedcl.core.errors import InputError, RunError
+from fedcl.core.formats import FORMAT, read_versioned
 from fedcl.core.locking import locked
-from fedcl.results.formats import FORMAT, read_versioned
 from fedcl.results.tables import TABLES, encode_rows
 
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from fedcl.results import metrics
+from fedcl.metrics import continual as metrics
 
 Reference = dict[int, tuple[float | None, float | None]]
 """By position, the scores of the untrained model and of the jointly trained one."""

@@ -4,8 +4,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from fedcl.results import efficiency
-from fedcl.results.metrics import learning_curve_area, mean
+from fedcl.metrics import efficiency
+from fedcl.metrics.continual import learning_curve_area, mean
 from fedcl.results.tables import TABLES, read_rows
 
 _SIZES = ("parameters", "model_bytes", "state_bytes", "stored_bytes")

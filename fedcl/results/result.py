@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedcl.core.errors import InputError, suggest
+from fedcl.core.formats import FORMAT, read_versioned
 from fedcl.core.trust import opening
-from fedcl.results.formats import FORMAT, read_versioned
 
 if TYPE_CHECKING:
     from pandas import DataFrame
     from torch import Tensor
 
-    from fedcl.client.messages import Scored
-    from fedcl.results.trained import TrainedModel
+    from fedcl.client.messages import ScoredModel
+    from fedcl.inference.trained import TrainedModel
     from fedcl.scenario import Scenario
 
 
@@ -74,7 +74,7 @@ class Result:
         client: int | str | None = None,
         task: int | str | None = None,
         *,
-        scored: "Scored | None" = None,
+        scored: "ScoredModel | None" = None,
         trust_code: bool = False,
     ) -> "TrainedModel":
         """The model that was scored: the global one, or a client's own, for one of its tasks.
@@ -82,7 +82,7 @@ class Result:
         `scored` picks among the models that the run scored: `global`, `local` or `latest`.
         `trust_code` lets the run's own code run even if this user has not run it before.
         """
-        from fedcl.results.trained import TrainedRun
+        from fedcl.inference.trained import TrainedRun
 
         run = TrainedRun(self.path, trust_code=trust_code or self._trust_code)
         return run.model(client, task, scored)

@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
-from fedcl.core.metric_names import METRICS, PER_CLIENT
-from fedcl.results.confusion import balanced_accuracy, macro_f1
+from fedcl.metrics.classification import balanced_accuracy, macro_f1
+from fedcl.metrics.continual import is_loss, mean, pooled
+from fedcl.metrics.names import METRICS, PER_CLIENT
 from fedcl.results.folder import RunFolder, strict_json
 from fedcl.results.history import History, Reference
-from fedcl.results.metrics import is_loss, mean, pooled
 from fedcl.results.resources import Resources
 from fedcl.results.spread import spread
 from fedcl.results.tables import CONFUSION, REFERENCE, read_rows

@@ -1,5 +1,1 @@
-"""Where clients run."""
-
-from fedcl.runtimes.launch import describe, launch, resume
-
-__all__ = ["describe", "launch", "resume"]
+"""Where clients run: in this process, on Ray, or at real sites."""

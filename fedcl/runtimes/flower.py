@@ -11,10 +11,13 @@ from flwr.serverapp import Grid, ServerApp
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from fedcl.core.errors import InputError, RunError
+from fedcl.inference.trained import file_name
 from fedcl.network import Duration
-from fedcl.results.trained import file_name
-from fedcl.runtimes.prepare import choose_device
-from fedcl.runtimes.remote import Deployment, Line, Patience, SiteHandler, letters
+from fedcl.runtimes.executor import choose_device
+from fedcl.runtimes.remote import protocol
+from fedcl.runtimes.remote.connection import Timeouts, Transport
+from fedcl.runtimes.remote.deployment import Deployment
+from fedcl.runtimes.remote.handler import SiteHandler
 from fedcl.scenario import Scenario, located
 
 TURN_S = 3600.0
@@ -35,8 +38,8 @@ class RunConfig(BaseModel):
     """Settings as for `--set`, with semicolons between them."""
     extend: bool = False
     device: str = "auto"
-    timeout: Annotated[Duration, Field(gt=0)] = Patience.timeout_s
-    wait: Annotated[Duration, Field(gt=0)] = Patience.wait_s
+    timeout: Annotated[Duration, Field(gt=0)] = Timeouts.timeout_s
+    wait: Annotated[Duration, Field(gt=0)] = Timeouts.wait_s
 
     def load(self, app: Path, own_copy: str = "") -> AbstractContextManager[Scenario]:
         bundled = app / self.scenario
@@ -77,7 +80,7 @@ def build_apps(app: Path) -> tuple[ServerApp, ClientApp]:
             return _answer(app, message, context)
         except (InputError, RunError) as error:
             _log.error("%s", error)
-            return Message(letters.excuse(error).records(), reply_to=message)
+            return Message(protocol.site_refusal(error).records(), reply_to=message)
 
     return server, client
 
@@ -89,8 +92,8 @@ def _coordinate(app: Path, grid: Grid, config: RunConfig) -> None:
         Deployment.open(scenario, out, device, _FlowerLog(), config.extend) as deployment,
     ):
         if deployment.needs_sites:
-            patience = Patience(config.timeout, config.wait, linger_s=config.timeout)
-            deployment.play(Line("flower", grid), patience)
+            timeouts = Timeouts(config.timeout, config.wait, linger_s=config.timeout)
+            deployment.play(Transport("flower", grid), timeouts)
     _log.info("The run is finished. Its folder is %s", out)
 
 

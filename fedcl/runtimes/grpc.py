@@ -5,14 +5,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fedcl.results import Result, Watcher, load_run
-from fedcl.runtimes.prepare import choose_device
-from fedcl.runtimes.remote import Deployment, Line, Patience, SiteHandler
+from fedcl.runtimes.executor import choose_device
+from fedcl.runtimes.remote.connection import Timeouts, Transport
+from fedcl.runtimes.remote.deployment import Deployment
+from fedcl.runtimes.remote.handler import SiteHandler
+from fedcl.runtimes.remote.transport.channel import split_address
+from fedcl.runtimes.remote.transport.credentials import Credentials
+from fedcl.runtimes.remote.transport.dial import UnreachableError, attend
+from fedcl.runtimes.remote.transport.grid import GrpcGrid
+from fedcl.runtimes.remote.transport.stream import LIMIT
 from fedcl.scenario import Scenario
-from fedcl.transport.channel import split_address
-from fedcl.transport.credentials import Credentials
-from fedcl.transport.dial import UnreachableError, attend
-from fedcl.transport.grid import GrpcGrid
-from fedcl.transport.protocol import LIMIT
 
 FINISHED_WAIT_S = 10.0
 """How long a site whose run is finished looks for a server, which might be another run's."""
@@ -27,7 +29,7 @@ def serve(
     *,
     device: str = "auto",
     extend: bool = False,
-    patience: Patience | None = None,
+    timeouts: Timeouts | None = None,
     limit: int = LIMIT,
 ) -> Result:
     split_address(address)
@@ -35,8 +37,8 @@ def serve(
         if deployment.needs_sites:
             with GrpcGrid(address, own, scenario.clients.count, watch.note, limit) as grid:
                 watch.note(f"Listening on {grid.address}.")
-                line = Line("grpc", grid, grid.pause, grid.certified_name)
-                deployment.play(line, patience or Patience())
+                transport = Transport("grpc", grid, grid.pause, grid.certified_name)
+                deployment.play(transport, timeouts or Timeouts())
     return load_run(out)
 
 

@@ -7,15 +7,15 @@ from fedcl.core.errors import RunError
 from fedcl.data import Streams
 from fedcl.report import try_report
 from fedcl.results import RunFolder, Watcher, write_holdings
-from fedcl.server import Plan
+from fedcl.scenario.resolved import ResolvedScenario
 
 
 @contextmanager
 def reported(
-    folder: RunFolder, plan: Plan, streams: Streams | None, watch: Watcher
+    folder: RunFolder, resolved: ResolvedScenario, streams: Streams | None, watch: Watcher
 ) -> Iterator[None]:
     """A failed run gets a report too. After Ctrl-C nobody wants to wait for one."""
-    write_holdings(folder, plan.catalog, plan.roster, streams)
+    write_holdings(folder, resolved.catalog, resolved.roster, streams)
     (folder.path / "report.html").unlink(missing_ok=True)  # a resumed run outgrows it
     try:
         yield

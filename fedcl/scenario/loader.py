@@ -11,10 +11,10 @@ from pydantic import ValidationError
 
 from fedcl.core.errors import InputError, suggest
 from fedcl.data import SOURCES
+from fedcl.scenario.errors import explain
 from fedcl.scenario.layers import Layer, Overrides, blame, override_layers
 from fedcl.scenario.limits import check_limits
 from fedcl.scenario.merge import merge, unpack
-from fedcl.scenario.mistakes import explain
 from fedcl.scenario.presets import chosen_layers, preset_layers
 from fedcl.scenario.schema import Scenario
 from fedcl.scenario.shipped import shipped_scenarios

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from fedcl.scenario.editors import Schema
+from fedcl.scenario.json_schema import Schema
 
 COMMAND = "fedcl schema --markdown > docs/reference.md"
 _HEAD = f"""# Scenario reference

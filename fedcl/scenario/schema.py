@@ -4,12 +4,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ByteSize, Field, PositiveInt, field_validator
 
-from fedcl.client import LEARNERS, Learner, Training
-from fedcl.client.messages import Scored
+from fedcl.client.messages import ScoredModel
 from fedcl.core.errors import InputError, suggest
-from fedcl.core.metric_names import METRICS, Metric
 from fedcl.core.options import LocalPath, Options
 from fedcl.data import PARTITIONS, SOURCES, TASKS, Partition, Source, Tasks
+from fedcl.learners import LEARNERS
+from fedcl.methods.method import Learner
+from fedcl.methods.settings import Training
+from fedcl.metrics.names import METRICS, Metric
 from fedcl.models import MODELS, Model
 from fedcl.network import Compression, Compute, Network
 from fedcl.scenario.limits import MOST_CLIENTS
@@ -44,10 +46,10 @@ class Evaluation(Options):
     """At each task's end, after each round, after every so many rounds too, or only at the end."""
     split: Literal["test", "validation"] = "test"
     """The rows that are scored."""
-    model: Scored | None = None
+    model: ScoredModel | None = None
     """The model behind the headline figures: the server's, each client's own, or its own with the
     latest task's parameters. By default `global`, or `local` where there is no global model."""
-    also: tuple[Scored, ...] = ()
+    also: tuple[ScoredModel, ...] = ()
     """Further models to score beside it."""
     metrics: tuple[Metric, ...] | Literal["all"] = ()
     """The metrics that cost further training, and are measured only on request: `omega_base`,

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from fedcl.core.errors import InputError, suggest
 from fedcl.data.naming import tidy
-from fedcl.data.tables import Table, as_text, read_table
+from fedcl.data.own.tables import Table, as_text, read_table
 from fedcl.network import parse_duration
 
 _COLUMNS = ("client", "start_s", "end_s")

@@ -8,19 +8,19 @@ from torch import Tensor
 from fedcl.core.errors import InputError
 from fedcl.core.seeding import seeded
 from fedcl.models.binding import Binding
-from fedcl.server.plan import Plan
+from fedcl.scenario.resolved import ResolvedScenario
 
 Grown = dict[str, tuple[tuple[int, ...], int]]
 """By name, the shape that a tensor had and the rows that it has now."""
 
 
-def grown_outputs(outputs: int, plan: Plan) -> Grown:
+def grown_outputs(outputs: int, resolved: ResolvedScenario) -> Grown:
     """The tensors that gain rows when a model with so many `outputs` becomes the plan's."""
-    rows, layout = plan.catalog.outputs, plan.layout
+    rows, layout = resolved.catalog.outputs, resolved.layout
     if outputs == rows or not layout.model.objective.supervised:
         return {}
     with seeded(0):
-        before = Binding(layout.model.build(plan.catalog.input_shape, outputs))
+        before = Binding(layout.model.build(resolved.catalog.input_shape, outputs))
     was, now = (
         {name: binding[binding.canonical[name]] for name in binding.persistent}
         for binding in (before, Binding(layout.module))

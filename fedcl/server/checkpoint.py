@@ -9,20 +9,22 @@ from typing import Any
 
 import torch
 
-from fedcl.client import participant
 from fedcl.client.messages import Job, Reply
+from fedcl.client.round import STORED
 from fedcl.client.store import link
 from fedcl.core import archive
+from fedcl.core.archive import stored_as
 from fedcl.core.errors import InputError, RunError
 from fedcl.data import Catalog, Roster, Task
 from fedcl.results import FORMAT
-from fedcl.server.flight import Flight
-from fedcl.server.standing import Register, Standing
+from fedcl.server.jobs import PendingJob
+from fedcl.server.state import ClientTable, CoordinatorState
 
 KEPT = 2
 STATE = "state.safetensors"
 
 
+@stored_as("Checkpoint", state="standing")
 @dataclass(frozen=True)
 class Checkpoint:
     scenario: dict[str, Any]
@@ -34,7 +36,7 @@ class Checkpoint:
     trace: str | None
     """The digest of the availability trace."""
     finished: bool
-    standing: Standing
+    state: CoordinatorState
     clients: Any
     """The runtime's snapshot."""
     marks: dict[str, int]
@@ -46,7 +48,7 @@ class Checkpoint:
 
 
 TYPES = (
-    Checkpoint, Catalog, Task, Roster, Standing, Register, Flight, Job, Reply, *participant.STORED,
+    Checkpoint, Catalog, Task, Roster, CoordinatorState, ClientTable, PendingJob, Job, Reply, *STORED,
 )  # fmt: skip
 
 
@@ -87,7 +89,7 @@ def load(
             damaged.append(f"The checkpoint {folder} is damaged: {error}.")
             continue
         for reason in damaged:
-            note(f"{reason} Going on from round {checkpoint.standing.round} instead.")
+            note(f"{reason} Going on from round {checkpoint.state.round} instead.")
         return checkpoint, folder
     if damaged:
         raise InputError(

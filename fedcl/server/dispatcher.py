@@ -5,19 +5,19 @@ from collections import Counter
 
 import numpy as np
 
-from fedcl.client.messages import Job, Parcel
-from fedcl.client.method import dense
+from fedcl.client.messages import EncodedPayload, Job
 from fedcl.core.errors import RunError
 from fedcl.core.randomness import address, generator
 from fedcl.core.tensors import Tensors
 from fedcl.data import Indices
+from fedcl.methods.method import dense
+from fedcl.methods.server import Server, Visit
 from fedcl.network import WEIGHTS, Encoded, Part
+from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.schedule import Candidates
-from fedcl.server.flight import Flight
-from fedcl.server.plan import Plan
-from fedcl.server.runtime import Courier
-from fedcl.server.standing import Standing
-from fedcl.strategies.server import Server, Visit
+from fedcl.server.jobs import PendingJob
+from fedcl.server.runtime import JobQueue
+from fedcl.server.state import CoordinatorState
 
 LOOKS = 10_000
 """How often the server looks for a client that is online before it gives up."""
@@ -26,12 +26,16 @@ LOOKS = 10_000
 class Dispatcher:
     """Serves one round, during which the server's model does not change."""
 
-    def __init__(self, plan: Plan, standing: Standing, server: Server, courier: Courier) -> None:
-        self.plan, self.standing, self.server, self.courier = plan, standing, server, courier
-        self.down = plan.scenario.compression.channel("down")
+    def __init__(
+        self, resolved: ResolvedScenario, state: CoordinatorState, server: Server, queue: JobQueue
+    ) -> None:
+        self.resolved, self.state, self.server, self.queue = resolved, state, server, queue
+        self.down = resolved.scenario.compression.channel("down")
         self.benched: set[int] = set()
         """Clients that are not asked again in this round."""
-        self._present = (plan.first_round <= server.round) & (server.round <= plan.last_round)
+        self._present = (resolved.first_round <= server.round) & (
+            server.round <= resolved.last_round
+        )
         self._repeats: Counter[int] = Counter()
         self._looks = 0
         self._cut: dict[tuple[int, frozenset[str]], tuple[Part, Part]] = {}
@@ -39,35 +43,37 @@ class Dispatcher:
 
     def fill(self) -> None:
         """Send work to as many clients as there are free slots."""
-        plan, standing, register = self.plan, self.standing, self.standing.register
-        free = plan.rules.slots - len(standing.flights)
-        positions = plan.timeline.finished(register.clock)
-        idle = self._present & (positions < plan.timeline.tasks)
-        busy = (flight.client for flight in standing.flights)
-        idle[[*self.benched, *self.courier.absent, *busy]] = False
+        resolved, state, table = self.resolved, self.state, self.state.client_table
+        free = resolved.rules.slots - len(state.in_flight)
+        positions = resolved.timeline.finished(table.clock)
+        idle = self._present & (positions < resolved.timeline.tasks)
+        busy = (pending.client for pending in state.in_flight)
+        idle[[*self.benched, *self.queue.absent, *busy]] = False
         if free <= 0 or not idle.any():
             return
         chosen = self._online(np.flatnonzero(idle))
         if len(chosen) > free:
-            rows = plan.roster.sizes[chosen, positions[chosen]]
-            known = Candidates(chosen, rows, register.last_job[chosen], register.last_loss[chosen])
-            draw = generator(plan.seed, "sampling", self.server.round, self._looks)
-            chosen = np.unique(plan.scenario.clients.sampling.choose(known, free, draw))
-        flights = [self._flight(client, int(positions[client])) for client in chosen.tolist()]
-        standing.flights += flights
-        self.courier.send(flights)
+            rows = resolved.roster.sizes[chosen, positions[chosen]]
+            known = Candidates(chosen, rows, table.last_job[chosen], table.last_loss[chosen])
+            draw = generator(resolved.seed, "sampling", self.server.round, self._looks)
+            chosen = np.unique(resolved.scenario.clients.sampling.choose(known, free, draw))
+        in_flight = [
+            self._pending_job(client, int(positions[client])) for client in chosen.tolist()
+        ]
+        state.in_flight += in_flight
+        self.queue.send(in_flight)
 
     def check_attendance(self) -> None:
         """A round that failed because too few clients answer must not count as played."""
-        plan = self.plan
-        positions = plan.timeline.finished(self.standing.register.clock)
-        wanted = self._present & (positions < plan.timeline.tasks)
-        missing = [str(plan.roster.names[c]) for c in sorted(self.courier.absent) if wanted[c]]
+        resolved = self.resolved
+        positions = resolved.timeline.finished(self.state.client_table.clock)
+        wanted = self._present & (positions < resolved.timeline.tasks)
+        missing = [str(resolved.roster.names[c]) for c in sorted(self.queue.absent) if wanted[c]]
         there = int(wanted.sum()) - len(missing)
-        if missing and there < plan.rules.quorum:
+        if missing and there < resolved.rules.quorum:
             raise RunError(
                 f"round {self.server.round} waits for client{'s' * (len(missing) > 1)} "
-                f"{', '.join(missing)}: it needs {plan.rules.quorum}, and {there} answered. Once "
+                f"{', '.join(missing)}: it needs {resolved.rules.quorum}, and {there} answered. Once "
                 "they are back, start the server again and it will resume."
             )
 
@@ -75,46 +81,46 @@ class Dispatcher:
         """Those who are online. With no one training, the server waits until someone is."""
         for _ in range(LOOKS):
             self._looks += 1
-            draw = generator(self.plan.seed, "availability", self.server.round, self._looks)
-            waits = self.plan.waits(idle, self.courier.now, draw)
-            if (waits == 0).any() or self.standing.flights:
+            draw = generator(self.resolved.seed, "availability", self.server.round, self._looks)
+            waits = self.resolved.waits(idle, self.queue.now, draw)
+            if (waits == 0).any() or self.state.in_flight:
                 return idle.compress(waits == 0)
             if np.isinf(waits).all():
                 break
             if not np.isnan(waits).any():
                 # Where rounding leaves the clock just short, the next step must still move it.
-                now = self.courier.now
-                self.courier.wait(now + max(float(waits.min()), 1e-9, math.ulp(now)))
+                now = self.queue.now
+                self.queue.wait(now + max(float(waits.min()), 1e-9, math.ulp(now)))
         raise RunError(
             f"round {self.server.round} cannot start: none of the {len(idle)} clients with work "
-            f"left comes online after {self.courier.now:g} s. See clients.availability."
+            f"left comes online after {self.queue.now:g} s. See clients.availability."
         )
 
-    def _flight(self, client: int, position: int) -> Flight:
-        plan, standing, server = self.plan, self.standing, self.server
-        register = standing.register
-        opens = bool(register.position[client] != position)
-        payload = plan.strategy.send(
-            server, Visit(client, position, opens, int(register.seen[client]))
+    def _pending_job(self, client: int, position: int) -> PendingJob:
+        resolved, state, server = self.resolved, self.state, self.server
+        table = state.client_table
+        opens = bool(table.position[client] != position)
+        payload = resolved.strategy.send(
+            server, Visit(client, position, opens, int(table.seen[client]))
         )
         # A client holds a settled tensor once it has had a download since that was settled.
-        had = min(position, max(int(register.position[client]), 0))
-        if WEIGHTS in payload and (settled := plan.layout.settled(had)):
+        had = min(position, max(int(table.position[client]), 0))
+        if WEIGHTS in payload and (settled := resolved.layout.settled(had)):
             payload = {**payload, WEIGHTS: self._without(payload[WEIGHTS], settled)}
-        parcel: Parcel = {}
+        encoded: EncodedPayload = {}
         download: Tensors = {}
         for name, part in payload.items():
-            parcel[name], decoded = self._pack(name, part, standing.held.get(client))
+            encoded[name], decoded = self._pack(name, part, state.held.get(client))
             download = decoded if name == WEIGHTS else download
-        closes = bool(register.clock[client] + 1 == plan.timeline.ends[client, position])
+        closes = bool(table.clock[client] + 1 == resolved.timeline.ends[client, position])
         job = Job(
-            standing.serial, client, server.round, self._repeats[client], position, closes, parcel
+            state.serial, client, server.round, self._repeats[client], position, closes, encoded
         )
-        register.last_job[client] = standing.serial
-        standing.serial += 1
+        table.last_job[client] = state.serial
+        state.serial += 1
         self._repeats[client] += 1
-        copies = len(plan.strategy.peers(server, client)) if plan.strategy.serverless else 1
-        return Flight(job, standing.version, download, copies, self.courier.now)
+        copies = len(resolved.strategy.peers(server, client)) if resolved.strategy.serverless else 1
+        return PendingJob(job, state.version, download, copies, self.queue.now)
 
     def _without(self, part: Part, names: frozenset[str]) -> Part:
         """The same object for the same arguments, so that it is still encoded only once."""
@@ -124,7 +130,7 @@ class Dispatcher:
     def _pack(self, name: str, part: Part, held: Tensors | None) -> tuple[Encoded, Tensors]:
         which = name, id(part), id(held)
         if which not in self._packed:
-            key = address(self.plan.seed, "download", self.server.round, name)
+            key = address(self.resolved.seed, "download", self.server.round, name)
             encoded, _ = self.down.encode(name, part, reference=held, key=key)
             decoded = {WEIGHTS: self.down.decode(name, encoded, held)} if name == WEIGHTS else {}
             # The last entry keeps both objects alive, so that their ids are not used again.

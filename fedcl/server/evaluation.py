@@ -4,13 +4,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedcl.client.messages import Exam
+from fedcl.client.messages import EvalRequest, ResourceRequest
+from fedcl.evaluation.confusion import add_up
+from fedcl.evaluation.resources import why_no_features
 from fedcl.results import mean_score
 from fedcl.results.summary import Classified
-from fedcl.server.plan import Plan
+from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server.runtime import Runtime
-from fedcl.server.standing import Standing
-from fedcl.server.tallies import add_up
+from fedcl.server.state import CoordinatorState
 
 
 class Evaluated(NamedTuple):
@@ -23,46 +24,92 @@ class Evaluated(NamedTuple):
     """By scored model, after a classifier's last round."""
 
 
-def evaluate(plan: Plan, standing: Standing, runtime: Runtime, last: bool) -> Evaluated:
+def evaluate(
+    resolved: ResolvedScenario, state: CoordinatorState, runtime: Runtime, last: bool
+) -> Evaluated:
     """Score the clients that are due. After the `last` round, all of them are."""
-    evaluation, timeline, register = plan.scenario.evaluation, plan.timeline, standing.register
-    every, untrained = evaluation.every, standing.round == 0
-    stage, begun = timeline.finished(register.clock), timeline.begun(register.clock)
-    boundary = (stage > register.stage) | untrained
-    register.stage = stage
-    regular = every == "round" or (isinstance(every, int) and standing.round % every == 0)
-    due = np.full(plan.clients, last or regular) | (boundary & (every != "end"))
+    evaluation, timeline, table = (
+        resolved.scenario.evaluation,
+        resolved.timeline,
+        state.client_table,
+    )
+    every, untrained = evaluation.every, state.round == 0
+    stage, begun = timeline.finished(table.clock), timeline.begun(table.clock)
+    boundary = (stage > table.stage) | untrained
+    table.stage = stage
+    regular = every == "round" or (isinstance(every, int) and state.round % every == 0)
+    due = np.full(resolved.clients, last or regular) | (boundary & (every != "end"))
     if not due.any():
         return Evaluated([], None, {})
 
     # At a boundary the next task is scored too, and the untrained model is scored on all.
     ahead = timeline.tasks if untrained else np.minimum(stage + 1, timeline.tasks)
     upto = np.where(boundary, ahead, begun)
-    weights, met = (standing.weights if "global" in plan.models else {}), tuple(standing.met)
+    weights, met = (state.weights if "global" in resolved.models else {}), tuple(state.met)
     # The confusion covers the tasks that `final` does, and so not the one that is scored ahead.
-    classifies = last and plan.layout.model.objective.score == "accuracy"
+    classifies = last and resolved.layout.model.objective.score == "accuracy"
     tallied = np.where(boundary, stage, begun) * classifies
-    exams = [
-        Exam(c, int(begun[c]), int(upto[c]), plan.models, weights, met, int(tallied[c]))
+    requests = [
+        EvalRequest(c, int(begun[c]), int(upto[c]), resolved.models, weights, met, int(tallied[c]))
         for c in np.flatnonzero(due & (upto > 0)).tolist()
     ]
-    grades, rows, headline = runtime.examine(exams), [], []
-    counted: dict[str, set[int]] = {model: set() for model in plan.models}
-    for exam, scores in zip(exams, grades.scores, strict=True):
-        client = exam.client
-        who = standing.round, plan.roster.names[client], int(stage[client]), int(boundary[client])
+    results, rows, headline = runtime.examine(requests), [], []
+    counted: dict[str, set[int]] = {model: set() for model in resolved.models}
+    for request, scores in zip(requests, results.scores, strict=True):
+        client = request.client
+        who = state.round, resolved.roster.names[client], int(stage[client]), int(boundary[client])
         for score in scores:
-            task = plan.catalog.tasks[plan.roster.orders[client][score.position]].name
+            task = resolved.catalog.tasks[resolved.roster.orders[client][score.position]].name
             what = score.position + 1, task, score.model, evaluation.split
             rows.append((*who, *what, score.score, score.examples))
-            if score.model == plan.models[0] and score.position < exam.begun:
+            if score.model == resolved.models[0] and score.position < request.begun:
                 headline.append((client, score.score))
-            if score.position < exam.tallied and score.examples:
+            if score.position < request.tallied and score.examples:
                 counted[score.model].add(client)
     classified = {
-        model: add_up([t for t in grades.tallies if t.model == model], len(clients), plan.catalog)
+        model: add_up(
+            [t for t in results.tallies if t.model == model], len(clients), resolved.catalog
+        )
         for model, clients in counted.items()
         if clients
     }
-    everyone = due.all() and all(grades.scores)
+    everyone = due.all() and all(results.scores)
     return Evaluated(rows, mean_score(headline) if everyone else None, classified)
+
+
+def inspect(
+    resolved: ResolvedScenario, state: CoordinatorState, runtime: Runtime
+) -> list[tuple[Any, ...]]:
+    """A row for each task that has just ended, of each client that has ever trained.
+
+    This comes before `evaluate`, which takes note of those ends.
+    """
+    table, roster = state.client_table, resolved.roster
+    stage = resolved.timeline.finished(table.clock)
+    due = np.flatnonzero((stage > table.stage) & (table.position >= 0)).tolist()
+    if not due:
+        return []
+    wanted = "trace_overlap" in resolved.scenario.evaluation.asked
+    model = (
+        resolved.models[0]
+        if wanted and not why_no_features(resolved.layout, resolved.methods)
+        else None
+    )
+    weights = state.weights if model == "global" else {}
+    requests = [
+        ResourceRequest(client, position, model, weights)
+        for client in due
+        for position in range(table.stage[client], stage[client])
+    ]
+    rows = []
+    for asked, used in zip(requests, runtime.inspect(requests), strict=True):
+        if used is None:
+            continue
+        task = resolved.catalog.tasks[roster.orders[asked.client][asked.position]].name
+        rows.append((
+            state.round, roster.names[asked.client], asked.position + 1, task, used.parameters,
+            used.model_bytes, used.state_bytes, used.stored_bytes, used.data_bytes,
+            used.operations, used.pass_operations, " ".join(map(str, used.curve)),
+            used.trace_overlap,
+        ))  # fmt: skip
+    return rows

@@ -7,12 +7,12 @@ from typing import Any, NoReturn
 import numpy as np
 
 from fedcl.core.errors import InputError
+from fedcl.methods.aggregation import out_of_bounds
 from fedcl.scenario import portable
+from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server.added_outputs import grown_outputs, pad
 from fedcl.server.checkpoint import Checkpoint
-from fedcl.server.plan import Plan
-from fedcl.server.standing import Register
-from fedcl.strategies.ragged import out_of_bounds
+from fedcl.server.state import ClientTable
 
 # What these keys do to tasks, clients and rounds is checked on its results.
 _MAY_GROW = (
@@ -25,32 +25,32 @@ _UNLISTED = {"clients.join": 1, "clients.leave": None}
 """What holds for every client while there is no list."""
 
 
-def continued(saved: Checkpoint, plan: Plan, extend: bool) -> Checkpoint:
+def continued(saved: Checkpoint, resolved: ResolvedScenario, extend: bool) -> Checkpoint:
     """`saved`, fitted to `plan`. Raises InputError unless the plan is the same or only adds."""
-    saved, asked = _with_all_statistics(saved, plan), portable(plan.filled)
+    saved, asked = _with_all_statistics(saved, resolved), portable(resolved.filled)
     changed = list(_differences(saved.scenario, asked))
-    own_files = "agreement" in plan.catalog.record
-    grew = own_files and (extend or saved.finished) and plan.catalog != saved.catalog
+    own_files = "agreement" in resolved.catalog.record
+    grew = own_files and (extend or saved.finished) and resolved.catalog != saved.catalog
     if not changed and not grew:
-        _check_same_data(saved, plan)
-        _check_model(saved, plan)
+        _check_same_data(saved, resolved)
+        _check_model(saved, resolved)
         return saved
     # An extension that was killed before its first checkpoint is resumed without the flag.
     if not (extend or saved.finished):
         key, old, new = changed[0]
         raise InputError(f"was {old!r} and is now {new!r}, but a run resumes as it began", key)
     check_only_grows(saved, asked)
-    _check_old_data(saved, plan)
-    _check_streams(saved, plan)
-    register = _register(saved, plan)
-    grown = grown_outputs(saved.catalog.outputs, plan)
+    _check_old_data(saved, resolved)
+    _check_streams(saved, resolved)
+    table = _register(saved, resolved)
+    grown = grown_outputs(saved.catalog.outputs, resolved)
     extended = replace(
         saved,
-        standing=replace(pad(saved.standing, grown), register=register),
+        state=replace(pad(saved.state, grown), table=table),
         clients=saved.clients | {"grown": grown},  # clients' states may not fit in memory at once
         finished=False,
     )
-    _check_model(extended, plan)
+    _check_model(extended, resolved)
     return extended
 
 
@@ -81,20 +81,24 @@ def _differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, 
         yield key, old, new
 
 
-def _check_same_data(saved: Checkpoint, plan: Plan) -> None:
-    old, new = saved.catalog.record["files"], plan.catalog.record["files"]
+def _check_same_data(saved: Checkpoint, resolved: ResolvedScenario) -> None:
+    old, new = saved.catalog.record["files"], resolved.catalog.record["files"]
     _refuse_changed([name for name in old | new if old.get(name) != new.get(name)])
-    if saved.trace != plan.scenario.clients.availability.digest():
-        _refuse_changed([str(getattr(plan.scenario.clients.availability, "path", ""))])
+    if saved.trace != resolved.scenario.clients.availability.digest():
+        _refuse_changed([str(getattr(resolved.scenario.clients.availability, "path", ""))])
     # A source of the user's own may name no files. A site that has not joined yet has no rows.
-    had, has = saved.roster.sizes, plan.roster.sizes
-    if saved.catalog != plan.catalog or had.shape != has.shape or (had != has)[had.any(1)].any():
+    had, has = saved.roster.sizes, resolved.roster.sizes
+    if (
+        saved.catalog != resolved.catalog
+        or had.shape != has.shape
+        or (had != has)[had.any(1)].any()
+    ):
         _refuse_changed(["its shape, its labels or its numbers of rows"])
 
 
-def _check_old_data(saved: Checkpoint, plan: Plan) -> None:
+def _check_old_data(saved: Checkpoint, resolved: ResolvedScenario) -> None:
     """Added tasks may bring files of their own."""
-    old, new = saved.catalog.record, plan.catalog.record
+    old, new = saved.catalog.record, resolved.catalog.record
     if "agreement" not in new:  # which compares the old rows of a file that has grown
         _refuse_changed([n for n, sha in old["files"].items() if new["files"].get(n) != sha])
     if old["scaling"] != new["scaling"]:
@@ -106,41 +110,41 @@ def _refuse_changed(names: list[str]) -> None:
         raise InputError(f"the data has changed since the checkpoint: {', '.join(names)}", "data")
 
 
-def _with_all_statistics(saved: Checkpoint, plan: Plan) -> Checkpoint:
+def _with_all_statistics(saved: Checkpoint, resolved: ResolvedScenario) -> Checkpoint:
     """A checkpoint of release 0.1 holds neither extra state nor the frozen parameters that a model
     writes to. Both had their first values in every step."""
-    layout, weights = plan.layout, saved.standing.weights
-    missing = set(plan.shared).intersection(layout.buffers).difference(weights)
+    layout, weights = resolved.layout, saved.state.weights
+    missing = set(resolved.shared).intersection(layout.buffers).difference(weights)
     missing -= {name for name, _ in layout.module.named_buffers()}.union(layout.added)
     if not missing:
         return saved
     whole = weights | {name: layout.initial()[name] for name in sorted(missing)}
-    return replace(saved, standing=replace(saved.standing, weights=whole))
+    return replace(saved, state=replace(saved.state, weights=whole))
 
 
-def _check_model(saved: Checkpoint, plan: Plan) -> None:
+def _check_model(saved: Checkpoint, resolved: ResolvedScenario) -> None:
     """The scenario names a user's own model, and does not show what was edited in it."""
-    initial = plan.layout.initial()
-    old = {name: tensor.shape for name, tensor in saved.standing.weights.items()}
-    new = {name: initial[name].shape for name in plan.shared}
-    if (bounds := plan.bounds) is not None:  # growth within them is no edit
-        held = saved.standing.weights
+    initial = resolved.layout.initial()
+    old = {name: tensor.shape for name, tensor in saved.state.weights.items()}
+    new = {name: initial[name].shape for name in resolved.shared}
+    if (bounds := resolved.bounds) is not None:  # growth within them is no edit
+        held = saved.state.weights
         new |= {n: t.shape for n, t in held.items() if not out_of_bounds({n: t}, bounds, t.dtype)}
     if names := [name for name in old | new if old.get(name) != new.get(name)]:
         raise InputError(f"its tensor '{names[0]}' is not as it was in the checkpoint", "model")
 
 
-def _check_streams(saved: Checkpoint, plan: Plan) -> None:
-    old, new = saved.catalog, plan.catalog
+def _check_streams(saved: Checkpoint, resolved: ResolvedScenario) -> None:
+    old, new = saved.catalog, resolved.catalog
     if new.tasks[: len(old.tasks)] != old.tasks or new.input_shape != old.input_shape:
         _refuse("the tasks that have been learned would change", "tasks")
     # In the domain setting an output stands for a label of each task, so its name grows.
     if new.setting != "domain" and new.output_names[: old.outputs] != old.output_names:
         _refuse("the model's outputs would stand for other labels", "tasks")
-    if plan.roster.names[: len(saved.roster.names)] != saved.roster.names:
+    if resolved.roster.names[: len(saved.roster.names)] != saved.roster.names:
         _refuse("some of the clients would be gone", "clients.count")
     for name, had, has in zip(
-        plan.roster.names, saved.roster.orders, plan.roster.orders, strict=False
+        resolved.roster.names, saved.roster.orders, resolved.roster.orders, strict=False
     ):
         if has[: len(had)] != had:
             _refuse(
@@ -148,8 +152,8 @@ def _check_streams(saved: Checkpoint, plan: Plan) -> None:
             )
 
 
-def _register(saved: Checkpoint, plan: Plan) -> Register:
-    old, timeline = saved.standing.register, plan.timeline
+def _register(saved: Checkpoint, resolved: ResolvedScenario) -> ClientTable:
+    old, timeline = saved.state.client_table, resolved.timeline
     known, positions = saved.ends.shape
     last = np.array([len(order) - 1 for order in saved.roster.orders])[:, None]
     ends, before = timeline.ends[:known, :positions], np.arange(positions) < last
@@ -159,16 +163,16 @@ def _register(saved: Checkpoint, plan: Plan) -> Register:
             "longer: give a list with a number for each task.",
             "schedule.rounds_per_task",
         )
-    register, lengths = Register.blank(plan.clients), timeline.ends[:, -1]
-    for field in fields(Register):
-        getattr(register, field.name)[:known] = getattr(old, field.name)
+    table, lengths = ClientTable.blank(resolved.clients), timeline.ends[:, -1]
+    for field in fields(ClientTable):
+        getattr(table, field.name)[:known] = getattr(old, field.name)
     # A client that finished early takes up its next task from its beginning.
-    register.clock[:known] = np.minimum(old.clock, saved.ends[:, -1])
-    if (register.clock < lengths)[:known].any() and not timeline.own_clock:
+    table.clock[:known] = np.minimum(old.clock, saved.ends[:, -1])
+    if (table.clock < lengths)[:known].any() and not timeline.own_clock:
         # A new client joins the others where they are, unless its tasks would be over by then.
-        now = register.clock[:known].max()
-        register.clock[known:] = np.where(now < lengths[known:], now, 0)
-    register.stage = timeline.finished(register.clock)
-    if ((register.stage == timeline.tasks) | (plan.last_round <= saved.standing.round)).all():
+        now = table.clock[:known].max()
+        table.clock[known:] = np.where(now < lengths[known:], now, 0)
+    table.stage = timeline.finished(table.clock)
+    if ((table.stage == timeline.tasks) | (resolved.last_round <= saved.state.round)).all():
         raise InputError("the extension adds no task, round or client to train")
-    return register
+    return table

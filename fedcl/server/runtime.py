@@ -4,26 +4,26 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from fedcl.client.examiner import Legacy
-from fedcl.client.messages import Exam, Grades, Inspection, Job, Usage
-from fedcl.server.flight import Flight
+from fedcl.client.messages import EvalRequest, EvalResults, Job, ResourceRequest, ResourceUsage
+from fedcl.evaluation.evaluator import FinalModels
+from fedcl.server.jobs import PendingJob
 
 
-class Courier(Protocol):
+class JobQueue(Protocol):
     """Carries jobs out and replies back, and keeps the time."""
 
     now: float
     absent: set[int]
     """The clients that have stopped answering. They are sent nothing until they are back."""
 
-    def send(self, flights: Sequence[Flight]) -> None:
+    def send(self, in_flight: Sequence[PendingJob]) -> None:
         """Start these flights; after a resume, also those that were under way."""
 
-    def wait(self, until: float) -> list[Flight]:
+    def wait(self, until: float) -> list[PendingJob]:
         """The flights that end at the next instant at which any does, in client order, each with
         a reply or lost. If none ends by `until`, the time is then `until` and there are none."""
 
-    def recall(self, flights: Sequence[Flight]) -> None:
+    def recall(self, in_flight: Sequence[PendingJob]) -> None:
         """Stop waiting for these, which are all that are under way."""
 
     def hurry(self) -> None:
@@ -33,18 +33,18 @@ class Courier(Protocol):
 class Runtime(Protocol):
     """Holds the clients' data and state."""
 
-    courier: Courier
+    queue: JobQueue
 
     def settle(self, job: Job, accepted: bool) -> None:
         """Keep the state that this job led to, or go back to the one before it."""
 
-    def examine(self, exams: Sequence[Exam]) -> Grades:
+    def examine(self, requests: Sequence[EvalRequest]) -> EvalResults:
         """Each exam's scores, from the client's accepted state, and the tallies asked for."""
 
-    def inspect(self, inspections: Sequence[Inspection]) -> list[Usage | None]:
+    def inspect(self, requests: Sequence[ResourceRequest]) -> list[ResourceUsage | None]:
         """What each client holds and has spent. None from one out of reach."""
 
-    def legacies(self, begun: Sequence[int]) -> Iterator[tuple[int, Legacy]]:
+    def final_models(self, begun: Sequence[int]) -> Iterator[tuple[int, FinalModels]]:
         """The final models of the clients that have trained, given how many tasks each began."""
 
     def snapshot(self) -> tuple[dict[str, Any], dict[str, Path]]:

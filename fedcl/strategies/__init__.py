@@ -1,7 +1,8 @@
 """The strategies that a scenario can name. Each is also a Flower `Strategy`."""
 
 from fedcl.core.registry import Registry
-from fedcl.strategies import stock
+from fedcl.flower import stock
+from fedcl.flower.strategy import Strategy
 from fedcl.strategies.confedmade import ConFedMADE, FedWeITMADE, FedWeITMADEStar
 from fedcl.strategies.fedasync import FedAsync
 from fedcl.strategies.fedavg import FedAvg
@@ -15,7 +16,6 @@ from fedcl.strategies.glfc import GLFC
 from fedcl.strategies.gossip import Gossip
 from fedcl.strategies.local import Local
 from fedcl.strategies.scaffold import Scaffold
-from fedcl.strategies.strategy import Strategy
 from fedcl.strategies.target import TARGET
 
 STRATEGIES: Registry[Strategy] = Registry(

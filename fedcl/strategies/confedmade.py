@@ -8,8 +8,9 @@ from typing import ClassVar, Literal
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from fedcl.client import Layout, Training
 from fedcl.core.errors import InputError
+from fedcl.methods.layout import Layout
+from fedcl.methods.settings import Training
 from fedcl.models.made import MADE
 from fedcl.strategies.fedweit import FedWeIT
 

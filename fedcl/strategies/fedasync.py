@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from fedcl.strategies.server import Server, Update, mix
-from fedcl.strategies.strategy import Strategy
+from fedcl.flower.strategy import Strategy
+from fedcl.methods.server import Server, Update, mix
 
 
 class FedAsync(Strategy):

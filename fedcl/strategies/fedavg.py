@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import ClassVar, Literal
 
-from fedcl.client.growing import Growth
-from fedcl.strategies.ragged import average_common
-from fedcl.strategies.server import Server, Update
-from fedcl.strategies.strategy import Strategy
+from fedcl.flower.strategy import Strategy
+from fedcl.methods.aggregation import average_common
+from fedcl.methods.growth import Growth
+from fedcl.methods.server import Server, Update
 
 
 class FedAvg(Strategy):

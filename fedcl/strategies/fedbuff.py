@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 from pydantic import PositiveFloat
 
-from fedcl.strategies.server import Server, Update, add_changes
-from fedcl.strategies.strategy import Strategy
+from fedcl.flower.strategy import Strategy
+from fedcl.methods.server import Server, Update, add_changes
 
 
 class FedBuff(Strategy):

@@ -11,12 +11,12 @@ from typing import ClassVar
 import torch
 from pydantic import NonNegativeFloat, PositiveInt
 
-from fedcl.client import Client, Penalty
-from fedcl.client.method import dense
 from fedcl.core.tensors import Tensors
+from fedcl.flower.strategy import Strategy
+from fedcl.methods.method import Client, dense
+from fedcl.methods.penalty import Penalty
+from fedcl.methods.server import Server, Update, Visit, average, combine
 from fedcl.network import WEIGHTS, Payload
-from fedcl.strategies.server import Server, Update, Visit, average, combine
-from fedcl.strategies.strategy import Strategy
 
 
 class FedCurv(Strategy):

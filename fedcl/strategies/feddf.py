@@ -15,16 +15,16 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from fedcl.client.distillation import divergence
-from fedcl.client.fitting import Sample
-from fedcl.client.growing import Growing, Growth
-from fedcl.client.method import Method, dense
-from fedcl.client.passes import Passes
 from fedcl.core.randomness import generator
 from fedcl.core.tensors import Tensors
+from fedcl.learners.shared.distillation import divergence
+from fedcl.methods.fitting import Sample
+from fedcl.methods.growth import Growing, Growth
+from fedcl.methods.method import Method, dense
+from fedcl.methods.passes import Passes
+from fedcl.methods.server import Server, Update, Visit, average
 from fedcl.network import WEIGHTS, Payload
-from fedcl.strategies.distilling import Distilling
-from fedcl.strategies.server import Server, Update, Visit, average
+from fedcl.strategies.shared.distilling import Distilling
 
 _CLIP = 5.0
 

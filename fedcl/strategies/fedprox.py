@@ -4,8 +4,9 @@ from typing import ClassVar
 
 from pydantic import NonNegativeFloat
 
-from fedcl.client import Client, Penalty
-from fedcl.client.growing import Growth
+from fedcl.methods.growth import Growth
+from fedcl.methods.method import Client
+from fedcl.methods.penalty import Penalty
 from fedcl.strategies.fedavg import FedAvg
 
 

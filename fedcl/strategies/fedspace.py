@@ -17,14 +17,16 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 from torch.nn.functional import cross_entropy, linear, normalize
 
-from fedcl.client import Client, Layout, Step, Training
-from fedcl.client.memory import replay_rows
-from fedcl.client.method import Method, dense
 from fedcl.core.tensors import Tensors, nest, unnest, weighted_mean
+from fedcl.flower.strategy import Strategy
+from fedcl.learners.shared.memory import replay_rows
+from fedcl.methods.layout import Layout
+from fedcl.methods.method import Client, Method, dense
+from fedcl.methods.server import Server, Update, Visit, average, mix
+from fedcl.methods.settings import Training
+from fedcl.methods.step import Step
 from fedcl.network import WEIGHTS, Payload
-from fedcl.strategies import distilling
-from fedcl.strategies.server import Server, Update, Visit, average, mix
-from fedcl.strategies.strategy import Strategy
+from fedcl.strategies.shared import distilling
 
 PROTOTYPES, RADIUS = "prototypes", "radius"
 Rate = Annotated[float, Field(gt=0, le=1)]

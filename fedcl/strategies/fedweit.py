@@ -12,13 +12,14 @@ import torch
 from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
-from fedcl.client import Client, Layout
-from fedcl.client.decomposition import Decomposition, Knowledge
 from fedcl.core.randomness import generator
 from fedcl.core.tensors import Sparse
+from fedcl.flower.strategy import Strategy
+from fedcl.learners.shared.decomposition import Decomposition, Knowledge
+from fedcl.methods.layout import Layout
+from fedcl.methods.method import Client
+from fedcl.methods.server import Server, Update, Visit
 from fedcl.network import WEIGHTS, Part, Payload
-from fedcl.strategies.server import Server, Update, Visit
-from fedcl.strategies.strategy import Strategy
 
 KNOWLEDGE = "knowledge"
 

@@ -15,17 +15,19 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from fedcl.client import Client, Layout, Step, Training
-from fedcl.client.distillation import binary_losses, close, one_hot, teacher_outputs
-from fedcl.client.memory import COUNT, SHARE, Memory, features, herded, recall
-from fedcl.client.method import dense
 from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors, nest
+from fedcl.learners.shared.distillation import binary_losses, close, one_hot, teacher_outputs
+from fedcl.learners.shared.memory import COUNT, SHARE, Memory, features, herded, recall
+from fedcl.methods.layout import Layout
+from fedcl.methods.method import Client, dense
+from fedcl.methods.server import Server, Update
+from fedcl.methods.settings import Training
+from fedcl.methods.step import Step
 from fedcl.network import Payload
-from fedcl.strategies import distilling
-from fedcl.strategies.distilling import TEACHER
-from fedcl.strategies.encoder import Encoder
-from fedcl.strategies.server import Server, Update
+from fedcl.strategies.shared import distilling
+from fedcl.strategies.shared.distilling import TEACHER
+from fedcl.strategies.shared.gradient_encoder import Encoder
 
 GRADIENTS = "gradients"
 _PERTURBATION_LR = 0.2

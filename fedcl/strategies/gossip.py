@@ -13,13 +13,12 @@ from typing import ClassVar, Literal
 
 from pydantic import PositiveInt
 
-from fedcl.client import Client
-from fedcl.client.method import dense
 from fedcl.core.randomness import generator
 from fedcl.core.tensors import Tensors
+from fedcl.flower.strategy import Strategy
+from fedcl.methods.method import Client, dense
+from fedcl.methods.server import Server, Update, Visit, mix
 from fedcl.network import WEIGHTS, Payload
-from fedcl.strategies.server import Server, Update, Visit, mix
-from fedcl.strategies.strategy import Strategy
 
 Graph = Literal["ring", "torus", "random", "complete"]
 

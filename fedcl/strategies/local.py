@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from fedcl.client import Client
+from fedcl.flower.strategy import Strategy
+from fedcl.methods.method import Client
+from fedcl.methods.server import Server, Update, Visit
 from fedcl.network import Payload
-from fedcl.strategies.server import Server, Update, Visit
-from fedcl.strategies.strategy import Strategy
 
 
 class Local(Strategy):

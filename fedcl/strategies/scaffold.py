@@ -13,13 +13,13 @@ from typing import ClassVar
 import torch
 from pydantic import PositiveFloat
 
-from fedcl.client import Client, Penalty
-from fedcl.client.method import dense
-from fedcl.client.step import Step
 from fedcl.core.tensors import Tensors
+from fedcl.flower.strategy import Strategy
+from fedcl.methods.method import Client, dense
+from fedcl.methods.penalty import Penalty
+from fedcl.methods.server import Server, Update, Visit, add_changes, combine
+from fedcl.methods.step import Step
 from fedcl.network import WEIGHTS, Payload
-from fedcl.strategies.server import Server, Update, Visit, add_changes, combine
-from fedcl.strategies.strategy import Strategy
 
 
 class Scaffold(Strategy):

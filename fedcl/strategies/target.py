@@ -12,15 +12,17 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch.nn.functional import cross_entropy
 
-from fedcl.client import Client, Layout, Step, Training
-from fedcl.client.distillation import close, divergence
-from fedcl.client.memory import replay_rows
-from fedcl.client.method import dense
 from fedcl.core.tensors import Tensors
+from fedcl.learners.shared.distillation import close, divergence
+from fedcl.learners.shared.memory import replay_rows
+from fedcl.methods.layout import Layout
+from fedcl.methods.method import Client, dense
+from fedcl.methods.server import Server
+from fedcl.methods.settings import Training
+from fedcl.methods.step import Step
 from fedcl.network import Payload
-from fedcl.strategies import distilling
-from fedcl.strategies.inversion import Inversion
-from fedcl.strategies.server import Server
+from fedcl.strategies.shared import distilling
+from fedcl.strategies.shared.inversion import Inversion
 
 SYNTHETIC = "synthetic"
 

@@ -116,17 +116,17 @@ class _Trial:
     def reference(self) -> Federation:
         run = self.start(_ADAM)
         while not run.coordinator.finished:
-            standing, store = run.coordinator.standing, run.runtime.store
+            state, store = run.coordinator.state, run.runtime.store
             held = {
-                "the global weights": standing.weights,
-                "the initial weights": run.plan.layout.initial(),
-                "the server's state": standing.state,
-                "a client's weights or state": [store.get(c) for c in range(run.plan.clients)],
+                "the global weights": state.weights,
+                "the initial weights": run.resolved.layout.initial(),
+                "the server's state": state.strategy_state,
+                "a client's weights or state": [store.get(c) for c in range(run.resolved.clients)],
             }
             before = {what: _contents(tree) for what, tree in held.items()}
             run.coordinator.step()
             self.changed += [
-                f"round {standing.round} changed {what} in place"
+                f"round {state.round} changed {what} in place"
                 for what, tree in held.items()
                 if _contents(tree) != before[what]
             ]
@@ -161,11 +161,11 @@ def _agree(left: Federation, right: Federation, tolerance: float, what: str) -> 
 
 def _learns(trial: _Trial) -> None:
     run = _finish(trial.start(_LONGER, trial.contract.learning))
-    rows = [r for r in run.tables["evaluations"] if r["model"] == run.plan.models[0]]
+    rows = [r for r in run.tables["evaluations"] if r["model"] == run.resolved.models[0]]
     rows = [row for row in rows if row["score"] is not None]
     last = [row for row in rows if row["round"] == rows[-1]["round"]]
     score = fmean(r["score"] for r in last if r["position"] == max(r["position"] for r in last))
-    if run.plan.layout.model.objective.supervised:
+    if run.resolved.layout.model.objective.supervised:
         require(score >= 0.8, f"it scores {score:.2f} on the task that it has just trained on")
     else:
         first = fmean(row["score"] for row in rows if row["round"] == 0)
@@ -174,7 +174,7 @@ def _learns(trial: _Trial) -> None:
 
 def _batches(trial: _Trial) -> None:
     together = trial.reference
-    if not all(m.batchable for m in (together.plan.strategy, *together.plan.learner.parts)):
+    if not all(m.batchable for m in (together.resolved.strategy, *together.resolved.learner.parts)):
         return  # it has asked to be trained one client at a time
     require(together.runtime.facts()["cohort"] > 1, f"it is not batched. {together.notes}")
     apart = _finish(Federation(trial.contract.scenario(_ADAM), cohort=1))
@@ -218,12 +218,12 @@ def _pure(trial: _Trial) -> None:
 
 def _ledger(trial: _Trial) -> None:
     run, packed = trial.reference, Counter[tuple[int | str, str, str, int]]()
-    serverless = run.plan.strategy.serverless
+    serverless = run.resolved.strategy.serverless
     for job, reply in run.exchanges():
-        ways = {"peer": reply.parcel} if serverless else {"down": job.parcel, "up": reply.parcel}
-        name = run.plan.roster.names[job.client]
-        for way, parcel in ways.items():
-            for part, encoded in parcel.items():
+        ways = {"peer": reply.payload} if serverless else {"down": job.payload, "up": reply.payload}
+        name = run.resolved.roster.names[job.client]
+        for way, encoded in ways.items():
+            for part, encoded in encoded.items():
                 try:
                     packed[name, way, part, len(pack(encoded))] += 1
                 except (ValueError, AttributeError) as error:
@@ -240,7 +240,7 @@ def _ledger(trial: _Trial) -> None:
 
 def _baseline(trial: _Trial) -> None:
     contract, on = trial.contract, trial.start({})
-    chosen = on.plan.scenario
+    chosen = on.resolved.scenario
     plain = getattr(chosen.learner, "kind", None) == "finetune"
     section, usual = ("strategy", "fedavg") if plain else ("learner", "finetune")
     off = contract.off

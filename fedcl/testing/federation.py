@@ -14,18 +14,19 @@ from fedcl.core.tensors import Tensors
 from fedcl.data import Streams
 from fedcl.results import LogWatcher, RunFolder
 from fedcl.results.tables import TABLES
+from fedcl.runtimes.executor import choose_device, prepare
 from fedcl.runtimes.local import LocalRuntime
-from fedcl.runtimes.prepare import choose_device, prepare
 from fedcl.scenario import Scenario
-from fedcl.server import Plan, checkpoint
+from fedcl.scenario.resolved import ResolvedScenario
+from fedcl.server import checkpoint
 from fedcl.server.coordinator import Coordinator
 
 
 class _Recorder(LocalRuntime):
-    def __init__(self, plan: Plan, streams: Streams, cohort: int | None) -> None:
+    def __init__(self, resolved: ResolvedScenario, streams: Streams, cohort: int | None) -> None:
         # Restoring clears the folder for spilled states, so it must be nobody else's. At these
         # sizes nothing spills, and it is never made.
-        super().__init__(plan, streams, Path(gettempdir(), f"fedcl-{uuid4().hex}"), cohort)
+        super().__init__(resolved, streams, Path(gettempdir(), f"fedcl-{uuid4().hex}"), cohort)
         self.replies: dict[int, Reply] = {}
         self.merged: list[Job] = []
 
@@ -50,16 +51,16 @@ class Federation:
         device: str = "cpu",
         saved: bytes | None = None,
     ) -> None:
-        self.plan, self.streams = prepare(scenario, choose_device(device))
-        self.runtime = _Recorder(self.plan, self.streams, cohort)
+        self.resolved, self.streams = prepare(scenario, choose_device(device))
+        self.runtime = _Recorder(self.resolved, self.streams, cohort)
         self.tables: dict[str, list[dict[str, Any]]] = defaultdict(list)
-        standing = None
+        state = None
         if saved is not None:
-            tree = archive.from_bytes(saved, checkpoint.TYPES, self.plan.layout.device)
-            standing = tree["standing"]
+            tree = archive.from_bytes(saved, checkpoint.TYPES, self.resolved.layout.device)
+            state = tree["standing"]
             self.runtime.restore(tree["clients"], Path())
         folder = cast(RunFolder, self)
-        self.coordinator = Coordinator(self.plan, self.runtime, folder, LogWatcher(), standing)
+        self.coordinator = Coordinator(self.resolved, self.runtime, folder, LogWatcher(), state)
 
     def append(self, table: str, rows: Iterable[Sequence[Any]]) -> None:
         """In place of a run folder's."""
@@ -67,21 +68,23 @@ class Federation:
 
     def play(self, rounds: int | None = None) -> Self:
         """To the end, or until so many rounds are over."""
-        while not self.coordinator.finished and self.coordinator.standing.round != rounds:
+        while not self.coordinator.finished and self.coordinator.state.round != rounds:
             self.coordinator.step()
         return self
 
     def save(self) -> bytes:
-        tree = {"standing": self.coordinator.standing, "clients": self.runtime.snapshot()[0]}
+        tree = {"standing": self.coordinator.state, "clients": self.runtime.snapshot()[0]}
         return archive.to_bytes(tree, checkpoint.TYPES)
 
     @property
     def weights(self) -> Tensors:
-        return self.coordinator.standing.weights
+        return self.coordinator.state.weights
 
     @property
     def notes(self) -> str:
-        return " ".join([*self.plan.notes, *self.runtime.facts()["notes"], *self.coordinator.notes])
+        return " ".join(
+            [*self.resolved.notes, *self.runtime.facts()["notes"], *self.coordinator.notes]
+        )
 
     def exchanges(self) -> list[tuple[Job, Reply]]:
         """The jobs whose updates were merged, and the replies to them."""
@@ -89,16 +92,16 @@ class Federation:
 
     def models(self) -> dict[str, Tensors]:
         """Every model that a run folder would hold: `global`, `<client>`, `<client>/<position>`."""
-        plan = self.plan
-        models = {"global": plan.layout.state_dict(self.weights)} if plan.has_global else {}
-        for client, legacy in self.coordinator.legacies() if plan.keeps_weights else ():
-            models[f"{client}"] = legacy.model
-            models |= {f"{client}/{position}": own for position, own in legacy.tasks.items()}
+        resolved = self.resolved
+        models = {"global": resolved.layout.state_dict(self.weights)} if resolved.has_global else {}
+        for client, own_models in self.coordinator.final_models() if resolved.keeps_weights else ():
+            models[f"{client}"] = own_models.model
+            models |= {f"{client}/{position}": own for position, own in own_models.tasks.items()}
         return models
 
     def scores(self) -> list[float]:
         """Those that were taken after the last round."""
-        last = self.coordinator.standing.round
+        last = self.coordinator.state.round
         rows = [row for row in self.tables["evaluations"] if row["round"] == last]
         return [row["score"] for row in rows if row["score"] is not None]
 

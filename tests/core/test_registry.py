@@ -2,8 +2,9 @@ import pytest
 from pydantic import ValidationError
 
 from fedcl.core.errors import InputError, suggest
+from fedcl.core.importing import import_object
 from fedcl.core.options import Component
-from fedcl.core.registry import Registry, import_object
+from fedcl.core.registry import Registry
 
 
 class Circle(Component):

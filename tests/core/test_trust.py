@@ -10,7 +10,7 @@ import yaml
 
 import fedcl
 from fedcl.cli import main
-from fedcl.runtimes import launch
+from fedcl.runner.simulation import launch
 from tests.server.interruptions import Crash, Watch, crash
 
 MARK = "import pathlib\npathlib.Path(__file__).with_name('ran').touch()\n"

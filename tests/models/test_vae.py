@@ -7,12 +7,12 @@ from sklearn.neighbors import KNeighborsClassifier
 from torch.distributions import Bernoulli, Normal, kl_divergence
 
 from fedcl import InputError
-from fedcl.client import scoring
-from fedcl.client.cohort.draws import normal, row_keys
-from fedcl.client.passes import Passes
-from fedcl.client.probes import by_cluster
-from fedcl.client.scoring import Question, mean_scores
-from fedcl.models.objectives import Bound
+from fedcl.evaluation import scoring
+from fedcl.evaluation.scoring import ScoringJob, mean_scores
+from fedcl.methods.draws import normal, row_keys
+from fedcl.methods.passes import Passes
+from fedcl.objectives.base import Bound
+from fedcl.objectives.probes import by_cluster
 from fedcl.testing import Contract
 from fedcl.testing.federation import Federation, difference
 
@@ -21,7 +21,7 @@ VAE = {"data.binarize": True, "model": {"kind": "vae", "hidden": [12], "latents"
 
 def start(keys=None, cohort=None, learner="finetune"):
     run = Federation(Contract(learner=learner, overrides=VAE).scenario(None, keys), cohort)
-    return run, run.runtime.worker.site
+    return run, run.runtime.worker.context
 
 
 def test_the_bound_is_that_of_torchs_distributions():
@@ -53,7 +53,7 @@ def test_training_draws_new_noise_for_each_pass():
 def test_a_score_depends_on_neither_the_cohort_nor_the_chunk(monkeypatch):
     run, site = start()
     models = site.layout.initial(), run.play(1).weights
-    asked = [Question(w, site.rows(c, [0], "test"), None) for c, w in enumerate(models)]
+    asked = [ScoringJob(w, site.rows(c, [0], "test"), None) for c, w in enumerate(models)]
     together = mean_scores(site, asked, 2)
     monkeypatch.setitem(scoring.PASS_BYTES, "cpu", 7 * site.net.row_bytes)
     assert [mean_scores(site, [q], 1)[0] for q in asked] == pytest.approx(together, abs=1e-10)

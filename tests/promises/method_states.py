@@ -43,7 +43,7 @@ def _add(archive, name):
     narrow = {"model.hidden": 4 if "made" in name else [4]}
     run = Federation(CASES[name].scenario(SMALL, narrow)).play(3)
     state = run.save()
-    facts = {"scenario": portable(run.plan.filled), "ending": ending(run.play())}
+    facts = {"scenario": portable(run.resolved.filled), "ending": ending(run.play())}
     archive.writestr(ZipInfo(f"{name}/run.json"), json.dumps(facts), ZIP_DEFLATED)
     archive.writestr(ZipInfo(f"{name}/state.safetensors"), state, ZIP_DEFLATED)
 

@@ -7,9 +7,9 @@ import typer
 import fedcl
 from fedcl import extend, metrics, strategies, testing
 from fedcl.cli import app
-from fedcl.client.method import Method
-from fedcl.results.trained import TrainedModel
-from fedcl.scenario.editors import json_schema
+from fedcl.inference.trained import TrainedModel
+from fedcl.methods.method import Method
+from fedcl.scenario.json_schema import json_schema
 from fedcl.scenario.shipped import shipped_presets, shipped_scenarios
 from fedcl.testing.federation import Federation
 
@@ -36,7 +36,7 @@ def _members():
     for cls in WHOLE:
         names = {*vars(cls), *getattr(cls, "__dataclass_fields__", ())}
         yield from ((cls, name) for name in names if not name.startswith(("_", "model_")))
-    layout = Federation(testing.Contract().scenario()).plan.layout
+    layout = Federation(testing.Contract().scenario()).resolved.layout
     for cls, names in DESCRIBED.items():
         had = {*dir(layout if cls is extend.Layout else cls), *inspect.get_annotations(cls)}
         yield from ((cls, name) for name in had.intersection(names.split()))

@@ -13,9 +13,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from fedcl import InputError, RunError, load_run
+from fedcl.inference.trained import TrainedRun, file_name
 from fedcl.results import RunFolder
 from fedcl.results.tables import TABLES, encode_rows, read_rows
-from fedcl.results.trained import TrainedRun, file_name
 
 ROUND = (1, 2, 30, 40, 0.5, 1.5, np.float64(0.25), None, 0, 0, "merged")
 

@@ -11,7 +11,7 @@ import fedcl
 from fedcl.cli import main
 from fedcl.results import LogWatcher
 from fedcl.results.trackers.tensorboard import TensorBoard
-from fedcl.runtimes import launch
+from fedcl.runner.simulation import launch
 from tests.server.federation import scenario
 
 

@@ -7,8 +7,8 @@ from unittest.mock import patch
 
 from fedcl import load_scenario
 from fedcl.client.worker import Worker
-from fedcl.runtimes import describe
-from fedcl.server.clock import VirtualCourier
+from fedcl.runner.simulation import describe
+from fedcl.server.simulated_queue import SimulatedQueue
 
 # A linear model on 8 x 8 digits: a message's 8 bytes, then 5 + name + 4 x rank + data per tensor.
 MODEL = 8 + (5 + len("head.weight") + 8 + 4 * 640) + (5 + len("head.bias") + 4 + 4 * 10)
@@ -71,7 +71,7 @@ def merged(result):
 
 @dataclass
 class Record:
-    flights: list = field(default_factory=list)
+    in_flight: list = field(default_factory=list)
     batches: list = field(default_factory=list)
     """The clients of each call to the worker."""
     trained: dict = field(default_factory=dict)
@@ -82,7 +82,7 @@ class Record:
 @contextmanager
 def recording():
     record = Record()
-    train, send, wait = Worker.train, VirtualCourier.send, VirtualCourier.wait
+    train, send, wait = Worker.train, SimulatedQueue.send, SimulatedQueue.wait
 
     def training(worker, assignments):
         done = train(worker, assignments)
@@ -92,18 +92,18 @@ def recording():
             record.trained[job.serial] = before, reply, after
         return done
 
-    def sending(courier, flights):
-        record.flights += flights
-        send(courier, flights)
+    def sending(queue, in_flight):
+        record.in_flight += in_flight
+        send(queue, in_flight)
 
-    def waiting(courier, until):
-        ended = wait(courier, until)
-        record.times.append(courier.now)
+    def waiting(queue, until):
+        ended = wait(queue, until)
+        record.times.append(queue.now)
         return ended
 
     with (
         patch.object(Worker, "train", training),
-        patch.object(VirtualCourier, "send", sending),
-        patch.object(VirtualCourier, "wait", waiting),
+        patch.object(SimulatedQueue, "send", sending),
+        patch.object(SimulatedQueue, "wait", waiting),
     ):
         yield record

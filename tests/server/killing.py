@@ -11,7 +11,7 @@ import traceback
 from itertools import count
 from pathlib import Path
 
-from fedcl.runtimes import launch, resume
+from fedcl.runner.simulation import launch, resume
 from tests.server.interruptions import Watch, stateful
 
 KILLS = 20

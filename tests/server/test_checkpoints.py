@@ -17,7 +17,7 @@ from fedcl.cli import main
 from fedcl.cli.progress import ProgressBar
 from fedcl.core import archive
 from fedcl.core.errors import InputError, RunError
-from fedcl.runtimes import launch, resume
+from fedcl.runner.simulation import launch, resume
 from fedcl.scenario import dump_scenario
 from fedcl.server import checkpoint
 from tests.server.federation import scenario
@@ -118,7 +118,7 @@ def test_how_often(every, round, unbroken, tmp_path, monkeypatch):
 
 
 def conducting():
-    return importlib.import_module("fedcl.server.conduct")
+    return importlib.import_module("fedcl.server.loop")
 
 
 def test_the_timer_waits_25_times_as_long_as_a_checkpoint_takes(tmp_path, monkeypatch):
@@ -128,7 +128,7 @@ def test_the_timer_waits_25_times_as_long_as_a_checkpoint_takes(tmp_path, monkey
         now[0] += seconds
 
     def save(run, state, files):
-        saved.append(state.standing.round)
+        saved.append(state.strategy_state.round)
         spend(2)
 
     monkeypatch.setattr(conducting(), "time", SimpleNamespace(perf_counter=lambda: now[0]))

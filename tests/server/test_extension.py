@@ -6,7 +6,7 @@ import torch
 import fedcl
 from fedcl.cli import main
 from fedcl.core.errors import InputError
-from fedcl.runtimes import launch, resume
+from fedcl.runner.simulation import launch, resume
 from fedcl.scenario import dump_scenario
 from fedcl.server import checkpoint
 from tests.server.interruptions import (

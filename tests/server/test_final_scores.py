@@ -7,9 +7,9 @@ from sklearn.metrics import accuracy_score, balanced_accuracy_score, f1_score
 
 import fedcl
 from fedcl.cli import main
-from fedcl.client import examiner, scoring
+from fedcl.evaluation import evaluator, scoring
 from fedcl.report import write_report
-from fedcl.runtimes.launch import resume
+from fedcl.runner.simulation import resume
 from tests.report.folders import Report
 from tests.server.federation import scenario
 from tests.server.interruptions import Crash, Watch, crash, stateful
@@ -66,7 +66,7 @@ def best_constant(test, told):
 def test_the_scores_are_those_of_the_saved_model(
     setting, method, told, table, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(examiner, "GLOBAL_EXAMS", 2)  # so that tallies must be added up
+    monkeypatch.setattr(evaluator, "GLOBAL_EXAMS", 2)  # so that tallies must be added up
     monkeypatch.setattr(scoring, "PASS_BYTES", {"cpu": 4000})
     data, test = table
     asked = {"data": data, "tasks": {"kind": "column", "setting": setting}, **method}

@@ -16,7 +16,7 @@ def boundaries(result, client):
 
 
 def positions(record, client):
-    return [flight.job.position for flight in record.flights if flight.client == client]
+    return [pending.job.position for pending in record.in_flight if pending.client == client]
 
 
 def diaries(result):

@@ -71,8 +71,8 @@ def scenarios(draw):
     )
 
 
-def length(parcel):
-    return sum(len(pack(part)) for part in parcel.values())
+def length(encoded):
+    return sum(len(pack(part)) for part in encoded.values())
 
 
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
@@ -89,7 +89,7 @@ def test_any_run_ends_with_its_books_in_order(given):
             fedcl.run(given, out, device="cpu")
         except InputError as error:
             assert "schedule.buffer" in str(error) or "schedule.quorum" in str(error)
-            assert not record.flights
+            assert not record.in_flight
             return event("refused")
         except RunError as error:
             assert str(error).startswith("nothing was merged in any round")
@@ -113,19 +113,19 @@ def test_any_run_ends_with_its_books_in_order(given):
     limit = given["schedule"].get("max_staleness")
     assert limit is None or all(update.staleness <= limit for update in updates)
 
-    down = sum(length(flight.job.parcel) for flight in record.flights)
+    down = sum(length(pending.job.payload) for pending in record.in_flight)
     # Training ahead of the clock is no upload: it counts once it has left the client.
     rolling = given["schedule"]["kind"] == "async"
     up = sum(
-        length(record.trained[flight.job.serial][1].parcel)
-        for flight in record.flights
-        if flight.job.serial in record.trained and not (rolling and flight.left_s > times[-1])
+        length(record.trained[pending.job.serial][1].payload)
+        for pending in record.in_flight
+        if pending.job.serial in record.trained and not (rolling and pending.left_s > times[-1])
     )
     for direction, sent in (("down", down), ("up", up)):
         assert sum(column(messages, "bytes", direction=direction)) == sent
         assert result.summary["communication"][f"{direction}_bytes"] == sent
 
-    for flight in record.flights:
-        first, last = (given["clients"][key][flight.client] for key in ("join", "leave"))
-        assert first <= flight.job.round <= (last or flight.job.round)
+    for pending in record.in_flight:
+        first, last = (given["clients"][key][pending.client] for key in ("join", "leave"))
+        assert first <= pending.job.round <= (last or pending.job.round)
     return None

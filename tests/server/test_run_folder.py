@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import fedcl
 from fedcl.core.errors import InputError
-from fedcl.results.trained import file_name
+from fedcl.inference.trained import file_name
 from tests.server.federation import column, holdings, records, scenario, taking
 
 THREE_TASKS = {"kind": "split", "count": 3}

@@ -121,7 +121,7 @@ def test_many_bad_clients_do_not_stop_an_asynchronous_run_that_has_a_good_one(ru
 def ends(result, record, client):
     """Each of a client's flights, with its outcome in messages.csv."""
     outcomes = [o for c, o in jobs(result, "client", "outcome") if c == client]
-    return zip([f for f in record.flights if f.client == client], outcomes, strict=True)
+    return zip([f for f in record.in_flight if f.client == client], outcomes, strict=True)
 
 
 def contents(state):
@@ -153,9 +153,9 @@ def test_an_update_that_is_not_merged_rolls_back_and_is_waste(run, mishap):
     returns = 0
     for client in range(3):
         accepted, last = [[], {}, {}], None
-        for flight, outcome in ends(result, record, client):
-            if flight.job.serial in record.trained:
-                before, _, after = record.trained[flight.job.serial]
+        for pending, outcome in ends(result, record, client):
+            if pending.job.serial in record.trained:
+                before, _, after = record.trained[pending.job.serial]
                 torch.testing.assert_close(contents(before), accepted, rtol=0, atol=0)
                 returns += last == mishap and bool(before.residual and before.methods[0]["own"])
                 accepted = contents(after) if outcome == "merged" else accepted
@@ -172,11 +172,11 @@ def test_a_downward_difference_is_from_what_the_client_holds(run, mishap):
     differences = 0
     for client in range(3):
         holds = False
-        for flight, outcome in ends(result, record, client):
-            assert (flight.job.parcel["weights"].size < MODEL / 2) == holds
-            if flight.job.serial in record.trained:
-                decoded = record.trained[flight.job.serial][2].held
-                torch.testing.assert_close(decoded, flight.download, rtol=0, atol=0)
+        for pending, outcome in ends(result, record, client):
+            assert (pending.job.payload["weights"].size < MODEL / 2) == holds
+            if pending.job.serial in record.trained:
+                decoded = record.trained[pending.job.serial][2].held
+                torch.testing.assert_close(decoded, pending.download, rtol=0, atol=0)
                 differences += holds
             holds |= outcome == "merged"
     assert differences
@@ -191,7 +191,7 @@ def test_a_client_that_sits_out_returns_with_its_own_state(run, trace):
             schedule={"rounds_per_task": 5},
         )
     assert merged(result) == [[0, 1], [1], [1], [1], [0, 1]]
-    first, second = (record.trained[f.job.serial] for f in record.flights if f.client == 0)
+    first, second = (record.trained[f.job.serial] for f in record.in_flight if f.client == 0)
     assert first[2].methods[0]["own"]["head.bias"].any()
     torch.testing.assert_close(contents(second[0]), contents(first[2]), rtol=0, atol=0)
 

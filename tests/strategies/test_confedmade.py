@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fedcl import InputError
-from tests.client.rig import Federation, distance, play, scenario
+from tests.training.rig import Federation, distance, play, scenario
 
 EVERY_INPUT = torch.tensor(list(product([0.0, 1.0], repeat=8)), dtype=torch.float64)
 
@@ -37,7 +37,7 @@ def test_the_probabilities_of_all_inputs_sum_to_one(strategy, masks, options):
     chosen = bits(strategy, masks=masks, **options)
     run = play(chosen)
     assert run.tables["rounds"][-1]["train_loss"] < 8 * math.log(2)  # better than fair coins
-    module = run.plan.scenario.model.build((8,), 0).double()
+    module = run.resolved.scenario.model.build((8,), 0).double()
     assert len(run.models()) == (1 if strategy == "fedavg" else 3 * 3)
     for model, variant in product(run.models().values(), range(options.get("orders", 1))):
         module.load_state_dict(model)
@@ -52,10 +52,10 @@ def test_confedmade_sends_the_live_entries_and_learns_what_the_starred_variant_d
     lean, full = play(bits("confedmade")), play(bits("fedweit-made-star"))
     masks = lean.models()["0"]
     for _, reply in lean.exchanges():
-        for name, sent in reply.parcel["weights"].entries.items():
+        for name, sent in reply.payload["weights"].entries.items():
             assert len(sent.values) == masks[name.replace("weight", "mask")][0, sent.index].sum()
         for name, sent in (
-            reply.parcel["knowledge"].entries.items() if len(reply.parcel) > 1 else ()
+            reply.payload["knowledge"].entries.items() if len(reply.payload) > 1 else ()
         ):
             assert masks[name[2:].replace("weight", "mask")].flatten()[sent.index].all()
     ours, theirs = (sum(row["up_bytes"] for row in run.tables["rounds"]) for run in (lean, full))

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from fedcl import InputError
-from fedcl.client import LEARNERS
+from fedcl.learners import LEARNERS
 from fedcl.strategies import STRATEGIES
 from fedcl.testing import Contract
 from fedcl.testing.federation import Federation, difference
@@ -72,6 +72,6 @@ def test_a_pair_that_cannot_work_is_refused_with_advice(strategy, learner):
 
 
 def test_the_contracts_clients_are_uneven_and_end_on_short_batches():
-    sizes = Federation(Contract().scenario()).plan.roster.sizes
+    sizes = Federation(Contract().scenario()).resolved.roster.sizes
     assert all(len(set(steps)) > 1 for steps in (-(-sizes // 16)).T.tolist())
     assert (sizes % 16 > 1).any()

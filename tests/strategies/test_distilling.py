@@ -9,17 +9,17 @@ import torch
 from torch.nn.functional import cross_entropy, pad
 
 from fedcl import InputError
-from fedcl.client import Step
-from fedcl.client.growing_participant import GrowingParticipant
-from fedcl.client.memory import COUNT
-from fedcl.client.participant import ClientState, Participant
+from fedcl.client.growth import GrowingRound
+from fedcl.client.round import ClientRound, ClientState
 from fedcl.core.tensors import nest
-from fedcl.server import Plan
+from fedcl.learners.shared.memory import COUNT
+from fedcl.methods.server import Server, Update, Visit
+from fedcl.methods.step import Step
+from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.strategies import GLFC, TARGET, FedDF, FedSpace
-from fedcl.strategies.encoder import Encoder
 from fedcl.strategies.glfc import prototypes
-from fedcl.strategies.inversion import Generator, Inversion, Teacher
-from fedcl.strategies.server import Server, Update, Visit
+from fedcl.strategies.shared.gradient_encoder import Encoder
+from fedcl.strategies.shared.inversion import Generator, Inversion, Teacher
 from fedcl.testing import Contract
 from fedcl.testing.federation import Federation
 
@@ -36,14 +36,16 @@ def federation(kind="fedavg", keys=None):
 
 
 def server_of(run):
-    plan = run.plan
+    plan = run.resolved
     return Server(run.weights, 3, layout=plan.layout, _streams=plan.server_streams)
 
 
 def client_of(run):
-    participant = Participant(run.runtime.worker.site, run.runtime.worker.methods, 0, ClientState())
-    participant.advance(0)
-    return participant.view(0)
+    client_round = ClientRound(
+        run.runtime.worker.context, run.runtime.worker.methods, 0, ClientState()
+    )
+    client_round.advance(0)
+    return client_round.view(0)
 
 
 @pytest.fixture(scope="module")
@@ -144,15 +146,15 @@ def test_feddf_has_a_student_for_each_width_which_all_widths_teach():
 
 def test_feddf_rejects_a_grown_upload_whose_layers_do_not_fit_and_the_ledger_says_so(monkeypatch):
     keys = {"learner": "dnc", "data.server_fraction": 0.1, "strategy.steps": 1}
-    run, honest = federation("feddf", keys), GrowingParticipant.reply
+    run, honest = federation("feddf", keys), GrowingRound.reply
 
-    def reply(participant):
-        weights = honest(participant)["weights"]
-        if participant.id == 1:
+    def reply(client_round):
+        weights = honest(client_round)["weights"]
+        if client_round.id == 1:
             weights = weights | {"head.weight": pad(weights["head.weight"], (0, 1))}
         return {"weights": weights}
 
-    monkeypatch.setattr(GrowingParticipant, "reply", reply)
+    monkeypatch.setattr(GrowingRound, "reply", reply)
     sent = [row for row in run.play(1).tables["messages"] if row["direction"] == "up"]
     outcomes = {row["client"]: row["outcome"] for row in sent}
     assert outcomes == {0: "merged", 1: "rejected", 2: "merged"}
@@ -160,7 +162,7 @@ def test_feddf_rejects_a_grown_upload_whose_layers_do_not_fit_and_the_ledger_say
 
 
 def test_no_client_holds_a_row_of_the_servers(linear):
-    streams = linear.plan.server_streams
+    streams = linear.resolved.server_streams
     held = {int(row) for task in range(3) for row in streams.server_rows(task)}
     own = {
         int(row)
@@ -173,12 +175,12 @@ def test_no_client_holds_a_row_of_the_servers(linear):
 
 
 def test_a_server_refuses_a_copy_of_the_data_that_is_not_the_sites(linear):
-    plan, cpu = linear.plan, torch.device("cpu")
-    own = Plan(plan.scenario, plan.catalog, plan.roster, cpu).server_streams
+    plan, cpu = linear.resolved, torch.device("cpu")
+    own = ResolvedScenario(plan.scenario, plan.catalog, plan.roster, cpu).server_streams
     assert own.server_rows(1).tolist() == plan.server_streams.server_rows(1).tolist()
     other = replace(plan.catalog, record=plan.catalog.record | {"fingerprint": "other"})
     with pytest.raises(InputError, match="not the sites'"):
-        Plan(plan.scenario, other, plan.roster, cpu).server_streams  # noqa: B018
+        ResolvedScenario(plan.scenario, other, plan.roster, cpu).server_streams  # noqa: B018
 
 
 # TARGET
@@ -209,7 +211,7 @@ def test_the_batchnorm_term_is_the_distance_from_the_running_statistics():
     run = federation(keys={"model": {"hidden": [2], "batch_norm": True}})
     weights = run.weights | {"fc1.weight": torch.eye(2, 64, dtype=torch.float64)}
     # Means (3, 4) against 0, and variances (4, 1) against 1.
-    _, mismatch = Teacher(run.plan.layout, weights)(rows([1, 3], [5, 5]))
+    _, mismatch = Teacher(run.resolved.layout, weights)(rows([1, 3], [5, 5]))
     assert mismatch.item() == pytest.approx(5 + 3)
 
 
@@ -222,7 +224,7 @@ def test_synthetic_inputs_are_pixels_that_the_teacher_takes_for_each_class_it_ha
 
 
 def test_the_convolutional_generator_makes_images_of_any_size(linear):
-    layout = linear.plan.layout
+    layout = linear.resolved.layout
     odd = replace(layout.catalog, input_shape=(2, 7, 5))
     other = type(layout)(layout.model, odd, 0, layout.device, torch.float32)
     assert Generator(other, "convolutional")(torch.ones(2, 256)).shape == (2, 2, 7, 5)

@@ -7,12 +7,12 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy, linear
 
-from fedcl.client.cohort.trainer import Cohort
-from fedcl.client.learners.apd import APD
 from fedcl.core.tensors import Sparse
+from fedcl.learners.isolation.apd import APD
+from fedcl.methods.server import Server, Update, Visit
 from fedcl.strategies import FedWeIT
-from fedcl.strategies.server import Server, Update, Visit
-from tests.client.rig import Federation, counted, play, scenario
+from fedcl.training.trainer import Cohort
+from tests.training.rig import Federation, counted, play, scenario
 
 B, M, A, ALPHA = "fc1.weight", "fc1.weight:mask", "fc1.weight:adaptive", "fc1.weight:attention"
 
@@ -71,8 +71,8 @@ def test_attention_prefers_the_client_that_has_met_the_same_task(seed):
     training = {"optimizer": "adam", "lr": 0.01, "steps": 10, "dtype": "float32"}
     model = {"kind": "mlp", "hidden": [32]}
     run = play(scenario(strategy="fedweit", training=training, model=model, seed=seed))
-    for _, legacy in run.coordinator.legacies():
-        rows = legacy.tables["attention"]
+    for _, own_models in run.coordinator.final_models():
+        rows = own_models.tables["attention"]
         assert len(rows) == 2
         favourite = max(rows, key=lambda row: row["attention"])
         assert favourite["source_task"] == favourite["task"]
@@ -113,7 +113,7 @@ def test_a_client_downloads_the_units_merged_since_its_last_download():
 def test_a_client_uploads_the_units_with_the_largest_masks():
     run = Federation(scenario(strategy={"kind": "fedweit", "fraction": 0.25})).play(1)
     for job, reply in run.exchanges():
-        weights, sent = run.state(job.client).weights, reply.parcel["weights"].entries[B]
+        weights, sent = run.state(job.client).weights, reply.payload["weights"].entries[B]
         assert sent.index.tolist() == sorted(weights[M].topk(3).indices.tolist())
         assert sent.values.equal(weights[B][sent.index].flatten())
 
@@ -141,7 +141,7 @@ def test_the_ledger_is_the_published_cost(fraction, units):
     assert up == clients * (rounds * base(units) + 8 + adaptive(f"1/{B}"))
     merged = defaultdict(set)  # theta_G is the units that anyone sent in the round before
     for job, reply in run.exchanges():
-        merged[job.round].update(reply.parcel["weights"].entries[B].index.tolist())
+        merged[job.round].update(reply.payload["weights"].entries[B].index.tolist())
     theta = base(len(merged[2])) + base(len(merged[3]))
     assert down == clients * (theta + 8 + (clients - 1) * adaptive(f"1/0/{B}"))
 
@@ -149,7 +149,7 @@ def test_the_ledger_is_the_published_cost(fraction, units):
 def test_only_entries_over_the_threshold_are_sent():
     run = Federation(scenario(strategy={"kind": "fedweit", "threshold": 0.02})).play(2)
     job, reply = run.exchanges()[-1]
-    adaptive, sent = run.state(job.client).weights[A], reply.parcel["knowledge"].entries[f"0/{B}"]
+    adaptive, sent = run.state(job.client).weights[A], reply.payload["knowledge"].entries[f"0/{B}"]
     assert 0 < len(sent.values) < adaptive.numel()
     assert sent.dense().equal(adaptive * (adaptive.abs() > 0.02))
 
@@ -174,14 +174,14 @@ def test_knowledge_is_delivered_once_per_task_and_client(sections):
     uploads = [
         (number, job.client, name)
         for number, job, reply in merges(run)
-        for name in (reply.parcel["knowledge"].entries if "knowledge" in reply.parcel else ())
+        for name in (reply.payload["knowledge"].entries if "knowledge" in reply.payload else ())
     ]
     assert len({upload[1:] for upload in uploads}) == len(uploads)
     opened, delivered = set(), 0
     for job, _ in run.exchanges():
         latest = {c: f"{c}/{name}" for n, c, name in uploads if n < job.round and c != job.client}
         expected = set() if (job.client, job.position) in opened else set(latest.values())
-        given = job.parcel["knowledge"].entries if "knowledge" in job.parcel else {}
+        given = job.payload["knowledge"].entries if "knowledge" in job.payload else {}
         assert given.keys() == expected
         opened.add((job.client, job.position))
         delivered += bool(given)

@@ -44,6 +44,6 @@ def test_a_settled_base_stays_as_the_first_task_left_it(strategy):
     run = Federation(Contract(learner=lora, strategy=strategy, base=MOMENTUM).scenario()).play(2)
     first = run.weights
     last = run.play().weights
-    assert not first["fc1.weight"].equal(run.plan.layout.initial()["fc1.weight"])
+    assert not first["fc1.weight"].equal(run.resolved.layout.initial()["fc1.weight"])
     assert all(last[name].equal(first[name]) for name in ("fc1.weight", "fc1.bias"))
     assert not last["lora_b/fc1.weight"].equal(first["lora_b/fc1.weight"])

@@ -6,11 +6,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fedcl.client import LEARNERS, Client, Training
+from fedcl.learners import LEARNERS
+from fedcl.methods.method import Client
+from fedcl.methods.server import Server, Update, Visit
+from fedcl.methods.settings import Training
 from fedcl.strategies import STRATEGIES
 from fedcl.strategies.gossip import neighbours
-from fedcl.strategies.server import Server, Update, Visit
-from tests.client.rig import Federation, counted, play
+from tests.training.rig import Federation, counted, play
 
 
 def w(*values):

@@ -42,7 +42,7 @@ def test_a_miscounted_message_is_found():
 
 
 def test_a_model_that_falls_back_is_not_called_batched():
-    contract = Contract(overrides={"model": "nets:Recurrent"}, base=HERE.parent / "client" / "own")
+    contract = Contract(overrides={"model": "nets:Recurrent"}, base=HERE.parent / "own_code")
     with pytest.raises(AssertionError, match=r"it is not batched.*is recurrent"):
         contract.check("batches")
 

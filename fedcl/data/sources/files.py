@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from fedcl.core.registry import import_object
+from fedcl.core.importing import import_object
 from fedcl.data.examples import Examples
-from fedcl.data.files.options import FileOptions
+from fedcl.data.own.options import FileOptions
 from fedcl.data.sources.base import Source
 
 
@@ -19,7 +19,7 @@ class Files(FileOptions):
     def load(
         self, seed: int, agreed: dict[str, Any] | None = None, site: str | None = None
     ) -> Examples:
-        from fedcl.data.files.loading import load  # Only own data needs the table libraries.
+        from fedcl.data.own.loading import load  # Only own data needs the table libraries.
 
         return load(self, seed, agreed, site)
 

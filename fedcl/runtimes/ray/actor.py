@@ -11,22 +11,22 @@ from typing import Any
 
 import torch
 
-from fedcl.client import participant
-from fedcl.client.examiner import Examiner
-from fedcl.client.messages import Exam, Grades, Job, Reply, Score, Tally
+from fedcl.client.messages import ConfusionCounts, EvalRequest, EvalResults, Job, Reply, TaskScore
+from fedcl.client.round import STORED
 from fedcl.core import archive
 from fedcl.core.errors import InputError, RunError
+from fedcl.evaluation.evaluator import Evaluator
+from fedcl.runtimes.executor import choose_device, prepare
 from fedcl.runtimes.local import build_worker
-from fedcl.runtimes.prepare import choose_device, prepare
-from fedcl.runtimes.ray import owncode
+from fedcl.runtimes.ray import own_code
 from fedcl.runtimes.ray.session import adopt
 from fedcl.scenario import load_scenario
 
-TYPES = (Job, Reply, Exam, Grades, Score, Tally, *participant.STORED)
+TYPES = (Job, Reply, EvalRequest, EvalResults, TaskScore, ConfusionCounts, *STORED)
 
 
 @dataclass(frozen=True)
-class Brief:
+class ActorConfig:
     """All that a worker needs to begin. It travels as JSON."""
 
     release: str
@@ -48,11 +48,11 @@ class Actor:
     def answer(self, verb: str, request: bytes) -> bytes:
         """An archive with a `result`, or with an `error` in words."""
         try:
-            examiner = self._examiner
-            items = archive.from_bytes(request, TYPES, examiner.site.layout.device)
+            evaluator = self._evaluator
+            items = archive.from_bytes(request, TYPES, evaluator.context.layout.device)
             if verb == "train":
-                return archive.to_bytes({"result": examiner.worker.train(items)}, TYPES)
-            result = examiner.score(items) if verb == "score" else examiner.worker.width
+                return archive.to_bytes({"result": evaluator.worker.train(items)}, TYPES)
+            result = evaluator.score(items) if verb == "score" else evaluator.worker.width
             return archive.to_bytes({"result": result})
         except (InputError, RunError) as error:
             return archive.to_bytes({"error": str(error)})
@@ -60,23 +60,23 @@ class Actor:
             return archive.to_bytes({"error": traceback.format_exc().rstrip()})
 
     @cached_property
-    def _examiner(self) -> Examiner:
+    def _evaluator(self) -> Evaluator:
         """Not built in `__init__`, where Ray would take a refusal for a death."""
         given = json.loads(self._brief)
         if given["release"] != version("fedcl"):
             raise InputError(f"it has fedcl {version('fedcl')}, not {given['release']}")
-        brief = Brief(**given)
+        brief = ActorConfig(**given)
         adopt(brief.surroundings)
         torch.set_num_threads(brief.threads)
         values = brief.scenario
-        if brief.sources and not owncode.is_at(Path(values["base"]), brief.sources):
+        if brief.sources and not own_code.is_at(Path(values["base"]), brief.sources):
             # Only where it is needed, because a worker is killed and cannot remove it.
             self._scratch = tempfile.TemporaryDirectory(prefix="fedcl-")
-            owncode.write(Path(self._scratch.name), brief.sources)
+            own_code.write(Path(self._scratch.name), brief.sources)
             values = values | {"base": self._scratch.name}
         scenario = load_scenario(values)
-        plan, streams = prepare(scenario, choose_device(brief.device), brief.agreed)
-        files = plan.catalog.record["files"]
+        resolved, streams = prepare(scenario, choose_device(brief.device), brief.agreed)
+        files = resolved.catalog.record["files"]
         if names := [n for n in files | brief.files if files.get(n) != brief.files.get(n)]:
             raise InputError(f"its copy of the data is not the driver's: {', '.join(names)}")
-        return Examiner(build_worker(plan, streams, brief.cohort), scenario.evaluation.split)
+        return Evaluator(build_worker(resolved, streams, brief.cohort), scenario.evaluation.split)

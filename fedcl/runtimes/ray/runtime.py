@@ -8,18 +8,18 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from fedcl.client.examiner import Sitting
-from fedcl.client.messages import Grades, Score, Tally
+from fedcl.client.messages import ConfusionCounts, EvalResults, TaskScore
 from fedcl.client.worker import Assignment, Done
 from fedcl.core import archive
 from fedcl.core.errors import InputError, RunError
 from fedcl.data import Streams
+from fedcl.evaluation.evaluator import EvalAssignment
 from fedcl.runtimes.local import LocalRuntime
-from fedcl.runtimes.ray import owncode
-from fedcl.runtimes.ray.actor import TYPES, Brief
-from fedcl.runtimes.ray.crew import Crew
+from fedcl.runtimes.ray import own_code
+from fedcl.runtimes.ray.actor import TYPES, ActorConfig
+from fedcl.runtimes.ray.pool import ActorPool
 from fedcl.runtimes.ray.session import Session
-from fedcl.server import Plan
+from fedcl.scenario.resolved import ResolvedScenario
 
 
 class RayRuntime(LocalRuntime):
@@ -27,27 +27,27 @@ class RayRuntime(LocalRuntime):
 
     def __init__(
         self,
-        plan: Plan,
+        resolved: ResolvedScenario,
         streams: Streams,
         out: Path,
         cohort: int | None,
         session: Session,
         note: Callable[[str], None],
     ) -> None:
-        super().__init__(plan, streams, out, cohort)
-        self.device, self.threads = plan.layout.device, session.options.threads
-        self.shares, gpus = session.divide(plan.clients, self.device.type == "cuda", note)
-        brief = Brief(
-            version("fedcl"), plan.scenario.model_dump(mode="json"),
-            owncode.gather(plan.scenario.base), plan.catalog.record["files"], session.surroundings,
-            "cuda" if gpus else "cpu", self.threads, cohort, plan.catalog.record.get("agreement"),
+        super().__init__(resolved, streams, out, cohort)
+        self.device, self.threads = resolved.layout.device, session.options.threads
+        self.shares, gpus = session.divide(resolved.clients, self.device.type == "cuda", note)
+        brief = ActorConfig(
+            version("fedcl"), resolved.scenario.model_dump(mode="json"),
+            own_code.gather(resolved.scenario.base), resolved.catalog.record["files"], session.surroundings,
+            "cuda" if gpus else "cpu", self.threads, cohort, resolved.catalog.record.get("agreement"),
         )  # fmt: skip
-        self.crew = Crew(session, self.shares, gpus, json.dumps(asdict(brief)), note)
+        self.pool = ActorPool(session, self.shares, gpus, json.dumps(asdict(brief)), note)
         self.width = self.worker.width
 
     def start(self) -> None:
         """Wait for the workers, so that one that cannot begin refuses the run before it has."""
-        answers = self.crew.ask("width", dict.fromkeys(range(self.shares), archive.to_bytes(None)))
+        answers = self.pool.ask("width", dict.fromkeys(range(self.shares), archive.to_bytes(None)))
         try:
             self.width = min(self._read(answer) for answer in answers.values())
         except RunError as error:
@@ -59,16 +59,16 @@ class RayRuntime(LocalRuntime):
             done.update(zip(places, results, strict=True))
         return [done[place] for place in range(len(assignments))]
 
-    def _score(self, sittings: Sequence[Sitting]) -> Grades:
-        scores: dict[int, list[Score]] = {}
-        tallies: list[Tally] = []
-        for places, grades in self._spread("score", sittings):
-            scores.update(zip(places, grades.scores, strict=True))
-            tallies += grades.tallies
-        return Grades([scores[place] for place in range(len(sittings))], tallies)
+    def _score(self, assignments: Sequence[EvalAssignment]) -> EvalResults:
+        scores: dict[int, list[TaskScore]] = {}
+        tallies: list[ConfusionCounts] = []
+        for places, results in self._spread("score", assignments):
+            scores.update(zip(places, results.scores, strict=True))
+            tallies += results.tallies
+        return EvalResults([scores[place] for place in range(len(assignments))], tallies)
 
     def _spread(
-        self, verb: str, items: Sequence[Assignment | Sitting]
+        self, verb: str, items: Sequence[Assignment | EvalAssignment]
     ) -> list[tuple[list[int], Any]]:
         """For each share, the places of its items and its worker's result."""
         places: dict[int, list[int]] = defaultdict(list)
@@ -76,7 +76,7 @@ class RayRuntime(LocalRuntime):
             places[message.client % self.shares].append(place)
         # One archive for each share, so that the model that its clients are all sent goes once.
         requests = {s: archive.to_bytes([items[p] for p in own]) for s, own in places.items()}
-        answers = self.crew.ask(verb, requests)
+        answers = self.pool.ask(verb, requests)
         return [(places[share], self._read(answers[share])) for share in sorted(answers)]
 
     def _read(self, answer: bytes) -> Any:
@@ -91,6 +91,6 @@ class RayRuntime(LocalRuntime):
             "cohort": self.width,
             "workers": self.shares,
             "worker_threads": self.threads,
-            "worker_gpus": self.crew.gpus,
-            "workers_replaced": self.crew.deaths,
+            "worker_gpus": self.pool.gpus,
+            "workers_replaced": self.pool.deaths,
         }

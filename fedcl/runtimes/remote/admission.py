@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from fedcl.core.errors import InputError
-from fedcl.data import Catalog, Roster, sites
+from fedcl.data import Catalog, Roster
 from fedcl.data.orders import draw_orders
-from fedcl.runtimes.remote.letters import Greeting, Hello, Introduction
+from fedcl.data.own import sites
+from fedcl.runtimes.remote.protocol import JoinReply, JoinRequest, SiteCatalog
 from fedcl.scenario import Scenario, fingerprint, portable
 
 LARGEST_INPUT = 1 << 28
@@ -22,22 +23,22 @@ class Admission:
     arrival = "has joined"
 
     def __init__(self, scenario: Scenario, run: str, agreement: dict[str, Any] | None) -> None:
-        self.scenario, self.greeting = scenario, Greeting(run=run, agreement=agreement)
+        self.scenario, self.greeting = scenario, JoinRequest(run=run, agreement=agreement)
         self.names: tuple[int | str, ...] = tuple(
             agreement["clients"]
             if agreement and hold_own_rows(scenario)
             else range(scenario.clients.count)
         )
-        self.hellos: dict[int, Hello] = {}
+        self.hellos: dict[int, SiteCatalog] = {}
         self._fingerprint = fingerprint(scenario)
         self._places = {str(name): client for client, name in enumerate(self.names)}
         self.catalog: Catalog | None = None
         """The data that every site must have, once that is settled."""
         self.roster: Roster | None = None
 
-    def admit(self, hello: Introduction) -> int:
+    def admit(self, hello: JoinReply) -> int:
         check_same_scenario(hello, self.scenario, self._fingerprint)
-        if not isinstance(hello, Hello):
+        if not isinstance(hello, SiteCatalog):
             raise ValueError("it did not answer the greeting")
         if hello.client not in self._places:
             raise ValueError(f"the scenario has no client '{hello.client}'")
@@ -72,7 +73,7 @@ def hold_own_rows(scenario: Scenario) -> bool:
     return sites.hold_own_rows(scenario.data, scenario.clients.partition)
 
 
-def check_same_scenario(told: Introduction, scenario: Scenario, own_hash: str) -> None:
+def check_same_scenario(told: JoinReply, scenario: Scenario, own_hash: str) -> None:
     if told.fingerprint != own_hash:
         found = differences(told.scenario, portable(scenario), "the server")
         raise ValueError(f"its scenario is not the server's: {found or 'the hashes differ'}")
@@ -116,7 +117,7 @@ def _differences(own: Any, other: Any, key: str) -> Iterator[tuple[str, Any, Any
         yield key, own, other
 
 
-def _check_form(hello: Hello) -> None:
+def _check_form(hello: SiteCatalog) -> None:
     catalog, order = hello.catalog, hello.order
     shape, record = catalog.input_shape, catalog.record
     checks = {

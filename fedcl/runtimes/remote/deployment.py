@@ -15,15 +15,17 @@ from safetensors.torch import load_file
 from fedcl.core.errors import InputError
 from fedcl.results import RunFolder, Watcher
 from fedcl.runtimes.remote.admission import Admission, check_deployable, differences, hold_own_rows
-from fedcl.runtimes.remote.census import Census
-from fedcl.runtimes.remote.gathering import gather_again, gather_anew
-from fedcl.runtimes.remote.line import Line, Patience
+from fedcl.runtimes.remote.connection import Timeouts, Transport
+from fedcl.runtimes.remote.discovery import SchemaDiscovery
+from fedcl.runtimes.remote.rendezvous import await_known_sites, await_new_sites
+from fedcl.runtimes.remote.router import NodeRouter
 from fedcl.runtimes.remote.runtime import RemoteRuntime
-from fedcl.runtimes.remote.switchboard import Switchboard
 from fedcl.runtimes.reporting import reported
 from fedcl.scenario import Scenario, portable
-from fedcl.server import Plan, checkpoint, conduct, is_finished, reopen
+from fedcl.scenario.resolved import ResolvedScenario
+from fedcl.server import checkpoint
 from fedcl.server.extension import check_only_grows
+from fedcl.server.loop import is_finished, reopen, run_to_end
 
 SITES = "sites.json"
 """Marks a run folder as a deployment's. It holds the run's id, and the sites still to be told
@@ -74,13 +76,13 @@ class Deployment:
     def needs_sites(self) -> bool:
         return not self.finished or self.may_have_new_rows or bool(self.untold and self.saved)
 
-    def play(self, line: Line, patience: Patience) -> None:
+    def play(self, transport: Transport, timeouts: Timeouts) -> None:
         out, note = self.folder.path, self.watch.note
         before = self.saved[0].catalog if self.saved else None
         fresh = before is None or self.grows or self.may_have_new_rows
-        board, admission = self._open_board(line, patience, fresh)
+        router, admission = self._open_router(transport, timeouts, fresh)
         if self.saved is None or fresh:
-            catalog, roster = gather_anew(board, admission, self.rules.quorum, patience)
+            catalog, roster = await_new_sites(router, admission, self.rules.quorum, timeouts)
         else:
             catalog = admission.catalog = self.saved[0].catalog
             roster = admission.roster = self.saved[0].roster
@@ -89,49 +91,51 @@ class Deployment:
         elif self.may_have_new_rows and self.finished:
             note("This run is finished already, and the sites' files add nothing to it.")
         self.saved = None  # `reopen` reads it again, and a model should not be held twice
-        plan = Plan(self.scenario, catalog, roster, self.device)
-        runtime = RemoteRuntime(plan, board, patience.timeout_s)
-        saved = reopen(out, plan, self.grows, note)
+        resolved = ResolvedScenario(self.scenario, catalog, roster, self.device)
+        runtime = RemoteRuntime(resolved, router, timeouts.timeout_s)
+        saved = reopen(out, resolved, self.grows, note)
         if self.finished and saved:
-            standing = saved[0].standing
+            state = saved[0].state
             runtime.restore(saved[0].clients, saved[1])
-            board.wait(lambda: board.present >= set(self.untold), patience.linger_s)
-            for client in set(self.untold) - board.present:
-                board.give_up(client)
+            router.wait(lambda: router.present >= set(self.untold), timeouts.linger_s)
+            for client in set(self.untold) - router.present:
+                router.give_up(client)
         else:
             if not fresh:
-                gather_again(board, self.rules.quorum, patience)
-            self.untold = list(range(plan.clients))
+                await_known_sites(router, self.rules.quorum, timeouts)
+            self.untold = list(range(resolved.clients))
             self._write_sites()
-            with reported(self.folder, plan, None, self.watch):
-                standing = conduct(plan, runtime, self.folder, self.watch, saved)
-        self._dismiss(plan, runtime, plan.timeline.begun(standing.register.clock).tolist())
+            with reported(self.folder, resolved, None, self.watch):
+                state = run_to_end(resolved, runtime, self.folder, self.watch, saved)
+        self._dismiss(resolved, runtime, resolved.timeline.begun(state.client_table.clock).tolist())
 
-    def _open_board(
-        self, line: Line, patience: Patience, fresh: bool
-    ) -> tuple[Switchboard, Admission]:
+    def _open_router(
+        self, transport: Transport, timeouts: Timeouts, fresh: bool
+    ) -> tuple[NodeRouter, Admission]:
         deadline_s, note = self.rules.deadline_s, self.watch.note
-        timeout_s = deadline_s if math.isfinite(deadline_s) else patience.timeout_s
+        timeout_s = deadline_s if math.isfinite(deadline_s) else timeouts.timeout_s
         agreement, spent = self.agreement, Counter[str]()
         if fresh and hold_own_rows(self.scenario):
-            census = Census(self.scenario, self.run, agreement)
-            first = Switchboard(line, census, timeout_s, note)
-            agreement, spent = census.take(first, patience.wait_s), first.wire
+            discovery = SchemaDiscovery(self.scenario, self.run, agreement)
+            first = NodeRouter(transport, discovery, timeout_s, note)
+            agreement, spent = discovery.take(first, timeouts.wait_s), first.wire
         admission = Admission(self.scenario, self.run, agreement)
-        board = Switchboard(line, admission, timeout_s, note)
-        board.wire.update(spent)
-        return board, admission
+        router = NodeRouter(transport, admission, timeout_s, note)
+        router.wire.update(spent)
+        return router, admission
 
-    def _dismiss(self, plan: Plan, runtime: RemoteRuntime, begun: list[int]) -> None:
+    def _dismiss(
+        self, resolved: ResolvedScenario, runtime: RemoteRuntime, begun: list[int]
+    ) -> None:
         """Only now, so that no site has left a run that a crash could still set back."""
-        model = load_file(self.folder.path / "model.safetensors") if plan.has_global else {}
-        weights = {name: model[name] for name in plan.shared if name in model}
-        told = runtime.dismiss(sorted({*self.untold, *runtime.board.present}), weights, begun)
+        model = load_file(self.folder.path / "model.safetensors") if resolved.has_global else {}
+        weights = {name: model[name] for name in resolved.shared if name in model}
+        told = runtime.dismiss(sorted({*self.untold, *runtime.router.present}), weights, begun)
         self.untold = sorted(set(self.untold) - set(told))
         self._write_sites()
         if self.untold:
             self.watch.note(
-                f"The final models have not reached {runtime.board.label(self.untold)}. To hand "
+                f"The final models have not reached {runtime.router.label(self.untold)}. To hand "
                 "them over, start this server again while they are trying to join."
             )
 

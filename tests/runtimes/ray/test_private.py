@@ -9,9 +9,10 @@ import pytest
 import fedcl
 from fedcl.cli import main
 from fedcl.core.errors import InputError
-from fedcl.runtimes import launch, reporting
+from fedcl.runner.simulation import launch
+from fedcl.runtimes import reporting
 from fedcl.runtimes.ray import RayOptions, connect
-from fedcl.runtimes.ray.crew import Crew
+from fedcl.runtimes.ray.pool import ActorPool
 from fedcl.scenario import dump_scenario
 from fedcl.scenario.shipped import shipped_presets
 from fedcl.testing.contract import DIGITS, Contract
@@ -36,20 +37,20 @@ def idle():
 @pytest.fixture
 def warm(idle, monkeypatch):
     """A run gets the last one's actors, emptied, because a new one imports torch for seconds."""
-    hire_new = Crew._hire
+    hire_new = ActorPool._hire
 
     def renew(actor, brief):
         vars(actor).clear()
         actor.__init__(brief)
 
-    def hire(crew):
+    def hire(pool):
         if not idle:
-            return hire_new(crew)
-        idle[-1].handle.__ray_call__.remote(renew, crew.brief)
+            return hire_new(pool)
+        idle[-1].handle.__ray_call__.remote(renew, pool.brief)
         return idle.pop()
 
-    monkeypatch.setattr(Crew, "_hire", hire)
-    monkeypatch.setattr(Crew, "dismiss", lambda crew: idle.extend(set(crew._members)))
+    monkeypatch.setattr(ActorPool, "_hire", hire)
+    monkeypatch.setattr(ActorPool, "dismiss", lambda pool: idle.extend(set(pool._members)))
     monkeypatch.setattr(reporting, "try_report", lambda *_: None)
 
 

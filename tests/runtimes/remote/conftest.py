@@ -4,9 +4,9 @@ from contextlib import closing
 import pytest
 
 import fedcl
-from fedcl.client import Layout
+from fedcl.methods.layout import Layout
 from fedcl.runtimes import reporting
-from fedcl.transport import dial
+from fedcl.runtimes.remote.transport import dial
 from tests.runtimes.remote.processes import Processes
 from tests.runtimes.remote.rig import Federation, assert_same_run
 

@@ -14,9 +14,10 @@ from safetensors.torch import load_file
 
 import fedcl
 from fedcl.runtimes.grpc import join, serve
-from fedcl.runtimes.remote import Patience, SiteHandler
-from fedcl.transport import authority
-from fedcl.transport.credentials import Credentials
+from fedcl.runtimes.remote.connection import Timeouts
+from fedcl.runtimes.remote.handler import SiteHandler
+from fedcl.runtimes.remote.transport import authority
+from fedcl.runtimes.remote.transport.credentials import Credentials
 from tests.server.interruptions import Watch, assert_same_confusion, table
 
 LONG_S = 120
@@ -76,7 +77,7 @@ class Federation:
 
     def serve(self, scenario, log=None, *, timeout_s=LONG_S, wait_s=LONG_S, **options) -> Future:
         self.log, own = log or Watch(), Credentials.of_server(self.certs)
-        options |= {"device": "cpu", "patience": Patience(timeout_s, wait_s, LONG_S)}
+        options |= {"device": "cpu", "patience": Timeouts(timeout_s, wait_s, LONG_S)}
         return start(lambda: serve(scenario, self.out, own, self.address, self.log, **options))
 
     def site(self, scenario, client, state=None) -> SiteHandler:

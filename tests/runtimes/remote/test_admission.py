@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fedcl.client.messages import Score
+from fedcl.client.messages import TaskScore
 from fedcl.core.errors import InputError
-from fedcl.runtimes.remote.letters import PROTOCOL, Letter, Scores, pack_weights
-from fedcl.transport import authority
+from fedcl.runtimes.remote.protocol import PROTOCOL, Packet, ScoreReply, pack_weights
+from fedcl.runtimes.remote.transport import authority
 from tests.runtimes.remote.rig import LONG_S, finish, in_round, outcomes, small, tamper, until
 
 CPU = torch.device("cpu")
@@ -105,14 +105,14 @@ def test_revoking_needs_no_restart(federation):
 
 
 def scores(*given):
-    return edit("scores", lambda _: Letter(Scores(scores=tuple(Score(*s) for s in given))))
+    return edit("scores", lambda _: Packet(ScoreReply(scores=tuple(TaskScore(*s) for s in given))))
 
 
 MALFORMED = {
     "not a fedcl payload": edit("trained", lambda a: replace(a, parts={"weights": b"junk" * 9})),
     "claims 1000000 examples": edit("trained", header(examples=10**6)),
     "examples: Input should be greater": edit("trained", header(examples=-1)),
-    "does not answer a job": edit("trained", lambda _: Letter(Scores(scores=()))),
+    "does not answer a job": edit("trained", lambda _: Packet(ScoreReply(scores=()))),
     "an accuracy of 7": scores((0, "global", 7.0, 5)),
     "not asked for": scores((9, "global", 0.5, 5)),
 }

@@ -8,7 +8,7 @@ import pytest
 
 from fedcl.core.errors import InputError, RunError
 from fedcl.runtimes import grpc
-from fedcl.runtimes.remote import gathering
+from fedcl.runtimes.remote import rendezvous
 from tests.runtimes.remote.rig import (
     LONG_S,
     Proxy,
@@ -125,10 +125,12 @@ def test_a_deadline_ends_the_wait_for_a_dead_site(federation):
 
 
 def test_a_run_begins_without_a_missing_site_which_can_join_later(federation, monkeypatch):
-    wait, late = gathering._wait, federation.site(small(), 2)
+    wait, late = rendezvous._wait, federation.site(small(), 2)
     # The wait runs out as soon as the two are there, however slow they are.
     monkeypatch.setattr(
-        gathering, "_wait", lambda board, _, end: wait(board, lambda: len(board.present) == 2, end)
+        rendezvous,
+        "_wait",
+        lambda router, _, end: wait(router, lambda: len(router.present) == 2, end),
     )
 
     def let_in():

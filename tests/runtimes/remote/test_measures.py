@@ -3,8 +3,8 @@ from dataclasses import replace
 import pandas as pd
 
 import fedcl
-from fedcl.core.metric_names import NEED_REFERENCE
-from fedcl.runtimes.remote.letters import Letter, Measured
+from fedcl.metrics.names import NEED_REFERENCE
+from fedcl.runtimes.remote.protocol import MeasureReply, Packet
 from tests.runtimes.remote.rig import finish, small, tamper
 from tests.server.interruptions import Watch, table
 
@@ -25,7 +25,9 @@ def test_a_site_that_claims_a_negative_size_is_turned_away(federation):
     def lie(asked, answer):
         if asked.header.kind != "measure":
             return answer
-        return Letter(Measured.model_construct(usage=replace(answer.header.usage, model_bytes=-1)))
+        return Packet(
+            MeasureReply.model_construct(usage=replace(answer.header.usage, model_bytes=-1))
+        )
 
     scenario, log = small(), Watch()
     federation.join(tamper(federation.site(scenario, 2), lie))

@@ -9,8 +9,8 @@ import pytest
 import fedcl
 from fedcl.cli import main
 from fedcl.core.errors import InputError, RunError
+from fedcl.runtimes.remote.transport import authority
 from fedcl.scenario import dump_scenario
-from fedcl.transport import authority
 from tests.runtimes.remote.rig import LONG_S, assert_same_run, finish, in_round, tamper
 from tests.runtimes.remote.test_flower import Nodes
 from tests.server.interruptions import Crash, Watch, crash

@@ -1,0 +1,54 @@
+"""The round of a client whose network grows, which its strategy need not know about."""
+
+import copy
+from dataclasses import replace
+
+from fedcl.client.round import ClientRound, Methods
+from fedcl.core.tensors import Tensors
+from fedcl.methods.growth import Growing, caught_up, corner, growing, growth_of, laid_over
+from fedcl.methods.method import Client, dense
+from fedcl.network import WEIGHTS, Payload
+
+
+class GrowingRound(ClientRound):
+    """Fits a download to the shapes that the client has, and cuts its upload to what travels."""
+
+    def receive(self, payload: Payload, position: int) -> None:
+        download = dense(payload, WEIGHTS)
+        if not download:
+            return super().receive(payload, position)
+        self._await(position)
+        before = self.weights
+        self._download({**payload, WEIGHTS: laid_over(before, self._travelling(), download)})
+        self._begin(position)
+        grown = caught_up(before, self.weights, self._travelling(), download)
+        self.received = self.weights = self.weights | grown
+        return None
+
+    def reply(self) -> Payload:
+        payload = super().reply()
+        if WEIGHTS not in payload:
+            return payload
+        sent = dense(payload, WEIGHTS)
+        cut = {name: sent[name][corner(t.shape)] for name, t in self._travelling().items()}
+        return {**payload, WEIGHTS: {name: t.contiguous() for name, t in cut.items()}}
+
+    def view(self, m: int) -> Client:
+        if m:
+            return super().view(m)
+        context = copy.copy(
+            self.context
+        )  # to the strategy, those that travel are the shared tensors
+        context.shared = tuple(self._travelling())
+        return replace(super().view(m), context=context)
+
+    def _travelling(self) -> Tensors:
+        if growth_of(self.methods[0]) != "whole":
+            for m, method in enumerate(self.methods):
+                if isinstance(method, Growing):
+                    return method.common(self.view(m))
+        return self.weights
+
+
+def round_type(methods: Methods) -> type[ClientRound]:
+    return GrowingRound if growing(methods) else ClientRound

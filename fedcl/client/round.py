@@ -1,0 +1,274 @@
+"""One client's round: download, catch up, train, close the task, upload.
+
+This is the only caller of a method's hooks outside the training step.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from fedcl import network
+from fedcl.core.archive import stored_as
+from fedcl.core.errors import RunError
+from fedcl.core.randomness import address, generator
+from fedcl.core.tensors import Tensors
+from fedcl.methods.context import ClientContext
+from fedcl.methods.method import Client, ClientHalf, Frozen, Learner, Method, State, returned
+from fedcl.methods.penalty import Penalty
+from fedcl.network import Payload
+from fedcl.training.batches import plan_batches
+from fedcl.training.importance import Effective
+from fedcl.training.optimizers import OptimizerState
+from fedcl.training.trainer import TrainResult, TrainSpec
+
+Methods = tuple[ClientHalf, *tuple[Learner, ...]]
+
+
+@stored_as("Unclosed")
+@dataclass(frozen=True)
+class BeforeTaskEnd:
+    """What ending a task replaced. If the task gets more rounds after all, it is put back."""
+
+    methods: dict[int, State]
+    weights: dict[str, Tensor | None]
+
+
+@stored_as("ClientState", before_task_end="unclosed", measurements="tally")
+@dataclass(frozen=True)
+class ClientState:
+    """All that a client keeps between rounds. It holds tensors only where a method needs them."""
+
+    position: int = -1
+    open: bool = False
+    """Whether the task at `position` has been started and not ended."""
+    practised: bool = False
+    weights: Tensors = field(default_factory=dict)
+    methods: list[State] = field(default_factory=list)
+    """The strategy's state, then each learner's."""
+    moments: OptimizerState = field(default_factory=OptimizerState)
+    residual: Tensors | None = None
+    """What the upward codec has left unsent."""
+    held: Tensors | None = None
+    """The last download, where the next one is a difference from it."""
+    before_task_end: BeforeTaskEnd | None = None
+    tally: dict[int, dict[str, Any]] | None = None
+    """By position, the operations and the learning curve so far, where they were asked for."""
+    attributes: Tensors = field(default_factory=dict)
+    """What a user's model has kept outside its `state_dict`. It is never sent."""
+
+
+STORED = (ClientState, BeforeTaskEnd, OptimizerState, Penalty, *network.STORED)
+"""The dataclasses that a saved state may hold."""
+
+
+class ClientRound:
+    """A working copy of a client. Its `ClientState` is left as it was until `state` is taken."""
+
+    def __init__(
+        self,
+        context: ClientContext,
+        methods: Methods,
+        client: int,
+        state: ClientState,
+        round: int = 0,
+    ) -> None:
+        self.context, self.methods, self.id, self.round = context, methods, client, round
+        self.position, self.open, self.practised = state.position, state.open, state.practised
+        self.received = self.weights = context.layout.initial(client) | state.weights
+        self.states, self.moments = list(state.methods or ({} for _ in methods)), state.moments
+        self.before_task_end, self.attributes = state.before_task_end, state.attributes
+        self.steps, self.lr = 0, context.training.lr
+        self._forward = next((m.forward for m in methods if m.overrides("forward")), None)
+
+    def receive(self, payload: Payload, position: int) -> None:
+        """Take in the download for a round on the task at `position`."""
+        self._await(position)
+        self._download(payload)
+        self._begin(position)
+
+    def _await(self, position: int) -> None:
+        if position == self.position:
+            self._reopen()
+        elif self._having("frozen"):
+            self.close()  # what a task has learned is frozen before a download can change it
+
+    def _reopen(self) -> None:
+        """Undo the end of the current task, which is to be trained further."""
+        if self.before_task_end is not None:
+            self.states = [
+                self.before_task_end.methods.get(m, own) for m, own in enumerate(self.states)
+            ]
+            restored = self.weights | self.before_task_end.weights
+            self.weights = {name: value for name, value in restored.items() if value is not None}
+        self.open, self.before_task_end = True, None
+
+    def _download(self, payload: Payload) -> None:
+        frozen, before = self._frozen(), self.weights
+        self._take(0, "receive", self.methods[0].receive(self.view(0), payload))
+        kept = {
+            name: before[name]
+            if mask is True
+            else torch.where(mask, before[name], self.weights[name])
+            for name, mask in frozen.items()
+        }
+        self.received = self.weights = self.weights | kept
+
+    def _begin(self, position: int) -> None:
+        self.advance(position)
+        self._apply("start_round")
+
+    def advance(self, position: int) -> None:
+        """End and start every task up to `position`, also those that the client was away for."""
+        while self.position < position:
+            self.close()
+            self.position, self.open, self.practised = self.position + 1, True, False
+            self.before_task_end = None
+            if self.context.training.optimizer_state != "run":
+                self.moments = OptimizerState()
+            self._apply("start_task")
+
+    def close(self) -> None:
+        if self.open:
+            states, weights = list(self.states), self.weights
+            self._apply("end_task")
+            changed = {m: own for m, own in enumerate(states) if own is not self.states[m]}
+            replaced = {
+                n: weights.get(n) for n, t in self.weights.items() if t is not weights.get(n)
+            }
+            self.before_task_end = BeforeTaskEnd(changed, replaced) if changed or replaced else None
+            self.open = False
+
+    def spec(self, repeat: int) -> tuple[TrainSpec, int]:
+        """This round's training, and the number of rows that it draws on."""
+        context, lr, penalty = self.context, self.context.training.lr, Penalty()
+        positions, inputs = {self.position}, list[Tensors]({} for _ in self.methods)
+        for m in self._having("positions"):
+            positions.update(self.methods[m].positions(self.view(m)))
+        for m in self._having("learning_rate"):
+            lr = self.methods[m].learning_rate(self.view(m), lr)
+        for m in self._having("step_inputs"):
+            inputs[m] = self.methods[m].step_inputs(self.view(m))
+        for m in self._having("penalty"):
+            penalty += self.methods[m].penalty(self.view(m))
+        if penalty.weight and context.training.optimizer == "sgd":
+            # A stiffer pull would overshoot its anchor, and from twice this it diverges.
+            penalty = penalty.capped(0.5 / lr)
+        rows = context.rows(self.id, sorted(positions), "train")
+        place = self.id, self.round, repeat
+        batches = plan_batches(
+            rows,
+            context.training,
+            context.net.least_rows,
+            generator(context.seed, "batches", *place),
+        )
+        closed = context.closed(self.id, range(max(positions) + 1))
+        key = address(context.seed, "steps", *place)
+        frozen, buffers = self._frozen(), context.layout.buffers
+        held = frozenset(n for n, mask in frozen.items() if mask is True and n not in buffers)
+        masks = {  # training writes to buffers, so these are put back like a part of a tensor
+            name: torch.ones_like(self.weights[name], dtype=torch.bool) if mask is True else mask
+            for name, mask in frozen.items()
+            if name not in held
+        }
+        spec = TrainSpec(
+            self.weights, batches, closed, lr, penalty, inputs, self.moments, key, held, masks,
+            self.attributes,
+        )  # fmt: skip
+        return spec, len(rows)
+
+    def learn(self, spec: TrainSpec, outcome: TrainResult) -> None:
+        self.weights, self.moments = outcome.weights, outcome.moments
+        self.attributes = outcome.attributes
+        self.steps, self.lr, self.practised = spec.plan.steps, spec.lr, True
+        for m in self._having("end_round"):
+            self._take(m, "end_round", self.methods[m].end_round(self.view(m), outcome.inputs[m]))
+
+    def reply(self) -> Payload:
+        replied = self.methods[0].reply(self.view(0))
+        if not isinstance(replied, tuple):
+            kind = self.methods[0].kind
+            raise RunError(f"the hook 'reply' of '{kind}' must return the client and its upload")
+        self._take(0, "reply", replied[0])
+        return replied[1]
+
+    def state(self, keep_shared: bool) -> ClientState:
+        context = self.context
+        dropped = (
+            context.layout.fixed if keep_shared else context.layout.fixed.union(context.shared)
+        )
+        return ClientState(
+            self.position,
+            self.open,
+            self.practised,
+            {name: value for name, value in self.weights.items() if name not in dropped},
+            self.states,
+            OptimizerState() if context.training.optimizer_state == "round" else self.moments,
+            before_task_end=self.before_task_end,
+            attributes=self.attributes,
+        )
+
+    def latest(self) -> Tensors:
+        """The tensors that the model runs with now."""
+        effective = self._effective() if self.position >= 0 else None
+        return self.weights if effective is None else self.weights | effective(self.weights)
+
+    def task_weights(self, position: int) -> Tensors | None:
+        """What replaces the latest tensors for one task; None if it cannot be scored."""
+        own: Tensors = {}
+        for method, client in self.views() if self.position >= 0 else ():
+            changes = method.task_weights(client, position)
+            if changes is None:
+                return None
+            own |= changes
+        return own
+
+    def tables(self) -> dict[str, list[dict[str, Any]]]:
+        return {k: v for method, client in self.views() for k, v in method.tables(client).items()}
+
+    def view(self, m: int) -> Client:
+        """What the method numbered `m` sees. The strategy is number 0."""
+        return Client(
+            self.id, self.round, self.position, self.weights, self.states[m], self.received,
+            self.steps, self.lr, self.practised, self.context, self._effective, self._forward,
+        )  # fmt: skip
+
+    def views(self) -> Iterator[tuple[Method, Client]]:
+        return ((method, self.view(m)) for m, method in enumerate(self.methods))
+
+    def _frozen(self) -> Frozen:
+        frozen: dict[str, Tensor | Literal[True]] = {}
+        for m in self._having("frozen") if self.position >= 0 else ():
+            for name, mask in self.methods[m].frozen(self.view(m)).items():
+                other = frozen.get(name, mask)
+                frozen[name] = True if mask is True or other is True else mask | other
+        return frozen
+
+    def _effective(self) -> Effective | None:
+        hooks = [
+            (method.effective, method.step_inputs(client))
+            for method, client in self.views()
+            if method.overrides("effective")
+        ]
+
+        def compose(weights: Tensors) -> Tensors:
+            for hook, inputs in hooks:
+                weights = weights | hook(weights, inputs)
+            return weights
+
+        return compose if hooks else None
+
+    def _apply(self, name: str) -> None:
+        for m in self._having(name):
+            hook: Callable[[Client], Client] = getattr(self.methods[m], name)
+            self._take(m, name, hook(self.view(m)))
+
+    def _having(self, hook: str) -> Sequence[int]:
+        """The methods that have a hook. The others cost a round nothing."""
+        return [m for m, method in enumerate(self.methods) if method.overrides(hook)]
+
+    def _take(self, m: int, hook: str, result: object) -> None:
+        client = returned(result, Client, self.methods[m], hook)
+        self.weights, self.states[m] = client.weights, client.state

@@ -1,0 +1,202 @@
+"""From the sites' summaries to one agreement. A simulation is the case of one summary."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from fedcl.core.errors import InputError
+from fedcl.data.naming import as_name, column_key, in_order, in_sequence
+from fedcl.data.own.groups import lookalikes
+from fedcl.data.own.options import FileOptions
+from fedcl.data.own.terms import MOST_CATEGORIES, AgreedTask, Agreement, Cell, Summary
+from fedcl.data.tasks import MOST_TASKS
+
+DIGESTS = 1 << 48
+"""Digests add up modulo this, which any reader of JSON holds exactly."""
+
+
+def agree(
+    options: FileOptions, summaries: Mapping[str, Summary], earlier: Agreement | None
+) -> Agreement:
+    """`earlier` keeps its columns and scaling, and gains labels, clients and tasks at the end."""
+    sites = {site: summaries[site] for site in sorted(summaries, key=in_order)}
+    _check_alike(sites)
+    files = {
+        f"{site}/{name}" if site else name: sha
+        for site, summary in sites.items()
+        for name, sha in summary.files.items()
+    }
+    where = ", ".join(files)[:200]
+    cells: dict[str, dict[str, Cell]] = defaultdict(dict)
+    for summary in sites.values():
+        for client, part in summary.parts.items():
+            for task, cell in part.cells.items():
+                cells[task][client] = cell
+    every = [cell for task in cells.values() for cell in task.values()]
+    if not any(cell.test for cell in every):
+        raise InputError(
+            f"{where} has too few rows to cut any off for testing", "data.test_fraction"
+        )
+    found = {label for cell in every for label in cell.labels}
+    labels = _extended(earlier.labels if earlier else (), found, options, "label")
+    if len(labels) == 1 and not earlier:
+        raise InputError(f"every row of {where} has the label '{labels[0]}'", "data.label")
+    had = tuple(map(str, earlier.clients)) if earlier else ()
+    clients = _extended(had, {c for task in cells.values() for c in task}, options, "client")
+    if earlier:
+        names = {task.name for task in earlier.tasks}
+        if (files, labels, clients, set(cells)) == (earlier.files, earlier.labels, had, names):
+            return earlier
+        _check_kept(earlier, cells, where)
+    return Agreement(
+        **(_kept(earlier, sites) if earlier else _inputs(options, sites, where)),
+        files=files,
+        labels=labels,
+        clients=tuple(map(as_name, clients)),
+        tasks=_tasks(cells, labels, earlier, options, where),
+    )
+
+
+def _extended(
+    had: tuple[str, ...], found: Iterable[str], options: FileOptions, what: str
+) -> tuple[str, ...]:
+    names = (*had, *sorted(set(found) - set(had), key=in_sequence if what == "task" else in_order))
+    if options.match_case is None and (pair := lookalikes(names)):
+        raise InputError(
+            f"the {what} '{pair[0]}' is also spelled '{pair[1]}'. Set this to false if they are "
+            "one value, or to true if they are two.",
+            "data.match_case",
+        )
+    return names
+
+
+def _check_alike(sites: Mapping[str, Summary]) -> None:
+    (first, model), *others = sites.items()
+    keys = {column_key(name): name for name in model.features}
+    for site, summary in others:
+        for field, key in (("shape", "image_size"), ("full_scale", "path"), ("period", "period")):
+            if (own := getattr(summary, field)) != (other := getattr(model, field)):
+                raise InputError(
+                    f"the {field.replace('_', ' ')} is {own} at {site} and {other} at {first}",
+                    f"data.{key}",
+                )
+        own = {column_key(name): name for name in summary.features}
+        for key in sorted(own.keys() ^ keys.keys())[:1]:
+            has, lacks = (site, first) if key in own else (first, site)
+            raise InputError(
+                f"'{(own | keys)[key]}' is an input column at {has} and not at {lacks}. List the "
+                "columns that all sites have.",
+                "data.features",
+            )
+
+
+def _check_kept(earlier: Agreement, cells: Mapping[str, Mapping[str, Cell]], where: str) -> None:
+    clients = set(map(str, earlier.clients))
+    for task in earlier.tasks:
+        if _digest(c for n, c in cells.get(task.name, {}).items() if n in clients) != task.digest:
+            rows = f"the rows of task {task.name}" if task.name else "the rows"
+            raise InputError(
+                f"the data has changed since the checkpoint: {rows} in {where} are not those that "
+                "the run had. An extension may only add the rows of new tasks or new clients.",
+                "data",
+            )
+
+
+def _digest(cells: Iterable[Cell]) -> int:
+    return sum(cell.digest for cell in cells) % DIGESTS
+
+
+def _tasks(
+    cells: Mapping[str, Mapping[str, Cell]],
+    labels: tuple[str, ...],
+    earlier: Agreement | None,
+    options: FileOptions,
+    where: str,
+) -> tuple[AgreedTask, ...]:
+    known = {task.name: task.known for task in earlier.tasks} if earlier else {}
+    names = _extended(tuple(known), cells, options, "task")
+    if len(names) > MOST_TASKS:
+        raise InputError(f"there are {len(names):,} tasks, and can be {MOST_TASKS:,}", "data.task")
+    if earlier and earlier.period and list(names) != sorted(names):
+        raise InputError(
+            f"{where} has gained {names[len(known)]}, and the run has already learned "
+            f"{max(known)}. An extension may only add later periods.",
+            "data",
+        )
+    places, tasks = {label: at for at, label in enumerate(labels)}, []
+    for name in names:
+        own = cells[name].values()
+        if not any(cell.train for cell in own):
+            raise InputError(f"task {name} has no training rows in {where}", "data.task")
+        held = tuple(sorted({places[label] for cell in own for label in cell.labels}))
+        width = max(known.get(name, len(labels)), max(held, default=-1) + 1)
+        tasks.append(AgreedTask(name=name, labels=held, known=width, digest=_digest(own)))
+    return tuple(tasks)
+
+
+def _kept(earlier: Agreement, sites: Mapping[str, Summary]) -> dict[str, Any]:
+    for summary in sites.values():
+        if (summary.shape, summary.full_scale) != (earlier.shape, earlier.full_scale):
+            raise InputError("the inputs have another shape or type than the run's", "data.path")
+    kept = earlier.model_dump(exclude={"files", "labels", "clients", "tasks"})
+    return kept | {"binary": earlier.binary and all(s.binary for s in sites.values())}
+
+
+def _inputs(options: FileOptions, sites: Mapping[str, Summary], where: str) -> dict[str, Any]:
+    first = next(iter(sites.values()))
+    names = {column_key(name): name for name in first.features}
+    values: dict[str, set[str]] = defaultdict(set)
+    for summary in sites.values():
+        for name, own in summary.categories.items():
+            values[names[column_key(name)]].update(own)
+    moments = _moments(sites)
+    for name, found in values.items():
+        if column_key(name) in moments:
+            raise InputError(
+                f"'{name}' holds numbers at some sites and text at others. If its values are "
+                "categories, list it here.",
+                "data.categorical",
+            )
+        if len(found) > MOST_CATEGORIES:
+            raise InputError(f"'{name}' has over {MOST_CATEGORIES:,} categories", "data.ignore")
+    categories = {
+        n: _extended((), found, options, "category") for n, found in values.items() if found
+    }
+    # A column without a value in any training row has nothing to teach.
+    features = tuple(n for key, n in names.items() if n in categories or key in moments)
+    if not (features or first.shape):
+        raise InputError(f"{where} has no column with values to learn from", "data.features")
+    numeric = [column_key(name) for name in features if name not in categories]
+    keys = [str(channel) for channel in range(first.channels)] if first.shape else numeric
+    return {
+        "shape": first.shape,
+        "full_scale": first.full_scale,
+        "period": first.period,
+        "binary": all(summary.binary for summary in sites.values()),
+        "features": features,
+        "categories": {name: categories[name] for name in features if name in categories},
+        "mean": tuple(moments.get(key, (0.0, 1.0))[0] for key in keys),
+        "std": tuple(moments.get(key, (0.0, 1.0))[1] for key in keys),
+    }
+
+
+def _moments(sites: Mapping[str, Summary]) -> dict[str, tuple[float, float]]:
+    """Each column's mean and spread. `fsum` is exact, so the clients' order does not matter."""
+    found = defaultdict(list)
+    for summary in sites.values():
+        keys = map(str, range(summary.channels)) if summary.shape else summary.numeric
+        table = np.array([(p.count, p.mean, p.squares) for p in summary.parts.values()])
+        for at, key in enumerate(keys):
+            found[column_key(key)].append(table[:, :, at])
+    moments = {}
+    for key, blocks in found.items():
+        count, means, squares = np.concatenate(blocks).T
+        if total := math.fsum(count):
+            mean = math.fsum(count * means) / total
+            std = math.sqrt(math.fsum(squares + count * (means - mean) ** 2) / total)
+            # A constant column is only centred. Rounding may leave it a spread that is not 0.
+            moments[key] = mean, std if std > 1e-13 * abs(mean) else summary.full_scale
+    return moments

@@ -1,0 +1,92 @@
+"""NumPy's `.npz` files. Nothing in them is unpickled."""
+
+import math
+import struct
+import zipfile
+import zlib
+from collections.abc import Collection
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from fedcl.core.errors import InputError, suggest
+from fedcl.data.naming import column_key
+from fedcl.data.own.content import as_inputs, is_large, spool
+from fedcl.data.own.tables import Table, numbered
+
+_DAMAGE = (zipfile.BadZipFile, zlib.error, ValueError, EOFError, TokenError, RuntimeError)
+
+
+def read_npz(path: Path, wanted: Collection[str]) -> tuple[Table, NDArray[Any]]:
+    """The array `x`, and the `wanted` arrays as columns beside it."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = {m.filename.removesuffix(".npy"): m for m in archive.infolist()}
+            inputs = next((name for name in members if column_key(name) == "x"), None)
+            if inputs is None:
+                hint = suggest("x", members)
+                raise InputError(f"{path} has no array 'x' with the inputs. {hint}")
+            array = as_inputs(_read(path, archive, members[inputs]), str(path))
+            keys, columns = set(map(column_key, wanted)), {}
+            for name in members.keys() - {inputs}:
+                columns[name] = pa.chunked_array([pa.nulls(len(array))])
+                if column_key(name) in keys:
+                    values = _read(path, archive, members[name])
+                    columns[name] = _column(values, len(array), f"{path}: array '{name}'")
+    except InputError:
+        raise
+    except _DAMAGE as error:
+        raise InputError(f"{path} cannot be read as an .npz: {error}") from None
+    place = numbered(str(path), range(len(array)), "index")
+    return Table(str(path), columns, len(array), place), array
+
+
+def _read(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> NDArray[Any]:
+    with archive.open(member) as file:
+        old = npy.read_magic(file) == (1, 0)
+        shape, fortran, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(
+            file
+        )
+        if dtype.hasobject:
+            raise InputError(
+                f"{path}: '{member.filename}' holds Python objects, which only pickle could read. "
+                "Save it as numbers, or as text with .astype(str)."
+            )
+        size, stored = math.prod(shape) * dtype.itemsize, shape[::-1] if fortran else shape
+        if file.tell() + size != member.file_size:
+            raise ValueError(f"'{member.filename}' is not as long as its shape says")
+        if not is_large(size):
+            array = np.frombuffer(bytearray(file.read()), dtype).reshape(stored)
+        elif member.compress_type == zipfile.ZIP_STORED:
+            array = np.memmap(path, dtype, "r", _start(path, member) + file.tell(), stored)
+        else:
+            array = spool(iter(lambda: file.read(1 << 22), b""), stored, dtype)
+    return array.T if fortran else array
+
+
+def _start(path: Path, member: zipfile.ZipInfo) -> int:
+    """Where a member's bytes begin: after its local header, whose end gives two lengths."""
+    with path.open("rb") as file:
+        file.seek(member.header_offset + 26)
+        return member.header_offset + 30 + int(sum(struct.unpack("<HH", file.read(4))))
+
+
+def _column(values: NDArray[Any], rows: int, what: str) -> pa.ChunkedArray:
+    if values.ndim == 2 and values.shape[1] == 1:
+        values = values[:, 0]
+    elif values.ndim == 2 and np.isin(values, (0, 1)).all() and (values.sum(1) == 1).all():
+        values = values.argmax(1)
+    if values.shape != (rows,):
+        raise InputError(
+            f"{what} has the shape {values.shape}, and needs one value for each of {rows:,} rows"
+        )
+    if values.dtype.kind == "S":
+        values = np.char.decode(values, "utf-8")
+    if values.dtype.kind not in "biuf":
+        values = values.astype(str)
+    return pa.chunked_array([values.astype(values.dtype.newbyteorder("="))])

@@ -1,0 +1,60 @@
+"""The rule for missing values."""
+
+import logging
+
+import numpy as np
+
+from fedcl.core.errors import InputError
+from fedcl.data.own.options import FileOptions, Role
+from fedcl.data.own.records import Records
+
+_LARGEST = 1e38
+"""What float32 holds."""
+_log = logging.getLogger(__name__)
+
+
+def settle_missing(
+    records: Records, columns: dict[Role, str], options: FileOptions, all_needed: bool = False
+) -> Records:
+    """Unless the columns are `all_needed`, one that is empty throughout is not missed."""
+    unnamed = np.zeros(len(records), dtype=np.bool_)
+    for role, name in columns.items():
+        unnamed |= records.roles[role].codes < 0
+        if unnamed.any() and options.missing != "drop":
+            raise InputError(
+                f"{records.place(int(unnamed.argmax()))}, column '{name}': the row has no {role}. "
+                "Remove it if it is a total or a note, or set data.missing: drop.",
+                "data.missing",
+            )
+    gaps = np.full(len(records), -1)
+    for at, categories in enumerate(records.categories.values()):
+        gaps[categories.codes < 0] = len(records.numeric) + at
+    names = [f", column '{name}'" for name in (*records.numeric, *records.categories)] or None
+    filled = np.full(records.values.shape[1], all_needed)
+    for rows, block in records.blocks() if records.values.dtype.kind == "f" else ():
+        filled |= ~np.isnan(block).all((0, 2))
+        if len(huge := np.argwhere(np.abs(block) > _LARGEST)):
+            row, at, _ = huge[0]
+            raise InputError(
+                f"{records.place(rows[row])}{names[at] if names else ''}: "
+                f"{block[tuple(huge[0])]} cannot be learned from. Mend it, or list it here.",
+                "data.missing_values",
+            )
+    for rows, block in records.blocks() if records.values.dtype.kind == "f" else ():
+        absent, channels = np.nonzero(np.isnan(block).any(2) & filled)
+        gaps[rows[absent]] = channels
+    lacking = unnamed | (gaps >= 0)
+    if not lacking.any():
+        return records
+    row = int(lacking.argmax())
+    where = records.place(row) + (names[gaps[row]] if names and gaps[row] >= 0 else "")
+    extent = f"{lacking.sum():,} of {len(records):,} rows, in any column"
+    if options.missing == "refuse":
+        raise InputError(f"{where}: the value is missing", "data.missing")
+    if options.missing == "fill":
+        _log.warning("%s: a missing value is filled in (%s).", where, extent)
+        return records
+    if lacking.all():
+        raise InputError(f"{where}: this row and every other lacks a value", "data.missing")
+    _log.warning("%s: a row that lacks a value is left out (%s).", where, extent)
+    return records.take(np.flatnonzero(~lacking))

@@ -1,0 +1,142 @@
+"""Folders of images. The folders on the way to an image are its columns: folder1, folder2, ..."""
+
+import hashlib
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageOps
+
+from fedcl.core.errors import InputError
+from fedcl.data.naming import column_key, in_sequence, tidy
+from fedcl.data.own.content import Content, collect
+from fedcl.data.own.options import FileOptions
+from fedcl.data.own.tables import Table
+
+SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_log = logging.getLogger(__name__)
+
+
+def read_images(
+    root: Path, options: FileOptions, shape: tuple[int, ...] | None, labelled: bool
+) -> Content:
+    """`shape` is that of images read before, which these must match."""
+    if shape is not None and (len(shape) != 3 or shape[0] not in (1, 3)):
+        raise InputError(f"{root} holds images, and the inputs must have the shape {shape}", "data")
+    inside = {p.name.lower(): p for p in _entries(root) if p.is_dir()} if root.is_dir() else {}
+    if labelled and {"train", "test"} <= inside.keys():
+        for name in inside.keys() - {"train", "test"}:
+            _log.warning("%s is left out: only train and test are read.", inside[name])
+        train = read_images(inside["train"], options, shape, labelled)
+        assert train.array is not None
+        return replace(
+            train, test=read_images(inside["test"], options, train.array.shape[1:], True)
+        )
+    paths = _find(root, labelled) if root.is_dir() else [root]
+    shape = shape or _usual_shape(paths, options.image_size)
+    names = [path.relative_to(root).parts for path in paths]
+    depth = min(map(len, names)) - 1
+    columns = {
+        f"folder{level + 1}": pa.chunked_array([[_printable(parts[level]) for parts in names]])
+        for level in range(depth)
+    }
+    table = Table(str(root), columns, len(paths), lambda row: str(paths[row]))
+    free = columns.keys() - set(map(column_key, options.roles().values()))
+    if labelled and options.label is None and len(free) != 1:
+        raise InputError(
+            f"{paths[0]}: which folder names its class? Put each class in a folder of its own. "
+            f"The folders from {root} down are the columns folder1, folder2 and so on.",
+            "data.label",
+        )
+    sha = hashlib.sha256(tidy(repr(names)).encode())
+
+    def decode(path: Path) -> NDArray[Any]:
+        pixels = _decode(path, shape)
+        sha.update(pixels.tobytes())
+        return pixels
+
+    array = collect(map(decode, paths), (len(paths), *shape), np.uint8)
+    return Content(table, sha.hexdigest(), array, min(free, default=None))
+
+
+def _printable(name: str) -> str:
+    return os.fsencode(name).decode(errors="backslashreplace")
+
+
+def _entries(folder: Path) -> list[Path]:
+    visible = (p for p in folder.iterdir() if not p.name.startswith((".", "__MACOSX", "@eaDir")))
+    return sorted(visible, key=lambda path: in_sequence(tidy(path.name)))
+
+
+def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+    for path in _entries(folder):
+        if not path.is_dir():
+            yield path
+        elif path.resolve() not in above:  # A link may lead back up.
+            yield from _walk(path, above | {path.resolve()})
+
+
+def _find(root: Path, labelled: bool) -> list[Path]:
+    files = list(_walk(root, frozenset([root.resolve()])))
+    paths = [path for path in files if path.suffix.lower() in SUFFIXES]
+    if not paths:
+        raise InputError(f"{root} holds no images ({', '.join(SUFFIXES)})")
+    [(depth, _)] = Counter(len(path.parts) for path in paths).most_common(1)
+    if labelled:
+        if deeper := [path for path in paths if len(path.parts) > depth]:
+            cause = f"{deeper[0]} lies deeper than the other images, so its class is not clear"
+            raise InputError(cause)
+        paths = [path for path in paths if len(path.parts) == depth]
+    if stray := sorted(set(files) - set(paths)):
+        note = "%s: %d files are left out, as no images or in no class's folder, such as %s."
+        _log.warning(note, root, len(stray), stray[0].name)
+    return paths
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path, formats=_FORMATS) as image:
+            yield image
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        cause = f"{path} cannot be read as an image ({error}). Replace or remove it."
+        raise InputError(cause) from None
+
+
+def _usual_shape(paths: list[Path], size: tuple[int, int] | None) -> tuple[int, ...]:
+    sizes, coloured = Counter[tuple[int, int]](), False
+    for path in paths:
+        with _opened(path) as image:
+            turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            sizes[image.size if turned else (image.height, image.width)] += 1
+            if not coloured and Image.getmodebase(image.mode) != "L":
+                coloured = bool(np.ptp(np.asarray(image.convert("RGB")), axis=2).any())
+    if size is None and len(sizes) > 1:
+        note = "The images differ in size, so all become %d x %d. data.image_size changes that."
+        _log.warning(note, *sizes.most_common(1)[0][0])
+    return 3 if coloured else 1, *(size or sizes.most_common(1)[0][0])
+
+
+def _decode(path: Path, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+    channels, height, width = shape
+    with _opened(path) as stored:
+        image = ImageOps.exif_transpose(stored)
+        if image.mode == "F":
+            raise ValueError("its pixels are fractions of an unknown range; use an .npz")
+        if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, not scale them.
+            image = Image.fromarray((np.asarray(image) // 257).astype(np.uint8))
+        if image.has_transparency_data:
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        image = image.convert("L" if channels == 1 else "RGB")
+        pixels = np.asarray(image.resize((width, height), Image.Resampling.BILINEAR))
+    return pixels.reshape(height, width, channels).transpose(2, 0, 1)

@@ -1,0 +1,123 @@
+"""A `module:name` that returns a torch or Hugging Face data set, or a data frame."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.typing import NDArray
+
+from fedcl.core.errors import InputError
+from fedcl.core.importing import import_object
+from fedcl.core.seeding import seeded
+from fedcl.data.own.content import Content, as_inputs, collect
+from fedcl.data.own.options import FileOptions
+from fedcl.data.own.tables import Table, numbered
+
+_PLACES = ("x", "y", "client", "task")
+"""What the values of an item are called, if it is a tuple."""
+
+
+def read_object(path: Path, options: FileOptions) -> Content:
+    """`path` is the reference inside the folder in which its module is looked for."""
+    origin = path.name
+    try:
+        found = import_object(origin, path.parent)
+    except InputError as error:
+        raise InputError(error.message) from error
+    try:
+        # Every process must get the same rows, even from a data set with random transforms.
+        with seeded(0):
+            data = found() if callable(found) else found
+            if isinstance(data, tuple) and len(data) == 2:
+                data = dict(zip(("train", "test"), data, strict=True))
+            if not (isinstance(data, Mapping) and "train" in data):
+                return from_object(origin, data, options)
+            test = from_object(f"{origin}, test", data["test"], options) if "test" in data else None
+            return replace(from_object(origin, data["train"], options), test=test)
+    except InputError:
+        raise
+    except Exception as error:  # The user's own code may raise anything.
+        cause = f"{origin} gives no usable data set: {type(error).__name__}: {error}"
+        raise InputError(cause) from error
+
+
+def from_object(origin: str, data: Any, options: FileOptions) -> Content:
+    sha, array = hashlib.sha256(), None
+    if hasattr(data, "__arrow_c_stream__"):
+        frame = data.reset_index(drop=True) if hasattr(data, "reset_index") else data
+        table = pa.table(frame)
+    else:
+        table, array = _gather(origin, data, options, sha)
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if not pa.types.is_nested(column.type):
+            sha.update(repr((name, column.to_pylist())).encode())
+    columns = dict(zip(table.column_names, table.columns, strict=True))
+    rows = len(table) if array is None else len(array)
+    place = numbered(origin, range(rows), "index")
+    return Content(Table(origin, columns, rows, place), sha.hexdigest(), array)
+
+
+def _gather(
+    origin: str, data: Any, options: FileOptions, sha: Any
+) -> tuple[pa.Table, NDArray[Any] | None]:
+    if not len(data):
+        raise InputError(f"{origin} has no rows")
+    first = _item(data[0])
+    kept = [key for key in first if key not in options.ignore]
+    arrays = [key for key in kept if first[key].ndim and key in (options.features or kept)]
+    if len(arrays) > 1:
+        cause = f"{origin} has several arrays in a row: {', '.join(arrays)}. Name the inputs."
+        raise InputError(cause, "data.features")
+    scalars: dict[str, list[Any]] = defaultdict(list)
+
+    def rows() -> Iterator[NDArray[Any]]:
+        for at in range(len(data)):
+            item = _item(data[at])
+            for key in first:
+                if not first[key].ndim:
+                    scalars[key].append(item[key].item())
+            for key in arrays:
+                if item[key].shape != first[key].shape:
+                    raise InputError(
+                        f"{origin}, index {at}: '{key}' has the shape {item[key].shape}, and the "
+                        f"first has {first[key].shape}. Give all one shape."
+                    )
+                sha.update(item[key].tobytes())
+                yield item[key]
+
+    array = None
+    if arrays:
+        sample = first[arrays[0]]
+        # A list that begins with whole numbers may go on with fractions.
+        dtype = np.float64 if sample.dtype == np.int64 else sample.dtype
+        array = as_inputs(collect(rows(), (len(data), *sample.shape), dtype), origin)
+    else:
+        list(rows())
+    for key, values in scalars.items():
+        if names := _class_names(data, key):
+            scalars[key] = [names[value] if value >= 0 else None for value in values]
+    return pa.table(scalars), array
+
+
+def _item(item: Any) -> dict[str, NDArray[Any]]:
+    if not isinstance(item, Mapping):
+        item = dict(zip(_PLACES, item if isinstance(item, tuple | list) else [item], strict=False))
+    return {
+        key: value.numpy(force=True) if isinstance(value, torch.Tensor) else np.asarray(value)
+        for key, value in item.items()
+    }
+
+
+def _class_names(data: Any, key: str) -> list[str] | None:
+    """Hugging Face keeps them with a feature, and torchvision as `classes`."""
+    features = getattr(data, "features", None)
+    if isinstance(features, Mapping):
+        return getattr(features.get(key), "names", None)
+    names = getattr(data, "classes", None)
+    return names if key == "y" and isinstance(names, list) else None

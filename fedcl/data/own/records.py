@@ -1,0 +1,69 @@
+"""A user's rows as they were read: nothing is split, filled in or scaled yet."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedcl.data.catalog import Indices
+from fedcl.data.examples import Grouping, Mask
+from fedcl.data.mapped import Mapped
+from fedcl.data.own.options import Period, Role
+
+Values = NDArray[Any] | Mapped
+_VALUES_AT_ONCE = 1 << 17
+
+
+@dataclass(frozen=True)
+class Records:
+    values: Values
+    """An array's rows, or a table's number columns. A missing value is NaN."""
+    full_scale: int
+    features: tuple[str, ...]
+    """A table's input columns. Empty for an array."""
+    categories: Mapping[str, Grouping]
+    roles: Mapping[Role, Grouping]
+    period: Period | None
+    given_test: Mask | None
+    """The rows of `test_path`."""
+    files: Mapping[str, str]
+    place: Callable[[int], str]
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def numeric(self) -> tuple[str, ...]:
+        return tuple(name for name in self.features if name not in self.categories)
+
+    def role(self, role: Role) -> Grouping:
+        """Without such a column, all rows are in one group with an empty name."""
+        return self.roles.get(role) or Grouping(np.zeros(len(self), dtype=np.int64), ("",))
+
+    def take(self, rows: Indices) -> "Records":
+        if len(rows) == len(self):
+            return self
+        values = self.values
+        return replace(
+            self,
+            values=replace(values, rows=values.rows[rows])
+            if isinstance(values, Mapped)
+            else values[rows],
+            categories={n: Grouping(g.codes[rows], g.names) for n, g in self.categories.items()},
+            roles={role: Grouping(g.codes[rows], g.names) for role, g in self.roles.items()},
+            given_test=None if self.given_test is None else self.given_test[rows],
+            place=lambda row: self.place(rows[row]),
+        )
+
+    def blocks(self, rows: Indices | None = None) -> Iterator[tuple[Indices, NDArray[np.float64]]]:
+        """Copies of a few rows at a time, as [rows, channels, values in a channel]."""
+        rows = np.arange(len(self)) if rows is None else rows
+        channels, *rest = self.values.shape[1:]
+        step = max(_VALUES_AT_ONCE // max(channels * math.prod(rest), 1), 1)
+        for start in range(0, len(rows), step):
+            some = rows[start : start + step]
+            block = self.values[some].astype(np.float64, copy=False)
+            yield some, block.reshape(len(some), channels, math.prod(rest))

@@ -1,0 +1,41 @@
+"""How sites that each hold only their own file come to the labels, columns and scaling that a
+simulation on all their rows would have. Summaries and agreements are plain JSON."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fedcl.core.errors import InputError
+from fedcl.data.own.terms import Summary
+from fedcl.data.partitions import Partition
+from fedcl.data.sources import Source
+from fedcl.data.sources.files import Files
+
+Json = dict[str, Any]
+
+
+def hold_own_rows(source: Source, partition: Partition) -> bool:
+    return isinstance(source, Files) and source.client is not None and partition.by_column
+
+
+def summarise(source: Source, seed: int, site: str, earlier: Json | None = None) -> Json:
+    """The names, counts, means and spreads of the site's rows."""
+    from fedcl.data.own.loading import summarise_site
+
+    assert isinstance(source, Files)
+    return summarise_site(source, seed, site, earlier).model_dump(mode="json")
+
+
+def check(summary: Json) -> None:
+    Summary.read(summary, "its summary of its data")
+
+
+def agree(source: Source, summaries: Mapping[str, Json], earlier: Json | None = None) -> Json:
+    """What `build_streams` takes as `agreed`. It reads no file."""
+    from fedcl.data.own import agreement, loading
+
+    assert isinstance(source, Files)
+    read = {site: Summary.read(own, f"the summary of {site}") for site, own in summaries.items()}
+    for site, summary in read.items():
+        if list(summary.parts) != [site]:
+            raise InputError(f"the summary of {site} speaks of other clients", "data")
+    return agreement.agree(source, read, loading.read_agreement(earlier)).model_dump(mode="json")

@@ -1,0 +1,141 @@
+"""CSV and TSV files."""
+
+import csv
+import io
+import logging
+from collections import Counter
+from collections.abc import Collection
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv as arrow_csv
+
+from fedcl.core.errors import InputError
+from fedcl.data.own.tables.header import HEAD, find_header, name_columns, trim
+from fedcl.data.own.tables.table import Table
+from fedcl.data.text import find_encoding
+
+_SEPARATORS = "\t;|,"
+_HEAD_BYTES = 1 << 22
+_log = logging.getLogger(__name__)
+
+
+def read_delimited(
+    origin: str,
+    content: bytes,
+    wanted: Collection[str],
+    separator: str | None,
+    encoding: str | None,
+) -> Table:
+    content = _as_utf8(origin, content, encoding)
+    top = content[:_HEAD_BYTES].decode(errors="ignore")
+    lines = list(islice(io.StringIO(top, newline=""), 4 * HEAD))
+    heads = {mark: _head(lines, mark) for mark in separator or _SEPARATORS}
+    separator = max(heads, key=lambda mark: _fit(heads[mark][0], wanted))
+    rows, ends = heads[separator]
+    if not any(map(any, rows)):
+        raise InputError(f"{origin} is empty")
+    at, _ = find_header(rows, wanted)
+    names = name_columns(origin, rows[at], at + 1)
+    # The header and the rows may each end in separators that the other lacks.
+    width = max(_usual_width(rows[at + 1 :]), max(i for i, n in enumerate(["_", *names]) if n), 1)
+    names = (names + [""] * width)[:width]
+    body = pa.py_buffer(content)[len("".join(lines[: ends[at]]).encode()) :]
+    if not len(body):
+        raise InputError(f"{origin} has a header and no rows")
+    columns, skipped = _parse(origin, body, separator, width, at + 1)
+    numbers = np.delete(np.arange(len(columns[0]) + len(skipped)), skipped) + at + 2
+    table = trim(origin, names, columns, numbers, separator == ";")
+    if b'"' in content:
+        _check_quotes(table, separator, width)
+    return table
+
+
+def _as_utf8(origin: str, content: bytes, encoding: str | None) -> bytes:
+    if not encoding:
+        if content.isascii():
+            return content
+        if (encoding := find_encoding(content)) == "cp1252":
+            _log.warning("%s is read as Windows-1252. If it is not, save it as UTF-8.", origin)
+    try:
+        return content.decode(encoding).removeprefix("\ufeff").encode()
+    except (UnicodeError, LookupError) as error:
+        line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        cause = f"{origin}, row {line}: this is not {encoding} text. Save it as UTF-8."
+        raise InputError(cause, "data.encoding") from None
+
+
+def _head(lines: list[str], separator: str) -> tuple[list[list[str]], list[int]]:
+    """The first rows, and how many lines have been read at the end of each."""
+    reader, rows, ends = csv.reader(lines, delimiter=separator), [], []
+    try:
+        for row in islice(reader, HEAD):
+            rows.append(row)
+            ends.append(reader.line_num)
+    except csv.Error:  # A cell without end. The full reading says where.
+        pass
+    return rows, ends
+
+
+def _usual_width(rows: list[list[str]]) -> int:
+    widths = Counter(len(row) for row in rows if "".join(row).strip())
+    return max(widths, key=widths.__getitem__, default=0)
+
+
+def _fit(rows: list[list[str]], wanted: Collection[str]) -> tuple[int, int]:
+    width = _usual_width(rows)
+    return find_header(rows, wanted)[1], sum(len(row) == width > 1 for row in rows)
+
+
+def _parse(
+    origin: str, body: pa.Buffer, separator: str, width: int, above: int
+) -> tuple[list[pa.ChunkedArray], list[int]]:
+    """Every cell as text, and the places of the empty rows that had to be skipped."""
+    skipped, ragged = [], []
+
+    def on_ragged(row: Any) -> str:
+        if row.text.replace(separator, "").strip(' \t"\x1a\0'):
+            ragged.append(row)
+            return "error"
+        skipped.append(row.number - 1)
+        return "skip"
+
+    names = [str(at) for at in range(width)]
+    try:
+        table = arrow_csv.read_csv(
+            pa.BufferReader(body),
+            # Rows are only numbered when one thread reads them.
+            arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=1 << 23),
+            arrow_csv.ParseOptions(
+                delimiter=separator,
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+                invalid_row_handler=on_ragged,
+            ),
+            arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        )
+    except pa.ArrowException as error:
+        if not ragged:
+            cause = f"{origin} cannot be read as a table. A quote may not be closed ({error})"
+            raise InputError(cause[:400]) from None
+        row = ragged[0]
+        raise InputError(
+            f"{origin}, row {row.number + above}: the table has {width} cells in a row, and this "
+            f"has {row.actual_columns}: {row.text[:80]!r}. Mend or remove the row, if "
+            f"{separator!r} is the separator.",
+            "data.separator",
+        ) from None
+    return table.columns, skipped
+
+
+def _check_quotes(table: Table, separator: str, width: int) -> None:
+    """A quote that is left open swallows the rows below it, and may still leave a whole table."""
+    for name, column in table.columns.items():
+        broken = pc.match_substring(column, "\n")
+        if pc.any(broken).as_py():
+            full = pc.greater_equal(pc.count_substring(column, separator), width - 1)
+            for row in np.flatnonzero(np.asarray(pc.and_(broken, full)))[:1]:
+                raise table.fault(row, name, "a quote is opened and not closed")

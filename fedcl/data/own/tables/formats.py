@@ -1,0 +1,86 @@
+"""Opens a table in whichever format it has."""
+
+import gzip
+import zipfile
+import zlib
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from fedcl.core.errors import InputError
+from fedcl.core.machine import memory_bytes
+from fedcl.data.own.tables.delimited import read_delimited
+from fedcl.data.own.tables.header import name_columns, trim
+from fedcl.data.own.tables.table import Table
+from fedcl.data.own.tables.workbook import read_workbook
+
+_TEXT_GROWTH = 4
+"""The memory that reading a text table takes, as a multiple of its length."""
+
+
+def read_table(
+    path: Path,
+    wanted: Collection[str],
+    *,
+    separator: str | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
+) -> Table:
+    """`wanted` are names that the header should have. An `OSError` is left to the caller.
+
+    An `InputError` has a key only where one of the options would settle it.
+    """
+    with path.open("rb") as file:
+        start, suffix = file.read(4), path.suffix.lower()
+    if start == b"PAR1" or suffix == ".parquet":
+        return _read_parquet(path)
+    if start == b"\xd0\xcf\x11\xe0" or suffix == ".xlsx" or zipfile.is_zipfile(path):
+        return read_workbook(path, sheet, wanted)
+    return read_delimited(str(path), _read_text(path, start), wanted, separator, encoding)
+
+
+def _read_text(path: Path, start: bytes) -> bytes:
+    most = memory_bytes() // _TEXT_GROWTH
+    size, content = path.stat().st_size, bytearray()
+    if size <= most and not start.startswith(b"\x1f\x8b"):
+        return path.read_bytes()
+    if size <= most:
+        try:
+            with gzip.open(path) as file:
+                while len(content) <= most and (chunk := file.read(1 << 24)):
+                    content += chunk
+        except (EOFError, zlib.error) as error:
+            raise InputError(f"{path} cannot be decompressed: {error}") from None
+        if (size := len(content)) <= most:
+            return bytes(content)
+    raise InputError(
+        f"reading {path} would take {size * _TEXT_GROWTH / 1e9:,.1f} GB or more, and there are "
+        f"{memory_bytes() / 1e9:,.1f}. Save it as an .npz, which is mapped and not loaded."
+    )
+
+
+def _read_parquet(path: Path) -> Table:
+    from pyarrow import parquet
+
+    try:
+        with path.open("rb") as file:
+            table = parquet.ParquetFile(file).read()
+        table.validate(full=True)
+    except (pa.ArrowException, ValueError) as error:
+        raise InputError(f"{path} cannot be read as Parquet: {error}") from None
+    table = table.drop_columns([n for n in table.column_names if n.startswith("__index_level_")])
+    columns = list(map(_plain, table.columns))
+    names = name_columns(str(path), table.column_names, 0)
+    return trim(str(path), names, columns, np.arange(len(table)) + 1)
+
+
+def _plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    if pa.types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
+    if "binary" in str(column.type):  # Older writers store text as bytes.
+        with suppress(pa.ArrowException):
+            return column.cast(pa.string())
+    return column

@@ -1,0 +1,92 @@
+"""From rows of cells, with whatever people put around them, to a table."""
+
+import logging
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fedcl.core.errors import InputError
+from fedcl.data.catalog import Indices
+from fedcl.data.examples import Mask
+from fedcl.data.naming import column_key, tidy
+from fedcl.data.own.tables.table import Table, numbered
+
+HEAD = 60
+"""How many rows from the top are searched for the header."""
+_FIGURE = re.compile(r"[\d\s.,:/+-]+")
+_log = logging.getLogger(__name__)
+
+
+def find_header(head: Sequence[Sequence[Any]], wanted: Collection[str]) -> tuple[int, int]:
+    """Which of a file's first rows names the columns, and how many `wanted` names it has."""
+    keys = set(map(column_key, wanted))
+    filled = [[text for cell in row if (text := str(cell).strip())] for row in head]
+    hits = [len(keys & {column_key(cell) for cell in row if len(cell) < 200}) for row in filled]
+    # A title or a line of export details is narrower than the table below it.
+    usual = np.median([len(row) for row in filled if row][-9:] or [0])
+    least = usual - (usual > 3)
+    first = next((at for at, row in enumerate(filled) if row and len(row) >= least), 0)
+    if not any(hits):
+        return first, 0
+    best = max(range(len(head)), key=lambda at: (hits[at], len(filled[at]), -at))
+    # A value may be spelled as a name is, such as the `y` of a column of `y` and `n`.
+    figures = [sum(bool(_FIGURE.fullmatch(cell)) for cell in filled[at]) for at in (first, best)]
+    if best > first and hits[best] == 1 and (figures[1] > figures[0] or any(hits[best + 1 :])):
+        return first, hits[first]
+    return best, hits[best]
+
+
+def name_columns(origin: str, header: Sequence[Any], row: int) -> list[str]:
+    """Tidy names. A column without one has an empty name."""
+    names = [tidy(str(cell)) for cell in header]
+    given = list(filter(None, names))
+    # pandas numbers the columns of an array that it saves.
+    if all(map(_FIGURE.fullmatch, given)) and given != list(map(str, range(len(given)))):
+        cause = f"{origin}, row {row}: these are numbers. Put a row of column names above them."
+        raise InputError(cause)
+    seen: set[str] = set()
+    for name in filter(None, names):
+        if column_key(name) in seen:
+            raise InputError(
+                f"{origin}, row {row}: two columns are called '{name}'. The header must be there, "
+                "and give each column a name of its own."
+            )
+        seen.add(column_key(name))
+    return names
+
+
+def trim(
+    origin: str,
+    names: Sequence[str],
+    columns: Sequence[pa.ChunkedArray],
+    numbers: Indices,
+    semicolons: bool = False,
+) -> Table:
+    """Without empty rows and nameless columns."""
+    place = numbered(origin, numbers)
+    named, empty = {}, np.ones(len(numbers), dtype=np.bool_)
+    for at, (name, column) in enumerate(zip(names, columns, strict=True)):
+        if name:
+            named[name] = column
+            if empty.any():
+                empty &= _is_blank(column)
+        elif not (blank := _is_blank(column)).all():
+            if at:
+                raise InputError(
+                    f"{place(int(blank.argmin()))}: column {at + 1} has a value, and no name in "
+                    "the header. Name it, or put a value that has a separator in quotes."
+                )
+            _log.warning("%s: the first column has no name, so it is left out.", origin)
+    return Table(origin, named, len(numbers), place, semicolons).take(np.flatnonzero(~empty))
+
+
+def _is_blank(column: pa.ChunkedArray) -> Mask:
+    if pa.types.is_string(column.type):
+        blank = pc.equal(pc.utf8_trim_whitespace(column), "").fill_null(True)
+    else:
+        blank = pc.is_null(column, nan_is_null=True)
+    return np.asarray(blank, dtype=np.bool_)

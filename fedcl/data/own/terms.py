@@ -1,0 +1,98 @@
+"""What a site says of its file, and what all sites then keep to. Both travel as JSON."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from fedcl.core.errors import InputError
+from fedcl.data.own.options import Period
+
+MOST_CATEGORIES = 1000
+Count = Annotated[int, Field(ge=0, lt=1 << 62)]
+Size = Annotated[float, Field(ge=-1e100, le=1e100)]
+
+
+class _Terms(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    @classmethod
+    def read(cls, given: Any, what: str) -> Self:
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = ".".join(map(str, first["loc"]))[:80]
+            raise InputError(f"{what} is not usable: {where}: {first['msg']}", "data") from None
+
+
+class Cell(_Terms):
+    """One client's rows in one task."""
+
+    train: Count
+    test: Count
+    labels: tuple[str, ...]
+    digest: Count
+
+
+class Part(_Terms):
+    """One client's rows. The moments are by number column or channel, over its training rows."""
+
+    cells: dict[str, Cell]
+    """By task. Without a task column there is one, with an empty name."""
+    count: tuple[Count, ...]
+    mean: tuple[Size, ...]
+    squares: tuple[Annotated[float, Field(ge=0, le=1e250)], ...]
+    """The sum of squared distances from the mean."""
+
+
+class _Inputs(_Terms):
+    shape: tuple[Annotated[int, Field(ge=1)], ...] = Field(max_length=8)
+    """Of one row of an array. Empty for a table."""
+    full_scale: Annotated[int, Field(ge=1, le=255)]
+    binary: bool
+    features: tuple[str, ...]
+    """A table's input columns."""
+    categories: dict[str, Annotated[tuple[str, ...], Field(max_length=MOST_CATEGORIES)]]
+    """For those that hold categories, the values in the training rows."""
+    period: Period | None
+    files: dict[str, str]
+
+    @property
+    def numeric(self) -> tuple[str, ...]:
+        return tuple(name for name in self.features if name not in self.categories)
+
+    @property
+    def channels(self) -> int:
+        return self.shape[0] if self.shape else len(self.numeric)
+
+
+class Summary(_Inputs):
+    parts: dict[str, Part] = Field(min_length=1)
+    """By client. Without a client column there is one, with an empty name."""
+
+    @model_validator(mode="after")
+    def _check_lengths(self) -> Self:
+        parts = self.parts.values()
+        if any(len(m) != self.channels for p in parts for m in (p.count, p.mean, p.squares)):
+            raise ValueError("its moments do not fit its columns")
+        if not self.categories.keys() <= set(self.features):
+            raise ValueError("it has categories for a column that it lacks")
+        return self
+
+
+class AgreedTask(_Terms):
+    name: str
+    labels: tuple[int, ...]
+    known: Count
+    """How many labels there were when the task was added."""
+    digest: Count
+    """Of its rows, by which an extension knows that they are as they were."""
+
+
+class Agreement(_Inputs):
+    labels: tuple[str, ...]
+    clients: tuple[int | str, ...]
+    tasks: tuple[AgreedTask, ...]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    """By number column or channel, in stored units."""

@@ -1,0 +1,77 @@
+"""Rows to predict, read as a run read its own, from the run's record alone."""
+
+import os
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedcl.core.errors import InputError
+from fedcl.data.catalog import Catalog
+from fedcl.data.own import images
+from fedcl.data.own.content import Content
+from fedcl.data.own.formats import read_path
+from fedcl.data.own.gaps import settle_missing
+from fedcl.data.own.inputs import to_inputs
+from fedcl.data.own.objects import from_object
+from fedcl.data.own.options import FileOptions, Role
+from fedcl.data.own.reading import interpret
+from fedcl.data.own.records import Records
+from fedcl.data.own.terms import Agreement
+from fedcl.data.sources import Source
+
+
+def read_unseen(source: Source, catalog: Catalog, data: Any, roles: Collection[Role]) -> Records:
+    """`data` is a path or a data frame. The values are the model's inputs before scaling."""
+    scale = catalog.record["scaling"]["divisor"]
+    if isinstance(source, FileOptions):
+        options, like = source, Agreement.read(catalog.record.get("agreement"), "data.json")
+    else:
+        options, like = FileOptions(path=Path()), _of_named_data(catalog)
+    pictures = False
+    if isinstance(data, str | os.PathLike):
+        path = Path(data).expanduser()
+        wanted = [*like.features, *(n for role, n in options.roles().items() if role in roles)]
+        content = read_path(path, options, wanted, like.shape, labelled=False, key="")
+        pictures = path.is_dir() or path.suffix.lower() in images.SUFFIXES
+    else:
+        content = from_object("the data", data, options)
+    if content.array is not None and (1, *content.array.shape[1:]) == like.shape:
+        content = replace(content, array=content.array[:, None])
+    records = _read_inputs(content, options, like, roles)
+    values = to_inputs(records, like) if like.features else records.values
+    origin = content.table.origin
+    if source.binarize and not options.binarize:
+        values = values[np.arange(len(values))]
+        if pictures:
+            values = (values > 127).view(np.uint8)
+        elif not np.isin(values, (0, 1)).all():
+            raise InputError(f"{origin}: the model takes zeros and ones, and these are not")
+    elif pictures and records.full_scale != scale:
+        values = values[np.arange(len(values))] * (scale / records.full_scale)
+    elif scale == 255 and records.full_scale != scale:
+        raise InputError(f"{origin}: the model takes uint8 pixels, and these are {values.dtype}")
+    return replace(records, values=values)
+
+
+def _read_inputs(
+    content: Content, options: FileOptions, like: Agreement, roles: Collection[Role]
+) -> Records:
+    """Rows to predict, with those of the `roles` that they have a column for. None is dropped."""
+    table = content.table
+    if not table.rows:
+        raise InputError(f"{table.origin} has a header and no rows")
+    named = {role: table.find(name) for role, name in options.roles().items() if role in roles}
+    columns = {role: name for role, name in named.items() if name}
+    records = interpret(table, [content.array], columns, options, like)
+    rule = "refuse" if options.missing == "refuse" else "fill"
+    return settle_missing(records, {}, options.model_copy(update={"missing": rule}), True)
+
+
+def _of_named_data(catalog: Catalog) -> Agreement:
+    return Agreement(
+        shape=catalog.input_shape, full_scale=1, binary=False, features=(), categories={},
+        period=None, files={}, labels=(), clients=(), tasks=(), mean=(), std=(),
+    )  # fmt: skip

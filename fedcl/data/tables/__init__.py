@@ -1,6 +1,0 @@
-"""CSV, Parquet and workbooks, as people save them, read into named columns."""
-
-from fedcl.data.tables.formats import read_table
-from fedcl.data.tables.table import Table, as_text, numbered
-
-__all__ = ["Table", "as_text", "numbered", "read_table"]

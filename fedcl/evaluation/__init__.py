@@ -1,0 +1,1 @@
+"""Scoring clients' models, and measuring what they hold and spend."""

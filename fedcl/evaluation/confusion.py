@@ -1,0 +1,82 @@
+"""Counts a classifier's answers for a group of clients, keeping only what the summary needs."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedcl.client.messages import ConfusionCounts, ScoredModel
+from fedcl.data import Catalog, Indices
+from fedcl.evaluation.scoring import Predicted
+from fedcl.results.summary import Classified
+
+
+def count_confusion(
+    model: ScoredModel,
+    answers: Predicted,
+    clients: Sequence[int | None],
+    outputs: int,
+    task_known: bool,
+) -> ConfusionCounts:
+    """The tally of one model. `clients` has each question's client, or None to leave it out.
+
+    `task_known` says that a client's own model is told the task of each row, so that its baseline
+    may give another answer in each task.
+    """
+    owners = np.array([-1 if client is None else client for client in clients], dtype=np.int64)
+    question, label, predicted = answers[:, owners[answers[0]] >= 0]
+    client = owners[question]
+    # Shifted by one, because -1 stands for no answer.
+    cells, counts = np.unique(label * (outputs + 1) + predicted + 1, return_counts=True)
+    labels, shifted = np.divmod(cells, outputs + 1)
+    confusion = tuple(zip(labels.tolist(), (shifted - 1).tolist(), counts.tolist(), strict=True))
+
+    # As in `final`, a client's tasks weigh the same, and so do the rows within a task.
+    tasks = np.bincount(owners[np.unique(question)])
+    weight = 1 / (np.bincount(question)[question] * tasks[client])
+    if model == "global":
+        shares = _sums(label, weight)
+        return ConfusionCounts(
+            model, confusion, tuple(zip(*(a.tolist() for a in shares), strict=True)), 0.0
+        )
+    keys, sums = _sums((question if task_known else client) * outputs + label, weight)
+    starts = np.unique(keys // outputs, return_index=True)[1]
+    return ConfusionCounts(model, confusion, (), float(np.maximum.reduceat(sums, starts).sum()))
+
+
+def _sums(keys: Indices, weights: np.ndarray) -> tuple[Indices, np.ndarray]:
+    """The distinct keys in order, and the total weight of each."""
+    distinct, place = np.unique(keys, return_inverse=True)
+    return distinct, np.bincount(place, weights)
+
+
+def add_up(tallies: Sequence[ConfusionCounts], clients: int, catalog: Catalog) -> Classified:
+    """The total of one model's tallies, which come from this many clients with rows."""
+    cells: Counter[tuple[int, int]] = Counter()
+    shares: defaultdict[int, float] = defaultdict(float)
+    for count_confusion in tallies:
+        for label, predicted, rows in count_confusion.confusion:
+            cells[label, predicted] += rows
+        for label, share in count_confusion.shares:
+            shares[label] += share
+
+    # In the `task` setting a label has an output in each of its tasks, and they are one class.
+    names = catalog.output_names
+    named: Counter[tuple[str, str | None]] = Counter()
+    for (label, predicted), rows in sorted(cells.items()):
+        named[names[label], names[predicted] if predicted >= 0 else None] += rows
+
+    # The global model's baseline gives one answer to all rows, or one for each task if it is told.
+    by_task = catalog.setting == "task"
+    choices = [task.outputs for task in catalog.tasks] if by_task else [tuple(shares)]
+    best = [max((shares[label] for label in labels), default=0.0) for labels in choices]
+    baseline = (
+        math.fsum([*best, *(count_confusion.own_baselines for count_confusion in tallies)])
+        / clients
+    )
+    return {
+        "confusion": [(label, predicted, rows) for (label, predicted), rows in named.items()],
+        # Rounded, because the last bits depend on which clients were tallied together.
+        "baseline": round(baseline, 12),
+    }

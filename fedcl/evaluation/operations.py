@@ -1,0 +1,147 @@
+"""A worker that also counts operations and takes learning curves.
+
+It does each job a second time, alone and with torch's own layers, and throws that result away.
+So the run keeps its bits, and a count does not depend on the cohort or its fast paths.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, Self
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.module_tracker import ModuleTracker
+
+from fedcl.client.messages import Job
+from fedcl.client.round import ClientRound, ClientState
+from fedcl.client.worker import Assignment, Done, Worker, _Started
+from fedcl.core.seeding import seeded
+from fedcl.data import Split
+from fedcl.evaluation.scoring import ScoringJob, mean_scores
+from fedcl.methods.context import ClientContext
+from fedcl.methods.method import ClientHalf, Learner, predictor
+from fedcl.methods.passes import Passes
+from fedcl.network import Compression, Part
+from fedcl.training.batches import BatchPlan
+from fedcl.training.trainer import train
+
+
+class _Double(Worker):
+    host: Worker | None = None
+    """The worker whose site the hooks between steps see, if not this one's."""
+
+    def _begin(
+        self, job: Job, state: ClientState, decoded: dict[tuple[int, int], Part]
+    ) -> _Started:
+        return Worker._begin(self.host or self, job, state, decoded)
+
+
+class MeteredWorker(Worker):
+    """`batches` is where a learning curve ends, or None for no curves."""
+
+    def __init__(
+        self,
+        context: ClientContext,
+        strategy: ClientHalf,
+        learner: Learner,
+        compression: Compression,
+        keep_weights: bool,
+        width: int | None,
+        *,
+        counts: bool,
+        batches: int | None,
+        split: Split,
+    ) -> None:
+        super().__init__(context, strategy, learner, compression, keep_weights, width)
+        self.counts, self.batches, self.split = counts, batches, split
+        plain = ClientContext(
+            context.streams, context.layout, context.training, context.shared, reference=True
+        )
+        self._double = _Double(plain, strategy, learner, compression, keep_weights)
+        # A Fisher of dense layers has the same products in either form, and is far quicker in
+        # the batched one. A batched convolution may go through transforms that are not counted.
+        dense = all(weight.ndim <= 2 for weight in context.layout.initial().values())
+        self._double.host = self if dense else None
+
+    def train(self, assignments: Sequence[Assignment]) -> list[Done]:
+        done, device = super().train(assignments), self.context.layout.device
+        with seeded(0, device):
+            return [
+                (reply, replace(after, tally=self._tally(job, before)) if reply.examples else after)
+                for (job, before), (reply, after) in zip(assignments, done, strict=True)
+            ]
+
+    def _tally(self, job: Job, before: ClientState) -> dict[int, dict[str, Any]]:
+        earlier = before.tally or {}
+        own = dict(earlier.get(job.position, {}))
+        if self.counts:
+            spent = _operations(partial(self._double.train, [(job, before)]))
+            rows = int(self.context.roster.sizes[job.client, job.position])
+            own["operations"] = own.get("operations", 0) + spent
+            own["pass_operations"] = rows * self._row_operations
+        curve = own.get("curve", [])
+        if self.batches is not None and len(curve) <= self.batches:
+            own["curve"] = [*curve, *self._curve(job, before, len(curve), self.batches)]
+        return earlier | {job.position: own}
+
+    def _curve(self, job: Job, before: ClientState, known: int, batches: int) -> list[float]:
+        """The points after the `known` ones that this round reaches."""
+        double, context = self._double, self._double.context
+        rows = context.rows(job.client, [job.position], self.split)
+        if not len(rows):
+            return []
+        visit = double._begin(job, before, {})
+        spec, plan, points = visit.spec, visit.spec.plan, []
+        begun, predict = range(job.position + 1), predictor(self.methods)
+        closed = context.closed(job.client, begun)
+        # In a later round, the point after 0 steps is the last one of the round before.
+        first = 1 if known else 0
+        for steps in range(first, min(plan.steps, first + batches - known) + 1):
+            if steps:
+                start = replace(spec, plan=BatchPlan(plan.rows[:steps], plan.counts[:steps], 0))
+                with double._own_randomness(spec.key):
+                    [outcome] = train(context, double.methods, [start])
+                visit.client_round.weights = outcome.weights
+            question = ScoringJob(
+                _scored(visit.client_round), rows, closed, predict, job.client, begun
+            )
+            points += mean_scores(context, [question], 1)
+        return points
+
+    @cached_property
+    def _row_operations(self) -> int:
+        """One row through the bare model, forward and backward."""
+        context, layout = self._double.context, self.context.layout
+        weights = {name: value.clone() for name, value in layout.initial().items()}
+        leaves = [weights[name].requires_grad_() for name in layout.trainable]
+        net, x = Passes.of(context.net.single).train(), context._sample()
+        y = x.new_zeros(len(x), dtype=torch.int64)
+
+        def there_and_back() -> None:
+            torch.autograd.grad(net.losses(net(weights, x), x, y).sum(), leaves, allow_unused=True)
+
+        return _operations(there_and_back) // len(x)
+
+
+@torch.no_grad()
+def _scored(client_round: ClientRound) -> dict[str, torch.Tensor]:
+    return client_round.latest() | (client_round.task_weights(client_round.position) or {})
+
+
+def _operations(work: Callable[[], object]) -> int:
+    counter = FlopCounterMode(display=False)
+    counter.mod_tracker = _NoModules()
+    with counter:
+        work()
+    return int(counter.get_total_flops())
+
+
+class _NoModules(ModuleTracker):
+    """Telling modules apart takes hooks on gradients, which fail under `autograd.grad`."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        return None

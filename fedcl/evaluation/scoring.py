@@ -1,0 +1,175 @@
+"""Scoring many (weights, rows) pairs in few passes."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedcl.core.tensors import Tensors
+from fedcl.methods.context import ClientContext, Rows
+from fedcl.methods.passes import Forward, Passes
+from fedcl.objectives.base import Probe
+from fedcl.objectives.probes import READERS
+from fedcl.training.forward_context import ForwardContext
+from fedcl.training.stacking import for_each_client, shapes, stack
+
+PASS_BYTES = {"cpu": 16 << 20, "cuda": 1 << 30}
+"""The activations of one pass."""
+PROBE_ROWS = 5000
+"""The most training rows that a probe is fitted on."""
+
+Predicted = np.ndarray
+"""Of shape (3, rows): each row's question, its label, and the predicted label or -1 for none."""
+
+
+@dataclass(frozen=True)
+class ScoringJob:
+    weights: Tensors
+    rows: Rows
+    closed: Tensor | None
+    predict: Forward | None = None
+    client: int = 0
+    known: range = range(0)
+    """The client's positions whose training rows a probe is fitted on, if the score has one."""
+
+
+def mean_scores(context: ClientContext, questions: Sequence[ScoringJob], width: int) -> list[float]:
+    """The mean score of each question, none of which is empty."""
+    return score_rows(context, questions, width, keep_answers=False)[0]
+
+
+@torch.no_grad()
+def score_rows(
+    context: ClientContext, questions: Sequence[ScoringJob], width: int, keep_answers: bool
+) -> tuple[list[float], Predicted]:
+    """The mean score of each question, and a classifier's answers if they are to be kept.
+
+    Questions that share their `weights` object run as one model on all their rows. Different
+    models are stacked, up to `width` at a time.
+    """
+    kept = [np.empty((3, 0), dtype=np.int64)]
+    if context.objective.probe:
+        means = []
+        for q, (y, said) in enumerate(_probe_answers(context, questions, context.objective.probe)):
+            means.append(float((said == y).double().mean()))
+            if keep_answers:
+                kept.append(torch.stack([torch.full_like(y, q), y, said]).cpu().numpy())
+        return means, np.concatenate(kept, 1)
+    by_model: dict[int, list[int]] = defaultdict(list)
+    for q, question in enumerate(questions):
+        by_model[id(question.weights)].append(q)
+    by_form: dict[Hashable, list[list[int]]] = defaultdict(list)
+    for group in sorted(by_model.values(), key=lambda qs: sum(len(questions[q].rows) for q in qs)):
+        first = questions[group[0]]
+        by_form[first.predict is None, shapes(first.weights)].append(group)
+
+    biases = {id(q.closed): q.closed for q in questions if q.closed is not None}
+    slots = {key: slot for slot, key in enumerate(biases, 1)}
+    closed = None
+    if known := list(biases.values()):
+        closed = torch.stack([torch.zeros_like(known[0]), *known])
+    slot = np.array([slots.get(id(q.closed), 0) for q in questions])
+
+    totals = np.zeros(len(questions) + 1)  # the last one takes the padding
+    for groups in by_form.values():
+        for start in range(0, len(groups), width):
+            cohort = groups[start : start + width]
+            rows, owner = _pad(questions, cohort)
+            weights = stack([questions[group[0]].weights for group in cohort])
+            predict, slots_of = questions[cohort[0][0]].predict, np.append(slot, 0)[owner]
+            scores, *pair = _row_scores(
+                context, predict, weights, rows, closed, slots_of, keep_answers
+            )
+            np.add.at(totals, owner.ravel(), scores.ravel())
+            if keep_answers:
+                kept.append(np.stack([owner, *pair])[:, owner < len(questions)])
+    means = [float(totals[q]) / len(question.rows) for q, question in enumerate(questions)]
+    return means, np.concatenate(kept, 1)
+
+
+def _pad(questions: Sequence[ScoringJob], cohort: list[list[int]]) -> tuple[Rows, np.ndarray]:
+    """Each model's rows side by side, and the question that each belongs to."""
+    sizes = [[len(questions[q].rows) for q in group] for group in cohort]
+    length = max(map(sum, sizes))
+    owner = np.full((len(cohort), length), len(questions))
+    index, task = np.empty_like(owner), np.empty_like(owner)
+    for c, group in enumerate(cohort):
+        owner[c, : sum(sizes[c])] = np.repeat(group, sizes[c])
+        index[c] = np.resize(np.concatenate([questions[q].rows.index for q in group]), length)
+        task[c] = np.resize(np.concatenate([questions[q].rows.task for q in group]), length)
+    return Rows(index, task), owner
+
+
+def _row_scores(
+    context: ClientContext,
+    predict: Forward | None,
+    weights: Tensors,
+    rows: Rows,
+    closed: Tensor | None,
+    slot: np.ndarray,
+    keep_answers: bool,
+) -> list[np.ndarray]:
+    """Each row's score, and with `keep_answers` its label and the predicted one too."""
+    width, length = rows.index.shape
+    chunk = max(1, PASS_BYTES[context.layout.device.type] // (width * context.net.row_bytes))
+    passes = []
+    for start in range(0, length, chunk):
+        part = np.s_[:, start : start + chunk]
+        x, y, bias = context.fetch(Rows(rows.index[part].ravel(), rows.task[part].ravel()))
+        if closed is not None:
+            bias = closed[torch.from_numpy(slot[part].ravel())]
+        outputs = [
+            context.net(ForwardContext(weights, variant=variant), x)
+            if predict is None
+            else _predicted(context, predict, weights, x.unflatten(0, (width, -1)), variant)
+            for variant in range(context.layout.model.variants)
+        ]
+        outputs = outputs if bias is None else [each + bias for each in outputs]
+        found = [context.objective.scores(outputs, x, y).double()]
+        if keep_answers:
+            found += [y, outputs[0].argmax(1)]
+        passes.append([each.view(width, -1) for each in found])
+    return [torch.cat(parts, 1).cpu().numpy() for parts in zip(*passes, strict=True)]
+
+
+def _predicted(
+    context: ClientContext, predict: Forward, weights: Tensors, x: Tensor, variant: int
+) -> Tensor:
+    net = replace(Passes.of(context.net.single), _variant=variant)
+    outputs: Tensor = for_each_client(partial(predict, net), len(x), weights, x)
+    return outputs.flatten(0, 1)
+
+
+def _probe_answers(
+    context: ClientContext, questions: Sequence[ScoringJob], probe: Probe
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each question's labels, and those read off the outputs by what the training rows show."""
+    last, taught = None, None
+    for question in questions:
+        # In the `task` setting a row competes with the classes of its own task only.
+        task = int(question.rows.task[0]) if context.catalog.setting == "task" else None
+        key = id(question.weights), question.predict, question.client, question.known, task
+        if key != last:
+            rows = context.rows(question.client, question.known, "train")
+            rows = rows if task is None else rows[np.flatnonzero(rows.task == task)]
+            rows = rows[:: max(1, -(-len(rows) // PROBE_ROWS))]
+            last, taught = key, _outputs(context, question, rows) if len(rows) else None
+        outputs, y = _outputs(context, question, question.rows)
+        # With no training row there is no label to give, and every answer is wrong.
+        yield y, torch.full_like(y, -1) if taught is None else READERS[probe](*taught, outputs)
+
+
+def _outputs(context: ClientContext, question: ScoringJob, rows: Rows) -> tuple[Tensor, Tensor]:
+    """The outputs of some rows, and their labels."""
+    net, predict = Passes.of(context.net.single), question.predict or Passes.__call__
+    chunk = max(1, PASS_BYTES[context.layout.device.type] // context.net.row_bytes)
+    outputs, labels = [], []
+    for start in range(0, len(rows), chunk):
+        x, y, _ = context.fetch(rows[start : start + chunk])
+        outputs.append(predict(net, question.weights, x))
+        labels.append(y)
+    return torch.cat(outputs), torch.cat(labels)

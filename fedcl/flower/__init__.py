@@ -1,0 +1,1 @@
+"""The adapter between fedcl's strategies and Flower's messages, in both directions."""

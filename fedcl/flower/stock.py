@@ -1,0 +1,172 @@
+"""Flower's own strategies, as `flower:FedAdam`, driven through real messages."""
+
+import inspect
+import logging
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, ClassVar, Self, cast
+
+import numpy as np
+import torch
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.serverapp import Grid
+from flwr.serverapp import strategy as flower
+from pydantic import ConfigDict, model_validator
+
+from fedcl.core.errors import InputError, RunError, suggest
+from fedcl.flower import records
+from fedcl.flower.strategy import EXAMPLES, Strategy
+from fedcl.methods.method import Client
+from fedcl.methods.penalty import Penalty
+from fedcl.methods.server import Server, Update, mix
+
+PREFIX = "flower:"
+STOCK: dict[str, type[flower.FedAvg]] = {
+    name: cls
+    for name, cls in vars(flower).items()
+    if isinstance(cls, type) and issubclass(cls, flower.FedAvg) and "Xgb" not in name
+}
+# The schedule decides who trains, and the records' names are ours.
+_RESERVED = (
+    "fraction_",
+    "min_",
+    "weighted_by",
+    "arrayrecord",
+    "configrecord",
+    "train_",
+    "evaluate_",
+)
+
+
+class Stock(Strategy):
+    """Takes the options of the Flower class. It merges parameters; buffers are averaged."""
+
+    model_config = ConfigDict(extra="allow")
+    schedules: ClassVar[tuple[str, ...]] = ("sync",)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        accepted = inspect.signature(self._class()).parameters
+        known = [name for name in accepted if not name.startswith(_RESERVED)]
+        for key in self.model_extra or {}:
+            if key not in known:
+                raise InputError(f"unknown key. {suggest(key, known)}", key)
+        try:
+            self._build(1)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"Flower refuses these options: {error}") from error
+        return self
+
+    def penalty(self, client: Client) -> Penalty:
+        # Flower's FedProx only tells its clients mu. The term is theirs to add.
+        mu = (self.model_extra or {}).get("proximal_mu", 0)
+        return Penalty.quadratic(mu / 2, client.shared_parameters(client.received))
+
+    def merge(self, server: Server, updates: Sequence[Update]) -> Server:
+        # Rebuilt for each merge around its saved moments, so that its state is data like any other.
+        strategy, parameters = self._build(len(updates)), server.parameters
+        vars(strategy).update({name: _to_flower(value) for name, value in server.state.items()})
+        records.ensure_identity()
+        try:
+            with _contained():
+                sent = strategy.configure_train(
+                    server.round,
+                    records.to_record(parameters),
+                    ConfigRecord(),
+                    cast(Grid, _Nodes(len(updates))),
+                )
+                by_node = {message.metadata.dst_node_id: message for message in sent}
+                replies = [_reply(by_node[n], update, server) for n, update in enumerate(updates)]
+                arrays, _ = strategy.aggregate_train(server.round, replies)
+        except Exception as error:
+            raise RunError(f"{self.kind} failed in round {server.round}: {error}") from error
+        if arrays is None:
+            raise RunError(f"{self.kind} cannot merge {len(updates)} updates. Sample more clients.")
+        merged = {n: t.to(parameters[n]) for n, t in records.to_tensors(arrays).items()}
+        total = sum(update.examples for update in updates)
+        buffers = mix(
+            [
+                {n: t for n, t in update.weights.items() if n not in parameters}
+                for update in updates
+            ],
+            [update.examples / total for update in updates],
+        )
+        kept = {name: _from_flower(value) for name, value in vars(strategy).items()}
+        return server.with_weights(merged | buffers).remember(
+            **{n: v for n, v in kept.items() if v}
+        )
+
+    def _class(self) -> type[flower.FedAvg]:
+        return STOCK[self.kind.removeprefix(PREFIX)]
+
+    def _build(self, nodes: int) -> flower.FedAvg:
+        with _contained():
+            return self._class()(
+                min_train_nodes=nodes, min_available_nodes=nodes, **(self.model_extra or {})
+            )
+
+
+def adapt(kind: str, folder: Path) -> type[Strategy] | None:
+    if not kind.startswith(PREFIX):
+        return None
+    if kind.removeprefix(PREFIX) not in STOCK:
+        known = [PREFIX + name for name in STOCK]
+        raise InputError(f"fedcl cannot run '{kind}'. {suggest(kind, known)}", "kind")
+    return Stock
+
+
+class _Nodes:
+    """All that `configure_train` asks of a grid."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+
+    def get_node_ids(self) -> range:
+        return range(self.count)
+
+
+def _reply(message: Message, update: Update, server: Server) -> Message:
+    weights = update.weights
+    arrays = records.to_record({name: weights[name] for name in server.parameters})
+    metrics = MetricRecord({EXAMPLES: update.examples, "train_loss": update.loss})
+    return Message(RecordDict({records.ARRAYS: arrays, "metrics": metrics}), reply_to=message)
+
+
+@contextmanager
+def _contained() -> Iterator[None]:
+    """Flower logs each call, and samples from Python's global generator."""
+    logger, state = logging.getLogger("flwr"), random.getstate()
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        random.setstate(state)
+
+
+def _from_flower(value: Any) -> dict[str, Any] | None:
+    """An attribute that holds arrays, as a tree of tensors. None for any other."""
+    if isinstance(value, ArrayRecord):
+        return {"record": records.to_tensors(value)}
+    if not isinstance(value, dict | list) or not value:
+        return None
+    arrays = list(value.values()) if isinstance(value, dict) else value
+    if not all(isinstance(array, np.ndarray | np.generic) for array in arrays):
+        return None
+    tensors = [torch.tensor(np.asarray(array)) for array in arrays]
+    return (
+        {"list": tensors}
+        if isinstance(value, list)
+        else {"dict": dict(zip(value, tensors, strict=True))}
+    )
+
+
+def _to_flower(saved: dict[str, Any]) -> Any:
+    if "record" in saved:
+        return records.to_record(saved["record"])
+    if "list" in saved:
+        return [tensor.cpu().numpy().copy() for tensor in saved["list"]]
+    return {name: tensor.cpu().numpy().copy() for name, tensor in saved["dict"].items()}

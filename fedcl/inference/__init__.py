@@ -1,0 +1,1 @@
+"""Trained models, read back from a folder: `Result.model()` and `fedcl predict`."""

@@ -1,0 +1,75 @@
+"""Predictions for a file, each row by the model of its own client and task."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedcl.core.errors import InputError
+from fedcl.data.examples import Grouping
+from fedcl.data.holdings import Shares
+from fedcl.data.own.options import Role
+from fedcl.data.own.records import Records
+from fedcl.data.own.unseen import read_unseen
+from fedcl.inference.trained import TrainedRun, answer
+
+
+@dataclass(frozen=True)
+class Predictions:
+    rows: list[str]
+    """Where in the file each row is: its number, its index, or the path of its image."""
+    labels: list[str]
+    probabilities: NDArray[np.float32]
+    """[rows, labels]"""
+
+
+def predict(run: TrainedRun, file: Path, client: str | None, task: str | None) -> Predictions:
+    run.need_labels()
+    roles: list[Role] = []
+    if client is None and run.site is None and run.personal:
+        roles += ["client"] if run.scenario.clients.partition.by_column else []
+    if task is None and run.scenario.tasks.kind == "column":
+        roles += ["task"] if run.needs_task or run.has_task_models() else []
+    records = read_unseen(run.scenario.data, run.catalog, file, roles)
+    clients, tasks = _given(records, "client", client), _given(records, "task", task)
+    pairs, groups = np.unique((clients.codes + 1) << 32 | (tasks.codes + 1), return_inverse=True)
+    shares = Shares.of(np.arange(len(records)), groups, len(pairs))
+
+    labels = list(dict.fromkeys(run.catalog.record["labels"]))
+    answers = []
+    for rows in map(shares.__getitem__, range(len(pairs))):
+        own, when = _name(clients, rows[0]), _name(tasks, rows[0])
+        if task is None and not run.needs_task and when not in run.tasks:
+            when = None  # A period that came after the run gets the latest model.
+        try:
+            model = run.model(own, when)
+        except InputError as error:
+            where = f"{records.place(rows[0])}: " if records.roles else ""
+            raise InputError(where + error.message) from None
+        answers.append((rows, model.labels, answer(model, records.values, rows).float().numpy()))
+    given = dict.fromkeys(name for _, names, _ in answers for name in names)
+    if not given.keys() <= set(labels):  # Shared outputs, each for a label of every task.
+        labels = list(given)
+    places = {label: at for at, label in enumerate(labels)}
+    probabilities = np.zeros((len(records), len(labels)), dtype=np.float32)
+    for rows, names, chances in answers:
+        for output in np.flatnonzero(chances.any(0)):
+            probabilities[rows, places[names[output]]] += chances[:, output]
+    return Predictions(
+        [_short(records.place(r)) for r in range(len(records))], labels, probabilities
+    )
+
+
+def _given(records: Records, role: Role, name: str | None) -> Grouping:
+    everywhere = np.full(len(records), -1 if name is None else 0)
+    return records.roles.get(role) or Grouping(everywhere, (name or "",))
+
+
+def _name(groups: Grouping, row: int) -> str | None:
+    return None if groups.codes[row] < 0 else groups.names[groups.codes[row]]
+
+
+def _short(place: str) -> str:
+    number = place.rpartition(" ")[2]
+    return number if number.isdecimal() else place

@@ -1,0 +1,36 @@
+"""A saved model as a module that answers as its method does."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from fedcl.core.tensors import Tensors
+from fedcl.methods.layout import Layout
+from fedcl.methods.method import Method, predictor
+from fedcl.methods.passes import Passes
+from fedcl.models.binding import Binding
+from fedcl.training.single import functional_model
+
+
+class Predictor(nn.Module):
+    """`tensors` are those of one file in a run folder. `network` is the model with its weights."""
+
+    def __init__(self, layout: Layout, methods: Sequence[Method], tensors: Tensors) -> None:
+        super().__init__()
+        self.network = layout.load(tensors)
+        self._names = [name for name in tensors if name not in layout.saved]
+        for number, name in enumerate(self._names):
+            self.register_buffer(f"added{number}", tensors[name].to(layout.device))
+        self._predict, self._layout = predictor(methods), layout
+        if self._predict is None and layout.trace.random_in_scoring:
+            self._predict = Passes.__call__  # which draws for each row as scoring did
+        self.eval()
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self._predict is None:
+            outputs: Tensor = self.network(x)
+            return outputs if outputs.ndim > 1 else outputs.view(len(x), -1)
+        added = {name: self.get_buffer(f"added{n}") for n, name in enumerate(self._names)}
+        binding = Binding(self.network)
+        weights = binding.tensors() | binding.extra_state() | added
+        return self._predict(Passes.of(functional_model(self._layout)), weights, x)

@@ -1,0 +1,242 @@
+"""The models that a run or a site has left in its folder, ready to predict."""
+
+import hashlib
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from fedcl.client.messages import ScoredModel
+from fedcl.core.errors import InputError, suggest
+from fedcl.core.formats import FORMAT, SITE_FORMAT, read_json, read_versioned
+from fedcl.core.tensors import Tensors
+from fedcl.core.trust import opening
+from fedcl.data import Catalog, Indices
+from fedcl.data.orders import draw_orders
+from fedcl.data.scaling import Scaling
+from fedcl.inference.predictor import Predictor
+from fedcl.methods.layout import Layout
+from fedcl.scenario import Overrides, Scenario, load_scenario
+
+Name = int | str
+_CPU = torch.device("cpu")
+_VALUES_AT_ONCE = 1 << 18
+_LONGEST_NAME = 120
+"""File systems take 255 bytes, and encoding makes a letter up to 12."""
+
+
+class TrainedModel(nn.Module):
+    """Takes unscaled values, in the order of `columns`, and gives a logit for each of `labels`.
+    Those of classes that its task or client does not have are minus infinity."""
+
+    def __init__(
+        self, run: "TrainedRun", predictor: Predictor, labels: Sequence[str], open_: Sequence[int]
+    ) -> None:
+        super().__init__()
+        self._predictor, self._run = predictor, run
+        self.labels = tuple(labels)
+        self.columns = tuple(run.catalog.record["columns"])
+        closed = torch.full((len(labels),), -torch.inf, dtype=run.layout.dtype)
+        closed[list(open_)] = 0
+        self._closed = nn.Buffer(closed, persistent=False)
+        self.eval()
+
+    @property
+    def network(self) -> nn.Module:
+        """The bare network, which takes scaled inputs."""
+        return self._predictor.network
+
+    def forward(self, x: Tensor) -> Tensor:
+        scaler = self._run.scaling.on(self._run.catalog.input_shape, x.device, torch.float64)
+        outputs: Tensor = self._predictor(
+            scaler(x.to(torch.float64, copy=True)).to(self._closed.dtype)
+        )
+        return outputs + self._closed if self.labels else outputs
+
+    def predict(self, data: Any) -> list[str]:
+        """The label of each row of a file, a folder of images or a data frame."""
+        return [self.labels[at] for at in self.probabilities(data).argmax(1).tolist()]
+
+    def probabilities(self, data: Any) -> Tensor:
+        """[rows, labels], for the same kinds of `data` as `predict`."""
+        from fedcl.data.own.unseen import read_unseen
+
+        self._run.need_labels()
+        values = read_unseen(self._run.scenario.data, self._run.catalog, data, ()).values
+        return answer(self, values, np.arange(len(values)))
+
+
+@torch.no_grad()
+def answer(model: TrainedModel, values: Any, rows: Indices) -> Tensor:
+    """The probabilities for those rows, a block at a time."""
+    step = min(max(_VALUES_AT_ONCE // int(np.prod(values.shape[1:])), 1), 4096)
+    blocks = (values[rows[start : start + step]] for start in range(0, len(rows), step))
+    device = model._closed.device
+    return torch.cat([model(torch.from_numpy(b).to(device)).softmax(1).cpu() for b in blocks])
+
+
+class TrainedRun:
+    """A run folder, or a site's state folder. It needs none of the training data.
+
+    Own code that this user has not run before is refused, unless `trust_code` is set. A caller
+    that holds the run's `scenario` may give it, and then the folder's is not read.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        overrides: Overrides = (),
+        *,
+        trust_code: bool = False,
+        scenario: Scenario | None = None,
+    ) -> None:
+        self.path = path = Path(path).expanduser()
+        if (path / "summary.json").is_file():
+            read_versioned(path / "summary.json", FORMAT)
+        owner = path / "site.json"
+        self.site = read_versioned(owner, SITE_FORMAT).get("client") if owner.is_file() else None
+        """The client whose state folder this is."""
+        if not ((path / "model.safetensors").is_file() or (path / "clients").is_dir()):
+            found = "its run has not finished" if path.is_dir() else "there is no such folder"
+            if (path / "sites.json").is_file() and (path / "summary.json").is_file():
+                found = "its run has not finished, or its models are in the sites' state folders"
+            raise InputError(f"{path} holds no trained model: {found}")
+        if scenario is None:
+            with opening(path, trust_code):
+                scenario = load_scenario(path / "scenario.yaml", overrides=overrides)
+        self.scenario = scenario
+        evaluation = scenario.evaluation
+        self.scored: tuple[ScoredModel, ...] = (evaluation.model or "global", *evaluation.also)
+        """The models that the run scored, the one behind its headline figures first."""
+        record = read_json(path / "data.json")
+        try:
+            self.catalog = Catalog.from_record(record)
+            self.scaling = Scaling.from_record(record["scaling"])
+            named = scenario.clients.partition.by_column
+            clients = record["agreement"]["clients"] if named else range(scenario.clients.count)
+        except (ValueError, LookupError, TypeError) as error:
+            raise InputError(f"{path / 'data.json'} is damaged: {error!r}") from None
+        self.tasks = [str(task.name) for task in self.catalog.tasks]
+        tasks, seed = scenario.tasks, scenario.seed
+        orders = draw_orders(tasks.order, len(self.tasks), tasks.per_client, len(clients), seed)
+        self.orders = dict(zip(map(str, clients), orders, strict=True))
+        # The saved tensors replace the initial ones, whose file may be gone by now.
+        model = scenario.model.model_copy(update={"weights": None})
+        self.layout = Layout(model, self.catalog, seed, _CPU, scenario.training.torch_dtype)
+
+    @property
+    def personal(self) -> bool:
+        """Whether the run was scored by each client's own model."""
+        return self.scored[0] != "global"
+
+    @property
+    def needs_task(self) -> bool:
+        return self.catalog.setting == "task" and len(self.tasks) > 1 and self.catalog.outputs > 0
+
+    def has_task_models(self) -> bool:
+        return any(self.path.glob("clients/*/*.safetensors"))
+
+    def need_labels(self) -> None:
+        if not self.layout.model.objective.supervised:
+            raise InputError(f"the model in {self.path} is a density model, and predicts no label")
+
+    def model(
+        self, client: Name | None, task: Name | None, scored: ScoredModel | None = None
+    ) -> TrainedModel:
+        """The model of a client and a task. With `scored`, exactly as the run scored that one."""
+        if scored is not None and scored not in self.scored:
+            raise InputError(
+                f"{self.path} scored no model '{scored}'. {suggest(scored, set(self.scored))}"
+            )
+        client = self.site if client is None else str(client)
+        met = self._tasks_met(client)
+        chosen = met if task is None else [self._find_task(str(task), client, met)]
+        if self.needs_task and len(chosen) > 1:
+            names = suggest("", (self.tasks[at] for at in met))
+            raise InputError(f"each task has outputs of its own, so name a task. {names}")
+        labels = list(self.catalog.output_names if self.layout.model.objective.supervised else ())
+        if len(chosen) == 1 and labels:
+            own = self.catalog.record["model"]["tasks"][chosen[0]].get("labels", [])
+            labels[: len(own)] = own
+        # In the class setting a row is scored against the classes of other tasks too.
+        if self.catalog.setting == "class" and (scored or self.has_task_models()):
+            chosen = self._tasks_met(None) if scored == "global" else met
+        outputs = {output for at in chosen for output in self.catalog.tasks[at].outputs}
+        file = self._file(client, None if task is None else str(task), scored)
+        try:
+            methods = self.scenario.strategy, *self.scenario.learner.parts
+            predictor = Predictor(self.layout, methods, self._read(file, client))
+        except (OSError, SafetensorError, KeyError) as error:
+            raise InputError(f"{file} is damaged, or is not this model's: {error}") from None
+        return TrainedModel(self, predictor, labels, sorted(outputs) if labels else [])
+
+    def _read(self, file: Path, client: str | None) -> Tensors:
+        """A saved model. The global one is scored with each client's own constants."""
+        weights = {name: t.clone() for name, t in load_file(file).items()}  # frees the file
+        if client is None or file.parent != self.path:
+            return weights
+        common, own = self.layout.initial(), self.layout.initial(list(self.orders).index(client))
+        return weights | {name: t.clone() for name, t in own.items() if t is not common[name]}
+
+    def _tasks_met(self, client: str | None) -> list[int]:
+        if client is None:
+            return sorted({task for order in set(self.orders.values()) for task in order})
+        if client not in self.orders:
+            hint = suggest(client, list(self.orders)[:50])
+            raise InputError(f"{self.path} has no client '{client}'. {hint}")
+        return list(self.orders[client])
+
+    def _find_task(self, task: str, client: str | None, met: list[int]) -> int:
+        names = {self.tasks[at]: at for at in met}
+        if task not in names:
+            who = self.path if client is None else f"client {client}"
+            raise InputError(f"{who} has not learned a task '{task}'. {suggest(task, names)}")
+        return names[task]
+
+    def _file(self, client: str | None, task: str | None, scored: ScoredModel | None) -> Path:
+        shared = self.path / "model.safetensors"
+        if client is None:
+            if (scored or self.scored[0]) != "global" or not shared.is_file():
+                hint = suggest("", list(self.orders)[:50])
+                raise InputError(f"each client has a model of its own, so name a client. {hint}")
+            return shared
+        kind = scored or next((kind for kind in self.scored if kind != "global"), "global")
+        stems = [] if kind == "global" else [f"clients/{file_names(self.orders)[client]}"]
+        if kind == "local" and task is not None:
+            stems.insert(0, f"{stems[0]}/{file_names(self.tasks)[task]}")
+        files = [self.path / f"{stem}.safetensors" for stem in stems]
+        for file in [*files, shared] if (scored or self.scored[0]) == "global" else files:
+            if file.is_file():
+                return file
+        raise InputError(f"{self.path} holds no model of client {client}")
+
+
+def file_names(names: Iterable[Name]) -> dict[Name, str]:
+    """A file name for each, distinct also where `A` and `a` are one file, as on macOS."""
+    plain = {name: file_name(name) for name in names}
+    uses = Counter(text.lower() for text in plain.values())
+    return {
+        name: text if uses[text.lower()] == 1 else file_name(name, capitals=False)
+        for name, text in plain.items()
+    }
+
+
+def file_name(name: Name, capitals: bool = True) -> str:
+    """A client's or task's name, percent-encoded so that it cannot be a path or a device."""
+    text = quote(str(name), safe="").replace(".", "%2E")
+    if not capitals:
+        text = re.sub(r"(%..)|[A-Z]", lambda found: found[1] or f"%{ord(found[0]):X}", text)
+    if len(text) > _LONGEST_NAME:
+        return f"{text[:64]}+{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    if re.fullmatch(r"con|prn|aux|nul|(com|lpt)\d", text, re.IGNORECASE):  # Windows keeps these
+        return f"%{ord(text[0]):X}{text[1:]}"
+    return text

@@ -1,0 +1,169 @@
+"""A chain of dense layers, and the ways to grow it that leave its function as it is.
+
+A layer `l` is the tensors `l.weight` and `l.bias`. A hidden layer ends in a ReLU, unless it was
+inserted: then `l.activation` holds (p, q, u) for each unit's p z + (q + u z) / (1 + z^2).
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fedcl.core.tensors import Tensors
+from fedcl.methods.fitting import Sample
+from fedcl.methods.layout import Layout
+from fedcl.methods.passes import Passes
+
+_LETTERS = {nn.Flatten: "f", nn.Linear: "l", nn.ReLU: "r", nn.Dropout: "d"}
+_ROWS = ("weight", "bias", "activation")
+
+
+@dataclass(frozen=True)
+class Chain:
+    layers: tuple[str, ...]
+    """From the first to the head."""
+    dropout: Mapping[str, float]
+
+    @property
+    def hidden(self) -> tuple[str, ...]:
+        return self.layers[:-1]
+
+    @property
+    def head(self) -> str:
+        return self.layers[-1]
+
+    def after(self, layer: str) -> str:
+        return self.layers[self.layers.index(layer) + 1]
+
+    def grown(self, weights: Tensors) -> "Chain":
+        """The model's chain with the layers that `weights` have had inserted."""
+        layers = []
+        for layer in self.layers:
+            count = 1
+            while f"{inserted(layer, count)}.weight" in weights:
+                layers.append(inserted(layer, count))
+                count += 1
+            layers.append(layer)
+        return replace(self, layers=tuple(layers))
+
+    def widths(self, weights: Tensors) -> list[int]:
+        return [len(weights[f"{layer}.bias"]) for layer in self.hidden]
+
+    def activate(self, weights: Tensors, layer: str, z: Tensor, net: Passes | None) -> Tensor:
+        """With dropout if `net` is in training mode."""
+        h, rate = activation(z, weights.get(f"{layer}.activation")), self.dropout.get(layer)
+        if net is None or not net.training or not rate:
+            return h
+        return h * (net.random.uniform(*h.shape) > rate) / (1 - rate)
+
+    def run(
+        self, weights: Tensors, x: Tensor, net: Passes | None = None
+    ) -> tuple[Tensors, Tensors]:
+        """By layer, its inputs and its sums before the activation. The head's are the outputs."""
+        inputs, sums, h = {}, {}, x.flatten(1)
+        for layer in self.layers:
+            inputs[layer], sums[layer] = h, affine(weights, layer, h)
+            if layer != self.head:
+                h = self.activate(weights, layer, sums[layer], net)
+        return inputs, sums
+
+    def losses(self, weights: Tensors, rows: Sample) -> Tensor:
+        outputs = self.run(weights, rows.x)[1][self.head]
+        return functional.cross_entropy(outputs + rows.closed, rows.y, reduction="none")
+
+    def slopes(
+        self, weights: Tensors, rows: Sample, direction: Tensor | None = None
+    ) -> tuple[Tensors, Tensors]:
+        """By layer, its inputs, and each row's gradient in its sums: of the row's loss, or else of
+        its outputs along `direction`."""
+        with torch.enable_grad():
+            inputs, sums = self.run(weights, rows.x.detach().requires_grad_())
+            outputs = sums[self.head]
+            if direction is None:
+                total = functional.cross_entropy(outputs + rows.closed, rows.y, reduction="sum")
+            else:
+                total = (outputs * direction).sum()
+            slopes = torch.autograd.grad(total, list(sums.values()))
+        return {n: h.detach() for n, h in inputs.items()}, dict(zip(sums, slopes, strict=True))
+
+    def widen(
+        self, weights: Tensors, layer: str, units: Tensors, outgoing: Tensor | None = None
+    ) -> Tensors:
+        """`weights` with further `units` in a hidden layer, whose tensors are named `weight`,
+        `bias` and perhaps `activation`. Without `outgoing` weights they change no output."""
+        above = f"{self.after(layer)}.weight"
+        if outgoing is None:
+            outgoing = weights[above].new_zeros(len(weights[above]), len(units["bias"]))
+        wider = {f"{layer}.{n}": torch.cat([weights[f"{layer}.{n}"], t]) for n, t in units.items()}
+        return weights | wider | {above: torch.cat([weights[above], outgoing], 1)}
+
+    def keep(self, weights: Tensors, layer: str, units: Tensor | slice) -> Tensors:
+        """`weights` with only those `units` of a hidden layer."""
+        above, names = f"{self.after(layer)}.weight", (f"{layer}.{name}" for name in _ROWS)
+        kept = {name: weights[name][units] for name in names if name in weights}
+        return weights | kept | {above: weights[above][:, units]}
+
+
+@lru_cache(maxsize=4)
+def find_chain(layout: Layout) -> Chain | None:
+    """None unless the model is Linear layers with biases, with ReLU and Dropout between them."""
+    module = layout.module
+    if type(module) is not nn.Sequential or layout.head is None:
+        return None
+    letters = "".join(_LETTERS.get(type(layer), "?") for layer in module)
+    if not re.fullmatch("f?(lrd?)*l", letters):
+        return None
+    layers, dropout = list[str](), dict[str, float]()
+    for name, layer in module.named_children():
+        if isinstance(layer, nn.Linear):
+            layers.append(name)
+        elif isinstance(layer, nn.Dropout):
+            dropout[layers[-1]] = layer.p
+    # A layer that is used twice or has no bias leaves fewer tensors.
+    whole = len(list(module.parameters())) == 2 * letters.count("l")
+    return Chain(tuple(layers), dropout) if whole else None
+
+
+def inserted(layer: str, number: int) -> str:
+    """The name of a layer inserted before one of the model's. A higher number is nearer to it."""
+    return f"{layer}.before{number}"
+
+
+def deepen(weights: Tensors, layer: str) -> Tensors:
+    """`weights` with the identity inserted right before one of the model's layers."""
+    number, like = 1, weights[f"{layer}.weight"]
+    while f"{inserted(layer, number)}.weight" in weights:
+        number += 1
+    width, name = like.shape[1], inserted(layer, number)
+    return weights | {
+        f"{name}.weight": like.new_ones(width).diag(),
+        f"{name}.bias": like.new_zeros(width),
+        f"{name}.activation": like.new_tensor([1, 0, 0]).repeat(width, 1),
+    }
+
+
+def affine(weights: Tensors, layer: str, h: Tensor) -> Tensor:
+    return functional.linear(h, weights[f"{layer}.weight"], weights[f"{layer}.bias"])
+
+
+def activation(z: Tensor, rational: Tensor | None) -> Tensor:
+    if rational is None:
+        return z.relu()
+    p, q, u = rational.unbind(1)
+    return p * z + (q + u * z) / (1 + z.square())
+
+
+def random_units(count: int, inputs: int, draw: np.random.Generator, like: Tensor) -> Tensors:
+    """The weights and biases that torch would start a layer with."""
+    drawn = torch.from_numpy(draw.uniform(-1, 1, (count, inputs + 1)) * inputs**-0.5).to(like)
+    return {"weight": drawn[:, 1:].contiguous(), "bias": drawn[:, 0].contiguous()}
+
+
+def with_ones(h: Tensor) -> Tensor:
+    """Inputs with a last column for the bias."""
+    return functional.pad(h, (0, 1), value=1)

@@ -1,0 +1,46 @@
+"""Dynamic node creation (Ash 1989). With a_t the error at time t, and t0 the time of the last
+addition, a unit is added when
+
+    (a_{t-w} - a_t) / a_{t0} < slope    and    t - w >= t0,    unless a_t <= cutoff
+"""
+
+from typing import ClassVar
+
+from pydantic import NonNegativeFloat, PositiveInt
+
+from fedcl.core.randomness import generator
+from fedcl.learners.growth.chain import random_units
+from fedcl.learners.growth.grower import Widening
+from fedcl.methods.method import Client
+
+
+class DNC(Widening):
+    """Adds a unit to the last hidden layer whenever the loss has levelled off too high."""
+
+    stores: ClassVar[str] = "its losses since it last grew"
+
+    window: PositiveInt = 2
+    """w, in rounds that the client trains in."""
+    slope: NonNegativeFloat = 0.05
+    """The loss has levelled off when it falls by less than this share over the window."""
+    cutoff: NonNegativeFloat = 0.05
+    """The mean loss at which growth stops."""
+    examples: PositiveInt = 2048
+    """How many of the task's rows the loss is measured on."""
+
+    def start_round(self, client: Client) -> Client:
+        chain, rows = self.chain(client.layout), client.examples(self.examples)
+        if not len(rows):
+            return client
+        now, layer = float(chain.losses(client.weights, rows).mean()), chain.hidden[-1]
+        errors = [*(client.state["errors"] if client.practised else []), now]
+        level = len(errors) > self.window and (
+            errors[-1 - self.window] - now < self.slope * errors[0]
+        )
+        if not level or now <= self.cutoff or not self.room(client, layer):
+            return client.remember(errors=errors)
+        weight = client.weights[f"{layer}.weight"]
+        # The same unit on every client, so that its average has a meaning.
+        draw = generator(client.context.seed, "new unit", len(weight))
+        grown = chain.widen(client.weights, layer, random_units(1, weight.shape[1], draw, weight))
+        return self.record(client.with_weights(grown).remember(errors=[now]))

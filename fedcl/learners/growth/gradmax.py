@@ -1,0 +1,63 @@
+"""GradMax (Evci et al. 2022). New units of layer l have no incoming weights, so they change no
+output. Their gradient is W_new^T M, with
+
+    M = E[(dL / dz_{l+1}) h_{l-1}^T]
+
+and it is largest when their outgoing weights W_new are M's top left singular vectors.
+"""
+
+import torch
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+
+from fedcl.core.tensors import Tensors
+from fedcl.learners.growth.chain import Chain, with_ones
+from fedcl.learners.growth.grower import Widening
+from fedcl.methods.fitting import Sample
+from fedcl.methods.method import Client
+
+AWAKE = 1e-12
+"""A new unit's bias. The method needs a slope of 1 at 0, where torch's ReLU has none."""
+_RANK = 1e-4
+"""A singular value under this share of the largest is rounding."""
+
+
+class GradMax(Widening):
+    """Widens each hidden layer on a schedule, with units that start with the largest gradient."""
+
+    units: PositiveInt = 4
+    """How many units each hidden layer gains at a time."""
+    every: PositiveInt = 2
+    """The rounds between two steps of growth."""
+    times: NonNegativeInt = 12
+    """How many steps of growth there are."""
+    scale: PositiveFloat = 0.5
+    """The norm of a new unit's outgoing weights, as a share of the mean in its layer."""
+    examples: PositiveInt = 128
+    """How many of the task's rows M is estimated on."""
+
+    def start_round(self, client: Client) -> Client:
+        chain, initial = self.chain(client.layout), client.layout.initial()
+        # By the run's rounds, so that a client that was away catches up.
+        due = self.units * min(self.times, (client.round - 1) // self.every)
+        for layer in chain.hidden:
+            gained = len(client.weights[f"{layer}.bias"]) - len(initial[f"{layer}.bias"])
+            count = min(due - gained, self.room(client, layer))
+            if count > 0 and len(rows := client.examples(self.examples)):
+                client = client.with_weights(self.grow(chain, client.weights, layer, count, rows))
+        return self.record(client)
+
+    def grow(self, chain: Chain, weights: Tensors, layer: str, count: int, rows: Sample) -> Tensors:
+        """Adds `count` units, or as many as M has directions for."""
+        inputs, slopes = chain.slopes(weights, rows)
+        above, below = chain.after(layer), with_ones(inputs[layer])
+        m = (slopes[above].T @ below / len(rows)).nan_to_num(0, 0, 0)
+        left, values, right = torch.linalg.svd(m, full_matrices=False)
+        count = min(count, int((values > _RANK * values[0]).sum()))
+        # Either sign has that gradient. With this one, the first step switches the unit on.
+        signs = torch.where(right[:count] @ below.mean(0) > 0, -1, 1)
+        norm = self.scale * weights[f"{above}.weight"].norm(dim=0).mean()
+        units = {
+            "weight": m.new_zeros(count, inputs[layer].shape[1]),
+            "bias": m.new_full((count,), AWAKE),
+        }
+        return chain.widen(weights, layer, units, left[:, :count] * signs * norm)

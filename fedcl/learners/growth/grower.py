@@ -1,0 +1,84 @@
+"""What the learners that grow a chain of dense layers have in common."""
+
+from typing import Any, ClassVar
+
+from pydantic import PositiveInt
+
+from fedcl.core.errors import InputError
+from fedcl.learners.growth.chain import Chain, find_chain
+from fedcl.methods.capabilities import require_task_labels
+from fedcl.methods.growth import Bounds, Growing
+from fedcl.methods.layout import Layout
+from fedcl.methods.method import Client
+from fedcl.methods.settings import Training
+
+
+class Grower(Growing):
+    """Refuses other models, and records each change of size for the table `growth`."""
+
+    needs_hidden_layer: ClassVar[bool] = True
+
+    def chain(self, layout: Layout) -> Chain:
+        chain = find_chain(layout)
+        if chain is None:
+            raise InputError(
+                f"'{self.kind}' grows a classifier that is a chain of dense layers and ReLUs. "
+                "Use 'mlp' without batch_norm, or a learner such as 'packnet' or 'replay'.",
+                "model",
+            )
+        return chain
+
+    def review(self, layout: Layout, training: Training) -> list[str]:
+        if not self.chain(layout).hidden and self.needs_hidden_layer:
+            raise InputError(
+                f"'{self.kind}' needs a hidden layer. Add one, or use 'senn'.", "model"
+            )
+        if layout.fixed:
+            raise InputError(
+                f"'{self.kind}' cannot grow frozen layers. Freeze none, or use 'lora'.",
+                "model.freeze",
+            )
+        if self.needs_task_labels:
+            require_task_labels(self.kind, layout)
+        return []
+
+    def widths(self, client: Client) -> list[int]:
+        return self.chain(client.layout).grown(client.weights).widths(client.weights)
+
+    def start_task(self, client: Client) -> Client:
+        return self.record(client)
+
+    def record(self, client: Client) -> Client:
+        rows = client.state.get("growth", [])
+        widths = " ".join(map(str, self.widths(client)))
+        if rows and rows[-1]["widths"] == widths:
+            return client
+        task = client.context.catalog.tasks[
+            client.context.roster.orders[client.id][client.position]
+        ]
+        parameters = sum(tensor.numel() for tensor in client.weights.values())
+        row = {"task": task.name, "round": client.round, "widths": widths, "parameters": parameters}
+        return client.remember(growth=[*rows, row])
+
+    def tables(self, client: Client) -> dict[str, list[dict[str, Any]]]:
+        return {"growth": client.state["growth"]} if "growth" in client.state else {}
+
+
+class Widening(Grower):
+    """Appends units to hidden layers."""
+
+    max_width: PositiveInt = 1024
+    """No layer grows beyond so many units, and the server rejects an upload in which one has."""
+
+    def room(self, client: Client, layer: str) -> int:
+        return max(0, self.max_width - len(client.weights[f"{layer}.bias"]))
+
+    def bounds(self, layout: Layout) -> Bounds:
+        chain, initial = self.chain(layout), layout.initial()
+        bounds: dict[str, tuple[int, ...]] = {}
+        for layer in chain.layers:
+            units, inputs = initial[f"{layer}.weight"].shape
+            units = units if layer == chain.head else max(units, self.max_width)
+            inputs = inputs if layer == chain.layers[0] else max(inputs, self.max_width)
+            bounds |= {f"{layer}.weight": (units, inputs), f"{layer}.bias": (units,)}
+        return bounds

@@ -1,0 +1,135 @@
+"""Expert Gate (Aljundi et al. 2017).
+
+Each task has an expert, which is a whole model, and an undercomplete autoencoder. A row goes to
+the expert whose autoencoder reconstructs it best. A new expert starts from the most related one:
+that whose autoencoder reconstructs the new task best.
+"""
+
+from typing import Any, ClassVar
+
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
+from torch.nn import functional
+
+from fedcl.core.tensors import Tensors, nest, unnest
+from fedcl.learners.isolation.isolating import InTurn, beside
+from fedcl.methods.capabilities import has
+from fedcl.methods.fitting import Sample, fit
+from fedcl.methods.growth import overlay
+from fedcl.methods.method import Client, Frozen, Method
+from fedcl.methods.passes import Passes
+
+_BATCH, _PROBE, _CHUNK = 64, 256, 1024
+_CLOSED = -1e4
+"""For the outputs that an expert lacks. It is finite, since a task's label may close all others."""
+
+
+class ExpertGate(InTurn):
+    """A model for each task, and autoencoders that tell which of them a row is for."""
+
+    stores: ClassVar[str] = "a model and an autoencoder for each task"
+
+    code: PositiveInt = 100
+    """An autoencoder's hidden units, up to half as many as it has inputs."""
+    steps: PositiveInt = 100
+    """Steps of Adam for an autoencoder, on 64 rows each."""
+    lr: PositiveFloat = 0.003
+    """Their learning rate."""
+
+    def refuses(self, other: Method) -> str | None:
+        if has(other, "private", "frozen"):
+            return "an expert is a whole model that the clients train together. Use it alone."
+        return super().refuses(other)
+
+    def begin(self, client: Client) -> Tensors:
+        x = client.examples(_PROBE).x
+        if not (len(x) and _gates(client.weights)):
+            return {}
+        related = _gates(client.weights)[int(_errors(client.weights, x).mean(1).argmin())]
+        expert = unnest(f"expert{related}", client.weights)
+        # An extension of the run may have added outputs since.
+        return {name: overlay(client.weights[name], own) for name, own in expert.items()}
+
+    def start_round(self, client: Client) -> Client:
+        client = super().start_round(client)
+        if client.position in _gates(client.weights):
+            return client
+        rows = client.examples(self.steps * _BATCH)
+        if not len(rows):
+            return client
+        own = client.outputs([client.position]).to(client.layout.dtype)
+        gate = self._autoencoder(client, rows) | {"open": own}
+        return client.with_weights(nest(f"gate{client.position}", gate))
+
+    def end_task(self, client: Client) -> Client:
+        if client.position not in _gates(client.weights):
+            return client
+        expert = {name: client.weights[name] for name in beside(client.layout)}
+        return client.with_weights(nest(f"expert{client.position}", expert))
+
+    def frozen(self, client: Client) -> Frozen:
+        return {name: True for name in client.weights if name not in client.layout.initial()}
+
+    def predict(self, net: Passes, weights: Tensors, x: Tensor) -> Tensor:
+        if not _gates(weights):
+            return net(weights, x)
+        chosen, width = _errors(weights, x).argmin(0), net.layout.catalog.outputs
+        outputs = x.new_zeros(())
+        for place, position in enumerate(_gates(weights)):
+            # The current task has no copy yet: its expert is the model itself.
+            own = net(weights | unnest(f"expert{position}", weights), x)
+            open_ = weights[f"gate{position}/open"]
+            # An extension of the run adds outputs.
+            own, open_ = (functional.pad(t, (0, width - t.shape[-1])) for t in (own, open_))
+            outputs = torch.where(chosen[:, None] == place, own + _CLOSED * (1 - open_), outputs)
+        return outputs
+
+    def tables(self, client: Client) -> dict[str, list[dict[str, Any]]]:
+        context, gates, table = client.context, _gates(client.weights), []
+        for place, position in enumerate(gates):
+            task = context.catalog.tasks[context.roster.orders[client.id][position]].name
+            for split in ("validation", "test"):
+                rows, right = context.rows(client.id, [position], split), 0
+                for start in range(0, len(rows), _CHUNK):
+                    x = context.fetch(rows[start : start + _CHUNK])[0]
+                    right += int((_errors(client.weights, x).argmin(0) == place).sum())
+                if count := len(rows):
+                    row = {"task": task, "split": split, "examples": count}
+                    table.append(row | {"accuracy": right / count})
+        return {"routing": table} if table else {}
+
+    def _autoencoder(self, client: Client, rows: Sample) -> Tensors:
+        draw, mean = client.generator("autoencoder"), _squashed(rows.x).mean(0)
+        shape = min(self.code, max(len(mean) // 2, 1)), len(mean)
+        encoder = torch.from_numpy(draw.normal(0, len(mean) ** -0.5, shape)).to(mean)
+        first = {"encoder": encoder, "code": -encoder @ mean}
+        first |= {"decoder": torch.zeros_like(encoder.T), "bias": mean.logit(1e-6)}
+
+        def loss(gate: Tensors, batch: Sample) -> Tensor:
+            x = _squashed(batch.x)
+            return functional.binary_cross_entropy_with_logits(_logits(gate, x), x) * len(mean)
+
+        first = {name: value.contiguous() for name, value in first.items()}
+        return fit(first, loss, rows.batches(_BATCH, self.steps, draw), self.lr)
+
+
+def _gates(weights: Tensors) -> list[int]:
+    """The positions of the tasks that have an autoencoder. A task that was missed has none."""
+    names = [name for name in weights if name.startswith("gate") and name.endswith("/open")]
+    return sorted(int(name.removeprefix("gate").removesuffix("/open")) for name in names)
+
+
+def _squashed(x: Tensor) -> Tensor:
+    return x.flatten(1).sigmoid()
+
+
+def _logits(gate: Tensors, x: Tensor) -> Tensor:
+    code = functional.linear(x, gate["encoder"], gate["code"]).relu()
+    return functional.linear(code, gate["decoder"], gate["bias"])
+
+
+def _errors(weights: Tensors, x: Tensor) -> Tensor:
+    """By autoencoder and row, the squared error of the reconstruction."""
+    x, gates = _squashed(x), [unnest(f"gate{p}", weights) for p in _gates(weights)]
+    return torch.stack([(_logits(gate, x).sigmoid() - x).square().sum(1) for gate in gates])

@@ -1,0 +1,119 @@
+"""Hard attention to the task (Serra et al. 2018).
+
+a = sigmoid(s e) gates each hidden unit, with s rising from 1 / s_max to s_max in each epoch
+loss + c sum of a (1 - a_past) / sum of (1 - a_past)
+A weight is frozen once past tasks use both the unit that it comes from and the one it leads to.
+"""
+
+import math
+from itertools import pairwise
+from typing import Annotated, ClassVar
+
+import torch
+from pydantic import Field, NonNegativeFloat
+from torch import Tensor, nn
+
+from fedcl.core.errors import InputError
+from fedcl.core.randomness import generator
+from fedcl.core.tensors import Tensors, nest, unnest
+from fedcl.learners.isolation.isolating import Claiming
+from fedcl.learners.shared.gates import gated, units
+from fedcl.methods.layout import Layout
+from fedcl.methods.method import Client, Frozen
+from fedcl.methods.passes import Passes
+from fedcl.methods.settings import Training
+from fedcl.methods.step import Step
+from fedcl.models.mlp import MLP
+
+_GATE = "gate"
+_MIX_UNITS = (nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
+_EMBEDDING_LIMIT, _GATE_LIMIT, _COSH_LIMIT = 6, 20, 50
+
+
+class HAT(Claiming):
+    """Each task learns which hidden units it needs, and later tasks leave their weights alone."""
+
+    stores: ClassVar[str] = "each task's gates, biases and head"
+
+    sparsity: NonNegativeFloat = 0.75
+    """c: the price of taking free units."""
+    scale: Annotated[float, Field(gt=1)] = 400.0
+    """s_max: how sharp the gates become."""
+
+    def review(self, layout: Layout, training: Training) -> list[str]:
+        if any(isinstance(layer, _MIX_UNITS) for layer in layout.module.modules()):
+            raise InputError(
+                f"this model normalises across units, so those that '{self.kind}' leaves free "
+                "would change the others. Use BatchNorm, or 'packnet'.",
+                "model",
+            )
+        return super().review(layout, training)
+
+    def added_tensors(self, layout: Layout) -> Tensors:
+        return super().added_tensors(layout) | _embeddings(layout, 0)
+
+    def begin(self, client: Client) -> Tensors:
+        return _embeddings(client.layout, client.position)
+
+    def step_inputs(self, client: Client) -> Tensors:
+        context, like = client.context, client.weights[client.layout.kernels[0]]
+        rows = max(len(context.rows(client.id, [client.position], "train")), 1)
+        epoch = min(
+            math.ceil(rows / context.training.batch_rows(rows)), context.training.steps or rows
+        )
+        free = {kernel: (~taken).to(like) for kernel, taken in self.taken(client).items()}
+        # Scoring reads these too, so a round opens at s_max.
+        annealing = {"s": like.new_tensor(self.scale), "rise": like.new_tensor(max(epoch - 1, 1))}
+        return nest("free", free) | annealing
+
+    def effective(self, weights: Tensors, inputs: Tensors) -> Tensors:
+        gates = {}
+        for kernel in unnest("free", inputs):
+            e = weights[f"{kernel}:embedding"]
+            se = inputs["s"] * e.detach()
+            # The paper multiplies e's gradient by s_max (cosh(s e) + 1) / (s (cosh e + 1)). That
+            # makes it the gradient of s_max sigmoid(e), which this term of 0 has without overflow.
+            # It clamps s e in that factor, so that the gradient vanishes beyond the clamp.
+            slope = self.scale * (e.sigmoid() - e.sigmoid().detach()) * (se.abs() <= _COSH_LIMIT)
+            gates[kernel] = se.clamp(-_GATE_LIMIT, _GATE_LIMIT).sigmoid() + slope
+        return nest(_GATE, gates)
+
+    def forward(self, net: Passes, weights: Tensors, x: Tensor) -> Tensor:
+        return gated(net, weights, x, unnest(_GATE, weights))
+
+    def loss(self, step: Step) -> Tensor:
+        gates = unnest(_GATE, self.effective(step.weights, step.inputs))
+        free = torch.cat([step.inputs[f"free/{kernel}"] for kernel in gates])
+        share = (torch.cat(list(gates.values())) * free).sum() / free.sum().clamp_min(1)
+        return step.loss + self.sparsity * share
+
+    def after_step(self, step: Step, gradients: Tensors, moved: Tensors) -> Tensors:
+        rise = step.inputs["rise"]
+        done = step.number % (rise + 1) / rise
+        names = [f"{kernel}:embedding" for kernel in step.net.layout.kernels]
+        clamped = {name: moved[name].clamp(-_EMBEDDING_LIMIT, _EMBEDDING_LIMIT) for name in names}
+        return clamped | {"s": 1 / self.scale + (self.scale - 1 / self.scale) * done}
+
+    def claims(self, client: Client) -> Tensors:
+        return {k: client.weights[f"{k}:embedding"] > 0 for k in client.layout.kernels}
+
+    def keep(self, client: Client) -> Tensors:
+        gates = {k: on.to(client.layout.dtype) for k, on in self.claims(client).items()}
+        return super().keep(client) | nest(_GATE, gates)
+
+    def entries(self, client: Client, taken: Tensors) -> Frozen:
+        model, frozen = client.layout.model, dict(super().entries(client, taken))
+        if isinstance(model, MLP) and not model.freeze:  # only then is it known what feeds a layer
+            for below, kernel in pairwise(taken):
+                frozen[kernel] = taken[kernel][:, None] & taken[below]
+        return frozen
+
+
+def _embeddings(layout: Layout, position: int) -> Tensors:
+    draw = generator(layout.seed, "embeddings", position)
+    return {
+        f"{kernel}:embedding": torch.from_numpy(draw.normal(size=width)).to(
+            layout.device, layout.dtype
+        )
+        for kernel, width in units(layout).items()
+    }

@@ -1,0 +1,49 @@
+"""Activation sharpening (French 1991).
+
+A' = A + alpha (1 - A) for the k most active hidden units,   A' = A - alpha A for the others
+loss + (1 / 2) sum of (A - A')^2,   with A' held constant
+"""
+
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from fedcl.core.errors import InputError
+from fedcl.methods.capabilities import alters_network
+from fedcl.methods.layout import Layout
+from fedcl.methods.method import Learner, Method
+from fedcl.methods.settings import Training
+from fedcl.methods.step import Step
+
+
+class Sharpening(Learner):
+    """Makes each row use a few hidden units strongly, so that rows overlap less."""
+
+    factor: Annotated[float, Field(ge=0, le=1)] = 0.1
+    """alpha."""
+    fraction: Annotated[float, Field(gt=0, le=1)] = 0.125
+    """k, as a share of the last hidden layer's units. At least one is sharpened."""
+
+    def review(self, layout: Layout, training: Training) -> list[str]:
+        if layout.head is None or not layout.kernels:
+            raise InputError(
+                f"'{self.kind}' acts on the hidden units of a classifier, and this model trains "
+                "none. Use a model with hidden layers, or a learner such as 'ewc'.",
+                "learner",
+            )
+        return []
+
+    def refuses(self, other: Method) -> str | None:
+        if alters_network(other):
+            return "it would sharpen units other than those that run. Use one of them alone."
+        return None
+
+    def loss(self, step: Step) -> Tensor:
+        # The rule is for activations between 0 and 1, which a ReLU's are not.
+        active = step.net.eval().features(step.weights, step.x)[1].relu().tanh()
+        old = active.detach()
+        best = old.topk(max(1, round(self.fraction * old.shape[1]))).indices
+        sharp = old.lerp(torch.zeros_like(old).scatter(1, best, 1.0), self.factor)
+        return step.loss + step.mean((active - sharp).square().sum(1) / 2)

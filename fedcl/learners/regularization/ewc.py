@@ -1,0 +1,77 @@
+"""Elastic weight consolidation (Kirkpatrick et al. 2017) and its online form (Schwarz et al. 2018).
+
+EWC:     (lambda / 2) sum over past tasks t of F_t (theta - theta_t)^2
+online:  (lambda / 2) gamma F (theta - theta_last)^2,   F <- F_t + gamma F
+"""
+
+from typing import Annotated, ClassVar
+
+from pydantic import Field, NonNegativeFloat, PositiveInt
+
+from fedcl.methods.layout import Layout
+from fedcl.methods.method import Client, Learner
+from fedcl.methods.penalty import Penalty
+from fedcl.methods.settings import Training
+from fedcl.training.importance import Labels
+
+
+class Consolidation(Learner):
+    """What the learners that hold weights near their past values have in common."""
+
+    stores: ClassVar[str] = "an anchor and an importance for each weight"
+
+    def review(self, layout: Layout, training: Training) -> list[str]:
+        catalog = layout.catalog
+        if (
+            catalog.setting == "class"
+            and len(catalog.tasks) > 1
+            and layout.model.objective.supervised
+        ):
+            return [
+                f"'{self.kind}' is expected to collapse in the class setting: a penalty on weights "
+                "cannot teach a model to tell apart classes that it never sees together."
+            ]
+        return []
+
+
+class EWC(Consolidation):
+    """Holds each weight near its past values, as firmly as past tasks depend on it."""
+
+    strength: NonNegativeFloat = 100.0
+    """lambda."""
+    labels: Labels = "predicted"
+    """Whose likelihood the Fisher is of: the true label, the predicted one, one sampled from the
+    model, or (`exact`) every label by its probability."""
+    examples: PositiveInt | None = None
+    """How many of the task's rows the Fisher is estimated on. By default all."""
+
+    def end_task(self, client: Client) -> Client:
+        fisher = client.fisher(self.labels, self.examples)
+        term = Penalty.quadratic(self.strength / 2, client.weights, fisher)
+        # The terms of all tasks add up to one parabola, so the state does not grow with them.
+        return client.remember(penalty=self.penalty(client) + term)
+
+    def penalty(self, client: Client) -> Penalty:
+        penalty: Penalty = client.state.get("penalty", Penalty())
+        return penalty
+
+
+class OnlineEWC(EWC):
+    """EWC with one anchor, at the last task's end, and a Fisher that fades."""
+
+    gamma: Annotated[float, Field(ge=0, le=1)] = 0.9
+    """How much of the Fisher is kept from one task to the next."""
+
+    def end_task(self, client: Client) -> Client:
+        fisher = client.fisher(self.labels, self.examples)
+        for name, old in client.state.get("fisher", {}).items():
+            fisher[name] = fisher[name] + self.gamma * old
+        return client.remember(
+            fisher=fisher, anchor={name: client.weights[name] for name in fisher}
+        )
+
+    def penalty(self, client: Client) -> Penalty:
+        if not client.state:
+            return Penalty()
+        strength = self.strength / 2 * self.gamma
+        return Penalty.quadratic(strength, client.state["anchor"], client.state["fisher"])

@@ -1,0 +1,88 @@
+"""Learning without forgetting (Li and Hoiem 2016), weighted as by van de Ven and Tolias 2019.
+
+    (1 / t) loss + (1 - 1 / t) T^2 KL(teacher || model)
+
+The teacher is the model that task t began with. The KL is of the past tasks' outputs for the
+current batch, softened by T.
+"""
+
+from typing import ClassVar, Literal
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat
+from torch import Tensor
+
+from fedcl.core.errors import InputError
+from fedcl.core.tensors import Tensors
+from fedcl.learners.shared.distillation import (
+    close,
+    divergence,
+    no_teacher,
+    snapshot,
+    teacher_outputs,
+)
+from fedcl.methods.layout import Layout
+from fedcl.methods.method import Client, Learner, Method
+from fedcl.methods.settings import Training
+from fedcl.methods.step import Step
+
+
+class LwF(Learner):
+    """Keeps the past tasks' outputs for the current rows as they were when the task began."""
+
+    stores: ClassVar[str] = "the model that the task began with"
+
+    strength: NonNegativeFloat = 1.0
+    """How much each past task counts, where the current one counts 1."""
+    temperature: PositiveFloat = 2.0
+    """T."""
+    among: Literal["old", "seen"] = "old"
+    """In the `class` setting, the classes in the model's softmax: the old ones, or all seen so
+    far, with a target of 0 for the new ones."""
+
+    def review(self, layout: Layout, training: Training) -> list[str]:
+        if not layout.model.objective.supervised:
+            raise InputError(
+                f"'{self.kind}' distils a classifier's outputs, and this model is none. "
+                "Use 'ewc' or 'si'.",
+                "learner",
+            )
+        return []
+
+    def refuses(self, other: Method) -> str | None:
+        return no_teacher(other)
+
+    def start_task(self, client: Client) -> Client:
+        return client.remember(teacher=snapshot(client)) if client.position else client
+
+    def step_inputs(self, client: Client) -> Tensors:
+        if not client.position or not self.strength:
+            return {}
+        past, layout = range(client.position), client.layout
+        heads = [[p] for p in past] if layout.catalog.setting == "task" else [list(past)]
+        share = 1 - 1 / (1 + self.strength * len(past))
+        teacher: Tensors = client.state["teacher"]
+        return teacher | {
+            "heads": torch.stack([client.outputs(head) for head in heads]),
+            "share": torch.tensor(share, dtype=layout.dtype, device=layout.device),
+        }
+
+    def loss(self, step: Step) -> Tensor:
+        if not step.inputs:
+            return step.loss
+        layout, heads, heat = step.net.layout, step.inputs["heads"], self.temperature
+        outputs = step.outputs
+        if layout.catalog.setting == "task":
+            # The step has closed the old heads. A second pass must not count in the statistics.
+            copies = {name: step.weights[name].clone() for name in layout.buffers}
+            outputs = step.run(step.x, step.weights | copies)
+        student, teacher = (
+            each[:, None].expand(-1, len(heads), -1)
+            for each in (outputs, teacher_outputs(step, step.x))
+        )
+        old = divergence(student, teacher, heads, heat)
+        if self.among == "seen" and layout.catalog.setting == "class":
+            # With a target of 0 for the new classes, the KL grows by -log P(an old class).
+            soft = student / heat
+            old = old + soft.logsumexp(-1) - close(soft, heads).logsumexp(-1)
+        return step.loss.lerp(heat**2 * step.mean(old.mean(1)), step.inputs["share"])

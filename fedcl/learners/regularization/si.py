@@ -1,0 +1,62 @@
+"""Synaptic intelligence (Zenke et al. 2017).
+
+    c sum Omega (theta - theta_last)^2,   Omega += w / (Delta^2 + xi)
+
+Over a task's steps, w sums -gradient x step and Delta sums the steps. Both leave out what downloads
+do to the weights: the client has no gradient for that part of the way.
+"""
+
+from dataclasses import replace
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat
+
+from fedcl.core.tensors import Tensors
+from fedcl.learners.regularization.ewc import Consolidation
+from fedcl.methods.method import Client
+from fedcl.methods.penalty import Penalty
+from fedcl.methods.step import Step
+
+
+class SI(Consolidation):
+    """Holds each weight near its past value, as firmly as its moves have lowered past losses."""
+
+    strength: NonNegativeFloat = 1.0
+    """c."""
+    damping: PositiveFloat = 0.1
+    """xi, which bounds the importance of a weight that has hardly moved."""
+
+    def step_inputs(self, client: Client) -> Tensors:
+        path: Tensors = client.state.get("path") or {
+            name: torch.zeros_like(client.weights[name]) for name in client.layout.trainable
+        }
+        return path
+
+    def after_step(self, step: Step, gradients: Tensors, moved: Tensors) -> Tensors:
+        return {
+            name: path.addcmul(gradients[name], step.weights[name] - moved[name])
+            for name, path in step.inputs.items()
+            if name in gradients
+        }
+
+    def end_round(self, client: Client, inputs: Tensors) -> Client:
+        before = client.state.get("change", {})
+        change = {n: before.get(n, 0) + client.weights[n] - client.received[n] for n in inputs}
+        return client.remember(path=inputs, change=change)
+
+    def end_task(self, client: Client) -> Client:
+        if not client.practised:
+            return client
+        old, change = client.state.get("importance", {}), client.state["change"]
+        # Momentum can carry a weight uphill, and a negative importance would push it away.
+        importance = {
+            name: (old.get(name, 0) + path / (change[name].square() + self.damping)).clamp_min(0)
+            for name, path in client.state["path"].items()
+        }
+        anchor = {name: client.weights[name] for name in importance}
+        return replace(client, state={"importance": importance, "anchor": anchor})
+
+    def penalty(self, client: Client) -> Penalty:
+        if "anchor" not in client.state:
+            return Penalty()
+        return Penalty.quadratic(self.strength, client.state["anchor"], client.state["importance"])

@@ -1,0 +1,22 @@
+"""Stable SGD (Mirzadeh et al. 2020): task t = 1, 2, ... uses the rate max(lr gamma^t, floor).
+
+The paper's other means are dropout, small batches and momentum. The `stable-sgd` preset sets them.
+"""
+
+from typing import Annotated
+
+from pydantic import Field, NonNegativeFloat
+
+from fedcl.methods.method import Client, Learner
+
+
+class StableSGD(Learner):
+    """Lowers the learning rate from task to task."""
+
+    gamma: Annotated[float, Field(gt=0, le=1)] = 0.8
+    """The factor per task."""
+    floor: NonNegativeFloat = 5e-5
+    """The lowest rate."""
+
+    def learning_rate(self, client: Client, lr: float) -> float:
+        return max(lr * self.gamma ** (client.position + 1), self.floor)

@@ -1,0 +1,64 @@
+"""Context-dependent gating (Masse et al. 2018).
+
+h = g_t * relu(W x + b),   where g_t is 0 for a fixed random share of the units, and else 1
+"""
+
+from typing import Annotated, ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from fedcl.core.errors import InputError
+from fedcl.core.randomness import generator
+from fedcl.core.tensors import Tensors, nest, unnest
+from fedcl.learners.shared.gates import gated, require_units, units
+from fedcl.methods.layout import Layout
+from fedcl.methods.method import Client, Learner, Method
+from fedcl.methods.passes import Passes
+from fedcl.methods.settings import Training
+
+_GATE = "gate"
+
+
+class XdG(Learner):
+    """Each task uses a random few of the hidden units, so that tasks seldom share a weight."""
+
+    needs_task_labels: ClassVar[bool] = True
+
+    fraction: Annotated[float, Field(ge=0, lt=1)] = 0.8
+    """The share of each hidden layer's units that is off for a task. At least one stays on."""
+
+    def review(self, layout: Layout, training: Training) -> list[str]:
+        require_units(self.kind, layout)
+        if layout.catalog.setting != "task":
+            raise InputError(
+                f"'{self.kind}' must be told a row's task to choose its gates. Use the setting "
+                "'task', or a learner such as 'lwf'.",
+                "tasks.setting",
+            )
+        return []
+
+    def refuses(self, other: Method) -> str | None:
+        if other.rehearses or other.generative:
+            return "past tasks' rows would pass the current task's gates. Use one of them alone."
+        return None
+
+    def step_inputs(self, client: Client) -> Tensors:
+        return self.task_weights(client, client.position)
+
+    def effective(self, weights: Tensors, inputs: Tensors) -> Tensors:
+        return inputs  # so that the gates reach `forward`, and are saved, without being trained
+
+    def forward(self, net: Passes, weights: Tensors, x: Tensor) -> Tensor:
+        return gated(net, weights, x, unnest(_GATE, weights))
+
+    def task_weights(self, client: Client, position: int) -> Tensors:
+        # Drawn by the task and not by the client, so that averaging joins units of the same task.
+        task = int(client.context.roster.orders[client.id][position])
+        layout, gates = client.layout, {}
+        for kernel, width in units(layout).items():
+            rank = generator(layout.seed, "gates", task, kernel).permutation(width)
+            on = rank >= min(round(self.fraction * width), width - 1)
+            gates[kernel] = torch.from_numpy(on).to(layout.device, layout.dtype)
+        return nest(_GATE, gates)

@@ -1,0 +1,125 @@
+"""Deep generative replay (Shin et al. 2017), in the form of van de Ven and Tolias (2019).
+
+loss at task t = (1 / t) loss(new batch) + (1 - 1 / t) loss(a batch from the last generator)
+
+That holds for the classifier and for the generator. The last classifier labels the generated rows:
+with its most likely class, or under distillation with softmax(outputs / T), the loss times T^2.
+"""
+
+from dataclasses import replace
+from typing import ClassVar
+
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
+
+from fedcl.core.errors import InputError
+from fedcl.core.tensors import Tensors, nest, unnest
+from fedcl.learners.rehearsal import vae
+from fedcl.learners.shared.distillation import close, no_teacher, snapshot, teacher_outputs
+from fedcl.learners.shared.memory import replay_rows
+from fedcl.methods.fitting import Sample, fit
+from fedcl.methods.layout import Layout
+from fedcl.methods.method import Client, Learner, Method
+from fedcl.methods.settings import Training
+from fedcl.methods.step import Step
+
+_LEAST_STEPS = 300
+
+
+class DGR(Learner):
+    """Keeps no example, but a generator of past tasks' rows, which the last model labels."""
+
+    stores: ClassVar[str] = "a generator, and the last task's model"
+    generative: ClassVar[bool] = True
+
+    distill: bool = False
+    """Whether generated rows get the last model's softened outputs, not its most likely class."""
+    temperature: PositiveFloat = 2.0
+    """T, under `distill`."""
+    hidden: tuple[PositiveInt, ...] = (200,)
+    """The widths of the generator's encoder. Its decoder has them in reverse."""
+    latents: PositiveInt = 20
+    """The generator's latent variables."""
+    steps: PositiveInt | None = None
+    """The generator's steps per task. By default as many as the model took, and at least 300."""
+    lr: PositiveFloat = 0.003
+    """The generator's learning rate, under Adam."""
+
+    def review(self, layout: Layout, training: Training) -> list[str]:
+        if not layout.model.objective.supervised:
+            raise InputError(
+                f"'{self.kind}' needs a classifier to label what it generates. Use 'replay'.",
+                "learner",
+            )
+        return []
+
+    def refuses(self, other: Method) -> str | None:
+        return no_teacher(other)
+
+    def end_round(self, client: Client, inputs: Tensors) -> Client:
+        return client.remember(steps=client.state["steps"] + client.steps)
+
+    def start_task(self, client: Client) -> Client:
+        if client.position:
+            # A task is taught to the generator only once another follows: the last needs none.
+            generator = self._teach(replace(client, position=client.position - 1)).state
+            # After the download, so the labels come from what all clients have learned.
+            client = client.remember(**generator | {"teacher": snapshot(client)})
+        return client.remember(steps=0)
+
+    def _teach(self, client: Client) -> Client:
+        rows, draw = client.examples(), client.generator("generator")
+        if not len(rows):
+            return client
+        x, size, tasks = rows.x.flatten(1), replay_rows(client), client.state.get("tasks", 0) + 1
+        last = client.state.get("generator") or vae.create(x, self.hidden, self.latents, draw)
+        bounds = vae.bounds(last, x)
+
+        def noise(count: int) -> Tensor:
+            return torch.from_numpy(draw.standard_normal((count, self.latents), "float32")).to(x)
+
+        def loss(weights: Tensors, batch: Sample) -> Tensor:
+            new = batch.x.flatten(1)
+            with client.training.products(x.device):
+                both = new if tasks == 1 else torch.cat([new, vae.sample(last, noise(size))])
+                each = vae.losses(weights | bounds, both, noise(len(both)))
+            if tasks == 1:
+                return each.mean()
+            return torch.lerp(each[len(new) :].mean(), each[: len(new)].mean(), 1 / tasks)
+
+        batches = rows.batches(size, self.steps or max(client.state["steps"], _LEAST_STEPS), draw)
+        layers = {name: value for name, value in last.items() if name not in bounds}
+        return client.remember(generator=fit(layers, loss, batches, self.lr) | bounds, tasks=tasks)
+
+    def step_inputs(self, client: Client) -> Tensors:
+        if "generator" not in client.state:
+            return {}
+        generator, past = client.state["generator"], range(client.position)
+        if client.layout.catalog.setting == "task":  # each row goes through every old head
+            taught = among = torch.stack([client.outputs([p]) for p in past])
+        else:
+            taught, among = client.outputs(past)[None], client.outputs([*past, len(past)])[None]
+        inputs: Tensors = client.state["teacher"] | nest("generator", vae.sampler(generator))
+        return inputs | {
+            "taught": taught,
+            "among": among | (client.layout.catalog.setting == "domain"),
+            "new": generator["low"].new_tensor(1 / (client.position + 1)),
+            "batch": taught.new_zeros(replay_rows(client)),  # only its length is read
+        }
+
+    def loss(self, step: Step) -> Tensor:
+        if not step.inputs:
+            return step.loss
+        generator, among = unnest("generator", step.inputs), step.inputs["among"]
+        noise = step.random.normal(len(step.inputs["batch"]), vae.latents(generator))
+        x = vae.sample(generator, noise).unflatten(1, step.x.shape[1:])
+        # From here on: by row, head and output.
+        taught = close(teacher_outputs(step, x)[:, None], step.inputs["taught"])
+        heat = self.temperature if self.distill else 1
+        log_q = close(step.run(x)[:, None] / heat, among).log_softmax(-1).masked_fill(~among, 0)
+        if self.distill:
+            old = -(heat**2) * ((taught / heat).softmax(-1) * log_q).sum(-1).mean()
+        else:
+            old = -log_q.gather(-1, taught.argmax(-1, keepdim=True)).mean()
+        return torch.lerp(old, step.loss, step.inputs["new"])

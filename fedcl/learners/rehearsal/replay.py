@@ -1,0 +1,45 @@
+"""Experience replay (Chaudhry et al. 2019), weighted as by van de Ven and Tolias (2019).
+
+loss at task t = (1 / t) loss(new batch) + (1 - 1 / t) loss(a batch from the memory)
+"""
+
+from typing import ClassVar, Literal
+
+import torch
+from pydantic import NonNegativeInt, PositiveInt
+from torch import Tensor
+
+from fedcl.core.tensors import Tensors
+from fedcl.learners.shared.memory import Memory, balanced, recall, reservoir
+from fedcl.methods.method import Client, Learner
+from fedcl.methods.step import Step
+
+
+class Replay(Learner):
+    """Keeps some rows of past tasks, and trains on a batch of them beside each new batch."""
+
+    stores: ClassVar[str] = "a fixed number of examples"
+    rehearses: ClassVar[bool] = True
+
+    size: NonNegativeInt = 500
+    """How many rows a client keeps in all."""
+    selection: Literal["balanced", "reservoir"] = "balanced"
+    """Which rows: as many of each class as of any other, or each row as likely as any other."""
+    batch_size: PositiveInt | None = None
+    """Replayed rows per step. By default `training.batch_size`."""
+
+    def end_task(self, client: Client) -> Client:
+        select = balanced if self.selection == "balanced" else reservoir
+        return select(client, self.size).store(client)
+
+    def step_inputs(self, client: Client) -> Tensors:
+        memory = Memory.kept(client)
+        inputs = memory.inputs(client, self.size, self.batch_size)
+        return inputs and inputs | {"new": memory.x.new_tensor(1 / (client.position + 1))}
+
+    def loss(self, step: Step) -> Tensor:
+        if not step.inputs:
+            return step.loss
+        rows = recall(step)
+        old = step.net.losses(step.run(rows.x) + rows.closed, rows.x, rows.y).mean()
+        return torch.lerp(old, step.loss, step.inputs["new"])

@@ -1,0 +1,1 @@
+"""Parts that several learners and strategies are built from."""

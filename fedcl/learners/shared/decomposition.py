@@ -1,0 +1,232 @@
+"""Additive parameter decomposition (Yoon et al. 2020), which FedWeIT and ConFedMADE build on.
+
+Each linear or convolution kernel, at task t, is
+
+    theta = B * sigmoid(m_t) + A_t + sum_k alpha_{t,k} K_k
+
+    loss + l1 sum |A| + (l2 / 2) sum over old tasks i of |dB * sigmoid(m_i) + dA_i|^2
+
+where d is the change since the last task ended. B keeps the kernel's name; m, A and alpha are
+added to the client's weights as `<kernel>:mask`, `:adaptive` and `:attention`. All other tensors
+of the model (biases, normalisation, a classifier's head) belong to one task.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal
+
+import torch
+from pydantic import NonNegativeFloat
+from torch import Tensor
+
+from fedcl.core.errors import InputError
+from fedcl.core.tensors import Sparse, Tensors
+from fedcl.methods.layout import Layout
+from fedcl.methods.method import Client, Method, State
+from fedcl.methods.penalty import Penalty
+from fedcl.methods.settings import Training
+from fedcl.methods.step import Step
+
+Knowledge = dict[str, dict[str, Sparse]]
+"""Other clients' A, by `<client>/<position>` and kernel."""
+
+
+class Decomposition(Method):
+    """State: `tasks`, a record of each finished task; `knowledge`, the current task's K; and
+    `anchor` and `stiffness`, which are B at the last task's end and sum_i sigmoid(m_i)^2."""
+
+    stores: ClassVar[str] = "a mask, a sparse addition and a head for each task"
+    needs_task_labels: ClassVar[bool] = True
+
+    l1: NonNegativeFloat = 1e-3
+    """The weight of the term that makes A sparse."""
+    l2: NonNegativeFloat = 100.0
+    """The weight of the term that holds old tasks' kernels in place."""
+    threshold: NonNegativeFloat = 1e-3
+    """Entries of A up to this size are dropped when its task ends."""
+    adaptive_start: Literal["initial", "current"] = "initial"
+    """Whether A starts from the untrained B or from the current one."""
+    adaptive_scale: NonNegativeFloat = 1 / 3
+    """A starts as that B times this."""
+    sparse_mask: bool = False
+    """Put m under the L1 term too, as the paper does and its authors' code does not."""
+    train_old: bool = False
+    """Keep training old tasks' A, as the paper does and its authors' code does not. A step's cost
+    then grows with the tasks."""
+
+    def review(self, layout: Layout, training: Training) -> list[str]:
+        if not layout.kernels:
+            raise InputError(
+                f"'{self.kind}' decomposes the layers below the head, and this model has none",
+                "model",
+            )
+        if self.train_old and training.optimizer == "sgd" and self.l2 * training.lr > 1:
+            raise InputError(
+                f"with train_old, SGD diverges when l2 ({self.l2:g}) x lr is over 1. Use Adam, or "
+                "lower one of them.",
+                "training.lr",
+            )
+        return []
+
+    def private(self, layout: Layout) -> Sequence[str]:
+        return [name for name in (*layout.trainable, *layout.buffers) if name not in layout.kernels]
+
+    def alive(self, layout: Layout, kernel: str) -> Tensor | None:
+        """The entries of a kernel that count in penalties and payloads. None for all."""
+        return None
+
+    def start_task(self, client: Client) -> Client:
+        layout, draw = client.layout, client.generator("task masks")
+        initial = layout.initial(client.id)
+        # Without task labels there is one head for all tasks, so it must carry on.
+        anew = self.private(layout) if layout.catalog.setting == "task" else ()
+        fresh = {name: initial[name] for name in anew}
+        origin = initial if self.adaptive_start == "initial" else client.weights
+        for kernel in layout.kernels:
+            base, alive = origin[kernel], self.alive(layout, kernel)
+            mask = draw.normal(0, 1 / math.sqrt(len(base)), len(base))
+            fresh[f"{kernel}:mask"] = torch.from_numpy(mask).to(base)
+            fresh[f"{kernel}:adaptive"] = (
+                base * self.adaptive_scale * (1 if alive is None else alive)
+            )
+            fresh[f"{kernel}:attention"] = base.new_zeros(0)
+        return client.with_weights(fresh).remember(knowledge={})
+
+    def borrow(self, client: Client, knowledge: Knowledge) -> Client:
+        """Give the task that has just started other clients' A to attend to."""
+        attention = {
+            f"{kernel}:attention": client.weights[kernel].new_zeros(len(knowledge))
+            for kernel in client.layout.kernels
+        }
+        return client.with_weights(attention).remember(knowledge=knowledge)
+
+    def step_inputs(self, client: Client) -> Tensors:
+        kernels, state = client.layout.kernels, client.state
+        inputs = {}
+        for kernel in kernels if state["knowledge"] else ():
+            rows = client.weights[kernel].new_zeros(
+                len(state["knowledge"]), client.weights[kernel].numel()
+            )
+            for row, source in zip(rows, state["knowledge"].values(), strict=True):
+                row.index_copy_(0, source[kernel].index, source[kernel].values)
+            inputs[f"{kernel}:knowledge"] = rows
+        for kernel in kernels if self.train_old and "anchor" in state else ():
+            gates = torch.stack([task["gate"][kernel] for task in state["tasks"]])
+            inputs[f"{kernel}:gates"] = gates
+            inputs[f"{kernel}:before"] = gates * state["anchor"][kernel] + state["old"][kernel]
+        return inputs
+
+    def effective(self, weights: Tensors, inputs: Tensors) -> Tensors:
+        theta = {}
+        for kernel in _kernels(weights):
+            base = weights[kernel]
+            own = (base * _gate(weights, kernel)).add_(weights[f"{kernel}:adaptive"])
+            if f"{kernel}:knowledge" in inputs:
+                borrowed = weights[f"{kernel}:attention"] @ inputs[f"{kernel}:knowledge"]
+                own.add_(borrowed.view(base.shape))
+            theta[kernel] = own
+        return theta
+
+    def penalty(self, client: Client) -> Penalty:
+        parts = (":adaptive", ":old", ":mask") if self.sparse_mask else (":adaptive", ":old")
+        sparse = [name for name in client.weights if name.endswith(parts)]
+        lasso = Penalty.lasso(self.l1, client.weights, sparse)
+        if self.train_old or "anchor" not in client.state:
+            return lasso
+        # With old A frozen the drift term is sum_i sigmoid(m_i)^2 dB^2, whatever their number.
+        state = client.state
+        return lasso + Penalty.quadratic(self.l2 / 2, state["anchor"], state["stiffness"])
+
+    def loss(self, step: Step) -> Tensor:
+        weights, inputs = step.weights, step.inputs
+        drift = [
+            inputs[f"{k}:gates"] * weights[k] + weights[f"{k}:old"] - inputs[f"{k}:before"]
+            for k in _kernels(weights)
+            if f"{k}:gates" in inputs
+        ]
+        return sum((self.l2 / 2 * d.square().sum() for d in drift), step.loss)
+
+    def overrides(self, hook: str) -> bool:
+        return self.train_old if hook == "loss" else super().overrides(hook)
+
+    def end_task(self, client: Client) -> Client:
+        kernels, state, task = client.layout.kernels, client.state, self._record(client)
+        before = state.get("stiffness", dict.fromkeys(kernels, 0))
+        client = client.remember(
+            tasks=[*state.get("tasks", []), task],
+            anchor={kernel: client.weights[kernel] for kernel in kernels},
+            stiffness={
+                kernel: before[kernel] + task["gate"][kernel].square() for kernel in kernels
+            },
+        )
+        if not self.train_old:
+            return client
+        old = {}
+        for kernel in kernels:
+            newest = task["adaptive"][kernel].dense()[None]
+            old[kernel] = torch.cat([client.weights.get(f"{kernel}:old", newest[:0]), newest])
+        return client.with_weights({f"{k}:old": a for k, a in old.items()}).remember(old=old)
+
+    def task_weights(self, client: Client, position: int) -> Tensors | None:
+        if client.layout.catalog.setting != "task":
+            return {}  # no task label, so the latest parameters answer for every task
+        if position > client.position:
+            return None
+        tasks = client.state.get("tasks", [])
+        finished = position < len(tasks)
+        task = tasks[position] if finished else self._record(client)
+        theta = {}
+        for kernel in client.layout.kernels:
+            own = client.weights[kernel] * task["gate"][kernel]
+            adaptive = task["adaptive"][kernel]
+            if self.train_old and finished:
+                adaptive = self._prune(client.weights[f"{kernel}:old"][position])
+            parts = [adaptive, *(source[kernel] for source in task["knowledge"].values())]
+            shares = torch.cat([own.new_ones(1), task["attention"][kernel]])
+            for part, share in zip(parts, shares, strict=True):
+                own.view(-1).index_add_(0, part.index, part.values * share)
+            theta[kernel] = own
+        own_tensors: Tensors = task["own"]
+        return own_tensors | theta
+
+    def tables(self, client: Client) -> dict[str, list[dict[str, Any]]]:
+        roster, tasks = client.context.roster, client.layout.catalog.tasks
+        rows, records = [], client.state.get("tasks", [])
+        if len(records) == client.position:
+            records = [*records, self._record(client)]
+        for position, task in enumerate(records):
+            for kernel, attention in task["attention"].items():
+                for source, alpha in zip(task["knowledge"], attention.tolist(), strict=True):
+                    lender, lent = map(int, source.split("/"))
+                    rows.append({
+                        "position": position + 1,
+                        "task": tasks[roster.orders[client.id][position]].name,
+                        "source_client": roster.names[lender],
+                        "source_task": tasks[roster.orders[lender][lent]].name,
+                        "layer": kernel,
+                        "attention": alpha,
+                    })  # fmt: skip
+        return {"attention": rows} if rows else {}
+
+    def _record(self, client: Client) -> State:
+        weights, kernels = client.weights, client.layout.kernels
+        return {
+            "gate": {kernel: _gate(weights, kernel) for kernel in kernels},
+            "adaptive": {kernel: self._prune(weights[f"{kernel}:adaptive"]) for kernel in kernels},
+            "attention": {kernel: weights[f"{kernel}:attention"] for kernel in kernels},
+            "knowledge": client.state["knowledge"],
+            "practised": client.practised,
+            "own": {name: weights[name] for name in self.private(client.layout)},
+        }
+
+    def _prune(self, adaptive: Tensor) -> Sparse:
+        return Sparse.of(adaptive, adaptive.abs() > self.threshold)
+
+
+def _kernels(weights: Tensors) -> list[str]:
+    return [name.removesuffix(":mask") for name in weights if name.endswith(":mask")]
+
+
+def _gate(weights: Tensors, kernel: str) -> Tensor:
+    """sigmoid(m), shaped to scale the kernel's output units."""
+    return weights[f"{kernel}:mask"].sigmoid().view(-1, *[1] * (weights[kernel].ndim - 1))

@@ -1,0 +1,59 @@
+"""Learning from a teacher's outputs (Hinton et al. 2015)."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits, pad
+
+from fedcl.core.tensors import Tensors, nest, unnest
+from fedcl.methods.capabilities import has
+from fedcl.methods.method import Client, Method
+from fedcl.methods.step import Step
+
+_TEACHER = "teacher"
+
+
+def snapshot(client: Client) -> Tensors:
+    """The model as it runs now, to keep in a state and to merge into `step_inputs`."""
+    effective, layout = client.effective(), client.layout
+    weights = client.weights if effective is None else effective(client.weights)
+    wanted = layout.initial().keys() - (() if layout.model.personal_constants else layout.fixed)
+    return nest(_TEACHER, {name: value for name, value in weights.items() if name in wanted})
+
+
+def no_teacher(other: Method) -> str | None:
+    """For `refuses`: why a `snapshot` would not answer for past tasks beside that method."""
+    if has(other, "task_weights", "forward"):
+        return "the teacher must be one plain model for all past tasks. Use one of them alone."
+    return None
+
+
+def teacher_outputs(step: Step, x: Tensor) -> Tensor:
+    """The outputs of the `snapshot` among the step's inputs, in evaluation mode."""
+    outputs = step.net.eval()(unnest(_TEACHER, step.inputs), x)
+    added = step.outputs.shape[1] - outputs.shape[1]  # by an extension of the run
+    return pad(outputs, (0, added)) if added else outputs
+
+
+def close(outputs: Tensor, among: Tensor) -> Tensor:
+    """`outputs`, with -inf where the boolean mask `among` is False."""
+    return outputs.masked_fill(~among, -torch.inf)
+
+
+def one_hot(outputs: Tensor, y: Tensor) -> Tensor:
+    """Targets like `outputs`. torch's own reads the labels' values, which `vmap` forbids."""
+    return (y[:, None] == torch.arange(outputs.shape[1], device=y.device)).to(outputs.dtype)
+
+
+def binary_losses(outputs: Tensor, targets: Tensor, among: Tensor) -> Tensor:
+    """Each row's binary cross-entropy, summed over the outputs `among`."""
+    outputs = outputs.masked_fill(~among, 0)
+    return (binary_cross_entropy_with_logits(outputs, targets, reduction="none") * among).sum(1)
+
+
+def divergence(student: Tensor, teacher: Tensor, among: Tensor, temperature: float) -> Tensor:
+    """Each row's KL(teacher || student), of softened outputs over those `among`, with no T^2."""
+    log_p, log_q = (
+        close(outputs / temperature, among).log_softmax(-1).masked_fill(~among, 0)
+        for outputs in (teacher, student)
+    )
+    return (log_p.exp() * (log_p - log_q)).sum(-1)

@@ -1,0 +1,61 @@
+"""Gates on hidden units: one factor for each output of a linear layer or channel of a convolution.
+
+A gate acts before the unit's activation. For a gate of 0 or more and a ReLU, that is the same as
+acting after it. Where a normalisation follows the layer, the gate acts on its scale and shift,
+since it would undo a factor on its input.
+"""
+
+from functools import lru_cache
+
+from torch import Tensor, nn
+
+from fedcl.core.errors import InputError
+from fedcl.core.tensors import Tensors
+from fedcl.methods.layout import Layout
+from fedcl.methods.passes import Passes
+
+_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
+
+
+def units(layout: Layout) -> dict[str, int]:
+    """The layers that can have gates, by the name of their weight, and how many units each has."""
+    return {kernel: len(layout.initial()[kernel]) for kernel in layout.kernels}
+
+
+def require_units(kind: str, layout: Layout) -> None:
+    """For the `review` of the learner `kind`: refuses a run in which gates have no meaning."""
+    if layout.head is None or not layout.kernels:
+        raise InputError(
+            f"'{kind}' gates the hidden units of a classifier, and this model trains none. "
+            "Use a model with hidden layers, or a learner such as 'ewc'.",
+            "learner",
+        )
+
+
+def gated(net: Passes, weights: Tensors, x: Tensor, gates: Tensors) -> Tensor:
+    """The model's outputs under `gates`, which hold a vector for some or all of the `units`."""
+    norms, initial = _norms(net.layout), net.layout.initial()
+    scaled = {
+        name: weights.get(name, initial[name]) * gate
+        for kernel, gate in gates.items()
+        for name in norms.get(kernel, ())
+    }
+
+    def edit(kernel: str, _: Tensor, output: Tensor) -> Tensor:
+        if kernel not in gates or kernel in norms:
+            return output
+        return output * gates[kernel].view(-1, *[1] * (initial[kernel].ndim - 2))
+
+    return net(weights | scaled, x, edit)
+
+
+@lru_cache(maxsize=4)
+def _norms(layout: Layout) -> dict[str, list[str]]:
+    """By kernel, the scale and shift of a normalisation that takes its output directly."""
+    widths, found = units(layout), {}
+    for path, following in layout.trace.following.items():
+        norm = layout.module.get_submodule(following)
+        kernel, own = f"{path}.weight", dict(norm.named_parameters(following))
+        if isinstance(norm, _NORMS) and {t.shape for t in own.values()} == {(widths.get(kernel),)}:
+            found[kernel] = [layout.canonical[name] for name in own]
+    return found

@@ -1,0 +1,170 @@
+"""The examples that a client keeps of past tasks. They never leave it.
+
+end_task:     balanced(client, size).store(client)      or `reservoir`, or `herded`
+step_inputs:  Memory.kept(client).inputs(client, size)
+loss:         rows = recall(step)                       if COUNT in step.inputs
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from fedcl.core.tensors import Tensors, nest, unnest
+from fedcl.methods.fitting import Sample
+from fedcl.methods.method import Client
+from fedcl.methods.step import Step
+
+COUNT = "memory/count"
+"""Among a step's inputs, how many rows are kept. It is absent while there are none."""
+SHARE = "share"
+"""Among `union_inputs`, the kept rows' share of these and the current task's together."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Examples, each with the position of the task that it came from."""
+
+    x: Tensor
+    y: Tensor
+    position: Tensor
+
+    @classmethod
+    def current(cls, client: Client, limit: int | None = None) -> "Memory":
+        """This task's training rows, or `limit` of them drawn at random."""
+        rows = client.examples(limit)
+        return cls(rows.x, rows.y, torch.full_like(rows.y, client.position))
+
+    @classmethod
+    def kept(cls, client: Client) -> "Memory":
+        own = client.state.get("memory")
+        return cls.current(client, 0) if own is None else cls(**own)
+
+    def store(self, client: Client) -> Client:
+        return client.remember(memory=dict(vars(self)))
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def __getitem__(self, rows: Tensor) -> "Memory":
+        return Memory(self.x[rows], self.y[rows], self.position[rows])
+
+    def __add__(self, other: "Memory") -> "Memory":
+        return Memory(**{n: torch.cat([own, vars(other)[n]]) for n, own in vars(self).items()})
+
+    def closed(self, client: Client) -> Tensor:
+        """What to add to each row's outputs today. In the `class` setting an old row competes
+        with the classes that came after it; in the `task` setting it keeps to its own head."""
+        context, catalog, places = (
+            client.context,
+            client.context.catalog,
+            range(client.position + 1),
+        )
+        if not context.objective.supervised:
+            return self.x.new_zeros(len(self), 1)
+        heads = [client.outputs([p] if catalog.setting == "task" else places) for p in places]
+        among = torch.stack(heads)[self.position] | (catalog.setting == "domain")
+        return self.x.new_zeros(among.shape).masked_fill(~among, -torch.inf)
+
+    def inputs(self, client: Client, size: int, batch_size: int | None = None) -> Tensors:
+        """What `recall` draws from. It is padded to `size` rows, so that clients can be batched."""
+        if not len(self):
+            return {}
+        capacity = max(len(self), min(size, int(client.context.roster.sizes.sum(1).max())))
+        rows = {"x": self.x, "y": self.y, "closed": self.closed(client)}
+        if len(self) < capacity:
+            again = torch.arange(capacity, device=self.y.device) % len(self)
+            rows = {name: value[again] for name, value in rows.items()}
+        batch = self.y.new_zeros(batch_size or replay_rows(client))  # only its length is read
+        return nest("memory", rows | {"batch": batch}) | {COUNT: self.y.new_tensor(len(self))}
+
+    def union_inputs(self, client: Client, size: int) -> Tensors:
+        """`inputs`, for a method that weighs a kept row as it does a new one."""
+        if not len(self):
+            return {}
+        rows = int(client.context.roster.sizes[client.id, client.position])
+        share = self.x.new_tensor(len(self) / (len(self) + rows))
+        return self.inputs(client, size) | {SHARE: share}
+
+
+def recall(step: Step) -> Sample:
+    """A batch from the memory among the step's inputs, drawn with replacement."""
+    own = unnest("memory", step.inputs)
+    chosen = step.random.integers(step.inputs[COUNT], len(own["batch"]))
+    return Sample(own["x"], own["y"], own["closed"])[chosen]
+
+
+def replay_rows(client: Client) -> int:
+    """The length of a replayed batch that is as large as a new one."""
+    size = client.training.batch_size
+    if size == "full":
+        return max(2, int(client.context.roster.sizes[client.id, client.position]))
+    return size
+
+
+def reservoir(client: Client, size: int) -> Memory:
+    """`size` of the rows of all tasks up to this one, each as likely as any other (Vitter 1985)."""
+    old, draw = Memory.kept(client), client.generator("reservoir")
+    sizes = client.context.roster.sizes[client.id]
+    before, now = max(len(old), int(sizes[: client.position].sum())), int(sizes[client.position])
+    new = int(draw.hypergeometric(now, before, min(size, now + before)))
+    stay = torch.from_numpy(draw.permutation(len(old))[: size - new])
+    return old[stay] + Memory.current(client, new)
+
+
+def balanced(client: Client, size: int) -> Memory:
+    """`size` of the kept rows and this task's, drawn at random and shared evenly by the classes."""
+    new = Memory.current(client)
+    order = torch.from_numpy(client.generator("balanced").permutation(len(new)))
+    both = Memory.kept(client) + new[order]
+    return both[_fair_share(_classes(client, both), size)]
+
+
+def herded(client: Client, size: int) -> Memory:
+    """As `balanced`, but this task's classes are herded, and the others keep their first rows."""
+    both = Memory.kept(client) + Memory.current(client)
+    classes = _classes(client, both)
+    chosen = _fair_share(classes, size)
+    for new in classes[both.position == client.position].unique():
+        rows, places = (classes == new).nonzero()[:, 0], classes[chosen] == new
+        chosen[places] = rows[herd(features(client, both.x[rows]), int(places.sum()))]
+    return both[chosen]
+
+
+def herd(points: Tensor, count: int) -> Tensor:
+    """`count` rows in turn, each of which brings the mean of those chosen nearest to the mean of
+    all (Welling 2009). None is chosen twice."""
+    mean, cost = points.mean(0), points.square().sum(1) / 2
+    lack, chosen = mean, points.new_zeros(count, dtype=torch.int64)
+    for turn in range(count):
+        # The row nearest to `lack`: (turn + 1) x the mean, less the sum of those chosen.
+        chosen[turn] = best = (cost - points @ lack).argmin()
+        lack, cost[best] = lack + mean - points[best], torch.inf
+    return chosen
+
+
+@torch.no_grad()
+def features(client: Client, x: Tensor) -> Tensor:
+    """What the classifier's head makes its outputs from, at length 1."""
+    effective, net = client.effective(), client.net()
+    weights = client.weights if effective is None else effective(client.weights)
+    return normalize(torch.cat([net.features(weights, part)[1] for part in x.split(512)]), dim=1)
+
+
+def _classes(client: Client, rows: Memory) -> Tensor:
+    """Outside the `class` setting, one label in two tasks is two classes."""
+    context = client.context
+    if context.catalog.setting == "class" and context.objective.supervised:
+        return rows.y
+    return rows.position * max(1, context.catalog.outputs) + rows.y
+
+
+def _fair_share(classes: Tensor, size: int) -> Tensor:
+    """Each class's first row, then each one's second and so on, so that a class with few rows
+    leaves its room to the others."""
+    rank = torch.zeros_like(classes)
+    for one in classes.unique():
+        own = classes == one
+        rank[own] = torch.arange(int(own.sum()), device=classes.device)
+    return rank.argsort(stable=True)[:size]

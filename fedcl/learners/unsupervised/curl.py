@@ -1,0 +1,139 @@
+"""Continual unsupervised representation learning (Rao et al. 2019): a VAE with a growing mixture.
+
+    loss = sum_k q(k|x) [-log p(x|z_k) + KL(q(z|x,k) || p(z|k))] + KL(q(y|x) || uniform)
+
+Rows that it models poorly get a new component, a clone of the one that suits them best. Just
+before, it takes a snapshot, from which half of all later rows are generated.
+"""
+
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from fedcl.core.tensors import Tensors, unnest
+from fedcl.learners.unsupervised.halves import decode, dense, encode, latents, noise
+from fedcl.learners.unsupervised.watchful import Watchful
+from fedcl.methods.draws import Draws
+from fedcl.methods.fitting import fit
+from fedcl.methods.layout import Layout
+from fedcl.methods.method import Client
+from fedcl.methods.passes import Passes
+from fedcl.methods.step import Step
+from fedcl.models.vae import divergence, error, gaussian
+from fedcl.objectives.base import Bound
+
+_PARTS = ("cluster.weight", "cluster.bias", "component.weight", "component.bias", "component.prior")
+"""Each has one entry per component."""
+_USUAL = 0.95
+
+
+class CURL(Watchful):
+    """Adds a mixture component when its rows surprise it, and rehearses what it generates."""
+
+    components: PositiveInt = 20
+    """The most that it can grow. A step costs the same however many are in use."""
+    threshold: PositiveFloat | None = None
+    """The negative ELBO above which a row is poorly modelled, in nats. By default the one that 95%
+    of the rows were under when the last round ended."""
+    share: Annotated[float, Field(gt=0, le=1)] = 0.4
+    """How many of a round's rows must be poorly modelled for a component to be added."""
+    steps: NonNegativeInt = 10
+    """Steps of Adam that fit a new component to those rows."""
+    lr: PositiveFloat = 0.01
+    """Their learning rate."""
+
+    def added_tensors(self, layout: Layout) -> Tensors:
+        weight, bias = (layout.initial()[f"posterior.{name}"] for name in ("weight", "bias"))
+        standard = torch.zeros_like(bias)
+        standard[len(bias) // 2 :] = standard.new_ones(()).expm1().log()  # a deviation of 1
+        first = (torch.zeros_like(weight[0]), bias.new_zeros(()), weight, bias, standard)
+        return {
+            name: torch.stack([value] * self.components)
+            for name, value in zip(_PARTS, first, strict=True)
+        } | {
+            "component.active": torch.arange(self.components) == 0,
+            "component.usage": nn.Buffer(torch.zeros(self.components)),
+        }
+
+    def private(self, layout: Layout) -> list[str]:
+        # The components take the place of the model's own posterior.
+        return [*super().private(layout), "posterior.weight", "posterior.bias"]
+
+    def forward(self, net: Passes, weights: Tensors, x: Tensor) -> Tensor:
+        log_q, bounds, means = _each_component(net, weights, x.flatten(1))
+        active, q, cluster = weights["component.active"], log_q.exp(), log_q.argmax(1)
+        from_uniform = log_q.masked_fill(~active, 0) + active.to(x.dtype).sum().log()
+        code = means.take_along_dim(cluster[:, None, None], 1).squeeze(1)
+        return Bound.join((q * (bounds + from_uniform)).sum(1), cluster, code)
+
+    def imagine(self, weights: Tensors, random: Draws, count: int) -> Tensor:
+        # The largest of the logarithms plus Gumbel noise is a draw in proportion to the usage.
+        usage = weights["component.usage"]
+        y = (usage.log() - (-random.uniform(count, len(usage)).log()).log()).argmax(1)
+        mean, deviation = gaussian(weights["component.prior"][y])
+        return decode(weights, mean + deviation * random.normal(count, latents(weights)))
+
+    def loss(self, step: Step) -> Tensor:
+        if not step.inputs:
+            return step.loss
+        snapshot = unnest("snapshot", step.inputs)
+        x = self.imagine(snapshot, step.random, len(step.inputs["batch"])).sigmoid()
+        if step.net.layout.catalog.binary:
+            x = (step.random.uniform(*x.shape) < x).to(x.dtype)
+        return (step.loss + Bound.split(step.run(x))[0].mean()) / 2
+
+    def end_round(self, client: Client, inputs: Tensors) -> Client:
+        x, weights = self.rows(client), client.weights
+        used = client.steps * _log_q(weights, encode(weights, x)).exp().mean(0)
+        client = client.with_weights({"component.usage": weights["component.usage"] + used})
+        usual = self.forward(client.net(), weights, x)[:, 0].quantile(_USUAL)
+        return client.remember(own=client.weights, usual=float(usual))
+
+    def start_round(self, client: Client) -> Client:
+        x, state = self.rows(client), client.state
+        if "own" not in state or not len(x):
+            return client
+        bounds = self.forward(client.net(), state["own"], x)[:, 0]
+        poor = x[bounds > (self.threshold or state["usual"])]
+        if len(poor) < self.share * len(x):
+            return client
+        client = client.remember(snapshot=state["own"])
+        new = int(client.weights["component.active"].sum())
+        if new == self.components:
+            return client
+        grown = [*state.get("grown", []), {"round": client.round, "components": new + 1}]
+        return client.with_weights(self._expand(client, poor, new)).remember(grown=grown)
+
+    def _expand(self, client: Client, poor: Tensor, new: int) -> Tensors:
+        weights, net = client.weights, client.net("expansion").train()
+        source = torch.arange(self.components, device=poor.device)
+        source[new] = _log_q(weights, encode(weights, poor)).exp().sum(0).argmax()
+        active = {"component.active": torch.arange(self.components, device=poor.device) <= new}
+
+        def loss(parts: Tensors, x: Tensor) -> Tensor:
+            log_q, bounds, _ = _each_component(net, weights | active | parts, x)
+            return (bounds[:, new] - log_q[:, new]).mean()
+
+        cloned = {name: weights[name][source] for name in _PARTS}
+        return fit(cloned, loss, [poor] * self.steps, self.lr) | active
+
+    def tables(self, client: Client) -> dict[str, list[dict[str, Any]]]:
+        return {"components": client.state["grown"]} if "grown" in client.state else {}
+
+
+def _log_q(weights: Tensors, hidden: Tensor) -> Tensor:
+    logits = dense(weights, "cluster", hidden)
+    return logits.masked_fill(~weights["component.active"], -torch.inf).log_softmax(1)
+
+
+def _each_component(net: Passes, weights: Tensors, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """By row and component: log q(k|x), the negative ELBO given k, and the posterior's mean."""
+    hidden = encode(weights, x)
+    heads = torch.einsum("rh,kzh->rkz", hidden, weights["component.weight"])
+    mean, deviation = gaussian(heads + weights["component.bias"])
+    centre, spread = gaussian(weights["component.prior"])
+    logits = decode(weights, mean + deviation * noise(net, weights, x)[:, None])
+    from_prior = divergence((mean - centre) / spread, deviation / spread).sum(2)
+    return _log_q(weights, hidden), error(logits, x[:, None]) + from_prior, mean

@@ -1,0 +1,200 @@
+"""The variational autoencoder with shared embeddings (Achille et al. 2018).
+
+    loss = -log p(x|z,s) + gamma (KL(q(z|x,s) || N(0, I)) - C)^2 + dreaming
+    q(z|x,s) = a_s N(mean(x), deviation(x)) + (1 - a_s) N(0, I)
+
+It infers which environment s its rows are from. The mask a_s leaves out the latents that are
+atypical there. Dreaming holds the encoder and the decoder near a snapshot, on rows that the
+snapshot generates.
+"""
+
+import math
+from typing import Any
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from fedcl.core.tensors import Tensors, unnest
+from fedcl.learners.unsupervised.halves import decode, dense, encode, latents, noise
+from fedcl.learners.unsupervised.watchful import Watchful
+from fedcl.methods.draws import Draws
+from fedcl.methods.layout import Layout
+from fedcl.methods.method import Client
+from fedcl.methods.passes import Passes
+from fedcl.methods.step import Step
+from fedcl.models.vae import divergence, error, gaussian
+from fedcl.objectives.base import Bound
+
+_INFORMATIVE = 0.1
+"""The mean KL, in nats, from which a latent counts as used."""
+
+
+class VASE(Watchful):
+    """Gives each environment that it detects a subset of the latents, and dreams of past ones."""
+
+    environments: PositiveInt = 12
+    """The most that it can tell apart."""
+    capacity: PositiveFloat | None = None
+    """The final C, in nats. By default the square root of the number of inputs."""
+    ramp: PositiveInt = 200
+    """The steps in which C rises from 0."""
+    gamma: PositiveFloat = 0.2
+    """How firmly the KL is held at C."""
+    atypicality: PositiveFloat = 0.6
+    """lambda: a latent is masked if its distribution over the rows is this far from the prior."""
+    tolerance: PositiveFloat = 1.5
+    """kappa: rows are not an environment's if their error is this many times its usual one."""
+    refresh: PositiveInt = 500
+    """tau: the steps after which the snapshot is renewed."""
+    encoder_proximity: NonNegativeFloat = 1.0
+    """The weight of the squared Wasserstein distance to the snapshot's posterior."""
+    decoder_proximity: NonNegativeFloat = 2.0
+    """The weight of the KL from the snapshot's decoder."""
+
+    def added_tensors(self, layout: Layout) -> Tensors:
+        first, count = layout.initial(), self.environments
+        return {
+            "environment.weight": torch.zeros(count, first["posterior.weight"].shape[1]),
+            "environment.bias": torch.zeros(count),
+            "environment.shift": torch.zeros(count, len(first["decoder.fc1.bias"])),
+            "environment.mask": nn.Buffer(torch.ones(count, latents(first))),
+            "environment.active": torch.arange(count) == 0,
+            "environment.current": torch.zeros(1, dtype=torch.int64),
+        }
+
+    def forward(self, net: Passes, weights: Tensors, x: Tensor) -> Tensor:
+        x = x.flatten(1)
+        hidden = encode(weights, x)
+        s = _log_q(weights, hidden).argmax(1)
+        if net.training:
+            s = weights["environment.current"].expand_as(s)
+        mean, deviation = _posterior(weights, hidden, s)
+        logits = _decode(weights, mean + deviation * noise(net, weights, x), s)
+        # Naming the environment is part of the row's description, so that this is a bound.
+        naming = weights["environment.active"].to(x.dtype).sum().log()
+        return Bound.join(error(logits, x) + divergence(mean, deviation).sum(1) + naming, s, mean)
+
+    def imagine(self, weights: Tensors, random: Draws, count: int) -> Tensor:
+        return _decode(weights, *_from_prior(weights, random, count))
+
+    def step_inputs(self, client: Client) -> Tensors:
+        taken = client.weights["environment.bias"].new_tensor(client.state.get("steps", 0))
+        return super().step_inputs(client) | {"steps": taken}
+
+    def loss(self, step: Step) -> Tensor:
+        weights, x = step.weights, step.x.flatten(1)
+        hidden, s = encode(weights, x), weights["environment.current"]
+        kl = step.mean(divergence(*_posterior(weights, hidden, s)).sum(1))
+        risen = ((step.inputs["steps"] + step.number) / self.ramp).clamp(max=1)
+        target = risen * (self.capacity or math.sqrt(x.shape[1]))
+        loss = step.loss - kl + self.gamma * (kl - target).square()
+        loss = loss + step.mean(_mistaken(weights, hidden, s.expand(len(x))))
+        return loss + self._dreaming(step) if "batch" in step.inputs else loss
+
+    def _dreaming(self, step: Step) -> Tensor:
+        new, old = step.weights, unnest("snapshot", step.inputs)
+        z, s = _from_prior(old, step.random, len(step.inputs["batch"]))
+        logits = _decode(old, z, s)
+        x = logits.sigmoid()
+        decoder = error(_decode(new, z, s), x) - error(logits, x)
+        if step.net.layout.catalog.binary:
+            x = (step.random.uniform(*x.shape) < x).to(x.dtype)
+        hidden = encode(new, x)
+        now, then = _posterior(new, hidden, s), _posterior(old, encode(old, x), s)
+        encoder = (torch.cat(now, 1) - torch.cat(then, 1)).square().sum(1)
+        proximity = self.encoder_proximity * encoder + self.decoder_proximity * decoder
+        return (proximity + _mistaken(new, hidden, s)).mean()
+
+    def end_round(self, client: Client, inputs: Tensors) -> Client:
+        weights, x, state = client.weights, self.rows(client), client.state
+        s = int(weights["environment.current"])
+        mean, deviation = _posterior(weights, encode(weights, x), weights["environment.current"])
+        used = divergence(mean, deviation).mean(0) > _INFORMATIVE
+        # Only latents that are well within the limit count, or chance would tip them over it.
+        used &= _atypicality(mean, deviation) < self.atypicality / 2
+        usual = {"error": _error(client.net(), weights, x, s), "used": used}
+        return client.remember(
+            own=weights,
+            usual=state.get("usual", {}) | {str(s): usual},
+            steps=state.get("steps", 0) + client.steps,
+        )
+
+    def start_round(self, client: Client) -> Client:
+        x, state = self.rows(client), client.state
+        if "own" not in state or not len(x):
+            return client
+        own, current = state["own"], int(client.weights["environment.current"])
+        hidden = encode(own, x)
+        typical = _atypicality(*gaussian(dense(own, "posterior", hidden))) < self.atypicality
+        count = len(state["usual"])
+        likeliest = _log_q(own, hidden).exp().mean(0)[:count].argsort(descending=True).tolist()
+
+        def fits(s: int) -> bool:
+            usual = state["usual"][str(s)]
+            alike = bool(typical[usual["used"]].all())
+            return alike and _error(client.net(), own, x, s) <= self.tolerance * usual["error"]
+
+        s = next(filter(fits, likeliest), count)
+        if s != current or state["steps"] - state.get("renewed", 0) >= self.refresh:
+            client = client.remember(snapshot=own, renewed=state["steps"])
+        if s == self.environments:
+            s = likeliest[0]
+        elif s == count:
+            new = torch.arange(self.environments, device=x.device) == s
+            mask = torch.where(new[:, None], typical.to(x.dtype), own["environment.mask"])
+            active = own["environment.active"] | new
+            client = client.with_weights({"environment.mask": mask, "environment.active": active})
+        if s == current:
+            return client
+        kept = int(client.weights["environment.mask"][s].sum())
+        moves = [
+            *state.get("moves", []),
+            {"round": client.round, "environment": s, "latents": kept},
+        ]
+        now = torch.full_like(own["environment.current"], s)
+        return client.with_weights({"environment.current": now}).remember(moves=moves)
+
+    def tables(self, client: Client) -> dict[str, list[dict[str, Any]]]:
+        return {"environments": client.state["moves"]} if "moves" in client.state else {}
+
+
+def _log_q(weights: Tensors, hidden: Tensor) -> Tensor:
+    """log q(s|x). Its gradient does not reach the encoder."""
+    logits = dense(weights, "environment", hidden.detach())
+    return logits.masked_fill(~weights["environment.active"], -torch.inf).log_softmax(1)
+
+
+def _mistaken(weights: Tensors, hidden: Tensor, s: Tensor) -> Tensor:
+    return -_log_q(weights, hidden).gather(1, s[:, None]).squeeze(1)
+
+
+def _posterior(weights: Tensors, hidden: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:
+    mean, deviation = gaussian(dense(weights, "posterior", hidden))
+    mask = weights["environment.mask"][s]
+    return mask * mean, mask * deviation + (1 - mask)
+
+
+def _decode(weights: Tensors, z: Tensor, s: Tensor) -> Tensor:
+    shifts = weights["environment.shift"]
+    one_hot = s[:, None] == torch.arange(len(shifts), device=s.device)
+    return decode(weights, z, one_hot.to(shifts.dtype) @ shifts)
+
+
+def _from_prior(weights: Tensors, random: Draws, count: int) -> tuple[Tensor, Tensor]:
+    s = random.integers(weights["environment.active"].sum(), count)
+    return random.normal(count, latents(weights)), s
+
+
+def _atypicality(mean: Tensor, deviation: Tensor) -> Tensor:
+    """Each latent's KL from the prior, of the Gaussian with the moments of all rows' posteriors."""
+    variance = mean.var(0, correction=0) + deviation.square().mean(0)
+    return divergence(mean.mean(0), variance.sqrt())
+
+
+def _error(net: Passes, weights: Tensors, x: Tensor, environment: int) -> float:
+    """The mean reconstruction error above the least possible, which for grey pixels is not 0."""
+    s = torch.tensor([environment], device=x.device)
+    mean, deviation = _posterior(weights, encode(weights, x), s)
+    logits = _decode(weights, mean + deviation * noise(net, weights, x), s)
+    return float((error(logits, x) - error(x.logit(1e-6), x)).mean())

@@ -1,0 +1,1 @@
+"""What a learner or strategy is written against. Nothing here imports the trainer."""

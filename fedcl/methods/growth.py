@@ -1,0 +1,102 @@
+"""What the rest of a run knows of learners whose tensors grow.
+
+Units are only ever appended. So what two tensors of one name have in common is their leading
+corner, and everything here is arithmetic on corners.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from typing import ClassVar, Literal
+
+from torch import Tensor
+
+from fedcl.core.tensors import Tensors
+from fedcl.methods.capabilities import has
+from fedcl.methods.layout import Layout
+from fedcl.methods.method import Client, ClientHalf, Learner, Method
+
+Growth = Literal["common", "whole"]
+"""What a strategy is sent of a network that grows: the part that can be averaged, or all of it."""
+Bounds = Mapping[str, tuple[int, ...]]
+
+_TIED_TO_SHAPES = (
+    "private",
+    "added_tensors",
+    "penalty",
+    "frozen",
+    "effective",
+    "after_step",
+    "predict",
+)
+
+
+class Growing(Learner):
+    """May make the model's tensors larger, and put further ones in its weights that travel too."""
+
+    personal: ClassVar[bool] = True
+
+    @abstractmethod
+    def bounds(self, layout: Layout) -> Bounds:
+        """Every tensor that may travel, with its largest shape. Other uploads are rejected."""
+
+    def common(self, client: Client) -> Tensors:
+        """The tensors, or leading corners of them, that can be averaged with other clients'."""
+        return client.weights
+
+    def refuses(self, other: Method) -> str | None:
+        if isinstance(other, ClientHalf):
+            sends, growth = getattr(other, "uploads", True), growth_of(other)
+            if sends and (growth is None or (growth == "whole" and self.needs_task_labels)):
+                return "it cannot merge networks that grow so. Use 'fedavg', 'fedprox' or 'local'."
+            return None
+        if self.needs_task_labels:
+            return "it keeps past tasks in its own way. Use it alone."
+        shaped = isinstance(other, Growing) or has(other, *_TIED_TO_SHAPES)
+        if shaped or other.generative or (other.stores and not other.rehearses):
+            return "that learner needs a network of fixed shapes. Use 'replay' beside it."
+        return None
+
+
+def growth_of(strategy: Method) -> Growth | None:
+    """It is not inherited: a subclass that merges in its own way may assume equal shapes."""
+    growth: Growth | None = vars(type(strategy)).get("growth")
+    return growth
+
+
+def growing(methods: Iterable[Method]) -> Growing | None:
+    return next((method for method in methods if isinstance(method, Growing)), None)
+
+
+def corner(*shapes: Sequence[int]) -> tuple[slice, ...]:
+    """The index of the entries that tensors of all these shapes have."""
+    return tuple(slice(min(sizes)) for sizes in zip(*shapes, strict=True))
+
+
+def overlay(below: Tensor, above: Tensor) -> Tensor:
+    """A tensor of the shape of `below`, with the values of `above` wherever that has any."""
+    if below.shape == above.shape:
+        return above
+    both, laid = corner(below.shape, above.shape), below.clone()
+    laid[both] = above[both]
+    return laid
+
+
+def laid_over(own: Tensors, common: Tensors, download: Tensors) -> Tensors:
+    """A download in the shapes of a client's `own` tensors. It reaches their `common` part only."""
+    return {
+        name: overlay(own[name], sent[corner(sent.shape, common[name].shape)])
+        for name, sent in download.items()
+        if name in common
+    }
+
+
+def caught_up(before: Tensors, grown: Tensors, common: Tensors, download: Tensors) -> Tensors:
+    """What a client has just grown starts from the download, where others grew it earlier."""
+    taken = {}
+    for name, sent in download.items():
+        if name in grown and name not in before:
+            taken[name] = overlay(grown[name], sent)
+        elif name in common and grown[name].shape != before[name].shape:
+            old = grown[name][corner(grown[name].shape, before[name].shape)]
+            taken[name] = overlay(overlay(grown[name], sent), old)
+    return taken

@@ -1,0 +1,179 @@
+"""A network's tensors: their names, their roles and their first values."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from fedcl.core.errors import InputError
+from fedcl.core.randomness import address
+from fedcl.core.seeding import seeded
+from fedcl.core.tensors import Tensors
+from fedcl.data import Catalog
+from fedcl.models import MaskedLinear, Model
+from fedcl.models.binding import Binding, qualified
+from fedcl.models.tracing import KERNEL_LAYERS, trace
+from fedcl.training import dropout
+
+
+class Layout:
+    """Built alike on the server and on every client, from the seed.
+
+    Weights are dicts under `state_dict` names, in which a tied tensor has its first name only.
+    """
+
+    def __init__(
+        self, model: Model, catalog: Catalog, seed: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        _check_data(model, catalog)
+        self.model, self.catalog, self.seed = model, catalog, seed
+        self.device, self.dtype = device, dtype
+        with seeded(address(seed, "initial weights")):
+            module = model.create(catalog.input_shape, catalog.outputs)
+        constants = model.constants(catalog.input_shape, seed, None)
+        if constants:
+            module.load_state_dict(constants, strict=False)
+        module.to(device, dtype)
+        self.module = module
+        """The untrained network. It is for looking at; `copy` gives one to run."""
+
+        binding = Binding(module)
+        extra = {name: value.to(device) for name, value in binding.extra_state().items()}
+        self.canonical = binding.canonical | {name: name for name in extra}
+        self.saved = (*binding.persistent, *extra)
+        """The names in a saved model: those of the `state_dict`, with extra state as tensors."""
+        self._initial = {name: t.detach() for name, t in binding.tensors().items()} | extra
+        self.held = tuple(self._initial)
+        """The tensors that the module itself holds, each under its first name."""
+        self._personal: dict[int, Tensors] = {}
+        spare = self.copy(copied=model.own).module
+        self.trace = trace(spare, catalog.input_shape, catalog.outputs, model.own)
+
+        parameters = dict(module.named_parameters())
+        self.trainable = tuple(name for name, p in parameters.items() if p.requires_grad)
+        """Parameters that the optimiser steps."""
+        self.buffers = tuple(
+            name
+            for name, first in self._initial.items()
+            if name in self.saved and name not in self.trainable and name not in constants
+            # A frozen parameter or a mask with infinities is constant unless training writes it.
+            if name in self.trace.written or (name not in parameters and first.isfinite().all())
+        )
+        """Statistics that training changes without a gradient."""
+        self.fixed = frozenset(self._initial) - {*self.trainable, *self.buffers}
+        """Frozen parameters and constants. They are neither sent nor stored."""
+        if not self.trainable:
+            raise InputError("the model has no parameter to train", "model")
+
+        weights = {
+            self.canonical[name]: layer
+            for path in self.trace.layers
+            if isinstance(layer := module.get_submodule(path), KERNEL_LAYERS)
+            and (name := qualified(path, "weight")) in self.canonical
+        }
+        self.head = None
+        """The weight of the layer that makes a classifier's outputs. A layer that computes its
+        weight, such as a pruned one, has none."""
+        if model.objective.supervised and self.trace.head is not None:
+            self.head = self.canonical.get(qualified(self.trace.head, "weight"))
+        self.hidden_weights = tuple(name for name in weights if name != self.head)
+        """The weights of the linear and convolution layers in their order of use, frozen ones too,
+        without a classifier's head."""
+        self.kernels = tuple(name for name in self.hidden_weights if name in self.trainable)
+        """Those of `hidden_weights` that are trained."""
+        self.alive = {
+            name: layer.mask.bool().any(0)
+            for name, layer in weights.items()
+            if isinstance(layer, MaskedLinear)
+        }
+        """For each masked kernel, the entries that any of the shared masks leaves alive."""
+        self.drops = any(isinstance(layer, dropout.KINDS) for layer in module.modules())
+        self.drops |= model.own
+        """Whether a pass in training may draw random numbers."""
+        self.added: tuple[str, ...] = ()
+        """The tensors that methods have added. The module does not hold them."""
+        self._settles: dict[str, int] = {}
+
+    def copy(self, tensors: Tensors | None = None, copied: bool = False) -> Binding:
+        """A new real module that holds `tensors`, and the initial values of any others. It shares
+        their memory unless they are `copied`."""
+        model, catalog = self.model, self.catalog
+        with seeded(address(self.seed, "initial weights")):
+            module = model.another(self.module, catalog.input_shape, catalog.outputs)
+        module.to(self.device, self.dtype)
+        binding, whole = Binding(module), self._initial | (tensors or {})
+        if unknown := set(binding.names) - whole.keys():
+            raise InputError(
+                f"it is built differently each time: '{min(unknown)}' was not there before", "model"
+            )
+        binding.adopt({name: t.clone() for name, t in whole.items()} if copied else whole)
+        return binding
+
+    def load(self, tensors: Tensors) -> nn.Module:
+        """A new real module with a saved model's `tensors`. Raises KeyError if one is missing."""
+        names = [n for n in self.saved if n in tensors or "_extra_state" not in n]
+        module = self.copy({n: tensors[n].to(self.device) for n in names}, copied=True).module
+        module.train(False)
+        return module
+
+    def include(self, added: Tensors, settles: Mapping[str, int]) -> None:
+        """Take in a method's added and settled tensors, before anything is built on this."""
+        for name, first in added.items():
+            if name in self._initial or name in self.canonical:
+                raise InputError(f"it adds a tensor '{name}', and that name is taken", "learner")
+            if isinstance(first, nn.Buffer) or not first.is_floating_point():
+                self.buffers += (name,)
+            else:
+                self.trainable += (name,)
+            dtype = self.dtype if first.is_floating_point() else first.dtype
+            self._initial[name] = first.detach().to(self.device, dtype)
+        self.added += tuple(added)
+        self._settles |= settles
+        self._personal.clear()
+
+    def settled(self, position: int) -> frozenset[str]:
+        """The tensors that no longer travel in the task at `position`."""
+        return frozenset(name for name, since in self._settles.items() if since <= position)
+
+    def initial(self, client: int | None = None) -> Tensors:
+        """The untrained weights. Like all weights they are shared, and never changed in place."""
+        if client is None or not self.model.personal_constants:
+            return self._initial
+        if client not in self._personal:
+            own = self.model.constants(self.catalog.input_shape, self.seed, client)
+            self._personal[client] = self._initial | {
+                name: value.to(self._initial[name]) for name, value in own.items()
+            }
+        return self._personal[client]
+
+    def state_dict(self, weights: Tensors, client: int | None = None) -> Tensors:
+        """`weights` completed to what the module's `load_state_dict` takes, and the `added`."""
+        whole = self.initial(client) | weights
+        return {name: whole[self.canonical.get(name, name)] for name in (*self.saved, *self.added)}
+
+    @property
+    def parameters(self) -> int:
+        return sum(self._initial[name].numel() for name in self.trainable)
+
+
+def _check_data(model: Model, catalog: Catalog) -> None:
+    objective, scaling = model.objective, catalog.record["scaling"]
+    if objective.supervised and catalog.outputs == 0:
+        raise InputError(
+            f"this data has no labels for '{model.kind}' to learn. Use 'made' or 'vae'.", "model"
+        )
+    if objective.probe and catalog.outputs == 0:
+        raise InputError("this data has no labels to score by. Use 'elbo'.", "model.score")
+    if objective.inputs == "binary" and not catalog.binary:
+        raise InputError(
+            f"'{model.kind}' models inputs of 0 and 1, and these are not. Set data.binarize: true "
+            "and leave them unscaled and unrotated.",
+            "model",
+        )
+    pixels = scaling["divisor"] != 1 and not scaling["std"]
+    if objective.inputs == "unit" and not (catalog.binary or pixels):
+        raise InputError(
+            f"'{model.kind}' models pixels between 0 and 1, or zeros and ones, and these are "
+            "neither. Leave them unstandardised, or set data.binarize: true.",
+            "model",
+        )

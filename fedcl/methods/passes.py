@@ -1,0 +1,87 @@
+"""A method's own passes through the model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fedcl.core.errors import InputError
+from fedcl.core.tensors import Tensors
+from fedcl.methods.draws import Draws
+from fedcl.methods.layout import Layout
+from fedcl.training.forward_context import Edit, ForwardContext
+from fedcl.training.single import FunctionalModel, GuardedModel
+
+
+@dataclass(frozen=True)
+class Passes:
+    """The model as a function: `net(weights, x)` gives its outputs, with none of them closed.
+
+    In training mode dropout is on, and BatchNorm updates the statistics in `weights` in place.
+    Outside a step, hand it copies of those.
+    """
+
+    _single: FunctionalModel
+    random: Draws
+    training: bool = False
+    _variant: Tensor | int = 0
+
+    @classmethod
+    def of(cls, single: FunctionalModel, key: int = 0, variant: int = 0) -> "Passes":
+        layout = single.layout
+        start = torch.full((), key % 2**30, dtype=torch.int32, device=layout.device)
+        return cls(single.prepared(), Draws(start, layout.dtype), _variant=variant)
+
+    @property
+    def layout(self) -> Layout:
+        return self._single.layout
+
+    @property
+    def guarded(self) -> bool:
+        """Whether the model is a user's that cannot run under the transforms of `torch.func`."""
+        return isinstance(self._single, GuardedModel)
+
+    def train(self) -> "Passes":
+        return replace(self, training=True)
+
+    def eval(self) -> "Passes":
+        return replace(self, training=False)
+
+    def __call__(self, weights: Tensors, x: Tensor, edit: Edit | None = None) -> Tensor:
+        """A tensor that `weights` lacks has its first value, and a layer may have grown wider.
+
+        `edit(kernel, input, output)` gives the output to go on with, for each linear and
+        convolution layer. `kernel` is the name of the layer's weight.
+        """
+        layout, keys = self.layout, None
+        if self.training and layout.drops:
+            keys = self.random.key()[None]
+        own = {name: weights.get(name, first)[None] for name, first in layout.initial().items()}
+        ctx = ForwardContext(own, self.training, None, keys, self._variant, edit=edit)
+        return self._single(ctx, x).to(layout.dtype)  # the products may be in bfloat16
+
+    def features(self, weights: Tensors, x: Tensor) -> tuple[Tensor, Tensor]:
+        """A classifier's outputs, and what its head makes them from."""
+        if self.layout.head is None:
+            raise InputError(
+                "this method needs the features before the model's last layer, and that is no "
+                "plain linear or convolution layer",
+                "model",
+            )
+        seen = []
+
+        def keep(kernel: str, given: Tensor, output: Tensor) -> Tensor:
+            if kernel == self.layout.head:
+                seen.append(given.flatten(1).to(self.layout.dtype))
+            return output
+
+        return self(weights, x, keep), seen[-1]
+
+    def losses(self, outputs: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        """Each row's task loss."""
+        return self.layout.model.objective.losses(outputs, x, y)
+
+
+Forward = Callable[[Passes, Tensors, Tensor], Tensor]
+"""A method's own way from the model, its weights and some inputs to the outputs."""

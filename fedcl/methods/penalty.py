@@ -1,0 +1,82 @@
+"""Penalties on the weights whose gradient is closed-form, so that they need no autograd."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from fedcl.core.archive import stored_as
+from fedcl.core.tensors import Tensors
+
+
+@stored_as("Penalty")
+@dataclass(frozen=True)
+class Penalty:
+    """The sum, over named tensors, of weight (theta - anchor)^2 + slope theta + l1 |theta|.
+
+    Build one with `quadratic`, `linear` or `lasso`, and add them with `+`.
+    """
+
+    weight: Tensors = field(default_factory=dict)
+    anchor: Tensors = field(default_factory=dict)
+    slope: Tensors = field(default_factory=dict)
+    l1: Tensors = field(default_factory=dict)
+
+    @classmethod
+    def quadratic(
+        cls, strength: float, anchor: Tensors, weight: Tensors | None = None
+    ) -> "Penalty":
+        """strength x sum of weight (theta - anchor)^2, over `weight`'s names or else `anchor`'s."""
+        if strength == 0:
+            return cls()
+        if weight is None:
+            return cls({n: _scalar(strength, a) for n, a in anchor.items()}, dict(anchor))
+        return cls({n: strength * w for n, w in weight.items()}, {n: anchor[n] for n in weight})
+
+    @classmethod
+    def linear(cls, slope: Tensors) -> "Penalty":
+        """Adds `slope` to every gradient."""
+        return cls(slope=slope)
+
+    @classmethod
+    def lasso(cls, strength: float, weights: Tensors, names: Iterable[str]) -> "Penalty":
+        return cls(l1={name: _scalar(strength, weights[name]) for name in names if strength})
+
+    def __add__(self, other: "Penalty") -> "Penalty":
+        """Up to a constant: two parabolas are one, anchored at their weighted mean."""
+        weight, anchor = _add(self.weight, other.weight), self.anchor | other.anchor
+        for name in self.weight.keys() & other.weight.keys():
+            share = other.weight[name] / weight[name].clamp_min(
+                torch.finfo(weight[name].dtype).tiny
+            )
+            anchor[name] = torch.lerp(self.anchor[name], other.anchor[name], share)
+        return Penalty(weight, anchor, _add(self.slope, other.slope), _add(self.l1, other.l1))
+
+    def capped(self, most: float) -> "Penalty":
+        return replace(self, weight={n: w.clamp_max(most) for n, w in self.weight.items()})
+
+    def value(self, weights: Tensors) -> Tensor:
+        terms = [(w * (weights[n] - self.anchor[n]).square()).sum() for n, w in self.weight.items()]
+        terms += [(slope * weights[n]).sum() for n, slope in self.slope.items()]
+        terms += [(l1 * weights[n].abs()).sum() for n, l1 in self.l1.items()]
+        return torch.stack(terms).sum() if terms else torch.zeros(())
+
+    def add_gradient(self, name: str, theta: Tensor, gradient: Tensor) -> Tensor:
+        """`gradient` plus this penalty's. Autograd may share `gradient`, so it is left alone."""
+        if name in self.weight:
+            away = theta - self.anchor[name]
+            gradient = torch.addcmul(gradient, self.weight[name], away, value=2, out=away)
+        if name in self.l1:
+            sign = theta.sign()
+            gradient = torch.addcmul(gradient, self.l1[name], sign, out=sign)
+        return gradient + self.slope[name] if name in self.slope else gradient
+
+
+def _scalar(value: float, like: Tensor) -> Tensor:
+    # With as many axes as `like`, so that it still broadcasts once clients are stacked.
+    return like.new_full((1,) * like.ndim, value)
+
+
+def _add(left: Tensors, right: Tensors) -> Tensors:
+    return left | {n: left[n] + value if n in left else value for n, value in right.items()}

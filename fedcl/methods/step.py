@@ -1,0 +1,67 @@
+"""What a method sees of one training step."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedcl.core.tensors import Tensors
+from fedcl.methods.draws import Draws
+from fedcl.methods.passes import Passes
+
+
+@dataclass(frozen=True)
+class Step:
+    """One client's step. The batch may end in rows of padding, so use `mean`, not its length."""
+
+    weights: Tensors
+    """As they are trained, before `effective`."""
+    inputs: Tensors
+    """What `step_inputs` gave."""
+    x: Tensor
+    y: Tensor
+    outputs: Tensor
+    """Those that are closed for a row are -inf."""
+    share: Tensor
+    """Each row's share of the batch: 0 for padding."""
+    loss: Tensor
+    """The mean task loss, as the methods before this one have left it."""
+    number: Tensor
+    """The steps taken in this round before this one."""
+    net: Passes
+    """The bare model, in training mode."""
+    _whole: Callable[[Passes, Tensors, Tensor], Tensor]
+
+    @property
+    def random(self) -> Draws:
+        return self.net.random
+
+    def mean(self, per_row: Tensor) -> Tensor:
+        """Over the batch's real rows."""
+        return (per_row * self.share).sum()
+
+    def run(self, x: Tensor, weights: Tensors | None = None) -> Tensor:
+        """Outputs for further rows, made as the step's own were, but with none closed."""
+        return self._whole(self.net, self.weights if weights is None else weights, x)
+
+    def gradient_of(self, loss: Callable[[Tensors], Tensor], names: list[str]) -> Tensors:
+        """The gradient of `loss(weights)` in the tensors `names`. It leaves statistics alone."""
+
+        def of(chosen: Tensors) -> Tensor:
+            copies = {name: self.weights[name].clone() for name in self.net.layout.buffers}
+            return loss(self.weights | copies | chosen)
+
+        if self.net.guarded:
+            return self._by_autograd(of, names)
+        found: Tensors = torch.func.grad(of)({name: self.weights[name] for name in names})
+        return found
+
+    def _by_autograd(self, loss: Callable[[Tensors], Tensor], names: list[str]) -> Tensors:
+        leaves = {name: self.weights[name].detach().clone().requires_grad_() for name in names}
+        for name, parameter in self.net.layout.module.named_parameters():
+            for hook in (parameter._backward_hooks or {}).values() if name in leaves else ():
+                leaves[name].register_hook(hook)
+        with torch.enable_grad():
+            found = torch.autograd.grad(loss(leaves), [*leaves.values()], materialize_grads=True)
+        return dict(zip(names, found, strict=True))

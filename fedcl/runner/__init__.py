@@ -1,0 +1,1 @@
+"""From a scenario to a finished simulation: `fedcl.run` and `fedcl.resume`."""

@@ -1,0 +1,119 @@
+"""The models that some metrics compare a run with: trained on all tasks at once, and untrained.
+
+They do not depend on the run's method, so their scores are cached for other runs to use.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from filelock import FileLock
+
+from fedcl.core.errors import InputError, RunError
+from fedcl.data import Streams
+from fedcl.data.sources.store import data_folder
+from fedcl.metrics.names import NEED_REFERENCE
+from fedcl.results import LogWatcher, RunFolder
+from fedcl.results.tables import REFERENCE, read_rows
+from fedcl.runtimes.local import LocalRuntime
+from fedcl.scenario import Scenario, fingerprint
+from fedcl.scenario.resolved import ResolvedScenario
+from fedcl.server.coordinator import Coordinator
+
+Rows = list[list[Any]]
+
+
+def write_reference(
+    folder: RunFolder, resolved: ResolvedScenario, streams: Streams, note: Callable[[str], None]
+) -> None:
+    """Write `reference.csv`, if a metric that was asked for needs it.
+
+    This comes before the run's first round, so that an interruption has no results to lose.
+    """
+    if not set(NEED_REFERENCE) & set(resolved.scenario.evaluation.asked):
+        return
+    try:
+        joint = ResolvedScenario(
+            joint_scenario(resolved.filled),
+            resolved.catalog,
+            resolved.roster,
+            resolved.layout.device,
+        )
+        with _cache(joint) as cache:
+            rows = _cached(cache, joint) if cache else None
+            if rows is None:
+                note(f"Training the reference on all tasks at once, for {joint.rounds:,} rounds.")
+                rows = _train(joint, streams)
+                with suppress(RunError):  # a cache that cannot be written costs only time
+                    if cache:
+                        _write(RunFolder(cache), rows)
+    except (InputError, RunError) as error:
+        resolved.notes.append(f"The reference could not be trained: {error}")
+        (folder.path / "reference.csv").unlink(missing_ok=True)
+        return
+    _write(folder, rows)
+
+
+def joint_scenario(scenario: Scenario) -> Scenario:
+    """The same data, model and training under plain FedAvg, with nothing lost, late or packed."""
+    clients = {key: getattr(scenario.clients, key) for key in ("count", "partition", "sampling")}
+    values = {
+        **{key: getattr(scenario, key) for key in ("seed", "data", "tasks", "model", "training")},
+        "clients": clients,
+        "learner": "joint",
+        "schedule": {"kind": "sync", "rounds_per_task": scenario.schedule.rounds_per_task},
+        "evaluation": {"split": scenario.evaluation.split},
+    }
+    return Scenario.model_validate(values, context={"base": scenario.base})
+
+
+@contextmanager
+def _cache(joint: ResolvedScenario) -> Iterator[Path | None]:
+    """The entry's folder. It is locked, so that of runs side by side only one trains it."""
+    scenario, clients = joint.scenario, joint.scenario.clients
+    parts = scenario.data, scenario.tasks, scenario.model, clients.partition, clients.sampling
+    if any(":" in part.kind for part in parts):  # own code can change under the same name
+        yield None
+        return
+    known = version("fedcl"), fingerprint(scenario), joint.catalog.record
+    key = hashlib.sha256(json.dumps(known, sort_keys=True).encode()).hexdigest()
+    entry = data_folder("references") / key
+    with ExitStack() as stack:
+        with suppress(OSError):
+            entry.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(entry / ".lock"))
+        yield entry
+
+
+def _cached(entry: Path, joint: ResolvedScenario) -> Rows | None:
+    with suppress(InputError):
+        rows = list(read_rows(entry, "reference", *REFERENCE))
+        return rows if len(rows) == joint.timeline.tasks.sum() else None
+    return None
+
+
+def _write(folder: RunFolder, rows: Rows) -> None:
+    folder.write_table("reference.csv", list(REFERENCE), rows)
+
+
+def _train(joint: ResolvedScenario, streams: Streams) -> Rows:
+    with (
+        TemporaryDirectory(prefix="fedcl-") as scratch,
+        RunFolder(scratch).claim() as folder,
+        closing(LocalRuntime(joint, streams, folder.path)) as clients,
+    ):
+        coordinator = Coordinator(joint, clients, folder, LogWatcher())
+        while not coordinator.finished:
+            coordinator.step()
+        first: dict[tuple[Any, ...], float | None] = {}
+        last = {}
+        columns = "client", "position", "task", "score"
+        for *place, score in read_rows(folder.path, "evaluations", *columns):
+            first.setdefault(tuple(place), score)
+            last[tuple(place)] = score
+    return [[*place, untrained, last[place]] for place, untrained in first.items()]

@@ -1,0 +1,165 @@
+"""From a scenario to a simulated run."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fedcl.core.errors import InputError
+from fedcl.core.trust import opening
+from fedcl.data import Streams
+from fedcl.models.memory import check_round_fits
+from fedcl.results import LogWatcher, Result, RunFolder, Watcher, load_run
+from fedcl.results.trackers import check_trackers
+from fedcl.runner.reference import write_reference
+from fedcl.runtimes.executor import choose_device, prepare
+from fedcl.runtimes.local import LocalRuntime
+from fedcl.runtimes.ray import RayOptions, RayRuntime, RuntimeChoice, connect, ray_options
+from fedcl.runtimes.ray.own_code import check_importable
+from fedcl.runtimes.reporting import reported
+from fedcl.scenario import Scenario, ScenarioSource, dump_scenario, located
+from fedcl.scenario.resolved import ResolvedScenario
+from fedcl.server import checkpoint
+from fedcl.server.loop import is_finished, reopen, run_to_end
+
+__all__ = ["choose_device", "describe", "launch", "prepare", "resume"]
+
+_ROUNDING = ("device", "runtime", "threads", "cohort", "workers", "worker_threads")
+"""The facts of a run on which its last bits depend."""
+
+
+def launch(
+    scenario: Scenario,
+    out: Path,
+    *,
+    device: str = "auto",
+    runtime: RuntimeChoice = "local",
+    cohort: int | None = None,
+    watch: Watcher | None = None,
+) -> Result:
+    check_trackers(scenario)
+    ray, watch = ray_options(runtime), watch or LogWatcher()
+    resolved, streams = prepare(scenario, choose_device(device))
+    with (
+        _clients(resolved, streams, out, cohort, ray, watch.note) as clients,
+        RunFolder(out).claim(scenario=dump_scenario(scenario)) as folder,
+        closing(clients),  # only once the folder is ours, because this deletes spilled states
+        reported(folder, resolved, streams, watch),
+    ):
+        write_reference(folder, resolved, streams, watch.note)
+        run_to_end(resolved, clients, folder, watch)
+    return load_run(out)
+
+
+def resume(
+    path: str | os.PathLike[str],
+    *,
+    extend: ScenarioSource | None = None,
+    device: str = "auto",
+    runtime: RuntimeChoice = "local",
+    cohort: int | None = None,
+    trust_code: bool = False,
+    watch: Watcher | None = None,
+) -> Result:
+    """`fedcl.resume`, with a watcher."""
+    ray, out, watch = ray_options(runtime), Path(path).expanduser(), watch or LogWatcher()
+    if not (out / "scenario.yaml").is_file():
+        raise InputError(f"{out} holds no run to resume: it has no scenario.yaml")
+    if (out / "sites.json").is_file():
+        raise InputError(f"{out} holds a run with real sites. Start its server again to resume it.")
+    with RunFolder(out).claim(resume=True) as folder:
+        finished = is_finished(out)
+        if finished and extend is None and not _lost_last_checkpoint(out):
+            watch.note("This run is finished already.")
+            return load_run(out, trust_code=trust_code)
+        # An extension is a scenario that the user names, as for `run`. Own data is imported only
+        # when it is read, so `prepare` belongs inside.
+        with (
+            opening(out, trust_code or extend is not None),
+            located(out / "scenario.yaml" if extend is None else extend) as scenario,
+        ):
+            resolved, streams = prepare(scenario, choose_device(device), _agreement(out))
+            saved = reopen(out, resolved, extend is not None, watch.note)
+        if saved is None:
+            watch.note("There is no checkpoint, so the run starts again.")
+        elif finished and saved[0].finished:
+            watch.note("This run is finished already, and the scenario adds nothing to it.")
+            return load_run(out, trust_code=trust_code)
+        before = saved[0].facts if saved else {}
+        cohort = before.get("cohort_asked") if cohort is None else cohort
+        with _clients(resolved, streams, out, cohort, ray, watch.note) as clients, closing(clients):
+            now = {"device": resolved.layout.device.type} | clients.facts()
+            for key in _ROUNDING:
+                if key in before and key in now and before[key] != now[key]:
+                    change = f"{key.replace('_', ' ')} changed from {before[key]} to {now[key]}"
+                    watch.note(f"The {change}, so rounding may differ.")
+            write_reference(folder, resolved, streams, watch.note)
+            with reported(folder, resolved, streams, watch):
+                run_to_end(resolved, clients, folder, watch, saved)
+    return load_run(out, trust_code=trust_code)
+
+
+def _agreement(out: Path) -> dict[str, Any] | None:
+    """The columns and the scaling with which a run on a user's own files began."""
+    try:
+        agreed: dict[str, Any] | None = json.loads((out / "data.json").read_bytes()).get(
+            "agreement"
+        )
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, AttributeError) as error:
+        raise InputError(f"{out / 'data.json'} is damaged: {error}") from None
+    return agreed
+
+
+def _lost_last_checkpoint(out: Path) -> bool:
+    """An extension needs it, and the one before it can make it again."""
+    with suppress(InputError):
+        saved = checkpoint.load(out, torch.device("cpu"), lambda note: None)
+        return saved is not None and not saved[0].finished
+    return False
+
+
+@contextmanager
+def _clients(
+    resolved: ResolvedScenario,
+    streams: Streams,
+    out: Path,
+    cohort: int | None,
+    ray: RayOptions | None,
+    note: Callable[[str], None],
+) -> Iterator[LocalRuntime]:
+    if cohort is not None and cohort < 1:
+        raise InputError(f"a cohort holds one client or more, not {cohort}")
+    _check_room(resolved)
+    if ray is None:
+        yield LocalRuntime(resolved, streams, out, cohort)
+        return
+    check_importable(resolved.scenario)
+    with connect(ray) as session:
+        clients = RayRuntime(resolved, streams, out, cohort, session, note)
+        try:
+            clients.start()
+            yield clients
+        finally:
+            clients.pool.dismiss()
+
+
+def _check_room(resolved: ResolvedScenario) -> None:
+    if resolved.strategy.uploads:
+        initial = resolved.layout.initial()
+        size = sum(initial[name].nbytes for name in resolved.shared)
+        check_round_fits(size, resolved.rules.goal, resolved.layout.device)
+
+
+def describe(scenario: Scenario) -> dict[str, Any]:
+    """Check all that a run would, and say who holds what."""
+    check_trackers(scenario)
+    resolved, streams = prepare(scenario, torch.device("cpu"))
+    _check_room(resolved)
+    notes = [*resolved.notes, *LocalRuntime(resolved, streams, Path()).facts()["notes"]]
+    return streams.describe() | {"notes": notes, "parameters": resolved.layout.parameters}

@@ -1,0 +1,120 @@
+"""A site's state folder: whose it is, and the states that its server may name."""
+
+import os
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fedcl.client.round import STORED, ClientState
+from fedcl.core import archive
+from fedcl.core.errors import InputError, RunError
+from fedcl.core.formats import SITE_FORMAT, read_versioned
+from fedcl.core.locking import locked
+from fedcl.results import RunFolder
+from fedcl.scenario.resolved import ResolvedScenario
+from fedcl.server.added_outputs import grown_outputs, pad
+
+OWNER = "site.json"
+_WRITTEN = ("scenario.yaml", "data.json", "model.safetensors", "clients", "states")
+
+
+class StateFolder:
+    def __init__(self, path: Path, client: str) -> None:
+        self.path, self.client = path, client
+        self.files = RunFolder(path)
+        self.run: str | None = None
+        self.finished: str | None = None
+        """What the run was last seen to finish with: a site's `signature`."""
+        self.agreement: dict[str, Any] | None = None
+        """That of the last greeting. On Flower's runtime the next message meets a new process."""
+        self._recent: tuple[int, ResolvedScenario, ClientState] | None = None
+
+    @contextmanager
+    def claim(self, wait_s: float = 0) -> Iterator[None]:
+        with locked(self.path, "state folder", "another process is using", wait_s):
+            self._read_owner()
+            yield
+
+    def enter(self, run: str, agreement: dict[str, Any] | None) -> None:
+        """A folder that holds no state yet is free to serve any run."""
+        if self.run not in (None, run) and (self.finished or self._serials()):
+            raise InputError(
+                f"{self.path} holds the state of another run than the server's. Give each run a "
+                "state folder of its own."
+            )
+        if (self.run, self.agreement) != (run, agreement):
+            self.run, self.agreement = run, agreement
+            self.mark_finished(self.finished)
+
+    def mark_finished(self, signature: str | None) -> None:
+        self.finished = signature
+        owner = {"format": SITE_FORMAT, "run": self.run, "client": self.client}
+        self.files.write_json(OWNER, owner | {"finished": signature, "agreement": self.agreement})
+
+    def load(self, serial: int | None, resolved: ResolvedScenario) -> ClientState:
+        if serial is None:
+            return ClientState()
+        if self._recent and self._recent[:2] == (serial, resolved):
+            return self._recent[2]
+        path = self._file(serial)
+        if not path.is_file():
+            raise RunError(
+                f"{self.path} lacks the state that the server goes on from, {path.name}. Use the "
+                "state folder that this client had, or restore it from a backup."
+            )
+        try:
+            saved = archive.read(path, STORED, resolved.layout.device)
+        except archive.DamagedError as error:
+            raise RunError(f"{path} is damaged: {error}") from None
+        # An extension may have added classes since this was saved.
+        state: ClientState = pad(saved["state"], grown_outputs(saved["outputs"], resolved))
+        return state
+
+    def save(
+        self,
+        serial: int,
+        state: ClientState,
+        resolved: ResolvedScenario,
+        keep: Collection[int | None],
+    ) -> None:
+        """On the disk, whole, before it returns. All others but `keep` are deleted."""
+        path = self._file(serial)
+        draft = path.with_name("partial")
+        try:
+            path.parent.mkdir(exist_ok=True)
+            for old in set(self._serials()) - set(keep):
+                self._file(old).unlink()
+            archive.write({"state": state, "outputs": resolved.catalog.outputs}, draft)
+            draft.replace(path)
+            archive.sync_folder(path.parent)
+        except (OSError, TypeError) as error:
+            raise RunError(f"cannot write {path}: {error}") from error
+        self._recent = serial, resolved, state
+
+    def _read_owner(self) -> None:
+        path = self.path / OWNER
+        if not path.exists():
+            if found := [name for name in _WRITTEN if os.path.lexists(self.path / name)]:
+                raise InputError(
+                    f"a site would overwrite {', '.join(found)} in {self.path}. Choose another "
+                    "state folder."
+                )
+            return
+        owner = read_versioned(path, SITE_FORMAT)
+        try:
+            self.run, client, self.finished = owner["run"], owner["client"], owner["finished"]
+            self.agreement = owner["agreement"]
+        except KeyError as error:
+            raise InputError(f"{path} is damaged: it has no {error}") from None
+        if client != self.client and (self.finished or self._serials()):
+            raise InputError(f"{self.path} holds the state of client {client}, not {self.client}")
+        if client != self.client:
+            self.run = None
+
+    def _serials(self) -> list[int]:
+        files = self.path.glob("states/*.safetensors")
+        return [int(file.stem) for file in files if file.stem.isdecimal()]
+
+    def _file(self, serial: int) -> Path:
+        return self.path / "states" / f"{serial}.safetensors"

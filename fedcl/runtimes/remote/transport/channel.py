@@ -1,0 +1,66 @@
+"""Addresses, the settings that both ends share, and a channel to the server."""
+
+import ipaddress
+import os
+import re
+
+# gRPC's own log would repeat, in its words, each failure that we report in ours.
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+
+import grpc
+
+from fedcl.core.errors import InputError
+from fedcl.runtimes.remote.transport.credentials import AUTHORITY, Credentials
+
+KEEPALIVE = (
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+)
+"""A link that falls silent is closed within 30 s, also while a site trains."""
+
+
+def split_address(address: str) -> tuple[str, int]:
+    found = re.fullmatch(r"(\[[0-9a-f:.]+\]|[\w.-]+):(\d{1,5})", address, re.ASCII | re.IGNORECASE)
+    if not found or int(found[2]) > 65535:
+        raise InputError(f"--address takes HOST:PORT, such as localhost:9092, not {address!r}")
+    return found[1], int(found[2])
+
+
+def open_channel(address: str, own: Credentials) -> grpc.Channel:
+    host, _ = split_address(address)
+    options = (
+        *KEEPALIVE,
+        ("grpc.enable_http_proxy", int(not _is_loopback(host))),
+        ("grpc.service_config_disable_resolution", 1),
+        # A shared pool would remember an earlier failure, and add its own back-off to ours.
+        ("grpc.use_local_subchannel_pool", 1),
+    )
+    tls = grpc.ssl_channel_credentials(own.authority, own.key, own.certificate)
+    return grpc.secure_channel(f"dns:///{address}", tls, options)
+
+
+def distrust(error: grpc.RpcError, address: str, own: Credentials) -> str | None:
+    """Why TLS failed, where trying again cannot help. gRPC tells this only in its wording."""
+    details = error.details() or ""
+    if re.search(r"not in peer certificate|hostname verification", details, re.IGNORECASE):
+        host = split_address(address)[0]
+        return (
+            f"the server's certificate is not for '{host}'. Its operator can add that with "
+            f"`fedcl certs DIR --host {host}`."
+        )
+    if "CERTIFICATE_VERIFY_FAILED" in details:
+        return (
+            f"the server at {address} does not have a valid certificate from the CA in "
+            f"{own.folder / AUTHORITY}. These certificates may belong to another CA."
+        )
+    return None
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

@@ -1,0 +1,200 @@
+"""The server's end: Flower's `Grid`, in which each open connection is one node."""
+
+import itertools
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Self
+
+import grpc
+from cryptography import x509
+from flwr.app import Message, RecordDict
+from flwr.serverapp import Grid
+from flwr.supercore.run import Run
+from grpc_health.v1 import health, health_pb2_grpc
+
+from fedcl.core.errors import InputError, RunError
+from fedcl.runtimes.remote.transport import stream
+from fedcl.runtimes.remote.transport.channel import KEEPALIVE, split_address
+from fedcl.runtimes.remote.transport.credentials import CLIENT, Credentials, Revocations, holder
+
+LINES = 4
+"""The connections that one site may hold. More than one are left over from links that were cut."""
+RECHECK_S = 1.0
+"""How often an idle connection is checked against the revocation list."""
+
+_Ending = tuple[grpc.StatusCode, str]
+_HUNG_UP: _Ending = (grpc.StatusCode.UNAVAILABLE, "the connection was closed")
+
+
+@dataclass
+class _Line:
+    name: str
+    outbox: queue.SimpleQueue[bytes | _Ending] = field(default_factory=queue.SimpleQueue)
+    unanswered: set[str] = field(default_factory=set)
+
+
+class GrpcGrid(Grid):
+    """Listens for as long as its `with` block lasts. A site that reconnects is a new node, and
+    what was sent to the old one is never answered."""
+
+    def __init__(
+        self,
+        address: str,
+        own: Credentials,
+        sites: int,
+        note: Callable[[str], None],
+        limit: int = stream.LIMIT,
+    ) -> None:
+        self._revoked, self._note, self._limit = Revocations(own.folder), note, limit
+        self._run = Run.create_empty(1)
+        self._lock, self._news = threading.Lock(), threading.Event()
+        self._lines: dict[int, _Line] = {}
+        self._replies: dict[str, Message] = {}
+        self._numbers = itertools.count(2)  # 1 is the server's own, in Flower
+        attend = {stream.METHOD: grpc.stream_stream_rpc_method_handler(self._attend)}
+        self._server = grpc.server(
+            ThreadPoolExecutor(LINES * sites + 64),
+            [grpc.method_handlers_generic_handler(stream.SERVICE, attend)],
+            # By default two servers would share a port, and each get some of the sites.
+            options=(*KEEPALIVE, ("grpc.so_reuseport", 0)),
+        )
+        health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), self._server)
+        tls = grpc.ssl_server_credentials([(own.key, own.certificate)], own.authority, True)
+        host, port = split_address(address)
+        try:
+            self.address = f"{host}:{self._server.add_secure_port(f'{host}:{port}', tls)}"
+        except RuntimeError:
+            raise InputError(
+                f"cannot listen on {address}: the port is taken, or the host is not this machine"
+            ) from None
+
+    def __enter__(self) -> Self:
+        self._server.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            for line in self._lines.values():
+                line.outbox.put(_HUNG_UP)
+        self._server.stop(grace=1).wait()
+
+    def certified_name(self, node: int) -> str | None:
+        line = self._lines.get(node)
+        return line.name if line else None
+
+    def pause(self, seconds: float) -> None:
+        """Sleep, but only until a node comes, goes or replies."""
+        self._news.wait(seconds)
+        self._news.clear()
+
+    def set_run(self, run: Run) -> None:
+        self._run = run
+
+    @property
+    def run(self) -> Run:
+        return self._run
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def get_node_ids(self) -> list[int]:
+        with self._lock:
+            return list(self._lines)
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        names = []
+        for message in messages:
+            names.append(str(next(self._numbers)))
+            message.metadata.__dict__["_message_id"] = names[-1]  # as Flower's own grids do
+            try:
+                data = stream.serialise(message, self._limit)
+            except stream.TooLargeError as error:
+                raise RunError(str(error)) from None
+            with self._lock:
+                if line := self._lines.get(message.metadata.dst_node_id):
+                    line.unanswered.add(names[-1])
+                    line.outbox.put(data)
+        return names
+
+    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        with self._lock:
+            return [self._replies.pop(name) for name in message_ids if name in self._replies]
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> list[Message]:
+        names, began = self.push_messages(messages), time.monotonic()
+        while timeout is None or time.monotonic() - began < timeout:
+            with self._lock:
+                if all(line.unanswered.isdisjoint(names) for line in self._lines.values()):
+                    break
+            self.pause(0.05)
+        return self.pull_messages(names)
+
+    def _attend(self, chunks: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+        certificate = x509.load_pem_x509_certificate(context.auth_context()["x509_pem_cert"][0])
+        role, name = holder(certificate)
+        if role != CLIENT:
+            context.abort(grpc.StatusCode.PERMISSION_DENIED, "this is not a client's certificate")
+        self._check(certificate, context)
+        node, line = next(self._numbers), _Line(name)
+        with self._lock:
+            for old in [other for other in self._lines.values() if other.name == name][: 1 - LINES]:
+                old.outbox.put(_HUNG_UP)
+            self._lines[node] = line
+        # A callback, because gRPC drops this generator unfinished when a link breaks.
+        if not context.add_callback(lambda: self._close(node, line)):
+            self._close(node, line)
+        self._news.set()
+        threading.Thread(target=self._listen, args=(line, chunks), daemon=True).start()
+        while True:
+            try:
+                outgoing = line.outbox.get(timeout=RECHECK_S)
+            except queue.Empty:
+                outgoing = None
+            self._check(certificate, context)
+            if isinstance(outgoing, tuple):
+                context.abort(*outgoing)
+            elif outgoing is not None:
+                yield from stream.frames(outgoing)
+
+    def _check(self, certificate: x509.Certificate, context: grpc.ServicerContext) -> None:
+        if certificate in self._revoked:
+            self._note(f"Client {holder(certificate)[1]} is turned away: it has been revoked.")
+            context.abort(grpc.StatusCode.PERMISSION_DENIED, "its certificate has been revoked")
+
+    def _listen(self, line: _Line, chunks: Iterator[bytes]) -> None:
+        ending = _HUNG_UP
+        try:
+            for reply in stream.messages(chunks, self._limit):
+                asked = reply.metadata.reply_to_message_id
+                with self._lock:
+                    if asked not in line.unanswered:
+                        raise ValueError("a message answers nothing that this site was asked")
+                    line.unanswered.remove(asked)
+                    self._replies[asked] = reply
+                self._news.set()
+        except ValueError as error:
+            self._note(f"Client {line.name} is turned away: {error}")
+            ending = grpc.StatusCode.INVALID_ARGUMENT, str(error)
+        except grpc.RpcError:
+            pass  # the link broke
+        finally:
+            line.outbox.put(ending)
+
+    def _close(self, node: int, line: _Line) -> None:
+        with self._lock:
+            self._lines.pop(node, None)
+        line.outbox.put(_HUNG_UP)
+        self._news.set()

@@ -1,0 +1,128 @@
+"""A scenario resolved against its data."""
+
+from functools import cached_property
+
+import torch
+
+from fedcl.client.messages import ScoredModel
+from fedcl.core.errors import InputError
+from fedcl.data import Catalog, Roster, Streams, build_streams
+from fedcl.methods.capabilities import keeps_own_model
+from fedcl.methods.growth import growing
+from fedcl.methods.layout import Layout
+from fedcl.network import Links
+from fedcl.scenario import Scenario
+from fedcl.scenario.compatibility import check_combination
+from fedcl.schedule import Timeline
+
+
+class ResolvedScenario:
+    """The same on the server and on every client. Building it reads no example.
+
+    `streams` are the run's data, where this process holds them already.
+    """
+
+    def __init__(
+        self,
+        scenario: Scenario,
+        catalog: Catalog,
+        roster: Roster,
+        device: torch.device,
+        streams: Streams | None = None,
+    ) -> None:
+        self.scenario, self.catalog, self.roster = scenario, catalog, roster
+        self._streams = streams if scenario.strategy.needs_server_rows else None
+        self.strategy, self.learner, self.seed = scenario.strategy, scenario.learner, scenario.seed
+        self.clients = len(roster.names)
+        training, schedule = scenario.training, scenario.schedule
+        self.layout = Layout(scenario.model, catalog, self.seed, device, training.torch_dtype)
+        methods = self.methods = (self.strategy, *self.learner.parts)
+        self.notes = [note for method in methods for note in method.review(self.layout, training)]
+
+        self.notes += [
+            f"Clients are trained one at a time, because '{method.kind}' has no batched form."
+            for method in methods
+            if not method.batchable
+        ]
+        asked = scenario.clients
+        if "count" in asked.model_fields_set and asked.count != self.clients:
+            self.notes.append(
+                f"clients.count is {asked.count}, but the client column names {self.clients}, so "
+                f"there are {self.clients}. To deal the rows anew, set clients.partition too."
+            )
+        for method in methods:
+            self.layout.include(
+                method.added_tensors(self.layout), method.settled_tensors(self.layout)
+            )
+        private = {name for method in methods for name in method.private(self.layout)}
+        changing = (*self.layout.trainable, *self.layout.buffers)
+        self.shared = tuple(name for name in changing if name not in private)
+        """The tensors that the strategy may send."""
+        grower = growing(methods)
+        self.bounds = grower.bounds(self.layout) if grower else None
+        """For a network that grows, every tensor that may travel, with its largest shape."""
+        own_model = bool(private) or any(map(keeps_own_model, methods))
+        own_model |= any(part.personal for part in self.learner.parts)
+        self.personal = self.strategy.personal or own_model
+        """Whether each client has a model of its own."""
+        self.has_global = not self.personal or (self.strategy.serverless and not own_model)
+        self.models = self._scored_models()
+        """The models that are scored, the one behind the headline figures first."""
+
+        sampled = scenario.clients.sampling.size(self.clients)
+        if sampled > self.clients:
+            raise InputError(
+                f"cannot sample {sampled} of {self.clients} clients", "clients.sampling.per_round"
+            )
+        self.rules = schedule.rules(sampled, self.clients)
+        self.timeline = Timeline(schedule.boundaries, schedule.rounds_per_task, roster, self.seed)
+        self.first_round, self.last_round = scenario.clients.stays(self.clients)
+        self.waits = scenario.clients.availability.waits(roster, self.seed)
+        self.links = Links.draw(scenario.network, scenario.clients.compute, self.clients, self.seed)
+        check_combination(scenario, self.layout, self.shared, self.rules, self.timeline)
+
+    @cached_property
+    def server_streams(self) -> Streams | None:
+        """The data, if the strategy reads rows on the server. A deployed one loads its own copy."""
+        scenario, streams = self.scenario, self._streams
+        if not scenario.strategy.needs_server_rows:
+            return None
+        if streams is None:
+            clients = scenario.clients
+            streams = build_streams(
+                scenario.data, scenario.tasks, clients.partition, clients.count, self.seed
+            )
+            if streams.catalog.record["fingerprint"] != self.catalog.record["fingerprint"]:
+                raise InputError("the server's copy of the data is not the sites'", "data")
+        return streams.to(self.layout.device, self.layout.dtype)
+
+    @property
+    def filled(self) -> Scenario:
+        """The scenario with the defaults that depend on its methods and data filled in."""
+        evaluation = self.scenario.evaluation.model_copy(update={"model": self.models[0]})
+        clients = self.scenario.clients.model_copy(update={"count": self.clients})
+        return self.scenario.model_copy(update={"evaluation": evaluation, "clients": clients})
+
+    @property
+    def keeps_weights(self) -> bool:
+        """Whether a client stores the tensors that it is also sent."""
+        return self.personal or self.models != ("global",)
+
+    @property
+    def rounds(self) -> int:
+        """The length of the run; an estimate where clients move on by their own progress."""
+        ends = self.timeline.ends[:, -1]
+        if not self.timeline.own_clock:
+            return int(ends.max())
+        return -(-int(ends.sum()) // self.rules.goal)
+
+    def _scored_models(self) -> tuple[ScoredModel, ...]:
+        evaluation = self.scenario.evaluation
+        models = (evaluation.model or ("local" if self.personal else "global"), *evaluation.also)
+        if "global" in models and not self.has_global:
+            raise InputError(
+                f"'{self.strategy.kind}' with '{self.learner.kind}' has no usable global model. "
+                "Score 'local'.",
+                "evaluation.model" if models[0] == "global" else "evaluation.also",
+            )
+        return tuple(dict.fromkeys(models))

@@ -1,0 +1,37 @@
+"""A job, from when it is sent until the server knows what became of it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from fedcl.client.messages import Job, Reply
+from fedcl.core.archive import stored_as
+from fedcl.core.tensors import Tensors
+
+JobOutcome = Literal[
+    "merged", "empty", "rejected", "stale", "late", "dropped", "abandoned", "unfinished"
+]
+
+
+@stored_as("Flight")
+@dataclass(eq=False)
+class PendingJob:
+    job: Job
+    version: int
+    """The merges that its download had behind it."""
+    download: Tensors
+    """The weights that it carries, as the client decodes them."""
+    copies: int
+    """How many recipients the upload has."""
+    sent_s: float
+    reached_s: float | None = None
+    """When the download arrived."""
+    left_s: float | None = None
+    """When the upload was sent."""
+    due_s: float = 0.0
+    """When the upload arrives. Until it has a reply, the earliest that this can be."""
+    reply: Reply | None = None
+    lost: bool = False
+
+    @property
+    def client(self) -> int:
+        return self.job.client

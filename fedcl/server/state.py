@@ -1,0 +1,69 @@
+"""All that the coordinator knows between two rounds: its share of a checkpoint."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedcl.core.archive import stored_as
+from fedcl.core.tensors import Tensors
+from fedcl.data import Indices
+from fedcl.methods.method import State
+from fedcl.results.summary import Classified
+from fedcl.server.jobs import PendingJob
+
+
+@stored_as("Register")
+@dataclass
+class ClientTable:
+    """What the server knows of each client, as one array per fact."""
+
+    clock: Indices
+    """The rounds that count towards its task boundaries."""
+    stage: Indices
+    """The tasks that it had finished at the end of the last round."""
+    last_job: Indices
+    last_loss: NDArray[np.float64]
+    position: Indices
+    """The task of its last accepted update."""
+    seen: Indices
+    """The round in which that update's job was sent."""
+
+    @classmethod
+    def blank(cls, clients: int) -> "ClientTable":
+        return cls(*(np.full(clients, first) for first in (0, 0, -1, np.inf, -1, 0)))
+
+
+@stored_as(
+    "Standing",
+    client_table="register",
+    strategy_state="state",
+    in_flight="flights",
+    wasted_rounds="barren",
+)
+@dataclass
+class CoordinatorState:
+    weights: Tensors
+    client_table: ClientTable
+    strategy_state: State = field(default_factory=dict)
+    """The strategy's."""
+    round: int = 0
+    """The rounds that are over."""
+    version: int = 0
+    """The merges so far. A skipped round has none."""
+    serial: int = 0
+    now: float = 0.0
+    in_flight: list[PendingJob] = field(default_factory=list)
+    """Under way."""
+    arrived: list[PendingJob] = field(default_factory=list)
+    """Ended at this instant, and not yet taken in."""
+    held: dict[int, Tensors] = field(default_factory=dict)
+    """The weights that each client holds, where downloads are differences from them."""
+    met: list[int] = field(default_factory=list)
+    """The tasks of the updates merged so far."""
+    failing: list[int] = field(default_factory=list)
+    """The clients that were rejected since the last update that was accepted."""
+    wasted_rounds: int = 0
+    """The rounds in a row in which work was sent and nothing was merged."""
+    classified: dict[str, Classified] = field(default_factory=dict)
+    """By scored model, a classifier's confusion and baseline. Empty until the last round ends."""

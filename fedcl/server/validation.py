@@ -1,0 +1,62 @@
+"""Turns uploads into updates, and finds those that must not be merged."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fedcl.core.tensors import all_finite
+from fedcl.methods.aggregation import out_of_bounds
+from fedcl.methods.method import dense
+from fedcl.methods.server import Server, Update
+from fedcl.network import WEIGHTS, Payload
+from fedcl.scenario.resolved import ResolvedScenario
+from fedcl.server.jobs import PendingJob
+
+NOT_FINITE = "it holds NaN or inf"
+
+
+def validate_uploads(
+    resolved: ResolvedScenario, server: Server, version: int, in_flight: Sequence[PendingJob]
+) -> dict[int, Update | str]:
+    """By serial number, each upload's update, or else what is wrong with it."""
+    channel = resolved.scenario.compression.channel("up")
+    found: dict[int, Update | str] = {}
+    sound: dict[int, Update] = {}
+    for pending in in_flight:
+        job, reply, start = pending.job, pending.reply, pending.download
+        if reply is None or not reply.examples:
+            continue
+        reference = None if resolved.strategy.serverless else start
+        try:
+            payload = {n: channel.decode(n, e, reference) for n, e in reply.payload.items()}
+        except ValueError as error:
+            found[job.serial] = f"it cannot be decoded ({error})"
+            continue
+        if WEIGHTS in payload and (settled := resolved.layout.settled(job.position)):
+            # These did not travel, and a strategy expects every update to be a whole model.
+            final = {name: value for name, value in server.weights.items() if name in settled}
+            payload[WEIGHTS], start = {**payload[WEIGHTS], **final}, start | final
+        fault = _fault(resolved, server, payload)
+        if fault or not math.isfinite(reply.loss):
+            found[job.serial] = fault or NOT_FINITE
+            continue
+        task, staleness = (
+            resolved.roster.orders[job.client][job.position],
+            version - pending.version,
+        )
+        sound[job.serial] = Update(
+            job.client, payload, reply.examples, staleness, start, reply.loss, task
+        )
+    finite = all_finite([update.payload for update in sound.values()])
+    for (serial, update), fine in zip(sound.items(), finite, strict=True):
+        found[serial] = update if fine else NOT_FINITE
+    return found
+
+
+def _fault(resolved: ResolvedScenario, server: Server, payload: Payload) -> str | None:
+    if resolved.bounds is None or WEIGHTS not in payload:
+        return resolved.strategy.fault(server, payload)
+    # The bounds say what shapes the weights may have, and the strategy checks all the rest.
+    if found := out_of_bounds(payload[WEIGHTS], resolved.bounds, resolved.layout.dtype):
+        return f"in its '{WEIGHTS}', {found}"
+    return resolved.strategy.fault(replace(server, weights=dense(payload, WEIGHTS)), payload)

@@ -1,0 +1,1 @@
+"""Parts that the distilling strategies are built from."""

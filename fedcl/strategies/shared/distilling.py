@@ -1,0 +1,107 @@
+"""What the strategies whose server runs the model have in common."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fedcl.core.errors import InputError
+from fedcl.core.tensors import Tensors
+from fedcl.flower.strategy import Strategy
+from fedcl.methods.capabilities import alters_network, has, keeps_own_model
+from fedcl.methods.layout import Layout
+from fedcl.methods.method import Client, Learner, Method, dense
+from fedcl.methods.server import Server, Update, Visit, average
+from fedcl.methods.settings import Training
+from fedcl.network import Payload
+
+TEACHER, CLASSES = "teacher", "classes"
+
+
+class Distilling(Strategy):
+    """A strategy whose server runs the model, through `server.net()`."""
+
+    def review(self, layout: Layout, training: Training) -> list[str]:
+        require_classifier(self, layout)
+        return []
+
+    def refuses(self, other: Method) -> str | None:
+        return own_model(other)
+
+
+class Teaching(Distilling):
+    """Once per task, its server hands out a teacher, which it has made or chosen with the help of
+    inputs that it found by gradient descent. Clients replace their loss with one that uses it."""
+
+    def review(self, layout: Layout, training: Training) -> list[str]:
+        notes = super().review(layout, training)
+        if any(isinstance(layer, torch.nn.Embedding) for layer in layout.module.modules()):
+            raise InputError(
+                f"'{self.kind}' moves inputs along gradients, which an embedding does not pass on. "
+                "Use 'fedspace', or the learner 'replay'.",
+                "strategy",
+            )
+        return notes
+
+    def refuses(self, other: Method) -> str | None:
+        return other_loss(other) or other_rows(other) or super().refuses(other)
+
+    def send(self, server: Server, visit: Visit) -> Payload:
+        """With what `appoint` kept, for a client that has kept no download since then."""
+        due = visit.seen < server.state.get("since", 0)
+        return super().send(server, visit) | (server.state["handout"] if due else {})
+
+    def merge(self, server: Server, updates: Sequence[Update]) -> Server:
+        return server.with_weights(average(server, updates, [1] * len(updates)))
+
+
+def require_classifier(strategy: Strategy, layout: Layout) -> None:
+    if layout.head is None or layout.initial()[layout.head].ndim != 2:
+        raise InputError(
+            f"'{strategy.kind}' needs a classifier that ends in a linear layer. Use 'fedavg'.",
+            "strategy",
+        )
+
+
+def own_model(learner: Method) -> str | None:
+    further = has(learner, "private", "added_tensors")
+    if learner.personal or further or keeps_own_model(learner) or alters_network(learner):
+        return "it needs all clients to run the one global model. Use 'fedavg' with this learner."
+    return None
+
+
+def other_rows(learner: Method) -> str | None:
+    if isinstance(learner, Learner) and learner.overrides("positions"):
+        return "it takes each batch to be of the current task. Use 'fedavg' with this learner."
+    return None
+
+
+def other_loss(learner: Method) -> str | None:
+    """A learner may have weighted the task loss, and then it cannot be exchanged."""
+    if isinstance(learner, Learner) and learner.overrides("loss"):
+        return "it replaces the loss that the other builds on. Use 'fedavg' with this learner."
+    return None
+
+
+def task_begins(server: Server) -> bool:
+    """Whether a client has moved on since the teacher was chosen, or since the run began."""
+    return bool(server.met) and server.position > server.state.get("position", 0)
+
+
+def appoint(server: Server, teacher: Tensors, **further: Tensors) -> Server:
+    """Keep the teacher, the outputs that it knows and further parts, for `Teaching` to send."""
+    classes = {"outputs": server.outputs(server.met).nonzero().squeeze(1)}
+    parts = {TEACHER: teacher, CLASSES: classes, **further}
+    return server.remember(handout=parts, since=server.round, position=server.position)
+
+
+def taught(payload: Payload) -> tuple[Tensors, list[int]]:
+    """A handout's teacher, and the outputs that it knows."""
+    return dense(payload, TEACHER), dense(payload, CLASSES)["outputs"].tolist()
+
+
+def as_mask(client: Client, outputs: list[int]) -> Tensor:
+    """States hold outputs as lists, which stay right when added tasks bring further outputs."""
+    mask = torch.zeros(client.layout.catalog.outputs, dtype=torch.bool)
+    mask[outputs] = True
+    return mask.to(client.layout.device)

@@ -1,0 +1,71 @@
+"""GLFC's gradient encoder: a labelled input travels as its gradient in a small random network,
+and the server finds it again by matching that gradient (Zhu et al. 2019)."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, grad, vmap
+from torch.nn.functional import cross_entropy
+
+from fedcl.core.randomness import generator
+from fedcl.core.tensors import Tensors
+from fedcl.methods.layout import Layout
+
+_CHANNELS, _UNITS = 12, 32
+
+
+class Encoder:
+    """The same on the server and on every client, from the seed. It is never trained."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._shape, draw = layout.catalog.input_shape, generator(layout.seed, "gradient encoder")
+        with torch.device("meta"):
+            self._module = _network(self._shape, layout.catalog.outputs)
+        self.weights: Tensors = {}
+        for name, tensor in self._module.named_parameters():
+            # Dense layers have many inputs, and at the convolutions' scale they would saturate.
+            bound = tensor.shape[1] ** -0.5 if tensor.ndim == 2 else 0.5
+            drawn = torch.from_numpy(draw.uniform(-bound, bound, tuple(tensor.shape)))
+            self.weights[name] = drawn.to(layout.device, layout.dtype)
+
+    def encode(self, x: Tensor, y: Tensor) -> Tensors:
+        """Each row's gradient of its cross-entropy, along a leading axis."""
+
+        def loss(weights: Tensors, row: Tensor, label: Tensor) -> Tensor:
+            return cross_entropy(functional_call(self._module, weights, row[None]), label[None])
+
+        gradients: Tensors = vmap(grad(loss), (None, 0, 0))(self.weights, x, y)
+        return gradients
+
+    @torch.enable_grad()
+    def decode(self, gradients: Tensors, iterations: int) -> tuple[Tensor, Tensor]:
+        """Inputs whose gradients match, and their labels."""
+        bias = gradients[list(self.weights)[-1]]
+        y = bias.argmin(1)  # softmax - one-hot is below 0 at the label alone
+        x = bias.new_zeros(len(y), *self._shape, requires_grad=True)
+        search = torch.optim.LBFGS(
+            [x], max_iter=iterations, history_size=10, line_search_fn="strong_wolfe"
+        )
+
+        def mismatch() -> Tensor:
+            own = self.encode(x, y)
+            total = torch.stack([(own[n] - g).square().sum() for n, g in gradients.items()]).sum()
+            (x.grad,) = torch.autograd.grad(total, x)
+            x.grad = x.grad.contiguous()
+            return total.detach()
+
+        search.step(mismatch)
+        return x.detach(), y
+
+
+def _network(shape: tuple[int, ...], outputs: int) -> nn.Sequential:
+    """A LeNet with sigmoids for images, and one hidden layer for other inputs."""
+    if len(shape) != 3:
+        first = nn.Flatten(), nn.Linear(math.prod(shape), _UNITS), nn.Sigmoid()
+        return nn.Sequential(*first, nn.Linear(_UNITS, outputs))
+    layers = nn.Sequential()
+    for channels, stride in ((shape[0], 2), (_CHANNELS, 2), (_CHANNELS, 1)):
+        layers.extend([nn.Conv2d(channels, _CHANNELS, 5, stride, 2), nn.Sigmoid()])
+    size = _CHANNELS * math.prod(-(-side // 4) for side in shape[1:])
+    return layers.extend([nn.Flatten(), nn.Linear(size, outputs)])

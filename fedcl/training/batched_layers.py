@@ -1,0 +1,217 @@
+"""The cohort forms of the layers that hold tensors.
+
+A form keeps its layer's settings and reads its tensors, one per client, from the current sweep.
+"""
+
+from itertools import chain, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.func import functional_call, vmap
+from torch.nn import functional
+
+from fedcl.methods.layout import Layout
+from fedcl.models import MaskedLinear
+from fedcl.models.freezing import FrozenBatchNorm
+from fedcl.training import dropout
+from fedcl.training.convolution import Convolution
+from fedcl.training.forward_context import Tap, current
+
+
+class BatchedLayer(nn.Module):
+    def __init__(self, layer: Any, names: dict[str, str]) -> None:
+        super().__init__()
+        self.__dict__["layer"] = layer  # not a submodule: its tensors are never used
+        self.names = names
+
+    def __getattr__(self, name: str) -> Any:
+        # A user's `forward` may read a setting such as `out_features`, but not a weight.
+        if name in self.__dict__.get("names", ()):
+            raise AttributeError(f"the model reads '{self.names[name]}' outside its layer")
+        return getattr(self.__dict__["layer"], name)
+
+    def tensor(self, name: str) -> Tensor:
+        """As wide as the layer's widest: one that is frozen may stand for all clients."""
+        weights = current.ctx.weights
+        tensor = weights[self.names[name]]
+        width = (
+            len(tensor) if len(tensor) > 1 else max(len(weights[n]) for n in self.names.values())
+        )
+        return tensor if len(tensor) == width else tensor.expand(width, *tensor.shape[1:])
+
+    def optional(self, name: str) -> Tensor | None:
+        return self.tensor(name) if name in self.names else None
+
+
+class Dense(BatchedLayer):
+    def forward(self, x: Tensor) -> Tensor:
+        ctx, name, bias = current.ctx, self.names["weight"], self.optional("bias")
+        weight, mask = self.tensor("weight"), self.optional("mask")
+        if mask is not None:
+            mask = _variant(mask, ctx.variant)
+            weight = weight * mask
+        width, outputs, inputs = weight.shape
+        if name in ctx.tapped:
+            rows = x.reshape(width, -1, inputs)
+            # The bias joins the graph only so that the layer's output is part of it.
+            bias = weight.new_zeros(width, outputs) if bias is None else bias
+            bias = bias.unsqueeze(1).requires_grad_()
+            if name in ctx.deferred:
+                out = ctx.deferred[name].apply(rows, bias)
+            else:
+                out = torch.baddbmm(bias, rows, weight.mT)
+            edge = get_gradient_edge(out)
+            ctx.taps.append(Tap(name, self.names.get("bias"), rows.detach(), edge, mask))
+        elif width == 1:
+            return functional.linear(
+                x, weight.squeeze(0), bias if bias is None else bias.squeeze(0)
+            )
+        elif torch.is_autocast_enabled(x.device.type):
+            out = torch.bmm(x.reshape(width, -1, inputs), weight.mT)
+            out = out if bias is None else out + bias.unsqueeze(1).to(out.dtype)
+        else:
+            out = _Product.apply(x.reshape(width, -1, inputs), weight)  # type: ignore[no-untyped-call]
+            out = out if bias is None else out + bias.unsqueeze(1)
+        return out.view(*x.shape[:-1], outputs)
+
+
+def _variant(masks: Tensor, variant: Tensor | int) -> Tensor:
+    if isinstance(variant, int):
+        return masks[:, variant]
+    return masks[torch.arange(len(masks), device=masks.device), variant]
+
+
+class _Product(torch.autograd.Function):
+    """rows @ weight^T. Autograd's own would hand back the weight's gradient transposed, which
+    makes every later pass over it several times slower."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, weight)
+        return torch.bmm(rows, weight.mT)
+
+    @staticmethod
+    def backward(ctx: Any, delta: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        rows, weight = ctx.saved_tensors
+        return (
+            torch.bmm(delta, weight) if ctx.needs_input_grad[0] else None,
+            torch.bmm(delta.mT, rows) if ctx.needs_input_grad[1] else None,
+        )
+
+
+class BatchNorm(BatchedLayer):
+    """Statistics over each client's real rows."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        ctx, layer, training = current.ctx, self.layer, self.layer.training
+        scale, shift = self.optional("weight"), self.optional("bias")
+        mean, variance = self.optional("running_mean"), self.optional("running_var")
+        width = max(len(self.tensor(name)) for name in self.names)
+        if width == 1 and ctx.real is None and layer.momentum is not None:
+            if training and mean is not None:
+                self.tensor("num_batches_tracked").add_(1)
+            own = [t if t is None else t.squeeze(0) for t in (mean, variance, scale, shift)]
+            return functional.batch_norm(
+                x, own[0], own[1], own[2], own[3], training or mean is None,
+                layer.momentum, layer.eps,
+            )  # fmt: skip
+        rows = x.movedim(1, -1)
+        exact = torch.promote_types(x.dtype, torch.float32)  # statistics need more than bfloat16
+        flat = rows.reshape(width, -1, x.shape[1]).to(exact)
+        if training or mean is None or variance is None:
+            with torch.autocast(x.device.type, enabled=False):
+                mean, variance = self._statistics(flat, ctx.real, training)
+        gain = (variance + layer.eps).rsqrt()
+        out: Tensor = (flat - mean[:, None]) * (gain if scale is None else gain * scale)[:, None]
+        return (out if shift is None else out + shift[:, None]).view(rows.shape).movedim(-1, 1)
+
+    def _statistics(self, flat: Tensor, real: Tensor | None, track: bool) -> tuple[Tensor, Tensor]:
+        if real is None:
+            real = flat.new_ones(len(flat), 1)
+        real = real.repeat_interleave(flat.shape[1] // real.shape[1], 1)[:, None]
+        count = real.sum(2)
+        mean = torch.bmm(real, flat).squeeze(1) / count
+        variance = torch.bmm(real, (flat - mean[:, None]).square()).squeeze(1) / count
+        if track and "running_mean" in self.names:
+            with torch.no_grad():
+                seen = self.tensor("num_batches_tracked").add_(1)
+                rate = self.layer.momentum
+                rate = 1 / seen[:, None].to(flat.dtype) if rate is None else rate
+                unbiased = variance * count / (count - 1)
+                for name, new in (("running_mean", mean), ("running_var", unbiased)):
+                    self.tensor(name).copy_(self.tensor(name).lerp(new, rate))  # vmap lacks lerp_
+        return mean, variance
+
+
+class Embedding(BatchedLayer):
+    """The clients' tables as one. Under `vmap` only the first would keep its padding row still."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight, padding = self.tensor("weight"), self.layer.padding_idx
+        if weight.stride(0) == 0 and not weight.requires_grad:
+            return functional.embedding(x, weight[0])
+        firsts = torch.arange(len(weight), device=x.device)[:, None] * weight.shape[1]
+        # An index past one table must fail, not read the next client's.
+        rows = x.reshape(len(weight), -1)
+        rows = torch.where((rows >= 0) & (rows < weight.shape[1]), rows + firsts, -1)
+        out = functional.embedding(rows.view(x.shape), weight.flatten(0, 1))
+        return out if padding is None else torch.where((x == padding)[..., None], out.detach(), out)
+
+
+class Mapped(BatchedLayer):
+    """Any other layer that treats rows separately, mapped over the clients."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        tensors = {name: self.tensor(name) for name in self.names}
+        width = len(next(iter(tensors.values())))
+        run = vmap(lambda own, rows: functional_call(self.layer, own, (rows,)))
+        out: Tensor = run(tensors, x.contiguous().unflatten(0, (width, -1)))
+        return out.flatten(0, 1)
+
+
+FORMS: dict[type[nn.Module], type[BatchedLayer]] = {
+    nn.Linear: Dense,
+    MaskedLinear: Dense,
+    nn.Conv2d: Convolution,
+    nn.Embedding: Embedding,
+    **dict.fromkeys((nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d), BatchNorm),
+    **dict.fromkeys((nn.Conv1d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d), Mapped),
+    **dict.fromkeys((nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.PReLU), Mapped),
+}
+
+
+def can_batch_layers(layout: Layout) -> bool:
+    """Whether every tensor that differs between clients lies in a layer with a cohort form."""
+    return all(
+        type(layer) in FORMS or type(layer) is FrozenBatchNorm
+        for layer in layout.module.modules()
+        if next(layer.parameters(recurse=False), None) is not None
+    )
+
+
+def batched(layout: Layout, training: bool) -> nn.Module:
+    """A copy of the network that runs a cohort."""
+    module = layout.copy().module
+    module.train(training)
+    dropout.address_draws(module)
+    root = _exchange(module, "", layout.canonical)
+    for chain_of_layers in [m for m in root.modules() if type(m) is nn.Sequential]:
+        for n, (first, second) in enumerate(pairwise(list(chain_of_layers))):
+            if isinstance(first, Convolution) and type(second) in (nn.MaxPool2d, nn.AvgPool2d):
+                vars(first)["pool"], chain_of_layers[n + 1] = second, nn.Identity()
+    return root
+
+
+def _exchange(layer: nn.Module, path: str, canonical: dict[str, str]) -> nn.Module:
+    kind = FORMS.get(type(layer))
+    own = chain(layer.named_parameters(recurse=False), layer.named_buffers(recurse=False))
+    if kind and (names := {name: canonical[path + name] for name, _ in own}):
+        circular = kind is Convolution and layer.padding_mode != "zeros"
+        return (Mapped if circular else kind)(layer, names)
+    # `named_children` would pass over the second use of a layer that is used twice.
+    for name, child in list(layer._modules.items()):
+        if child is not None:
+            layer._modules[name] = _exchange(child, f"{path}{name}.", canonical)
+    return layer

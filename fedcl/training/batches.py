@@ -1,0 +1,139 @@
+"""Which rows each client trains on in each step, and those rows as a cohort's batches."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedcl.data import Indices
+from fedcl.methods.context import ClientContext, Rows
+from fedcl.methods.settings import Training
+
+BLOCK_BYTES = {"cpu": 2 << 20, "cuda": 256 << 20}
+"""Inputs are fetched for as many steps at a time as fit in this."""
+
+
+@dataclass(frozen=True)
+class BatchPlan:
+    rows: Rows
+    """By step and place in the batch. A short batch is padded with rows that were drawn before."""
+    counts: Indices
+    """The real rows of each step."""
+    skipped: int
+    """Rows left out because their batch was too small for BatchNorm."""
+
+    @property
+    def steps(self) -> int:
+        return len(self.counts)
+
+
+def plan_batches(
+    rows: Rows, training: Training, least: int, draw: np.random.Generator
+) -> BatchPlan:
+    total, size = len(rows), training.batch_rows(len(rows))
+    if size < least:
+        return BatchPlan(rows[:0], np.zeros(0, np.int64), total)
+    if training.steps:
+        passes = math.ceil(training.steps * size / total)
+        order = np.concatenate([draw.permutation(total) for _ in range(passes)])
+        order = order[: training.steps * size].reshape(-1, size)
+        return BatchPlan(rows[order], np.full(training.steps, size), 0)
+    whole, rest = divmod(total, size)
+    counts = [size] * whole + [rest] * (rest >= least)
+    wrapped = np.arange(len(counts) * size) % total
+    order = np.concatenate([draw.permutation(total)[wrapped] for _ in range(training.epochs)])
+    skipped = (total - sum(counts)) * training.epochs
+    return BatchPlan(rows[order.reshape(-1, size)], np.array(counts * training.epochs), skipped)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step of the first `width` clients: those that still have steps to take."""
+
+    width: int
+    x: Tensor
+    y: Tensor
+    closed: Tensor | None
+    """To add to the logits, by client, row and output."""
+    share: Tensor
+    """By client and row: 1 / the client's real rows, and 0 for padding."""
+    counts: tuple[int, ...] | None
+    """Each client's real rows. None when there is no padding."""
+    alike: int
+    """How many of the steps that follow at once have the same shapes."""
+    block: Tensor | None
+    """If this step begins a block, the block's inputs by step, client and row."""
+
+
+def batches(
+    context: ClientContext,
+    plans: Sequence[BatchPlan],
+    closed: Sequence[Tensor | None],
+    block_rows: int = 0,
+) -> Iterator[Batch]:
+    """`plans` are in order of falling length, so that a client that is done simply drops off the
+    end of the cohort and nothing of it is touched again. `block_rows` asks for blocks of so many
+    rows per client."""
+    layout = context.layout
+    steps, size = plans[0].steps, max(p.rows.index.shape[1] for p in plans)
+    index = np.full((steps, len(plans), size), plans[0].rows.index[0, 0])
+    task = np.full_like(index, plans[0].rows.task[0, 0])
+    counts = np.zeros(index.shape[:2], np.int64)
+    for c, own in enumerate(plans):
+        columns = own.rows.index.shape[1]
+        wide = np.s_[:] if columns == size else np.arange(size) % columns
+        index[: own.steps, c], task[: own.steps, c] = (
+            own.rows.index[:, wide],
+            own.rows.task[:, wide],
+        )
+        counts[: own.steps, c] = own.counts
+    real = np.arange(size) < counts[..., None]
+    share = torch.from_numpy(real / np.maximum(counts, 1)[..., None]).to(
+        layout.device, layout.dtype
+    )
+    widths, tallest = (counts > 0).sum(1).tolist(), counts.max(1).tolist()
+    shortest = np.where(counts > 0, counts, size).min(1).tolist()
+    uneven = [
+        tuple(counts[step, : widths[step]].tolist()) if shortest[step] < tallest[step] else None
+        for step in range(steps)
+    ]
+    # Where padding is cut off before a pass, the clients' own counts shape the step.
+    padding = [own is not None for own in uneven] if context.net.takes_padding else uneven
+    runs = [len(list(run)) for _, run in groupby(zip(widths, tallest, padding, strict=True))]
+    alike = [left for length in runs for left in reversed(range(length))]
+    classes = _stack_closed(closed)
+
+    row_bytes = math.prod(context.catalog.input_shape) * layout.dtype.itemsize
+    block = max(
+        1, (block_rows or BLOCK_BYTES[layout.device.type] // (len(plans) * row_bytes)) // size
+    )
+    for start in range(0, steps, block):
+        which = np.s_[start : start + block, : widths[start]]
+        x, y, others = context.fetch(Rows(index[which].ravel(), task[which].ravel()))
+        grid = index[which].shape
+        x, y = x.unflatten(0, grid), y.view(grid)
+        for step in range(start, start + grid[0]):
+            width, rows = widths[step], tallest[step]
+            here = step - start, slice(width), slice(rows)
+            bias = None if classes is None else classes[:width]
+            yield Batch(
+                width,
+                x[here].flatten(0, 1),
+                y[here].flatten(),
+                bias if others is None else others.unflatten(0, grid)[here],
+                share[step, :width, :rows],
+                uneven[step],
+                alike[step],
+                x if block_rows and step == start else None,
+            )
+
+
+def _stack_closed(closed: Sequence[Tensor | None]) -> Tensor | None:
+    some = next((bias for bias in closed if bias is not None), None)
+    if some is None:
+        return None
+    return torch.stack([torch.zeros_like(some) if b is None else b for b in closed])[:, None]

@@ -1,0 +1,50 @@
+"""Dropout and noise that are the same alone or in a cohort, with or without padding."""
+
+import math
+from functools import partial
+
+from torch import Tensor, nn
+from torch.nn.modules.dropout import _DropoutNd
+
+from fedcl.methods.draws import draw_keys, hashed, normal, row_keys
+from fedcl.models.vae import Noise
+from fedcl.training.forward_context import current
+
+_SPATIAL_AXES = {nn.Dropout: 0, nn.Dropout1d: 1, nn.Dropout2d: 2, nn.Dropout3d: 3}
+KINDS = (*_SPATIAL_AXES, Noise)
+"""The layers that draw random numbers."""
+
+
+def address_draws(module: nn.Module) -> None:
+    """Make the module's layers of the `KINDS` draw from the keys of the current sweep."""
+    for layer in module.modules():
+        if type(layer) in KINDS:
+            draw = _noise if isinstance(layer, Noise) else _dropout
+            vars(layer)["forward"] = partial(draw, layer)  # type: ignore[arg-type]
+
+
+def _dropout(layer: _DropoutNd, x: Tensor) -> Tensor:
+    ctx, p = current.ctx, layer.p
+    if not layer.training or p == 0:
+        return x
+    assert ctx.keys is not None
+    ctx.draws += 1
+    # Without a batch axis, torch takes the first axis for the channels. Dropout2d does not.
+    axes = _SPATIAL_AXES[type(layer)]
+    kept = x.ndim if not axes else 2 if axes == 2 or x.ndim == axes + 2 else 1
+    shape = (*x.shape[:kept], *[1] * (x.ndim - kept))
+    bits = hashed(draw_keys(ctx.keys, ctx.draws), math.prod(shape) // len(ctx.keys))
+    keep = (bits >> 8 >= round((p - 0.5) * 2**24)).view(shape)
+    factor = keep.to(x.dtype).mul_(1 / (1 - p) if p < 1 else 0)
+    return x.mul_(factor) if layer.inplace else x * factor
+
+
+def _noise(layer: Noise, x: Tensor) -> Tensor:
+    """Outside training a row's noise follows from its values, so that its score is its own."""
+    ctx = current.ctx
+    if not ctx.training:
+        return normal(row_keys(x), layer.size, x.dtype)
+    assert ctx.keys is not None
+    ctx.draws += 1
+    count = len(x) // len(ctx.keys) * layer.size
+    return normal(draw_keys(ctx.keys, ctx.draws), count, x.dtype).view(len(x), layer.size)

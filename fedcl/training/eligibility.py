@@ -1,0 +1,334 @@
+"""Whether a user's model can work at all, and on which path its clients may be batched.
+
+A real module is the reference. A batched path is taken only if it gives that module's outputs,
+gradients and statistics at random weights, for clients with uneven batches.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.overrides import TorchFunctionMode
+
+from fedcl.core.errors import InputError
+from fedcl.core.seeding import random_state, seeded
+from fedcl.core.tensors import Tensors, nbytes
+from fedcl.methods.layout import Layout
+from fedcl.models.attributes import Attributes
+from fedcl.models.binding import Binding
+from fedcl.models.failures import blaming_the_model, failing_layer
+from fedcl.models.tracing import differ, perturbed
+from fedcl.training import batched_layers, dropout
+from fedcl.training.forward_context import ForwardContext
+from fedcl.training.paths import BatchedLayersPath, CohortPath, VmapPath
+from fedcl.training.single import FunctionalModel, run
+
+LARGEST = {"cpu": 16 << 20, "cuda": 256 << 20}
+"""The bytes of the largest model that is batched. A larger one fills the device by itself."""
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_COUNTS = (7, 7, 5)
+_MANY_ROWS_BYTES = 8 << 20
+_WILD = 30.0
+
+
+@dataclass(frozen=True)
+class PathChoice:
+    """How a model's clients are run."""
+
+    path: CohortPath | None
+    """None if they run one at a time on a real module."""
+    obstacle: str | None = None
+    """What in the model keeps them from being batched, as a clause that names the layer."""
+
+
+@dataclass(frozen=True)
+class _Client:
+    weights: Tensors
+    x: Tensor
+
+
+def choose_path(layout: Layout, sample: Tensor, row_bytes: int) -> PathChoice:
+    """Choose the path of a user's model. Raises InputError if the model cannot be trained."""
+    on_gpu = layout.device.type == "cuda"
+    exact = torch.backends.cudnn.flags(enabled=False) if on_gpu else nullcontext()
+    with seeded(0, layout.device), torch.enable_grad(), exact:
+        first = _Client(_random_weights(layout), sample)
+        _require_trainable_logits(layout, first)
+        if nbytes(layout.initial()) > LARGEST[layout.device.type]:
+            return PathChoice(None)
+        obstacle = _built_obstacle(layout.module) or _running_obstacle(layout, first)
+        if obstacle:
+            return PathChoice(None, obstacle)
+        clients = [_Client(_random_weights(layout), _rows(sample, n)) for n in _COUNTS]
+        mapped = VmapPath(FunctionalModel(layout))
+        if obstacle := _mapping_obstacle(layout, mapped, clients):
+            return PathChoice(None, obstacle)
+        forms = BatchedLayersPath(layout)
+        with suppress(Exception):  # Whatever fails on this path is left to the other.
+            many = min(400, _MANY_ROWS_BYTES // row_bytes // len(clients))
+            if batched_layers.can_batch_layers(layout) and _forms_hold(
+                layout, forms, clients, many
+            ):
+                return PathChoice(forms)
+        return PathChoice(mapped)
+
+
+def _subject(path: str) -> str:
+    return f"the model's layer `{path}`" if path else "the model"
+
+
+def _require_trainable_logits(layout: Layout, client: _Client) -> None:
+    wild = replace(client, weights=_scaled(layout, client.weights))
+    for training in (True, False):
+        found = _reference(layout, client, training, keyed=False)
+        if training and not any(name in found for name in layout.trainable):
+            raise InputError(
+                "the model's outputs depend on no parameter that is trained. Remove a detach(), "
+                "no_grad() or argmax on their way.",
+                "model",
+            )
+        if not layout.model.objective.supervised or layout.catalog.outputs < 2:
+            continue
+        with torch.no_grad():
+            extreme = _reference(layout, wild, training, keyed=False)["outputs"]
+        both = torch.cat([found["outputs"], extreme])
+        both = both[both.isfinite().all(1)]
+        if len(both) and bool(((both >= 0) & (both <= 1)).all()):
+            softmax = torch.allclose(both.sum(1), both.new_ones(()), atol=1e-3)
+            if softmax or both.max() - both.min() > 0.9:
+                raise InputError(
+                    f"in {'training' if training else 'evaluation'} mode the model gives "
+                    "probabilities, not logits. Remove its last "
+                    f"{'softmax' if softmax else 'sigmoid'}: the loss applies a softmax itself.",
+                    "model",
+                )
+
+
+def _built_obstacle(module: nn.Module) -> str | None:
+    for path, layer in module.named_modules():
+        if cause := next(_built_causes(layer), None):
+            return f"{_subject(path)} {cause}"
+    return None
+
+
+def _built_causes(layer: nn.Module) -> Iterator[str]:
+    if isinstance(layer, torch.jit.ScriptModule):
+        yield "is compiled by TorchScript"
+    if any(getattr(layer, kind) for kind in _HOOKS):
+        yield "has a hook, as pruned and weight-normalised layers do"
+    for name, parameter in layer.named_parameters(recurse=False):
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            yield f"has a hook on the gradient of `{name}`"
+    if "forward" in vars(layer):
+        yield "has had its `forward` replaced"
+    if type(layer).get_extra_state is not nn.Module.get_extra_state:
+        yield "keeps extra state"
+    if isinstance(layer, nn.RNNBase):
+        yield "is recurrent, and torch cannot batch it"
+    if isinstance(layer, nn.modules.batchnorm._BatchNorm) and not layer.track_running_stats:
+        yield "keeps no running statistics"
+    if isinstance(layer, nn.Embedding) and (layer.max_norm or layer.scale_grad_by_freq):
+        yield "rescales its rows"
+
+
+def _running_obstacle(layout: Layout, client: _Client) -> str | None:
+    """What a pass does beside computing outputs."""
+    for training in (True, False):
+        binding = _real(layout, client, training, keyed=True)
+        module, x, attributes = binding.module, client.x.clone(), Attributes(binding.module)
+        if not training and layout.trace.random_in_scoring:
+            binding = _real(layout, client, training, keyed=False)
+            module, attributes = binding.module, Attributes(binding.module)
+        with _watched(module, layout.device) as causes:
+            run(layout, module, _context([client], training), x)
+        if causes:
+            return causes[0]
+        for name, tensor in binding.tensors().items():
+            path, _, own = name.rpartition(".")
+            statistic = training and isinstance(module.get_submodule(path), _NormBase)
+            if not statistic and (tensor is None or differ(tensor, client.weights[name])):
+                return f"{_subject(path)} changes its tensor `{own}` as it runs"
+        for path, own in attributes.changed():
+            return f"{_subject(path)} changes its attribute `{own}` as it runs"
+        if differ(x, client.x):
+            return "the model changes its input in place"
+    if written := layout.trace.written.difference(_statistics(layout)):
+        path, _, own = min(written).rpartition(".")
+        return f"{_subject(path)} changes its tensor `{own}` as it runs"
+    return None
+
+
+def _statistics(layout: Layout) -> Iterator[str]:
+    for path, layer in layout.module.named_modules():
+        if isinstance(layer, _NormBase):
+            yield from (name for name, _ in layer.named_buffers(path))
+
+
+@contextmanager
+def _watched(module: nn.Module, device: torch.device) -> Iterator[list[str]]:
+    """Lists the layers that draw random numbers, or put a hook on a gradient, in a pass."""
+    causes, running, state = list[str](), [""], [random_state(device)]
+
+    def cross(path: str | None, *_: Any) -> None:
+        state.append(random_state(device))
+        if state.pop(0) != state[0]:
+            causes.append(f"{_subject(running[-1])} draws its own random numbers")
+        if path is None:
+            running.pop()
+        else:
+            running.append(path)
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if func is Tensor.register_hook:
+                causes.append(f"{_subject(running[-1])} puts a hook on a gradient")
+            return func(*args, **(kwargs or {}))
+
+    for path, layer in module.named_modules():
+        layer.register_forward_pre_hook(partial(cross, path))
+        layer.register_forward_hook(partial(cross, None))
+    with Watch():
+        yield causes
+
+
+def _mapping_obstacle(layout: Layout, mapped: VmapPath, clients: Sequence[_Client]) -> str | None:
+    # Scoring pads its batches and chooses their size, so a row's outputs must be its own.
+    with torch.no_grad():
+        whole = _reference(layout, clients[0], False)["outputs"]
+        part = _reference(layout, replace(clients[0], x=clients[0].x[:2]), False)["outputs"]
+    if not _agree({"outputs": part}, {"outputs": whole[:2]}):
+        return "the model mixes the rows of a batch in evaluation mode"
+    for training, graded in ((True, True), (False, True), (False, False)):
+        with torch.set_grad_enabled(graded):
+            try:
+                same = _matches(layout, mapped, clients, training)
+            except (InputError, RuntimeError) as error:
+                cause = error.__cause__ or error
+                path = failing_layer(cause, mapped.single.binding(training).module)
+                if "data-dependent control flow" in str(cause) or ".item()" in str(cause):
+                    return f"{_subject(path)} reads a tensor's value in Python"
+                return f"{_subject(path)} uses an operation that torch.func.vmap cannot batch"
+        if not same:
+            return "the model computes other values under torch.func.vmap than by itself"
+    return None
+
+
+def _forms_hold(
+    layout: Layout, forms: BatchedLayersPath, clients: Sequence[_Client], many: int
+) -> bool:
+    if not all(_matches(layout, forms, clients, training) for training in (True, False)):
+        return False
+    with torch.no_grad():  # A model may cut a large batch into pieces, across the clients.
+        large = [replace(c, x=_rows(c.x, max(many, 2))) for c in clients]
+        if not all(_matches(layout, forms, large, training) for training in (True, False)):
+            return False
+    # A leak that is too faint for a tolerance, or begins at large values, still changes bits.
+    wild = _Client(_scaled(layout, clients[1].weights), clients[1].x.flip(0))
+    with suppress(InputError), torch.no_grad():  # A model of tokens refuses other values.
+        _reference(layout, louder := replace(wild, x=wild.x * _WILD), True)
+        wild = louder
+    calm = _together(layout, forms, clients, True)
+    stormy = _together(layout, forms, [clients[0], wild, clients[2]], True, padding=1)
+    return not any(differ(t, stormy[c][name]) for c in (0, 2) for name, t in calm[c].items())
+
+
+def _matches(layout: Layout, path: CohortPath, clients: Sequence[_Client], training: bool) -> bool:
+    found = _together(layout, path, clients, training)
+    return all(
+        _agree(own, _reference(layout, client, training, key=key))
+        for key, (own, client) in enumerate(zip(found, clients, strict=True))
+    )
+
+
+def _agree(found: Tensors, wanted: Tensors) -> bool:
+    """Within rounding. A gradient that cancels to nearly 0 is held to the size of the others."""
+    if found.keys() != wanted.keys() or not all(t.isfinite().all() for t in wanted.values()):
+        return False
+    sizes = {name: float(t.abs().max()) for name, t in wanted.items() if t.numel()}
+    tolerance, floor = torch.finfo(wanted["outputs"].dtype).eps ** 0.5, max(sizes.values()) / 100
+    return all(
+        float((found[name] - wanted[name]).abs().max()) <= tolerance * (size + floor)
+        for name, size in sizes.items()
+    )
+
+
+def _reference(
+    layout: Layout, client: _Client, training: bool, keyed: bool = True, key: int = 0
+) -> Tensors:
+    """A real module's outputs, and by name its gradients and its statistics afterwards."""
+    binding = _real(layout, client, training, keyed)
+    ctx = _context([client], training, key)
+    outputs = run(layout, binding.module, ctx, client.x.clone())
+    if outputs.requires_grad:
+        with blaming_the_model(client.x), nullcontext() if training else suppress(RuntimeError):
+            _loss(outputs).backward()
+    held = binding.tensors()
+    gradients = {name: held[name].grad for name in layout.trainable if name in held}
+    found = {name: grad.to_dense() for name, grad in gradients.items() if grad is not None}
+    return found | {n: held[n] for n in layout.buffers if n in held} | {"outputs": outputs.detach()}
+
+
+def _together(
+    layout: Layout, path: CohortPath, clients: Sequence[_Client], training: bool, padding: int = 0
+) -> list[Tensors]:
+    """What `_reference` gives for each client, from one pass. Row `padding` fills short batches."""
+    ctx, size = _context(clients, training), max(len(client.x) for client in clients)
+    names = [name for name in layout.trainable if name in layout.held]
+    leaves = [ctx.weights[name].requires_grad_() for name in names]
+    x = torch.cat([torch.cat([c.x, c.x[[padding] * (size - len(c.x))]]) for c in clients])
+    stacked = path(ctx, x).unflatten(0, (len(clients), size))
+    outputs = [own[: len(client.x)] for own, client in zip(stacked, clients, strict=True)]
+    found = {name: ctx.weights[name] for name in layout.buffers if name in layout.held}
+    if stacked.requires_grad:
+        loss = torch.stack([_loss(own) for own in outputs]).sum()
+        gradients = torch.autograd.grad(loss, leaves, allow_unused=True)
+        found |= {n: grad for n, grad in zip(names, gradients, strict=True) if grad is not None}
+    return [
+        {name: t[c] for name, t in found.items()} | {"outputs": own.detach()}
+        for c, own in enumerate(outputs)
+    ]
+
+
+def _loss(outputs: Tensor) -> Tensor:
+    """A sum in which every output has a factor of its own."""
+    factors = torch.arange(outputs.numel(), device=outputs.device).to(outputs.dtype).cos()
+    return (outputs * factors.view(outputs.shape)).sum()
+
+
+def _real(layout: Layout, client: _Client, training: bool, keyed: bool) -> Binding:
+    binding = layout.copy(client.weights, copied=True)
+    binding.module.train(training)
+    if keyed:
+        dropout.address_draws(binding.module)
+    return binding
+
+
+def _context(clients: Sequence[_Client], training: bool, first_key: int = 0) -> ForwardContext:
+    weights = {name: torch.stack([c.weights[name] for c in clients]) for name in clients[0].weights}
+    counts, x = tuple(len(client.x) for client in clients), clients[0].x
+    keys = torch.arange(first_key, first_key + len(clients), dtype=torch.int32, device=x.device)
+    if len(set(counts)) == 1 or not training:
+        return ForwardContext(weights, training, keys=keys)
+    real = torch.arange(max(counts)) < torch.tensor(counts)[:, None]
+    return ForwardContext(weights, training, real.to(x), keys, counts=counts)
+
+
+def _random_weights(layout: Layout) -> Tensors:
+    weights = {name: layout.initial()[name] for name in layout.held}
+    moved = {name: perturbed(weights[name]) for name in layout.trainable if name in weights}
+    # Clients' statistics differ too. A variance must stay positive.
+    running = [n for n in layout.buffers if n in weights and n.endswith(("_mean", "_var"))]
+    return weights | moved | {n: weights[n] + torch.rand_like(weights[n]) / 4 for n in running}
+
+
+def _scaled(layout: Layout, weights: Tensors) -> Tensors:
+    return weights | {name: weights[name] * _WILD for name in layout.trainable if name in weights}
+
+
+def _rows(sample: Tensor, count: int) -> Tensor:
+    return sample[torch.randperm(max(count, len(sample)))[:count] % len(sample)]

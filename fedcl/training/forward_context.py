@@ -1,0 +1,62 @@
+"""One pass of a cohort through a network."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from fedcl.core.tensors import Tensors
+from fedcl.training.deferred import Factored
+
+Edit = Callable[[str, Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Tap:
+    """A dense layer's inputs, and the place in the graph at which its deltas arrive."""
+
+    weight: str
+    bias: str | None
+    inputs: Tensor
+    edge: GradientEdge
+    mask: Tensor | None
+
+
+@dataclass
+class ForwardContext:
+    """What the layers need beyond their input.
+
+    The clients' batches lie one after another in the input's first axis, so everything that
+    treats rows separately runs unchanged. Each weight has a leading client axis, and a layer
+    divides the rows evenly among the clients of its own weight.
+    """
+
+    weights: Tensors
+    training: bool = False
+    real: Tensor | None = None
+    """By client and row, 1 for a real row and 0 for padding. None when there is no padding."""
+    keys: Tensor | None = None
+    """Each client's key for this step's dropout."""
+    variant: Tensor | int = 0
+    """Which of the model's masks each client uses."""
+    tapped: frozenset[str] = frozenset()
+    """Dense weights whose gradient the caller builds from taps instead of autograd."""
+    deferred: dict[str, Factored] = field(default_factory=dict)
+    """Tapped weights that are kept as factors. `weights` only has their shapes right."""
+    taps: list[Tap] = field(default_factory=list)
+    draws: int = 0
+    edit: Edit | None = None
+    """For a cohort of one: sees each linear and convolution layer, and may change its output."""
+    counts: tuple[int, ...] | None = None
+    """Each client's real rows. None when there is no padding."""
+
+
+class Current(threading.local):
+    """The sweep that this thread is in. It reaches layers through a user's own `forward`."""
+
+    ctx: ForwardContext = ForwardContext({})
+
+
+current = Current()

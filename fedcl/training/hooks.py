@@ -1,0 +1,115 @@
+"""Calls methods' per-step hooks, which are written for one client, for a whole cohort."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedcl.core.tensors import Tensors
+from fedcl.methods.context import ClientContext
+from fedcl.methods.draws import Draws
+from fedcl.methods.method import Method
+from fedcl.methods.passes import Passes
+from fedcl.methods.step import Step
+from fedcl.training.stacking import for_each_client, padded_to, without_padding
+
+STEP_HOOKS = ("effective", "forward", "loss", "gradient", "after_step")
+_DRAWS_PER_HOOK = 1 << 16
+_BY_ROW = ("x", "y", "share", "outputs")
+
+
+@dataclass(frozen=True)
+class StepBatch:
+    """What all hooks of one step are given. Each tensor has a leading client axis."""
+
+    weights: Tensors
+    inputs: list[Tensors]
+    rows: Tensors
+    """`x`, `y`, `share`, `number`, `key` and, once there are any, `outputs` and `loss`."""
+    counts: tuple[int, ...] | None
+    """Each client's real rows, if the padding must be cut off before a hook sees the batch."""
+
+    def with_rows(self, **rows: Tensor) -> "StepBatch":
+        return replace(self, rows=self.rows | rows)
+
+
+class StepHooks:
+    def __init__(self, context: ClientContext, methods: Sequence[Method]) -> None:
+        self.context, self.methods = context, methods
+        # Learners come first, so that a strategy's term is not scaled by a learner's weighting.
+        order = [*range(1, len(methods)), 0]
+        self.having = {
+            hook: [m for m in order if methods[m].overrides(hook)] for hook in STEP_HOOKS
+        }
+        self.having["effective"].sort()
+        self.any = any(self.having.values())
+
+    def effective(self, weights: Tensors, inputs: list[Tensors], width: int) -> Tensors:
+        for m in self.having["effective"]:
+            weights = weights | for_each_client(
+                self.methods[m].effective, width, weights, inputs[m]
+            )
+        return weights
+
+    def forward(self, step_batch: StepBatch) -> Tensor:
+        def one(weights: Tensors, inputs: list[Tensors], rows: Tensors) -> Tensor:
+            return self._whole(inputs)(self._net(rows, 0), weights, rows["x"])
+
+        size = step_batch.rows["x"].shape[1]
+        outputs: Tensor = _joined([padded_to(size, part) for part in _each(one, step_batch)])
+        return outputs.flatten(0, 1)
+
+    def call(self, hook: str, m: int, step_batch: StepBatch, *further: Tensors) -> Any:
+        """`methods[m].hook(step, *further)`, stacked."""
+        turn = 1 + m * len(STEP_HOOKS) + STEP_HOOKS.index(hook)
+
+        def one(weights: Tensors, inputs: list[Tensors], rows: Tensors, *own: Tensors) -> Any:
+            step = Step(
+                weights, inputs[m], rows["x"], rows["y"], rows["outputs"], rows["share"],
+                rows["loss"], rows["number"], self._net(rows, turn),
+                self._whole(inputs),
+            )  # fmt: skip
+            return getattr(self.methods[m], hook)(step, *own)
+
+        return _joined(_each(one, step_batch, *further))
+
+    def _net(self, rows: Tensors, turn: int) -> Passes:
+        layout, key = self.context.layout, rows["key"]
+        variants = layout.model.variants
+        return Passes(
+            self.context.net.single,
+            Draws(key, layout.dtype, turn * _DRAWS_PER_HOOK),
+            True,
+            (key % variants)[None] if variants > 1 else 0,
+        )
+
+    def _whole(self, inputs: list[Tensors]) -> Callable[[Passes, Tensors, Tensor], Tensor]:
+        def run(net: Passes, weights: Tensors, x: Tensor) -> Tensor:
+            for m in self.having["effective"]:
+                weights = weights | self.methods[m].effective(weights, inputs[m])
+            for m in self.having["forward"]:
+                return self.methods[m].forward(net, weights, x)
+            return net(weights, x)
+
+        return run
+
+
+def _each(hook: Callable[..., Any], step_batch: StepBatch, *further: Tensors) -> list[Any]:
+    """The hook's stacked results, for each run of clients whose batches are equally long."""
+    results = []
+    given: tuple[Any, ...] = step_batch.rows, step_batch.weights, step_batch.inputs, *further
+    for count, (rows, weights, inputs, *own) in without_padding(step_batch.counts, given):
+        if count is not None:
+            rows = rows | {name: rows[name][:, :count] for name in _BY_ROW if name in rows}
+        results.append(for_each_client(hook, len(rows["x"]), weights, inputs, rows, *own))
+    return results
+
+
+def _joined(parts: list[Any]) -> Any:
+    if len(parts) == 1:
+        return parts[0]
+    if isinstance(parts[0], dict):
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    return torch.cat(parts)

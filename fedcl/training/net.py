@@ -1,0 +1,137 @@
+"""A network as a function of weights, for a cohort or for one client."""
+
+from collections import Counter
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from fedcl.core.seeding import seeded
+from fedcl.core.tensors import Tensors, map_tensors
+from fedcl.methods.layout import Layout
+from fedcl.models.failures import blaming_the_model, checked_logits
+from fedcl.training.batched_layers import BatchedLayer, Dense
+from fedcl.training.eligibility import PathChoice, choose_path
+from fedcl.training.forward_context import ForwardContext
+from fedcl.training.paths import BatchedLayersPath
+from fedcl.training.single import FunctionalModel, GuardedModel, run
+
+
+class CohortModel:
+    """`sample` is a few inputs to try the model on. `reference` asks for torch's own layers."""
+
+    def __init__(self, layout: Layout, sample: Tensor, reference: bool = False) -> None:
+        self.layout, own = layout, layout.model.own
+        layers = list(layout.module.modules())
+        self.least_rows = 1 + any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in layers)
+        """The smallest batch that can be trained on: BatchNorm needs two rows."""
+        self.row_bytes = self._measure(sample)
+        """The size of one row's activations."""
+        verdict = (
+            choose_path(layout, sample, self.row_bytes)
+            if own
+            else PathChoice(BatchedLayersPath(layout))
+        )
+        self.obstacle = verdict.obstacle
+        """What in the model keeps clients from being batched, if anything."""
+        self.keyed = verdict.path is not None
+        """Whether dropout draws from the clients' keys, and not from torch's generator."""
+        self.batched = self.keyed and not reference
+        self.live = own and not self.batched
+        """Whether each client trains a real module."""
+        self.single = GuardedModel(layout, self.keyed) if self.live else FunctionalModel(layout)
+        self.single.prepared()
+        self._path = verdict.path if verdict.path and self.batched else self.single
+        self.takes_padding = self.least_rows == 1 and isinstance(self._path, BatchedLayersPath)
+        """Whether rows of padding leave the other rows' outputs alone in a method's own pass."""
+        self.simple_dense = self._simple_dense(sample)
+        """Those of `dense` that see each example exactly once, as one vector."""
+        self.reads_data = self._reads_data(sample)
+        """Those of `simple_dense` whose input in training is the example itself."""
+
+    def __call__(self, ctx: ForwardContext, x: Tensor) -> Tensor:
+        return self._path(ctx, x)
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know about how the model is run."""
+        notes = []
+        if self.obstacle:
+            notes.append(f"Clients are trained one at a time, which is slower: {self.obstacle}.")
+        if self.layout.trace.random_in_scoring:
+            notes.append(
+                "The model draws random numbers in evaluation mode, as functional.dropout does "
+                "without training=self.training. Each row's draws follow from its values, so "
+                "scores repeat, but the noise lowers them."
+            )
+        return notes
+
+    @cached_property
+    def dense(self) -> dict[str, frozenset[str]]:
+        """The trainable dense weights that can be tapped, each with its layer's trainable names.
+
+        A tensor that is tied to another layer is left to autograd.
+        """
+        if not isinstance(self._path, BatchedLayersPath):
+            return {}
+        forms = [m for m in self._path.module(False).modules() if isinstance(m, BatchedLayer)]
+        uses = Counter(name for form in forms for name in form.names.values())
+        own = {
+            form.names["weight"]: frozenset(form.names.values()) - self.layout.fixed
+            for form in forms
+            if isinstance(form, Dense) and all(uses[name] == 1 for name in form.names.values())
+        }
+        return {weight: names for weight, names in own.items() if weight in names}
+
+    def _simple_dense(self, sample: Tensor) -> dict[str, frozenset[str]]:
+        simple = self.dense
+        for training in (False, True) if simple else ():
+            seen: Counter[str] = Counter()
+            for tap in self._tapped(self.dense, sample.clone(), training).taps:
+                seen[tap.weight] += 1 if tap.inputs.shape[1] == len(sample) else 2
+            simple = {name: own for name, own in simple.items() if seen[name] == 1}
+        return simple
+
+    def _reads_data(self, sample: Tensor) -> frozenset[str]:
+        if not self.simple_dense:
+            return frozenset()
+        x = sample.clone()
+        return frozenset(
+            tap.weight
+            for tap in self._tapped(self.simple_dense, x, True).taps
+            if tap.inputs.data_ptr() == x.data_ptr()
+            and torch.equal(tap.inputs[0], sample.flatten(1))
+        )
+
+    def _tapped(
+        self, names: dict[str, frozenset[str]], x: Tensor, training: bool
+    ) -> ForwardContext:
+        weights = alone(map_tensors(Tensor.clone, self.layout.initial()))
+        keys = x.new_ones(1, dtype=torch.int32)
+        ctx = ForwardContext(weights, training, keys=keys, tapped=frozenset(names))
+        with torch.enable_grad():
+            self(ctx, x)
+        return ctx
+
+    @torch.no_grad()
+    def _measure(self, sample: Tensor) -> int:
+        layout, sizes = self.layout, list[int]()
+        module = layout.copy(copied=layout.model.own).module
+        module.train(False)
+        for layer in module.modules():
+            if next(layer.children(), None) is None and not isinstance(
+                layer, torch.jit.ScriptModule
+            ):
+                layer.register_forward_hook(
+                    lambda _, __, out: sizes.append(getattr(out, "nbytes", 0))
+                )
+        with seeded(0, sample.device), blaming_the_model(sample):
+            outputs = run(layout, module, ForwardContext({}), sample.clone())
+        if layout.model.objective.supervised:
+            checked_logits(outputs, len(sample), layout.catalog.outputs, False)
+        return (sum(sizes) + sample.nbytes) // len(sample)
+
+
+def alone(weights: Tensors) -> Tensors:
+    """One client's weights as a cohort of one."""
+    return {name: value.unsqueeze(0) for name, value in weights.items()}

@@ -1,0 +1,153 @@
+"""SGD and Adam over stacked clients, with the arithmetic of `torch.optim`."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+from fedcl.core.archive import stored_as
+from fedcl.core.tensors import Tensors
+from fedcl.methods.growth import corner
+from fedcl.methods.penalty import Penalty
+from fedcl.methods.settings import Training
+from fedcl.training.deferred import Factored
+from fedcl.training.forward_context import Tap
+from fedcl.training.stacking import unstack
+
+
+@stored_as("Moments")
+@dataclass(frozen=True)
+class OptimizerState:
+    """What one client's optimiser remembers."""
+
+    steps: int = 0
+    slots: list[Tensors] = field(default_factory=list)
+    missed: dict[str, int] = field(default_factory=dict)
+    """By tensor, the steps in which it had no gradient, and so was left alone."""
+
+
+class Optimizer(ABC):
+    """Steps a cohort's weights in place. They may be those of its first clients only."""
+
+    slot_count: ClassVar[int]
+
+    def __init__(
+        self, training: Training, lr: float, weights: Tensors, moments: Sequence[OptimizerState]
+    ) -> None:
+        self.training, self.lr = training, lr
+        self.before = [own.steps for own in moments]
+        self._missed_before = moments[0].missed
+        self.missed = Counter(moments[0].missed)
+        """Only a client that trains alone can use a tensor in some steps and not in others."""
+        self.counts: dict[tuple[str, int], Tensor] = {}
+        """Steps so far on the device, by tensor and by the first of the clients that share them."""
+        self.slots = [
+            {name: _resume(name, stacked, slot, moments) for name, stacked in weights.items()}
+            for slot in range(self.slot_count)
+        ]
+
+    @abstractmethod
+    def step(self, weights: Tensors, gradients: Tensors) -> None:
+        """Changes tensors only, so that a step can be recorded and replayed."""
+
+    def moments(self, steps: Sequence[int]) -> list[OptimizerState]:
+        slots = [unstack(slot, len(steps)) for slot in self.slots]
+        return [
+            OptimizerState(self.before[c] + taken, [slot[c] for slot in slots], dict(self.missed))
+            for c, taken in enumerate(steps)
+        ]
+
+
+def _resume(name: str, like: Tensor, slot: int, moments: Sequence[OptimizerState]) -> Tensor:
+    stacked = torch.zeros_like(like)
+    for row, own in zip(stacked, moments, strict=True):
+        kept = own.slots[slot].get(name) if own.slots else None
+        if kept is not None:  # a tensor that has grown keeps the moments of its old entries
+            both = corner(kept.shape, row.shape)
+            row[both] = kept[both]
+    return stacked
+
+
+class PlainSGD(Optimizer):
+    """SGD with neither momentum nor decay, whose step can be written straight into the weights."""
+
+    slot_count = 0
+
+    def step(self, weights: Tensors, gradients: Tensors) -> None:
+        for name, gradient in gradients.items():
+            weights[name].add_(gradient, alpha=-self.lr)
+
+    def step_dense(
+        self, weights: Tensors, tap: Tap, delta: Tensor, deferred: Factored | None
+    ) -> None:
+        """A dense layer's step inside its weight-gradient product: no gradient tensor exists."""
+        if deferred is None:
+            weights[tap.weight].baddbmm_(delta.mT, tap.inputs, alpha=-self.lr)
+        else:
+            deferred.step(tap.inputs, delta, self.lr)
+        if tap.bias in weights:
+            weights[tap.bias].add_(delta.sum(1), alpha=-self.lr)
+
+    def step_penalty(self, name: str, theta: Tensor, penalty: Penalty) -> None:
+        if name in penalty.weight:
+            theta.lerp_(penalty.anchor[name], penalty.weight[name] * (2 * self.lr))
+        if name in penalty.slope:
+            theta.add_(penalty.slope[name], alpha=-self.lr)
+
+
+class SGD(Optimizer):
+    slot_count = 1
+
+    def step(self, weights: Tensors, gradients: Tensors) -> None:
+        for name, gradient in gradients.items():
+            theta, velocity = weights[name], self.slots[0][name][: len(gradient)]
+            torch.add(gradient, velocity, alpha=self.training.momentum, out=velocity)
+            if self.training.weight_decay:
+                velocity.add_(theta, alpha=self.training.weight_decay)
+            theta.add_(velocity, alpha=-self.lr)
+
+
+class Adam(Optimizer):
+    slot_count = 2
+
+    def step(self, weights: Tensors, gradients: Tensors) -> None:
+        if not gradients:
+            return
+        sample = next(iter(gradients.values()))
+        before = self.before[: len(sample)]
+        # Bias correction depends on a client's own count of steps.
+        cuts = [0, *(c for c in range(1, len(before)) if before[c] != before[c - 1]), len(before)]
+        parts = [(name, slice(*cut)) for name in gradients for cut in pairwise(cuts)]
+        for name, cut in parts:
+            if (name, cut.start) not in self.counts:
+                taken = before[cut.start] - self._missed_before.get(name, 0)
+                self.counts[name, cut.start] = sample.new_full((), taken, dtype=torch.float32)
+        adam(
+            [weights[name][cut] for name, cut in parts],
+            [gradients[name][cut].contiguous() for name, cut in parts],
+            [self.slots[0][name][cut] for name, cut in parts],
+            [self.slots[1][name][cut] for name, cut in parts],
+            [],
+            [self.counts[name, cut.start] for name, cut in parts],
+            capturable=sample.is_cuda,
+            fused=True,
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.999,
+            lr=self.lr,
+            weight_decay=self.training.weight_decay,
+            eps=1e-8,
+            maximize=False,
+        )
+
+
+def optimizer_for(training: Training) -> type[Optimizer]:
+    if training.optimizer == "adam":
+        return Adam
+    return SGD if training.momentum or training.weight_decay else PlainSGD

@@ -1,0 +1,171 @@
+"""A network as a function of one client's weights, with torch's own layers."""
+
+import threading
+from contextlib import nullcontext
+from functools import lru_cache, partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
+
+from fedcl.core.seeding import seeded
+from fedcl.core.tensors import Tensors
+from fedcl.methods.draws import row_keys
+from fedcl.methods.layout import Layout
+from fedcl.models.attributes import Attributes
+from fedcl.models.binding import Binding, qualified
+from fedcl.models.failures import blaming_the_model, checked_logits
+from fedcl.models.tracing import KERNEL_LAYERS, differ
+from fedcl.training import dropout
+from fedcl.training.forward_context import ForwardContext, current
+
+
+class FunctionalModel(threading.local):
+    """Runs a network that is known to change nothing but BatchNorm's statistics.
+
+    It works under `vmap`. Running a module changes it for the moment, so each thread has copies
+    of its own.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self._copies: dict[bool, Binding] = {}
+
+    def __call__(self, ctx: ForwardContext, x: Tensor) -> Tensor:
+        """`ctx` is that of a cohort of one."""
+        binding = self.binding(ctx.training)
+        own = {name: ctx.weights[name].squeeze(0) for name in binding.names}
+        for kernel in self.layout.alive:  # a masked layer runs with the first of its masks
+            masks, variant = own[name := f"{kernel.removesuffix('weight')}mask"], ctx.variant
+            own[name] = masks[variant:] if isinstance(variant, int) else masks[variant]
+        with binding.replaced(own):
+            return run(self.layout, binding.module, ctx, x)
+
+    def prepared(self) -> Self:
+        """With this thread's copies built. Under `vmap` a layer cannot draw its first weights."""
+        self.binding(False), self.binding(True)
+        return self
+
+    def binding(self, training: bool) -> Binding:
+        """This thread's copy of the network in one mode."""
+        if training not in self._copies:
+            binding = self._copies[training] = self._build()
+            binding.module.train(training)
+            for path, layer in binding.module.named_modules():
+                name = self.layout.canonical.get(qualified(path, "weight"))
+                if name and isinstance(layer, KERNEL_LAYERS):
+                    layer.register_forward_hook(partial(_edited, name))
+        return self._copies[training]
+
+    def _build(self) -> Binding:
+        binding = self.layout.copy()
+        dropout.address_draws(binding.module)
+        for layer in binding.module.modules():
+            if type(layer) is nn.Embedding:
+                vars(layer)["forward"] = partial(_embedded, layer)
+        return binding
+
+
+class GuardedModel(FunctionalModel):
+    """Runs a user's network that may do anything: write to its weights or inputs, keep counters,
+    draw random numbers. Each pass gets copies, and leaves nothing behind for the next client.
+
+    With `keyed`, dropout layers draw as they do in a cohort.
+    """
+
+    def __init__(self, layout: Layout, keyed: bool = False) -> None:
+        super().__init__(layout)
+        self._keyed = keyed
+
+    def __call__(self, ctx: ForwardContext, x: Tensor) -> Tensor:
+        if ctx.training:
+            return self._guarded(ctx, x, 0 if ctx.keys is None else int(ctx.keys))
+        if self.layout.trace.random_in_scoring and ctx.edit is None:
+            # A row's draws follow from its values, so that its score is its own and repeats.
+            keys = row_keys(x).tolist()
+            return torch.cat([self._guarded(ctx, x[n : n + 1], k) for n, k in enumerate(keys)])
+        return self._guarded(ctx, x, 0)
+
+    def prepared(self) -> Self:
+        return self
+
+    def _build(self) -> Binding:
+        binding = self.layout.copy()
+        if self._keyed:
+            dropout.address_draws(binding.module)
+        return binding
+
+    def _guarded(self, ctx: ForwardContext, x: Tensor, key: int) -> Tensor:
+        layout, binding = self.layout, self.binding(ctx.training)
+        given = {name: ctx.weights[name].squeeze(0) for name in layout.held}
+        copies = {name: tensor.clone() for name, tensor in given.items()}
+        binding.adopt({name: tensor.detach() for name, tensor in copies.items()})
+        tracked = {n: t for n, t in copies.items() if t.requires_grad and n in binding.names}
+        aliases = _Substituted({id(binding[name]): t for name, t in tracked.items()})
+        attributes = Attributes(binding.module)
+        with binding.replaced(tracked), seeded(key % 2**31, x.device):
+            with aliases if tracked else nullcontext():
+                outputs = run(layout, binding.module, ctx, x.clone())
+            if ctx.training:
+                _write_back(layout, binding, given)
+        if not attributes.restore():
+            del self._copies[ctx.training]
+        return outputs
+
+
+@lru_cache(maxsize=2)
+def functional_model(layout: Layout) -> FunctionalModel:
+    """For a place that has no rows to examine a user's model on, and so must guard it."""
+    return GuardedModel(layout) if layout.model.own else FunctionalModel(layout)
+
+
+def run(layout: Layout, module: nn.Module, ctx: ForwardContext, x: Tensor) -> Tensor:
+    """Call `module` within `ctx`. What a user's model gives or raises is checked."""
+    outer, current.ctx = current.ctx, ctx
+    try:
+        with blaming_the_model(x) if layout.model.own else nullcontext():
+            outputs: Tensor = module(x)
+        if not (layout.model.own and layout.model.objective.supervised):
+            return outputs
+        return checked_logits(outputs, len(x), layout.catalog.outputs, ctx.training)
+    finally:
+        current.ctx = outer
+
+
+def _write_back(layout: Layout, binding: Binding, given: Tensors) -> None:
+    """Pass on what a pass in training wrote to the buffers, and to the weights being trained."""
+    after = binding.tensors() | binding.extra_state()
+    for name, tensor in given.items():
+        trained = name in layout.trace.written and tensor.requires_grad
+        if (trained or name in layout.buffers) and differ(after[name].to(tensor), tensor):
+            tensor.data.copy_(after[name].detach())
+
+
+class _Substituted(TorchFunctionMode):
+    """Stands in for the parameters that a model reaches through a list or closure of its own."""
+
+    def __init__(self, by_id: dict[int, Tensor]) -> None:
+        super().__init__()
+        self._by_id = by_id
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map(lambda t: self._by_id.get(id(t), t), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def _edited(kernel: str, _: nn.Module, given: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    edit = current.ctx.edit
+    return output if edit is None else edit(kernel, given[0], output)
+
+
+def _embedded(layer: nn.Embedding, x: Tensor) -> Tensor:
+    """Under `vmap` torch joins the clients' tables. Only the first would keep its padding row
+    still, and an index past one table would read the next client's."""
+    inside = (x >= 0) & (x < len(layer.weight))
+    out = functional.embedding(torch.where(inside, x, -(2**31)), layer.weight)
+    if layer.padding_idx is None:
+        return out
+    return torch.where((x == layer.padding_idx)[..., None], out.detach(), out)

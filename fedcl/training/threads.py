@@ -1,0 +1,80 @@
+"""How wide a cohort is, and how many run side by side. Both follow from a rule, not from timing."""
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from itertools import accumulate
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+CACHE_BYTES = 12 << 20
+"""What one thread's cohort may occupy and still be stepped from the processor's cache."""
+STEP_ROWS = 20
+"""The fixed cost of a step on a CPU, in rows of a small network."""
+WIDEST = {"cpu": 64, "cuda": 1024}
+
+
+def cohort_width(client_bytes: int, device: torch.device) -> int:
+    """The most clients to step together, given the bytes that one client's step touches."""
+    room = CACHE_BYTES
+    if device.type == "cuda":
+        room = torch.cuda.get_device_properties(device).total_memory // 8
+    return max(1, min(room // client_bytes, WIDEST[device.type]))
+
+
+def cohorts(
+    items: Sequence[T], width: int, threads: int, work: Sequence[int] | None = None, lead: float = 0
+) -> list[Sequence[T]]:
+    """Runs of at most `width` neighbours, none with much more than one lane's share of the work.
+
+    A run takes as many steps as its first and longest item, and each step has a fixed cost. That
+    is counted as `lead` times that item's work.
+    """
+    if not items:
+        return []
+    work = work or [1] * len(items)
+    count = threads * math.ceil(len(items) / (width * threads))
+    runs: list[Sequence[T]] = []
+    start, share = 0, (sum(work) + lead * sum(work[:: math.ceil(len(work) / count)])) / threads
+    while start < len(items):
+        even = math.ceil((len(items) - start) / max(1, count - len(runs)))
+        loads = [lead * work[start] + load for load in accumulate(work[start:][: min(width, even)])]
+        length = max(
+            1, sum(load - own / 2 <= share for load, own in zip(loads, work[start:], strict=False))
+        )
+        runs.append(items[start : start + length])
+        start += length
+    return runs
+
+
+def map_in_threads(work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
+    """`work` on each item, in `threads` threads that each compute on one core.
+
+    Small products divide badly among cores. Whole cohorts divide well, and one thread's Python
+    runs while the others are inside torch.
+    """
+    if threads == 1 or len(items) == 1:
+        return [work(item) for item in items]
+    return list(_threads(threads).map(work, items))
+
+
+@cache
+def _threads(threads: int) -> ThreadPoolExecutor:
+    before = torch.get_num_threads()
+    started = threading.Barrier(threads)
+
+    def confine(_: int) -> None:
+        torch.get_num_threads()  # a later first use would undo the next line
+        torch.set_num_threads(1)
+        started.wait()
+
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="fedcl-lane")
+    list(pool.map(confine, range(threads)))
+    torch.set_num_threads(before)  # what threads that start later will inherit
+    return pool

@@ -1,0 +1,137 @@
+"""The transport alone, with sites that echo."""
+
+import os
+import subprocess
+import sys
+
+import grpc
+import pytest
+from flwr.app import ConfigRecord, Message, RecordDict
+
+from fedcl.cli import main
+from fedcl.core.errors import InputError, RunError
+from fedcl.flower.records import ensure_identity
+from fedcl.runtimes.remote.transport import authority, stream
+from fedcl.runtimes.remote.transport.channel import distrust, open_channel
+from fedcl.runtimes.remote.transport.credentials import Credentials
+from fedcl.runtimes.remote.transport.dial import UnreachableError, attend
+from fedcl.runtimes.remote.transport.grid import GrpcGrid
+from tests.runtimes.remote.rig import LONG_S, free_port, start, until
+
+LIMIT = 12 << 20
+ATTEND = f"/{stream.SERVICE}/{stream.METHOD}"
+
+
+class Echo:
+    def __init__(self, times=1):
+        self.times, self.over = times, False
+
+    def answer(self, message):
+        self.over = self.times == 1
+        return Message(holding(message.content["c"]["data"] * self.times), reply_to=message)
+
+
+def holding(data):
+    return RecordDict({"c": ConfigRecord({"data": data})})
+
+
+@pytest.fixture
+def certs(tmp_path):
+    authority.update(tmp_path / "certs", ["0"])
+    return tmp_path / "certs"
+
+
+@pytest.fixture
+def grid(certs):
+    ensure_identity()
+    with GrpcGrid("127.0.0.1:0", Credentials.of_server(certs), 1, str, LIMIT) as listening:
+        yield listening
+
+
+def exchange(grid, certs, echo, data):
+    site = start(lambda: attend(grid.address, Credentials.of_client(certs, "0"), echo, str, 1))
+    until(grid.get_node_ids)
+    [node] = grid.get_node_ids()
+    assert grid.certified_name(node) == "0"
+    return site, grid.send_and_receive([Message(holding(data), node, "query")], timeout=LONG_S)
+
+
+def test_a_message_larger_than_grpc_takes_goes_in_chunks(grid, certs):
+    data = os.urandom(9 << 20)  # gRPC refuses a frame over 4 MiB
+    site, [reply] = exchange(grid, certs, Echo(), data)
+    assert reply.content["c"]["data"] == data
+    site.result(LONG_S)
+
+
+def test_a_reply_over_the_limit_is_refused(grid, certs):
+    site, replies = exchange(grid, certs, Echo(times=2), bytes(7 << 20))
+    assert replies == []
+    with pytest.raises(InputError, match=r"over the limit of 12,582,912.*--max-message"):
+        site.result(LONG_S)
+
+
+def test_a_download_over_the_limit_stops_the_server(grid):
+    with pytest.raises(RunError, match="over the limit"):
+        grid.push_messages([Message(holding(bytes(LIMIT)), 2, "query")])
+
+
+@pytest.mark.parametrize("foreign", [False, True])
+def test_tls_admits_no_one_without_a_certificate_from_the_ca(grid, certs, tmp_path, foreign):
+    authority.update(tmp_path / "other", ["0"])
+    other = Credentials.of_client(tmp_path / "other", "0")
+    shown = (other.key, other.certificate) if foreign else ()
+    tls = grpc.ssl_channel_credentials((certs / "ca" / "ca.pem").read_bytes(), *shown)
+    with grpc.secure_channel(grid.address, tls, [("grpc.enable_http_proxy", 0)]) as channel:
+        call = channel.stream_stream(ATTEND)(iter([b"junk"]), timeout=LONG_S)
+        assert call.code() == grpc.StatusCode.UNAVAILABLE  # past TLS it is INVALID_ARGUMENT
+    assert grid.get_node_ids() == []
+
+
+def test_what_is_no_answer_ends_that_connection_alone(grid, certs):
+    unasked = stream.serialise(Message(holding(b""), 1, "query"), LIMIT)
+    cases = {
+        "does not begin with its length": [b"junk"],
+        "not one of Flower's": list(stream.frames(b"\xff" * 20)),
+        "longer than": [(2).to_bytes(8, "little"), b"abc"],
+        "answers nothing": list(stream.frames(unasked)),
+    }
+    with open_channel(grid.address, Credentials.of_client(certs, "0")) as channel:
+        for reason, frames in cases.items():
+            call = channel.stream_stream(ATTEND)(iter(frames), timeout=LONG_S)
+            assert call.code() == grpc.StatusCode.INVALID_ARGUMENT and reason in call.details()
+    until(lambda: not grid.get_node_ids())
+    assert len(exchange(grid, certs, Echo(), b"fine")[1]) == 1
+
+
+def test_a_host_that_the_certificate_lacks_is_explained(grid, certs):
+    own = Credentials.of_client(certs, "0")
+    tls = grpc.ssl_channel_credentials(own.authority, own.key, own.certificate)
+    options = [("grpc.ssl_target_name_override", "hub.example"), ("grpc.enable_http_proxy", 0)]
+    with grpc.secure_channel(grid.address, tls, options) as channel:
+        call = channel.stream_stream(ATTEND)(iter([]), timeout=LONG_S)
+        assert "--host hub.example" in distrust(call, "hub.example:9092", own)
+
+
+def test_two_servers_cannot_share_a_port(grid, certs):
+    with pytest.raises(InputError, match="the port is taken"):
+        GrpcGrid(grid.address, Credentials.of_server(certs), 1, str)
+
+
+def test_a_site_can_be_told_to_give_up(certs):
+    with pytest.raises(UnreachableError):
+        attend(f"127.0.0.1:{free_port()}", Credentials.of_client(certs, "0"), Echo(), str, 0.1)
+
+
+def test_health(grid, certs, capsys):
+    for folder in (certs, certs / "server", certs / "clients" / "0"):
+        assert main(["health", "--certs", str(folder), "--address", grid.address]) == 0
+    assert main(["health", "--certs", str(certs), "--address", f"127.0.0.1:{free_port()}"]) == 1
+    assert "no server answers" in capsys.readouterr().err
+    assert main(["health", "--certs", str(certs), "--address", "localhost"]) == 2
+
+
+def test_health_needs_no_torch_and_no_proxy_on_loopback(grid, certs):
+    script = "import sys; from fedcl.cli import main; sys.exit(main() or 'torch' in sys.modules)"
+    proxy = {"grpc_proxy": f"http://127.0.0.1:{free_port()}", "no_grpc_proxy": "", "no_proxy": ""}
+    command = [sys.executable, "-c", script, "health", "--certs", certs, "--address", grid.address]
+    subprocess.run(command, check=True, env=os.environ | proxy)

@@ -1,0 +1,211 @@
+"""Each fast path against the plain one that it stands in for."""
+
+from typing import ClassVar
+
+import pytest
+import torch
+from torch.nn import functional
+
+import fedcl
+from fedcl.client.worker import Worker
+from fedcl.methods.method import Learner
+from fedcl.testing import Contract
+from fedcl.testing.federation import Federation
+from fedcl.training import cuda_graphs, lookahead, spectral, trainer
+from fedcl.training.deferred import DeferredWeight
+from fedcl.training.lookahead import LookaheadWeight
+from fedcl.training.threads import cohorts
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+
+UNEVEN = {
+    "data": "digits",
+    "tasks": {"kind": "split", "count": 2, "setting": "task", "order": "per-client"},
+    "clients": {"count": 4, "partition": {"kind": "quantity", "alpha": 2}},
+    "model": {"kind": "mlp", "hidden": [12], "dropout": 0.2, "batch_norm": True},
+    "training": {
+        "optimizer": "adam",
+        "batch_size": 8,
+        "dtype": "float64",
+        "optimizer_state": "run",
+    },
+    "schedule": {"rounds_per_task": 1},
+    "evaluation": {"every": "end"},
+}
+
+
+def weights(scenario, out, **options):
+    return fedcl.run(scenario, out, **{"device": "cpu"} | options).weights()
+
+
+@pytest.mark.parametrize(
+    ("size", "kernel", "padding"),
+    [((8, 8), (5, 5), (2, 2)), ((7, 10), (3, 5), (0, 1)), ((5, 6), (4, 2), (3, 0))],
+)
+def test_spectral_convolution_and_its_gradients_are_torchs(size, kernel, padding):
+    torch.manual_seed(0)
+    shapes = (6, 3, *size), (2, 4, 3, *kernel), (2, 4)
+    x, w, b = given = [torch.randn(s, dtype=torch.float64, requires_grad=True) for s in shapes]
+    ours = spectral.convolve(x, w, b, padding)
+    plain = torch.cat(
+        [functional.conv2d(x.chunk(2)[c], w[c], b[c], padding=padding) for c in (0, 1)]
+    )
+    delta = torch.randn_like(plain)
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(
+        torch.autograd.grad(ours, given, delta), torch.autograd.grad(plain, given, delta)
+    )
+
+
+def test_a_wide_convolution_trains_in_the_frequency_domain_to_the_same_weights(
+    tmp_path, monkeypatch
+):
+    calls, convolve = [], spectral.convolve
+    monkeypatch.setattr(spectral, "convolve", lambda *args: calls.append(1) or convolve(*args))
+    scenario = {
+        "data": "digits",
+        "clients": {"count": 2},
+        "model": {"kind": "lenet", "channels": [48, 48], "hidden": []},
+        "training": {"batch_size": 200, "steps": 2},
+        "schedule": {"rounds_per_task": 1},
+    }
+    plain = weights(scenario, tmp_path / "plain", cohort=1)
+    assert not calls
+    torch.testing.assert_close(weights(scenario, tmp_path / "ours"), plain, rtol=0, atol=1e-5)
+    assert calls
+
+
+def test_lookahead_over_uneven_clients_with_weights_of_their_own_gives_the_same_weights(
+    tmp_path, monkeypatch
+):
+    widths, begin = [], LookaheadWeight.open
+    monkeypatch.setattr(lookahead, "pays", lambda weight, rows: True)
+    monkeypatch.setattr(
+        LookaheadWeight, "open", lambda w, x: widths.append(x.shape[1]) or begin(w, x)
+    )
+    scenario = UNEVEN | {"strategy": "gossip", "training": {"batch_size": 9, "dtype": "float64"}}
+    ours, plain = weights(scenario, tmp_path / "a"), weights(scenario, tmp_path / "b", cohort=1)
+    assert len(set(widths)) > 1
+    torch.testing.assert_close(ours, plain, rtol=0, atol=1e-12)
+
+
+def test_deferred_steps_of_uneven_clients_give_the_same_weights(tmp_path, monkeypatch):
+    shapes, write = set(), DeferredWeight.weights
+    monkeypatch.setattr(DeferredWeight, "weights", lambda w: shapes.add(w.start.shape) or write(w))
+    scenario = {
+        "data": "digits",
+        "clients": {"count": 100, "partition": "dirichlet", "sampling": {"per_round": 12}},
+        "model": {"hidden": [300, 200]},
+        "training": {"batch_size": 4, "dtype": "float64"},
+        "schedule": {"rounds_per_task": 2},
+    }
+    ours, plain = weights(scenario, tmp_path / "a"), weights(scenario, tmp_path / "b", cohort=1)
+    assert {(300, 64), (200, 300)} <= shapes
+    torch.testing.assert_close(ours, plain, rtol=0, atol=1e-12)
+
+
+def test_a_recorded_step_needs_nothing_but_its_fixed_inputs(tmp_path, monkeypatch):
+    """The bookkeeping of CUDA graphs, with a recording that simply takes the step again."""
+    usual, played = weights(UNEVEN, tmp_path / "usual"), []
+
+    class Replayed(trainer.Cohort):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.step = cuda_graphs.GraphedStep(
+                self.step, lambda action: lambda: played.append(action())
+            )
+
+    monkeypatch.setattr(trainer, "Cohort", Replayed)
+    torch.testing.assert_close(weights(UNEVEN, tmp_path / "replayed"), usual, rtol=0, atol=1e-12)
+    assert len(played) > 10
+
+
+@needs_cuda
+def test_cuda_graphs_of_ragged_clients_on_two_tasks_give_the_cpus_weights(tmp_path, monkeypatch):
+    recordings = []
+
+    def record(action):
+        recordings.append(cuda_graphs.record_graph(action))
+        return recordings[-1]
+
+    monkeypatch.setattr(trainer, "record_graph", record)
+    on_gpu = weights(UNEVEN, tmp_path / "gpu", device="cuda")
+    assert recordings and all(recordings)
+    torch.testing.assert_close(on_gpu, weights(UNEVEN, tmp_path / "cpu"), rtol=0, atol=1e-8)
+
+
+@needs_cuda
+def test_on_cuda_the_hooks_of_a_method_that_is_not_batchable_run_in_every_step():
+    calls = []
+
+    class Counting(Learner):
+        batchable: ClassVar[bool] = False
+
+        def loss(self, step):
+            calls.append(step.x.device.type)
+            return step.loss
+
+    scenario = Contract(learner=Counting()).scenario({"training.steps": 8})
+    for device in ("cpu", "cuda"):
+        Federation(scenario, device=device).play(1)
+    assert calls.count("cuda") == calls.count("cpu") == 3 * 8
+
+
+@needs_cuda
+def test_a_step_that_reads_from_cuda_is_not_recorded_and_spoils_nothing():
+    count = torch.zeros(1, device="cuda")
+    with cuda_graphs.recordable(count.device):
+        assert cuda_graphs.record_graph(lambda: count.add_(1).item()) is None
+        assert torch.rand(1, device="cuda").item() < 1
+        cuda_graphs.record_graph(lambda: count.add_(1))()
+    assert count.item() == 1
+
+
+@pytest.mark.parametrize(
+    ("device", "precision"),
+    [
+        ("cpu", "bfloat16"),
+        *(pytest.param("cuda", p, marks=needs_cuda) for p in ("bfloat16", "tf32")),
+    ],
+)
+def test_a_lower_precision_changes_only_the_last_bits(tmp_path, device, precision):
+    model = {"kind": "cnn", "channels": [8], "hidden": [16], "batch_norm": True}
+    full, low = (
+        weights(
+            UNEVEN | {"model": model, "training": {"steps": 2, "lr": 0.01, "precision": p}},
+            tmp_path / p,
+            device=device,
+        )
+        for p in ("full", precision)
+    )
+    assert not torch.equal(full["fc1.weight"], low["fc1.weight"])
+    torch.testing.assert_close(low, full, rtol=0, atol=5e-3)
+
+
+def test_the_cohort_narrows_when_memory_is_short(tmp_path, monkeypatch):
+    usual, train = weights(UNEVEN, tmp_path / "usual"), Worker._train
+
+    def with_room_for(clients):
+        def limited(worker, group, decoded):
+            if len(group) > clients:
+                raise torch.OutOfMemoryError
+            return train(worker, group, decoded)
+
+        monkeypatch.setattr(Worker, "_train", limited)
+
+    with_room_for(2)
+    narrowed = fedcl.run(UNEVEN, tmp_path / "narrowed", device="cpu")
+    assert narrowed.summary["environment"]["cohort"] == 2
+    torch.testing.assert_close(narrowed.weights(), usual, rtol=0, atol=1e-8)
+    with_room_for(0)
+    with pytest.raises(fedcl.RunError, match="too small for even one client"):
+        fedcl.run(UNEVEN, tmp_path / "none")
+
+
+def test_cohorts_share_the_work_among_lanes():
+    assert [len(run) for run in cohorts(range(100), 14, 2)] == [13] * 4 + [12] * 4
+    assert cohorts("abcde", 5, 2, work=[60, 10, 10, 10, 10]) == ["a", "bcde"]
+    # With a lead of 2, "ab" would cost 80 + 60 and "cdef" 20 + 40; "a" costs 120, and the rest 100.
+    assert cohorts("abcdef", 6, 2, work=[40, 20, 10, 10, 10, 10]) == ["ab", "cdef"]
+    assert cohorts("abcdef", 6, 2, work=[40, 20, 10, 10, 10, 10], lead=2) == ["a", "bcdef"]
+    assert cohorts("ab", 8, 4) == ["a", "b"]
