@@ -52,7 +52,7 @@ def scenario(model: str, sites: int, rounds: int) -> Scenario:
 def attend(work: list[Any], name: str, folder: str, address: str) -> list[float]:
     """Be one site. Returns the seconds of each round's training."""
     site = SiteHandler(scenario(*work), name, Path(folder, name), torch.device("cpu"), str)
-    train, seconds = site.worker.train, []
+    train, seconds = site.executor.worker.train, []
 
     def timed(assignments: Any) -> Any:
         began = time.perf_counter()
@@ -60,7 +60,7 @@ def attend(work: list[Any], name: str, folder: str, address: str) -> list[float]
         seconds.append(time.perf_counter() - began)
         return done
 
-    site.worker.train = timed
+    site.executor.worker.train = timed
     join(site, Credentials.of_client(Path(folder, "certs"), name), address, str, WAIT_S)
     return seconds
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import fedcl
 from fedcl.data import build_streams
-from fedcl.methods.layout import Layout
+from fedcl.methods import Layout
 
 LR = 0.05
 

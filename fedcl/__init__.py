@@ -10,7 +10,7 @@ _silence_flower()  # before any module of ours can import Flower
 if TYPE_CHECKING:
     from fedcl import metrics, strategies
     from fedcl.core.errors import InputError, RunError
-    from fedcl.methods.method import Learner
+    from fedcl.methods import Learner
     from fedcl.results import Result, load_run
     from fedcl.runner.api import resume, run
     from fedcl.scenario import Scenario, load_scenario
@@ -34,7 +34,7 @@ __all__ = [
 # Names are imported on first use, because torch takes seconds and `fedcl --help` should not.
 _HOMES = {
     "InputError": "core.errors",
-    "Learner": "methods.method",
+    "Learner": "methods",
     "Result": "results",
     "RunError": "core.errors",
     "Scenario": "scenario",

@@ -5,15 +5,22 @@ These names are kept compatible. The modules that they come from may move.
 
 from fedcl.core.errors import InputError
 from fedcl.core.tensors import Sparse, Tensors, nest, unnest
-from fedcl.methods.fitting import Sample, fit
-from fedcl.methods.layout import Layout
-from fedcl.methods.method import Client, Learner, dense
-from fedcl.methods.passes import Passes
-from fedcl.methods.penalty import Penalty
-from fedcl.methods.server import Server, Update, Visit, average, mix
-from fedcl.methods.settings import Training
-from fedcl.methods.step import Step
-from fedcl.network import WEIGHTS, Codec, Levels, Payload, Sparsifier
+from fedcl.methods import (
+    Client,
+    Layout,
+    Learner,
+    Passes,
+    Penalty,
+    Sample,
+    Server,
+    Step,
+    Training,
+    Update,
+    Visit,
+    fit,
+)
+from fedcl.methods.averaging import average, mix
+from fedcl.network import WEIGHTS, Codec, Levels, Payload, Sparsifier, dense
 from fedcl.schedule import Candidates, Sampler
 from fedcl.strategies import FedAvg, Strategy
 

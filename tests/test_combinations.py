@@ -164,7 +164,7 @@ def test_a_drawn_combination_resumes_over_grpc_to_the_local_run(
     matches_simulation,  # noqa: F811
 ):
     draws = (drawn(f"{seed} {attempt}", IN_TURN) for attempt in range(100))
-    scenario = next(s for s in draws if not s.strategy.serverless and start(s))
+    scenario = next(s for s in draws if s.strategy.topology.has_server and start(s))
     every = scenario.checkpoint.model_copy(update={"every": 1})
     scenario = scenario.model_copy(update={"checkpoint": every})
     sites = federation.join_all(scenario)

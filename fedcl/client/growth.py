@@ -3,11 +3,11 @@
 import copy
 from dataclasses import replace
 
-from fedcl.client.round import ClientRound, Methods
+from fedcl.client.round import ClientRound
 from fedcl.core.tensors import Tensors
-from fedcl.methods.growth import Growing, caught_up, corner, growing, growth_of, laid_over
-from fedcl.methods.method import Client, dense
-from fedcl.network import WEIGHTS, Payload
+from fedcl.methods import Client
+from fedcl.methods.growth import Growing, caught_up, corner, growth_of, laid_over
+from fedcl.network import WEIGHTS, Payload, dense
 
 
 class GrowingRound(ClientRound):
@@ -17,7 +17,7 @@ class GrowingRound(ClientRound):
         download = dense(payload, WEIGHTS)
         if not download:
             return super().receive(payload, position)
-        self._await(position)
+        self._settle_task(position)
         before = self.weights
         self._download({**payload, WEIGHTS: laid_over(before, self._travelling(), download)})
         self._begin(position)
@@ -43,12 +43,8 @@ class GrowingRound(ClientRound):
         return replace(super().view(m), context=context)
 
     def _travelling(self) -> Tensors:
-        if growth_of(self.methods[0]) != "whole":
+        if growth_of(self.strategy) != "whole":
             for m, method in enumerate(self.methods):
                 if isinstance(method, Growing):
                     return method.common(self.view(m))
         return self.weights
-
-
-def round_type(methods: Methods) -> type[ClientRound]:
-    return GrowingRound if growing(methods) else ClientRound

@@ -1,66 +1,83 @@
-"""What passes between the coordinator and a client, on any runtime."""
+"""The requests that the coordinator makes of clients, and their answers, on any runtime.
+
+Real sites receive these same classes as JSON, and check them against their annotations.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated
+
+from pydantic import Field, GetPydanticSchema
+from pydantic_core import core_schema
 
 from fedcl.core.archive import stored_as
 from fedcl.core.tensors import Tensors
+from fedcl.metrics.names import ScoredModel
 from fedcl.network import Encoded
 
 EncodedPayload = dict[str, Encoded]
-"""A payload as it travels."""
-ScoredModel = Literal["global", "local", "latest"]
+"""A payload's parts after their codecs, as they travel."""
+Count = Annotated[int, Field(ge=0, lt=1 << 48)]
+_BINARY = GetPydanticSchema(
+    lambda *_: core_schema.no_info_plain_validator_function(
+        lambda _: {}, serialization=core_schema.plain_serializer_function_ser_schema(lambda _: None)
+    )
+)
+"""Marks tensors, which travel beside a message's JSON and are empty when that is read."""
 
 
 @stored_as("Job", payload="parcel")
 @dataclass(frozen=True)
 class Job:
-    """Train for one round."""
+    """Asks a client to train for one round, starting from the download in `payload`."""
 
-    serial: int
-    """Unique in the run."""
-    client: int
-    round: int
-    repeat: int
+    serial: Count
+    """A number that is unique in the run."""
+    client: Count
+    round: Count
+    repeat: Count
     """How many jobs this client was sent before in this round."""
-    position: int
+    position: Count
     closes: bool
     """Whether this is the client's last round on its task."""
-    payload: EncodedPayload
+    payload: Annotated[EncodedPayload, _BINARY]
 
 
 @stored_as("Reply", payload="parcel")
 @dataclass(frozen=True)
 class Reply:
-    payload: EncodedPayload
-    examples: int
-    """The rows that it trained on: its weight in an average. 0 if it took no step."""
-    trained: int
+    """A client's answer to a `Job`, with its upload in `payload`."""
+
+    payload: Annotated[EncodedPayload, _BINARY]
+    examples: Count
+    """The rows that it trained on, which are its weight in an average. 0 if it took no step."""
+    trained: Count
     """The examples that its steps went through."""
     loss: float
-    skipped: int
-    """Rows left out because BatchNorm cannot train on one alone."""
+    skipped: Count
+    """The rows that were left out because BatchNorm cannot train on one alone."""
 
 
 @dataclass(frozen=True)
 class EvalRequest:
-    """Score the tasks at positions below `upto`, of which `begun` have been begun."""
+    """Asks a client that has `begun` so many tasks to score those at positions below `upto`."""
 
-    client: int
-    begun: int
-    upto: int
+    client: Count
+    begun: Count
+    upto: Count
     models: tuple[ScoredModel, ...]
-    weights: Tensors
-    """The global model's shared tensors, if it is to be scored."""
-    met: tuple[int, ...]
+    weights: Annotated[Tensors, _BINARY]
+    """The global model's shared tensors, if that model is to be scored."""
+    met: tuple[Count, ...]
     """The tasks that the global model has been trained on."""
-    tallied: int = 0
-    """The answers on the tasks at positions below this one are counted into a `ConfusionCounts`."""
+    counted: Count = 0
+    """Predictions on the tasks at positions below this one go into the `ConfusionCounts`."""
 
 
 @dataclass(frozen=True)
 class TaskScore:
+    """One model's mean score on a client's rows of one task."""
+
     position: int
     model: ScoredModel
     score: float | None
@@ -70,47 +87,47 @@ class TaskScore:
 
 @dataclass(frozen=True)
 class ConfusionCounts:
-    """A classifier's answers, summed over some clients and their tasks. Labels are model outputs.
+    """A classifier's predictions, summed over some clients and their tasks.
 
-    The tallies of different clients add up, so a group of clients needs only one.
+    Labels are the numbers of model outputs. The counts of different clients add up.
     """
 
     model: ScoredModel
     confusion: tuple[tuple[int, int, int], ...]
-    """(label, predicted, rows), where a prediction of -1 is no answer."""
+    """Each (label, predicted, rows), where a prediction of -1 is no answer."""
     shares: tuple[tuple[int, float], ...]
     """For the global model: each label, and the sum of the `final` scores that the clients would
-    get by always answering it."""
+    get by always predicting it."""
     own_baselines: float
     """For clients' own models: the sum of the `final` scores that the clients would get by always
-    answering their own majority class."""
+    predicting their own majority class."""
 
 
 @dataclass(frozen=True)
 class EvalResults:
-    """What comes of some exams."""
+    """The answers to some `EvalRequest`s."""
 
     scores: list[list[TaskScore]]
-    """Each exam's scores. There are none from a client that is out of reach."""
-    tallies: list[ConfusionCounts]
+    """Each request's scores. There are none from a client that is out of reach."""
+    counts: list[ConfusionCounts]
 
     @classmethod
-    def join(cls, parts: Sequence["Grades"]) -> "EvalResults":
-        """The grades of all the parts' exams, one part after another."""
+    def join(cls, parts: Sequence["EvalResults"]) -> "EvalResults":
+        """The results of all the parts' requests, one part after another."""
         scores = [own for part in parts for own in part.scores]
-        return cls(scores, [tally for part in parts for tally in part.tallies])
+        return cls(scores, [counts for part in parts for counts in part.counts])
 
 
 @dataclass(frozen=True)
 class ResourceRequest:
-    """Measure the client, whose task at `position` has just ended."""
+    """Asks a client what it holds and has spent, now that its task at `position` has ended."""
 
-    client: int
-    position: int
+    client: Count
+    position: Count
     model: ScoredModel | None
     """The model whose features are compared between tasks, if any."""
-    weights: Tensors
-    """The global model's shared tensors, if it is that one."""
+    weights: Annotated[Tensors, _BINARY]
+    """The global model's shared tensors, if it is that model."""
 
 
 @dataclass(frozen=True)

@@ -3,96 +3,52 @@
 This is the only caller of a method's hooks outside the training step.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from fedcl import network
-from fedcl.core.archive import stored_as
+from fedcl.client.state import BeforeTaskEnd, ClientState
 from fedcl.core.errors import RunError
 from fedcl.core.randomness import address, generator
 from fedcl.core.tensors import Tensors
-from fedcl.methods.context import ClientContext
-from fedcl.methods.method import Client, ClientHalf, Frozen, Learner, Method, State, returned
-from fedcl.methods.penalty import Penalty
+from fedcl.methods import Client, Frozen, Method, Penalty
+from fedcl.methods.context import Effective
+from fedcl.methods.method import returned
 from fedcl.network import Payload
 from fedcl.training.batches import plan_batches
-from fedcl.training.importance import Effective
+from fedcl.training.context import TrainingContext
 from fedcl.training.optimizers import OptimizerState
 from fedcl.training.trainer import TrainResult, TrainSpec
-
-Methods = tuple[ClientHalf, *tuple[Learner, ...]]
-
-
-@stored_as("Unclosed")
-@dataclass(frozen=True)
-class BeforeTaskEnd:
-    """What ending a task replaced. If the task gets more rounds after all, it is put back."""
-
-    methods: dict[int, State]
-    weights: dict[str, Tensor | None]
-
-
-@stored_as("ClientState", before_task_end="unclosed", measurements="tally")
-@dataclass(frozen=True)
-class ClientState:
-    """All that a client keeps between rounds. It holds tensors only where a method needs them."""
-
-    position: int = -1
-    open: bool = False
-    """Whether the task at `position` has been started and not ended."""
-    practised: bool = False
-    weights: Tensors = field(default_factory=dict)
-    methods: list[State] = field(default_factory=list)
-    """The strategy's state, then each learner's."""
-    moments: OptimizerState = field(default_factory=OptimizerState)
-    residual: Tensors | None = None
-    """What the upward codec has left unsent."""
-    held: Tensors | None = None
-    """The last download, where the next one is a difference from it."""
-    before_task_end: BeforeTaskEnd | None = None
-    tally: dict[int, dict[str, Any]] | None = None
-    """By position, the operations and the learning curve so far, where they were asked for."""
-    attributes: Tensors = field(default_factory=dict)
-    """What a user's model has kept outside its `state_dict`. It is never sent."""
-
-
-STORED = (ClientState, BeforeTaskEnd, OptimizerState, Penalty, *network.STORED)
-"""The dataclasses that a saved state may hold."""
 
 
 class ClientRound:
     """A working copy of a client. Its `ClientState` is left as it was until `state` is taken."""
 
     def __init__(
-        self,
-        context: ClientContext,
-        methods: Methods,
-        client: int,
-        state: ClientState,
-        round: int = 0,
+        self, context: TrainingContext, client: int, state: ClientState, round: int = 0
     ) -> None:
-        self.context, self.methods, self.id, self.round = context, methods, client, round
+        self.context, self.id, self.round = context, client, round
+        capabilities = context.capabilities
+        self.strategy, self.methods = capabilities.strategy, capabilities.methods
+        self._having, self._forward = capabilities.having, capabilities.forward
         self.position, self.open, self.practised = state.position, state.open, state.practised
         self.received = self.weights = context.layout.initial(client) | state.weights
-        self.states, self.moments = list(state.methods or ({} for _ in methods)), state.moments
+        self.states, self.moments = list(state.methods or ({} for _ in self.methods)), state.moments
         self.before_task_end, self.attributes = state.before_task_end, state.attributes
         self.steps, self.lr = 0, context.training.lr
-        self._forward = next((m.forward for m in methods if m.overrides("forward")), None)
 
     def receive(self, payload: Payload, position: int) -> None:
         """Take in the download for a round on the task at `position`."""
-        self._await(position)
+        self._settle_task(position)
         self._download(payload)
         self._begin(position)
 
-    def _await(self, position: int) -> None:
+    def _settle_task(self, position: int) -> None:
         if position == self.position:
             self._reopen()
-        elif self._having("frozen"):
+        elif self._having["frozen"]:
             self.close()  # what a task has learned is frozen before a download can change it
 
     def _reopen(self) -> None:
@@ -107,7 +63,7 @@ class ClientRound:
 
     def _download(self, payload: Payload) -> None:
         frozen, before = self._frozen(), self.weights
-        self._take(0, "receive", self.methods[0].receive(self.view(0), payload))
+        self._take(0, "receive", self.strategy.receive(self.view(0), payload))
         kept = {
             name: before[name]
             if mask is True
@@ -141,17 +97,17 @@ class ClientRound:
             self.before_task_end = BeforeTaskEnd(changed, replaced) if changed or replaced else None
             self.open = False
 
-    def spec(self, repeat: int) -> tuple[TrainSpec, int]:
+    def train_spec(self, repeat: int) -> tuple[TrainSpec, int]:
         """This round's training, and the number of rows that it draws on."""
         context, lr, penalty = self.context, self.context.training.lr, Penalty()
         positions, inputs = {self.position}, list[Tensors]({} for _ in self.methods)
-        for m in self._having("positions"):
+        for m in self._having["positions"]:
             positions.update(self.methods[m].positions(self.view(m)))
-        for m in self._having("learning_rate"):
+        for m in self._having["learning_rate"]:
             lr = self.methods[m].learning_rate(self.view(m), lr)
-        for m in self._having("step_inputs"):
+        for m in self._having["step_inputs"]:
             inputs[m] = self.methods[m].step_inputs(self.view(m))
-        for m in self._having("penalty"):
+        for m in self._having["penalty"]:
             penalty += self.methods[m].penalty(self.view(m))
         if penalty.weight and context.training.optimizer == "sgd":
             # A stiffer pull would overshoot its anchor, and from twice this it diverges.
@@ -179,17 +135,17 @@ class ClientRound:
         )  # fmt: skip
         return spec, len(rows)
 
-    def learn(self, spec: TrainSpec, outcome: TrainResult) -> None:
-        self.weights, self.moments = outcome.weights, outcome.moments
-        self.attributes = outcome.attributes
+    def finish_training(self, spec: TrainSpec, result: TrainResult) -> None:
+        self.weights, self.moments = result.weights, result.moments
+        self.attributes = result.attributes
         self.steps, self.lr, self.practised = spec.plan.steps, spec.lr, True
-        for m in self._having("end_round"):
-            self._take(m, "end_round", self.methods[m].end_round(self.view(m), outcome.inputs[m]))
+        for m in self._having["end_round"]:
+            self._take(m, "end_round", self.methods[m].end_round(self.view(m), result.inputs[m]))
 
     def reply(self) -> Payload:
-        replied = self.methods[0].reply(self.view(0))
+        replied = self.strategy.reply(self.view(0))
         if not isinstance(replied, tuple):
-            kind = self.methods[0].kind
+            kind = self.strategy.kind
             raise RunError(f"the hook 'reply' of '{kind}' must return the client and its upload")
         self._take(0, "reply", replied[0])
         return replied[1]
@@ -240,7 +196,7 @@ class ClientRound:
 
     def _frozen(self) -> Frozen:
         frozen: dict[str, Tensor | Literal[True]] = {}
-        for m in self._having("frozen") if self.position >= 0 else ():
+        for m in self._having["frozen"] if self.position >= 0 else ():
             for name, mask in self.methods[m].frozen(self.view(m)).items():
                 other = frozen.get(name, mask)
                 frozen[name] = True if mask is True or other is True else mask | other
@@ -248,9 +204,8 @@ class ClientRound:
 
     def _effective(self) -> Effective | None:
         hooks = [
-            (method.effective, method.step_inputs(client))
-            for method, client in self.views()
-            if method.overrides("effective")
+            (self.methods[m].effective, self.methods[m].step_inputs(self.view(m)))
+            for m in self._having["effective"]
         ]
 
         def compose(weights: Tensors) -> Tensors:
@@ -261,13 +216,9 @@ class ClientRound:
         return compose if hooks else None
 
     def _apply(self, name: str) -> None:
-        for m in self._having(name):
+        for m in self._having[name]:
             hook: Callable[[Client], Client] = getattr(self.methods[m], name)
             self._take(m, name, hook(self.view(m)))
-
-    def _having(self, hook: str) -> Sequence[int]:
-        """The methods that have a hook. The others cost a round nothing."""
-        return [m for m, method in enumerate(self.methods) if method.overrides(hook)]
 
     def _take(self, m: int, hook: str, result: object) -> None:
         client = returned(result, Client, self.methods[m], hook)

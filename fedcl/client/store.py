@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from fedcl.client.messages import Job
-from fedcl.client.round import STORED, ClientState
+from fedcl.client.state import STORED, ClientState
 from fedcl.core import archive
 from fedcl.core.errors import RunError
 from fedcl.core.tensors import map_tensors, nbytes

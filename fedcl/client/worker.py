@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedcl.client.growth import round_type
+from fedcl.client.growth import GrowingRound
 from fedcl.client.messages import Job, Reply
-from fedcl.client.round import ClientRound, ClientState, Methods
+from fedcl.client.round import ClientRound
+from fedcl.client.state import ClientState
 from fedcl.core.allocator import reuse_freed_memory
 from fedcl.core.errors import RunError
 from fedcl.core.randomness import address
 from fedcl.core.seeding import seeded
 from fedcl.core.tensors import Tensors, map_tensors
-from fedcl.methods.context import ClientContext
-from fedcl.methods.method import ClientHalf, Learner, dense
-from fedcl.network import WEIGHTS, Compression, Part, Payload
+from fedcl.network import WEIGHTS, Part, Payload, dense
+from fedcl.training.context import TrainingContext
 from fedcl.training.optimizers import optimizer_for
 from fedcl.training.shortcuts import values_per_step
 from fedcl.training.threads import STEP_ROWS, cohort_width, cohorts, map_in_threads
@@ -41,27 +41,19 @@ class _Started:
 
 
 class Worker:
-    """`keep_weights` stores each client's own model. `width` overrides the rule for cohorts."""
+    """Trains the clients of some jobs, in cohorts. `width` overrides a cohort's usual size."""
 
-    def __init__(
-        self,
-        context: ClientContext,
-        strategy: ClientHalf,
-        learner: Learner,
-        compression: Compression,
-        keep_weights: bool,
-        width: int | None = None,
-    ) -> None:
+    def __init__(self, context: TrainingContext, width: int | None = None) -> None:
         reuse_freed_memory()
         if context.layout.device.type == "cuda":
             torch.backends.cudnn.deterministic = True
             tf32 = context.training.precision != "full"
             torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
-        self.context, self.keep_weights = context, keep_weights
-        self.methods: Methods = (strategy, *learner.parts)
-        self._round_type = round_type(self.methods)
+        self.context, self.keep_weights = context, context.resolved.keeps_weights
+        capabilities, compression = context.capabilities, context.resolved.scenario.compression
+        self._round_type = ClientRound if capabilities.bounds is None else GrowingRound
         self.up, self.down = compression.channel("up"), compression.channel("down")
-        batched = context.net.batched and all(method.batchable for method in self.methods)
+        batched = context.net.batched and capabilities.batchable
         self.width = (width or self._width_by_rule()) if batched else 1
         threaded = context.net.batched and context.layout.device.type == "cpu"
         self.threads = torch.get_num_threads() if threaded else 1
@@ -69,12 +61,10 @@ class Worker:
     def _width_by_rule(self) -> int:
         context, layout, training = self.context, self.context.layout, self.context.training
         slots = optimizer_for(training).slot_count
-        copies = 1 + slots + (slots > 0) + 4 * any(m.overrides("effective") for m in self.methods)
+        copies = 1 + slots + (slots > 0) + 4 * bool(context.capabilities.having["effective"])
         usual = int(np.median(context.roster.sizes[context.roster.sizes > 0]))
         size, rows = training.batch_rows(usual), training.examples(usual)
-        values = (
-            values_per_step(context, self.methods, size, rows) + (copies - 1) * layout.parameters
-        )
+        values = values_per_step(context, size, rows) + (copies - 1) * layout.parameters
         activations = size * context.net.row_bytes
         return cohort_width(values * layout.dtype.itemsize + activations, layout.device)
 
@@ -111,20 +101,20 @@ class Worker:
         self, group: Sequence[Assignment], decoded: dict[tuple[int, int], Part]
     ) -> dict[int, Done]:
         self.context.net.single.prepared()  # for this thread, before a hook can enter a transform
-        visits = [self._begin(job, state, decoded) for job, state in group]
+        begun = [self._begin(job, state, decoded) for job, state in group]
         alike: dict[Hashable, list[_Started]] = defaultdict(list)
-        for visit in sorted(visits, key=lambda v: -v.spec.plan.steps):
-            if visit.spec.plan.steps:
-                alike[visit.spec.form()].append(visit)
+        for started in sorted(begun, key=lambda v: -v.spec.plan.steps):
+            if started.spec.plan.steps:
+                alike[started.spec.form()].append(started)
         for cohort in alike.values():
             with self._own_randomness(cohort[0].spec.key):
-                outcomes = train(self.context, self.methods, [visit.spec for visit in cohort])
-            for visit, outcome in zip(cohort, outcomes, strict=True):
-                visit.client_round.learn(visit.spec, outcome)
-                visit.loss = outcome.loss
-        losses = [visit.loss for visit in visits if visit.loss is not None]
+                results = train(self.context, [started.spec for started in cohort])
+            for started, result in zip(cohort, results, strict=True):
+                started.client_round.finish_training(started.spec, result)
+                started.loss = result.loss
+        losses = [started.loss for started in begun if started.loss is not None]
         read = iter(torch.stack(losses).tolist() if losses else [])
-        return {v.job.serial: self._end(v, 0.0 if v.loss is None else next(read)) for v in visits}
+        return {v.job.serial: self._end(v, 0.0 if v.loss is None else next(read)) for v in begun}
 
     def _begin(
         self, job: Job, state: ClientState, decoded: dict[tuple[int, int], Part]
@@ -135,21 +125,21 @@ class Worker:
             if key not in decoded:
                 decoded[key] = self.down.decode(part, encoded, state.held)
             payload[part] = decoded[key]
-        client_round = self._round_type(self.context, self.methods, job.client, state, job.round)
+        client_round = self._round_type(self.context, job.client, state, job.round)
         client_round.receive(payload, job.position)
         download = dense(payload, WEIGHTS)
-        return _Started(job, state, client_round, download, *client_round.spec(job.repeat))
+        return _Started(job, state, client_round, download, *client_round.train_spec(job.repeat))
 
-    def _end(self, visit: _Started, loss: float) -> Done:
-        job, client_round, plan = visit.job, visit.client_round, visit.spec.plan
+    def _end(self, started: _Started, loss: float) -> Done:
+        job, client_round, plan = started.job, started.client_round, started.spec.plan
         if not plan.steps:
-            return Reply({}, 0, 0, loss, plan.skipped), visit.before
+            return Reply({}, 0, 0, loss, plan.skipped), started.before
         if job.closes:
             client_round.close()
-        encoded, residual = {}, visit.before.residual
+        encoded, residual = {}, started.before.residual
         for part, tensors in client_round.reply().items():
             key = address(self.context.seed, "upload", job.client, job.round, job.repeat, part)
-            reference = None if self.methods[0].serverless else visit.download
+            reference = self.context.capabilities.topology.reference(started.download)
             encoded[part], left = self.up.encode(
                 part, tensors, reference=reference, residual=residual, key=key
             )
@@ -157,8 +147,8 @@ class Worker:
         state = client_round.state(self.keep_weights)
         if state.weights or state.moments.slots or any(state.methods):
             state = map_tensors(_own_storage, state)
-        held = visit.download if self.down.sparsifies else None
-        reply = Reply(encoded, visit.rows, int(plan.counts.sum()), loss, plan.skipped)
+        held = started.download if self.down.sparsifies else None
+        reply = Reply(encoded, started.rows, int(plan.counts.sum()), loss, plan.skipped)
         return reply, replace(state, residual=residual, held=held)
 
     def _own_randomness(self, key: int) -> AbstractContextManager[None]:

@@ -20,14 +20,14 @@ from fedcl.core.randomness import generator
 from fedcl.core.tensors import Tensors
 from fedcl.evaluation.scoring import ScoringJob, score_rows
 from fedcl.inference.trained import file_names
-from fedcl.methods.context import ClientContext, Rows
-from fedcl.methods.method import predictor
+from fedcl.methods.context import Rows
 from fedcl.metrics.classification import balanced_accuracy, macro_f1
 from fedcl.metrics.continual import mean, mean_score, pooled
 from fedcl.results import RunFolder, load_run
 from fedcl.results.tables import read_rows
 from fedcl.runtimes.executor import choose_device, prepare
 from fedcl.scenario import Scenario
+from fedcl.training.context import TrainingContext
 
 FILE = "common.json"
 MOST_CLIENTS = 100
@@ -69,11 +69,9 @@ class _SavedRun:
         self.folder, self.split = folder, scenario.evaluation.split
         self.resolved, streams = prepare(scenario, choose_device(device))
         resolved = self.resolved
-        self.context = ClientContext(
-            streams, resolved.layout, scenario.training, resolved.shared, cohort == 1
-        )
+        self.context = TrainingContext(resolved, streams, reference=cohort == 1)
         self.personal = resolved.models[0] != "global"
-        self._predict = predictor(resolved.methods) if self.personal else None
+        self._predict = resolved.capabilities.predict if self.personal else None
         self._client_files = file_names(resolved.roster.names)
         self._task_files = file_names(task.name for task in resolved.catalog.tasks)
         self._common: dict[int, Rows] = {}
@@ -152,7 +150,7 @@ class _SavedRun:
         """The score of the client's model for one of its tasks, and a classifier's confusion."""
         weights, closed = self._weights(client, position), self.context.closed(client, known)
         question = ScoringJob(weights, rows, closed, self._predict, client, known)
-        classifies = self.context.objective.score == "accuracy"
+        classifies = self.context.objective.has_confusion
         (score,), (_, labels, answers) = score_rows(
             self.context, [question], 1, keep_answers=classifies
         )
@@ -185,7 +183,7 @@ class _SavedRun:
 
     def _baseline(self, asked: list[tuple[int, int]]) -> float | None:
         """The score of always answering the majority class, of each task in the `task` setting."""
-        if self.context.objective.score != "accuracy" or not asked:
+        if not self.context.objective.has_confusion or not asked:
             return None
         catalog, clients = self.resolved.catalog, np.bincount([client for client, _ in asked])
         weights: dict[int, float] = defaultdict(float)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fedcl.compare.estimates import CONFIDENCE, Estimate
 from fedcl.compare.measure import FURTHER_SCORES
 from fedcl.compare.rows import Comparison, Row
-from fedcl.metrics.continual import is_loss
+from fedcl.metrics.names import is_loss
 from fedcl.report import basis
 from fedcl.report.formatting import size
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fedcl.metrics.continual import is_loss
+from fedcl.metrics.names import is_loss
 from fedcl.results import Result
 from fedcl.results.tables import read_rows
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from fedcl.compare.estimates import Estimate, estimate
 from fedcl.compare.grid import Variant
 from fedcl.compare.measure import Figures
-from fedcl.metrics.continual import is_loss
+from fedcl.metrics.names import is_loss
 from fedcl.report.formatting import count, plain
 
 FRONTS = {"pareto_bytes": "total_bytes", "pareto_time": "simulated_s"}

@@ -11,6 +11,7 @@ from fedcl.compare.folders import folder_name
 from fedcl.compare.grid import Variant
 from fedcl.core.errors import InputError, suggest
 from fedcl.data import Catalog, Roster, build_streams
+from fedcl.metrics.names import SCORES
 from fedcl.results.trackers import check_trackers
 from fedcl.scenario import Scenario, ScenarioSource, load_scenario
 from fedcl.scenario.layers import override_layers
@@ -196,5 +197,5 @@ def _check_target(target: float, scores: set[str]) -> None:
         )
     if not math.isfinite(target):
         raise InputError(f"--target: expected a number, not {target}")
-    if scores == {"accuracy"} and not 0 <= target <= 1:
+    if any(SCORES[score].is_fraction for score in scores) and not 0 <= target <= 1:
         raise InputError(f"--target: an accuracy is a fraction from 0 to 1, not {target:g}")

@@ -91,16 +91,6 @@ def weighted_sum(tensors: list[Tensor], shares: list[float]) -> Tensor:
     return total
 
 
-def weighted_mean(tensors: list[Tensor], weights: list[float]) -> Tensor:
-    """A running mean, in the order given. Where all tensors agree it is exactly their value: Adam
-    would blow the last bit of a plain sum up into whole steps."""
-    mean, total = tensors[0].clone(), weights[0]
-    for tensor, weight in zip(tensors[1:], weights[1:], strict=True):
-        total += weight
-        mean.lerp_(tensor, weight / total if total else 0)
-    return mean
-
-
 def all_finite(trees: Sequence[Any]) -> list[bool]:
     """For each tree, whether it is free of NaN and inf. A GPU is waited for once in all."""
     sums = [[t.sum() for t in tensors_in(tree) if t.is_floating_point()] for tree in trees]

@@ -17,7 +17,7 @@ from fedcl.data.outputs import Outputs, lay_out
 from fedcl.data.partitions import Partition
 from fedcl.data.reader import Reader
 from fedcl.data.scaling import Scaling
-from fedcl.data.sources import Source
+from fedcl.data.sources.base import Source
 from fedcl.data.streams import Streams
 from fedcl.data.tasks import Cut, Tasks
 
@@ -62,7 +62,9 @@ def build_streams(
 
     scaling = examples.scaling or Scaling(examples.full_scale)
     if source.standardize and examples.scaling is None:
-        scaling = Scaling.standardizing(examples, _training_rows(examples, holdings.values()))
+        scaling = Scaling.standardizing(
+            examples.inputs, examples.full_scale, _training_rows(examples, holdings.values())
+        )
     outputs = lay_out([cut.classes for cut in cuts], examples.label_names, tasks.setting)
     model = _model(examples, cuts, outputs, tasks.setting, source.standardize)
     catalog = Catalog.from_record(_record(examples, scaling, source.binarize) | {"model": model})

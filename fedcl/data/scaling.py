@@ -1,16 +1,15 @@
 """From stored values to model inputs: (stored / divisor - mean) / std, channel by channel."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedcl.data.catalog import Indices
-
-if TYPE_CHECKING:
-    from fedcl.data.examples import Examples
+from fedcl.data.mapped import Mapped
 
 _VALUES_AT_ONCE = 2**18
 
@@ -30,23 +29,25 @@ class Scaling:
         return cls(record["divisor"], *(tuple(values) if values else None for values in lists))
 
     @classmethod
-    def standardizing(cls, examples: "Examples", rows: Indices) -> "Scaling":
+    def standardizing(
+        cls, inputs: NDArray[Any] | Mapped, full_scale: int, rows: Indices
+    ) -> "Scaling":
         """The scaling under which `rows` have mean 0 and variance 1."""
-        channels, per_row = examples.input_shape[0], int(np.prod(examples.input_shape))
+        channels, per_row = inputs.shape[1], int(np.prod(inputs.shape[1:]))
         total, squares = np.zeros(channels), np.zeros(channels)
         step = max(_VALUES_AT_ONCE // per_row, 1)
         for start in range(0, len(rows), step):
-            block = examples.inputs[rows[start : start + step]].astype(np.float64)
+            block = inputs[rows[start : start + step]].astype(np.float64)
             block = block.reshape(len(block), channels, -1)
             total += np.einsum("ncp->c", block)
             squares += np.einsum("ncp,ncp->c", block, block)
         count = len(rows) * per_row // channels
         mean = total / count
-        std = np.sqrt(np.maximum(squares / count - mean**2, 0)) / examples.full_scale
+        std = np.sqrt(np.maximum(squares / count - mean**2, 0)) / full_scale
         # A constant channel, such as padding, is only centred.
         std[std == 0] = 1
-        centre = mean / examples.full_scale
-        return cls(examples.full_scale, tuple(centre.tolist()), tuple(std.tolist()))
+        centre = mean / full_scale
+        return cls(full_scale, tuple(centre.tolist()), tuple(std.tolist()))
 
     def record(self) -> dict[str, Any]:
         return {

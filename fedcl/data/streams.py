@@ -11,6 +11,7 @@ from torch import Tensor
 from fedcl.data.catalog import Catalog, Indices, Roster, Split
 from fedcl.data.holdings import Holdings
 from fedcl.data.reader import Reader
+from fedcl.data.transforms import RowKeys
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,12 +32,15 @@ class Streams:
         """The task's rows that `data.server_fraction` kept from all clients. Do not write."""
         return self._server_rows[task]
 
-    def fetch(self, rows: Indices, tasks: Indices) -> tuple[Tensor, Tensor]:
+    def fetch(
+        self, rows: Indices, tasks: Indices, step_keys: Indices | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Inputs and target outputs of `rows`, each as its entry in `tasks` shows it.
 
         A row's value does not depend on the rows fetched with it. Safe to call from many threads.
+        In training, `step_keys` gives random transforms the key of each row's step.
         """
-        return self._reader.fetch(rows, tasks)
+        return self._reader.fetch(RowKeys(rows, tasks, step_keys))
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Streams":
         """The same streams, fetching onto `device` in `dtype`. They begin as float32 on the CPU."""

@@ -1,6 +1,7 @@
-"""What a task does to its inputs. Applied as rows are fetched, so tasks share one copy of them."""
+"""What happens to inputs as a batch is fetched. So all tasks share one stored copy of them."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -8,16 +9,62 @@ import torch
 from torch import Tensor
 
 from fedcl.core.randomness import generator
+from fedcl.data.catalog import Indices
+from fedcl.data.scaling import Scaler, Scaling
+
+
+@dataclass(frozen=True)
+class RowKeys:
+    """Says which rows a transform is given. Each array has one entry for each row."""
+
+    rows: Indices
+    tasks: Indices
+    steps: Indices | None = None
+    """In training, a key made from the seed, the client, the round and the step. Else None."""
+
+    def task_index(self, device: torch.device) -> Tensor:
+        """Indexes a table by task. Rows of one task share one entry, which spares a copy."""
+        alike = len(self.tasks) and (self.tasks == self.tasks[0]).all()
+        return torch.from_numpy(np.array(self.tasks[:1] if alike else self.tasks)).to(device)
+
+    def random_bits(self) -> Indices | None:
+        """In training, 64 random bits for each row, which no other row of the batch affects."""
+        if self.steps is None:
+            return None
+        return _scrambled(_scrambled(self.steps) ^ self.rows)
 
 
 class Transform(Protocol):
-    def __call__(self, stored: Tensor, tasks: Tensor) -> Tensor:
-        """Rows in their stored type, each as its task shows it. May return another type.
+    """One step on the way from stored rows to model inputs."""
 
-        `tasks` has one entry for each row, or a single one that holds for all.
+    def __call__(self, inputs: Tensor, keys: RowKeys) -> Tensor:
+        """The changed rows. A row's result may depend on its own values and keys alone.
+
+        It may write to `inputs`, and may return another type or shape.
         """
 
-    def to(self, device: torch.device, dtype: torch.dtype) -> "Transform": ...
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Transform":
+        """The same transform for inputs on `device`, and a model that computes in `dtype`."""
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """Applies a `Scaling` to rows of a `shape`."""
+
+    scaling: Scaling
+    shape: tuple[int, ...]
+    wide: bool
+    """Whether to compute in float64. A column such as 1,700,000,000 give or take 10 must be
+    centred before it is rounded."""
+    scaler: Scaler | None = None
+
+    def __call__(self, inputs: Tensor, keys: RowKeys) -> Tensor:
+        assert self.scaler is not None, "`to` places it first"
+        return self.scaler(inputs)
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Scaled":
+        scaler = self.scaling.on(self.shape, device, torch.float64 if self.wide else dtype)
+        return replace(self, scaler=scaler)
 
 
 @dataclass(frozen=True)
@@ -33,8 +80,8 @@ class Permutations:
         drawn = [generator(seed, "permutation", t).permutation(pixels) for t in range(1, count)]
         return cls(torch.from_numpy(np.stack([np.arange(pixels), *drawn])))
 
-    def __call__(self, stored: Tensor, tasks: Tensor) -> Tensor:
-        return _pick(stored, self.sources[tasks]).view(stored.shape)
+    def __call__(self, inputs: Tensor, keys: RowKeys) -> Tensor:
+        return _pick(inputs, self.sources[keys.task_index(inputs.device)]).view(inputs.shape)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Permutations":
         return Permutations(self.sources.to(device))
@@ -70,16 +117,17 @@ class Rotations:
         sources = ((tap_y * width + tap_x) * inside).astype(np.int64)
         return cls(torch.from_numpy(sources), weights, weights)
 
-    def __call__(self, stored: Tensor, tasks: Tensor) -> Tensor:
+    def __call__(self, inputs: Tensor, keys: RowKeys) -> Tensor:
+        tasks = keys.task_index(inputs.device)
         # Products and sums are kept apart: a fused multiply-add may round the tail of a batch
         # differently, and a row's value would then depend on its neighbours.
         first, *others = (
-            _pick(stored, sources[tasks]).to(weights.dtype).mul_(weights[tasks, None])
+            _pick(inputs, sources[tasks]).to(weights.dtype).mul_(weights[tasks, None])
             for sources, weights in zip(self.sources, self.weights, strict=True)
         )
         for tap in others:
             first.add_(tap)
-        return first.view(stored.shape)
+        return first.view(inputs.shape)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Rotations":
         weights = self.exact_weights.to(dtype).to(device)
@@ -88,5 +136,15 @@ class Rotations:
 
 def _pick(stored: Tensor, sources: Tensor) -> Tensor:
     """[rows, channels, pixels], reading each row's pixels from the places in `sources`."""
-    planes = stored.view(len(stored), -1, sources.shape[1])
+    planes = stored.view(
+        len(stored), math.prod(stored.shape[1:]) // sources.shape[1], sources.shape[1]
+    )
     return planes.gather(2, sources[:, None].expand_as(planes))
+
+
+def _scrambled(values: Indices) -> Indices:
+    """SplitMix64's finaliser, in which every input bit reaches every output bit."""
+    bits = values.astype(np.uint64)
+    bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return (bits ^ bits >> np.uint64(31)).astype(np.int64)

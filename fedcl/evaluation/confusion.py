@@ -6,15 +6,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedcl.client.messages import ConfusionCounts, ScoredModel
+from fedcl.client.messages import ConfusionCounts
 from fedcl.data import Catalog, Indices
 from fedcl.evaluation.scoring import Predicted
-from fedcl.results.summary import Classified
+from fedcl.metrics.classification import Classified
+from fedcl.metrics.names import ScoredModel
 
 
 def count_confusion(
     model: ScoredModel,
-    answers: Predicted,
+    predictions: Predicted,
     clients: Sequence[int | None],
     outputs: int,
     task_known: bool,
@@ -25,22 +26,22 @@ def count_confusion(
     may give another answer in each task.
     """
     owners = np.array([-1 if client is None else client for client in clients], dtype=np.int64)
-    question, label, predicted = answers[:, owners[answers[0]] >= 0]
-    client = owners[question]
+    job, label, predicted = predictions[:, owners[predictions[0]] >= 0]
+    client = owners[job]
     # Shifted by one, because -1 stands for no answer.
     cells, counts = np.unique(label * (outputs + 1) + predicted + 1, return_counts=True)
     labels, shifted = np.divmod(cells, outputs + 1)
     confusion = tuple(zip(labels.tolist(), (shifted - 1).tolist(), counts.tolist(), strict=True))
 
     # As in `final`, a client's tasks weigh the same, and so do the rows within a task.
-    tasks = np.bincount(owners[np.unique(question)])
-    weight = 1 / (np.bincount(question)[question] * tasks[client])
+    tasks = np.bincount(owners[np.unique(job)])
+    weight = 1 / (np.bincount(job)[job] * tasks[client])
     if model == "global":
         shares = _sums(label, weight)
         return ConfusionCounts(
             model, confusion, tuple(zip(*(a.tolist() for a in shares), strict=True)), 0.0
         )
-    keys, sums = _sums((question if task_known else client) * outputs + label, weight)
+    keys, sums = _sums((job if task_known else client) * outputs + label, weight)
     starts = np.unique(keys // outputs, return_index=True)[1]
     return ConfusionCounts(model, confusion, (), float(np.maximum.reduceat(sums, starts).sum()))
 
@@ -51,11 +52,11 @@ def _sums(keys: Indices, weights: np.ndarray) -> tuple[Indices, np.ndarray]:
     return distinct, np.bincount(place, weights)
 
 
-def add_up(tallies: Sequence[ConfusionCounts], clients: int, catalog: Catalog) -> Classified:
+def add_up(parts: Sequence[ConfusionCounts], clients: int, catalog: Catalog) -> Classified:
     """The total of one model's tallies, which come from this many clients with rows."""
     cells: Counter[tuple[int, int]] = Counter()
     shares: defaultdict[int, float] = defaultdict(float)
-    for count_confusion in tallies:
+    for count_confusion in parts:
         for label, predicted, rows in count_confusion.confusion:
             cells[label, predicted] += rows
         for label, share in count_confusion.shares:
@@ -72,8 +73,7 @@ def add_up(tallies: Sequence[ConfusionCounts], clients: int, catalog: Catalog) -
     choices = [task.outputs for task in catalog.tasks] if by_task else [tuple(shares)]
     best = [max((shares[label] for label in labels), default=0.0) for labels in choices]
     baseline = (
-        math.fsum([*best, *(count_confusion.own_baselines for count_confusion in tallies)])
-        / clients
+        math.fsum([*best, *(count_confusion.own_baselines for count_confusion in parts)]) / clients
     )
     return {
         "confusion": [(label, predicted, rows) for (label, predicted), rows in named.items()],

@@ -1,4 +1,4 @@
-"""Turns exams into scores, and clients' states into their final models."""
+"""Scores clients' models on their held-out rows, and gives the models that were scored."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from fedcl.client.messages import EvalRequest, EvalResults, ScoredModel, TaskScore
-from fedcl.client.round import ClientRound, ClientState
+from fedcl.client.messages import EvalRequest, EvalResults, TaskScore
+from fedcl.client.round import ClientRound
+from fedcl.client.state import ClientState
 from fedcl.client.worker import Worker
 from fedcl.core.tensors import Tensors
-from fedcl.data import Split
 from fedcl.evaluation.confusion import count_confusion
 from fedcl.evaluation.scoring import ScoringJob, score_rows
-from fedcl.methods.method import predictor
+from fedcl.metrics.names import ScoredModel
 from fedcl.training.threads import cohorts, map_in_threads
 
 EvalAssignment = tuple[EvalRequest, ClientState]
@@ -24,7 +24,7 @@ GLOBAL_CLIENTS_AT_ONCE = 4096
 
 @dataclass(frozen=True)
 class FinalModels:
-    """What a client leaves in the run folder."""
+    """What one client leaves in the run folder."""
 
     model: Tensors
     """Its latest model, under `state_dict` names, with what its method needs to predict."""
@@ -34,107 +34,91 @@ class FinalModels:
 
 
 class Evaluator:
-    def __init__(self, worker: Worker, split: Split) -> None:
-        self.worker, self.context, self.split = worker, worker.context, split
-        self._per_task = any(method.overrides("task_weights") for method in worker.methods)
-        self._predict = predictor(worker.methods)
+    """Answers `EvalRequest`s, in cohorts of the `worker`'s width and on its threads."""
+
+    def __init__(self, worker: Worker) -> None:
+        self.worker, self.context = worker, worker.context
+        self.capabilities = self.context.capabilities
+        self.split = self.context.resolved.scenario.evaluation.split
 
     def score(self, assignments: Sequence[EvalAssignment]) -> EvalResults:
-        """Each exam's scores, and the tallies that the exams ask for."""
+        """Each request's scores, and the confusion counts that the requests ask for."""
         personal = self.context.layout.model.personal_constants or any(
             request.models != ("global",) for request, _ in assignments
         )
-        groups = cohorts(
-            assignments,
-            self.worker.width if personal else GLOBAL_CLIENTS_AT_ONCE,
-            self.worker.threads,
-        )
+        width = self.worker.width if personal else GLOBAL_CLIENTS_AT_ONCE
+        groups = cohorts(assignments, width, self.worker.threads)
         return EvalResults.join(map_in_threads(self._score, groups, self.worker.threads))
 
     @torch.no_grad()
-    def own_models(self, client: int, state: ClientState, begun: int) -> FinalModels:
-        """The client's models as they are scored once it has begun so many tasks."""
-        client_round = self._as_scored(client, state, begun)
+    def final_models(self, client: int, state: ClientState, begun: int) -> FinalModels:
+        """The client's models, as they are scored once it has begun so many tasks."""
+        own, layout = self._as_scored(client, state, begun), self.context.layout
 
         def saved(weights: Tensors) -> Tensors:
-            added = {n: t for n, t in weights.items() if n not in self.context.layout.canonical}
-            return self.context.layout.state_dict(weights, client) | (
-                added if self._predict else {}
-            )
+            added = {n: t for n, t in weights.items() if n not in layout.canonical}
+            return layout.state_dict(weights, client) | (added if self.capabilities.predict else {})
 
-        latest = client_round.latest()
-        own = {p: client_round.task_weights(p) for p in range(client_round.position + 1)}
-        tasks = {p: saved(latest | changes) for p, changes in own.items() if changes}
-        return FinalModels(saved(latest), tasks, client_round.tables())
+        latest = own.latest()
+        by_task = {p: own.task_weights(p) for p in range(own.position + 1)}
+        tasks = {p: saved(latest | changes) for p, changes in by_task.items() if changes}
+        return FinalModels(saved(latest), tasks, own.tables())
 
     def _as_scored(self, client: int, state: ClientState, begun: int) -> ClientRound:
-        client_round = ClientRound(self.context, self.worker.methods, client, state)
-        if self._per_task:  # a task that it was away for is scored as it would start
-            client_round.advance(begun - 1)
-        return client_round
+        own = ClientRound(self.context, client, state)
+        if self.capabilities.has_task_weights:
+            own.advance(begun - 1)  # A task that it was away for is scored as it would start.
+        return own
 
     def _score(self, assignments: Sequence[EvalAssignment]) -> EvalResults:
-        whole: dict[tuple[int, int], Tensors] = {}
-        asked = [list(self._questions(request, state, whole)) for request, state in assignments]
-        questions = [q for own in asked for _, _, q in own if len(q.rows)]
-        tallied = any(request.tallied for request, _ in assignments)
-        found, answers = score_rows(
-            self.context, questions, self.worker.width, keep_answers=tallied
-        )
+        global_models: dict[tuple[int, int], Tensors] = {}
+        asked = [list(self._jobs(request, state, global_models)) for request, state in assignments]
+        jobs = [job for own in asked for _, _, job in own if len(job.rows)]
+        counting = any(request.counted for request, _ in assignments)
+        found, predicted = score_rows(self.context, jobs, self.worker.width, keep_answers=counting)
         means = iter(found)
         scores = [
-            [
-                TaskScore(p, model, next(means) if len(q.rows) else None, len(q.rows))
-                for p, model, q in own
-            ]
+            [TaskScore(p, m, next(means) if len(j.rows) else None, len(j.rows)) for p, m, j in own]
             for own in asked
         ]
-        if not tallied:
-            return EvalResults(scores, [])
         counted_for = [
-            model if position < request.tallied else None
+            model if position < request.counted else None
             for (request, _), own in zip(assignments, asked, strict=True)
-            for position, model, q in own
-            if len(q.rows)
+            for position, model, job in (own if counting else ())
+            if len(job.rows)
         ]
-        tallies = []
+        counts, catalog = [], self.context.catalog
         for model in filter(None, dict.fromkeys(counted_for)):
-            pairs = zip(questions, counted_for, strict=True)
-            clients = [q.client if counted == model else None for q, counted in pairs]
-            outputs = self.context.catalog.outputs
-            tallies.append(
-                count_confusion(model, answers, clients, outputs, self._is_told_task(model))
-            )
-        return EvalResults(scores, tallies)
+            pairs = zip(jobs, counted_for, strict=True)
+            clients = [job.client if counted == model else None for job, counted in pairs]
+            told = model == "local" and self.capabilities.needs_task_labels
+            told |= catalog.setting == "task"
+            counts.append(count_confusion(model, predicted, clients, catalog.outputs, told))
+        return EvalResults(scores, counts)
 
-    def _is_told_task(self, model: ScoredModel) -> bool:
-        chosen = model == "local" and any(m.needs_task_labels for m in self.worker.methods)
-        return chosen or self.context.catalog.setting == "task"
-
-    def _questions(
-        self, request: EvalRequest, state: ClientState, whole: dict[tuple[int, int], Tensors]
+    def _jobs(
+        self, request: EvalRequest, state: ClientState, shared: dict[tuple[int, int], Tensors]
     ) -> Iterator[tuple[int, ScoredModel, ScoringJob]]:
+        """Clients with the same global model get the same object from `shared`, and so one pass."""
         context, client = self.context, request.client
         for model in request.models:
-            client_round = None
+            own = None
             if model == "global":
                 initial = context.layout.initial(client)
                 key = id(initial), id(request.weights)
-                if key not in whole:
-                    whole[key] = initial | request.weights
-                latest = whole[key]
+                if key not in shared:
+                    shared[key] = initial | request.weights
+                latest = shared[key]
             else:
-                client_round = self._as_scored(client, state, request.begun)
-                latest = client_round.latest()
+                own = self._as_scored(client, state, request.begun)
+                latest = own.latest()
+            predict = self.capabilities.predict if own and own.position >= 0 else None
             for position in range(request.upto):
-                own = (
-                    client_round.task_weights(position) if client_round and model == "local" else {}
-                )
-                if own is None:
+                changes = own.task_weights(position) if own and model == "local" else {}
+                if changes is None:
                     continue
                 known = range(max(request.begun, position + 1))
                 closed = context.closed(client, known, request.met if model == "global" else ())
                 rows = context.rows(client, [position], self.split)
-                predict = self._predict if client_round and client_round.position >= 0 else None
-                weights = latest | own if own else latest
+                weights = latest | changes if changes else latest
                 yield position, model, ScoringJob(weights, rows, closed, predict, client, known)

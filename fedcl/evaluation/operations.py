@@ -14,16 +14,14 @@ from torch.utils.flop_counter import FlopCounterMode
 from torch.utils.module_tracker import ModuleTracker
 
 from fedcl.client.messages import Job
-from fedcl.client.round import ClientRound, ClientState
+from fedcl.client.round import ClientRound
+from fedcl.client.state import ClientState
 from fedcl.client.worker import Assignment, Done, Worker, _Started
 from fedcl.core.seeding import seeded
-from fedcl.data import Split
 from fedcl.evaluation.scoring import ScoringJob, mean_scores
-from fedcl.methods.context import ClientContext
-from fedcl.methods.method import ClientHalf, Learner, predictor
-from fedcl.methods.passes import Passes
-from fedcl.network import Compression, Part
+from fedcl.network import Part
 from fedcl.training.batches import BatchPlan
+from fedcl.training.context import TrainingContext
 from fedcl.training.trainer import train
 
 
@@ -38,27 +36,17 @@ class _Double(Worker):
 
 
 class MeteredWorker(Worker):
-    """`batches` is where a learning curve ends, or None for no curves."""
+    """A worker that adds each job's operations and learning curve to the client's state."""
 
-    def __init__(
-        self,
-        context: ClientContext,
-        strategy: ClientHalf,
-        learner: Learner,
-        compression: Compression,
-        keep_weights: bool,
-        width: int | None,
-        *,
-        counts: bool,
-        batches: int | None,
-        split: Split,
-    ) -> None:
-        super().__init__(context, strategy, learner, compression, keep_weights, width)
-        self.counts, self.batches, self.split = counts, batches, split
-        plain = ClientContext(
-            context.streams, context.layout, context.training, context.shared, reference=True
+    def __init__(self, context: TrainingContext, width: int | None) -> None:
+        super().__init__(context, width)
+        evaluation = context.resolved.scenario.evaluation
+        self.counts, self.split = "compute_efficiency" in evaluation.asked, evaluation.split
+        self.batches = (
+            evaluation.curve_batches if "learning_curve_area" in evaluation.asked else None
         )
-        self._double = _Double(plain, strategy, learner, compression, keep_weights)
+        """The step at which a learning curve ends, or None for no curves."""
+        self._double = _Double(TrainingContext(context.resolved, context.streams, reference=True))
         # A Fisher of dense layers has the same products in either form, and is far quicker in
         # the batched one. A batched convolution may go through transforms that are not counted.
         dense = all(weight.ndim <= 2 for weight in context.layout.initial().values())
@@ -68,12 +56,17 @@ class MeteredWorker(Worker):
         done, device = super().train(assignments), self.context.layout.device
         with seeded(0, device):
             return [
-                (reply, replace(after, tally=self._tally(job, before)) if reply.examples else after)
+                (
+                    reply,
+                    replace(after, measurements=self._measure(job, before))
+                    if reply.examples
+                    else after,
+                )
                 for (job, before), (reply, after) in zip(assignments, done, strict=True)
             ]
 
-    def _tally(self, job: Job, before: ClientState) -> dict[int, dict[str, Any]]:
-        earlier = before.tally or {}
+    def _measure(self, job: Job, before: ClientState) -> dict[int, dict[str, Any]]:
+        earlier = before.measurements or {}
         own = dict(earlier.get(job.position, {}))
         if self.counts:
             spent = _operations(partial(self._double.train, [(job, before)]))
@@ -93,7 +86,7 @@ class MeteredWorker(Worker):
             return []
         visit = double._begin(job, before, {})
         spec, plan, points = visit.spec, visit.spec.plan, []
-        begun, predict = range(job.position + 1), predictor(self.methods)
+        begun, predict = range(job.position + 1), context.capabilities.predict
         closed = context.closed(job.client, begun)
         # In a later round, the point after 0 steps is the last one of the round before.
         first = 1 if known else 0
@@ -101,7 +94,7 @@ class MeteredWorker(Worker):
             if steps:
                 start = replace(spec, plan=BatchPlan(plan.rows[:steps], plan.counts[:steps], 0))
                 with double._own_randomness(spec.key):
-                    [outcome] = train(context, double.methods, [start])
+                    [outcome] = train(context, [start])
                 visit.client_round.weights = outcome.weights
             question = ScoringJob(
                 _scored(visit.client_round), rows, closed, predict, job.client, begun
@@ -115,7 +108,7 @@ class MeteredWorker(Worker):
         context, layout = self._double.context, self.context.layout
         weights = {name: value.clone() for name, value in layout.initial().items()}
         leaves = [weights[name].requires_grad_() for name in layout.trainable]
-        net, x = Passes.of(context.net.single).train(), context._sample()
+        net, x = context.passes().train(), context.sample_inputs()
         y = x.new_zeros(len(x), dtype=torch.int64)
 
         def there_and_back() -> None:

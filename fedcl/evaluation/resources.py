@@ -12,63 +12,62 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fedcl.client.messages import ResourceRequest, ResourceUsage
-from fedcl.client.round import ClientRound, ClientState, Methods
-from fedcl.client.worker import Worker
+from fedcl.client.round import ClientRound
+from fedcl.client.state import ClientState
 from fedcl.core.tensors import Tensors, map_tensors, nbytes, tensors_in
-from fedcl.data import Split
 from fedcl.evaluation.scoring import PASS_BYTES
-from fedcl.methods.context import ClientContext, Rows
-from fedcl.methods.layout import Layout
-from fedcl.methods.method import Method
-from fedcl.methods.passes import Passes
+from fedcl.methods import Layout
+from fedcl.methods.capabilities import Capabilities
+from fedcl.methods.context import Rows
 from fedcl.metrics.classification import trace_overlap
+from fedcl.training.context import TrainingContext
 
-LABEL_BYTES = 8
 
-
-def why_no_features(layout: Layout, methods: tuple[Method, ...]) -> str | None:
+def why_no_features(layout: Layout, capabilities: Capabilities) -> str | None:
+    """Why the model's features cannot be compared between tasks, if they cannot."""
     if layout.head is None:
         return "it needs a classifier, whose last layer takes the features"
-    own = [method.kind for method in methods if method.overrides("forward")]
+    own = [capabilities.methods[m].kind for m in capabilities.having["forward"]]
     return f"'{own[0]}' computes its outputs its own way" if own else None
 
 
 class ResourceMeter:
-    def __init__(self, worker: Worker, split: Split) -> None:
-        self.context, self.methods, self.split = worker.context, worker.methods, split
+    """Answers `ResourceRequest`s: the sizes of what a client holds, and what a task cost it."""
+
+    def __init__(self, context: TrainingContext) -> None:
+        self.context, self.split = context, context.resolved.scenario.evaluation.split
         layout = self.context.layout
         inputs = math.prod(layout.catalog.input_shape) * layout.dtype.itemsize
-        self._row_bytes = inputs + LABEL_BYTES * self.context.objective.supervised
-        self._revisits = any(method.overrides("positions") for method in self.methods)
+        self._row_bytes = inputs + context.objective.target_bytes
 
     @torch.no_grad()
     def usage(self, asked: ResourceRequest, state: ClientState) -> ResourceUsage:
-        held = footprint(self.context, self.methods, asked.client, state)
+        held = footprint(self.context, asked.client, state)
         sizes = self.context.roster.sizes[asked.client].tolist()
         revisited = sum(sizes[p] for p in self._other_tasks(asked.client, state))
-        tally = (state.tally or {}).get(asked.position, {})
+        measured = (state.measurements or {}).get(asked.position, {})
         return ResourceUsage(
             held.parameters,
             held.model_bytes,
             held.state_bytes,
             held.memory_bytes + revisited * self._row_bytes,
             sum(sizes) * self._row_bytes,
-            tally.get("operations"),
-            tally.get("pass_operations"),
-            tuple(tally.get("curve", ())),
+            measured.get("operations"),
+            measured.get("pass_operations"),
+            tuple(measured.get("curve", ())),
             self._overlap(asked, state) if asked.model and asked.position else None,
         )
 
     def _other_tasks(self, client: int, state: ClientState) -> set[int]:
         """The positions whose rows it trains on beside the current task's, and so must keep."""
-        if not self._revisits:
+        if not self.context.capabilities.having["positions"]:
             return set()
-        views = ClientRound(self.context, self.methods, client, state).views()
+        views = ClientRound(self.context, client, state).views()
         return {p for method, view in views for p in method.positions(view)} - {state.position}
 
     def _overlap(self, asked: ResourceRequest, state: ClientState) -> float | None:
         """The mean over all pairs of the tasks so far, each under the model that scores it."""
-        client_round = ClientRound(self.context, self.methods, asked.client, state)
+        client_round = ClientRound(self.context, asked.client, state)
         shared = self.context.layout.initial(asked.client) | asked.weights
         latest = shared if asked.model == "global" else client_round.latest()
         means = []
@@ -85,7 +84,7 @@ class ResourceMeter:
         return sum(known) / len(known) if known else None
 
     def _class_means(self, weights: Tensors, rows: Rows) -> Tensor:
-        context, net = self.context, Passes.of(self.context.net.single)
+        context, net = self.context, self.context.passes()
         chunk = max(1, PASS_BYTES[context.layout.device.type] // context.net.row_bytes)
         features, labels = [], []
         for start in range(0, len(rows), chunk):
@@ -104,16 +103,14 @@ class Footprint:
     memory_bytes: int
 
 
-def footprint(
-    context: ClientContext, methods: Methods, client: int, state: ClientState
-) -> Footprint:
+def footprint(context: TrainingContext, client: int, state: ClientState) -> Footprint:
     """A tensor counts once for each name that it is kept under. Whether two names share their
     storage depends on the cohort and the runtime, and sizes must not."""
     layout = context.layout
     weights = {n: t for n, t in (layout.initial() | state.weights).items() if n not in layout.fixed}
     per_task: list[Tensor] = []
-    if any(method.overrides("task_weights") for method in methods):
-        unused, per_task = _task_tensors(ClientRound(context, methods, client, state))
+    if context.capabilities.has_task_weights:
+        unused, per_task = _task_tensors(ClientRound(context, client, state))
         weights = {name: value for name, value in weights.items() if name not in unused}
     trained = [*(t for name, t in weights.items() if name not in layout.buffers), *per_task]
     memory = nbytes([own["memory"] for own in state.methods if "memory" in own])

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from fedcl.core.tensors import Tensors
-from fedcl.methods.context import ClientContext, Rows
-from fedcl.methods.passes import Forward, Passes
+from fedcl.evaluation.probes import READERS
+from fedcl.methods import Passes
+from fedcl.methods.context import Rows
+from fedcl.methods.passes import Forward
 from fedcl.objectives.base import Probe
-from fedcl.objectives.probes import READERS
+from fedcl.training.context import TrainingContext
 from fedcl.training.forward_context import ForwardContext
 from fedcl.training.stacking import for_each_client, shapes, stack
 
@@ -37,14 +39,14 @@ class ScoringJob:
     """The client's positions whose training rows a probe is fitted on, if the score has one."""
 
 
-def mean_scores(context: ClientContext, questions: Sequence[ScoringJob], width: int) -> list[float]:
+def mean_scores(context: TrainingContext, jobs: Sequence[ScoringJob], width: int) -> list[float]:
     """The mean score of each question, none of which is empty."""
-    return score_rows(context, questions, width, keep_answers=False)[0]
+    return score_rows(context, jobs, width, keep_answers=False)[0]
 
 
 @torch.no_grad()
 def score_rows(
-    context: ClientContext, questions: Sequence[ScoringJob], width: int, keep_answers: bool
+    context: TrainingContext, jobs: Sequence[ScoringJob], width: int, keep_answers: bool
 ) -> tuple[list[float], Predicted]:
     """The mean score of each question, and a classifier's answers if they are to be kept.
 
@@ -54,58 +56,58 @@ def score_rows(
     kept = [np.empty((3, 0), dtype=np.int64)]
     if context.objective.probe:
         means = []
-        for q, (y, said) in enumerate(_probe_answers(context, questions, context.objective.probe)):
+        for q, (y, said) in enumerate(_probe_answers(context, jobs, context.objective.probe)):
             means.append(float((said == y).double().mean()))
             if keep_answers:
                 kept.append(torch.stack([torch.full_like(y, q), y, said]).cpu().numpy())
         return means, np.concatenate(kept, 1)
     by_model: dict[int, list[int]] = defaultdict(list)
-    for q, question in enumerate(questions):
-        by_model[id(question.weights)].append(q)
+    for q, job in enumerate(jobs):
+        by_model[id(job.weights)].append(q)
     by_form: dict[Hashable, list[list[int]]] = defaultdict(list)
-    for group in sorted(by_model.values(), key=lambda qs: sum(len(questions[q].rows) for q in qs)):
-        first = questions[group[0]]
+    for group in sorted(by_model.values(), key=lambda qs: sum(len(jobs[q].rows) for q in qs)):
+        first = jobs[group[0]]
         by_form[first.predict is None, shapes(first.weights)].append(group)
 
-    biases = {id(q.closed): q.closed for q in questions if q.closed is not None}
+    biases = {id(q.closed): q.closed for q in jobs if q.closed is not None}
     slots = {key: slot for slot, key in enumerate(biases, 1)}
     closed = None
     if known := list(biases.values()):
         closed = torch.stack([torch.zeros_like(known[0]), *known])
-    slot = np.array([slots.get(id(q.closed), 0) for q in questions])
+    slot = np.array([slots.get(id(q.closed), 0) for q in jobs])
 
-    totals = np.zeros(len(questions) + 1)  # the last one takes the padding
+    totals = np.zeros(len(jobs) + 1)  # the last one takes the padding
     for groups in by_form.values():
         for start in range(0, len(groups), width):
             cohort = groups[start : start + width]
-            rows, owner = _pad(questions, cohort)
-            weights = stack([questions[group[0]].weights for group in cohort])
-            predict, slots_of = questions[cohort[0][0]].predict, np.append(slot, 0)[owner]
+            rows, owner = _pad(jobs, cohort)
+            weights = stack([jobs[group[0]].weights for group in cohort])
+            predict, slots_of = jobs[cohort[0][0]].predict, np.append(slot, 0)[owner]
             scores, *pair = _row_scores(
                 context, predict, weights, rows, closed, slots_of, keep_answers
             )
             np.add.at(totals, owner.ravel(), scores.ravel())
             if keep_answers:
-                kept.append(np.stack([owner, *pair])[:, owner < len(questions)])
-    means = [float(totals[q]) / len(question.rows) for q, question in enumerate(questions)]
+                kept.append(np.stack([owner, *pair])[:, owner < len(jobs)])
+    means = [float(totals[q]) / len(job.rows) for q, job in enumerate(jobs)]
     return means, np.concatenate(kept, 1)
 
 
-def _pad(questions: Sequence[ScoringJob], cohort: list[list[int]]) -> tuple[Rows, np.ndarray]:
+def _pad(jobs: Sequence[ScoringJob], cohort: list[list[int]]) -> tuple[Rows, np.ndarray]:
     """Each model's rows side by side, and the question that each belongs to."""
-    sizes = [[len(questions[q].rows) for q in group] for group in cohort]
+    sizes = [[len(jobs[q].rows) for q in group] for group in cohort]
     length = max(map(sum, sizes))
-    owner = np.full((len(cohort), length), len(questions))
+    owner = np.full((len(cohort), length), len(jobs))
     index, task = np.empty_like(owner), np.empty_like(owner)
     for c, group in enumerate(cohort):
         owner[c, : sum(sizes[c])] = np.repeat(group, sizes[c])
-        index[c] = np.resize(np.concatenate([questions[q].rows.index for q in group]), length)
-        task[c] = np.resize(np.concatenate([questions[q].rows.task for q in group]), length)
+        index[c] = np.resize(np.concatenate([jobs[q].rows.index for q in group]), length)
+        task[c] = np.resize(np.concatenate([jobs[q].rows.task for q in group]), length)
     return Rows(index, task), owner
 
 
 def _row_scores(
-    context: ClientContext,
+    context: TrainingContext,
     predict: Forward | None,
     weights: Tensors,
     rows: Rows,
@@ -131,45 +133,45 @@ def _row_scores(
         outputs = outputs if bias is None else [each + bias for each in outputs]
         found = [context.objective.scores(outputs, x, y).double()]
         if keep_answers:
-            found += [y, outputs[0].argmax(1)]
+            found += [y, context.objective.predictions(outputs[0])]
         passes.append([each.view(width, -1) for each in found])
     return [torch.cat(parts, 1).cpu().numpy() for parts in zip(*passes, strict=True)]
 
 
 def _predicted(
-    context: ClientContext, predict: Forward, weights: Tensors, x: Tensor, variant: int
+    context: TrainingContext, predict: Forward, weights: Tensors, x: Tensor, variant: int
 ) -> Tensor:
-    net = replace(Passes.of(context.net.single), _variant=variant)
+    net = context.passes(variant=variant)
     outputs: Tensor = for_each_client(partial(predict, net), len(x), weights, x)
     return outputs.flatten(0, 1)
 
 
 def _probe_answers(
-    context: ClientContext, questions: Sequence[ScoringJob], probe: Probe
+    context: TrainingContext, jobs: Sequence[ScoringJob], probe: Probe
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Each question's labels, and those read off the outputs by what the training rows show."""
     last, taught = None, None
-    for question in questions:
+    for job in jobs:
         # In the `task` setting a row competes with the classes of its own task only.
-        task = int(question.rows.task[0]) if context.catalog.setting == "task" else None
-        key = id(question.weights), question.predict, question.client, question.known, task
+        task = int(job.rows.task[0]) if context.catalog.setting == "task" else None
+        key = id(job.weights), job.predict, job.client, job.known, task
         if key != last:
-            rows = context.rows(question.client, question.known, "train")
+            rows = context.rows(job.client, job.known, "train")
             rows = rows if task is None else rows[np.flatnonzero(rows.task == task)]
             rows = rows[:: max(1, -(-len(rows) // PROBE_ROWS))]
-            last, taught = key, _outputs(context, question, rows) if len(rows) else None
-        outputs, y = _outputs(context, question, question.rows)
+            last, taught = key, _outputs(context, job, rows) if len(rows) else None
+        outputs, y = _outputs(context, job, job.rows)
         # With no training row there is no label to give, and every answer is wrong.
         yield y, torch.full_like(y, -1) if taught is None else READERS[probe](*taught, outputs)
 
 
-def _outputs(context: ClientContext, question: ScoringJob, rows: Rows) -> tuple[Tensor, Tensor]:
+def _outputs(context: TrainingContext, job: ScoringJob, rows: Rows) -> tuple[Tensor, Tensor]:
     """The outputs of some rows, and their labels."""
-    net, predict = Passes.of(context.net.single), question.predict or Passes.__call__
+    net, predict = context.passes(), job.predict or Passes.__call__
     chunk = max(1, PASS_BYTES[context.layout.device.type] // context.net.row_bytes)
     outputs, labels = [], []
     for start in range(0, len(rows), chunk):
         x, y, _ = context.fetch(rows[start : start + chunk])
-        outputs.append(predict(net, question.weights, x))
+        outputs.append(predict(net, job.weights, x))
         labels.append(y)
     return torch.cat(outputs), torch.cat(labels)

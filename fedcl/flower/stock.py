@@ -18,9 +18,8 @@ from pydantic import ConfigDict, model_validator
 from fedcl.core.errors import InputError, RunError, suggest
 from fedcl.flower import records
 from fedcl.flower.strategy import EXAMPLES, Strategy
-from fedcl.methods.method import Client
-from fedcl.methods.penalty import Penalty
-from fedcl.methods.server import Server, Update, mix
+from fedcl.methods import Client, Penalty, Server, Update
+from fedcl.methods.averaging import mix
 
 PREFIX = "flower:"
 STOCK: dict[str, type[flower.FedAvg]] = {

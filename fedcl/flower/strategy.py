@@ -1,77 +1,34 @@
-"""The base of every strategy: two halves over tensors, and Flower's interface on top of them."""
+"""The server half of the adapter: Flower's `Strategy` interface, on top of a strategy's hooks."""
 
 import logging
-from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import ClassVar
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy as FlowerStrategy
 from pydantic import PrivateAttr
-from torch import Tensor
 
-from fedcl.core.errors import RunError
-from fedcl.core.tensors import Tensors, all_finite
+from fedcl.core.tensors import all_finite
 from fedcl.flower import records
-from fedcl.methods.growth import Growth
-from fedcl.methods.method import ClientHalf, dense, returned
-from fedcl.methods.server import Server, Update, Visit
-from fedcl.network import WEIGHTS, Part, Payload
+from fedcl.methods import BaseStrategy, Server, Update, Visit
+from fedcl.methods.aggregation import Aggregator, prepared
+from fedcl.network import WEIGHTS, dense
 
 EXAMPLES = "num-examples"
 _log = logging.getLogger("fedcl")
 
 
-class Strategy(ClientHalf, FlowerStrategy):
-    """What is sent, and how it is merged. It knows nothing of clocks, transports or data sets.
+class Strategy(BaseStrategy, FlowerStrategy):
+    """The base class of every strategy. `BaseStrategy` has the hooks to write.
 
-    Write `merge`, and where the defaults do not fit, `send` here and `receive` and `reply` on the
-    client. The remaining methods make it a Flower strategy, for use in any `ServerApp`.
+    The methods here make it a Flower strategy too, for use in any `ServerApp`.
     """
-
-    uploads: ClassVar[tuple[str, ...]] = (WEIGHTS,)
-    """The parts that every upload must have. `weights` has all shared tensors, and each other
-    part one tensor for each shared parameter."""
-    schedules: ClassVar[tuple[str, ...]] = ("sync", "async")
-    """The schedules under which it has a meaning."""
-    needs_server_rows: ClassVar[bool] = False
-    """Whether it reads `server.examples()`, the rows that `data.server_fraction` holds back."""
-    growth: ClassVar[Growth | None] = None
-    """What `weights` holds of a network that grows: its `common` part or the `whole`, in any shapes
-    within the learner's bounds. None refuses such learners. A subclass does not inherit this."""
 
     _server: Server | None = PrivateAttr(None)
     _last: dict[int, tuple[int, int]] = PrivateAttr(default_factory=dict)
     _position: int = PrivateAttr(0)
     _clients: dict[int, int] = PrivateAttr(default_factory=dict)
-
-    def prepare(self, server: Server) -> Server:
-        """Before each round's first download. It may change the state, and not the weights."""
-        return server
-
-    def send(self, server: Server, visit: Visit) -> Payload:
-        """One client's download. A part that is the same object for many is encoded once."""
-        return {WEIGHTS: server.weights}
-
-    @abstractmethod
-    def merge(self, server: Server, updates: Sequence[Update]) -> Server:
-        """Take in one or more updates, which are finite, well-formed and in client order."""
-
-    def fault(self, server: Server, payload: Payload) -> str | None:
-        """What is wrong with the form of an upload, if anything."""
-        for part in self.uploads:
-            if part not in payload:
-                return f"it has no '{part}'"
-            expected = server.weights if part == WEIGHTS else server.parameters
-            if found := _mismatch(payload[part], expected):
-                return f"in its '{part}', {found}"
-        return None
-
-    def peers(self, server: Server, client: int) -> Sequence[int]:
-        """For a `serverless` strategy, the clients to whom an upload goes."""
-        return ()
 
     def flower_config(self) -> dict[str, float]:
         """What a plain Flower client needs to be told."""
@@ -123,7 +80,10 @@ class Strategy(ClientHalf, FlowerStrategy):
             self._last[node] = self._position, server_round
         if server is None or not updates:
             return None, None
-        self._server = merged(self, server, sorted(updates, key=lambda update: update.client))
+        aggregator = Aggregator(self, server)
+        for update in updates:
+            aggregator.add(update, lowest_awaited=0)
+        self._server = aggregator.merged()
         return records.to_record(self._server.weights), _mean_metrics(contents)
 
     def configure_evaluate(
@@ -150,31 +110,6 @@ class Strategy(ClientHalf, FlowerStrategy):
     def _client(self, node: int) -> int:
         """Flower's node ids are any numbers. Clients count from 0, in the order they are met."""
         return self._clients.setdefault(node, len(self._clients))
-
-
-def prepared(strategy: Strategy, server: Server) -> Server:
-    ready = returned(strategy.prepare(server), Server, strategy, "prepare")
-    if ready.weights is not server.weights:
-        raise RunError(
-            f"the hook 'prepare' of '{strategy.kind}' changed the weights. Only 'merge' may."
-        )
-    return ready
-
-
-def merged(strategy: Strategy, server: Server, updates: Sequence[Update]) -> Server:
-    return returned(strategy.merge(server, updates), Server, strategy, "merge")
-
-
-def _mismatch(part: Part, expected: Tensors) -> str | None:
-    if part.keys() != expected.keys():
-        return f"the tensors {sorted(part.keys() ^ expected.keys())} are missing or unknown"
-    for name, wanted in expected.items():
-        given = part[name]
-        if not isinstance(given, Tensor) or given.shape != wanted.shape:
-            return f"'{name}' has the shape {tuple(given.shape)}, not a dense {tuple(wanted.shape)}"
-        if given.dtype != wanted.dtype:
-            return f"'{name}' is {given.dtype}, not {wanted.dtype}"
-    return None
 
 
 def _metrics(content: RecordDict) -> dict[str, float]:

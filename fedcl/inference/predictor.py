@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from fedcl.core.tensors import Tensors
-from fedcl.methods.layout import Layout
-from fedcl.methods.method import Method, predictor
-from fedcl.methods.passes import Passes
+from fedcl.methods import Layout, Method, Passes
+from fedcl.methods.capabilities import predictor
 from fedcl.models.binding import Binding
 from fedcl.training.single import functional_model
 

@@ -15,7 +15,6 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from fedcl.client.messages import ScoredModel
 from fedcl.core.errors import InputError, suggest
 from fedcl.core.formats import FORMAT, SITE_FORMAT, read_json, read_versioned
 from fedcl.core.tensors import Tensors
@@ -24,7 +23,8 @@ from fedcl.data import Catalog, Indices
 from fedcl.data.orders import draw_orders
 from fedcl.data.scaling import Scaling
 from fedcl.inference.predictor import Predictor
-from fedcl.methods.layout import Layout
+from fedcl.methods import Layout
+from fedcl.metrics.names import ScoredModel
 from fedcl.scenario import Overrides, Scenario, load_scenario
 
 Name = int | str
@@ -146,8 +146,9 @@ class TrainedRun:
         return any(self.path.glob("clients/*/*.safetensors"))
 
     def need_labels(self) -> None:
-        if not self.layout.model.objective.supervised:
-            raise InputError(f"the model in {self.path} is a density model, and predicts no label")
+        self.layout.model.objective.require_classes(
+            f"the model in {self.path} is a density model, and predicts no label"
+        )
 
     def model(
         self, client: Name | None, task: Name | None, scored: ScoredModel | None = None
@@ -163,7 +164,7 @@ class TrainedRun:
         if self.needs_task and len(chosen) > 1:
             names = suggest("", (self.tasks[at] for at in met))
             raise InputError(f"each task has outputs of its own, so name a task. {names}")
-        labels = list(self.catalog.output_names if self.layout.model.objective.supervised else ())
+        labels = list(self.layout.model.objective.labels(self.catalog))
         if len(chosen) == 1 and labels:
             own = self.catalog.record["model"]["tasks"][chosen[0]].get("labels", [])
             labels[: len(own)] = own

@@ -7,7 +7,7 @@ from fedcl.learners.combined import Combined
 from fedcl.learners.isolation.apd import APD
 from fedcl.learners.regularization.ewc import EWC, OnlineEWC
 from fedcl.learners.regularization.stable_sgd import StableSGD
-from fedcl.methods.method import Learner
+from fedcl.methods import Learner
 
 LEARNERS = Registry(
     "learners",

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from fedcl.core.tensors import Tensors
-from fedcl.methods.layout import Layout
-from fedcl.methods.method import Client, Learner
+from fedcl.methods import Client, Layout, Learner
 
 
 class Finetune(Learner):

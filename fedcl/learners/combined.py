@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fedcl.methods.method import Learner
+from fedcl.methods import Learner
 
 
 class Combined(Learner):

@@ -1,67 +1,83 @@
-"""Checking and averaging the uploads of networks that grew differently."""
+"""How a round's updates reach a strategy: folded into a sum as they come, or all at once."""
 
+import heapq
+import math
+from abc import abstractmethod
 from collections.abc import Sequence
+from itertools import count
+from typing import cast
 
-import torch
-from torch import Tensor
-
+from fedcl.core.errors import RunError
 from fedcl.core.tensors import Tensors
-from fedcl.methods.growth import Bounds, corner, overlay
-from fedcl.methods.server import Server, Update, average
-from fedcl.network import Part
+from fedcl.methods.averaging import RunningMean
+from fedcl.methods.method import returned
+from fedcl.methods.server import Server, Update
+from fedcl.methods.strategy import BaseStrategy
 
 
-def out_of_bounds(part: Part, bounds: Bounds, dtype: torch.dtype) -> str | None:
-    """What is wrong with the weights of a network that grows, if anything."""
-    if not part:
-        return "it has no weights"
-    for name, given in part.items():
-        if name not in bounds:
-            return f"the tensor '{name}' is unknown"
-        shape, most = tuple(given.shape), bounds[name]
-        fits = len(shape) == len(most) and all(0 < a <= b for a, b in zip(shape, most, strict=True))
-        if not isinstance(given, Tensor) or not fits:
-            return f"'{name}' has the shape {shape}, not a dense one within {most}"
-        if given.dtype != dtype:
-            return f"'{name}' is {given.dtype}, not {dtype}"
-    return None
+class SummingStrategy(BaseStrategy):
+    """A strategy whose merge is a weighted sum of what each update contributes by itself.
 
-
-def average_common(server: Server, updates: Sequence[Update], weights: Sequence[float]) -> Tensors:
-    """As `average`, with each entry averaged over the updates that have it.
-
-    An entry that none of them has keeps the server's value, or is 0.
+    The server then folds updates in as they arrive, and does not keep them. A subclass that
+    writes a `merge` of its own is given all of a round's updates, like any other strategy.
     """
-    models, shapes = [update.weights for update in updates], _shapes(server.weights)
-    if all(_shapes(model) == shapes for model in models):
-        return average(server, updates, weights)
-    return {
-        name: _merge(
-            server.weights.get(name),
-            [
-                (model[name], weight, update.freshness)
-                for model, weight, update in zip(models, weights, updates, strict=True)
-                if name in model
-            ],
+
+    @abstractmethod
+    def contribution(self, server: Server, update: Update) -> tuple[Tensors, float]:
+        """The tensors that this update adds to the sum, and their weight."""
+
+    @abstractmethod
+    def apply_total(self, server: Server, total: RunningMean) -> Server:
+        """The server after the merge. `total` is the sum, divided by the sum of the weights."""
+
+    def merge(self, server: Server, updates: Sequence[Update]) -> Server:
+        total = RunningMean()
+        for update in updates:
+            total.add(*self.contribution(server, update))
+        return self.apply_total(server, total)
+
+
+class Aggregator:
+    """Takes in one round's accepted updates, and merges them in client order.
+
+    The order fixes the result's last bits, whichever update arrives first. So a sum takes in an
+    update only once no update of a lower client can still come, and holds it until then.
+    """
+
+    def __init__(self, strategy: BaseStrategy, server: Server) -> None:
+        self._strategy, self._server = strategy, server
+        sums = type(strategy).merge is SummingStrategy.merge
+        self._summing = cast(SummingStrategy, strategy) if sums else None
+        self._total = RunningMean()
+        self._held: list[tuple[int, int, Update]] = []
+        self._arrivals = count()
+
+    def add(self, update: Update, lowest_awaited: float) -> None:
+        """Take in an update. `lowest_awaited` is the lowest client that may still send one."""
+        heapq.heappush(self._held, (update.client, next(self._arrivals), update))
+        self._fold(lowest_awaited)
+
+    def merged(self) -> Server:
+        """The server after the merge of all updates that were added."""
+        if self._summing:
+            self._fold(math.inf)
+            return self._summing.apply_total(self._server, self._total)
+        updates = [update for *_, update in sorted(self._held)]
+        return returned(
+            self._strategy.merge(self._server, updates), Server, self._strategy, "merge"
         )
-        for name in dict.fromkeys(name for model in models for name in model)
-    }
+
+    def _fold(self, below: float) -> None:
+        while self._summing and self._held and self._held[0][0] < below:
+            update = heapq.heappop(self._held)[-1]
+            self._total.add(*self._summing.contribution(self._server, update))
 
 
-def _shapes(tensors: Tensors) -> dict[str, torch.Size]:
-    return {name: tensor.shape for name, tensor in tensors.items()}
-
-
-def _merge(held: Tensor | None, sent: list[tuple[Tensor, float, float]]) -> Tensor:
-    """`sent` has each update's tensor, weight and freshness."""
-    tensors = [tensor for tensor, _, _ in sent] + ([] if held is None else [held])
-    shape = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
-    mean, total = tensors[0].new_zeros(shape), tensors[0].new_zeros(shape)
-    mean = mean if held is None else overlay(mean, held.clone())
-    for tensor, weight, freshness in sent:
-        if freshness < 1 and held is not None:  # what a stale update loses stays with the server
-            tensor = overlay(tensor, held).lerp(tensor, freshness)
-        own = corner(tensor.shape)
-        total[own] += weight
-        mean[own] = mean[own].lerp(tensor, weight / total[own])
-    return mean
+def prepared(strategy: BaseStrategy, server: Server) -> Server:
+    """The server at the start of a round, after the strategy's `prepare`."""
+    ready = returned(strategy.prepare(server), Server, strategy, "prepare")
+    if ready.weights is not server.weights:
+        raise RunError(
+            f"the hook 'prepare' of '{strategy.kind}' changed the weights. Only 'merge' may."
+        )
+    return ready

@@ -1,8 +1,78 @@
-"""What methods ask of each other, and of the tasks, before they agree to run."""
+"""What a run's methods need and do. Shared code reads this record, and inspects no method."""
+
+from collections.abc import Sequence
+from dataclasses import replace
 
 from fedcl.core.errors import InputError
+from fedcl.methods.growth import Growing, out_of_bounds
 from fedcl.methods.layout import Layout
-from fedcl.methods.method import Method
+from fedcl.methods.method import Learner, Method, hook_names
+from fedcl.methods.passes import Forward
+from fedcl.methods.server import Server
+from fedcl.methods.strategy import BaseStrategy
+from fedcl.network import WEIGHTS, Payload, dense
+
+STEP_HOOKS = ("effective", "forward", "loss", "gradient", "after_step")
+"""The hooks that run in every training step."""
+
+
+class Capabilities:
+    """The facts about a run's strategy and learners, worked out once before the first round.
+
+    `layout` must already hold the tensors that the methods add.
+    """
+
+    def __init__(self, strategy: BaseStrategy, learner: Learner, layout: Layout) -> None:
+        self.strategy, self.topology = strategy, strategy.topology
+        methods = self.methods = (strategy, *learner.parts)
+        """The strategy, which is number 0, and then each learner."""
+        self.having = {
+            hook: [m for m, method in enumerate(methods) if method.overrides(hook)]
+            for hook in hook_names()
+        }
+        """By hook, the numbers of the methods that have it. The others cost a round nothing."""
+        self.hooks_steps = any(self.having[hook] for hook in STEP_HOOKS)
+        """Whether any method takes part in a training step."""
+        self.batchable = all(method.batchable for method in methods)
+        """Whether several clients may train as one batch."""
+        self.forward = next((methods[m].forward for m in self.having["forward"]), None)
+        """How training computes the outputs, if not by the bare model."""
+        self.predict = predictor(methods)
+        """How scoring computes the outputs, if not by the bare model."""
+        self.has_task_weights = bool(self.having["task_weights"])
+        """Whether a task may be scored with tensors of its own."""
+        self.needs_task_labels = any(method.needs_task_labels for method in methods)
+
+        private = {name for method in methods for name in method.private(layout)}
+        self.shared = tuple(n for n in (*layout.trainable, *layout.buffers) if n not in private)
+        """The tensors that the strategy may send."""
+        own_model = bool(private) or any(map(keeps_own_model, methods))
+        own_model |= any(part.personal for part in learner.parts)
+        self.personal = strategy.personal or own_model
+        """Whether each client has a model of its own."""
+        self.has_global = not self.personal or not (own_model or self.topology.has_server)
+        """Whether there is one model to score and save. Among peers it is the mean of theirs."""
+        grower = next((method for method in methods if isinstance(method, Growing)), None)
+        self.bounds = grower.bounds(layout) if grower else None
+        """For a network that grows, every tensor that may be sent, with its largest shape."""
+
+    def fault(self, server: Server, payload: Payload) -> str | None:
+        """What is wrong with the form of an upload, if anything."""
+        if self.bounds is None or WEIGHTS not in payload or server.layout is None:
+            return self.strategy.fault(server, payload)
+        # The bounds say what shapes the weights may have, and the strategy checks all the rest.
+        if found := out_of_bounds(payload[WEIGHTS], self.bounds, server.layout.dtype):
+            return f"in its '{WEIGHTS}', {found}"
+        return self.strategy.fault(replace(server, weights=dense(payload, WEIGHTS)), payload)
+
+
+def predictor(methods: Sequence[Method]) -> Forward | None:
+    """The function that gives the outputs to score, if one of the methods has its own."""
+    having = [m for hook in ("predict", "forward") for m in methods if m.overrides(hook)]
+    return having[0].predict if having else None
+
+
+# What one method asks about another, before it agrees to run beside it.
 
 
 def has(method: Method, *hooks: str) -> bool:

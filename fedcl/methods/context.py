@@ -1,16 +1,25 @@
-"""What the clients of one process have in common: the data, the network and the settings."""
+"""What all clients of one process have in common: the data, the model and the settings."""
 
-from collections.abc import Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedcl.core.tensors import Tensors
 from fedcl.data import Indices, Split, Streams
 from fedcl.methods.layout import Layout
+from fedcl.methods.passes import Forward, Passes
 from fedcl.methods.settings import Training
-from fedcl.training.net import CohortModel
+
+Effective = Callable[[Tensors], Tensors]
+"""From the trained tensors to those that the model runs with."""
+RowTerms = Callable[[Tensor, Tensor, Tensor, Indices], Iterable[Tensor]]
+"""From some rows' outputs, inputs, targets and places: values for each row, to differentiate."""
+GradientSize = Callable[[Tensor], Tensor]
+"""The square or the absolute value. The size of a product must be the product of the sizes."""
 
 
 @dataclass(frozen=True)
@@ -27,31 +36,47 @@ class Rows:
         return Rows(self.index[which], self.task[which])
 
     def sample(self, limit: int | None, draw: np.random.Generator) -> "Rows":
+        """At most `limit` of the rows, chosen at random."""
         if limit is None or limit >= len(self):
             return self
         return self[draw.permutation(len(self))[:limit]]
 
 
-class ClientContext:
+@dataclass(frozen=True)
+class ImportanceQuery:
+    """Asks for the mean size of the gradients of single rows, such as the Fisher information."""
+
+    rows: Rows
+    closed: Tensor | None
+    terms: RowTerms
+    size: GradientSize
+    effective: Effective | None
+    forward: Forward | None
+
+
+class ClientContext(ABC):
+    """Gives methods the clients' rows and the model. The trainer supplies the model's passes."""
+
     def __init__(
-        self,
-        streams: Streams,
-        layout: Layout,
-        training: Training,
-        shared: tuple[str, ...],
-        reference: bool = False,
+        self, streams: Streams, layout: Layout, training: Training, shared: tuple[str, ...]
     ) -> None:
         self.streams = streams.to(layout.device, layout.dtype)
         self.catalog, self.roster = streams.catalog, streams.roster
         self.layout, self.training, self.shared = layout, training, shared
         self.seed, self.objective = layout.seed, layout.model.objective
-        self.net = CohortModel(layout, self._sample(), reference)
-        self._closed: dict[frozenset[int], Tensor | None] = {}
-        tasks = range(len(self.catalog.tasks))
-        masked = self.catalog.setting == "task" and self.objective.supervised and len(tasks) > 1
-        self._by_task = torch.stack([self._bias([task]) for task in tasks]) if masked else None
+        self._class_masks: dict[frozenset[int], Tensor | None] = {}
+        self._task_masks = self._placed(self.objective.task_masks(self.catalog))
+
+    @abstractmethod
+    def passes(self, key: int = 0, variant: int = 0) -> Passes:
+        """The bare model in evaluation mode, drawing its random numbers from `key`."""
+
+    @abstractmethod
+    def importance(self, weights: Tensors, query: ImportanceQuery) -> Tensors:
+        """The answer to `query` for each trained tensor."""
 
     def rows(self, client: int, positions: Iterable[int], split: Split) -> Rows:
+        """The client's rows in the tasks at these positions of its order."""
         order = self.roster.orders[client]
         parts = [(self.streams.rows(client, p, split), order[p]) for p in positions]
         if len(parts) == 1:
@@ -61,33 +86,38 @@ class ClientContext:
             np.concatenate([np.full(len(index), task) for index, task in parts]),
         )
 
-    def fetch(self, rows: Rows) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Inputs, targets and, in the `task` setting, what to add to each row's logits to close
-        the outputs of other tasks."""
-        x, y = self.streams.fetch(rows.index, rows.task)
-        return x, y, None if self._by_task is None else self._by_task[torch.from_numpy(rows.task)]
+    def fetch(
+        self, rows: Rows, step_keys: Indices | None = None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Inputs, targets and, where each task has its own outputs, each row's logit mask.
+
+        In training, `step_keys` has the key of each row's step, for random transforms.
+        """
+        x, y = self.streams.fetch(rows.index, rows.task, step_keys)
+        masks = self._task_masks
+        return x, y, None if masks is None else masks[torch.from_numpy(rows.task)]
 
     def closed(
         self, client: int, positions: Iterable[int], met: Iterable[int] = ()
     ) -> Tensor | None:
-        """In the `class` setting, what to add to logits to close the classes that are neither in
-        the client's tasks at `positions` nor in the tasks `met`. None if nothing is closed."""
-        if self.catalog.setting != "class" or not self.objective.supervised:
-            return None
+        """The logit mask that closes the classes which a model has not met, if there are any.
+
+        It has met the client's tasks at `positions`, and the tasks `met`.
+        """
         order = self.roster.orders[client]
         tasks = frozenset((*(order[p] for p in positions), *met))
-        if tasks not in self._closed:
-            bias = self._bias(tasks)
-            self._closed[tasks] = bias if bias.any() else None
-        return self._closed[tasks]
+        if tasks not in self._class_masks:
+            self._class_masks[tasks] = self._placed(self.objective.class_mask(self.catalog, tasks))
+        return self._class_masks[tasks]
 
-    def _bias(self, tasks: Iterable[int]) -> Tensor:
-        bias = torch.full((self.catalog.outputs,), -torch.inf, dtype=self.layout.dtype)
-        bias[[output for task in tasks for output in self.catalog.tasks[task].outputs]] = 0
-        return bias.to(self.layout.device)
+    def closed_by_row(self, client: int, positions: Tensor, current: int) -> Tensor:
+        """The logit masks of rows from the tasks at `positions`, for a client now at `current`."""
+        if self._task_masks is not None:
+            return self._task_masks[list(self.roster.orders[client])][positions]
+        width = max(1, len(self.objective.labels(self.catalog)))
+        zeros = positions.new_zeros(len(positions), width, dtype=self.layout.dtype)
+        closed = self.closed(client, range(current + 1))
+        return zeros if closed is None else zeros + closed
 
-    def _sample(self) -> Tensor:
-        client, position = np.unravel_index(self.roster.sizes.argmax(), self.roster.sizes.shape)
-        rows = self.rows(int(client), [int(position)], "train")
-        rows = rows[np.arange(8) % len(rows)]
-        return self.streams.fetch(rows.index, rows.task)[0]
+    def _placed(self, mask: Tensor | None) -> Tensor | None:
+        return None if mask is None else mask.to(self.layout.device, self.layout.dtype)

@@ -5,18 +5,19 @@ corner, and everything here is arithmetic on corners.
 """
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from typing import ClassVar, Literal
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from fedcl.core.tensors import Tensors
-from fedcl.methods.capabilities import has
+from fedcl.methods.client import Client
 from fedcl.methods.layout import Layout
-from fedcl.methods.method import Client, ClientHalf, Learner, Method
+from fedcl.methods.method import Learner, Method
+from fedcl.methods.strategy import BaseStrategy, Growth
+from fedcl.network import Part
 
-Growth = Literal["common", "whole"]
-"""What a strategy is sent of a network that grows: the part that can be averaged, or all of it."""
 Bounds = Mapping[str, tuple[int, ...]]
 
 _TIED_TO_SHAPES = (
@@ -44,14 +45,14 @@ class Growing(Learner):
         return client.weights
 
     def refuses(self, other: Method) -> str | None:
-        if isinstance(other, ClientHalf):
-            sends, growth = getattr(other, "uploads", True), growth_of(other)
+        if isinstance(other, BaseStrategy):
+            sends, growth = other.uploads, growth_of(other)
             if sends and (growth is None or (growth == "whole" and self.needs_task_labels)):
                 return "it cannot merge networks that grow so. Use 'fedavg', 'fedprox' or 'local'."
             return None
         if self.needs_task_labels:
             return "it keeps past tasks in its own way. Use it alone."
-        shaped = isinstance(other, Growing) or has(other, *_TIED_TO_SHAPES)
+        shaped = isinstance(other, Growing) or any(map(other.overrides, _TIED_TO_SHAPES))
         if shaped or other.generative or (other.stores and not other.rehearses):
             return "that learner needs a network of fixed shapes. Use 'replay' beside it."
         return None
@@ -61,10 +62,6 @@ def growth_of(strategy: Method) -> Growth | None:
     """It is not inherited: a subclass that merges in its own way may assume equal shapes."""
     growth: Growth | None = vars(type(strategy)).get("growth")
     return growth
-
-
-def growing(methods: Iterable[Method]) -> Growing | None:
-    return next((method for method in methods if isinstance(method, Growing)), None)
 
 
 def corner(*shapes: Sequence[int]) -> tuple[slice, ...]:
@@ -100,3 +97,19 @@ def caught_up(before: Tensors, grown: Tensors, common: Tensors, download: Tensor
             old = grown[name][corner(grown[name].shape, before[name].shape)]
             taken[name] = overlay(overlay(grown[name], sent), old)
     return taken
+
+
+def out_of_bounds(part: Part, bounds: Bounds, dtype: torch.dtype) -> str | None:
+    """What is wrong with the weights of a network that grows, if anything."""
+    if not part:
+        return "it has no weights"
+    for name, given in part.items():
+        if name not in bounds:
+            return f"the tensor '{name}' is unknown"
+        shape, most = tuple(given.shape), bounds[name]
+        fits = len(shape) == len(most) and all(0 < a <= b for a, b in zip(shape, most, strict=True))
+        if not isinstance(given, Tensor) or not fits:
+            return f"'{name}' has the shape {shape}, not a dense one within {most}"
+        if given.dtype != dtype:
+            return f"'{name}' is {given.dtype}, not {dtype}"
+    return None

@@ -1,9 +1,9 @@
 """A network's tensors: their names, their roles and their first values."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fedcl.core.errors import InputError
 from fedcl.core.randomness import address
@@ -13,7 +13,10 @@ from fedcl.data import Catalog
 from fedcl.models import MaskedLinear, Model
 from fedcl.models.binding import Binding, qualified
 from fedcl.models.tracing import KERNEL_LAYERS, trace
-from fedcl.training import dropout
+from fedcl.models.vae import Noise
+
+RANDOM_LAYERS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, Noise)
+"""The layers whose random numbers fedcl draws itself, from each client's key."""
 
 
 class Layout:
@@ -25,7 +28,7 @@ class Layout:
     def __init__(
         self, model: Model, catalog: Catalog, seed: int, device: torch.device, dtype: torch.dtype
     ) -> None:
-        _check_data(model, catalog)
+        model.objective.check_data(catalog, model.kind)
         self.model, self.catalog, self.seed = model, catalog, seed
         self.device, self.dtype = device, dtype
         with seeded(address(seed, "initial weights")):
@@ -74,7 +77,7 @@ class Layout:
         self.head = None
         """The weight of the layer that makes a classifier's outputs. A layer that computes its
         weight, such as a pruned one, has none."""
-        if model.objective.supervised and self.trace.head is not None:
+        if model.objective.has_head and self.trace.head is not None:
             self.head = self.canonical.get(qualified(self.trace.head, "weight"))
         self.hidden_weights = tuple(name for name in weights if name != self.head)
         """The weights of the linear and convolution layers in their order of use, frozen ones too,
@@ -87,7 +90,7 @@ class Layout:
             if isinstance(layer, MaskedLinear)
         }
         """For each masked kernel, the entries that any of the shared masks leaves alive."""
-        self.drops = any(isinstance(layer, dropout.KINDS) for layer in module.modules())
+        self.drops = any(isinstance(layer, RANDOM_LAYERS) for layer in module.modules())
         self.drops |= model.own
         """Whether a pass in training may draw random numbers."""
         self.added: tuple[str, ...] = ()
@@ -131,6 +134,16 @@ class Layout:
         self._settles |= settles
         self._personal.clear()
 
+    def variant_of(self, keys: Tensor) -> Tensor | int:
+        """Which of the model's sets of masks each client trains with, given its step's key."""
+        return keys % self.model.variants if self.model.variants > 1 else 0
+
+    def outputs_of(self, tasks: Iterable[int]) -> Tensor:
+        """Which of a classifier's outputs these tasks use, as a boolean mask."""
+        used = torch.zeros(self.catalog.outputs, dtype=torch.bool)
+        used[[output for task in tasks for output in self.catalog.tasks[task].outputs]] = True
+        return used.to(self.device)
+
     def settled(self, position: int) -> frozenset[str]:
         """The tensors that no longer travel in the task at `position`."""
         return frozenset(name for name, since in self._settles.items() if since <= position)
@@ -154,26 +167,3 @@ class Layout:
     @property
     def parameters(self) -> int:
         return sum(self._initial[name].numel() for name in self.trainable)
-
-
-def _check_data(model: Model, catalog: Catalog) -> None:
-    objective, scaling = model.objective, catalog.record["scaling"]
-    if objective.supervised and catalog.outputs == 0:
-        raise InputError(
-            f"this data has no labels for '{model.kind}' to learn. Use 'made' or 'vae'.", "model"
-        )
-    if objective.probe and catalog.outputs == 0:
-        raise InputError("this data has no labels to score by. Use 'elbo'.", "model.score")
-    if objective.inputs == "binary" and not catalog.binary:
-        raise InputError(
-            f"'{model.kind}' models inputs of 0 and 1, and these are not. Set data.binarize: true "
-            "and leave them unscaled and unrotated.",
-            "model",
-        )
-    pixels = scaling["divisor"] != 1 and not scaling["std"]
-    if objective.inputs == "unit" and not (catalog.binary or pixels):
-        raise InputError(
-            f"'{model.kind}' models pixels between 0 and 1, or zeros and ones, and these are "
-            "neither. Leave them unstandardised, or set data.binarize: true.",
-            "model",
-        )

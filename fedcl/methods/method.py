@@ -4,123 +4,24 @@ A hook returns a changed copy of the client and never changes a tensor in place.
 lets an update be rolled back, saved and moved to another process.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
 from functools import cache
 from inspect import isfunction
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, TypeVar
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from fedcl.core.errors import RunError
 from fedcl.core.options import Component
-from fedcl.core.randomness import address, generator
 from fedcl.core.tensors import Tensors
-from fedcl.methods.context import ClientContext
-from fedcl.methods.fitting import Sample
+from fedcl.methods.client import Client, Frozen
 from fedcl.methods.layout import Layout
-from fedcl.methods.passes import Forward, Passes
+from fedcl.methods.passes import Passes
 from fedcl.methods.penalty import Penalty
 from fedcl.methods.settings import Training
 from fedcl.methods.step import Step
-from fedcl.network import WEIGHTS, Payload
-from fedcl.training.importance import Effective, Labels, fisher
 
 T = TypeVar("T")
-
-State = dict[str, Any]
-"""A tree of dicts with text keys, lists, tensors and plain values."""
-Frozen = Mapping[str, Tensor | Literal[True]]
-"""By name, True for a whole tensor, or a boolean mask with as many axes that broadcasts to it."""
-
-
-@dataclass(frozen=True)
-class Client:
-    """What one method sees of one client."""
-
-    id: int
-    round: int
-    position: int
-    """The current task's place in this client's order, from 0."""
-    weights: Tensors
-    """The layout's tensors. A method may put in more: these are trained, and never sent."""
-    state: State
-    """This method's own memory of this client."""
-    received: Tensors
-    """The weights as they were after this round's download."""
-    steps: int
-    """Steps taken in this round so far."""
-    lr: float
-    """The learning rate of those steps."""
-    practised: bool
-    """Whether the client has trained on the current task. One that was away has not."""
-    context: ClientContext
-    """This and the next two serve built-in methods, and may change between releases."""
-    effective: Callable[[], Effective | None]
-    """Gives the map from trained tensors to those that the model runs with, if there is one."""
-    forward: Forward | None = None
-    """The `forward` of the method that has one."""
-
-    @property
-    def layout(self) -> Layout:
-        return self.context.layout
-
-    @property
-    def training(self) -> Training:
-        return self.context.training
-
-    @property
-    def shared(self) -> Tensors:
-        """The weights that travel."""
-        settled = self.layout.settled(self.position)
-        return {name: self.weights[name] for name in self.context.shared if name not in settled}
-
-    def shared_parameters(self, tensors: Tensors) -> Tensors:
-        """Those of `tensors` that are named after a trainable parameter that travels."""
-        return {n: tensors[n] for n in self.context.shared if n not in self.layout.buffers}
-
-    def remember(self, **state: Any) -> "Client":
-        return replace(self, state=self.state | state)
-
-    def with_weights(self, weights: Tensors) -> "Client":
-        """A copy in which `weights` replace those of the same names."""
-        return replace(self, weights=self.weights | weights)
-
-    def generator(self, purpose: str) -> np.random.Generator:
-        """Random numbers addressed by the seed, `purpose`, this client, its task and the round."""
-        return generator(self.context.seed, purpose, self.id, self.position, self.round)
-
-    def net(self, purpose: str = "") -> Passes:
-        """The bare model in evaluation mode, with random numbers addressed as above."""
-        key = address(self.context.seed, f"passes {purpose}", self.id, self.position, self.round)
-        return Passes.of(self.context.net.single, key)
-
-    def examples(self, limit: int | None = None) -> Sample:
-        """This task's training rows, or `limit` of them drawn at random."""
-        context = self.context
-        rows = context.rows(self.id, [self.position], "train")
-        x, y, closed = context.fetch(rows.sample(limit, self.generator("examples")))
-        if closed is None:
-            closed = context.closed(self.id, range(self.position + 1))
-        closed = x.new_zeros(1) if closed is None else closed
-        return Sample(x, y, closed.expand(len(x), closed.shape[-1]))
-
-    def outputs(self, positions: Iterable[int]) -> Tensor:
-        """Which of a classifier's outputs the tasks at these positions use, as a boolean mask."""
-        catalog, order = self.context.catalog, self.context.roster.orders[self.id]
-        used = torch.zeros(catalog.outputs, dtype=torch.bool)
-        used[[output for p in positions for output in catalog.tasks[order[p]].outputs]] = True
-        return used.to(self.layout.device)
-
-    def fisher(self, labels: Labels = "true", limit: int | None = None) -> Tensors:
-        """The diagonal Fisher information on this task's training rows, or `limit` of them."""
-        draw = self.generator("fisher")
-        rows = self.context.rows(self.id, [self.position], "train").sample(limit, draw)
-        closed = self.context.closed(self.id, range(self.position + 1))
-        context, effective = self.context, self.effective()
-        return fisher(context, self.weights, effective, rows, closed, labels, draw, self.forward)
 
 
 class Method(Component):
@@ -151,7 +52,7 @@ class Method(Component):
 
     @classmethod
     def __pydantic_init_subclass__(cls, **options: Any) -> None:
-        if taken := [name for name in cls.model_fields if name in _hooks()]:
+        if taken := [name for name in cls.model_fields if name in hook_names()]:
             raise TypeError(f"{cls.__name__}'s option '{taken[0]}' has the name of a hook")
 
     # Before the run
@@ -256,13 +157,16 @@ class Method(Component):
         return hook in _overridden(type(self))
 
 
-def _hooks() -> dict[str, Any]:
+def hook_names() -> dict[str, Any]:
+    """Every hook by name, with its default function."""
     return {name: value for name, value in vars(Method).items() if isfunction(value)}
 
 
 @cache
 def _overridden(cls: type) -> frozenset[str]:
-    return frozenset(name for name, value in _hooks().items() if getattr(cls, name) is not value)
+    return frozenset(
+        name for name, value in hook_names().items() if getattr(cls, name) is not value
+    )
 
 
 def returned(value: object, wanted: type[T], method: Method, hook: str) -> T:
@@ -276,12 +180,6 @@ def returned(value: object, wanted: type[T], method: Method, hook: str) -> T:
     return value
 
 
-def predictor(methods: Sequence[Method]) -> Forward | None:
-    """How outputs are scored, where a method has its own way."""
-    having = [m for hook in ("predict", "forward") for m in methods if m.overrides(hook)]
-    return having[0].predict if having else None
-
-
 class Learner(Method):
     """How one client avoids forgetting. It knows nothing of the network or of other clients."""
 
@@ -289,24 +187,3 @@ class Learner(Method):
     def parts(self) -> tuple["Learner", ...]:
         """The learners that it is made of."""
         return (self,)
-
-
-class ClientHalf(Method):
-    """What a strategy does on a client."""
-
-    reveals: ClassVar[str] = "its weights"
-    serverless: ClassVar[bool] = False
-    """Whether uploads go to other clients, who do not know the weights that a round began with."""
-
-    def receive(self, client: Client, payload: Payload) -> Client:
-        """Take in the download."""
-        return client.with_weights(dense(payload, WEIGHTS))
-
-    def reply(self, client: Client) -> tuple[Client, Payload]:
-        """The upload, after training."""
-        return client, {WEIGHTS: client.shared}
-
-
-def dense(payload: Payload, part: str) -> Tensors:
-    """The dense tensors of a part; none if the part is absent."""
-    return {name: t for name, t in payload.get(part, {}).items() if isinstance(t, Tensor)}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Protocol, Self
 
 import torch
 from torch import Tensor
@@ -10,8 +11,26 @@ from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors
 from fedcl.methods.draws import Draws
 from fedcl.methods.layout import Layout
-from fedcl.training.forward_context import Edit, ForwardContext
-from fedcl.training.single import FunctionalModel, GuardedModel
+
+Edit = Callable[[str, Tensor, Tensor], Tensor]
+"""From the name of a layer's weight, its input and its output, to the output to go on with."""
+
+
+class FunctionalNet(Protocol):
+    """A network as a function of one client's weights. The trainer provides it."""
+
+    layout: Layout
+    guarded: bool
+    """Whether the model is a user's that cannot run under the transforms of `torch.func`."""
+
+    def prepared(self) -> Self:
+        """Build whatever this thread needs to run the network under such a transform."""
+
+    def outputs(
+        self, weights: Tensors, x: Tensor, training: bool, key: Tensor | None,
+        variant: Tensor | int, edit: Edit | None,
+    ) -> Tensor:  # fmt: skip
+        """One forward pass. Dropout draws from `key`, and a masked layer uses its `variant`."""
 
 
 @dataclass(frozen=True)
@@ -22,13 +41,13 @@ class Passes:
     Outside a step, hand it copies of those.
     """
 
-    _single: FunctionalModel
+    _single: FunctionalNet
     random: Draws
     training: bool = False
     _variant: Tensor | int = 0
 
     @classmethod
-    def of(cls, single: FunctionalModel, key: int = 0, variant: int = 0) -> "Passes":
+    def of(cls, single: FunctionalNet, key: int = 0, variant: int = 0) -> "Passes":
         layout = single.layout
         start = torch.full((), key % 2**30, dtype=torch.int32, device=layout.device)
         return cls(single.prepared(), Draws(start, layout.dtype), _variant=variant)
@@ -39,8 +58,8 @@ class Passes:
 
     @property
     def guarded(self) -> bool:
-        """Whether the model is a user's that cannot run under the transforms of `torch.func`."""
-        return isinstance(self._single, GuardedModel)
+        """Whether gradients must come from autograd, because `torch.func` cannot run the model."""
+        return self._single.guarded
 
     def train(self) -> "Passes":
         return replace(self, training=True)
@@ -54,12 +73,9 @@ class Passes:
         `edit(kernel, input, output)` gives the output to go on with, for each linear and
         convolution layer. `kernel` is the name of the layer's weight.
         """
-        layout, keys = self.layout, None
-        if self.training and layout.drops:
-            keys = self.random.key()[None]
-        own = {name: weights.get(name, first)[None] for name, first in layout.initial().items()}
-        ctx = ForwardContext(own, self.training, None, keys, self._variant, edit=edit)
-        return self._single(ctx, x).to(layout.dtype)  # the products may be in bfloat16
+        key = self.random.key() if self.training and self.layout.drops else None
+        outputs = self._single.outputs(weights, x, self.training, key, self._variant, edit)
+        return outputs.to(self.layout.dtype)  # The products may be in bfloat16.
 
     def features(self, weights: Tensors, x: Tensor) -> tuple[Tensor, Tensor]:
         """A classifier's outputs, and what its head makes them from."""

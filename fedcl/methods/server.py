@@ -1,8 +1,8 @@
-"""What a strategy's server half sees, and the arithmetic that most of them share."""
+"""What a strategy's hooks see on the server."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -10,14 +10,15 @@ from torch import Tensor
 
 from fedcl.core.errors import InputError
 from fedcl.core.randomness import address, generator
-from fedcl.core.tensors import Tensors, weighted_mean, weighted_sum
+from fedcl.core.tensors import Tensors
 from fedcl.data import Streams
+from fedcl.methods.client import State
 from fedcl.methods.fitting import Sample
 from fedcl.methods.layout import Layout
-from fedcl.methods.method import State, dense
-from fedcl.methods.passes import Passes
-from fedcl.network import WEIGHTS, Payload
-from fedcl.training.single import functional_model
+from fedcl.methods.passes import FunctionalNet, Passes
+from fedcl.network import WEIGHTS, Payload, dense
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Server:
     position: int = 0
     """The furthest place in its order of tasks that an unfinished client is at."""
     _streams: Streams | None = None
+    _model: FunctionalNet | None = None
 
     def remember(self, **state: Any) -> "Server":
         return replace(self, state=self.state | state)
@@ -62,18 +64,15 @@ class Server:
     def net(self, purpose: str = "") -> Passes:
         """The bare model in evaluation mode, with random numbers addressed as above."""
         key = address(self.seed, f"server passes {purpose}", self.round)
-        return Passes.of(functional_model(self._built()), key)
+        return Passes.of(_known(self._model), key)
 
     def outputs(self, tasks: Iterable[int]) -> Tensor:
         """Which of a classifier's outputs these tasks use, as a boolean mask."""
-        layout = self._built()
-        used = torch.zeros(layout.catalog.outputs, dtype=torch.bool)
-        used[[output for task in tasks for output in layout.catalog.tasks[task].outputs]] = True
-        return used.to(layout.device)
+        return _known(self.layout).outputs_of(tasks)
 
     def examples(self, tasks: Iterable[int]) -> Sample:
         """These tasks' rows of `data.server_fraction`, for a strategy that `needs_server_rows`."""
-        layout, streams, tasks = self._built(), self._streams, sorted(tasks)
+        layout, streams, tasks = _known(self.layout), self._streams, sorted(tasks)
         if streams is None:
             raise InputError("it reads the server's rows without `needs_server_rows`", "strategy")
         rows = [streams.server_rows(task) for task in tasks]
@@ -84,14 +83,15 @@ class Server:
         among = torch.stack(heads)[torch.from_numpy(place)] | (layout.catalog.setting == "domain")
         return Sample(x, y, x.new_zeros(among.shape).masked_fill(~among, -torch.inf))
 
-    def _built(self) -> Layout:
-        if self.layout is None:
-            raise InputError(
-                "its server must know the model, which a Flower app's own loop does not tell it. "
-                "Run it from a scenario.",
-                "strategy",
-            )
-        return self.layout
+
+def _known(part: T | None) -> T:
+    if part is None:
+        raise InputError(
+            "its server must know the model, which a Flower app's own loop does not tell it. "
+            "Run it from a scenario.",
+            "strategy",
+        )
+    return part
 
 
 @dataclass(frozen=True)
@@ -129,46 +129,3 @@ class Update:
     def freshness(self) -> float:
         """(1 + staleness)^-1/2: the usual discount on a stale update."""
         return float((1 + self.staleness) ** -0.5)
-
-
-def mix(models: Sequence[Tensors], weights: Sequence[float]) -> Tensors:
-    """The weighted mean of models. An integer tensor is a counter, and takes the largest value."""
-    return {
-        name: weighted_mean([model[name] for model in models], list(weights))
-        if first.is_floating_point()
-        else torch.stack([model[name] for model in models]).amax(0)
-        for name, first in models[0].items()
-    }
-
-
-def combine(terms: Sequence[Tensors], factors: Sequence[float]) -> Tensors:
-    """The sum of factor x term."""
-    return {name: weighted_sum([term[name] for term in terms], list(factors)) for name in terms[0]}
-
-
-def average(server: Server, updates: Sequence[Update], weights: Sequence[float]) -> Tensors:
-    """The weighted mean of the updates. What a stale one loses of its share stays with the model
-    as it is: x + sum_i p_i freshness_i (x_i - x)."""
-    total = sum(weights)
-    models = [update.weights for update in updates]
-    shares = [w / total * update.freshness for w, update in zip(weights, updates, strict=True)]
-    if any(update.staleness for update in updates):
-        return mix([*models, server.weights], [*shares, 1 - sum(shares)])
-    return mix(models, shares)
-
-
-def add_changes(server: Server, updates: Sequence[Update], rate: float) -> Tensors:
-    """x + rate x the mean of freshness_i (x_i - start_i). Buffers are averaged instead, because
-    a sum of changes could take a variance below 0."""
-    moved, parameters = {}, server.parameters
-    models = [update.weights for update in updates]
-    shares = [rate * update.freshness / len(updates) for update in updates]
-    for name, value in parameters.items():
-        moved[name] = value.clone()
-        for update, model, share in zip(updates, models, shares, strict=True):
-            moved[name].add_(model[name] - update.start[name], alpha=share)
-    buffers = [
-        replace(update, payload={WEIGHTS: {n: t for n, t in model.items() if n not in parameters}})
-        for update, model in zip(updates, models, strict=True)
-    ]
-    return moved | average(server, buffers, [1] * len(updates))

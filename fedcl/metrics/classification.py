@@ -6,6 +6,7 @@ is no answer, which is wrong and is not a class.
 
 from collections import Counter
 from collections.abc import Hashable, Iterable
+from typing import TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -56,3 +57,11 @@ def trace_overlap(first: ArrayLike, second: ArrayLike) -> float | None:
     a, b = np.asarray(first, dtype=float), np.asarray(second, dtype=float)
     across, within_a, within_b = (np.square(f @ g.T).sum() for f, g in ((a, b), (a, a), (b, b)))
     return float(across / np.sqrt(within_a * within_b)) if within_a and within_b else None
+
+
+class Classified(TypedDict):
+    """How a final model classified the scored rows, which `evaluations.csv` does not say."""
+
+    confusion: list[tuple[str, str | None, int]]
+    """The rows of `confusion.csv`."""
+    baseline: float

@@ -17,11 +17,6 @@ Row = Sequence[float | None]
 Matrix = Sequence[Row]
 
 
-def is_loss(score: str) -> bool:
-    """Whether lower is better, as it is for every score but accuracy."""
-    return score != "accuracy"
-
-
 def final(matrix: Matrix) -> float | None:
     """The mean score over all tasks, after the last one.
 

@@ -1,6 +1,6 @@
 """The metrics that a summary holds, and that a scenario can ask for."""
 
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 Metric = Literal[
     "final",
@@ -33,3 +33,28 @@ NEED_REFERENCE: tuple[Metric, ...] = (
     "intransigence",
     "forgetting_ratio",
 )
+
+
+class ScoreKind(NamedTuple):
+    """How to read the score of an objective."""
+
+    lower_is_better: bool
+    is_fraction: bool = False
+    """Whether it lies between 0 and 1."""
+
+
+SCORES = {
+    "accuracy": ScoreKind(lower_is_better=False, is_fraction=True),
+    "nll": ScoreKind(lower_is_better=True),
+    "negative_elbo": ScoreKind(lower_is_better=True),
+}
+"""Every objective's score, under the name that a run folder records."""
+
+
+def is_loss(score: str) -> bool:
+    """Whether lower values of the named score are better. A failed run names no score."""
+    return score in SCORES and SCORES[score].lower_is_better
+
+
+ScoredModel = Literal["global", "local", "latest"]
+"""The models that a run can score: the shared one, a client's own for each task, or its newest."""

@@ -36,22 +36,3 @@ def failing_layer(error: BaseException, module: nn.Module) -> str:
     paths = {id(layer): path for path, layer in module.named_modules()}
     callers = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
     return next((paths[id(c)] for c in reversed(callers) if id(c) in paths), "")
-
-
-def checked_logits(outputs: object, rows: int, classes: int, training: bool) -> Tensor:
-    """`outputs`, if they can be a classifier's logits for so many rows."""
-    if isinstance(outputs, Tensor) and rows == 1 and outputs.shape == (classes,):
-        outputs = outputs[None]  # a bare squeeze() also drops the axis of a single row
-    if not isinstance(outputs, Tensor):
-        given = "None" if outputs is None else f"a {type(outputs).__name__}"
-    elif outputs.shape != (rows, classes):
-        given = str(tuple(outputs.shape))
-    elif not outputs.is_floating_point():
-        given = f"numbers of the type {outputs.dtype}"
-    else:
-        return outputs
-    raise InputError(
-        f"in {'training' if training else 'evaluation'} mode the model must give logits of the "
-        f"shape {(rows, classes)}, not {given}",
-        "model",
-    )

@@ -18,7 +18,8 @@ from fedcl.core.errors import InputError
 from fedcl.core.randomness import generator
 from fedcl.core.tensors import Tensors
 from fedcl.models.model import Model, Shape
-from fedcl.objectives.base import BinaryDensity, Objective
+from fedcl.objectives.base import Objective
+from fedcl.objectives.density import BinaryDensity
 
 
 class MADE(Model):

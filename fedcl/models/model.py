@@ -14,7 +14,8 @@ from fedcl.models.freezing import freeze
 from fedcl.models.memory import build_if_it_fits
 from fedcl.models.tracing import trace
 from fedcl.models.weights import Origin, load_weights
-from fedcl.objectives.base import Classification, Objective
+from fedcl.objectives.base import Objective
+from fedcl.objectives.classification import Classification
 
 Shape = tuple[int, ...]
 Dropout = Annotated[float, Field(ge=0, lt=1)]
@@ -50,7 +51,7 @@ class Model(Component):
             raise InputError("a lazy layer has no size yet. Give it one from input_shape.", "model")
         if self.weights is not None:
             head = None
-            if self.objective.supervised:
+            if self.objective.has_head:
                 spare = self.another(module, input_shape, outputs)
                 head = trace(spare, input_shape, outputs, own=False).head
             load_weights(module, self.weights, head, outputs)

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from fedcl.models.model import Model, Shape
-from fedcl.objectives.base import Bound, Objective
+from fedcl.objectives.base import Objective
+from fedcl.objectives.density import Bound
 
 _LEAST_DEVIATION = 1e-4
 

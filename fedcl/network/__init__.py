@@ -6,7 +6,7 @@ from fedcl.network.codecs import CODECS, Codec, Sparsifier
 from fedcl.network.compression import Compression
 from fedcl.network.encoded import Coded, Encoded, Levels
 from fedcl.network.links import Compute, Links, Network
-from fedcl.network.payload import WEIGHTS, Part, Payload
+from fedcl.network.payload import WEIGHTS, Part, Payload, dense
 from fedcl.network.units import Duration, parse_duration
 from fedcl.network.wire import pack, unpack
 
@@ -29,6 +29,7 @@ __all__ = [
     "Part",
     "Payload",
     "Sparsifier",
+    "dense",
     "pack",
     "parse_duration",
     "unpack",

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from fedcl.core.tensors import Sparse
+from fedcl.core.tensors import Sparse, Tensors
 
 Part = Mapping[str, Tensor | Sparse]
 Payload = dict[str, Part]
@@ -12,3 +12,8 @@ Payload = dict[str, Part]
 part (`fisher`, `knowledge`, ...) travels exactly unless the scenario names it."""
 
 WEIGHTS = "weights"
+
+
+def dense(payload: Payload, part: str) -> Tensors:
+    """The dense tensors of a part; none if the part is absent."""
+    return {name: t for name, t in payload.get(part, {}).items() if isinstance(t, Tensor)}

@@ -1,23 +1,38 @@
-"""What a model is trained on and scored by, one value per row."""
+"""The objective: the one place that knows what a model's targets and outputs mean."""
 
-import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from typing import ClassVar, Literal
 
-import torch
 from torch import Tensor
-from torch.nn import functional
+
+from fedcl.core.errors import InputError
+from fedcl.data import Catalog
 
 Probe = Literal["cluster", "probe"]
+FisherLabels = Literal["true", "predicted", "sampled", "exact"]
 
 
 class Objective(ABC):
-    score: Literal["accuracy", "nll", "negative_elbo"]
-    supervised: ClassVar[bool]
-    inputs: ClassVar[Literal["any", "unit", "binary"]] = "any"
-    """What the inputs must be: `unit` is between 0 and 1."""
+    """Owns a model's targets: their masks, the loss, the prediction and the score.
+
+    The defaults here suit a model that learns from its inputs alone.
+    """
+
+    score: str
+    """The name of the score. `fedcl.metrics.names.SCORES` gives its direction and range."""
+    has_head: ClassVar[bool] = False
+    """Whether a last layer makes the outputs, and the targets decide its size."""
+    target_bytes: ClassVar[int] = 0
+    """The size of one row's target, for counting what a client stores."""
+    has_confusion: bool = False
+    """Whether scoring predicts a label for each row, so that there is a confusion matrix."""
     probe: Probe | None = None
     """How labels are read off the outputs, where that takes the place of `scores`."""
+
+    @abstractmethod
+    def check_data(self, catalog: Catalog, model: str) -> None:
+        """Raise InputError if the model of this name cannot learn from such data."""
 
     @abstractmethod
     def losses(self, outputs: Tensor, x: Tensor, y: Tensor) -> Tensor:
@@ -27,53 +42,42 @@ class Objective(ABC):
     def scores(self, outputs: list[Tensor], x: Tensor, y: Tensor) -> Tensor:
         """Each row's score, given the outputs of each of the model's variants."""
 
+    def predictions(self, outputs: Tensor) -> Tensor:
+        """Each row's prediction of its target."""
+        return outputs
 
-class Classification(Objective):
-    score = "accuracy"
-    supervised = True
+    def labels(self, catalog: Catalog) -> tuple[str, ...]:
+        """The label that each output stands for. Empty if outputs stand for no labels."""
+        return ()
 
-    def losses(self, outputs: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        return functional.cross_entropy(outputs, y, reduction="none")
+    def require_classes(self, refusal: str, key: str = "") -> None:
+        """For code that works on classes alone: raise `refusal` unless outputs are their logits."""
+        raise InputError(refusal, key)
 
-    def scores(self, outputs: list[Tensor], x: Tensor, y: Tensor) -> Tensor:
-        return outputs[0].argmax(1) == y
+    def task_masks(self, catalog: Catalog) -> Tensor | None:
+        """The logit mask of each task's rows, of the shape (tasks, outputs), if tasks have heads.
 
+        A mask is added to the outputs. It is 0 for allowed outputs and -inf for the others.
+        """
+        return None
 
-class BinaryDensity(Objective):
-    """One Bernoulli logit per input. Variants are scored as their uniform mixture, in nats."""
+    def class_mask(self, catalog: Catalog, tasks: Iterable[int]) -> Tensor | None:
+        """The logit mask of a model that has met only these tasks, if it closes any output."""
+        return None
 
-    score = "nll"
-    supervised = False
-    inputs = "binary"
+    def checked(self, outputs: Tensor, rows: int, catalog: Catalog, training: bool) -> Tensor:
+        """What a user's model returned for so many rows. Raises InputError if it is no use."""
+        return outputs
 
-    def losses(self, outputs: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        each = functional.binary_cross_entropy_with_logits(outputs, x.flatten(1), reduction="none")
-        return each.sum(1)
+    def check_range(self, outputs: Tensor, training: bool) -> None:
+        """Raise InputError if outputs at mild and at extreme weights show a wrong last layer."""
+        return
 
-    def scores(self, outputs: list[Tensor], x: Tensor, y: Tensor) -> Tensor:
-        log_p = torch.stack([-self.losses(variant, x, y) for variant in outputs])
-        return math.log(len(outputs)) - log_p.logsumexp(0)
+    def fisher_losses(
+        self, outputs: Tensor, x: Tensor, y: Tensor, labels: FisherLabels, noise: Tensor
+    ) -> Iterator[Tensor]:
+        """Losses for each row, whose squared gradients add up to the Fisher information.
 
-
-class Bound(Objective):
-    """The outputs of a row are its negative ELBO in nats, its cluster, and then its code."""
-
-    supervised = False
-    inputs = "unit"
-
-    def __init__(self, probe: Probe | None = None) -> None:
-        self.probe, self.score = probe, "accuracy" if probe else "negative_elbo"
-
-    @staticmethod
-    def join(bound: Tensor, cluster: Tensor, code: Tensor) -> Tensor:
-        return torch.cat([bound[:, None], cluster[:, None].to(bound.dtype), code], 1)
-
-    @staticmethod
-    def split(outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return outputs[:, 0], outputs[:, 1].long(), outputs[:, 2:]
-
-    def losses(self, outputs: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        return outputs[:, 0]
-
-    def scores(self, outputs: list[Tensor], x: Tensor, y: Tensor) -> Tensor:
-        return outputs[0][:, 0]
+        `labels` says where targets come from, and `noise` has a uniform draw for each row.
+        """
+        yield self.losses(outputs, x, y)

@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from fedcl.metrics.continual import is_loss
+from fedcl.metrics.names import is_loss
 
 NOTHING = "\N{EN DASH}"
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")

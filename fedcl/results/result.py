@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from pandas import DataFrame
     from torch import Tensor
 
-    from fedcl.client.messages import ScoredModel
     from fedcl.inference.trained import TrainedModel
+    from fedcl.metrics.names import ScoredModel
     from fedcl.scenario import Scenario
 
 

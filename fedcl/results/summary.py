@@ -2,11 +2,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any, TypedDict
+from typing import Any
 
-from fedcl.metrics.classification import balanced_accuracy, macro_f1
-from fedcl.metrics.continual import is_loss, mean, pooled
-from fedcl.metrics.names import METRICS, PER_CLIENT
+from fedcl.metrics.classification import Classified, balanced_accuracy, macro_f1
+from fedcl.metrics.continual import mean, pooled
+from fedcl.metrics.names import METRICS, PER_CLIENT, is_loss
 from fedcl.results.folder import RunFolder, strict_json
 from fedcl.results.history import History, Reference
 from fedcl.results.resources import Resources
@@ -19,14 +19,6 @@ Measured = dict[str, dict[str, float | None]]
 """By client, the metrics that could be worked out."""
 LastScores = list[list[tuple[str, int, float | None]]]
 """For each client, the (task, examples, score) of each task in its last evaluation."""
-
-
-class Classified(TypedDict):
-    """How a final model classified the scored rows, which `evaluations.csv` does not say."""
-
-    confusion: list[tuple[str, str | None, int]]
-    """The rows of `confusion.csv`."""
-    baseline: float
 
 
 def summarise(

@@ -1,13 +1,38 @@
-"""From a scenario to its plan and its data, on a device."""
+"""From a scenario to clients that can train, on a device. Every runtime starts here."""
 
 from typing import Any
 
 import torch
 
+from fedcl.client.worker import Worker
 from fedcl.core.errors import InputError
 from fedcl.data import Streams, build_streams
+from fedcl.evaluation.evaluator import Evaluator
+from fedcl.evaluation.resources import ResourceMeter
 from fedcl.scenario import Scenario
 from fedcl.scenario.resolved import ResolvedScenario
+from fedcl.training.context import TrainingContext
+
+
+class ClientExecutor:
+    """Does all that the coordinator asks of clients: in this process, a Ray actor or a site.
+
+    It holds their data and none of their states. A `cohort` of 1 asks for the reference path, with
+    torch's own layers and one client at a time.
+    """
+
+    def __init__(
+        self, resolved: ResolvedScenario, streams: Streams, cohort: int | None = None
+    ) -> None:
+        self.context = TrainingContext(resolved, streams, reference=cohort == 1)
+        worker_type: type[Worker] = Worker
+        if {"compute_efficiency", "learning_curve_area"} & set(resolved.scenario.evaluation.asked):
+            # Imported here, because torch's counter of operations imports Triton, which is slow.
+            from fedcl.evaluation.operations import MeteredWorker
+
+            worker_type = MeteredWorker
+        self.worker = worker_type(self.context, cohort)
+        self.evaluator, self.meter = Evaluator(self.worker), ResourceMeter(self.context)
 
 
 def prepare(

@@ -14,14 +14,13 @@ from fedcl.client.messages import (
     ResourceRequest,
     ResourceUsage,
 )
-from fedcl.client.round import ClientState
+from fedcl.client.state import ClientState
 from fedcl.client.store import ClientStore, MemoryLimits
-from fedcl.client.worker import Assignment, Done, Worker
+from fedcl.client.worker import Assignment, Done
 from fedcl.core.machine import memory_bytes
 from fedcl.data import Streams
-from fedcl.evaluation.evaluator import EvalAssignment, Evaluator, FinalModels
-from fedcl.evaluation.resources import ResourceMeter
-from fedcl.methods.context import ClientContext
+from fedcl.evaluation.evaluator import EvalAssignment, FinalModels
+from fedcl.runtimes.executor import ClientExecutor
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server.added_outputs import pad
 from fedcl.server.runtime import JobQueue
@@ -31,40 +30,12 @@ SCORED_AT_ONCE = 256
 """How many clients' own models are fetched for scoring. All of them may not fit in memory."""
 
 
-def build_worker(resolved: ResolvedScenario, streams: Streams, cohort: int | None) -> Worker:
-    """A cohort of 1 asks for the reference path: torch's own layers, one client at a time."""
-    scenario = resolved.scenario
-    site = ClientContext(
-        streams, resolved.layout, scenario.training, resolved.shared, reference=cohort == 1
-    )
-    parts = (
-        site,
-        resolved.strategy,
-        resolved.learner,
-        scenario.compression,
-        resolved.keeps_weights,
-        cohort,
-    )
-    evaluation = scenario.evaluation
-    counts = "compute_efficiency" in evaluation.asked
-    batches = evaluation.curve_batches if "learning_curve_area" in evaluation.asked else None
-    if not counts and batches is None:
-        return Worker(*parts)
-    from fedcl.evaluation.operations import (
-        MeteredWorker,  # torch's counter imports Triton, which is slow
-    )
-
-    return MeteredWorker(*parts, counts=counts, batches=batches, split=evaluation.split)
-
-
 class LocalRuntime:
     def __init__(
         self, resolved: ResolvedScenario, streams: Streams, out: Path, cohort: int | None = None
     ) -> None:
         self.cohort = cohort
-        self.worker = build_worker(resolved, streams, cohort)
-        self.evaluator = Evaluator(self.worker, resolved.scenario.evaluation.split)
-        self.meter = ResourceMeter(self.worker, resolved.scenario.evaluation.split)
+        self.executor = ClientExecutor(resolved, streams, cohort)
         self.store = ClientStore(resolved.layout.device, _room(resolved), out / ".spill")
         self.queue: JobQueue = SimulatedQueue(resolved, self.train)
 
@@ -77,11 +48,14 @@ class LocalRuntime:
     def settle(self, job: Job, accepted: bool) -> None:
         self.store.settle(job, accepted)
 
-    def examine(self, requests: Sequence[EvalRequest]) -> EvalResults:
+    def evaluate(self, requests: Sequence[EvalRequest]) -> EvalResults:
         if all(request.models == ("global",) for request in requests):
             unused = ClientState()
             return self._score([(request, unused) for request in requests])
-        parts, step = [], max(SCORED_AT_ONCE, self.worker.width * self.worker.threads)
+        parts, step = (
+            [],
+            max(SCORED_AT_ONCE, self.executor.worker.width * self.executor.worker.threads),
+        )
         for start in range(0, len(requests), step):
             some = requests[start : start + step]
             parts.append(
@@ -89,18 +63,23 @@ class LocalRuntime:
             )
         return EvalResults.join(parts)
 
-    def inspect(self, requests: Sequence[ResourceRequest]) -> list[ResourceUsage | None]:
-        return [self.meter.usage(asked, self.store.get(asked.client)) for asked in requests]
+    def measure(self, requests: Sequence[ResourceRequest]) -> list[ResourceUsage | None]:
+        return [
+            self.executor.meter.usage(asked, self.store.get(asked.client)) for asked in requests
+        ]
 
     def _train(self, assignments: Sequence[Assignment]) -> list[Done]:
-        return self.worker.train(assignments)
+        return self.executor.worker.train(assignments)
 
     def _score(self, assignments: Sequence[EvalAssignment]) -> EvalResults:
-        return self.evaluator.score(assignments)
+        return self.executor.evaluator.score(assignments)
 
     def final_models(self, begun: Sequence[int]) -> Iterator[tuple[int, FinalModels]]:
         for client in self.store.clients():
-            yield client, self.evaluator.final_models(client, self.store.get(client), begun[client])
+            yield (
+                client,
+                self.executor.evaluator.final_models(client, self.store.get(client), begun[client]),
+            )
 
     def snapshot(self) -> tuple[dict[str, Any], dict[str, Path]]:
         return self.store.snapshot()
@@ -118,9 +97,9 @@ class LocalRuntime:
         return {
             "runtime": "local",
             "threads": torch.get_num_threads(),
-            "cohort": self.worker.width,
+            "cohort": self.executor.worker.width,
             "cohort_asked": self.cohort,
-            "notes": self.worker.context.net.notes,
+            "notes": self.executor.context.net.notes,
         }
 
 

@@ -3,27 +3,31 @@
 from itertools import permutations
 
 from fedcl.core.errors import InputError
-from fedcl.methods.capabilities import has
-from fedcl.methods.layout import Layout
-from fedcl.methods.method import Method
-from fedcl.scenario import Scenario
+from fedcl.methods import Layout, Method
+from fedcl.methods.capabilities import Capabilities, has
+from fedcl.scenario.schema import Scenario
 from fedcl.schedule import Rules, Timeline
 
-_ONE_METHODS_WORD = {
+_EXCLUSIVE_HOOKS = {
     "both give each task tensors of its own": ("task_weights",),
     "both compute the outputs their own way": ("forward", "predict"),
 }
 
 
 def check_combination(
-    scenario: Scenario, layout: Layout, shared: tuple[str, ...], rules: Rules, timeline: Timeline
+    scenario: Scenario, layout: Layout, capabilities: Capabilities, rules: Rules, timeline: Timeline
 ) -> None:
-    methods = scenario.strategy, *scenario.learner.parts
-    _check_strategy(scenario, shared)
-    _check_methods(methods, layout)
+    """Raise InputError for the first choice of the scenario that cannot work with the others."""
+    methods = capabilities.methods
+    _check_strategy(scenario, capabilities.shared)
+    _check_methods(methods)
+    if layout.model.objective.probe == "cluster" and capabilities.forward is None:
+        raise InputError(
+            "a plain VAE has no clusters. Use 'probe', or the learner 'curl'.", "model.score"
+        )
     if scenario.strategy.uploads:
         _check_steps(methods, rules, timeline)
-    _check_codecs(scenario)
+    capabilities.topology.check_codecs(scenario.strategy.kind, scenario.compression)
     _check_rows(scenario)
 
 
@@ -40,21 +44,16 @@ def _check_strategy(scenario: Scenario, shared: tuple[str, ...]) -> None:
         )
 
 
-def _check_methods(methods: tuple[Method, ...], layout: Layout) -> None:
+def _check_methods(methods: tuple[Method, ...]) -> None:
     for first, second in permutations(methods, 2):
         if reason := first.refuses(second) or _clash(first, second):
             raise InputError(
                 f"'{first.kind}' cannot work with '{second.kind}': {reason}", "learner"
             )
-    own_way = any(method.overrides("forward") for method in methods)
-    if layout.model.objective.probe == "cluster" and not own_way:
-        raise InputError(
-            "a plain VAE has no clusters. Use 'probe', or the learner 'curl'.", "model.score"
-        )
 
 
 def _clash(first: Method, second: Method) -> str | None:
-    for reason, hooks in _ONE_METHODS_WORD.items():
+    for reason, hooks in _EXCLUSIVE_HOOKS.items():
         if has(first, *hooks) and has(second, *hooks):
             return f"{reason}. Use one of them alone."
     return None
@@ -73,18 +72,6 @@ def _check_steps(methods: tuple[Method, ...], rules: Rules, timeline: Timeline) 
             f"'{needy[0]}' would merge what clients hold for different tasks. Use a sync "
             "schedule with shared boundaries, or the strategy 'local'.",
             "schedule" if rules.rolling else "schedule.boundaries",
-        )
-
-
-def _check_codecs(scenario: Scenario) -> None:
-    strategy, compression = scenario.strategy, scenario.compression
-    if strategy.serverless and not compression.channel("down").exact:
-        raise InputError(f"'{strategy.kind}' has no server to download from", "compression.down")
-    if strategy.serverless and compression.channel("up").sparsifies:
-        raise InputError(
-            f"under '{strategy.kind}' a neighbour does not hold the weights that a sparse update "
-            "would be a difference from. Use float16 or int8.",
-            "compression.up",
         )
 
 

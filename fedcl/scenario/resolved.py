@@ -4,20 +4,21 @@ from functools import cached_property
 
 import torch
 
-from fedcl.client.messages import ScoredModel
 from fedcl.core.errors import InputError
 from fedcl.data import Catalog, Roster, Streams, build_streams
-from fedcl.methods.capabilities import keeps_own_model
-from fedcl.methods.growth import growing
-from fedcl.methods.layout import Layout
+from fedcl.methods import Layout
+from fedcl.methods.capabilities import Capabilities
+from fedcl.metrics.names import ScoredModel
 from fedcl.network import Links
-from fedcl.scenario import Scenario
 from fedcl.scenario.compatibility import check_combination
+from fedcl.scenario.schema import Scenario
 from fedcl.schedule import Timeline
 
 
 class ResolvedScenario:
-    """The same on the server and on every client. Building it reads no example.
+    """A scenario with all that follows from its data: the model's layout, the timeline, the links.
+
+    It is the same on the server and on every client, and building it reads no example.
 
     `streams` are the run's data, where this process holds them already.
     """
@@ -54,18 +55,8 @@ class ResolvedScenario:
             self.layout.include(
                 method.added_tensors(self.layout), method.settled_tensors(self.layout)
             )
-        private = {name for method in methods for name in method.private(self.layout)}
-        changing = (*self.layout.trainable, *self.layout.buffers)
-        self.shared = tuple(name for name in changing if name not in private)
-        """The tensors that the strategy may send."""
-        grower = growing(methods)
-        self.bounds = grower.bounds(self.layout) if grower else None
-        """For a network that grows, every tensor that may travel, with its largest shape."""
-        own_model = bool(private) or any(map(keeps_own_model, methods))
-        own_model |= any(part.personal for part in self.learner.parts)
-        self.personal = self.strategy.personal or own_model
-        """Whether each client has a model of its own."""
-        self.has_global = not self.personal or (self.strategy.serverless and not own_model)
+        self.capabilities = Capabilities(self.strategy, self.learner, self.layout)
+        self.shared = self.capabilities.shared
         self.models = self._scored_models()
         """The models that are scored, the one behind the headline figures first."""
 
@@ -79,7 +70,7 @@ class ResolvedScenario:
         self.first_round, self.last_round = scenario.clients.stays(self.clients)
         self.waits = scenario.clients.availability.waits(roster, self.seed)
         self.links = Links.draw(scenario.network, scenario.clients.compute, self.clients, self.seed)
-        check_combination(scenario, self.layout, self.shared, self.rules, self.timeline)
+        check_combination(scenario, self.layout, self.capabilities, self.rules, self.timeline)
 
     @cached_property
     def server_streams(self) -> Streams | None:
@@ -106,7 +97,7 @@ class ResolvedScenario:
     @property
     def keeps_weights(self) -> bool:
         """Whether a client stores the tensors that it is also sent."""
-        return self.personal or self.models != ("global",)
+        return self.capabilities.personal or self.models != ("global",)
 
     @property
     def rounds(self) -> int:
@@ -118,8 +109,11 @@ class ResolvedScenario:
 
     def _scored_models(self) -> tuple[ScoredModel, ...]:
         evaluation = self.scenario.evaluation
-        models = (evaluation.model or ("local" if self.personal else "global"), *evaluation.also)
-        if "global" in models and not self.has_global:
+        models = (
+            evaluation.model or ("local" if self.capabilities.personal else "global"),
+            *evaluation.also,
+        )
+        if "global" in models and not self.capabilities.has_global:
             raise InputError(
                 f"'{self.strategy.kind}' with '{self.learner.kind}' has no usable global model. "
                 "Score 'local'.",

@@ -4,14 +4,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ByteSize, Field, PositiveInt, field_validator
 
-from fedcl.client.messages import ScoredModel
 from fedcl.core.errors import InputError, suggest
 from fedcl.core.options import LocalPath, Options
 from fedcl.data import PARTITIONS, SOURCES, TASKS, Partition, Source, Tasks
 from fedcl.learners import LEARNERS
-from fedcl.methods.method import Learner
-from fedcl.methods.settings import Training
-from fedcl.metrics.names import METRICS, Metric
+from fedcl.methods import Learner, Training
+from fedcl.metrics.names import METRICS, Metric, ScoredModel
 from fedcl.models import MODELS, Model
 from fedcl.network import Compression, Compute, Network
 from fedcl.scenario.limits import MOST_CLIENTS

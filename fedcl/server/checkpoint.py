@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fedcl.client.messages import Job, Reply
-from fedcl.client.round import STORED
+from fedcl.client.state import STORED
 from fedcl.client.store import link
 from fedcl.core import archive
 from fedcl.core.archive import stored_as
@@ -48,7 +48,8 @@ class Checkpoint:
 
 
 TYPES = (
-    Checkpoint, Catalog, Task, Roster, CoordinatorState, ClientTable, PendingJob, Job, Reply, *STORED,
+    Checkpoint, Catalog, Task, Roster, CoordinatorState, ClientTable, PendingJob, Job, Reply,
+    *STORED,
 )  # fmt: skip
 
 

@@ -9,7 +9,7 @@ from fedcl.core.errors import RunError
 from fedcl.evaluation.evaluator import FinalModels
 from fedcl.results import RunFolder, Watcher
 from fedcl.scenario.resolved import ResolvedScenario
-from fedcl.server.evaluation import evaluate, inspect
+from fedcl.server.evaluation import evaluate, measure
 from fedcl.server.round import Round
 from fedcl.server.runtime import Runtime
 from fedcl.server.state import ClientTable, CoordinatorState
@@ -58,15 +58,17 @@ class Coordinator:
         resolved, state = self.resolved, self.state
         if state.round == 0:
             self.folder.append("evaluations", evaluate(resolved, state, self.runtime, False).rows)
+            self._record_stages()
         started = time.perf_counter()
         round = Round(resolved, state, self.runtime, self.note)
         round.play()
         last = self.finished
         if last:
             round.end_run()
-        if used := inspect(resolved, state, self.runtime):
+        if used := measure(resolved, state, self.runtime):
             self.folder.append("resources", used)
         rows, score, classified = evaluate(resolved, state, self.runtime, last)
+        self._record_stages()
         self.folder.append("messages", round.ledger.rows)
         if rows:
             self.folder.append("evaluations", rows)
@@ -83,6 +85,11 @@ class Coordinator:
         self.folder.append("rounds", [row])
         self.watch.round(state.round, loss, score)
         self._check_progress(round, last)
+
+    def _record_stages(self) -> None:
+        """Note the tasks that have ended, so that each end is scored and measured only once."""
+        table = self.state.client_table
+        table.stage = self.resolved.timeline.finished(table.clock)
 
     def _check_progress(self, round: Round, last: bool) -> None:
         state = self.state

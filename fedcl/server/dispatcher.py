@@ -10,9 +10,8 @@ from fedcl.core.errors import RunError
 from fedcl.core.randomness import address, generator
 from fedcl.core.tensors import Tensors
 from fedcl.data import Indices
-from fedcl.methods.method import dense
-from fedcl.methods.server import Server, Visit
-from fedcl.network import WEIGHTS, Encoded, Part
+from fedcl.methods import Server, Visit
+from fedcl.network import WEIGHTS, Encoded, Part, dense
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.schedule import Candidates
 from fedcl.server.jobs import PendingJob
@@ -119,7 +118,7 @@ class Dispatcher:
         table.last_job[client] = state.serial
         state.serial += 1
         self._repeats[client] += 1
-        copies = len(resolved.strategy.peers(server, client)) if resolved.strategy.serverless else 1
+        copies = resolved.strategy.recipients(server, client)
         return PendingJob(job, state.version, download, copies, self.queue.now)
 
     def _without(self, part: Part, names: frozenset[str]) -> Part:

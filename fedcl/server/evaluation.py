@@ -1,4 +1,4 @@
-"""Who is scored after a round, and the rows of `evaluations.csv` that come of it."""
+"""Who is scored and measured after a round, and the table rows that come of it."""
 
 from typing import Any, NamedTuple
 
@@ -7,8 +7,8 @@ import numpy as np
 from fedcl.client.messages import EvalRequest, ResourceRequest
 from fedcl.evaluation.confusion import add_up
 from fedcl.evaluation.resources import why_no_features
+from fedcl.metrics.classification import Classified
 from fedcl.results import mean_score
-from fedcl.results.summary import Classified
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server.runtime import Runtime
 from fedcl.server.state import CoordinatorState
@@ -36,7 +36,6 @@ def evaluate(
     every, untrained = evaluation.every, state.round == 0
     stage, begun = timeline.finished(table.clock), timeline.begun(table.clock)
     boundary = (stage > table.stage) | untrained
-    table.stage = stage
     regular = every == "round" or (isinstance(every, int) and state.round % every == 0)
     due = np.full(resolved.clients, last or regular) | (boundary & (every != "end"))
     if not due.any():
@@ -47,13 +46,15 @@ def evaluate(
     upto = np.where(boundary, ahead, begun)
     weights, met = (state.weights if "global" in resolved.models else {}), tuple(state.met)
     # The confusion covers the tasks that `final` does, and so not the one that is scored ahead.
-    classifies = last and resolved.layout.model.objective.score == "accuracy"
-    tallied = np.where(boundary, stage, begun) * classifies
+    classifies = last and resolved.layout.model.objective.has_confusion
+    counted_upto = np.where(boundary, stage, begun) * classifies
     requests = [
-        EvalRequest(c, int(begun[c]), int(upto[c]), resolved.models, weights, met, int(tallied[c]))
+        EvalRequest(
+            c, int(begun[c]), int(upto[c]), resolved.models, weights, met, int(counted_upto[c])
+        )
         for c in np.flatnonzero(due & (upto > 0)).tolist()
     ]
-    results, rows, headline = runtime.examine(requests), [], []
+    results, rows, headline = runtime.evaluate(requests), [], []
     counted: dict[str, set[int]] = {model: set() for model in resolved.models}
     for request, scores in zip(requests, results.scores, strict=True):
         client = request.client
@@ -64,11 +65,11 @@ def evaluate(
             rows.append((*who, *what, score.score, score.examples))
             if score.model == resolved.models[0] and score.position < request.begun:
                 headline.append((client, score.score))
-            if score.position < request.tallied and score.examples:
+            if score.position < request.counted and score.examples:
                 counted[score.model].add(client)
     classified = {
         model: add_up(
-            [t for t in results.tallies if t.model == model], len(clients), resolved.catalog
+            [t for t in results.counts if t.model == model], len(clients), resolved.catalog
         )
         for model, clients in counted.items()
         if clients
@@ -77,13 +78,10 @@ def evaluate(
     return Evaluated(rows, mean_score(headline) if everyone else None, classified)
 
 
-def inspect(
+def measure(
     resolved: ResolvedScenario, state: CoordinatorState, runtime: Runtime
 ) -> list[tuple[Any, ...]]:
-    """A row for each task that has just ended, of each client that has ever trained.
-
-    This comes before `evaluate`, which takes note of those ends.
-    """
+    """A row for each task that has just ended, of each client that has ever trained."""
     table, roster = state.client_table, resolved.roster
     stage = resolved.timeline.finished(table.clock)
     due = np.flatnonzero((stage > table.stage) & (table.position >= 0)).tolist()
@@ -92,7 +90,7 @@ def inspect(
     wanted = "trace_overlap" in resolved.scenario.evaluation.asked
     model = (
         resolved.models[0]
-        if wanted and not why_no_features(resolved.layout, resolved.methods)
+        if wanted and not why_no_features(resolved.layout, resolved.capabilities)
         else None
     )
     weights = state.weights if model == "global" else {}
@@ -102,7 +100,7 @@ def inspect(
         for position in range(table.stage[client], stage[client])
     ]
     rows = []
-    for asked, used in zip(requests, runtime.inspect(requests), strict=True):
+    for asked, used in zip(requests, runtime.measure(requests), strict=True):
         if used is None:
             continue
         task = resolved.catalog.tasks[roster.orders[asked.client][asked.position]].name

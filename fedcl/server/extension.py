@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from fedcl.core.errors import InputError
-from fedcl.methods.aggregation import out_of_bounds
+from fedcl.methods.growth import out_of_bounds
 from fedcl.scenario import portable
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server.added_outputs import grown_outputs, pad
@@ -42,11 +42,11 @@ def continued(saved: Checkpoint, resolved: ResolvedScenario, extend: bool) -> Ch
     check_only_grows(saved, asked)
     _check_old_data(saved, resolved)
     _check_streams(saved, resolved)
-    table = _register(saved, resolved)
+    table = _extended_table(saved, resolved)
     grown = grown_outputs(saved.catalog.outputs, resolved)
     extended = replace(
         saved,
-        state=replace(pad(saved.state, grown), table=table),
+        state=replace(pad(saved.state, grown), client_table=table),
         clients=saved.clients | {"grown": grown},  # clients' states may not fit in memory at once
         finished=False,
     )
@@ -127,7 +127,7 @@ def _check_model(saved: Checkpoint, resolved: ResolvedScenario) -> None:
     initial = resolved.layout.initial()
     old = {name: tensor.shape for name, tensor in saved.state.weights.items()}
     new = {name: initial[name].shape for name in resolved.shared}
-    if (bounds := resolved.bounds) is not None:  # growth within them is no edit
+    if (bounds := resolved.capabilities.bounds) is not None:  # growth within them is no edit
         held = saved.state.weights
         new |= {n: t.shape for n, t in held.items() if not out_of_bounds({n: t}, bounds, t.dtype)}
     if names := [name for name in old | new if old.get(name) != new.get(name)]:
@@ -152,7 +152,7 @@ def _check_streams(saved: Checkpoint, resolved: ResolvedScenario) -> None:
             )
 
 
-def _register(saved: Checkpoint, resolved: ResolvedScenario) -> ClientTable:
+def _extended_table(saved: Checkpoint, resolved: ResolvedScenario) -> ClientTable:
     old, timeline = saved.state.client_table, resolved.timeline
     known, positions = saved.ends.shape
     last = np.array([len(order) - 1 for order in saved.roster.orders])[:, None]

@@ -1,49 +1,50 @@
 """Every byte of training traffic, as the rows of `messages.csv`."""
 
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
-from fedcl.client.messages import EncodedPayload
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server.jobs import JobOutcome, PendingJob
 
 
+class Transfer(NamedTuple):
+    """One part of a payload on its way to one recipient."""
+
+    direction: str
+    part: str
+    size: int
+    sent_s: float | None
+    arrived_s: float | None
+
+
 class Ledger:
-    """One round's entries. A flight is entered, both ways, in the round that settles it."""
+    """One round's entries. A job is entered, both ways, in the round that settles it."""
 
     def __init__(self, resolved: ResolvedScenario, round: int) -> None:
-        self.resolved, self.round = resolved, round
+        self.names, self.topology = resolved.roster.names, resolved.capabilities.topology
+        self.round = round
         self.rows: list[tuple[Any, ...]] = []
         self.bytes: Counter[str] = Counter()
         """By direction, and again under `wasted` if they were not merged."""
         self.outcomes: Counter[JobOutcome] = Counter()
 
-    def enter(self, pending: PendingJob, outcome: JobOutcome, staleness: int) -> None:
+    def transfers(self, pending: PendingJob) -> list[Transfer]:
+        """The traffic that a job has caused. It holds sizes only, and none of the tensors."""
+        down = self.topology.downloaded(pending.job.payload).items()
+        up = pending.reply.payload.items() if pending.reply else ()
+        way = self.topology.upload_direction
+        downloads = [
+            Transfer("down", n, e.size, pending.sent_s, pending.reached_s) for n, e in down
+        ]
+        uploads = [Transfer(way, n, e.size, pending.left_s, pending.due_s) for n, e in up]
+        return downloads + uploads * pending.copies
+
+    def enter(
+        self, client: int, transfers: list[Transfer], outcome: JobOutcome, staleness: int
+    ) -> None:
+        """Record one job's traffic, with what became of the job."""
         self.outcomes[outcome] += 1
-        name, serverless = (
-            self.resolved.roster.names[pending.client],
-            self.resolved.strategy.serverless,
-        )
-
-        def write(
-            direction: str, encoded: EncodedPayload, sent: float | None, arrived: float | None
-        ) -> None:
-            for part, encoded in encoded.items():
-                size = encoded.size
-                self.rows.append(
-                    (self.round, name, direction, part, size, sent, arrived, staleness, outcome)
-                )
-                self.bytes[direction] += size
-                self.bytes["wasted"] += 0 if outcome == "merged" else size
-
-        # Without a server, what a client starts from was counted when its neighbours sent it.
-        if not serverless:
-            write("down", pending.job.payload, pending.sent_s, pending.reached_s)
-        if pending.reply is not None:
-            for _ in range(pending.copies):
-                write(
-                    "peer" if serverless else "up",
-                    pending.reply.payload,
-                    pending.left_s,
-                    pending.due_s,
-                )
+        for transfer in transfers:
+            self.rows.append((self.round, self.names[client], *transfer, staleness, outcome))
+            self.bytes[transfer.direction] += transfer.size
+            self.bytes["wasted"] += 0 if outcome == "merged" else transfer.size

@@ -90,13 +90,13 @@ class _Run:
             folder.clear_tables()
             self.coordinator = Coordinator(resolved, runtime, folder, watch)
         else:
-            state, files = saved
-            folder.rewind(state.marks)
+            kept, files = saved
+            folder.rewind(kept.marks)
             checkpoint.set_aside_newer(files)
-            runtime.restore(state.clients, files)
-            self.coordinator = Coordinator(resolved, runtime, folder, watch, state.strategy_state)
-            self.coordinator.notes = dict.fromkeys(state.notes)
-            self.started -= state.wall_s
+            runtime.restore(kept.clients, files)
+            self.coordinator = Coordinator(resolved, runtime, folder, watch, kept.state)
+            self.coordinator.notes = dict.fromkeys(kept.notes)
+            self.started -= kept.wall_s
 
     def play(self) -> None:
         resolved, coordinator = self.resolved, self.coordinator
@@ -132,13 +132,13 @@ class _Run:
     def save(self) -> None:
         began, resolved, coordinator = time.perf_counter(), self.resolved, self.coordinator
         clients, files = self.runtime.snapshot()
-        state = checkpoint.Checkpoint(
-            portable(resolved.filled), resolved.catalog, resolved.roster, resolved.timeline.ends, self.trace,
-            coordinator.finished, coordinator.state, clients, self.folder.marks(),
+        kept = checkpoint.Checkpoint(
+            portable(resolved.filled), resolved.catalog, resolved.roster, resolved.timeline.ends,
+            self.trace, coordinator.finished, coordinator.state, clients, self.folder.marks(),
             began - self.started, list(coordinator.notes),
             {"device": resolved.layout.device.type} | self.runtime.facts(),
         )  # fmt: skip
-        checkpoint.save(self.folder.path, state, files)
+        checkpoint.save(self.folder.path, kept, files)
         ended = time.perf_counter()
         self.next_save = ended + max(SOONEST_S, WORK_PER_SAVE * (ended - began))
 

@@ -13,11 +13,11 @@ from fedcl.core.tensors import Tensors
 from fedcl.evaluation.evaluator import FinalModels
 from fedcl.evaluation.resources import why_no_features
 from fedcl.inference.trained import file_names
+from fedcl.metrics.classification import Classified
 from fedcl.metrics.names import NEED_CLASSIFIER, NEED_REFERENCE
 from fedcl.network import WEIGHTS
 from fedcl.results import FORMAT, RunFolder, summarise
 from fedcl.results.captions import missing_clients
-from fedcl.results.summary import Classified
 from fedcl.results.tables import read_rows
 from fedcl.scenario import dump_scenario
 from fedcl.scenario.resolved import ResolvedScenario
@@ -43,8 +43,9 @@ def write_summary(
 ) -> list[str]:
     """Write `summary.json`. Returns the notes that it has beyond `notes`, which are about it."""
     summary = summarise(
-        folder, resolved.layout.model.objective.score, resolved.models[0], finished=status == "finished",
-        clients=map(str, resolved.roster.names), classified=classified,
+        folder, resolved.layout.model.objective.score, resolved.models[0],
+        finished=status == "finished", clients=map(str, resolved.roster.names),
+        classified=classified,
     )  # fmt: skip
     added = [missing] if (missing := missing_clients(summary)) else []
     summary["time"]["wall_s"] = wall_s
@@ -87,13 +88,15 @@ def unsent_parts(folder: RunFolder, resolved: ResolvedScenario) -> list[str]:
 def _why_unmeasured(
     metric: str, folder: RunFolder, resolved: ResolvedScenario, deployed: bool
 ) -> str:
-    if metric in NEED_CLASSIFIER and resolved.layout.model.objective.score != "accuracy":
+    if metric in NEED_CLASSIFIER and not resolved.layout.model.objective.has_confusion:
         return "it is defined only where the score is accuracy"
     if metric in NEED_REFERENCE and deployed:
         return "it needs a second run as its reference, which real sites are not asked for"
     if metric in NEED_REFERENCE and not (folder.path / "reference.csv").is_file():
         return "the reference could not be trained"
-    if metric == "trace_overlap" and (reason := why_no_features(resolved.layout, resolved.methods)):
+    if metric == "trace_overlap" and (
+        reason := why_no_features(resolved.layout, resolved.capabilities)
+    ):
         return reason
     if resolved.timeline.tasks.max() == 1:
         return "it is not defined for this one task"
@@ -108,7 +111,7 @@ def write_models(
     weights: Tensors,
     final_models: Iterable[tuple[int, FinalModels]],
 ) -> None:
-    if resolved.has_global:
+    if resolved.capabilities.has_global:
         folder.write_tensors("model.safetensors", resolved.layout.state_dict(weights))
     tables: dict[str, list[dict[str, Any]]] = defaultdict(list)
     client_files = file_names(resolved.roster.names)

@@ -1,71 +1,87 @@
-"""One round, under any schedule: send work, take in what comes back, merge."""
+"""One round, under any schedule: send jobs, take in what comes back, and merge."""
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
 
+from fedcl.client.messages import Reply
 from fedcl.core.errors import RunError
-from fedcl.flower.strategy import merged, prepared
-from fedcl.methods.server import Server, Update
+from fedcl.methods import Server, Update
+from fedcl.methods.aggregation import Aggregator, prepared
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server.dispatcher import Dispatcher
 from fedcl.server.jobs import JobOutcome, PendingJob
-from fedcl.server.ledger import Ledger
+from fedcl.server.ledger import Ledger, Transfer
 from fedcl.server.runtime import Runtime
 from fedcl.server.state import CoordinatorState
 from fedcl.server.validation import validate_uploads
+from fedcl.training.single import functional_model
 
 MOST_REJECTED_CLIENTS = 10
 """A run has diverged when this many clients, or all, are rejected with no update between them."""
 MOST_WASTED_JOBS = 1000
-"""The most jobs per slot that one round may waste."""
+"""The most jobs for each slot that one round may waste."""
+
+
+class _Accepted(NamedTuple):
+    """A job whose update the aggregator has taken. Its reply no longer holds the upload."""
+
+    pending: PendingJob
+    reply: Reply
+    transfers: list[Transfer]
 
 
 class Round:
+    """Plays the next round of a run, and updates the coordinator's `state` as it goes."""
+
     def __init__(
-        self,
-        resolved: ResolvedScenario,
-        state: CoordinatorState,
-        runtime: Runtime,
+        self, resolved: ResolvedScenario, state: CoordinatorState, runtime: Runtime,
         note: Callable[[str], None],
-    ) -> None:
+    ) -> None:  # fmt: skip
         self.resolved, self.state, self.runtime, self.note = resolved, state, runtime, note
         self.rules, self.queue, self.number = resolved.rules, runtime.queue, state.round + 1
-        concurrency = self.rules.slots if self.rules.rolling else None
         positions = resolved.timeline.finished(state.client_table.clock)
         furthest = int(positions[positions < resolved.timeline.tasks].max(initial=0))
         server = Server(
-            state.weights, resolved.clients, state.strategy_state, self.number, resolved.seed, concurrency,
-            resolved.layout, tuple(state.met), furthest, resolved.server_streams,
+            state.weights, resolved.clients, state.strategy_state, self.number, resolved.seed,
+            self.rules.slots if self.rules.rolling else None, resolved.layout, tuple(state.met),
+            furthest, resolved.server_streams, functional_model(resolved.layout),
         )  # fmt: skip
         self.server = prepared(resolved.strategy, server)
-        state.strategy_state = self.server.state  # also if nothing is merged in this round
+        state.strategy_state = self.server.state  # It is kept also if this round merges nothing.
         self.dispatcher = Dispatcher(resolved, state, self.server, self.queue)
         self.ledger = Ledger(resolved, self.number)
-        self.merged: list[Update] = []
-        self._buffer: list[tuple[PendingJob, Update]] = []
-        self._screened: dict[int, Update | str] = {}
+        self.merged: list[Reply] = []
+        """The replies whose updates were merged, in client order."""
+        self._aggregator = Aggregator(resolved.strategy, self.server)
+        self._accepted: list[_Accepted] = []
+        self._validated: dict[int, Update | str] = {}
         self._rejection: tuple[int, str] | None = None
 
     def play(self) -> None:
+        """Collect updates, and merge them if they make a quorum."""
+        state = self.state
         self._collect()
+        self._accepted.sort(key=lambda accepted: accepted.pending.client)
+        has_quorum = len(self._accepted) >= self.rules.quorum
         if not self.rules.rolling:
-            self.queue.recall(self.state.in_flight)
-            for pending in self.state.arrived + self.state.in_flight:
+            self.queue.recall(state.in_flight)
+            for pending in state.arrived + state.in_flight:
                 self._settle(pending, "dropped" if pending.lost else "late")
-            self.state.in_flight, self.state.arrived = [], []
-            for pending, _ in sorted(self._buffer, key=lambda taken: taken[0].client):
-                self._settle(
-                    pending, "merged" if len(self._buffer) >= self.rules.quorum else "abandoned"
-                )
-        if len(self._buffer) >= self.rules.quorum:
+            state.in_flight, state.arrived = [], []
+            for pending, _, transfers in self._accepted:
+                self._settle(pending, "merged" if has_quorum else "abandoned", transfers)
+        if has_quorum:
             self._merge()
         else:
             self.dispatcher.check_attendance()
-        self.state.round, self.state.now = self.number, self.queue.now
+        state.round, state.now = self.number, self.queue.now
         if not self.resolved.timeline.own_clock:
-            self.state.client_table.clock += 1
+            state.client_table.clock += 1
 
     def end_run(self) -> None:
-        """What is still under way when the run ends was sent for nothing."""
+        """Enter the jobs that are still under way when the run ends. They were sent for nothing."""
         for pending in self.state.in_flight:
             if pending.left_s is None or pending.left_s > self.queue.now:
                 pending.reply = None
@@ -73,11 +89,29 @@ class Round:
             self._settle(pending, "unfinished")
         self.state.in_flight, self.state.arrived = [], []
 
+    def check_divergence(self) -> None:
+        """Raise RunError if updates are only ever rejected. Call it once the round is over."""
+        if self._accepted or self._rejection is None:
+            return
+        resolved, (position, fault) = self.resolved, self._rejection
+        holders = (resolved.roster.sizes[:, position] > 0) & (self.number <= resolved.last_round)
+        if len(self.state.failing) >= min(int(holders.sum()), MOST_REJECTED_CLIENTS):
+            raise RunError(
+                f"training has diverged: in round {self.number} every update is rejected, the last "
+                f"because {fault}. Lower training.lr or the method's strength, or "
+                "standardise the data."
+            )
+
+    def waste(self) -> str:
+        """What became of the jobs that were not merged, as a clause for a message."""
+        wasted = [f"{n} {how}" for how, n in self.ledger.outcomes.items() if how != "merged"]
+        return f"its jobs ended {', '.join(wasted)}" if wasted else "no client was there"
+
     def _collect(self) -> None:
-        """Until the buffer is full, the deadline has passed, or no one is left to wait for."""
+        """Take replies until enough are accepted, the deadline has passed, or none can come."""
         state, rules = self.state, self.rules
-        deadline = None
-        while len(self._buffer) < rules.goal:
+        deadline, awaited = None, math.inf
+        while len(self._accepted) < rules.goal:
             if not state.arrived:
                 if rules.rolling or deadline is None:
                     self.dispatcher.fill()
@@ -87,12 +121,16 @@ class Round:
                     return
                 ended = set(state.arrived)
                 state.in_flight = [pending for pending in state.in_flight if pending not in ended]
-            self._take(state.arrived[0])
+                # A rolling schedule's result depends on the order of arrival anyway.
+                if not rules.rolling:
+                    awaited = min((p.client for p in state.in_flight), default=math.inf)
+            self._take(state.arrived[0], awaited)
             del state.arrived[0]
             if self.ledger.outcomes.total() > MOST_WASTED_JOBS * rules.slots + rules.goal:
                 raise RunError(f"round {self.number} cannot fill its buffer: {self.waste()}.")
 
-    def _take(self, pending: PendingJob) -> None:
+    def _take(self, pending: PendingJob, lowest_awaited: float) -> None:
+        """Give the job's update to the aggregator, or else settle the job as wasted."""
         state, reply = self.state, pending.reply
         if reply is None:
             return self._settle(pending, "dropped")
@@ -105,44 +143,34 @@ class Round:
             return self._settle(pending, "empty")
         if state.version - pending.version > self.rules.max_staleness:
             return self._settle(pending, "stale")
-        if pending.job.serial not in self._screened:
-            wanted = self.rules.goal - len(self._buffer)
-            next_up = state.arrived[:wanted]
-            self._screened = validate_uploads(self.resolved, self.server, state.version, next_up)
-        update = self._screened.pop(pending.job.serial)
+        if pending.job.serial not in self._validated:
+            next_up = state.arrived[: self.rules.goal - len(self._accepted)]
+            self._validated = validate_uploads(self.resolved, self.server, state.version, next_up)
+        update = self._validated.pop(pending.job.serial)
         if isinstance(update, str):
             return self._reject(pending, update)
-        state.failing = []
-        self._buffer.append((pending, update))
-        # It will be merged, and the client may be sent more work before then.
-        if self.rules.rolling:
-            self._settle(pending, "merged")
-        return None
+        state.failing, transfers = [], self.ledger.transfers(pending)
+        pending.reply = replace(reply, payload={})
+        self._accepted.append(_Accepted(pending, pending.reply, transfers))
+        if self.rules.rolling:  # It will be merged, and the client may get a new job before then.
+            self._settle(pending, "merged", transfers)
+        return self._aggregator.add(update, min(lowest_awaited, update.client + 1))
 
     def _reject(self, pending: PendingJob, fault: str) -> None:
-        state, roster = self.state, self.resolved.roster
-        self.note(f"Client {roster.names[pending.client]}'s update was rejected: {fault}.")
+        name = self.resolved.roster.names[pending.client]
+        self.note(f"Client {name}'s update was rejected: {fault}.")
         self.dispatcher.benched.add(pending.client)
         self._settle(pending, "rejected")
-        state.failing = sorted({*state.failing, pending.client})
+        self.state.failing = sorted({*self.state.failing, pending.client})
         self._rejection = pending.job.position, fault
 
-    def check_divergence(self) -> None:
-        """Only once the round is over, because the next update to arrive may be sound."""
-        if self._buffer or self._rejection is None:
-            return
-        resolved, (position, fault) = self.resolved, self._rejection
-        holders = (resolved.roster.sizes[:, position] > 0) & (self.number <= resolved.last_round)
-        if len(self.state.failing) >= min(int(holders.sum()), MOST_REJECTED_CLIENTS):
-            raise RunError(
-                f"training has diverged: in round {self.number} every update is rejected, the last "
-                f"because {fault}. Lower training.lr or the method's strength, or "
-                "standardise the data."
-            )
-
-    def _settle(self, pending: PendingJob, outcome: JobOutcome) -> None:
+    def _settle(
+        self, pending: PendingJob, outcome: JobOutcome, transfers: list[Transfer] | None = None
+    ) -> None:
+        """Enter a job's outcome in the ledger, and have the client keep or drop its new state."""
         state, job, table = self.state, pending.job, self.state.client_table
-        self.ledger.enter(pending, outcome, state.version - pending.version)
+        transfers = self.ledger.transfers(pending) if transfers is None else transfers
+        self.ledger.enter(job.client, transfers, outcome, state.version - pending.version)
         self.runtime.settle(job, outcome == "merged")
         if self.resolved.timeline.own_clock and outcome not in ("dropped", "unfinished"):
             table.clock[job.client] += 1
@@ -153,22 +181,13 @@ class Round:
 
     def _merge(self) -> None:
         state, orders = self.state, self.resolved.roster.orders
-        self.merged = sorted((update for _, update in self._buffer), key=lambda u: u.client)
-        server = merged(self.resolved.strategy, self.server, self.merged)
+        server, met = self._aggregator.merged(), set(state.met)
         # Clients no longer download a settled tensor, so no server optimiser may move it.
         settled = self.resolved.layout.settled(int(state.client_table.position.max()))
         final = {name: value for name, value in state.weights.items() if name in settled}
         state.weights, state.strategy_state = server.weights | final, server.state
-        state.version += 1
-        tasks = {t for f, _ in self._buffer for t in orders[f.client][: f.job.position + 1]}
-        state.met = sorted(tasks.union(state.met))
-        for update in self.merged:
-            state.client_table.last_loss[update.client] = update.loss
-
-    def waste(self) -> str:
-        """What became of the jobs that were not merged."""
-        outcomes = self.ledger.outcomes
-        wasted = [
-            f"{count} {outcome}" for outcome, count in outcomes.items() if outcome != "merged"
-        ]
-        return f"its jobs ended {', '.join(wasted)}" if wasted else "no client was there"
+        for pending, reply, _ in self._accepted:
+            met.update(orders[pending.client][: pending.job.position + 1])
+            state.client_table.last_loss[pending.client] = reply.loss
+            self.merged.append(reply)
+        state.version, state.met = state.version + 1, sorted(met)

@@ -38,10 +38,10 @@ class Runtime(Protocol):
     def settle(self, job: Job, accepted: bool) -> None:
         """Keep the state that this job led to, or go back to the one before it."""
 
-    def examine(self, requests: Sequence[EvalRequest]) -> EvalResults:
+    def evaluate(self, requests: Sequence[EvalRequest]) -> EvalResults:
         """Each exam's scores, from the client's accepted state, and the tallies asked for."""
 
-    def inspect(self, requests: Sequence[ResourceRequest]) -> list[ResourceUsage | None]:
+    def measure(self, requests: Sequence[ResourceRequest]) -> list[ResourceUsage | None]:
         """What each client holds and has spent. None from one out of reach."""
 
     def final_models(self, begun: Sequence[int]) -> Iterator[tuple[int, FinalModels]]:

@@ -53,8 +53,8 @@ class SimulatedQueue:
 
     def _depart(self, pending: PendingJob) -> None:
         job, resolved = pending.job, self.resolved
-        free = resolved.strategy.serverless or not job.payload
-        download = 0 if free else self.links.download_s(job.client, _size(job.payload))
+        sent = resolved.capabilities.topology.downloaded(job.payload)
+        download = self.links.download_s(job.client, _size(sent)) if sent else 0
         pending.reached_s = _instant(pending.sent_s + download)
         training = resolved.scenario.training
         examples = training.examples(int(resolved.roster.sizes[job.client, job.position]))

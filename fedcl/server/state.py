@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from fedcl.core.archive import stored_as
 from fedcl.core.tensors import Tensors
 from fedcl.data import Indices
-from fedcl.methods.method import State
-from fedcl.results.summary import Classified
+from fedcl.methods import State
+from fedcl.metrics.classification import Classified
 from fedcl.server.jobs import PendingJob
 
 

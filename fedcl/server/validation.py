@@ -2,13 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 from fedcl.core.tensors import all_finite
-from fedcl.methods.aggregation import out_of_bounds
-from fedcl.methods.method import dense
-from fedcl.methods.server import Server, Update
-from fedcl.network import WEIGHTS, Payload
+from fedcl.methods import Server, Update
+from fedcl.network import WEIGHTS
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server.jobs import PendingJob
 
@@ -26,7 +23,7 @@ def validate_uploads(
         job, reply, start = pending.job, pending.reply, pending.download
         if reply is None or not reply.examples:
             continue
-        reference = None if resolved.strategy.serverless else start
+        reference = resolved.capabilities.topology.reference(start)
         try:
             payload = {n: channel.decode(n, e, reference) for n, e in reply.payload.items()}
         except ValueError as error:
@@ -36,7 +33,7 @@ def validate_uploads(
             # These did not travel, and a strategy expects every update to be a whole model.
             final = {name: value for name, value in server.weights.items() if name in settled}
             payload[WEIGHTS], start = {**payload[WEIGHTS], **final}, start | final
-        fault = _fault(resolved, server, payload)
+        fault = resolved.capabilities.fault(server, payload)
         if fault or not math.isfinite(reply.loss):
             found[job.serial] = fault or NOT_FINITE
             continue
@@ -51,12 +48,3 @@ def validate_uploads(
     for (serial, update), fine in zip(sound.items(), finite, strict=True):
         found[serial] = update if fine else NOT_FINITE
     return found
-
-
-def _fault(resolved: ResolvedScenario, server: Server, payload: Payload) -> str | None:
-    if resolved.bounds is None or WEIGHTS not in payload:
-        return resolved.strategy.fault(server, payload)
-    # The bounds say what shapes the weights may have, and the strategy checks all the rest.
-    if found := out_of_bounds(payload[WEIGHTS], resolved.bounds, resolved.layout.dtype):
-        return f"in its '{WEIGHTS}', {found}"
-    return resolved.strategy.fault(replace(server, weights=dense(payload, WEIGHTS)), payload)

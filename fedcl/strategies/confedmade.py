@@ -9,8 +9,7 @@ from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from fedcl.core.errors import InputError
-from fedcl.methods.layout import Layout
-from fedcl.methods.settings import Training
+from fedcl.methods import Layout, Training
 from fedcl.models.made import MADE
 from fedcl.strategies.fedweit import FedWeIT
 

@@ -9,7 +9,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from fedcl.flower.strategy import Strategy
-from fedcl.methods.server import Server, Update, mix
+from fedcl.methods import Server, Update
+from fedcl.methods.averaging import mix
 
 
 class FedAsync(Strategy):

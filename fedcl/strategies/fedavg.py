@@ -1,15 +1,17 @@
 """Federated averaging (McMahan et al. 2017): x = sum_i (n_i / n) x_i."""
 
-from collections.abc import Sequence
 from typing import ClassVar, Literal
 
+from fedcl.core.tensors import Tensors
 from fedcl.flower.strategy import Strategy
-from fedcl.methods.aggregation import average_common
-from fedcl.methods.growth import Growth
-from fedcl.methods.server import Server, Update
+from fedcl.methods import Server, Update
+from fedcl.methods.aggregation import SummingStrategy
+from fedcl.methods.averaging import RunningMean, mix
+from fedcl.methods.growth import overlay
+from fedcl.methods.strategy import Growth
 
 
-class FedAvg(Strategy):
+class FedAvg(SummingStrategy, Strategy):
     """The mean of the clients' weights."""
 
     growth: ClassVar[Growth | None] = "common"
@@ -17,6 +19,12 @@ class FedAvg(Strategy):
     weighting: Literal["examples", "uniform"] = "examples"
     """Whether a client counts by its training rows, or all count alike."""
 
-    def merge(self, server: Server, updates: Sequence[Update]) -> Server:
-        weights = [update.examples if self.weighting == "examples" else 1 for update in updates]
-        return server.with_weights(average_common(server, updates, weights))
+    def contribution(self, server: Server, update: Update) -> tuple[Tensors, float]:
+        model = update.weights
+        if update.staleness:  # What a stale update loses of its share stays with the global model.
+            held = {n: overlay(t, server.weights.get(n, t)) for n, t in model.items()}
+            model = mix([model, held], [update.freshness, 1 - update.freshness])
+        return model, update.examples if self.weighting == "examples" else 1
+
+    def apply_total(self, server: Server, total: RunningMean) -> Server:
+        return server.with_weights(total.result(server.weights))

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from pydantic import PositiveFloat
 
 from fedcl.flower.strategy import Strategy
-from fedcl.methods.server import Server, Update, add_changes
+from fedcl.methods import Server, Update
+from fedcl.methods.averaging import add_changes
 
 
 class FedBuff(Strategy):

@@ -13,10 +13,9 @@ from pydantic import NonNegativeFloat, PositiveInt
 
 from fedcl.core.tensors import Tensors
 from fedcl.flower.strategy import Strategy
-from fedcl.methods.method import Client, dense
-from fedcl.methods.penalty import Penalty
-from fedcl.methods.server import Server, Update, Visit, average, combine
-from fedcl.network import WEIGHTS, Payload
+from fedcl.methods import Client, Penalty, Server, Update, Visit
+from fedcl.methods.averaging import average, combine
+from fedcl.network import WEIGHTS, Payload, dense
 
 
 class FedCurv(Strategy):

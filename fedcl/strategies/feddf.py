@@ -18,12 +18,11 @@ from torch import Tensor
 from fedcl.core.randomness import generator
 from fedcl.core.tensors import Tensors
 from fedcl.learners.shared.distillation import divergence
-from fedcl.methods.fitting import Sample
-from fedcl.methods.growth import Growing, Growth
-from fedcl.methods.method import Method, dense
-from fedcl.methods.passes import Passes
-from fedcl.methods.server import Server, Update, Visit, average
-from fedcl.network import WEIGHTS, Payload
+from fedcl.methods import Method, Passes, Sample, Server, Update, Visit
+from fedcl.methods.averaging import average
+from fedcl.methods.growth import Growing
+from fedcl.methods.strategy import Growth
+from fedcl.network import WEIGHTS, Payload, dense
 from fedcl.strategies.shared.distilling import Distilling
 
 _CLIP = 5.0

@@ -4,9 +4,8 @@ from typing import ClassVar
 
 from pydantic import NonNegativeFloat
 
-from fedcl.methods.growth import Growth
-from fedcl.methods.method import Client
-from fedcl.methods.penalty import Penalty
+from fedcl.methods import Client, Penalty
+from fedcl.methods.strategy import Growth
 from fedcl.strategies.fedavg import FedAvg
 
 

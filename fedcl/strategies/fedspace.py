@@ -17,15 +17,12 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 from torch.nn.functional import cross_entropy, linear, normalize
 
-from fedcl.core.tensors import Tensors, nest, unnest, weighted_mean
+from fedcl.core.tensors import Tensors, nest, unnest
 from fedcl.flower.strategy import Strategy
 from fedcl.learners.shared.memory import replay_rows
-from fedcl.methods.layout import Layout
-from fedcl.methods.method import Client, Method, dense
-from fedcl.methods.server import Server, Update, Visit, average, mix
-from fedcl.methods.settings import Training
-from fedcl.methods.step import Step
-from fedcl.network import WEIGHTS, Payload
+from fedcl.methods import Client, Layout, Method, Server, Step, Training, Update, Visit
+from fedcl.methods.averaging import average, mix
+from fedcl.network import WEIGHTS, Payload, dense
 from fedcl.strategies.shared import distilling
 
 PROTOTYPES, RADIUS = "prototypes", "radius"
@@ -144,7 +141,7 @@ class FedSpace(Strategy):
             having = [(update, part) for update, part in sent if name in part]
             rows = name.replace("mean/", "rows/")
             shares = [u.examples if name == RADIUS else float(part[rows]) for u, part in having]
-            new = weighted_mean([part[name] for _, part in having], shares)
+            new = mix([{name: part[name]} for _, part in having], shares)[name]
             old = new if name == RADIUS else kept.get(name, new)
             kept[name] = old.lerp(new, self.prototype_rate)
         weights = mix([mean, server.weights], [self.rate, 1 - self.rate])

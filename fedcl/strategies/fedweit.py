@@ -16,9 +16,7 @@ from fedcl.core.randomness import generator
 from fedcl.core.tensors import Sparse
 from fedcl.flower.strategy import Strategy
 from fedcl.learners.shared.decomposition import Decomposition, Knowledge
-from fedcl.methods.layout import Layout
-from fedcl.methods.method import Client
-from fedcl.methods.server import Server, Update, Visit
+from fedcl.methods import Client, Layout, Server, Update, Visit
 from fedcl.network import WEIGHTS, Part, Payload
 
 KNOWLEDGE = "knowledge"

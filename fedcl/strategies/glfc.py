@@ -19,12 +19,8 @@ from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors, nest
 from fedcl.learners.shared.distillation import binary_losses, close, one_hot, teacher_outputs
 from fedcl.learners.shared.memory import COUNT, SHARE, Memory, features, herded, recall
-from fedcl.methods.layout import Layout
-from fedcl.methods.method import Client, dense
-from fedcl.methods.server import Server, Update
-from fedcl.methods.settings import Training
-from fedcl.methods.step import Step
-from fedcl.network import Payload
+from fedcl.methods import Client, Layout, Server, Step, Training, Update
+from fedcl.network import Payload, dense
 from fedcl.strategies.shared import distilling
 from fedcl.strategies.shared.distilling import TEACHER
 from fedcl.strategies.shared.gradient_encoder import Encoder

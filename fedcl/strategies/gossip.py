@@ -16,9 +16,10 @@ from pydantic import PositiveInt
 from fedcl.core.randomness import generator
 from fedcl.core.tensors import Tensors
 from fedcl.flower.strategy import Strategy
-from fedcl.methods.method import Client, dense
-from fedcl.methods.server import Server, Update, Visit, mix
-from fedcl.network import WEIGHTS, Payload
+from fedcl.methods import Client, Server, Update, Visit
+from fedcl.methods.averaging import mix
+from fedcl.methods.topology import PeerToPeer, Topology
+from fedcl.network import WEIGHTS, Payload, dense
 
 Graph = Literal["ring", "torus", "random", "complete"]
 
@@ -28,14 +29,18 @@ class Gossip(Strategy):
 
     reveals: ClassVar[str] = "its weights, to its neighbours"
     personal: ClassVar[bool] = True
-    serverless: ClassVar[bool] = True
+    topology: ClassVar[Topology] = PeerToPeer()
 
     graph: Graph = "ring"
     """Who is whose neighbour. A torus is as near to square as the number of clients allows."""
     degree: PositiveInt = 4
     """For `random`: the graph is half this many random rings, so it is always connected."""
 
+    def recipients(self, server: Server, client: int) -> int:
+        return len(self.peers(server, client))
+
     def peers(self, server: Server, client: int) -> Sequence[int]:
+        """The client's neighbours on the graph."""
         return neighbours(self.graph, server.clients, self.degree, server.seed)[client]
 
     def send(self, server: Server, visit: Visit) -> Payload:

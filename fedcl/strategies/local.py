@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from fedcl.flower.strategy import Strategy
-from fedcl.methods.method import Client
-from fedcl.methods.server import Server, Update, Visit
+from fedcl.methods import Client, Server, Update, Visit
 from fedcl.network import Payload
 
 

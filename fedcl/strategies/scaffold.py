@@ -15,11 +15,9 @@ from pydantic import PositiveFloat
 
 from fedcl.core.tensors import Tensors
 from fedcl.flower.strategy import Strategy
-from fedcl.methods.method import Client, dense
-from fedcl.methods.penalty import Penalty
-from fedcl.methods.server import Server, Update, Visit, add_changes, combine
-from fedcl.methods.step import Step
-from fedcl.network import WEIGHTS, Payload
+from fedcl.methods import Client, Penalty, Server, Step, Update, Visit
+from fedcl.methods.averaging import add_changes, combine
+from fedcl.network import WEIGHTS, Payload, dense
 
 
 class Scaffold(Strategy):

@@ -15,12 +15,8 @@ from torch.nn.functional import cross_entropy
 from fedcl.core.tensors import Tensors
 from fedcl.learners.shared.distillation import close, divergence
 from fedcl.learners.shared.memory import replay_rows
-from fedcl.methods.layout import Layout
-from fedcl.methods.method import Client, dense
-from fedcl.methods.server import Server
-from fedcl.methods.settings import Training
-from fedcl.methods.step import Step
-from fedcl.network import Payload
+from fedcl.methods import Client, Layout, Server, Step, Training
+from fedcl.network import Payload, dense
 from fedcl.strategies.shared import distilling
 from fedcl.strategies.shared.inversion import Inversion
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from fedcl.core.errors import RunError
+from fedcl.metrics.names import is_loss
 from fedcl.network import pack
 from fedcl.scenario import Scenario, load_scenario
 from fedcl.testing.federation import Federation, difference
@@ -165,7 +166,7 @@ def _learns(trial: _Trial) -> None:
     rows = [row for row in rows if row["score"] is not None]
     last = [row for row in rows if row["round"] == rows[-1]["round"]]
     score = fmean(r["score"] for r in last if r["position"] == max(r["position"] for r in last))
-    if run.resolved.layout.model.objective.supervised:
+    if not is_loss(run.resolved.layout.model.objective.score):
         require(score >= 0.8, f"it scores {score:.2f} on the task that it has just trained on")
     else:
         first = fmean(row["score"] for row in rows if row["round"] == 0)
@@ -218,12 +219,12 @@ def _pure(trial: _Trial) -> None:
 
 def _ledger(trial: _Trial) -> None:
     run, packed = trial.reference, Counter[tuple[int | str, str, str, int]]()
-    serverless = run.resolved.strategy.serverless
+    topology = run.resolved.capabilities.topology
     for job, reply in run.exchanges():
-        ways = {"peer": reply.payload} if serverless else {"down": job.payload, "up": reply.payload}
+        ways = {"down": topology.downloaded(job.payload), topology.upload_direction: reply.payload}
         name = run.resolved.roster.names[job.client]
-        for way, encoded in ways.items():
-            for part, encoded in encoded.items():
+        for way, payload in ways.items():
+            for part, encoded in payload.items():
                 try:
                     packed[name, way, part, len(pack(encoded))] += 1
                 except (ValueError, AttributeError) as error:
@@ -233,7 +234,7 @@ def _ledger(trial: _Trial) -> None:
         for row in run.tables["messages"]
         if row["outcome"] == "merged"
     )
-    if serverless:  # an upload is entered once for each neighbour
+    if not topology.has_server:  # an upload is entered once for each neighbour
         entered, packed = Counter(set(entered)), Counter(set(packed))
     require(entered == packed, f"it has {entered - packed} where {packed - entered} was sent")
 

@@ -93,7 +93,11 @@ class Federation:
     def models(self) -> dict[str, Tensors]:
         """Every model that a run folder would hold: `global`, `<client>`, `<client>/<position>`."""
         resolved = self.resolved
-        models = {"global": resolved.layout.state_dict(self.weights)} if resolved.has_global else {}
+        models = (
+            {"global": resolved.layout.state_dict(self.weights)}
+            if resolved.capabilities.has_global
+            else {}
+        )
         for client, own_models in self.coordinator.final_models() if resolved.keeps_weights else ():
             models[f"{client}"] = own_models.model
             models |= {f"{client}/{position}": own for position, own in own_models.tasks.items()}

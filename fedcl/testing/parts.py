@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from fedcl.core.randomness import generator
-from fedcl.methods.method import dense
-from fedcl.network import CODECS, WEIGHTS, Channel, Codec, Sparsifier, pack, unpack
+from fedcl.network import CODECS, WEIGHTS, Channel, Codec, Sparsifier, dense, pack, unpack
 from fedcl.schedule import SAMPLERS, Candidates
 from fedcl.testing.contract import Contract, require
 

@@ -7,22 +7,20 @@ from tempfile import TemporaryDirectory
 import torch
 from torch import Tensor
 
-from fedcl.client.messages import ScoredModel
 from fedcl.data.scaling import Scaling
 from fedcl.evaluation.scoring import ScoringJob, mean_scores
 from fedcl.inference.trained import TrainedModel, TrainedRun
-from fedcl.methods.context import ClientContext
+from fedcl.metrics.names import ScoredModel
 from fedcl.results import RunFolder
 from fedcl.server.outputs import write_models
 from fedcl.testing.federation import Federation
+from fedcl.training.context import TrainingContext
 
 
 def reloaded_scores(run: Federation) -> Iterator[tuple[str, float, float]]:
     """For each of the last round's scores: what was scored, the record, and the loaded model's."""
     resolved, last = run.resolved, run.coordinator.state.round
-    context = ClientContext(
-        run.streams, resolved.layout, resolved.scenario.training, resolved.shared, reference=True
-    )
+    context = TrainingContext(resolved, run.streams, reference=True)
     begun = resolved.timeline.begun(run.coordinator.state.client_table.clock).tolist()
     with TemporaryDirectory(prefix="fedcl-") as path:
         folder = RunFolder(path)
@@ -48,14 +46,14 @@ def reloaded_scores(run: Federation) -> Iterator[tuple[str, float, float]]:
 
 @torch.no_grad()
 def _score(
-    context: ClientContext, scaling: Scaling, model: TrainedModel, question: ScoringJob
+    context: TrainingContext, scaling: Scaling, model: TrainedModel, question: ScoringJob
 ) -> float:
-    if context.objective.supervised:
+    if context.layout.model.variants > 1:  # a module's `forward` gives only the first of them
+        return mean_scores(context, [replace(question, weights=model.network.state_dict())], 1)[0]
+    if not context.objective.probe:
         # The model must close the outputs of other tasks by itself.
         x, y, _ = context.fetch(question.rows)
         return float(context.objective.scores([model(_unscaled(scaling, x))], x, y).double().mean())
-    if context.layout.model.variants > 1:  # a module's `forward` gives only the first of them
-        return mean_scores(context, [replace(question, weights=model.network.state_dict())], 1)[0]
     asked = replace(question, predict=lambda net, weights, x: model(_unscaled(scaling, x)))
     return mean_scores(context, [asked], 1)[0]
 

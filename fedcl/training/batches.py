@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from fedcl.data import Indices
-from fedcl.methods.context import ClientContext, Rows
-from fedcl.methods.settings import Training
+from fedcl.methods import Training
+from fedcl.methods.context import Rows
+from fedcl.training.context import TrainingContext
 
 BLOCK_BYTES = {"cpu": 2 << 20, "cuda": 256 << 20}
 """Inputs are fetched for as many steps at a time as fit in this."""
@@ -70,9 +71,10 @@ class Batch:
 
 
 def batches(
-    context: ClientContext,
+    context: TrainingContext,
     plans: Sequence[BatchPlan],
     closed: Sequence[Tensor | None],
+    keys: Sequence[int],
     block_rows: int = 0,
 ) -> Iterator[Batch]:
     """`plans` are in order of falling length, so that a client that is done simply drops off the
@@ -106,6 +108,9 @@ def batches(
     runs = [len(list(run)) for _, run in groupby(zip(widths, tallest, padding, strict=True))]
     alike = [left for length in runs for left in reversed(range(length))]
     classes = _stack_closed(closed)
+    step_keys = np.broadcast_to(
+        (np.arange(steps)[:, None] ^ np.array(keys))[..., None], index.shape
+    )
 
     row_bytes = math.prod(context.catalog.input_shape) * layout.dtype.itemsize
     block = max(
@@ -113,7 +118,8 @@ def batches(
     )
     for start in range(0, steps, block):
         which = np.s_[start : start + block, : widths[start]]
-        x, y, others = context.fetch(Rows(index[which].ravel(), task[which].ravel()))
+        fetched = Rows(index[which].ravel(), task[which].ravel())
+        x, y, others = context.fetch(fetched, step_keys[which].ravel())
         grid = index[which].shape
         x, y = x.unflatten(0, grid), y.view(grid)
         for step in range(start, start + grid[0]):

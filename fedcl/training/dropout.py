@@ -7,18 +7,17 @@ from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
 from fedcl.methods.draws import draw_keys, hashed, normal, row_keys
+from fedcl.methods.layout import RANDOM_LAYERS
 from fedcl.models.vae import Noise
 from fedcl.training.forward_context import current
 
 _SPATIAL_AXES = {nn.Dropout: 0, nn.Dropout1d: 1, nn.Dropout2d: 2, nn.Dropout3d: 3}
-KINDS = (*_SPATIAL_AXES, Noise)
-"""The layers that draw random numbers."""
 
 
 def address_draws(module: nn.Module) -> None:
-    """Make the module's layers of the `KINDS` draw from the keys of the current sweep."""
+    """Make the module's layers of the `RANDOM_LAYERS` draw from the keys of the current sweep."""
     for layer in module.modules():
-        if type(layer) in KINDS:
+        if type(layer) in RANDOM_LAYERS:
             draw = _noise if isinstance(layer, Noise) else _dropout
             vars(layer)["forward"] = partial(draw, layer)  # type: ignore[arg-type]
 

@@ -18,14 +18,14 @@ from torch.overrides import TorchFunctionMode
 from fedcl.core.errors import InputError
 from fedcl.core.seeding import random_state, seeded
 from fedcl.core.tensors import Tensors, nbytes
-from fedcl.methods.layout import Layout
+from fedcl.methods import Layout
 from fedcl.models.attributes import Attributes
 from fedcl.models.binding import Binding
 from fedcl.models.failures import blaming_the_model, failing_layer
 from fedcl.models.tracing import differ, perturbed
-from fedcl.training import batched_layers, dropout
+from fedcl.training import dropout
 from fedcl.training.forward_context import ForwardContext
-from fedcl.training.paths import BatchedLayersPath, CohortPath, VmapPath
+from fedcl.training.paths import BatchedLayersPath, CohortPath, VmapPath, can_batch_layers
 from fedcl.training.single import FunctionalModel, run
 
 LARGEST = {"cpu": 16 << 20, "cuda": 256 << 20}
@@ -58,7 +58,7 @@ def choose_path(layout: Layout, sample: Tensor, row_bytes: int) -> PathChoice:
     exact = torch.backends.cudnn.flags(enabled=False) if on_gpu else nullcontext()
     with seeded(0, layout.device), torch.enable_grad(), exact:
         first = _Client(_random_weights(layout), sample)
-        _require_trainable_logits(layout, first)
+        _require_trainable_outputs(layout, first)
         if nbytes(layout.initial()) > LARGEST[layout.device.type]:
             return PathChoice(None)
         obstacle = _built_obstacle(layout.module) or _running_obstacle(layout, first)
@@ -71,9 +71,7 @@ def choose_path(layout: Layout, sample: Tensor, row_bytes: int) -> PathChoice:
         forms = BatchedLayersPath(layout)
         with suppress(Exception):  # Whatever fails on this path is left to the other.
             many = min(400, _MANY_ROWS_BYTES // row_bytes // len(clients))
-            if batched_layers.can_batch_layers(layout) and _forms_hold(
-                layout, forms, clients, many
-            ):
+            if can_batch_layers(layout) and _forms_hold(layout, forms, clients, many):
                 return PathChoice(forms)
         return PathChoice(mapped)
 
@@ -82,7 +80,7 @@ def _subject(path: str) -> str:
     return f"the model's layer `{path}`" if path else "the model"
 
 
-def _require_trainable_logits(layout: Layout, client: _Client) -> None:
+def _require_trainable_outputs(layout: Layout, client: _Client) -> None:
     wild = replace(client, weights=_scaled(layout, client.weights))
     for training in (True, False):
         found = _reference(layout, client, training, keyed=False)
@@ -92,21 +90,9 @@ def _require_trainable_logits(layout: Layout, client: _Client) -> None:
                 "no_grad() or argmax on their way.",
                 "model",
             )
-        if not layout.model.objective.supervised or layout.catalog.outputs < 2:
-            continue
         with torch.no_grad():
             extreme = _reference(layout, wild, training, keyed=False)["outputs"]
-        both = torch.cat([found["outputs"], extreme])
-        both = both[both.isfinite().all(1)]
-        if len(both) and bool(((both >= 0) & (both <= 1)).all()):
-            softmax = torch.allclose(both.sum(1), both.new_ones(()), atol=1e-3)
-            if softmax or both.max() - both.min() > 0.9:
-                raise InputError(
-                    f"in {'training' if training else 'evaluation'} mode the model gives "
-                    "probabilities, not logits. Remove its last "
-                    f"{'softmax' if softmax else 'sigmoid'}: the loss applies a softmax itself.",
-                    "model",
-                )
+        layout.model.objective.check_range(torch.cat([found["outputs"], extreme]), training)
 
 
 def _built_obstacle(module: nn.Module) -> str | None:

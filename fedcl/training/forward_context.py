@@ -1,16 +1,14 @@
 """One pass of a cohort through a network."""
 
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from fedcl.core.tensors import Tensors
+from fedcl.methods.passes import Edit
 from fedcl.training.deferred import Factored
-
-Edit = Callable[[str, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Calls methods' per-step hooks, which are written for one client, for a whole cohort."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,14 +8,11 @@ import torch
 from torch import Tensor
 
 from fedcl.core.tensors import Tensors
-from fedcl.methods.context import ClientContext
-from fedcl.methods.draws import Draws
-from fedcl.methods.method import Method
-from fedcl.methods.passes import Passes
-from fedcl.methods.step import Step
+from fedcl.methods import Draws, Passes, Step
+from fedcl.methods.capabilities import STEP_HOOKS
+from fedcl.training.context import TrainingContext
 from fedcl.training.stacking import for_each_client, padded_to, without_padding
 
-STEP_HOOKS = ("effective", "forward", "loss", "gradient", "after_step")
 _DRAWS_PER_HOOK = 1 << 16
 _BY_ROW = ("x", "y", "share", "outputs")
 
@@ -36,15 +33,15 @@ class StepBatch:
 
 
 class StepHooks:
-    def __init__(self, context: ClientContext, methods: Sequence[Method]) -> None:
-        self.context, self.methods = context, methods
-        # Learners come first, so that a strategy's term is not scaled by a learner's weighting.
-        order = [*range(1, len(methods)), 0]
-        self.having = {
-            hook: [m for m in order if methods[m].overrides(hook)] for hook in STEP_HOOKS
-        }
-        self.having["effective"].sort()
-        self.any = any(self.having.values())
+    """Calls each hook of a step for all clients of a cohort at once."""
+
+    def __init__(self, context: TrainingContext) -> None:
+        capabilities = context.capabilities
+        self.context, self.methods = context, capabilities.methods
+        # The strategy comes last, so that its term is not scaled by a learner's weighting.
+        self.having = {h: sorted(capabilities.having[h], key=lambda m: m == 0) for h in STEP_HOOKS}
+        self.having["effective"] = capabilities.having["effective"]
+        self.any = capabilities.hooks_steps
 
     def effective(self, weights: Tensors, inputs: list[Tensors], width: int) -> Tensors:
         for m in self.having["effective"]:
@@ -77,13 +74,8 @@ class StepHooks:
 
     def _net(self, rows: Tensors, turn: int) -> Passes:
         layout, key = self.context.layout, rows["key"]
-        variants = layout.model.variants
-        return Passes(
-            self.context.net.single,
-            Draws(key, layout.dtype, turn * _DRAWS_PER_HOOK),
-            True,
-            (key % variants)[None] if variants > 1 else 0,
-        )
+        draws = Draws(key, layout.dtype, turn * _DRAWS_PER_HOOK)
+        return Passes(self.context.net.single, draws, True, layout.variant_of(key[None]))
 
     def _whole(self, inputs: list[Tensors]) -> Callable[[Passes, Tensors, Tensor], Tensor]:
         def run(net: Passes, weights: Tensors, x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors
-from fedcl.methods.layout import Layout
+from fedcl.methods import Layout
 from fedcl.models.attributes import Attributes
 from fedcl.models.binding import qualified
 from fedcl.models.failures import blaming_the_model

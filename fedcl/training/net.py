@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from fedcl.core.seeding import seeded
 from fedcl.core.tensors import Tensors, map_tensors
-from fedcl.methods.layout import Layout
-from fedcl.models.failures import blaming_the_model, checked_logits
+from fedcl.methods import Layout
+from fedcl.models.failures import blaming_the_model
 from fedcl.training.batched_layers import BatchedLayer, Dense
 from fedcl.training.eligibility import PathChoice, choose_path
 from fedcl.training.forward_context import ForwardContext
@@ -126,9 +126,7 @@ class CohortModel:
                     lambda _, __, out: sizes.append(getattr(out, "nbytes", 0))
                 )
         with seeded(0, sample.device), blaming_the_model(sample):
-            outputs = run(layout, module, ForwardContext({}), sample.clone())
-        if layout.model.objective.supervised:
-            checked_logits(outputs, len(sample), layout.catalog.outputs, False)
+            run(layout, module, ForwardContext({}), sample.clone())
         return (sum(sizes) + sample.nbytes) // len(sample)
 
 

@@ -13,9 +13,8 @@ from torch.optim.adam import adam
 
 from fedcl.core.archive import stored_as
 from fedcl.core.tensors import Tensors
+from fedcl.methods import Penalty, Training
 from fedcl.methods.growth import corner
-from fedcl.methods.penalty import Penalty
-from fedcl.methods.settings import Training
 from fedcl.training.deferred import Factored
 from fedcl.training.forward_context import Tap
 from fedcl.training.stacking import unstack

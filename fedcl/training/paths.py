@@ -3,14 +3,19 @@
 import threading
 import warnings
 from dataclasses import replace
+from itertools import chain, pairwise
 from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
 from fedcl.core.tensors import Tensors
-from fedcl.methods.layout import Layout
-from fedcl.training import batched_layers
+from fedcl.methods import Layout
+from fedcl.models import MaskedLinear
+from fedcl.models.freezing import FrozenBatchNorm
+from fedcl.training import dropout
+from fedcl.training.batched_layers import BatchedLayer, BatchNorm, Dense, Embedding, Mapped
+from fedcl.training.convolution import Convolution
 from fedcl.training.forward_context import ForwardContext
 from fedcl.training.single import FunctionalModel, run
 from fedcl.training.stacking import for_each_client, padded_to, without_padding
@@ -41,7 +46,7 @@ class BatchedLayersPath(threading.local):
     def module(self, training: bool) -> nn.Module:
         """This thread's copy of the network in one mode."""
         if training not in self._modules:
-            self._modules[training] = batched_layers.batched(self.layout, training)
+            self._modules[training] = _with_batched_layers(self.layout, training)
         return self._modules[training]
 
 
@@ -73,3 +78,49 @@ class VmapPath:
             for count, (own, key, rows) in without_padding(ctx.counts, (weights, keys, x))
         ]
         return (parts[0] if len(parts) == 1 else torch.cat(parts)).flatten(0, 1)
+
+
+BATCHED_LAYERS: dict[type[nn.Module], type[BatchedLayer]] = {
+    nn.Linear: Dense,
+    MaskedLinear: Dense,
+    nn.Conv2d: Convolution,
+    nn.Embedding: Embedding,
+    **dict.fromkeys((nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d), BatchNorm),
+    **dict.fromkeys((nn.Conv1d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d), Mapped),
+    **dict.fromkeys((nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.PReLU), Mapped),
+}
+
+
+def can_batch_layers(layout: Layout) -> bool:
+    """Whether every tensor that differs between clients lies in a layer with a cohort form."""
+    return all(
+        type(layer) in BATCHED_LAYERS or type(layer) is FrozenBatchNorm
+        for layer in layout.module.modules()
+        if next(layer.parameters(recurse=False), None) is not None
+    )
+
+
+def _with_batched_layers(layout: Layout, training: bool) -> nn.Module:
+    """A copy of the network that runs a cohort."""
+    module = layout.copy().module
+    module.train(training)
+    dropout.address_draws(module)
+    root = _exchange(module, "", layout.canonical)
+    for chain_of_layers in [m for m in root.modules() if type(m) is nn.Sequential]:
+        for n, (first, second) in enumerate(pairwise(list(chain_of_layers))):
+            if isinstance(first, Convolution) and type(second) in (nn.MaxPool2d, nn.AvgPool2d):
+                vars(first)["pool"], chain_of_layers[n + 1] = second, nn.Identity()
+    return root
+
+
+def _exchange(layer: nn.Module, path: str, canonical: dict[str, str]) -> nn.Module:
+    kind = BATCHED_LAYERS.get(type(layer))
+    own = chain(layer.named_parameters(recurse=False), layer.named_buffers(recurse=False))
+    if kind and (names := {name: canonical[path + name] for name, _ in own}):
+        circular = kind is Convolution and layer.padding_mode != "zeros"
+        return (Mapped if circular else kind)(layer, names)
+    # `named_children` would pass over the second use of a layer that is used twice.
+    for name, child in list(layer._modules.items()):
+        if child is not None:
+            layer._modules[name] = _exchange(child, f"{path}{name}.", canonical)
+    return layer

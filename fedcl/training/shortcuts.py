@@ -1,18 +1,14 @@
 """Which dense layers take which fast path under plain SGD. It follows from shapes, not timing."""
 
-from collections.abc import Sequence
-
-from fedcl.methods.context import ClientContext
-from fedcl.methods.method import Method
-from fedcl.methods.penalty import Penalty
+from fedcl.methods import Penalty
 from fedcl.training import deferred, lookahead
-from fedcl.training.hooks import STEP_HOOKS
+from fedcl.training.context import TrainingContext
 from fedcl.training.optimizers import PlainSGD, optimizer_for
 
 
-def foldable(context: ClientContext, methods: Sequence[Method], penalty: Penalty) -> list[str]:
+def foldable(context: TrainingContext, penalty: Penalty) -> list[str]:
     """The tensors whose step is folded into the weight-gradient product."""
-    hooked = any(method.overrides(hook) for method in methods for hook in (*STEP_HOOKS, "frozen"))
+    hooked = context.capabilities.hooks_steps or context.capabilities.having["frozen"]
     plain = optimizer_for(context.training) is PlainSGD and context.training.precision != "bfloat16"
     if hooked or not plain:
         return []
@@ -25,7 +21,7 @@ def foldable(context: ClientContext, methods: Sequence[Method], penalty: Penalty
 
 
 def factorable(
-    context: ClientContext, folded: list[str], penalty: Penalty, size: int, rows: int
+    context: TrainingContext, folded: list[str], penalty: Penalty, size: int, rows: int
 ) -> tuple[list[str], list[str]]:
     """The folded weights to step by lookahead, and those to defer, in a round of `rows` rows in
     batches of `size`. A GPU has the bandwidth to do without lookahead."""
@@ -37,14 +33,12 @@ def factorable(
     return ahead, [n for n in free if n not in ahead and deferred.pays(initial[n], rows)]
 
 
-def values_per_step(context: ClientContext, methods: Sequence[Method], size: int, rows: int) -> int:
+def values_per_step(context: TrainingContext, size: int, rows: int) -> int:
     """How many values stand for one client's weights in a step."""
     values, initial = context.layout.parameters, context.layout.initial()
-    if any(method.overrides("penalty") for method in methods):
+    if context.capabilities.having["penalty"]:
         return values
-    ahead, put_off = factorable(
-        context, foldable(context, methods, Penalty()), Penalty(), size, rows
-    )
+    ahead, put_off = factorable(context, foldable(context, Penalty()), Penalty(), size, rows)
     values += sum(2 * lookahead.ROWS * len(initial[name]) for name in ahead)
     values += sum(rows * sum(initial[name].shape) for name in put_off)
     return values - sum(initial[name].numel() for name in ahead + put_off)

@@ -13,11 +13,12 @@ from torch.utils._pytree import tree_map
 
 from fedcl.core.seeding import seeded
 from fedcl.core.tensors import Tensors
+from fedcl.methods import Layout
 from fedcl.methods.draws import row_keys
-from fedcl.methods.layout import Layout
+from fedcl.methods.passes import Edit
 from fedcl.models.attributes import Attributes
 from fedcl.models.binding import Binding, qualified
-from fedcl.models.failures import blaming_the_model, checked_logits
+from fedcl.models.failures import blaming_the_model
 from fedcl.models.tracing import KERNEL_LAYERS, differ
 from fedcl.training import dropout
 from fedcl.training.forward_context import ForwardContext, current
@@ -29,6 +30,8 @@ class FunctionalModel(threading.local):
     It works under `vmap`. Running a module changes it for the moment, so each thread has copies
     of its own.
     """
+
+    guarded = False
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
@@ -43,6 +46,15 @@ class FunctionalModel(threading.local):
             own[name] = masks[variant:] if isinstance(variant, int) else masks[variant]
         with binding.replaced(own):
             return run(self.layout, binding.module, ctx, x)
+
+    def outputs(
+        self, weights: Tensors, x: Tensor, training: bool, key: Tensor | None,
+        variant: Tensor | int, edit: Edit | None,
+    ) -> Tensor:  # fmt: skip
+        """One pass for a method. A tensor that `weights` lacks has its first value."""
+        own = {name: weights.get(name, t)[None] for name, t in self.layout.initial().items()}
+        keys = None if key is None else key[None]
+        return self(ForwardContext(own, training, None, keys, variant, edit=edit), x)
 
     def prepared(self) -> Self:
         """With this thread's copies built. Under `vmap` a layer cannot draw its first weights."""
@@ -75,6 +87,8 @@ class GuardedModel(FunctionalModel):
 
     With `keyed`, dropout layers draw as they do in a cohort.
     """
+
+    guarded = True
 
     def __init__(self, layout: Layout, keyed: bool = False) -> None:
         super().__init__(layout)
@@ -128,9 +142,9 @@ def run(layout: Layout, module: nn.Module, ctx: ForwardContext, x: Tensor) -> Te
     try:
         with blaming_the_model(x) if layout.model.own else nullcontext():
             outputs: Tensor = module(x)
-        if not (layout.model.own and layout.model.objective.supervised):
+        if not layout.model.own:
             return outputs
-        return checked_logits(outputs, len(x), layout.catalog.outputs, ctx.training)
+        return layout.model.objective.checked(outputs, len(x), layout.catalog, ctx.training)
     finally:
         current.ctx = outer
 

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from fedcl.core.tensors import Tensors, map_tensors
-from fedcl.methods.context import ClientContext
-from fedcl.methods.method import Method
-from fedcl.methods.penalty import Penalty
+from fedcl.methods import Penalty
 from fedcl.training import lookahead
 from fedcl.training.batches import Batch, BatchPlan, batches
+from fedcl.training.context import TrainingContext
 from fedcl.training.cuda_graphs import GraphedStep, record_graph, recordable
 from fedcl.training.deferred import DeferredWeight, Factored
 from fedcl.training.forward_context import ForwardContext
@@ -62,19 +61,18 @@ class TrainResult:
     attributes: Tensors
 
 
-def train(
-    context: ClientContext, methods: Sequence[Method], specs: Sequence[TrainSpec]
-) -> list[TrainResult]:
+def train(context: TrainingContext, specs: Sequence[TrainSpec]) -> list[TrainResult]:
     """Train lessons of one form, which are in order of falling length."""
-    cohort = Cohort(context, methods, specs)
+    cohort = Cohort(context, specs)
     plans, closed = [spec.plan for spec in specs], [spec.closed for spec in specs]
+    keys, block_rows = [spec.key for spec in specs], lookahead.ROWS if cohort.ahead else 0
     device = context.layout.device
     # A replay runs no Python, and the hooks of a method that is not batchable may be any code.
-    replayable = context.net.batched and all(method.batchable for method in methods)
+    replayable = context.net.batched and context.capabilities.batchable
     graphed = device.type == "cuda" and replayable and not cohort.deferred
     step = GraphedStep(cohort.step, record_graph) if graphed else cohort.step
     with recordable(device) if graphed else nullcontext():
-        for batch in batches(context, plans, closed, lookahead.ROWS if cohort.ahead else 0):
+        for batch in batches(context, plans, closed, keys, block_rows):
             step(batch)
     steps = [plan.steps for plan in plans]
     weights, moments = unstack(cohort.result(), len(specs)), cohort.optimizer.moments(steps)
@@ -94,13 +92,11 @@ def train(
 class Cohort:
     """Stacked clients. Every tensor here has a leading client axis."""
 
-    def __init__(
-        self, context: ClientContext, methods: Sequence[Method], specs: Sequence[TrainSpec]
-    ) -> None:
-        self.context, self.methods = context, methods
+    def __init__(self, context: TrainingContext, specs: Sequence[TrainSpec]) -> None:
+        self.context = context
         layout, first = context.layout, specs[0]
-        self.hooks = StepHooks(context, methods)
-        self.folded = foldable(context, methods, first.penalty)
+        self.hooks = StepHooks(context)
+        self.folded = foldable(context, first.penalty)
         self.tapped = frozenset(self.folded) & frozenset(context.net.dense)
         size = max(spec.plan.rows.index.shape[1] for spec in specs)
         rows = first.plan.steps * size
@@ -141,7 +137,7 @@ class Cohort:
                 for term in vars(first.penalty)
             }
         )
-        self.inputs = [stack([own.inputs[m] for own in specs]) for m in range(len(methods))]
+        self.inputs = [stack([own.inputs[m] for own in specs]) for m in range(len(first.inputs))]
         self.carried = {
             m: {name: value.clone() for name, value in self.inputs[m].items()}
             for m in self.hooks.having["after_step"]
@@ -259,14 +255,13 @@ class Cohort:
             rows |= {"key": self.keys, "number": self.number.expand(self.width)}
             counts = None if context.net.takes_padding else batch.counts
             step_batch = StepBatch(self.weights, self.inputs, rows, counts)
-        variants = context.layout.model.variants
         ctx = ForwardContext(
             self.weights,
             training=True,
             real=batch.share.sign() if batch.counts else None,
             counts=batch.counts,
             keys=self.keys,
-            variant=self.keys % variants if variants > 1 else 0,
+            variant=context.layout.variant_of(self.keys),
             tapped=self.tapped,
             deferred=self.deferred,
         )

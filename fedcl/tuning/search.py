@@ -16,7 +16,7 @@ from fedcl.compare.trials import Checker, method_label, scored_as, sets_method
 from fedcl.compare.worker import Order
 from fedcl.core.errors import InputError, RunError
 from fedcl.core.formats import SEARCH_FORMAT
-from fedcl.metrics.continual import is_loss
+from fedcl.metrics.names import is_loss
 from fedcl.results import Result, RunFolder, load_run
 from fedcl.runtimes.executor import choose_device
 from fedcl.scenario import Scenario, ScenarioSource, dump_scenario, load_scenario, located

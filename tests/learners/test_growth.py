@@ -14,7 +14,7 @@ from fedcl.client.round import ClientRound
 from fedcl.learners.growth.chain import Chain, activation, random_units
 from fedcl.learners.growth.den import split, unselected
 from fedcl.learners.growth.senn import gains, judged, scores
-from fedcl.methods.fitting import Sample
+from fedcl.methods import Sample
 from fedcl.scenario import load_scenario
 from fedcl.testing import Contract
 from fedcl.testing.federation import Federation
@@ -43,9 +43,9 @@ def puzzle(data, learner, hidden, rounds):
 
 def view(run, client=0):
     """What the learner would see of a client in the next round."""
-    worker, number = run.runtime.worker, run.coordinator.state.round + 1
+    worker, number = run.runtime.executor.worker, run.coordinator.state.round + 1
     state = run.runtime.store.get(client)
-    return ClientRound(worker.context, worker.methods, client, state, number).view(1)
+    return ClientRound(worker.context, client, state, number).view(1)
 
 
 def outputs(run, weights, x):

@@ -8,9 +8,10 @@ from torch.nn.functional import cross_entropy, linear
 from torch.testing import assert_close
 
 import fedcl
-from fedcl.client.round import ClientRound, ClientState
+from fedcl.client.round import ClientRound
+from fedcl.client.state import ClientState
 from fedcl.inference.predictor import Predictor
-from fedcl.methods.step import Step
+from fedcl.methods import Step
 from tests.training.rig import Federation, play, scenario
 
 KERNELS = ("fc1.weight", "fc2.weight")
@@ -120,7 +121,7 @@ def test_pathnet_resets_the_modules_that_it_has_not_frozen():
     run = play(alone({"kind": "pathnet", "modules": 8, "active": 4}, steps=4))
     trained, first = run.weights["fc1.weight"], run.resolved.layout.initial()["fc1.weight"]
     frozen = run.weights["fc1.weight:owner"] > 0
-    client = ClientRound(run.context, run.resolved.methods, 0, run.state(0))
+    client = ClientRound(run.context, 0, run.state(0))
     client.receive({"weights": run.weights}, 1)
     assert (trained != first)[~frozen].any()
     assert torch.equal(client.weights["fc1.weight"], trained.where(frozen[:, None], first))
@@ -128,7 +129,7 @@ def test_pathnet_resets_the_modules_that_it_has_not_frozen():
 
 def test_lora_trains_a_low_rank_change_to_the_base_and_the_head():
     run = Federation(alone({"kind": "lora", "rank": 2, "alpha": 6}, tasks=2, steps=2)).play(1)
-    client = ClientRound(run.context, run.resolved.methods, 0, run.state(0))
+    client = ClientRound(run.context, 0, run.state(0))
     client.receive({"weights": run.weights}, 1)
     weights, (x, y) = client.weights, run.data(0, 1)
     for _ in range(2):
@@ -176,9 +177,7 @@ def test_expert_gate_tells_classes_apart_with_no_task_label(tmp_path):
 def test_expert_gate_starts_an_expert_from_the_most_related_one():
     run = Federation(alone({"kind": "expert-gate", "code": 8, "steps": 40}, tasks=2)).play()
     weights, learner = run.state(0).weights, run.resolved.learner
-    client_round = ClientRound(
-        run.context, run.resolved.methods, 0, ClientState(1, weights=weights)
-    )
+    client_round = ClientRound(run.context, 0, ClientState(1, weights=weights))
     for position in (0, 1):
         start = learner.begin(replace(client_round.view(1), position=position))
         assert start["fc1.weight"] is weights[f"expert{position}/fc1.weight"]

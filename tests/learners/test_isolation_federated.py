@@ -8,7 +8,7 @@ from torch import nn
 from fedcl import InputError
 from fedcl.client.round import ClientRound
 from fedcl.inference.predictor import Predictor
-from fedcl.methods.method import Learner
+from fedcl.methods import Learner
 from tests.training.rig import Federation, play, scenario
 
 LEARNERS = {
@@ -105,7 +105,7 @@ def test_a_client_that_comes_late_to_a_task_takes_up_the_merged_adapter():
     run = Federation(scenario(learner=LEARNERS["lora"])).play(2)
     ended = run.state(2)
     job = next(job for job, _ in run.play().exchanges() if job.round == 4 and job.client == 2)
-    client = ClientRound(run.context, run.resolved.methods, 2, ended)
+    client = ClientRound(run.context, 2, ended)
     client.receive({"weights": job.payload["weights"].entries}, 1)
     merged = job.payload["weights"].entries["lora_b/fc1.weight"]
     assert merged.any()

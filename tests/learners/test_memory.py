@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from fedcl.client.round import ClientRound, ClientState
+from fedcl.client.round import ClientRound
+from fedcl.client.state import ClientState
 from fedcl.learners.shared.memory import Memory, herd, reservoir
 from tests.training.rig import Federation, counted, play
 
@@ -33,7 +34,7 @@ def test_classes_share_the_room_and_a_small_one_leaves_its_share_to_the_others(k
 
 def test_a_reservoir_holds_each_row_equally_often():
     run = Federation(counted([30, 10, 20], [[0, 1, 2]]))
-    client = ClientRound(run.context, run.resolved.methods, 0, ClientState()).view(1)
+    client = ClientRound(run.context, 0, ClientState()).view(1)
     everything = torch.cat([run.data(0, position)[0] for position in range(3)])[:, 0]
     times = np.zeros(60)
     for trial in range(300):

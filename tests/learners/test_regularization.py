@@ -10,8 +10,7 @@ from torch.nn import functional
 
 from fedcl import InputError, load_scenario
 from fedcl.learners.shared.gates import gated, units
-from fedcl.methods.method import Client
-from fedcl.methods.step import Step
+from fedcl.methods import Client, Step
 from tests.training.rig import Federation, assert_agree, play, scenario
 
 CNN = {"kind": "cnn", "channels": [3], "kernel": 3, "hidden": [8], "batch_norm": True}

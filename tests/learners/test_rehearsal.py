@@ -13,7 +13,7 @@ from fedcl import InputError
 from fedcl.client.round import ClientRound
 from fedcl.inference.predictor import Predictor
 from fedcl.learners.rehearsal import vae
-from fedcl.methods.draws import Draws
+from fedcl.methods import Draws
 from tests.training.rig import Federation, assert_agree, counted, distance, play, scenario
 
 LR = 0.5
@@ -78,7 +78,7 @@ def test_a_large_memory_does_not_lengthen_an_epoch():
     chosen["schedule"]["rounds_per_task"] = 1
     run = Federation(chosen).play(1)
     assert len(run.state(0).methods[1]["memory"]["y"]) == 500
-    client = ClientRound(run.context, run.resolved.methods, 0, run.state(0))
+    client = ClientRound(run.context, 0, run.state(0))
     client.receive({"weights": run.weights}, 1)
     assert client.spec(0)[0].resolved.steps == 2
 

@@ -11,9 +11,8 @@ from fedcl import InputError, load_scenario
 from fedcl.core.tensors import nest
 from fedcl.learners.unsupervised.curl import CURL
 from fedcl.learners.unsupervised.vase import VASE
-from fedcl.methods.draws import Draws, normal, row_keys
-from fedcl.methods.passes import Passes
-from fedcl.methods.step import Step
+from fedcl.methods import Draws, Passes, Step
+from fedcl.methods.draws import normal, row_keys
 from fedcl.testing import Contract
 from fedcl.testing.federation import Federation
 
@@ -24,13 +23,13 @@ LINEAR = {"data.binarize": True, "model": {"kind": "vae", "hidden": [], "latents
 def drawn(learner, seed=0):
     """The bare model, random weights for it and its learner, and some rows."""
     run = Federation(Contract(learner=learner, overrides=LINEAR).scenario())
-    site, draw = run.runtime.worker.context, torch.Generator().manual_seed(seed)
+    site, draw = run.runtime.executor.context, torch.Generator().manual_seed(seed)
     weights = site.layout.initial() | {
         name: 0.2 * torch.randn(site.layout.initial()[name].shape, generator=draw).double()
         for name in site.layout.trainable
     }
     x = site.fetch(site.rows(0, [0], "train"))[0].flatten(1)
-    return Passes.of(site.net.single), weights, x
+    return site.passes(), weights, x
 
 
 def gaussian(outputs):

@@ -6,10 +6,8 @@ import torch
 import fedcl
 from fedcl import InputError
 from fedcl.learners.growth.gradmax import GradMax
-from fedcl.methods.aggregation import out_of_bounds
-from fedcl.methods.growth import caught_up, laid_over
-from fedcl.methods.server import Server, Update
-from fedcl.methods.settings import Training
+from fedcl.methods import Server, Training, Update
+from fedcl.methods.growth import caught_up, laid_over, out_of_bounds
 from fedcl.network import WEIGHTS
 from fedcl.strategies import FedAvg
 from fedcl.testing import Contract

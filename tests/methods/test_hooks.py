@@ -8,7 +8,7 @@ import fedcl
 from fedcl import Learner
 from fedcl.core.tensors import nest, unnest
 from fedcl.inference.predictor import Predictor
-from fedcl.methods.draws import Draws
+from fedcl.methods import Draws
 from tests.training.rig import Federation, assert_agree, distance, play, scenario
 
 MLP = {"kind": "mlp", "hidden": [12], "dropout": 0.2, "batch_norm": True}

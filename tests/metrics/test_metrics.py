@@ -7,8 +7,8 @@ import pytest
 from sklearn.metrics import balanced_accuracy_score, f1_score
 
 from fedcl import metrics
+from fedcl.metrics import classification, efficiency
 from fedcl.metrics import continual as definitions
-from fedcl.metrics import efficiency
 from fedcl.metrics.names import METRICS
 from fedcl.results import mean_score
 
@@ -133,7 +133,7 @@ def test_every_metric_of_a_summary_is_a_function():
     assert sorted(metrics.__all__) == sorted(METRICS)
 
 
-@pytest.mark.parametrize("module", [definitions, confusion, efficiency, overlap])
+@pytest.mark.parametrize("module", [definitions, classification, efficiency])
 def test_the_docstring_examples(module):
     outcome = doctest.testmod(module)
     assert outcome.attempted

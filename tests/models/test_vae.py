@@ -8,11 +8,10 @@ from torch.distributions import Bernoulli, Normal, kl_divergence
 
 from fedcl import InputError
 from fedcl.evaluation import scoring
+from fedcl.evaluation.probes import by_cluster
 from fedcl.evaluation.scoring import ScoringJob, mean_scores
 from fedcl.methods.draws import normal, row_keys
-from fedcl.methods.passes import Passes
-from fedcl.objectives.base import Bound
-from fedcl.objectives.probes import by_cluster
+from fedcl.objectives.density import Bound
 from fedcl.testing import Contract
 from fedcl.testing.federation import Federation, difference
 
@@ -21,13 +20,13 @@ VAE = {"data.binarize": True, "model": {"kind": "vae", "hidden": [12], "latents"
 
 def start(keys=None, cohort=None, learner="finetune"):
     run = Federation(Contract(learner=learner, overrides=VAE).scenario(None, keys), cohort)
-    return run, run.runtime.worker.context
+    return run, run.runtime.executor.context
 
 
 def test_the_bound_is_that_of_torchs_distributions():
     _, site = start()
     x, module = site.fetch(site.rows(0, [0], "train"))[0].flatten(1), site.layout.module
-    bound, _, code = Bound.split(Passes.of(site.net.single)(site.layout.initial(), x))
+    bound, _, code = Bound.split(site.passes()(site.layout.initial(), x))
     mean, raw = module.posterior(module.encoder(x)).chunk(2, 1)
     q = Normal(mean, raw.exp().log1p() + 1e-4)
     p = Bernoulli(logits=module.decoder(mean + q.scale * normal(row_keys(x), 3, x.dtype)))
@@ -45,7 +44,7 @@ def test_rows_that_differ_get_independent_standard_noise():
 
 def test_training_draws_new_noise_for_each_pass():
     _, site = start()
-    x, net = site.fetch(site.rows(0, [0], "train"))[0], Passes.of(site.net.single).train()
+    x, net = site.fetch(site.rows(0, [0], "train"))[0], site.passes().train()
     first, second = (net(site.layout.initial(), x)[:, 0] for _ in range(2))
     assert (first != second).all()
 
@@ -70,7 +69,7 @@ def test_batched_equals_one_at_a_time(learner):
 @pytest.mark.parametrize(("setting", "taught"), [("class", [0, 1]), ("task", [0])])
 def test_the_probe_is_scikit_learns_on_the_training_rows(setting, taught):
     run, site = start({"model.score": "probe", "tasks.setting": setting, "data.binarize": False})
-    weights, net = run.play().weights, Passes.of(site.net.single)
+    weights, net = run.play().weights, site.passes()
 
     def codes(positions, split):
         x, y, _ = site.fetch(site.rows(1, positions, split))

@@ -8,7 +8,7 @@ import fedcl
 from fedcl import extend, metrics, strategies, testing
 from fedcl.cli import app
 from fedcl.inference.trained import TrainedModel
-from fedcl.methods.method import Method
+from fedcl.methods import Method
 from fedcl.scenario.json_schema import json_schema
 from fedcl.scenario.shipped import shipped_presets, shipped_scenarios
 from fedcl.testing.federation import Federation

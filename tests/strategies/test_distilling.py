@@ -10,11 +10,11 @@ from torch.nn.functional import cross_entropy, pad
 
 from fedcl import InputError
 from fedcl.client.growth import GrowingRound
-from fedcl.client.round import ClientRound, ClientState
+from fedcl.client.round import ClientRound
+from fedcl.client.state import ClientState
 from fedcl.core.tensors import nest
 from fedcl.learners.shared.memory import COUNT
-from fedcl.methods.server import Server, Update, Visit
-from fedcl.methods.step import Step
+from fedcl.methods import Server, Step, Update, Visit
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.strategies import GLFC, TARGET, FedDF, FedSpace
 from fedcl.strategies.glfc import prototypes
@@ -22,6 +22,7 @@ from fedcl.strategies.shared.gradient_encoder import Encoder
 from fedcl.strategies.shared.inversion import Generator, Inversion, Teacher
 from fedcl.testing import Contract
 from fedcl.testing.federation import Federation
+from fedcl.training.single import functional_model
 
 CLASSES = {"tasks.setting": "class", "tasks.order": [[0, 1, 2]] * 3, "evaluation.also": []}
 SMALL = {
@@ -37,13 +38,17 @@ def federation(kind="fedavg", keys=None):
 
 def server_of(run):
     plan = run.resolved
-    return Server(run.weights, 3, layout=plan.layout, _streams=plan.server_streams)
+    return Server(
+        run.weights,
+        3,
+        layout=plan.layout,
+        _streams=plan.server_streams,
+        _model=functional_model(plan.layout),
+    )
 
 
 def client_of(run):
-    client_round = ClientRound(
-        run.runtime.worker.context, run.runtime.worker.methods, 0, ClientState()
-    )
+    client_round = ClientRound(run.runtime.executor.context, 0, ClientState())
     client_round.advance(0)
     return client_round.view(0)
 

@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy, linear
 
 from fedcl.core.tensors import Sparse
 from fedcl.learners.isolation.apd import APD
-from fedcl.methods.server import Server, Update, Visit
+from fedcl.methods import Server, Update, Visit
 from fedcl.strategies import FedWeIT
 from fedcl.training.trainer import Cohort
 from tests.training.rig import Federation, counted, play, scenario

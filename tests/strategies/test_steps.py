@@ -7,9 +7,7 @@ import pytest
 import torch
 
 from fedcl.learners import LEARNERS
-from fedcl.methods.method import Client
-from fedcl.methods.server import Server, Update, Visit
-from fedcl.methods.settings import Training
+from fedcl.methods import Client, Server, Training, Update, Visit
 from fedcl.strategies import STRATEGIES
 from fedcl.strategies.gossip import neighbours
 from tests.training.rig import Federation, counted, play

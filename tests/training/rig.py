@@ -42,7 +42,7 @@ def counted(rows, order, **sections):
 class Federation(federation.Federation):
     def __init__(self, scenario, cohort=None, device="cpu"):
         super().__init__(load_scenario(scenario), cohort, device)
-        self.context = self.runtime.worker.context
+        self.context = self.runtime.executor.context
 
     def state(self, client):
         return self.runtime.store.get(client)

@@ -11,7 +11,7 @@ import fedcl
 from fedcl import InputError
 from fedcl.core.randomness import address, generator
 from fedcl.core.seeding import seeded
-from fedcl.training.batches import plan
+from fedcl.training.batches import plan_batches
 from fedcl.training.paths import BatchedLayersPath, VmapPath
 from tests.own_code.parts import PARTS
 from tests.training.rig import OWN, Federation, assert_agree, play, scenario
@@ -46,7 +46,7 @@ def plain_loop(run, client):
     )
     for number in range(1, ROUNDS + 1):
         draw = generator(site.seed, "batches", client, number, 0)
-        batches = plan(site.rows(client, [0], "train"), training, site.net.least_rows, draw)
+        batches = plan_batches(site.rows(client, [0], "train"), training, site.net.least_rows, draw)
         for step, count in enumerate(batches.counts):
             x, y, _ = site.fetch(batches.rows[step][:count])
             optimizer.zero_grad()

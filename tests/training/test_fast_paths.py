@@ -8,7 +8,7 @@ from torch.nn import functional
 
 import fedcl
 from fedcl.client.worker import Worker
-from fedcl.methods.method import Learner
+from fedcl.methods import Learner
 from fedcl.testing import Contract
 from fedcl.testing.federation import Federation
 from fedcl.training import cuda_graphs, lookahead, spectral, trainer

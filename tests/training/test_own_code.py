@@ -1,12 +1,14 @@
 """Users' own networks and learners."""
 
-import numpy as np
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
 from fedcl import InputError
-from fedcl.training.importance import fisher
+from fedcl.client.round import ClientRound
+from fedcl.client.state import ClientState
 from tests.training.rig import Federation, assert_agree, distance, play, scenario
 
 BATCHED = [
@@ -58,10 +60,9 @@ def test_logits_of_the_wrong_width_are_refused():
         Federation(own("wrong_width"))
 
 
-def fisher_by_loop(module, x, y, among, labels):
+def fisher_by_loop(module, x, y, among, labels, noise):
     parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
     total = {name: torch.zeros_like(p) for name, p in parameters.items()}
-    noise = np.random.default_rng(0).random(len(x))
     for row, label, u in zip(x, y.tolist(), noise, strict=True):
         logits = module(row[None])[0, among]
         p = logits.detach().softmax(0)
@@ -88,12 +89,12 @@ def test_the_fisher_matches_a_loop_over_examples(net, setting, among):
     before = {name: value.clone() for name, value in weights.items()}
     module = run.resolved.scenario.model.build((1, 8, 8), 10).double().eval()
     module.load_state_dict(run.models()["global"])
-    rows = site.rows(0, [1], "train")[:7]
-    x, y, _ = site.fetch(rows)
+    client = replace(ClientRound(site, 0, ClientState(1)).view(1), weights=weights)
+    x, y, _ = site.fetch(client.rows(7, draw := client.generator("fisher")))
+    noise = draw.random(len(x))
     for labels in ("true", "predicted", "sampled", "exact"):
-        draw = np.random.default_rng(0)
-        found = fisher(site, weights, None, rows, site.closed(0, [0, 1]), labels, draw)
-        expected = fisher_by_loop(module, x, y, among, labels)
+        found = client.fisher(labels, 7)
+        expected = fisher_by_loop(module, x, y, among, labels, noise)
         torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-15)
     torch.testing.assert_close(weights, before, rtol=0, atol=0)
 

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from fedcl import RunError
-from fedcl.methods.penalty import Penalty
-from fedcl.methods.server import Server, Update
+from fedcl.methods import Penalty, Server, Update
 from fedcl.strategies import FedAvg
 from tests.training.rig import Federation, assert_agree, counted, distance, play, scenario
 

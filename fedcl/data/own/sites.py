@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedcl.core.errors import InputError
+from fedcl.data.own.source import Files
 from fedcl.data.own.terms import Summary
 from fedcl.data.partitions import Partition
-from fedcl.data.sources import Source
-from fedcl.data.sources.files import Files
+from fedcl.data.sources.base import Source
 
 Json = dict[str, Any]
 

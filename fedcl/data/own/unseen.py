@@ -20,7 +20,7 @@ from fedcl.data.own.options import FileOptions, Role
 from fedcl.data.own.reading import interpret
 from fedcl.data.own.records import Records
 from fedcl.data.own.terms import Agreement
-from fedcl.data.sources import Source
+from fedcl.data.sources.base import Source
 
 
 def read_unseen(source: Source, catalog: Catalog, data: Any, roles: Collection[Role]) -> Records:

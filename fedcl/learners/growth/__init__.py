@@ -5,7 +5,7 @@ from fedcl.learners.growth.dnc import DNC
 from fedcl.learners.growth.gradmax import GradMax
 from fedcl.learners.growth.pnn import PNN
 from fedcl.learners.growth.senn import SENN
-from fedcl.methods.method import Learner
+from fedcl.methods import Learner
 
 KINDS: dict[str, type[Learner]] = {
     "pnn": PNN,

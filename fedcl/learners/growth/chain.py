@@ -15,9 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedcl.core.tensors import Tensors
-from fedcl.methods.fitting import Sample
-from fedcl.methods.layout import Layout
-from fedcl.methods.passes import Passes
+from fedcl.methods import Layout, Passes, Sample
 
 _LETTERS = {nn.Flatten: "f", nn.Linear: "l", nn.ReLU: "r", nn.Dropout: "d"}
 _ROWS = ("weight", "bias", "activation")

@@ -20,10 +20,8 @@ from torch.nn import functional
 from fedcl.core.tensors import Tensors
 from fedcl.learners.growth.chain import Chain, random_units
 from fedcl.learners.growth.grower import Widening
-from fedcl.methods.fitting import Sample
+from fedcl.methods import Client, Frozen, Sample, Step
 from fedcl.methods.growth import corner, overlay
-from fedcl.methods.method import Client, Frozen
-from fedcl.methods.step import Step
 
 
 class DEN(Widening):

@@ -11,7 +11,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from fedcl.core.randomness import generator
 from fedcl.learners.growth.chain import random_units
 from fedcl.learners.growth.grower import Widening
-from fedcl.methods.method import Client
+from fedcl.methods import Client
 
 
 class DNC(Widening):

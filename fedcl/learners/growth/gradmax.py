@@ -12,8 +12,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from fedcl.core.tensors import Tensors
 from fedcl.learners.growth.chain import Chain, with_ones
 from fedcl.learners.growth.grower import Widening
-from fedcl.methods.fitting import Sample
-from fedcl.methods.method import Client
+from fedcl.methods import Client, Sample
 
 AWAKE = 1e-12
 """A new unit's bias. The method needs a slope of 1 at 0, where torch's ReLU has none."""

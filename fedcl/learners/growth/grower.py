@@ -6,11 +6,9 @@ from pydantic import PositiveInt
 
 from fedcl.core.errors import InputError
 from fedcl.learners.growth.chain import Chain, find_chain
+from fedcl.methods import Client, Layout, Training
 from fedcl.methods.capabilities import require_task_labels
 from fedcl.methods.growth import Bounds, Growing
-from fedcl.methods.layout import Layout
-from fedcl.methods.method import Client
-from fedcl.methods.settings import Training
 
 
 class Grower(Growing):

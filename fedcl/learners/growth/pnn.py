@@ -15,10 +15,8 @@ from fedcl.core.randomness import generator
 from fedcl.core.tensors import Tensors, nest, unnest
 from fedcl.learners.growth.chain import affine, random_units
 from fedcl.learners.growth.grower import Grower
+from fedcl.methods import Client, Frozen, Layout, Passes
 from fedcl.methods.growth import Bounds
-from fedcl.methods.layout import Layout
-from fedcl.methods.method import Client, Frozen
-from fedcl.methods.passes import Passes
 
 
 class PNN(Grower):

@@ -19,11 +19,8 @@ from torch.nn import functional
 from fedcl.core.tensors import Tensors
 from fedcl.learners.growth.chain import Chain, activation, deepen, inserted, random_units, with_ones
 from fedcl.learners.growth.grower import Widening
-from fedcl.methods.fitting import Sample, fit
+from fedcl.methods import Client, Layout, Passes, Sample, fit
 from fedcl.methods.growth import Bounds
-from fedcl.methods.layout import Layout
-from fedcl.methods.method import Client
-from fedcl.methods.passes import Passes
 
 _TINY = 1e-12
 

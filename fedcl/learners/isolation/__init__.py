@@ -6,7 +6,7 @@ from fedcl.learners.isolation.lora import LoRA
 from fedcl.learners.isolation.packnet import PackNet
 from fedcl.learners.isolation.pathnet import PathNet
 from fedcl.learners.isolation.sharpening import Sharpening
-from fedcl.methods.method import Learner
+from fedcl.methods import Learner
 
 KINDS: dict[str, type[Learner]] = {
     "hat": HAT,

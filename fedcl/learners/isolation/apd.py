@@ -1,7 +1,7 @@
 """APD (Yoon et al. 2020): the decomposition on one client, with no one to borrow from."""
 
 from fedcl.learners.shared.decomposition import Decomposition
-from fedcl.methods.method import Learner
+from fedcl.methods import Learner
 
 
 class APD(Decomposition, Learner):

@@ -14,11 +14,9 @@ from torch.nn import functional
 
 from fedcl.core.tensors import Tensors, nest, unnest
 from fedcl.learners.isolation.isolating import InTurn, beside
+from fedcl.methods import Client, Frozen, Method, Passes, Sample, fit
 from fedcl.methods.capabilities import has
-from fedcl.methods.fitting import Sample, fit
 from fedcl.methods.growth import overlay
-from fedcl.methods.method import Client, Frozen, Method
-from fedcl.methods.passes import Passes
 
 _BATCH, _PROBE, _CHUNK = 64, 256, 1024
 _CLOSED = -1e4

@@ -18,11 +18,7 @@ from fedcl.core.randomness import generator
 from fedcl.core.tensors import Tensors, nest, unnest
 from fedcl.learners.isolation.isolating import Claiming
 from fedcl.learners.shared.gates import gated, units
-from fedcl.methods.layout import Layout
-from fedcl.methods.method import Client, Frozen
-from fedcl.methods.passes import Passes
-from fedcl.methods.settings import Training
-from fedcl.methods.step import Step
+from fedcl.methods import Client, Frozen, Layout, Passes, Step, Training
 from fedcl.models.mlp import MLP
 
 _GATE = "gate"

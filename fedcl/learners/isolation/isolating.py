@@ -11,10 +11,8 @@ from torch import Tensor
 
 from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors
+from fedcl.methods import BaseStrategy, Client, Frozen, Layout, Learner, Method, Training
 from fedcl.methods.capabilities import require_task_labels, trains_own_way
-from fedcl.methods.layout import Layout
-from fedcl.methods.method import Client, ClientHalf, Frozen, Learner, Method
-from fedcl.methods.settings import Training
 
 POSITION = "isolation:position"
 """The position of the task that the shared tensors have been set up for."""
@@ -34,10 +32,10 @@ class InTurn(Learner):
         return []
 
     def refuses(self, other: Method) -> str | None:
-        if not isinstance(other, ClientHalf):
+        if not isinstance(other, BaseStrategy):
             if other.stores or other.rehearses or other.generative:
                 return "each has its own way to keep past tasks. Use one of them alone."
-        elif other.serverless:
+        elif not other.topology.has_server:
             return "clients agree on a task's tensors through a common download. Use 'fedavg'."
         elif trains_own_way(other):
             return "the strategy takes the model to be one network for all tasks. Use 'fedavg'."

@@ -13,9 +13,7 @@ from fedcl.core.errors import InputError
 from fedcl.core.randomness import generator
 from fedcl.core.tensors import Tensors, nest, unnest
 from fedcl.learners.isolation.isolating import Isolating, beside
-from fedcl.methods.layout import Layout
-from fedcl.methods.method import Client, Frozen
-from fedcl.methods.settings import Training
+from fedcl.methods import Client, Frozen, Layout, Training
 
 _A, _B = "lora_a", "lora_b"
 

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from fedcl.core.tensors import Tensors
 from fedcl.learners.isolation.isolating import Claiming, beside, set_up_for
-from fedcl.methods.fitting import Sample, fit
-from fedcl.methods.method import Client, Frozen
+from fedcl.methods import Client, Frozen, Sample, fit
 
 _BATCH = 64
 

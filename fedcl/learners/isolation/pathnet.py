@@ -19,11 +19,7 @@ from fedcl.core.randomness import generator
 from fedcl.core.tensors import Tensors, nest, unnest
 from fedcl.learners.isolation.isolating import Claiming
 from fedcl.learners.shared.gates import gated, units
-from fedcl.methods.layout import Layout
-from fedcl.methods.method import Client
-from fedcl.methods.passes import Passes
-from fedcl.methods.settings import Training
-from fedcl.methods.step import Step
+from fedcl.methods import Client, Layout, Passes, Step, Training
 from fedcl.models.mlp import MLP
 
 PATHS, LOSSES = "pathnet:paths", "pathnet:losses"

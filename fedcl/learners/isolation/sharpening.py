@@ -11,11 +11,8 @@ from pydantic import Field
 from torch import Tensor
 
 from fedcl.core.errors import InputError
+from fedcl.methods import Layout, Learner, Method, Step, Training
 from fedcl.methods.capabilities import alters_network
-from fedcl.methods.layout import Layout
-from fedcl.methods.method import Learner, Method
-from fedcl.methods.settings import Training
-from fedcl.methods.step import Step
 
 
 class Sharpening(Learner):

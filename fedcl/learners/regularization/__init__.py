@@ -5,6 +5,6 @@ from fedcl.learners.regularization.lwf import LwF
 from fedcl.learners.regularization.mas import MAS
 from fedcl.learners.regularization.si import SI
 from fedcl.learners.regularization.xdg import XdG
-from fedcl.methods.method import Learner
+from fedcl.methods import Learner
 
 KINDS: dict[str, type[Learner]] = {"si": SI, "mas": MAS, "imm": IMM, "lwf": LwF, "xdg": XdG}

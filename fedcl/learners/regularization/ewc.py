@@ -8,11 +8,8 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from fedcl.methods.layout import Layout
-from fedcl.methods.method import Client, Learner
-from fedcl.methods.penalty import Penalty
-from fedcl.methods.settings import Training
-from fedcl.training.importance import Labels
+from fedcl.methods import Client, Layout, Learner, Penalty, Training
+from fedcl.objectives.base import FisherLabels
 
 
 class Consolidation(Learner):
@@ -21,12 +18,7 @@ class Consolidation(Learner):
     stores: ClassVar[str] = "an anchor and an importance for each weight"
 
     def review(self, layout: Layout, training: Training) -> list[str]:
-        catalog = layout.catalog
-        if (
-            catalog.setting == "class"
-            and len(catalog.tasks) > 1
-            and layout.model.objective.supervised
-        ):
+        if layout.model.objective.class_mask(layout.catalog, [0]) is not None:
             return [
                 f"'{self.kind}' is expected to collapse in the class setting: a penalty on weights "
                 "cannot teach a model to tell apart classes that it never sees together."
@@ -39,7 +31,7 @@ class EWC(Consolidation):
 
     strength: NonNegativeFloat = 100.0
     """lambda."""
-    labels: Labels = "predicted"
+    labels: FisherLabels = "predicted"
     """Whose likelihood the Fisher is of: the true label, the predicted one, one sampled from the
     model, or (`exact`) every label by its probability."""
     examples: PositiveInt | None = None

@@ -14,8 +14,7 @@ from torch import Tensor
 
 from fedcl.core.tensors import Tensors
 from fedcl.learners.regularization.ewc import Consolidation
-from fedcl.methods.method import Client
-from fedcl.methods.penalty import Penalty
+from fedcl.methods import Client, Penalty
 
 
 class IMM(Consolidation):

@@ -12,7 +12,6 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors
 from fedcl.learners.shared.distillation import (
     close,
@@ -21,10 +20,7 @@ from fedcl.learners.shared.distillation import (
     snapshot,
     teacher_outputs,
 )
-from fedcl.methods.layout import Layout
-from fedcl.methods.method import Client, Learner, Method
-from fedcl.methods.settings import Training
-from fedcl.methods.step import Step
+from fedcl.methods import Client, Layout, Learner, Method, Step, Training
 
 
 class LwF(Learner):
@@ -41,12 +37,11 @@ class LwF(Learner):
     far, with a target of 0 for the new ones."""
 
     def review(self, layout: Layout, training: Training) -> list[str]:
-        if not layout.model.objective.supervised:
-            raise InputError(
-                f"'{self.kind}' distils a classifier's outputs, and this model is none. "
-                "Use 'ewc' or 'si'.",
-                "learner",
-            )
+        layout.model.objective.require_classes(
+            f"'{self.kind}' distils a classifier's outputs, and this model is none. "
+            "Use 'ewc' or 'si'.",
+            "learner",
+        )
         return []
 
     def refuses(self, other: Method) -> str | None:

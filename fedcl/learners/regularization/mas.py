@@ -3,12 +3,13 @@
 lambda sum Omega (theta - theta_last)^2,   Omega += the mean over x of |d |f(x)|^2 / d theta|
 """
 
+import torch
 from pydantic import NonNegativeFloat, PositiveInt
+from torch import Tensor
 
+from fedcl.data import Indices
 from fedcl.learners.regularization.ewc import Consolidation
-from fedcl.methods.method import Client
-from fedcl.methods.penalty import Penalty
-from fedcl.training.importance import sensitivity
+from fedcl.methods import Client, Penalty
 
 
 class MAS(Consolidation):
@@ -22,12 +23,8 @@ class MAS(Consolidation):
     def end_task(self, client: Client) -> Client:
         if not client.practised:
             return client
-        context, position = client.context, client.position
-        rows = context.rows(client.id, [position], "train")
-        rows = rows.sample(self.examples, client.generator("sensitivity"))
-        closed = context.closed(client.id, range(position + 1))
-        effective = client.effective()
-        importance = sensitivity(context, client.weights, effective, rows, closed, client.forward)
+        rows = client.rows(self.examples, client.generator("sensitivity"))
+        importance = client.importance(rows, _squared_outputs, torch.abs)
         for name, old in client.state.get("importance", {}).items():
             importance[name] = importance[name] + old
         anchor = {name: client.weights[name] for name in importance}
@@ -37,3 +34,7 @@ class MAS(Consolidation):
         if not client.state:
             return Penalty()
         return Penalty.quadratic(self.strength, client.state["anchor"], client.state["importance"])
+
+
+def _squared_outputs(outputs: Tensor, x: Tensor, y: Tensor, places: Indices) -> list[Tensor]:
+    return [outputs.masked_fill(outputs.isneginf(), 0).square()]

@@ -13,9 +13,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 
 from fedcl.core.tensors import Tensors
 from fedcl.learners.regularization.ewc import Consolidation
-from fedcl.methods.method import Client
-from fedcl.methods.penalty import Penalty
-from fedcl.methods.step import Step
+from fedcl.methods import Client, Penalty, Step
 
 
 class SI(Consolidation):

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeFloat
 
-from fedcl.methods.method import Client, Learner
+from fedcl.methods import Client, Learner
 
 
 class StableSGD(Learner):

@@ -13,10 +13,7 @@ from fedcl.core.errors import InputError
 from fedcl.core.randomness import generator
 from fedcl.core.tensors import Tensors, nest, unnest
 from fedcl.learners.shared.gates import gated, require_units, units
-from fedcl.methods.layout import Layout
-from fedcl.methods.method import Client, Learner, Method
-from fedcl.methods.passes import Passes
-from fedcl.methods.settings import Training
+from fedcl.methods import Client, Layout, Learner, Method, Passes, Training
 
 _GATE = "gate"
 

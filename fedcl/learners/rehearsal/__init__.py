@@ -4,7 +4,7 @@ from fedcl.learners.rehearsal.dgr import DGR
 from fedcl.learners.rehearsal.gem import AGEM, GEM
 from fedcl.learners.rehearsal.icarl import ICaRL
 from fedcl.learners.rehearsal.replay import Replay
-from fedcl.methods.method import Learner
+from fedcl.methods import Learner
 
 KINDS: dict[str, type[Learner]] = {
     "replay": Replay,

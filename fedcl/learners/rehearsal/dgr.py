@@ -13,16 +13,11 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
-from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors, nest, unnest
 from fedcl.learners.rehearsal import vae
 from fedcl.learners.shared.distillation import close, no_teacher, snapshot, teacher_outputs
 from fedcl.learners.shared.memory import replay_rows
-from fedcl.methods.fitting import Sample, fit
-from fedcl.methods.layout import Layout
-from fedcl.methods.method import Client, Learner, Method
-from fedcl.methods.settings import Training
-from fedcl.methods.step import Step
+from fedcl.methods import Client, Layout, Learner, Method, Sample, Step, Training, fit
 
 _LEAST_STEPS = 300
 
@@ -47,11 +42,10 @@ class DGR(Learner):
     """The generator's learning rate, under Adam."""
 
     def review(self, layout: Layout, training: Training) -> list[str]:
-        if not layout.model.objective.supervised:
-            raise InputError(
-                f"'{self.kind}' needs a classifier to label what it generates. Use 'replay'.",
-                "learner",
-            )
+        layout.model.objective.require_classes(
+            f"'{self.kind}' needs a classifier to label what it generates. Use 'replay'.",
+            "learner",
+        )
         return []
 
     def refuses(self, other: Method) -> str | None:

@@ -17,9 +17,7 @@ from torch import Tensor
 
 from fedcl.core.tensors import Tensors, nest, unnest
 from fedcl.learners.shared.memory import Memory, recall
-from fedcl.methods.fitting import Sample
-from fedcl.methods.method import Client, Learner
-from fedcl.methods.step import Step
+from fedcl.methods import Client, Learner, Sample, Step
 
 _RIDGE = 1e-3
 """Added to the diagonal of G G^T, which is singular if two tasks pull alike."""

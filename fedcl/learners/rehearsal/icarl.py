@@ -16,11 +16,7 @@ from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors
 from fedcl.learners.shared.distillation import binary_losses, one_hot, snapshot, teacher_outputs
 from fedcl.learners.shared.memory import COUNT, SHARE, Memory, features, herded, recall
-from fedcl.methods.layout import Layout
-from fedcl.methods.method import Client, Learner, Method
-from fedcl.methods.passes import Passes
-from fedcl.methods.settings import Training
-from fedcl.methods.step import Step
+from fedcl.methods import Client, Layout, Learner, Method, Passes, Step, Training
 
 MEANS = "class_means"
 _FARTHEST = 4.0

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from fedcl.core.tensors import Tensors
 from fedcl.learners.shared.memory import Memory, balanced, recall, reservoir
-from fedcl.methods.method import Client, Learner
-from fedcl.methods.step import Step
+from fedcl.methods import Client, Learner, Step
 
 
 class Replay(Learner):

@@ -21,11 +21,7 @@ from torch import Tensor
 
 from fedcl.core.errors import InputError
 from fedcl.core.tensors import Sparse, Tensors
-from fedcl.methods.layout import Layout
-from fedcl.methods.method import Client, Method, State
-from fedcl.methods.penalty import Penalty
-from fedcl.methods.settings import Training
-from fedcl.methods.step import Step
+from fedcl.methods import Client, Layout, Method, Penalty, State, Step, Training
 
 Knowledge = dict[str, dict[str, Sparse]]
 """Other clients' A, by `<client>/<position>` and kernel."""

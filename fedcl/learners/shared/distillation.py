@@ -5,9 +5,8 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, pad
 
 from fedcl.core.tensors import Tensors, nest, unnest
+from fedcl.methods import Client, Method, Step
 from fedcl.methods.capabilities import has
-from fedcl.methods.method import Client, Method
-from fedcl.methods.step import Step
 
 _TEACHER = "teacher"
 

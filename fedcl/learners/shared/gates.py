@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors
-from fedcl.methods.layout import Layout
-from fedcl.methods.passes import Passes
+from fedcl.methods import Layout, Passes
 
 _NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
 

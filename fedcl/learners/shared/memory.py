@@ -12,9 +12,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from fedcl.core.tensors import Tensors, nest, unnest
-from fedcl.methods.fitting import Sample
-from fedcl.methods.method import Client
-from fedcl.methods.step import Step
+from fedcl.methods import Client, Sample, Step
 
 COUNT = "memory/count"
 """Among a step's inputs, how many rows are kept. It is absent while there are none."""
@@ -56,16 +54,7 @@ class Memory:
     def closed(self, client: Client) -> Tensor:
         """What to add to each row's outputs today. In the `class` setting an old row competes
         with the classes that came after it; in the `task` setting it keeps to its own head."""
-        context, catalog, places = (
-            client.context,
-            client.context.catalog,
-            range(client.position + 1),
-        )
-        if not context.objective.supervised:
-            return self.x.new_zeros(len(self), 1)
-        heads = [client.outputs([p] if catalog.setting == "task" else places) for p in places]
-        among = torch.stack(heads)[self.position] | (catalog.setting == "domain")
-        return self.x.new_zeros(among.shape).masked_fill(~among, -torch.inf)
+        return client.context.closed_by_row(client.id, self.position, client.position)
 
     def inputs(self, client: Client, size: int, batch_size: int | None = None) -> Tensors:
         """What `recall` draws from. It is padded to `size` rows, so that clients can be batched."""
@@ -154,10 +143,10 @@ def features(client: Client, x: Tensor) -> Tensor:
 
 def _classes(client: Client, rows: Memory) -> Tensor:
     """Outside the `class` setting, one label in two tasks is two classes."""
-    context = client.context
-    if context.catalog.setting == "class" and context.objective.supervised:
+    catalog = client.layout.catalog
+    if catalog.setting == "class":
         return rows.y
-    return rows.position * max(1, context.catalog.outputs) + rows.y
+    return rows.position * max(1, catalog.outputs) + rows.y
 
 
 def _fair_share(classes: Tensor, size: int) -> Tensor:

@@ -2,6 +2,6 @@
 
 from fedcl.learners.unsupervised.curl import CURL
 from fedcl.learners.unsupervised.vase import VASE
-from fedcl.methods.method import Learner
+from fedcl.methods import Learner
 
 KINDS: dict[str, type[Learner]] = {"curl": CURL, "vase": VASE}

@@ -4,8 +4,8 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from fedcl.core.tensors import Tensors
+from fedcl.methods import Passes
 from fedcl.methods.draws import normal, row_keys
-from fedcl.methods.passes import Passes
 
 
 def dense(weights: Tensors, layer: str, x: Tensor) -> Tensor:

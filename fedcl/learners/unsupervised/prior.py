@@ -7,7 +7,7 @@ from fedcl.core.tensors import Tensors
 from fedcl.learners.unsupervised.curl import CURL
 from fedcl.learners.unsupervised.halves import decode, latents
 from fedcl.learners.unsupervised.vase import VASE
-from fedcl.methods.draws import Draws
+from fedcl.methods import Draws
 
 
 def imagine(weights: Tensors, count: int) -> Tensor:

@@ -18,13 +18,9 @@ from torch import Tensor, nn
 from fedcl.core.tensors import Tensors, unnest
 from fedcl.learners.unsupervised.halves import decode, dense, encode, latents, noise
 from fedcl.learners.unsupervised.watchful import Watchful
-from fedcl.methods.draws import Draws
-from fedcl.methods.layout import Layout
-from fedcl.methods.method import Client
-from fedcl.methods.passes import Passes
-from fedcl.methods.step import Step
+from fedcl.methods import Client, Draws, Layout, Passes, Step
 from fedcl.models.vae import divergence, error, gaussian
-from fedcl.objectives.base import Bound
+from fedcl.objectives.density import Bound
 
 _INFORMATIVE = 0.1
 """The mean KL, in nats, from which a latent counts as used."""

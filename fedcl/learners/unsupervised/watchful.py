@@ -8,11 +8,8 @@ from torch import Tensor
 from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors, nest
 from fedcl.learners.shared.memory import replay_rows
+from fedcl.methods import BaseStrategy, Client, Draws, Layout, Learner, Method, Training
 from fedcl.methods.capabilities import trains_own_way
-from fedcl.methods.draws import Draws
-from fedcl.methods.layout import Layout
-from fedcl.methods.method import Client, ClientHalf, Learner, Method
-from fedcl.methods.settings import Training
 from fedcl.models.vae import VAE
 
 _ROWS = 400
@@ -34,7 +31,7 @@ class Watchful(Learner):
         return []
 
     def refuses(self, other: Method) -> str | None:
-        if not isinstance(other, ClientHalf):
+        if not isinstance(other, BaseStrategy):
             return "it has a network and a rehearsal of its own. Use one of them alone."
         if trains_own_way(other):
             return "the strategy would run the VAE without the learner's parts. Use 'fedavg'."

@@ -12,12 +12,10 @@ from typing import Any
 import torch
 
 from fedcl.client.messages import ConfusionCounts, EvalRequest, EvalResults, Job, Reply, TaskScore
-from fedcl.client.round import STORED
+from fedcl.client.state import STORED
 from fedcl.core import archive
 from fedcl.core.errors import InputError, RunError
-from fedcl.evaluation.evaluator import Evaluator
-from fedcl.runtimes.executor import choose_device, prepare
-from fedcl.runtimes.local import build_worker
+from fedcl.runtimes.executor import ClientExecutor, choose_device, prepare
 from fedcl.runtimes.ray import own_code
 from fedcl.runtimes.ray.session import adopt
 from fedcl.scenario import load_scenario
@@ -42,17 +40,17 @@ class ActorConfig:
 
 
 class Actor:
-    def __init__(self, brief: str) -> None:
-        self._brief = brief
+    def __init__(self, config: str) -> None:
+        self._config = config
 
     def answer(self, verb: str, request: bytes) -> bytes:
         """An archive with a `result`, or with an `error` in words."""
         try:
-            evaluator = self._evaluator
-            items = archive.from_bytes(request, TYPES, evaluator.context.layout.device)
+            executor = self._executor
+            items = archive.from_bytes(request, TYPES, executor.context.layout.device)
             if verb == "train":
-                return archive.to_bytes({"result": evaluator.worker.train(items)}, TYPES)
-            result = evaluator.score(items) if verb == "score" else evaluator.worker.width
+                return archive.to_bytes({"result": executor.worker.train(items)}, TYPES)
+            result = executor.evaluator.score(items) if verb == "score" else executor.worker.width
             return archive.to_bytes({"result": result})
         except (InputError, RunError) as error:
             return archive.to_bytes({"error": str(error)})
@@ -60,23 +58,23 @@ class Actor:
             return archive.to_bytes({"error": traceback.format_exc().rstrip()})
 
     @cached_property
-    def _evaluator(self) -> Evaluator:
+    def _executor(self) -> ClientExecutor:
         """Not built in `__init__`, where Ray would take a refusal for a death."""
-        given = json.loads(self._brief)
+        given = json.loads(self._config)
         if given["release"] != version("fedcl"):
             raise InputError(f"it has fedcl {version('fedcl')}, not {given['release']}")
-        brief = ActorConfig(**given)
-        adopt(brief.surroundings)
-        torch.set_num_threads(brief.threads)
-        values = brief.scenario
-        if brief.sources and not own_code.is_at(Path(values["base"]), brief.sources):
+        config = ActorConfig(**given)
+        adopt(config.surroundings)
+        torch.set_num_threads(config.threads)
+        values = config.scenario
+        if config.sources and not own_code.is_at(Path(values["base"]), config.sources):
             # Only where it is needed, because a worker is killed and cannot remove it.
             self._scratch = tempfile.TemporaryDirectory(prefix="fedcl-")
-            own_code.write(Path(self._scratch.name), brief.sources)
+            own_code.write(Path(self._scratch.name), config.sources)
             values = values | {"base": self._scratch.name}
         scenario = load_scenario(values)
-        resolved, streams = prepare(scenario, choose_device(brief.device), brief.agreed)
+        resolved, streams = prepare(scenario, choose_device(config.device), config.agreed)
         files = resolved.catalog.record["files"]
-        if names := [n for n in files | brief.files if files.get(n) != brief.files.get(n)]:
+        if names := [n for n in files | config.files if files.get(n) != config.files.get(n)]:
             raise InputError(f"its copy of the data is not the driver's: {', '.join(names)}")
-        return Evaluator(build_worker(resolved, streams, brief.cohort), scenario.evaluation.split)
+        return ClientExecutor(resolved, streams, config.cohort)

@@ -25,9 +25,9 @@ class _Member:
 
 class ActorPool:
     def __init__(
-        self, session: Session, shares: int, gpus: float, brief: str, note: Callable[[str], None]
+        self, session: Session, shares: int, gpus: float, config: str, note: Callable[[str], None]
     ) -> None:
-        self.session, self.gpus, self.brief, self.note = session, gpus, brief, note
+        self.session, self.gpus, self.config, self.note = session, gpus, config, note
         self.ray, self.deaths = session.ray, 0
         self._class = self.ray.remote(num_cpus=session.options.cpus, num_gpus=gpus)(Actor)
         self._members = [self._hire() for _ in range(shares)]
@@ -69,7 +69,7 @@ class ActorPool:
             self.ray.kill(member.handle)
 
     def _hire(self) -> _Member:
-        return _Member(self._class.remote(self.brief), time.monotonic())
+        return _Member(self._class.remote(self.config), time.monotonic())
 
     def _replace(self, dead: _Member) -> None:
         if dead not in self._members:  # it had several shares, and another call told us first

@@ -37,13 +37,14 @@ class RayRuntime(LocalRuntime):
         super().__init__(resolved, streams, out, cohort)
         self.device, self.threads = resolved.layout.device, session.options.threads
         self.shares, gpus = session.divide(resolved.clients, self.device.type == "cuda", note)
-        brief = ActorConfig(
+        config = ActorConfig(
             version("fedcl"), resolved.scenario.model_dump(mode="json"),
-            own_code.gather(resolved.scenario.base), resolved.catalog.record["files"], session.surroundings,
-            "cuda" if gpus else "cpu", self.threads, cohort, resolved.catalog.record.get("agreement"),
+            own_code.gather(resolved.scenario.base), resolved.catalog.record["files"],
+            session.surroundings, "cuda" if gpus else "cpu", self.threads, cohort,
+            resolved.catalog.record.get("agreement"),
         )  # fmt: skip
-        self.pool = ActorPool(session, self.shares, gpus, json.dumps(asdict(brief)), note)
-        self.width = self.worker.width
+        self.pool = ActorPool(session, self.shares, gpus, json.dumps(asdict(config)), note)
+        self.width = self.executor.worker.width
 
     def start(self) -> None:
         """Wait for the workers, so that one that cannot begin refuses the run before it has."""
@@ -61,11 +62,11 @@ class RayRuntime(LocalRuntime):
 
     def _score(self, assignments: Sequence[EvalAssignment]) -> EvalResults:
         scores: dict[int, list[TaskScore]] = {}
-        tallies: list[ConfusionCounts] = []
+        counts: list[ConfusionCounts] = []
         for places, results in self._spread("score", assignments):
             scores.update(zip(places, results.scores, strict=True))
-            tallies += results.tallies
-        return EvalResults([scores[place] for place in range(len(assignments))], tallies)
+            counts += results.counts
+        return EvalResults([scores[place] for place in range(len(assignments))], counts)
 
     def _spread(
         self, verb: str, items: Sequence[Assignment | EvalAssignment]

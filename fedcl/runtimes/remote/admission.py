@@ -91,12 +91,7 @@ def check_deployable(scenario: Scenario) -> None:
             "its own file. Use 'fedavg'.",
             "strategy",
         )
-    if scenario.strategy.serverless:
-        raise InputError(
-            f"'{scenario.strategy.kind}' has no server, and sites cannot reach each other. It can "
-            "only be simulated.",
-            "strategy",
-        )
+    scenario.strategy.topology.check_deployable(scenario.strategy.kind)
 
 
 def differences(own: dict[str, Any], other: dict[str, Any], whose: str) -> str:

@@ -128,7 +128,11 @@ class Deployment:
         self, resolved: ResolvedScenario, runtime: RemoteRuntime, begun: list[int]
     ) -> None:
         """Only now, so that no site has left a run that a crash could still set back."""
-        model = load_file(self.folder.path / "model.safetensors") if resolved.has_global else {}
+        model = (
+            load_file(self.folder.path / "model.safetensors")
+            if resolved.capabilities.has_global
+            else {}
+        )
         weights = {name: model[name] for name in resolved.shared if name in model}
         told = runtime.dismiss(sorted({*self.untold, *runtime.router.present}), weights, begun)
         self.untold = sorted(set(self.untold) - set(told))

@@ -1,6 +1,7 @@
 """One site: a message in, a message out."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -8,14 +9,11 @@ from typing import Any
 import torch
 from flwr.app import Message
 
-from fedcl.client.messages import EvalRequest, Job, ResourceRequest
+from fedcl.client.state import ClientState
 from fedcl.core.errors import InputError, RunError, suggest
 from fedcl.data.own import sites
-from fedcl.evaluation.evaluator import Evaluator
-from fedcl.evaluation.resources import ResourceMeter
 from fedcl.network import pack
-from fedcl.runtimes.executor import prepare
-from fedcl.runtimes.local import build_worker
+from fedcl.runtimes.executor import ClientExecutor, prepare
 from fedcl.runtimes.remote import protocol
 from fedcl.runtimes.remote.admission import check_deployable, hold_own_rows
 from fedcl.runtimes.remote.protocol import Packet
@@ -75,28 +73,21 @@ class SiteHandler:
         ):
             self._keep_to_agreement()
         match packet.header:
-            case protocol.JoinRequest() as greeting:
-                return Packet(self._introduce(greeting))
-            case protocol.TrainRequest() as work:
+            case protocol.JoinRequest() as request:
+                return Packet(self._introduce(request))
+            case protocol.TrainRequest() as request:
                 # A job comes again when its reply was lost with the link.
                 if self._last_job is None or self._last_job[0] != packet:
-                    self._last_job = packet, self._train(work, packet)
+                    self._last_job = packet, self._train(request, packet)
                 return self._last_job[1]
-            case protocol.ScoreRequest() as asked:
-                request = EvalRequest(
-                    self.client, asked.begun, asked.upto, asked.models,
-                    packet.weights(self.device), asked.met, asked.tallied,
-                )  # fmt: skip
-                results = self.evaluator.score(
-                    [(request, self.states.load(asked.start, self.resolved))]
-                )
-                scores, tallies = tuple(results.scores[0]), tuple(results.tallies)
-                return Packet(protocol.ScoreReply(scores=scores, tallies=tallies))
-            case protocol.MeasureRequest(start=start, position=position, model=model):
-                inspection = ResourceRequest(
-                    self.client, position, model, packet.weights(self.device)
-                )
-                usage = self.meter.usage(inspection, self.states.load(start, self.resolved))
+            case protocol.ScoreRequest(start=start, request=request):
+                asked = replace(request, client=self.client, weights=packet.weights(self.device))
+                found = self.executor.evaluator.score([(asked, self._state(start))])
+                scores, counts = tuple(found.scores[0]), tuple(found.counts)
+                return Packet(protocol.ScoreReply(scores=scores, counts=counts))
+            case protocol.MeasureRequest(start=start, request=wanted):
+                wanted = replace(wanted, client=self.client, weights=packet.weights(self.device))
+                usage = self.executor.meter.usage(wanted, self._state(start))
                 return Packet(protocol.MeasureReply(usage=usage))
             case protocol.Shutdown(start=start, begun=begun):
                 return self._finish(start, begun, packet)
@@ -105,17 +96,17 @@ class SiteHandler:
         raise RunError(f"the server sent a '{packet.header.kind}', which only a site may send")
 
     def _introduce(
-        self, greeting: protocol.JoinRequest
+        self, request: protocol.JoinRequest
     ) -> protocol.DataSummary | protocol.SiteCatalog:
-        self.states.enter(greeting.run, greeting.agreement)
+        self.states.enter(request.run, request.agreement)
         scenario, name = self.scenario, self.name
         who: dict[str, Any] = {
             "client": name, "fingerprint": self.fingerprint, "scenario": portable(scenario)
         }  # fmt: skip
-        if greeting.wants == "summary" or (self._own_rows and greeting.agreement is None):
+        if request.wants == "summary" or (self._own_rows and request.agreement is None):
             # A site with another scenario says who it is all the same, and is told what differs.
             own = self._own_rows and sites.summarise(
-                scenario.data, scenario.seed, name, greeting.agreement
+                scenario.data, scenario.seed, name, request.agreement
             )
             self.note(f"Described its data to the server as client {name}.")
             return protocol.DataSummary(**who, summary=own or {})
@@ -140,30 +131,26 @@ class SiteHandler:
             hint = suggest(self.name, names[:50])
             raise InputError(f"the scenario has no client '{self.name}'. {hint}")
         self.client, self._agreement, self._last_job = names.index(self.name), agreement, None
-        self.worker = build_worker(self.resolved, streams, None)
-        self.evaluator = Evaluator(self.worker, self.scenario.evaluation.split)
-        self.meter = ResourceMeter(self.worker, self.scenario.evaluation.split)
+        self.executor = ClientExecutor(self.resolved, streams)
 
-    def _train(self, work: protocol.TrainRequest, packet: Packet) -> Packet:
-        job = Job(
-            work.serial, self.client, work.round, work.repeat, work.position, work.closes,
-            packet.payload(self.device),
-        )  # fmt: skip
-        [(reply, state)] = self.worker.train([(job, self.states.load(work.start, self.resolved))])
+    def _state(self, version: int | None) -> ClientState:
+        return self.states.load(version, self.resolved)
+
+    def _train(self, request: protocol.TrainRequest, packet: Packet) -> Packet:
+        job = replace(request.job, client=self.client, payload=packet.payload(self.device))
+        [(reply, state)] = self.executor.worker.train([(job, self._state(request.start))])
         if self.states.finished:
             self.states.mark_finished(None)
-        self.states.save(work.serial, state, self.resolved, {work.start, *work.keep})
-        self.note(f"Round {work.round}: trained on {reply.examples:,} rows, loss {reply.loss:.4f}.")
-        told = protocol.TrainReply(
-            examples=reply.examples, trained=reply.trained, loss=reply.loss, skipped=reply.skipped
-        )
-        return Packet(told, {name: pack(part) for name, part in reply.payload.items()})
+        self.states.save(job.serial, state, self.resolved, {request.start, *request.keep})
+        self.note(f"Round {job.round}: trained on {reply.examples:,} rows, loss {reply.loss:.4f}.")
+        parts = {name: pack(part) for name, part in reply.payload.items()}
+        return Packet(protocol.TrainReply(reply=reply), parts)
 
     def _finish(self, start: int | None, begun: int, packet: Packet) -> Packet:
         own = []
         if start is not None and self.resolved.keeps_weights:
-            state = self.states.load(start, self.resolved)
-            own = [(self.client, self.evaluator.final_models(self.client, state, begun))]
+            models = self.executor.evaluator.final_models(self.client, self._state(start), begun)
+            own = [(self.client, models)]
         write_inputs(self.states.files, self.resolved)
         write_models(self.states.files, self.resolved, packet.weights(self.device), own)
         self.states.mark_finished(self.signature)

@@ -10,9 +10,13 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from fedcl.client.messages import (
     ConfusionCounts,
+    Count,
     EncodedPayload,
+    EvalRequest,
+    Job,
+    Reply,
+    ResourceRequest,
     ResourceUsage,
-    ScoredModel,
     TaskScore,
 )
 from fedcl.core.errors import InputError, RunError
@@ -26,7 +30,6 @@ PROTOCOL = 2
 field, so it rises with each change to them."""
 LONGEST_REASON = 2000
 
-Count = Annotated[int, Field(ge=0, lt=1 << 48)]
 Name = Annotated[str, Field(min_length=1, max_length=100)]
 Reason = Annotated[str, Field(max_length=LONGEST_REASON)]
 
@@ -44,7 +47,7 @@ class _Strict(BaseModel):
 
 
 class JoinRequest(_Strict):
-    kind: Literal["greeting"] = "greeting"
+    kind: Literal["join"] = "join"
     run: Name
     wants: Literal["hello", "summary"] = "hello"
     agreement: dict[str, Any] | None = None
@@ -79,44 +82,33 @@ class SiteCatalog(JoinReply):
 class TrainRequest(_Strict):
     """A job. Its parts are the download."""
 
-    kind: Literal["work"] = "work"
+    kind: Literal["train"] = "train"
     start: Count | None
     """The state to start from, named by the job that led to it. None is a new client's."""
     keep: tuple[Count, ...]
     """Other states that the server may yet go back to."""
-    serial: Count
-    round: Count
-    repeat: Count
-    position: Count
-    closes: bool
+    job: Job
 
 
 class TrainReply(_Strict):
     """Answers work. Its parts are the upload."""
 
     kind: Literal["trained"] = "trained"
-    examples: Count
-    trained: Count
-    loss: float
-    skipped: Count
+    reply: Reply
 
 
 class ScoreRequest(_Strict):
     """An exam. Its part is the global model."""
 
-    kind: Literal["questions"] = "questions"
+    kind: Literal["score"] = "score"
     start: Count | None
-    begun: Count
-    upto: Count
-    models: tuple[ScoredModel, ...]
-    met: tuple[Count, ...]
-    tallied: Count = 0
+    request: EvalRequest
 
 
 class ScoreReply(_Strict):
     kind: Literal["scores"] = "scores"
     scores: tuple[TaskScore, ...]
-    tallies: tuple[ConfusionCounts, ...] = ()
+    counts: tuple[ConfusionCounts, ...] = ()
     """Only in answer to a classifier's last exam: one for each model, summed over the tasks."""
 
 
@@ -125,8 +117,7 @@ class MeasureRequest(_Strict):
 
     kind: Literal["measure"] = "measure"
     start: Count | None
-    position: Count
-    model: ScoredModel | None
+    request: ResourceRequest
 
 
 class MeasureReply(_Strict):
@@ -147,7 +138,7 @@ class MeasureReply(_Strict):
 class Shutdown(_Strict):
     """The run is finished. Its part is the global model."""
 
-    kind: Literal["farewell"] = "farewell"
+    kind: Literal["shutdown"] = "shutdown"
     start: Count | None
     begun: Count
 
@@ -192,7 +183,7 @@ class Packet:
 
     @property
     def message_type(self) -> str:
-        kinds = {"work": MessageType.TRAIN, "questions": MessageType.EVALUATE}
+        kinds = {"train": MessageType.TRAIN, "score": MessageType.EVALUATE}
         return kinds.get(self.header.kind, MessageType.QUERY)
 
     def records(self) -> RecordDict:
@@ -223,7 +214,7 @@ class Packet:
             raise ValueError(f"{where}: {first['msg']}"[:300]) from None
         return cls(envelope.header, parts)
 
-    def encoded(self, device: torch.device) -> EncodedPayload:
+    def payload(self, device: torch.device) -> EncodedPayload:
         encoded = {name: unpack(data) for name, data in self.parts.items()}
         return encoded if device.type == "cpu" else map_tensors(lambda t: t.to(device), encoded)
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from fedcl.client.messages import Job, Reply
@@ -35,12 +36,9 @@ class RemoteQueue:
         packed = {key: pack(part) for key, part in shared.items()}
         for pending in in_flight:
             job = pending.job
-            work = TrainRequest(
-                start=self.versions.accepted.get(job.client), keep=self.versions.kept(job.client),
-                serial=job.serial, round=job.round, repeat=job.repeat, position=job.position,
-                closes=job.closes,
-            )  # fmt: skip
-            packet = Packet(work, {name: packed[id(part)] for name, part in job.payload.items()})
+            start, keep = self.versions.accepted.get(job.client), self.versions.kept(job.client)
+            header = TrainRequest(start=start, keep=keep, job=job)
+            packet = Packet(header, {name: packed[id(part)] for name, part in job.payload.items()})
             read: Callable[[Packet], Reply] = partial(self._reply, job.client)
             self._under_way[job.serial] = pending, Request(job.client, packet, read)
             self.router.post(self._under_way[job.serial][1])
@@ -77,11 +75,9 @@ class RemoteQueue:
         return pending
 
     def _reply(self, client: int, packet: Packet) -> Reply:
-        told = packet.header
-        if not isinstance(told, TrainReply):
+        if not isinstance(packet.header, TrainReply):
             raise ValueError("it does not answer a job")
-        rows = int(self.resolved.roster.sizes[client].sum())
-        if told.examples > rows:
-            raise ValueError(f"it claims {told.examples} examples, and joined with {rows}")
-        encoded = packet.payload(self.resolved.layout.device)
-        return Reply(encoded, told.examples, told.trained, told.loss, told.skipped)
+        reply, rows = packet.header.reply, int(self.resolved.roster.sizes[client].sum())
+        if reply.examples > rows:
+            raise ValueError(f"it claims {reply.examples} examples, and joined with {rows}")
+        return replace(reply, payload=packet.payload(self.resolved.layout.device))

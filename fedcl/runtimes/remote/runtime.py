@@ -39,36 +39,24 @@ class RemoteRuntime:
         if accepted:
             self.versions.accepted[job.client] = job.serial
 
-    def examine(self, requests: Sequence[EvalRequest]) -> EvalResults:
-        models = {id(request.weights): request.weights for request in requests}
-        packed = {key: pack_weights(weights) for key, weights in models.items()}
-        requests = []
-        for request in requests:
-            asked = ScoreRequest(
-                start=self.versions.accepted.get(request.client), begun=request.begun, upto=request.upto,
-                models=request.models, met=request.met, tallied=request.tallied,
-            )  # fmt: skip
-            read = partial(read_scores, self.resolved, request)
-            requests.append(
-                Request(request.client, Packet(asked, packed[id(request.weights)]), read)
-            )
-        self._complete(requests)
-        return EvalResults.join([request.result or EvalResults([[]], []) for request in requests])
+    def evaluate(self, requests: Sequence[EvalRequest]) -> EvalResults:
+        packed, sent = _packed_models(requests), []
+        for asked in requests:
+            header = ScoreRequest(start=self.versions.accepted.get(asked.client), request=asked)
+            read = partial(read_scores, self.resolved, asked)
+            sent.append(Request(asked.client, Packet(header, packed[id(asked.weights)]), read))
+        self._complete(sent)
+        return EvalResults.join([request.result or EvalResults([[]], []) for request in sent])
 
-    def inspect(self, requests: Sequence[ResourceRequest]) -> list[ResourceUsage | None]:
+    def measure(self, requests: Sequence[ResourceRequest]) -> list[ResourceUsage | None]:
         # A run that waits for no scores at a task's end does not wait for sizes either.
         skipped = self.router.busy if self.resolved.scenario.evaluation.every == "end" else set()
-        models = {id(asked.weights): asked.weights for asked in requests}
-        packed = {key: pack_weights(weights) for key, weights in models.items()}
-        requests = []
+        packed, sent = _packed_models(requests), []
         for asked in requests:
-            start = self.versions.accepted.get(asked.client)
-            header = MeasureRequest(start=start, position=asked.position, model=asked.model)
-            requests.append(
-                Request(asked.client, Packet(header, packed[id(asked.weights)]), _usage)
-            )
-        self._complete([request for request in requests if request.client not in skipped])
-        return [request.result for request in requests]
+            header = MeasureRequest(start=self.versions.accepted.get(asked.client), request=asked)
+            sent.append(Request(asked.client, Packet(header, packed[id(asked.weights)]), _usage))
+        self._complete([request for request in sent if request.client not in skipped])
+        return [request.result for request in sent]
 
     def final_models(self, begun: Sequence[int]) -> Iterator[tuple[int, FinalModels]]:
         return iter(())
@@ -76,10 +64,10 @@ class RemoteRuntime:
     def dismiss(self, clients: Iterable[int], weights: Tensors, begun: Sequence[int]) -> list[int]:
         """Tell these sites that the run is finished. Returns those that have saved their models."""
         parts, accepted = pack_weights(weights), self.versions.accepted
-        farewells = {c: Shutdown(start=accepted.get(c), begun=begun[c]) for c in clients}
+        headers = {c: Shutdown(start=accepted.get(c), begun=begun[c]) for c in clients}
         requests = [
-            Request(c, Packet(farewell, parts), partial(self._receipt, c))
-            for c, farewell in farewells.items()
+            Request(c, Packet(header, parts), partial(self._receipt, c))
+            for c, header in headers.items()
         ]
         self._complete(requests)
         return [request.client for request in requests if request.result]
@@ -121,6 +109,14 @@ class RemoteRuntime:
     def _receipt(self, client: int, packet: Packet) -> bool:
         self.router.release(client)
         return isinstance(packet.header, Receipt)
+
+
+def _packed_models(
+    requests: Sequence[EvalRequest | ResourceRequest],
+) -> dict[int, dict[str, bytes]]:
+    """The bytes of each distinct model in the requests, by the model's `id`."""
+    models = {id(request.weights): request.weights for request in requests}
+    return {key: pack_weights(weights) for key, weights in models.items()}
 
 
 def _usage(packet: Packet) -> ResourceUsage:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fedcl.client.round import STORED, ClientState
+from fedcl.client.state import STORED, ClientState
 from fedcl.core import archive
 from fedcl.core.errors import InputError, RunError
 from fedcl.core.formats import SITE_FORMAT, read_versioned

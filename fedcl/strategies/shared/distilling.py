@@ -8,12 +8,10 @@ from torch import Tensor
 from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors
 from fedcl.flower.strategy import Strategy
+from fedcl.methods import Client, Layout, Learner, Method, Server, Training, Update, Visit
+from fedcl.methods.averaging import average
 from fedcl.methods.capabilities import alters_network, has, keeps_own_model
-from fedcl.methods.layout import Layout
-from fedcl.methods.method import Client, Learner, Method, dense
-from fedcl.methods.server import Server, Update, Visit, average
-from fedcl.methods.settings import Training
-from fedcl.network import Payload
+from fedcl.network import Payload, dense
 
 TEACHER, CLASSES = "teacher", "classes"
 

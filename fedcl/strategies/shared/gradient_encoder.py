@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy
 
 from fedcl.core.randomness import generator
 from fedcl.core.tensors import Tensors
-from fedcl.methods.layout import Layout
+from fedcl.methods import Layout
 
 _CHANNELS, _UNITS = 12, 32
 

@@ -18,10 +18,7 @@ from fedcl.core.options import Options
 from fedcl.core.seeding import seeded
 from fedcl.core.tensors import Tensors
 from fedcl.learners.shared.distillation import close, divergence
-from fedcl.methods.fitting import fit
-from fedcl.methods.layout import Layout
-from fedcl.methods.passes import Passes
-from fedcl.methods.server import Server
+from fedcl.methods import Layout, Passes, Server, fit
 
 NOISE = 256
 _GENERATOR_LR, _NOISE_LR, _STUDENT_LR, _STUDENT_TEMPERATURE = 0.002, 0.01, 0.001, 20

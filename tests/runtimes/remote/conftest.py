@@ -4,7 +4,7 @@ from contextlib import closing
 import pytest
 
 import fedcl
-from fedcl.methods.layout import Layout
+from fedcl.methods import Layout
 from fedcl.runtimes import reporting
 from fedcl.runtimes.remote.transport import dial
 from tests.runtimes.remote.processes import Processes

@@ -117,13 +117,18 @@ def tamper(site: SiteHandler, change) -> SiteHandler:
     return site
 
 
+def round_of(asked):
+    """The round of a request to train, and None for any other request."""
+    return asked.header.job.round if asked.header.kind == "train" else None
+
+
 def in_round(number: int, act: Callable[[], object]):
     """A change for `tamper` that acts once, after that round's state is saved and before the
     reply is sent."""
     pending = [act]
 
     def change(asked, answer):
-        if getattr(asked.header, "round", None) == number and pending:
+        if round_of(asked) == number and pending:
             pending.pop()()
         return answer
 

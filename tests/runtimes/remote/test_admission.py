@@ -10,7 +10,16 @@ from fedcl.client.messages import TaskScore
 from fedcl.core.errors import InputError
 from fedcl.runtimes.remote.protocol import PROTOCOL, Packet, ScoreReply, pack_weights
 from fedcl.runtimes.remote.transport import authority
-from tests.runtimes.remote.rig import LONG_S, finish, in_round, outcomes, small, tamper, until
+from tests.runtimes.remote.rig import (
+    LONG_S,
+    finish,
+    in_round,
+    outcomes,
+    round_of,
+    small,
+    tamper,
+    until,
+)
 
 CPU = torch.device("cpu")
 
@@ -21,6 +30,10 @@ def edit(kind, change):
 
 def header(**values):
     return lambda answer: replace(answer, header=answer.header.model_copy(update=values))
+
+
+def reply(**values):
+    return lambda answer: header(reply=replace(answer.header.reply, **values))(answer)
 
 
 def catalog(**values):
@@ -110,8 +123,8 @@ def scores(*given):
 
 MALFORMED = {
     "not a fedcl payload": edit("trained", lambda a: replace(a, parts={"weights": b"junk" * 9})),
-    "claims 1000000 examples": edit("trained", header(examples=10**6)),
-    "examples: Input should be greater": edit("trained", header(examples=-1)),
+    "claims 1000000 examples": edit("trained", reply(examples=10**6)),
+    "examples: Input should be greater": edit("trained", reply(examples=-1)),
     "does not answer a job": edit("trained", lambda _: Packet(ScoreReply(scores=()))),
     "an accuracy of 7": scores((0, "global", 7.0, 5)),
     "not asked for": scores((9, "global", 0.5, 5)),
@@ -137,9 +150,9 @@ def test_an_unsound_update_is_rejected_and_rolled_back(spoil, reason, federation
     starts = []
 
     def change(asked, answer):
-        if asked.header.kind == "work":
+        if asked.header.kind == "train":
             starts.append(asked.header.start)
-        if getattr(asked.header, "round", None) != 2:
+        if round_of(asked) != 2:
             return answer
         spoilt = {name: spoil(tensor) for name, tensor in answer.weights(CPU).items()}
         return replace(answer, parts=answer.parts | pack_weights(spoilt))

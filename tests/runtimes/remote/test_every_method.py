@@ -14,7 +14,7 @@ IN_TURN = {"schedule": {"kind": "sync", "rounds_per_task": 2}, "clients.compute"
 @pytest.mark.parametrize("name", CASES)
 def test_grpc_gives_the_local_run(name, federation, matches_simulation, tmp_path):
     scenario = CASES[name].scenario(after=IN_TURN)
-    if scenario.strategy.serverless:
+    if not scenario.strategy.topology.has_server:
         with pytest.raises(InputError, match="has no server"):
             federation.site(scenario, 0)
         return

@@ -15,6 +15,7 @@ from tests.runtimes.remote.rig import (
     finish,
     in_round,
     outcomes,
+    round_of,
     small,
     tamper,
     until,
@@ -37,8 +38,8 @@ def test_a_site_that_dies_before_its_reply_redoes_the_job(federation, matches_si
 def test_a_cut_link_loses_nothing_and_trains_nothing_twice(federation, matches_simulation):
     with Proxy(federation.port) as link:
         site, jobs = tamper(federation.site(small(), 1), in_round(2, link.cut)), []
-        train = site.worker.train
-        site.worker.train = lambda work: jobs.append(work[0][0].round) or train(work)
+        train = site.executor.worker.train
+        site.executor.worker.train = lambda work: jobs.append(work[0][0].round) or train(work)
         sites = [federation.join(site, address=link.address), *federation.join_all(small(), [0, 2])]
         finish(federation.serve(small()), *sites)
     assert federation.log.notes.count("Client 1 has joined.") == 2
@@ -98,14 +99,14 @@ def test_a_late_update_rolls_back(federation):
     go, starts = threading.Event(), []
 
     def late(asked, answer):
-        if asked.header.kind == "work":
+        if asked.header.kind == "train":
             starts.append(asked.header.start)
             go.wait(LONG_S)
         return answer
 
     def hold_back(asked, answer):  # so that client 2 is one of the two in round 2
-        if getattr(asked.header, "round", None) in (1, 2):
-            until(lambda: len(starts) >= asked.header.round)
+        if round_of(asked) in (1, 2):
+            until(lambda: len(starts) >= round_of(asked))
         return answer
 
     sites = [federation.join(tamper(federation.site(scenario, 2), late))]

@@ -41,7 +41,7 @@ def test_a_site_sends_one_tally_at_the_end(method, federation, matches_simulatio
 
     def listen(asked, answer):
         if answer.header.kind == "scores":
-            sent.append(answer.header.tallies)
+            sent.append(answer.header.counts)
         return answer
 
     sites = [federation.join(tamper(federation.site(scenario, 0), listen))]
@@ -62,10 +62,10 @@ SPOILT = {
 @pytest.mark.parametrize("reason", SPOILT)
 def test_a_tally_that_cannot_be_true_turns_the_site_away(reason, federation):
     def spoil(asked, answer):
-        if not getattr(answer.header, "tallies", None):
+        if not getattr(answer.header, "counts", None):
             return answer
-        tallies = SPOILT[reason](*answer.header.tallies)
-        return replace(answer, header=answer.header.model_copy(update={"tallies": tallies}))
+        tallies = SPOILT[reason](*answer.header.counts)
+        return replace(answer, header=answer.header.model_copy(update={"counts": tallies}))
 
     scenario = small(tasks__count=1)
     bad = federation.join(tamper(federation.site(scenario, 1), spoil))

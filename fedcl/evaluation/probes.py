@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from fedcl.objectives.base import Bound, Probe
+from fedcl.objectives.base import Probe
+from fedcl.objectives.density import Bound
 
 NEIGHBOURS = 5
 _ROWS_AT_ONCE = 512

@@ -1,0 +1,100 @@
+"""The arithmetic that merges models: means, sums and steps along changes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fedcl.core.tensors import Tensors, weighted_sum
+from fedcl.methods.growth import corner, overlay
+from fedcl.methods.server import Server, Update
+from fedcl.network import WEIGHTS
+
+
+def mix(models: Sequence[Tensors], weights: Sequence[float]) -> Tensors:
+    """The weighted mean of models. An integer tensor is a counter, and takes the largest value."""
+    mean = RunningMean()
+    for model, weight in zip(models, weights, strict=True):
+        mean.add({name: model[name] for name in models[0]}, weight)
+    return mean.result({})
+
+
+def combine(terms: Sequence[Tensors], factors: Sequence[float]) -> Tensors:
+    """The sum of factor x term."""
+    return {name: weighted_sum([term[name] for term in terms], list(factors)) for name in terms[0]}
+
+
+def average(server: Server, updates: Sequence[Update], weights: Sequence[float]) -> Tensors:
+    """The weighted mean of the updates. What a stale one loses of its share stays with the model
+    as it is: x + sum_i p_i freshness_i (x_i - x)."""
+    total = sum(weights)
+    models = [update.weights for update in updates]
+    shares = [w / total * update.freshness for w, update in zip(weights, updates, strict=True)]
+    if any(update.staleness for update in updates):
+        return mix([*models, server.weights], [*shares, 1 - sum(shares)])
+    return mix(models, shares)
+
+
+def add_changes(server: Server, updates: Sequence[Update], rate: float) -> Tensors:
+    """x + rate x the mean of freshness_i (x_i - start_i). Buffers are averaged instead, because
+    a sum of changes could take a variance below 0."""
+    moved, parameters = {}, server.parameters
+    models = [update.weights for update in updates]
+    shares = [rate * update.freshness / len(updates) for update in updates]
+    for name, value in parameters.items():
+        moved[name] = value.clone()
+        for update, model, share in zip(updates, models, shares, strict=True):
+            moved[name].add_(model[name] - update.start[name], alpha=share)
+    buffers = [
+        replace(update, payload={WEIGHTS: {n: t for n, t in model.items() if n not in parameters}})
+        for update, model in zip(updates, models, strict=True)
+    ]
+    return moved | average(server, buffers, [1] * len(updates))
+
+
+class RunningMean:
+    """The weighted mean of models that are added one at a time, and are not kept.
+
+    Where all models agree it is exactly their value, which a plain sum would miss by a last bit.
+    Models may differ in shape, as networks that grow do: each entry is then the mean of the models
+    that have it. An integer tensor is a counter, and takes the largest value.
+    """
+
+    def __init__(self) -> None:
+        self._means: Tensors = {}
+        self._weights: dict[str, float | Tensor] = {}
+
+    def add(self, model: Tensors, weight: float) -> None:
+        """Fold one model into the mean."""
+        for name, tensor in model.items():
+            mean, total = self._means.get(name), self._weights.get(name, 0)
+            if mean is None:
+                self._means[name], self._weights[name] = tensor.clone(), weight
+            elif not mean.is_floating_point():
+                torch.maximum(mean, tensor, out=mean)
+            elif mean.shape == tensor.shape and not isinstance(total, Tensor):
+                self._weights[name] = total + weight
+                mean.lerp_(tensor, weight / (total + weight) if weight else 0)
+            else:
+                mean, totals = self._widen(name, tensor)
+                own = corner(tensor.shape)
+                totals[own] += weight
+                mean[own] = mean[own].lerp(tensor, weight / totals[own])
+
+    def result(self, fallback: Tensors) -> Tensors:
+        """The mean. An entry that no model had takes its value in `fallback`, or else is 0."""
+        means = dict(self._means)
+        for name in means.keys() & fallback.keys():
+            if isinstance(self._weights[name], Tensor) or means[name].shape != fallback[name].shape:
+                mean, totals = self._widen(name, fallback[name])
+                means[name] = torch.where(totals > 0, mean, overlay(mean, fallback[name]))
+        return means
+
+    def _widen(self, name: str, other: Tensor) -> tuple[Tensor, Tensor]:
+        """Give a mean room for the entries of `other`, and a total weight for each entry."""
+        mean = self._means[name]
+        shape = [max(sizes) for sizes in zip(mean.shape, other.shape, strict=True)]
+        totals = overlay(mean.new_zeros(shape), torch.zeros_like(mean) + self._weights[name])
+        self._means[name], self._weights[name] = overlay(mean.new_zeros(shape), mean), totals
+        return self._means[name], totals

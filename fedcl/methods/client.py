@@ -1,0 +1,129 @@
+"""What a method's hooks see of one client."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedcl.core.randomness import address, generator
+from fedcl.core.tensors import Tensors
+from fedcl.data import Indices
+from fedcl.methods.context import (
+    ClientContext,
+    Effective,
+    GradientSize,
+    ImportanceQuery,
+    Rows,
+    RowTerms,
+)
+from fedcl.methods.fitting import Sample
+from fedcl.methods.layout import Layout
+from fedcl.methods.passes import Forward, Passes
+from fedcl.methods.settings import Training
+from fedcl.objectives.base import FisherLabels
+
+State = dict[str, Any]
+"""A tree of dicts with text keys, lists, tensors and plain values."""
+Frozen = Mapping[str, Tensor | Literal[True]]
+"""By name, True for a whole tensor, or a boolean mask with as many axes that broadcasts to it."""
+
+
+@dataclass(frozen=True)
+class Client:
+    """One client as one method sees it. A hook returns a changed copy."""
+
+    id: int
+    round: int
+    position: int
+    """The current task's place in this client's order of tasks, from 0."""
+    weights: Tensors
+    """The model's tensors. A method may put in more: these are trained, and never sent."""
+    state: State
+    """What this method has remembered about this client."""
+    received: Tensors
+    """The weights as they were after this round's download."""
+    steps: int
+    """The steps taken in this round so far."""
+    lr: float
+    """The learning rate of those steps."""
+    practised: bool
+    """Whether the client has trained on the current task. One that was away has not."""
+    context: ClientContext
+    """The data and the model. This and the next two fields may change between releases."""
+    effective: Callable[[], Effective | None]
+    """Gives the map from trained tensors to those that the model runs with, if there is one."""
+    forward: Forward | None = None
+    """The `forward` hook of the method that has one."""
+
+    @property
+    def layout(self) -> Layout:
+        """The names, roles and first values of the model's tensors."""
+        return self.context.layout
+
+    @property
+    def training(self) -> Training:
+        """The scenario's `training` keys."""
+        return self.context.training
+
+    @property
+    def shared(self) -> Tensors:
+        """The weights that this client uploads."""
+        settled = self.layout.settled(self.position)
+        return {name: self.weights[name] for name in self.context.shared if name not in settled}
+
+    def shared_parameters(self, tensors: Tensors) -> Tensors:
+        """Those of `tensors` that are named after a parameter which is trained and uploaded."""
+        return {n: tensors[n] for n in self.context.shared if n not in self.layout.buffers}
+
+    def remember(self, **state: Any) -> "Client":
+        """A copy whose state has these entries too."""
+        return replace(self, state=self.state | state)
+
+    def with_weights(self, weights: Tensors) -> "Client":
+        """A copy in which `weights` replace those of the same names."""
+        return replace(self, weights=self.weights | weights)
+
+    def generator(self, purpose: str) -> np.random.Generator:
+        """Random numbers that depend only on the seed, `purpose`, client, task and round."""
+        return generator(self.context.seed, purpose, self.id, self.position, self.round)
+
+    def net(self, purpose: str = "") -> Passes:
+        """The bare model in evaluation mode, with random numbers keyed as for `generator`."""
+        key = address(self.context.seed, f"passes {purpose}", self.id, self.position, self.round)
+        return self.context.passes(key)
+
+    def examples(self, limit: int | None = None) -> Sample:
+        """This task's training rows, or `limit` of them drawn at random."""
+        x, y, closed = self.context.fetch(self.rows(limit, self.generator("examples")))
+        if closed is None:
+            closed = self.context.closed(self.id, range(self.position + 1))
+        closed = x.new_zeros(1) if closed is None else closed
+        return Sample(x, y, closed.expand(len(x), closed.shape[-1]))
+
+    def outputs(self, positions: Iterable[int]) -> Tensor:
+        """Which of a classifier's outputs the tasks at these positions use, as a boolean mask."""
+        order = self.context.roster.orders[self.id]
+        return self.layout.outputs_of(order[position] for position in positions)
+
+    def fisher(self, labels: FisherLabels = "true", limit: int | None = None) -> Tensors:
+        """The diagonal Fisher information on this task's training rows, or `limit` of them."""
+        rows = self.rows(limit, draw := self.generator("fisher"))
+        noise = torch.from_numpy(draw.random(len(rows))).to(self.layout.device, self.layout.dtype)
+
+        def losses(outputs: Tensor, x: Tensor, y: Tensor, places: Indices) -> Iterable[Tensor]:
+            return self.context.objective.fisher_losses(outputs, x, y, labels, noise[places])
+
+        return self.importance(rows, losses, torch.square)
+
+    def rows(self, limit: int | None, draw: np.random.Generator) -> Rows:
+        """The numbers of this task's training rows, or of `limit` of them chosen by `draw`."""
+        return self.context.rows(self.id, [self.position], "train").sample(limit, draw)
+
+    def importance(self, rows: Rows, terms: RowTerms, size: GradientSize) -> Tensors:
+        """For each trained tensor, the mean over `rows` of the `size` of each term's gradient."""
+        closed = self.context.closed(self.id, range(self.position + 1))
+        query = ImportanceQuery(rows, closed, terms, size, self.effective(), self.forward)
+        return self.context.importance(self.weights, query)

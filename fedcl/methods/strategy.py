@@ -1,0 +1,90 @@
+"""The hooks of a strategy: what the server and the clients send, and how uploads are merged."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar, Literal
+
+from torch import Tensor
+
+from fedcl.core.tensors import Tensors
+from fedcl.methods.client import Client
+from fedcl.methods.method import Method
+from fedcl.methods.server import Server, Update, Visit
+from fedcl.methods.topology import Topology
+from fedcl.network import WEIGHTS, Part, Payload, dense
+
+Growth = Literal["common", "whole"]
+"""What a strategy is sent of a network that grows: the part that can be averaged, or all of it."""
+
+
+class BaseStrategy(Method):
+    """A strategy's two halves, over plain tensors. It knows nothing of clocks or transports.
+
+    Write `merge`. Where the defaults do not fit, also write `send` for the server, and `receive`
+    and `reply` for the client. Strategies derive from `fedcl.Strategy`, which adds Flower's
+    interface to this class.
+    """
+
+    reveals: ClassVar[str] = "its weights"
+    topology: ClassVar[Topology] = Topology()
+    """Whether uploads go to a server or to other clients."""
+    uploads: ClassVar[tuple[str, ...]] = (WEIGHTS,)
+    """The parts that every upload must have. `weights` has all shared tensors, and each other
+    part has one tensor for each shared parameter."""
+    schedules: ClassVar[tuple[str, ...]] = ("sync", "async")
+    """The schedules under which the strategy has a meaning."""
+    needs_server_rows: ClassVar[bool] = False
+    """Whether it reads `server.examples()`, the rows that `data.server_fraction` holds back."""
+    growth: ClassVar[Growth | None] = None
+    """What `weights` holds of a network that grows: its `common` part or the `whole`, in any shapes
+    within the learner's bounds. None refuses such learners. A subclass does not inherit this."""
+
+    # On the server
+
+    def prepare(self, server: Server) -> Server:
+        """Called before each round's first download. It may change the state, not the weights."""
+        return server
+
+    def send(self, server: Server, visit: Visit) -> Payload:
+        """One client's download. A part that is the same object for many is encoded once."""
+        return {WEIGHTS: server.weights}
+
+    def recipients(self, server: Server, client: int) -> int:
+        """How many parties this client's upload is sent to."""
+        return 1
+
+    def fault(self, server: Server, payload: Payload) -> str | None:
+        """What is wrong with the form of an upload, if anything."""
+        for part in self.uploads:
+            if part not in payload:
+                return f"it has no '{part}'"
+            expected = server.weights if part == WEIGHTS else server.parameters
+            if found := _mismatch(payload[part], expected):
+                return f"in its '{part}', {found}"
+        return None
+
+    @abstractmethod
+    def merge(self, server: Server, updates: Sequence[Update]) -> Server:
+        """Take in one or more updates, which are finite, well-formed and in client order."""
+
+    # On a client
+
+    def receive(self, client: Client, payload: Payload) -> Client:
+        """Take in the download."""
+        return client.with_weights(dense(payload, WEIGHTS))
+
+    def reply(self, client: Client) -> tuple[Client, Payload]:
+        """The client and its upload, after training."""
+        return client, {WEIGHTS: client.shared}
+
+
+def _mismatch(part: Part, expected: Tensors) -> str | None:
+    if part.keys() != expected.keys():
+        return f"the tensors {sorted(part.keys() ^ expected.keys())} are missing or unknown"
+    for name, wanted in expected.items():
+        given = part[name]
+        if not isinstance(given, Tensor) or given.shape != wanted.shape:
+            return f"'{name}' has the shape {tuple(given.shape)}, not a dense {tuple(wanted.shape)}"
+        if given.dtype != wanted.dtype:
+            return f"'{name}' is {given.dtype}, not {wanted.dtype}"
+    return None

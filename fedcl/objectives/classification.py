@@ -1,0 +1,110 @@
+"""Classification: one logit for each class, trained by cross-entropy and scored by accuracy."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fedcl.core.errors import InputError
+from fedcl.data import Catalog
+from fedcl.objectives.base import FisherLabels, Objective
+
+
+class Classification(Objective):
+    """A row's target is the number of the output that stands for its label."""
+
+    score = "accuracy"
+    has_head = True
+    target_bytes = 8
+    has_confusion = True
+
+    def check_data(self, catalog: Catalog, model: str) -> None:
+        if catalog.outputs == 0:
+            raise InputError(
+                f"this data has no labels for '{model}' to learn. Use 'made' or 'vae'.", "model"
+            )
+
+    def losses(self, outputs: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        return functional.cross_entropy(outputs, y, reduction="none")
+
+    def scores(self, outputs: list[Tensor], x: Tensor, y: Tensor) -> Tensor:
+        return self.predictions(outputs[0]) == y
+
+    def predictions(self, outputs: Tensor) -> Tensor:
+        return outputs.argmax(1)
+
+    def labels(self, catalog: Catalog) -> tuple[str, ...]:
+        return catalog.output_names
+
+    def require_classes(self, refusal: str, key: str = "") -> None:
+        return None
+
+    def task_masks(self, catalog: Catalog) -> Tensor | None:
+        if catalog.setting != "task" or len(catalog.tasks) == 1:
+            return None
+        return torch.stack([_mask(catalog, [task]) for task in range(len(catalog.tasks))])
+
+    def class_mask(self, catalog: Catalog, tasks: Iterable[int]) -> Tensor | None:
+        if catalog.setting != "class":
+            return None
+        mask = _mask(catalog, tasks)
+        return mask if mask.any() else None
+
+    def checked(self, outputs: object, rows: int, catalog: Catalog, training: bool) -> Tensor:
+        classes = catalog.outputs
+        if isinstance(outputs, Tensor) and rows == 1 and outputs.shape == (classes,):
+            outputs = outputs[None]  # A bare squeeze() also drops the axis of a single row.
+        if not isinstance(outputs, Tensor):
+            given = "None" if outputs is None else f"a {type(outputs).__name__}"
+        elif outputs.shape != (rows, classes):
+            given = str(tuple(outputs.shape))
+        elif not outputs.is_floating_point():
+            given = f"numbers of the type {outputs.dtype}"
+        else:
+            return outputs
+        raise InputError(
+            f"in {_mode(training)} mode the model must give logits of the shape "
+            f"{(rows, classes)}, not {given}",
+            "model",
+        )
+
+    def check_range(self, outputs: Tensor, training: bool) -> None:
+        outputs = outputs[outputs.isfinite().all(1)]
+        if outputs.shape[1] < 2 or not len(outputs) or outputs.min() < 0 or outputs.max() > 1:
+            return
+        softmax = torch.allclose(outputs.sum(1), outputs.new_ones(()), atol=1e-3)
+        if softmax or outputs.max() - outputs.min() > 0.9:
+            raise InputError(
+                f"in {_mode(training)} mode the model gives probabilities, not logits. Remove its "
+                f"last {'softmax' if softmax else 'sigmoid'}: the loss applies a softmax itself.",
+                "model",
+            )
+
+    def fisher_losses(
+        self, outputs: Tensor, x: Tensor, y: Tensor, labels: FisherLabels, noise: Tensor
+    ) -> Iterator[Tensor]:
+        if labels == "true":
+            yield self.losses(outputs, x, y)
+            return
+        p = outputs.detach().softmax(1)
+        if labels == "predicted":
+            yield self.losses(outputs, x, p.argmax(1))
+        elif labels == "sampled":
+            below = p.cumsum(1)
+            yield self.losses(outputs, x, (below > noise[:, None] * below[:, -1:]).int().argmax(1))
+        else:
+            for label in p.any(0).nonzero().flatten().tolist():
+                # Where this class is closed for a row, any open one stands in, with a weight of 0.
+                target = torch.where(p[:, label] > 0, label, p.argmax(1))
+                yield self.losses(outputs, x, target) * p[:, label].sqrt()
+
+
+def _mask(catalog: Catalog, tasks: Iterable[int]) -> Tensor:
+    mask = torch.full((catalog.outputs,), -torch.inf)
+    mask[[output for task in tasks for output in catalog.tasks[task].outputs]] = 0
+    return mask
+
+
+def _mode(training: bool) -> str:
+    return "training" if training else "evaluation"

@@ -1,0 +1,38 @@
+"""The clients' common context, with the model ready to train."""
+
+import numpy as np
+from torch import Tensor
+
+from fedcl.core.tensors import Tensors
+from fedcl.data import Streams
+from fedcl.methods import Passes
+from fedcl.methods.context import ClientContext, ImportanceQuery
+from fedcl.scenario.resolved import ResolvedScenario
+from fedcl.training.importance import mean_gradient_size
+from fedcl.training.net import CohortModel
+
+
+class TrainingContext(ClientContext):
+    """Holds a run's data and model in this process.
+
+    `reference` asks for torch's own layers and one client at a time.
+    """
+
+    def __init__(
+        self, resolved: ResolvedScenario, streams: Streams, reference: bool = False
+    ) -> None:
+        self.resolved, self.capabilities = resolved, resolved.capabilities
+        super().__init__(streams, resolved.layout, resolved.scenario.training, resolved.shared)
+        self.net = CohortModel(self.layout, self.sample_inputs(), reference)
+
+    def passes(self, key: int = 0, variant: int = 0) -> Passes:
+        return Passes.of(self.net.single, key, variant)
+
+    def importance(self, weights: Tensors, query: ImportanceQuery) -> Tensors:
+        return mean_gradient_size(self, self.net, weights, query)
+
+    def sample_inputs(self) -> Tensor:
+        """Eight training inputs to try the model on."""
+        client, position = np.unravel_index(self.roster.sizes.argmax(), self.roster.sizes.shape)
+        rows = self.rows(int(client), [int(position)], "train")
+        return self.fetch(rows[np.arange(8) % len(rows)])[0]
