@@ -4,7 +4,7 @@ from fedcl.core.registry import Registry
 from fedcl.data.build import build_streams
 from fedcl.data.catalog import Catalog, Indices, Roster, Split, Task
 from fedcl.data.examples import Examples
-from fedcl.data.own.source import Files
+from fedcl.data.own.source import Files, adapt
 from fedcl.data.partitions import PARTITIONS, Partition
 from fedcl.data.sources.base import Source
 from fedcl.data.sources.cifar import Cifar10, Cifar100

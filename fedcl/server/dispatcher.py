@@ -72,8 +72,8 @@ class Dispatcher:
         if missing and there < resolved.rules.quorum:
             raise RunError(
                 f"round {self.server.round} waits for client{'s' * (len(missing) > 1)} "
-                f"{', '.join(missing)}: it needs {resolved.rules.quorum}, and {there} answered. Once "
-                "they are back, start the server again and it will resume."
+                f"{', '.join(missing)}: it needs {resolved.rules.quorum}, and {there} answered. "
+                "Once they are back, start the server again and it will resume."
             )
 
     def _online(self, idle: Indices) -> Indices:

@@ -80,7 +80,7 @@ def test_a_large_memory_does_not_lengthen_an_epoch():
     assert len(run.state(0).methods[1]["memory"]["y"]) == 500
     client = ClientRound(run.context, 0, run.state(0))
     client.receive({"weights": run.weights}, 1)
-    assert client.spec(0)[0].resolved.steps == 2
+    assert client.train_spec(0)[0].plan.steps == 2
 
 
 @pytest.mark.parametrize("heat", [1, 2])

@@ -147,7 +147,8 @@ def test_a_diverged_client_is_not_averaged_away(folder):
 
 
 @pytest.mark.parametrize(
-    ("score", "worst", "forgetful"), [("accuracy", "b", "b"), ("nll", "c", "c"), ("elbo", "c", "c")]
+    ("score", "worst", "forgetful"),
+    [("accuracy", "b", "b"), ("nll", "c", "c"), ("negative_elbo", "c", "c")],
 )
 def test_each_client_has_a_row_and_the_worst_is_named(folder, score, worst, forgetful):
     for client, last in {"a": 0.5, "b": 0.25, "c": 0.75}.items():

@@ -128,7 +128,7 @@ def test_the_timer_waits_25_times_as_long_as_a_checkpoint_takes(tmp_path, monkey
         now[0] += seconds
 
     def save(run, state, files):
-        saved.append(state.strategy_state.round)
+        saved.append(state.state.round)
         spend(2)
 
     monkeypatch.setattr(conducting(), "time", SimpleNamespace(perf_counter=lambda: now[0]))

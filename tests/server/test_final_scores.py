@@ -66,7 +66,7 @@ def best_constant(test, told):
 def test_the_scores_are_those_of_the_saved_model(
     setting, method, told, table, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(evaluator, "GLOBAL_EXAMS", 2)  # so that tallies must be added up
+    monkeypatch.setattr(evaluator, "GLOBAL_CLIENTS_AT_ONCE", 2)  # so that tallies must be added up
     monkeypatch.setattr(scoring, "PASS_BYTES", {"cpu": 4000})
     data, test = table
     asked = {"data": data, "tasks": {"kind": "column", "setting": setting}, **method}

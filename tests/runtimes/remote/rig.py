@@ -77,7 +77,7 @@ class Federation:
 
     def serve(self, scenario, log=None, *, timeout_s=LONG_S, wait_s=LONG_S, **options) -> Future:
         self.log, own = log or Watch(), Credentials.of_server(self.certs)
-        options |= {"device": "cpu", "patience": Timeouts(timeout_s, wait_s, LONG_S)}
+        options |= {"device": "cpu", "timeouts": Timeouts(timeout_s, wait_s, LONG_S)}
         return start(lambda: serve(scenario, self.out, own, self.address, self.log, **options))
 
     def site(self, scenario, client, state=None) -> SiteHandler:
