@@ -51,7 +51,7 @@ def paper(weights=None, momentum=0.0, **fields):
     )
     usual = {"id": 0, "round": 1, "position": 0, "state": {}, "steps": 0, "lr": 0.1}
     usual |= {"practised": True, "effective": lambda: None, "received": weights}
-    return Paper(weights=weights, site=site, **usual | fields)
+    return Paper(weights=weights, context=site, **usual | fields)
 
 
 def pull(penalty, *at):

@@ -90,8 +90,8 @@ def assert_clients_stay_apart(parts, training):
     site, fetch = changed.context, changed.context.fetch
     theirs = site.rows(1, [0], "train").index
 
-    def with_other_rows(rows):
-        x, y, closed = fetch(rows)
+    def with_other_rows(rows, step_keys=None):
+        x, y, closed = fetch(rows, step_keys)
         other = torch.from_numpy(np.isin(rows.index, theirs))
         return torch.where(other[:, None, None, None], 50 - x, x), (y + other) % 10, closed
 
