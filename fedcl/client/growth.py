@@ -26,6 +26,7 @@ class GrowingRound(ClientRound):
         return None
 
     def reply(self) -> Payload:
+        """The upload, cut down to the part of the network that may be merged."""
         payload = super().reply()
         if WEIGHTS not in payload:
             return payload

@@ -1,4 +1,4 @@
-"""One client's round: download, catch up, train, close the task, upload.
+"""One client's round: take the download, start any new task, train, end the task, and upload.
 
 This is the only caller of a method's hooks outside the training step.
 """
@@ -24,7 +24,7 @@ from fedcl.training.trainer import TrainResult, TrainSpec
 
 
 class ClientRound:
-    """A working copy of a client. Its `ClientState` is left as it was until `state` is taken."""
+    """A working copy of one client. The `ClientState` that it was made from stays unchanged."""
 
     def __init__(
         self, context: TrainingContext, client: int, state: ClientState, round: int = 0
@@ -87,6 +87,7 @@ class ClientRound:
             self._apply("start_task")
 
     def close(self) -> None:
+        """End the current task, if it is open, and remember how to undo that."""
         if self.open:
             states, weights = list(self.states), self.weights
             self._apply("end_task")
@@ -136,6 +137,7 @@ class ClientRound:
         return spec, len(rows)
 
     def finish_training(self, spec: TrainSpec, result: TrainResult) -> None:
+        """Take in the trained weights, and call the methods' `end_round`."""
         self.weights, self.moments = result.weights, result.moments
         self.attributes = result.attributes
         self.steps, self.lr, self.practised = spec.plan.steps, spec.lr, True
@@ -143,6 +145,7 @@ class ClientRound:
             self._take(m, "end_round", self.methods[m].end_round(self.view(m), result.inputs[m]))
 
     def reply(self) -> Payload:
+        """The strategy's upload, before any codec."""
         replied = self.strategy.reply(self.view(0))
         if not isinstance(replied, tuple):
             kind = self.strategy.kind
@@ -151,6 +154,7 @@ class ClientRound:
         return replied[1]
 
     def state(self, keep_shared: bool) -> ClientState:
+        """What to keep for the next round. Shared weights are left out unless `keep_shared`."""
         context = self.context
         dropped = (
             context.layout.fixed if keep_shared else context.layout.fixed.union(context.shared)
@@ -182,6 +186,7 @@ class ClientRound:
         return own
 
     def tables(self) -> dict[str, list[dict[str, Any]]]:
+        """By table name, the rows that the methods want in the run folder."""
         return {k: v for method, client in self.views() for k, v in method.tables(client).items()}
 
     def view(self, m: int) -> Client:
@@ -192,6 +197,7 @@ class ClientRound:
         )  # fmt: skip
 
     def views(self) -> Iterator[tuple[Method, Client]]:
+        """Each method, with the client as that method sees it."""
         return ((method, self.view(m)) for m, method in enumerate(self.methods))
 
     def _frozen(self) -> Frozen:

@@ -29,9 +29,10 @@ class MemoryLimits:
 
 
 class ClientStore:
-    """A client takes no room until an update of its is accepted.
+    """Holds every simulated client's state. A client takes no room until an update of its own is
+    accepted.
 
-    A spilled state is a file that never changes, so a checkpoint only links to it.
+    A state that is spilled to disk is a file that never changes, so a checkpoint only links to it.
     """
 
     def __init__(self, device: torch.device, room: MemoryLimits, folder: Path) -> None:
@@ -44,6 +45,7 @@ class ClientStore:
         self._pending: dict[int, ClientState] = {}
 
     def get(self, client: int) -> ClientState:
+        """The client's accepted state, on the device."""
         on_device, on_host = self._tiers
         if client in on_device:
             return on_device[client][0]
@@ -58,17 +60,21 @@ class ClientStore:
         return state
 
     def clients(self) -> list[int]:
+        """The clients that have an accepted state, in order."""
         return sorted({*self._tiers[0], *self._tiers[1], *self._bare, *self._spilled})
 
     def propose(self, job: Job, state: ClientState) -> None:
+        """Hold the state that a job led to, until the job is settled."""
         self._pending[job.serial] = state
 
     def settle(self, job: Job, accepted: bool) -> None:
+        """Make the job's proposed state the client's own, or drop it."""
         state = self._pending.pop(job.serial, None)
         if accepted and state is not None:
             self.put(job.client, state)
 
     def put(self, client: int, state: ClientState) -> None:
+        """Replace the client's accepted state."""
         self._forget(client)
         size = nbytes(state)
         if not size:
@@ -84,6 +90,7 @@ class ClientStore:
         return tree, {self._file(client).name: self._file(client) for client in spilled}
 
     def restore(self, tree: Mapping[str, Any], files: Path) -> None:
+        """Take in a `snapshot`, whose files are in the folder `files`."""
         self.close()  # what a killed run left
         for client, state in tree["accepted"].items():
             self.put(client, state)
@@ -94,6 +101,7 @@ class ClientStore:
             self._spilled.add(client)
 
     def close(self) -> None:
+        """Delete the spilled states."""
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _enter(self, tier: int, client: int, state: ClientState, size: int) -> None:

@@ -1,4 +1,4 @@
-"""Runs clients: jobs and states in, replies and new states out. It keeps nothing itself."""
+"""Trains clients: jobs and states go in, and replies and new states come out. It keeps nothing."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -31,6 +31,8 @@ Done = tuple[Reply, ClientState]
 
 @dataclass
 class _Started:
+    """A client that has taken its download and is ready to train."""
+
     job: Job
     before: ClientState
     client_round: ClientRound
@@ -69,7 +71,7 @@ class Worker:
         return cohort_width(values * layout.dtype.itemsize + activations, layout.device)
 
     def train(self, assignments: Sequence[Assignment]) -> list[Done]:
-        """The results are in the order of `assignments`."""
+        """Each job's reply and the client's new state, in the order of `assignments`."""
         while True:
             try:
                 return self._train_all(assignments)

@@ -1,4 +1,4 @@
-"""Counts a classifier's answers for a group of clients, keeping only what the summary needs."""
+"""Counts a classifier's predictions on the clients, and adds those counts up on the server."""
 
 import math
 from collections import Counter, defaultdict
@@ -20,7 +20,7 @@ def count_confusion(
     outputs: int,
     task_known: bool,
 ) -> ConfusionCounts:
-    """The tally of one model. `clients` has each question's client, or None to leave it out.
+    """The counts of one model. `clients` has each job's client, or None to leave it out.
 
     `task_known` says that a client's own model is told the task of each row, so that its baseline
     may give another answer in each task.
@@ -53,7 +53,7 @@ def _sums(keys: Indices, weights: np.ndarray) -> tuple[Indices, np.ndarray]:
 
 
 def add_up(parts: Sequence[ConfusionCounts], clients: int, catalog: Catalog) -> Classified:
-    """The total of one model's tallies, which come from this many clients with rows."""
+    """The total of one model's counts, which come from this many clients with rows."""
     cells: Counter[tuple[int, int]] = Counter()
     shares: defaultdict[int, float] = defaultdict(float)
     for count_confusion in parts:
@@ -77,6 +77,6 @@ def add_up(parts: Sequence[ConfusionCounts], clients: int, catalog: Catalog) -> 
     )
     return {
         "confusion": [(label, predicted, rows) for (label, predicted), rows in named.items()],
-        # Rounded, because the last bits depend on which clients were tallied together.
+        # Rounded, because the last bits depend on which clients were counted together.
         "baseline": round(baseline, 12),
     }

@@ -1,6 +1,6 @@
-"""A worker that also counts operations and takes learning curves.
+"""Counts a job's operations and takes its learning curve, for the metrics that need them.
 
-It does each job a second time, alone and with torch's own layers, and throws that result away.
+Each job is done a second time, alone and with torch's own layers, and that result is thrown away.
 So the run keeps its bits, and a count does not depend on the cohort or its fast paths.
 """
 
@@ -26,8 +26,10 @@ from fedcl.training.trainer import train
 
 
 class _Double(Worker):
+    """The worker that repeats each job."""
+
     host: Worker | None = None
-    """The worker whose site the hooks between steps see, if not this one's."""
+    """The worker whose context the hooks between steps see, if not this one's."""
 
     def _begin(
         self, job: Job, state: ClientState, decoded: dict[tuple[int, int], Part]
@@ -96,10 +98,10 @@ class MeteredWorker(Worker):
                 with double._own_randomness(spec.key):
                     [outcome] = train(context, [start])
                 visit.client_round.weights = outcome.weights
-            question = ScoringJob(
+            scoring = ScoringJob(
                 _scored(visit.client_round), rows, closed, predict, job.client, begun
             )
-            points += mean_scores(context, [question], 1)
+            points += mean_scores(context, [scoring], 1)
         return points
 
     @cached_property

@@ -21,9 +21,9 @@ def by_cluster(taught: Tensor, labels: Tensor, outputs: Tensor) -> Tensor:
     """The commonest label in each row's cluster, or -1 if no training row is in it."""
     known, asked = Bound.split(taught)[1], Bound.split(outputs)[1]
     votes = one_hot(labels)
-    tally = votes.new_zeros(int(torch.cat([known, asked]).max()) + 1, votes.shape[1])
-    tally.index_add_(0, known, votes)
-    return torch.where(tally.any(1), tally.argmax(1), -1)[asked]
+    counts = votes.new_zeros(int(torch.cat([known, asked]).max()) + 1, votes.shape[1])
+    counts.index_add_(0, known, votes)
+    return torch.where(counts.any(1), counts.argmax(1), -1)[asked]
 
 
 def by_neighbours(taught: Tensor, labels: Tensor, outputs: Tensor) -> Tensor:

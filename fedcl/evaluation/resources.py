@@ -1,4 +1,4 @@
-"""Measures a client at the end of a task."""
+"""Measures what a client holds and has spent at the end of a task."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -42,6 +42,7 @@ class ResourceMeter:
 
     @torch.no_grad()
     def usage(self, asked: ResourceRequest, state: ClientState) -> ResourceUsage:
+        """The figures of one client in this state."""
         held = footprint(self.context, asked.client, state)
         sizes = self.context.roster.sizes[asked.client].tolist()
         revisited = sum(sizes[p] for p in self._other_tasks(asked.client, state))
@@ -97,6 +98,8 @@ class ResourceMeter:
 
 @dataclass(frozen=True)
 class Footprint:
+    """The sizes of a client's model, of its methods' state, and of its stored examples."""
+
     parameters: int
     model_bytes: int
     state_bytes: int
@@ -104,8 +107,10 @@ class Footprint:
 
 
 def footprint(context: TrainingContext, client: int, state: ClientState) -> Footprint:
-    """A tensor counts once for each name that it is kept under. Whether two names share their
-    storage depends on the cohort and the runtime, and sizes must not."""
+    """What a client holds. A tensor counts once for each name that it is kept under.
+
+    Whether two names share their storage depends on the cohort and the runtime, and sizes must not.
+    """
     layout = context.layout
     weights = {n: t for n, t in (layout.initial() | state.weights).items() if n not in layout.fixed}
     per_task: list[Tensor] = []

@@ -1,4 +1,4 @@
-"""Scoring many (weights, rows) pairs in few passes."""
+"""Scores many models on many sets of rows, in few forward passes."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -25,11 +25,13 @@ PROBE_ROWS = 5000
 """The most training rows that a probe is fitted on."""
 
 Predicted = np.ndarray
-"""Of shape (3, rows): each row's question, its label, and the predicted label or -1 for none."""
+"""Of shape (3, rows): each row's job, its label, and the predicted label or -1 for none."""
 
 
 @dataclass(frozen=True)
 class ScoringJob:
+    """One model, and the rows to score it on under the logit mask `closed`."""
+
     weights: Tensors
     rows: Rows
     closed: Tensor | None
@@ -40,7 +42,7 @@ class ScoringJob:
 
 
 def mean_scores(context: TrainingContext, jobs: Sequence[ScoringJob], width: int) -> list[float]:
-    """The mean score of each question, none of which is empty."""
+    """The mean score of each job, none of which is empty."""
     return score_rows(context, jobs, width, keep_answers=False)[0]
 
 
@@ -48,9 +50,9 @@ def mean_scores(context: TrainingContext, jobs: Sequence[ScoringJob], width: int
 def score_rows(
     context: TrainingContext, jobs: Sequence[ScoringJob], width: int, keep_answers: bool
 ) -> tuple[list[float], Predicted]:
-    """The mean score of each question, and a classifier's answers if they are to be kept.
+    """The mean score of each job, and a classifier's answers if they are to be kept.
 
-    Questions that share their `weights` object run as one model on all their rows. Different
+    Jobs that share their `weights` object run as one model on all their rows. Different
     models are stacked, up to `width` at a time.
     """
     kept = [np.empty((3, 0), dtype=np.int64)]
@@ -94,7 +96,7 @@ def score_rows(
 
 
 def _pad(jobs: Sequence[ScoringJob], cohort: list[list[int]]) -> tuple[Rows, np.ndarray]:
-    """Each model's rows side by side, and the question that each belongs to."""
+    """Each model's rows side by side, and the job that each belongs to."""
     sizes = [[len(jobs[q].rows) for q in group] for group in cohort]
     length = max(map(sum, sizes))
     owner = np.full((len(cohort), length), len(jobs))
@@ -149,7 +151,7 @@ def _predicted(
 def _probe_answers(
     context: TrainingContext, jobs: Sequence[ScoringJob], probe: Probe
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each question's labels, and those read off the outputs by what the training rows show."""
+    """Each job's labels, and those read off the outputs by what the training rows show."""
     last, taught = None, None
     for job in jobs:
         # In the `task` setting a row competes with the classes of its own task only.

@@ -22,10 +22,11 @@ class Draws:
         return _mix(_mix(self._key) - self._count)
 
     def uniform(self, *shape: int) -> Tensor:
-        """Between 0 and 1, and never either."""
+        """Numbers between 0 and 1, and never either of those."""
         return uniform(self.key(), math.prod(shape), self._dtype).view(shape)
 
     def normal(self, *shape: int) -> Tensor:
+        """Standard normal numbers."""
         return normal(self.key(), math.prod(shape), self._dtype).view(shape)
 
     def integers(self, high: Tensor | int, *shape: int) -> Tensor:
@@ -39,10 +40,12 @@ def hashed(keys: Tensor, count: int) -> Tensor:
 
 
 def uniform(keys: Tensor, count: int, dtype: torch.dtype) -> Tensor:
+    """`count` numbers between 0 and 1 for each key, on a new last axis."""
     return ((hashed(keys, count) >> 9).to(dtype) + (2**22 + 0.5)) / 2**23
 
 
 def normal(keys: Tensor, count: int, dtype: torch.dtype) -> Tensor:
+    """`count` standard normal numbers for each key, on a new last axis."""
     return torch.erfinv(2 * uniform(keys, count, dtype) - 1) * math.sqrt(2)
 
 
@@ -54,6 +57,7 @@ def row_keys(x: Tensor) -> Tensor:
 
 
 def draw_keys(keys: Tensor, draw: int) -> Tensor:
+    """The clients' keys for the draw with this number in a pass."""
     return _mix(_mix(keys) + draw)
 
 

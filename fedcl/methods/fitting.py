@@ -20,7 +20,7 @@ class Sample:
     x: Tensor
     y: Tensor
     closed: Tensor
-    """By row and output, what to add to the model's outputs: -inf for those that are closed."""
+    """A logit mask of the shape (rows, outputs): 0 for allowed classes and -inf for the others."""
 
     def __len__(self) -> int:
         return len(self.y)
@@ -29,6 +29,7 @@ class Sample:
         return Sample(self.x[rows], self.y[rows], self.closed[rows])
 
     def chunks(self, size: int = 1024) -> Iterator["Sample"]:
+        """The examples in order, `size` at a time, to bound the memory of a pass."""
         return (self[start : start + size] for start in range(0, len(self), size))
 
     def batches(self, size: int, steps: int, draw: np.random.Generator) -> Iterator["Sample"]:

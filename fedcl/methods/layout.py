@@ -20,7 +20,7 @@ RANDOM_LAYERS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, Noise)
 
 
 class Layout:
-    """Built alike on the server and on every client, from the seed.
+    """Describes the model's tensors. The server and every client build the same one from the seed.
 
     Weights are dicts under `state_dict` names, in which a tied tensor has its first name only.
     """
@@ -166,4 +166,5 @@ class Layout:
 
     @property
     def parameters(self) -> int:
+        """How many values are trained."""
         return sum(self._initial[name].numel() for name in self.trainable)

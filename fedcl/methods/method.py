@@ -1,7 +1,7 @@
-"""What a method is: pure functions of one client.
+"""The hooks that every learner and strategy may write. Each is a pure function of one client.
 
-A hook returns a changed copy of the client and never changes a tensor in place. That is what
-lets an update be rolled back, saved and moved to another process.
+A hook returns a changed copy of the client and never changes a tensor in place. That is what lets
+an update be rolled back, saved and moved to another process.
 """
 
 from collections.abc import Mapping, Sequence
@@ -82,9 +82,11 @@ class Method(Component):
     # Around tasks and rounds
 
     def start_task(self, client: Client) -> Client:
+        """Called before a task's first round, also for a task that the client was away for."""
         return client
 
     def end_task(self, client: Client) -> Client:
+        """Called after a task's last round, to store what protects that task from now on."""
         return client
 
     def start_round(self, client: Client) -> Client:
@@ -102,6 +104,7 @@ class Method(Component):
         return ()
 
     def learning_rate(self, client: Client, lr: float) -> float:
+        """This round's learning rate, given the rate so far."""
         return lr
 
     def penalty(self, client: Client) -> Penalty:
@@ -154,6 +157,7 @@ class Method(Component):
         return {}
 
     def overrides(self, hook: str) -> bool:
+        """Whether this method has its own version of the hook."""
         return hook in _overridden(type(self))
 
 
@@ -170,7 +174,7 @@ def _overridden(cls: type) -> frozenset[str]:
 
 
 def returned(value: object, wanted: type[T], method: Method, hook: str) -> T:
-    """A forgotten `return` would otherwise fail far from the hook that lacks it."""
+    """A hook's result, checked for its type. A forgotten `return` would otherwise fail far away."""
     if not isinstance(value, wanted):
         given = "nothing" if value is None else f"a {type(value).__name__}"
         raise RunError(

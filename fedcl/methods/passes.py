@@ -1,4 +1,4 @@
-"""A method's own passes through the model."""
+"""The model as a function, for the forward passes that a method makes by itself."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -48,12 +48,14 @@ class Passes:
 
     @classmethod
     def of(cls, single: FunctionalNet, key: int = 0, variant: int = 0) -> "Passes":
+        """The network in evaluation mode, with random numbers that follow from `key`."""
         layout = single.layout
         start = torch.full((), key % 2**30, dtype=torch.int32, device=layout.device)
         return cls(single.prepared(), Draws(start, layout.dtype), _variant=variant)
 
     @property
     def layout(self) -> Layout:
+        """The names, roles and first values of the model's tensors."""
         return self._single.layout
 
     @property
@@ -62,9 +64,11 @@ class Passes:
         return self._single.guarded
 
     def train(self) -> "Passes":
+        """The same model in training mode."""
         return replace(self, training=True)
 
     def eval(self) -> "Passes":
+        """The same model in evaluation mode."""
         return replace(self, training=False)
 
     def __call__(self, weights: Tensors, x: Tensor, edit: Edit | None = None) -> Tensor:

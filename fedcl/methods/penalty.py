@@ -41,6 +41,7 @@ class Penalty:
 
     @classmethod
     def lasso(cls, strength: float, weights: Tensors, names: Iterable[str]) -> "Penalty":
+        """strength x the sum of |theta|, over the tensors with these names."""
         return cls(l1={name: _scalar(strength, weights[name]) for name in names if strength})
 
     def __add__(self, other: "Penalty") -> "Penalty":
@@ -54,9 +55,11 @@ class Penalty:
         return Penalty(weight, anchor, _add(self.slope, other.slope), _add(self.l1, other.l1))
 
     def capped(self, most: float) -> "Penalty":
+        """The same penalty, with no quadratic weight above `most`."""
         return replace(self, weight={n: w.clamp_max(most) for n, w in self.weight.items()})
 
     def value(self, weights: Tensors) -> Tensor:
+        """The penalty at these weights. Training needs only its gradient."""
         terms = [(w * (weights[n] - self.anchor[n]).square()).sum() for n, w in self.weight.items()]
         terms += [(slope * weights[n]).sum() for n, slope in self.slope.items()]
         terms += [(l1 * weights[n].abs()).sum() for n, l1 in self.l1.items()]

@@ -46,9 +46,11 @@ class Server:
     _model: FunctionalNet | None = None
 
     def remember(self, **state: Any) -> "Server":
+        """A copy whose state has these entries too."""
         return replace(self, state=self.state | state)
 
     def with_weights(self, weights: Tensors) -> "Server":
+        """A copy in which `weights` replace those of the same names."""
         return replace(self, weights=self.weights | weights)
 
     @property
@@ -123,6 +125,7 @@ class Update:
 
     @property
     def weights(self) -> Tensors:
+        """The client's shared tensors after training."""
         return dense(self.payload, WEIGHTS)
 
     @property

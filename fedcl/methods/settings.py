@@ -1,4 +1,4 @@
-"""How a client trains."""
+"""The scenario's `training` section: how a client trains in a round."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Annotated, Literal, Self
@@ -16,23 +16,28 @@ class Training(Options):
     """A client's work in one round."""
 
     optimizer: Literal["sgd", "adam"] = "sgd"
-    """The update rule."""
+    """The update rule. Try `adam` where no single rate of SGD suits all layers."""
     lr: PositiveFloat = Field(default_factory=lambda given: _RATES[given.get("optimizer", "sgd")])
-    """The learning rate: by default 0.05 for SGD and 0.001 for Adam."""
+    """The learning rate: by default 0.05 for SGD and 0.001 for Adam. Lower it if training
+    diverges, and raise it if the loss falls too slowly."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """SGD's momentum."""
+    """The momentum of SGD. 0.9 is usual for convolutional networks; lower `lr` with it."""
     weight_decay: NonNegativeFloat = 0.0
-    """Adds this times each weight to its gradient."""
+    """Adds this times each weight to its gradient. Raise it if the model overfits."""
     batch_size: PositiveInt | Literal["full"] = 32
-    """Rows per step, or `full` for all of a client's rows."""
+    """The rows in each step, or `full` for all of a client's rows. Larger batches make a round
+    faster, and give it fewer steps."""
     epochs: PositiveInt = 1
-    """Passes over the client's rows per round."""
+    """The passes over a client's rows in each round. More of them save rounds, but let clients
+    with different data drift further apart."""
     steps: PositiveInt | None = None
-    """Steps per round. Replaces `epochs`."""
+    """The steps in each round, in place of `epochs`. Set it to give all clients the same work,
+    whatever their numbers of rows."""
     optimizer_state: Literal["round", "task", "run"] = "round"
-    """How long momentum and Adam's moments live."""
+    """How long a client keeps its momentum or Adam's moments. Choose `task` or `run` if rounds are
+    too short for them to build up; each client then stores them."""
     dtype: Literal["float32", "float64"] = "float32"
-    """The type of weights and inputs."""
+    """The type of weights and inputs. Use `float64` to check a method, not for speed."""
     precision: Literal["full", "tf32", "bfloat16"] = "full"
     """Trades the last bits of float32 products for speed: `tf32` on a GPU that has it, or
     `bfloat16` products in training, with weights and statistics kept in float32."""
@@ -47,6 +52,7 @@ class Training(Options):
 
     @property
     def torch_dtype(self) -> torch.dtype:
+        """`dtype` as torch names it."""
         return torch.float64 if self.dtype == "float64" else torch.float32
 
     def products(self, device: torch.device) -> AbstractContextManager[object]:
@@ -56,6 +62,7 @@ class Training(Options):
         return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
 
     def batch_rows(self, rows: int) -> int:
+        """The size of a full batch for a client with so many rows."""
         return rows if self.batch_size == "full" else min(rows, self.batch_size)
 
     def examples(self, rows: int) -> int:

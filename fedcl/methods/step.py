@@ -35,6 +35,7 @@ class Step:
 
     @property
     def random(self) -> Draws:
+        """Random numbers for this step, which are the same alone or in a cohort."""
         return self.net.random
 
     def mean(self, per_row: Tensor) -> Tensor:

@@ -27,6 +27,8 @@ STATE = "state.safetensors"
 @stored_as("Checkpoint", state="standing")
 @dataclass(frozen=True)
 class Checkpoint:
+    """All that a run needs to go on after a round, and to check that its inputs are unchanged."""
+
     scenario: dict[str, Any]
     """Without local paths."""
     catalog: Catalog
@@ -54,6 +56,7 @@ TYPES = (
 
 
 def save(run: Path, checkpoint: Checkpoint, files: Mapping[str, Path]) -> None:
+    """Write a new checkpoint with these `files` beside it, and delete all but the newest few."""
     root = run / "checkpoint"
     draft, older = root / "partial", _saved(run)
     try:

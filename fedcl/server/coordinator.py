@@ -19,6 +19,11 @@ MOST_WASTED_ROUNDS = 50
 
 
 class Coordinator:
+    """Plays one round at a time, then has the clients scored and appends to the run's tables.
+
+    It starts from `state`, or else from the untrained model.
+    """
+
     def __init__(
         self,
         resolved: ResolvedScenario,
@@ -49,6 +54,7 @@ class Coordinator:
         return self.runtime.final_models(begun.tolist())
 
     def note(self, text: str) -> None:
+        """Tell the user something, once in a run."""
         if text not in self.notes:
             self.notes[text] = None
             self.watch.note(text)

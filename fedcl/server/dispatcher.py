@@ -1,4 +1,4 @@
-"""Chooses who trains next, and packs what they are sent."""
+"""Chooses which clients train next, and encodes their downloads into jobs."""
 
 import math
 from collections import Counter

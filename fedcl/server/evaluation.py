@@ -28,11 +28,8 @@ def evaluate(
     resolved: ResolvedScenario, state: CoordinatorState, runtime: Runtime, last: bool
 ) -> Evaluated:
     """Score the clients that are due. After the `last` round, all of them are."""
-    evaluation, timeline, table = (
-        resolved.scenario.evaluation,
-        resolved.timeline,
-        state.client_table,
-    )
+    evaluation, timeline = resolved.scenario.evaluation, resolved.timeline
+    table, models = state.client_table, resolved.models
     every, untrained = evaluation.every, state.round == 0
     stage, begun = timeline.finished(table.clock), timeline.begun(table.clock)
     boundary = (stage > table.stage) | untrained
@@ -44,18 +41,16 @@ def evaluate(
     # At a boundary the next task is scored too, and the untrained model is scored on all.
     ahead = timeline.tasks if untrained else np.minimum(stage + 1, timeline.tasks)
     upto = np.where(boundary, ahead, begun)
-    weights, met = (state.weights if "global" in resolved.models else {}), tuple(state.met)
+    weights, met = (state.weights if "global" in models else {}), tuple(state.met)
     # The confusion covers the tasks that `final` does, and so not the one that is scored ahead.
     classifies = last and resolved.layout.model.objective.has_confusion
     counted_upto = np.where(boundary, stage, begun) * classifies
     requests = [
-        EvalRequest(
-            c, int(begun[c]), int(upto[c]), resolved.models, weights, met, int(counted_upto[c])
-        )
+        EvalRequest(c, int(begun[c]), int(upto[c]), models, weights, met, int(counted_upto[c]))
         for c in np.flatnonzero(due & (upto > 0)).tolist()
     ]
     results, rows, headline = runtime.evaluate(requests), [], []
-    counted: dict[str, set[int]] = {model: set() for model in resolved.models}
+    counted: dict[str, set[int]] = {model: set() for model in models}
     for request, scores in zip(requests, results.scores, strict=True):
         client = request.client
         who = state.round, resolved.roster.names[client], int(stage[client]), int(boundary[client])
@@ -63,13 +58,13 @@ def evaluate(
             task = resolved.catalog.tasks[resolved.roster.orders[client][score.position]].name
             what = score.position + 1, task, score.model, evaluation.split
             rows.append((*who, *what, score.score, score.examples))
-            if score.model == resolved.models[0] and score.position < request.begun:
+            if score.model == models[0] and score.position < request.begun:
                 headline.append((client, score.score))
             if score.position < request.counted and score.examples:
                 counted[score.model].add(client)
     classified = {
         model: add_up(
-            [t for t in results.counts if t.model == model], len(clients), resolved.catalog
+            [c for c in results.counts if c.model == model], len(clients), resolved.catalog
         )
         for model, clients in counted.items()
         if clients
@@ -88,11 +83,8 @@ def measure(
     if not due:
         return []
     wanted = "trace_overlap" in resolved.scenario.evaluation.asked
-    model = (
-        resolved.models[0]
-        if wanted and not why_no_features(resolved.layout, resolved.capabilities)
-        else None
-    )
+    possible = wanted and not why_no_features(resolved.layout, resolved.capabilities)
+    model = resolved.models[0] if possible else None
     weights = state.weights if model == "global" else {}
     requests = [
         ResourceRequest(client, position, model, weights)

@@ -26,7 +26,7 @@ _UNLISTED = {"clients.join": 1, "clients.leave": None}
 
 
 def continued(saved: Checkpoint, resolved: ResolvedScenario, extend: bool) -> Checkpoint:
-    """`saved`, fitted to `plan`. Raises InputError unless the plan is the same or only adds."""
+    """`saved`, fitted to `resolved`. Raises InputError unless that is the same or only adds."""
     saved, asked = _with_all_statistics(saved, resolved), portable(resolved.filled)
     changed = list(_differences(saved.scenario, asked))
     own_files = "agreement" in resolved.catalog.record

@@ -15,9 +15,11 @@ JobOutcome = Literal[
 @stored_as("Flight")
 @dataclass(eq=False)
 class PendingJob:
+    """A job that has been sent, with its times and, once there is one, its reply."""
+
     job: Job
     version: int
-    """The merges that its download had behind it."""
+    """The version of the global model that this job started from."""
     download: Tensors
     """The weights that it carries, as the client decodes them."""
     copies: int
@@ -34,4 +36,5 @@ class PendingJob:
 
     @property
     def client(self) -> int:
+        """The client that the job was sent to."""
         return self.job.client

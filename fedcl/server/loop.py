@@ -1,4 +1,4 @@
-"""A run from its first file to its last, through interruptions."""
+"""The loop around the rounds: it writes the checkpoints and the summary, and handles Ctrl-C."""
 
 import signal
 import threading
@@ -25,13 +25,14 @@ WORK_PER_SAVE = 25
 
 
 def is_finished(run: Path) -> bool:
+    """Whether the folder holds a run that has ended as it should."""
     return (run / "summary.json").is_file() and load_run(run).summary["status"] == "finished"
 
 
 def reopen(
     run: Path, resolved: ResolvedScenario, extend: bool, note: Callable[[str], None]
 ) -> tuple[checkpoint.Checkpoint, Path] | None:
-    """The checkpoint from which `plan` goes on in this folder. None if it must start over."""
+    """The checkpoint from which this run goes on in this folder. None if it must start over."""
     saved = checkpoint.load(run, resolved.layout.device, note)
     if saved is None and extend:
         raise InputError(f"{run} has no checkpoint to extend. It ran with checkpoint.every: never.")
@@ -71,6 +72,8 @@ def run_to_end(
 
 
 class _Run:
+    """One start of a run, from its folder's first file or from a checkpoint."""
+
     def __init__(
         self,
         resolved: ResolvedScenario,

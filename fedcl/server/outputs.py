@@ -27,6 +27,7 @@ _CARD = ("kind", "stores", "reveals", "rehearses", "generative", "needs_task_lab
 
 
 def write_inputs(folder: RunFolder, resolved: ResolvedScenario) -> None:
+    """Write `scenario.yaml` and `data.json`, which say what was run."""
     folder.write_text("scenario.yaml", dump_scenario(resolved.filled))
     folder.write_json("data.json", resolved.catalog.record)
 
@@ -111,6 +112,7 @@ def write_models(
     weights: Tensors,
     final_models: Iterable[tuple[int, FinalModels]],
 ) -> None:
+    """Write the global model, each client's own models, and the methods' own tables."""
     if resolved.capabilities.has_global:
         folder.write_tensors("model.safetensors", resolved.layout.state_dict(weights))
     tables: dict[str, list[dict[str, Any]]] = defaultdict(list)

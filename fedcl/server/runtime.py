@@ -10,28 +10,31 @@ from fedcl.server.jobs import PendingJob
 
 
 class JobQueue(Protocol):
-    """Carries jobs out and replies back, and keeps the time."""
+    """Sends jobs to clients, collects their replies, and keeps the time."""
 
     now: float
     absent: set[int]
     """The clients that have stopped answering. They are sent nothing until they are back."""
 
     def send(self, in_flight: Sequence[PendingJob]) -> None:
-        """Start these flights; after a resume, also those that were under way."""
+        """Start these jobs. After a resume, it is also given those that were under way."""
 
     def wait(self, until: float) -> list[PendingJob]:
-        """The flights that end at the next instant at which any does, in client order, each with
-        a reply or lost. If none ends by `until`, the time is then `until` and there are none."""
+        """The jobs that end at the next instant at which any does, in client order.
+
+        Each has a reply or is lost. If none ends by `until`, the time is then `until` and none is
+        returned.
+        """
 
     def recall(self, in_flight: Sequence[PendingJob]) -> None:
-        """Stop waiting for these, which are all that are under way."""
+        """Stop waiting for these jobs, which are all that are under way."""
 
     def hurry(self) -> None:
         """The user wants to stop. Rather than wait for long, raise KeyboardInterrupt."""
 
 
 class Runtime(Protocol):
-    """Holds the clients' data and state."""
+    """The place where clients run. It holds their data and their states."""
 
     queue: JobQueue
 
@@ -39,7 +42,7 @@ class Runtime(Protocol):
         """Keep the state that this job led to, or go back to the one before it."""
 
     def evaluate(self, requests: Sequence[EvalRequest]) -> EvalResults:
-        """Each exam's scores, from the client's accepted state, and the tallies asked for."""
+        """Each request's scores from the client's accepted state, and any confusion counts."""
 
     def measure(self, requests: Sequence[ResourceRequest]) -> list[ResourceUsage | None]:
         """What each client holds and has spent. None from one out of reach."""
@@ -50,7 +53,8 @@ class Runtime(Protocol):
     def snapshot(self) -> tuple[dict[str, Any], dict[str, Path]]:
         """A tree for the checkpoint, and by name the files to keep beside it."""
 
-    def restore(self, snapshot: dict[str, Any], files: Path) -> None: ...
+    def restore(self, snapshot: dict[str, Any], files: Path) -> None:
+        """Go back to a `snapshot`, whose files are in the folder `files`."""
 
     def facts(self) -> dict[str, Any]:
         """How the clients run, for the summary's `environment`. `notes` are for the user."""

@@ -10,11 +10,11 @@ from fedcl.server.jobs import PendingJob
 
 
 class SimulatedQueue:
-    """A flight takes latency + download + training + latency + upload.
+    """A `JobQueue` on a simulated clock. A job takes its download, its training and its upload.
 
-    Its upload's size is not known until it is trained, so it is first queued at the earliest time
-    at which it could end. When the first such time comes, every flight that is still untrained is
-    trained in one batch. That is how asynchronous clients are batched too.
+    The upload's size is not known until the client is trained, so a job is first queued at the
+    earliest time at which it could end. When the first such time comes, every job that is still
+    untrained is trained in one batch. That is how asynchronous clients are batched too.
     """
 
     def __init__(
@@ -26,12 +26,14 @@ class SimulatedQueue:
         self._queue: list[tuple[float, bool, int, PendingJob]] = []
 
     def send(self, in_flight: Sequence[PendingJob]) -> None:
+        """Queue these jobs, drawing which of them are lost."""
         for pending in in_flight:
             if pending.reached_s is None:
                 self._depart(pending)
             heapq.heappush(self._queue, _event(pending))
 
     def wait(self, until: float) -> list[PendingJob]:
+        """Move the clock to the next jobs that end, or to `until`, and return those jobs."""
         while self._queue and self._queue[0][0] <= until + _TICK / 2:
             self.now, known, _, _ = self._queue[0]
             if not known:
@@ -45,6 +47,7 @@ class SimulatedQueue:
         return []
 
     def recall(self, in_flight: Sequence[PendingJob]) -> None:
+        """Empty the queue."""
         self._train_all()  # a late client uploads all the same, and the ledger counts it
         self._queue = []
 

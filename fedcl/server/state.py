@@ -1,4 +1,4 @@
-"""All that the coordinator knows between two rounds: its share of a checkpoint."""
+"""All that the coordinator knows between two rounds. A checkpoint stores it."""
 
 from dataclasses import dataclass, field
 
@@ -31,6 +31,7 @@ class ClientTable:
 
     @classmethod
     def blank(cls, clients: int) -> "ClientTable":
+        """The table of clients that have not trained yet."""
         return cls(*(np.full(clients, first) for first in (0, 0, -1, np.inf, -1, 0)))
 
 
@@ -43,20 +44,22 @@ class ClientTable:
 )
 @dataclass
 class CoordinatorState:
+    """The global model, the strategy's memory, the clients' progress and the jobs under way."""
+
     weights: Tensors
     client_table: ClientTable
     strategy_state: State = field(default_factory=dict)
-    """The strategy's."""
+    """What the strategy has remembered on the server."""
     round: int = 0
     """The rounds that are over."""
     version: int = 0
-    """The merges so far. A skipped round has none."""
+    """The version of the global model, which is the number of merges so far."""
     serial: int = 0
     now: float = 0.0
     in_flight: list[PendingJob] = field(default_factory=list)
-    """Under way."""
+    """The jobs that are under way."""
     arrived: list[PendingJob] = field(default_factory=list)
-    """Ended at this instant, and not yet taken in."""
+    """The jobs that ended at this instant, and are not yet taken in."""
     held: dict[int, Tensors] = field(default_factory=dict)
     """The weights that each client holds, where downloads are differences from them."""
     met: list[int] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Turns uploads into updates, and finds those that must not be merged."""
+"""Decodes uploads into updates, and finds those that must not be merged."""
 
 import math
 from collections.abc import Sequence

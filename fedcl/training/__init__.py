@@ -1,1 +1,1 @@
-"""Running many clients as one batch. Methods know nothing of this package."""
+"""The trainer, which runs many clients as one batch. Methods know nothing of this package."""

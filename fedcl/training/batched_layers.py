@@ -1,6 +1,7 @@
-"""The cohort forms of the layers that hold tensors.
+"""Layers that run a whole cohort at once, with a weight for each client.
 
-A form keeps its layer's settings and reads its tensors, one per client, from the current sweep.
+A batched layer keeps the settings of the layer that it replaces, and reads its tensors from the
+current `ForwardContext`.
 """
 
 from typing import Any
@@ -15,6 +16,8 @@ from fedcl.training.forward_context import Tap, current
 
 
 class BatchedLayer(nn.Module):
+    """Stands in for a torch `layer`. `names` maps the layer's own tensors to the model's names."""
+
     def __init__(self, layer: Any, names: dict[str, str]) -> None:
         super().__init__()
         self.__dict__["layer"] = layer  # not a submodule: its tensors are never used
@@ -27,7 +30,7 @@ class BatchedLayer(nn.Module):
         return getattr(self.__dict__["layer"], name)
 
     def tensor(self, name: str) -> Tensor:
-        """As wide as the layer's widest: one that is frozen may stand for all clients."""
+        """The clients' values of one of the layer's tensors. A frozen one is repeated for all."""
         weights = current.ctx.weights
         tensor = weights[self.names[name]]
         width = (
@@ -36,11 +39,15 @@ class BatchedLayer(nn.Module):
         return tensor if len(tensor) == width else tensor.expand(width, *tensor.shape[1:])
 
     def optional(self, name: str) -> Tensor | None:
+        """As `tensor`, or None if the layer has no such tensor."""
         return self.tensor(name) if name in self.names else None
 
 
 class Dense(BatchedLayer):
+    """A linear layer as one batched product. It can expose its inputs and deltas to the trainer."""
+
     def forward(self, x: Tensor) -> Tensor:
+        """Each client's rows times its own weight."""
         ctx, name, bias = current.ctx, self.names["weight"], self.optional("bias")
         weight, mask = self.tensor("weight"), self.optional("mask")
         if mask is not None:
@@ -99,6 +106,7 @@ class BatchNorm(BatchedLayer):
     """Statistics over each client's real rows."""
 
     def forward(self, x: Tensor) -> Tensor:
+        """Each client's rows, normalised by its own statistics."""
         ctx, layer, training = current.ctx, self.layer, self.layer.training
         scale, shift = self.optional("weight"), self.optional("bias")
         mean, variance = self.optional("running_mean"), self.optional("running_var")
@@ -143,6 +151,7 @@ class Embedding(BatchedLayer):
     """The clients' tables as one. Under `vmap` only the first would keep its padding row still."""
 
     def forward(self, x: Tensor) -> Tensor:
+        """Each client's indices, looked up in its own table."""
         weight, padding = self.tensor("weight"), self.layer.padding_idx
         if weight.stride(0) == 0 and not weight.requires_grad:
             return functional.embedding(x, weight[0])
@@ -158,6 +167,7 @@ class Mapped(BatchedLayer):
     """Any other layer that treats rows separately, mapped over the clients."""
 
     def forward(self, x: Tensor) -> Tensor:
+        """The layer itself on each client's rows, with that client's tensors."""
         tensors = {name: self.tensor(name) for name in self.names}
         width = len(next(iter(tensors.values())))
         run = vmap(lambda own, rows: functional_call(self.layer, own, (rows,)))

@@ -20,6 +20,8 @@ BLOCK_BYTES = {"cpu": 2 << 20, "cuda": 256 << 20}
 
 @dataclass(frozen=True)
 class BatchPlan:
+    """The batches of one client's round."""
+
     rows: Rows
     """By step and place in the batch. A short batch is padded with rows that were drawn before."""
     counts: Indices
@@ -29,12 +31,14 @@ class BatchPlan:
 
     @property
     def steps(self) -> int:
+        """How many steps the round takes."""
         return len(self.counts)
 
 
 def plan_batches(
     rows: Rows, training: Training, least: int, draw: np.random.Generator
 ) -> BatchPlan:
+    """Shuffle a client's rows into one round's batches, none with fewer than `least` rows."""
     total, size = len(rows), training.batch_rows(len(rows))
     if size < least:
         return BatchPlan(rows[:0], np.zeros(0, np.int64), total)
@@ -77,9 +81,11 @@ def batches(
     keys: Sequence[int],
     block_rows: int = 0,
 ) -> Iterator[Batch]:
-    """`plans` are in order of falling length, so that a client that is done simply drops off the
-    end of the cohort and nothing of it is touched again. `block_rows` asks for blocks of so many
-    rows per client."""
+    """Each step's batch of the whole cohort. `keys` has each client's key for this round.
+
+    `plans` are in order of falling length, so that a client that is done drops off the end of the
+    cohort and is not touched again. `block_rows` asks for blocks of so many rows for each client.
+    """
     layout = context.layout
     steps, size = plans[0].steps, max(p.rows.index.shape[1] for p in plans)
     index = np.full((steps, len(plans), size), plans[0].rows.index[0, 0])

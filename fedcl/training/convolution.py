@@ -1,4 +1,4 @@
-"""The cohort form of a 2-d convolution."""
+"""A 2-d convolution for a whole cohort."""
 
 from collections.abc import Callable
 from typing import Any, cast
@@ -21,6 +21,7 @@ class Convolution(BatchedLayer):
     channels to work on, and leaves a fraction of the values to be moved back."""
 
     def forward(self, x: Tensor) -> Tensor:
+        """Each client's images convolved with its own kernels, and pooled if a pooling follows."""
         layer, weight, bias = self.layer, self.tensor("weight"), self.optional("bias")
         width = len(weight)
         if self._spectral(x, weight):

@@ -15,11 +15,14 @@ from torch import Tensor
 class Factored(Protocol):
     """A cohort's dense weight, whose steps are kept as inputs and deltas until they are needed."""
 
-    def apply(self, x: Tensor, bias: Tensor) -> Tensor: ...
+    def apply(self, x: Tensor, bias: Tensor) -> Tensor:
+        """x W^T + bias, for the first `len(x)` clients."""
 
-    def step(self, x: Tensor, delta: Tensor, lr: float) -> None: ...
+    def step(self, x: Tensor, delta: Tensor, lr: float) -> None:
+        """Record one step of SGD from the layer's inputs and the gradient of its outputs."""
 
-    def weights(self) -> Tensor: ...
+    def weights(self) -> Tensor:
+        """Each client's weight after the steps so far."""
 
 
 def pays(weight: Tensor, rows: int) -> bool:
@@ -27,7 +30,9 @@ def pays(weight: Tensor, rows: int) -> bool:
     return rows * sum(weight.shape) <= weight.numel()
 
 
-class DeferredWeight:
+class DeferredWeight(Factored):
+    """A `Factored` weight that all clients start from, with room for `rows` rows of steps."""
+
     def __init__(self, start: Tensor, clients: int, rows: int) -> None:
         self.start, self.rows = start, 0
         self.inputs = start.new_zeros(clients, rows, start.shape[1])

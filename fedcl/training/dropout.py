@@ -15,7 +15,7 @@ _SPATIAL_AXES = {nn.Dropout: 0, nn.Dropout1d: 1, nn.Dropout2d: 2, nn.Dropout3d: 
 
 
 def address_draws(module: nn.Module) -> None:
-    """Make the module's layers of the `RANDOM_LAYERS` draw from the keys of the current sweep."""
+    """Make the module's layers of the `RANDOM_LAYERS` draw from the keys of the current pass."""
     for layer in module.modules():
         if type(layer) in RANDOM_LAYERS:
             draw = _noise if isinstance(layer, Noise) else _dropout

@@ -48,6 +48,8 @@ class PathChoice:
 
 @dataclass(frozen=True)
 class _Client:
+    """The random weights and the rows of one client in a trial pass."""
+
     weights: Tensors
     x: Tensor
 
@@ -68,11 +70,11 @@ def choose_path(layout: Layout, sample: Tensor, row_bytes: int) -> PathChoice:
         mapped = VmapPath(FunctionalModel(layout))
         if obstacle := _mapping_obstacle(layout, mapped, clients):
             return PathChoice(None, obstacle)
-        forms = BatchedLayersPath(layout)
+        batched = BatchedLayersPath(layout)
         with suppress(Exception):  # Whatever fails on this path is left to the other.
             many = min(400, _MANY_ROWS_BYTES // row_bytes // len(clients))
-            if can_batch_layers(layout) and _forms_hold(layout, forms, clients, many):
-                return PathChoice(forms)
+            if can_batch_layers(layout) and _batched_layers_hold(layout, batched, clients, many):
+                return PathChoice(batched)
         return PathChoice(mapped)
 
 
@@ -170,6 +172,8 @@ def _watched(module: nn.Module, device: torch.device) -> Iterator[list[str]]:
             running.append(path)
 
     class Watch(TorchFunctionMode):
+        """Notices when the model puts a hook on a gradient."""
+
         def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
             if func is Tensor.register_hook:
                 causes.append(f"{_subject(running[-1])} puts a hook on a gradient")
@@ -204,22 +208,22 @@ def _mapping_obstacle(layout: Layout, mapped: VmapPath, clients: Sequence[_Clien
     return None
 
 
-def _forms_hold(
-    layout: Layout, forms: BatchedLayersPath, clients: Sequence[_Client], many: int
+def _batched_layers_hold(
+    layout: Layout, batched: BatchedLayersPath, clients: Sequence[_Client], many: int
 ) -> bool:
-    if not all(_matches(layout, forms, clients, training) for training in (True, False)):
+    if not all(_matches(layout, batched, clients, training) for training in (True, False)):
         return False
     with torch.no_grad():  # A model may cut a large batch into pieces, across the clients.
         large = [replace(c, x=_rows(c.x, max(many, 2))) for c in clients]
-        if not all(_matches(layout, forms, large, training) for training in (True, False)):
+        if not all(_matches(layout, batched, large, training) for training in (True, False)):
             return False
     # A leak that is too faint for a tolerance, or begins at large values, still changes bits.
     wild = _Client(_scaled(layout, clients[1].weights), clients[1].x.flip(0))
     with suppress(InputError), torch.no_grad():  # A model of tokens refuses other values.
         _reference(layout, louder := replace(wild, x=wild.x * _WILD), True)
         wild = louder
-    calm = _together(layout, forms, clients, True)
-    stormy = _together(layout, forms, [clients[0], wild, clients[2]], True, padding=1)
+    calm = _together(layout, batched, clients, True)
+    stormy = _together(layout, batched, [clients[0], wild, clients[2]], True, padding=1)
     return not any(differ(t, stormy[c][name]) for c in (0, 2) for name, t in calm[c].items())
 
 

@@ -1,4 +1,4 @@
-"""One pass of a cohort through a network."""
+"""What a network's layers are told about the forward pass that they are in."""
 
 import threading
 from dataclasses import dataclass, field
@@ -52,7 +52,7 @@ class ForwardContext:
 
 
 class Current(threading.local):
-    """The sweep that this thread is in. It reaches layers through a user's own `forward`."""
+    """The context of this thread's pass. It reaches layers through a user's own `forward`."""
 
     ctx: ForwardContext = ForwardContext({})
 

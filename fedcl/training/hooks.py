@@ -29,6 +29,7 @@ class StepBatch:
     """Each client's real rows, if the padding must be cut off before a hook sees the batch."""
 
     def with_rows(self, **rows: Tensor) -> "StepBatch":
+        """A copy with these entries of `rows` added or replaced."""
         return replace(self, rows=self.rows | rows)
 
 
@@ -44,6 +45,7 @@ class StepHooks:
         self.any = capabilities.hooks_steps
 
     def effective(self, weights: Tensors, inputs: list[Tensors], width: int) -> Tensors:
+        """The tensors that the cohort's model runs with, after every method's `effective`."""
         for m in self.having["effective"]:
             weights = weights | for_each_client(
                 self.methods[m].effective, width, weights, inputs[m]
@@ -51,6 +53,8 @@ class StepHooks:
         return weights
 
     def forward(self, step_batch: StepBatch) -> Tensor:
+        """The cohort's outputs from the `forward` of the method that has one."""
+
         def one(weights: Tensors, inputs: list[Tensors], rows: Tensors) -> Tensor:
             return self._whole(inputs)(self._net(rows, 0), weights, rows["x"])
 

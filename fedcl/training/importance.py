@@ -2,8 +2,8 @@
 
 A dense layer's per-example gradient is the outer product of its delta and its input, so their sum
 is (delta^2)^T (input^2), or |delta|^T |input|, and no such gradient is ever formed. For other
-layers each example runs as a client of its own. What has no cohort form goes one example at a time,
-and so does a network that a method runs its own way.
+layers each example runs as a client of its own. A model that cannot be batched goes one example at
+a time, and so does one that a method runs its own way.
 
 All is computed in evaluation mode, so buffers are untouched.
 """

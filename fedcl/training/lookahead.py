@@ -10,16 +10,22 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fedcl.training.deferred import Factored
+
 ROWS = 64
 """A block's rows per client. The products x X^T add ROWS / (2 x outputs) to the arithmetic."""
 
 
 def pays(weight: Tensor, batch_rows: int) -> bool:
+    """Whether a block holds several steps, and is still small beside the weight."""
     return 2 * batch_rows <= ROWS <= min(weight.shape) // 2
 
 
-class LookaheadWeight:
-    """Each product covers the whole cohort, so that other lanes can run Python meanwhile."""
+class LookaheadWeight(Factored):
+    """A `Factored` weight for the first layer.
+
+    Each product covers the whole cohort, so that other threads can run Python meanwhile.
+    """
 
     def __init__(self, starts: Sequence[Tensor]) -> None:
         self.starts = starts

@@ -18,7 +18,11 @@ from fedcl.training.single import FunctionalModel, GuardedModel, run
 
 
 class CohortModel:
-    """`sample` is a few inputs to try the model on. `reference` asks for torch's own layers."""
+    """The run's model on the fastest path that is right for it, and what the trainer must know of
+    it.
+
+    `sample` is a few inputs to try the model on. `reference` asks for torch's own layers.
+    """
 
     def __init__(self, layout: Layout, sample: Tensor, reference: bool = False) -> None:
         self.layout, own = layout, layout.model.own
@@ -74,12 +78,12 @@ class CohortModel:
         """
         if not isinstance(self._path, BatchedLayersPath):
             return {}
-        forms = [m for m in self._path.module(False).modules() if isinstance(m, BatchedLayer)]
-        uses = Counter(name for form in forms for name in form.names.values())
+        layers = [m for m in self._path.module(False).modules() if isinstance(m, BatchedLayer)]
+        uses = Counter(name for layer in layers for name in layer.names.values())
         own = {
-            form.names["weight"]: frozenset(form.names.values()) - self.layout.fixed
-            for form in forms
-            if isinstance(form, Dense) and all(uses[name] == 1 for name in form.names.values())
+            layer.names["weight"]: frozenset(layer.names.values()) - self.layout.fixed
+            for layer in layers
+            if isinstance(layer, Dense) and all(uses[name] == 1 for name in layer.names.values())
         }
         return {weight: names for weight, names in own.items() if weight in names}
 

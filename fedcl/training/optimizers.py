@@ -56,6 +56,7 @@ class Optimizer(ABC):
         """Changes tensors only, so that a step can be recorded and replayed."""
 
     def moments(self, steps: Sequence[int]) -> list[OptimizerState]:
+        """Each client's optimiser state, after it has taken its number of `steps`."""
         slots = [unstack(slot, len(steps)) for slot in self.slots]
         return [
             OptimizerState(self.before[c] + taken, [slot[c] for slot in slots], dict(self.missed))
@@ -94,6 +95,7 @@ class PlainSGD(Optimizer):
             weights[tap.bias].add_(delta.sum(1), alpha=-self.lr)
 
     def step_penalty(self, name: str, theta: Tensor, penalty: Penalty) -> None:
+        """Take the penalty's share of a step on one tensor, in place."""
         if name in penalty.weight:
             theta.lerp_(penalty.anchor[name], penalty.weight[name] * (2 * self.lr))
         if name in penalty.slope:
@@ -101,6 +103,8 @@ class PlainSGD(Optimizer):
 
 
 class SGD(Optimizer):
+    """SGD with momentum or weight decay."""
+
     slot_count = 1
 
     def step(self, weights: Tensors, gradients: Tensors) -> None:
@@ -113,6 +117,8 @@ class SGD(Optimizer):
 
 
 class Adam(Optimizer):
+    """Adam through torch's fused kernel, with each client's own count of steps."""
+
     slot_count = 2
 
     def step(self, weights: Tensors, gradients: Tensors) -> None:
@@ -147,6 +153,7 @@ class Adam(Optimizer):
 
 
 def optimizer_for(training: Training) -> type[Optimizer]:
+    """The optimiser that the `training` settings ask for."""
     if training.optimizer == "adam":
         return Adam
     return SGD if training.momentum or training.weight_decay else PlainSGD

@@ -92,7 +92,7 @@ BATCHED_LAYERS: dict[type[nn.Module], type[BatchedLayer]] = {
 
 
 def can_batch_layers(layout: Layout) -> bool:
-    """Whether every tensor that differs between clients lies in a layer with a cohort form."""
+    """Whether every tensor that differs between clients lies in a layer that can be batched."""
     return all(
         type(layer) in BATCHED_LAYERS or type(layer) is FrozenBatchNorm
         for layer in layout.module.modules()

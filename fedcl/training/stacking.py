@@ -26,6 +26,7 @@ def _stack(tensors: list[Tensor]) -> Tensor:
 
 
 def unstack(stacked: Tensors, width: int) -> list[Tensors]:
+    """Each client's tensors, as views of the stacked ones."""
     columns = [tensor.unbind() for tensor in stacked.values()]
     rows = zip(*columns, strict=True) if columns else [()] * width
     return [dict(zip(stacked, row, strict=True)) for row in rows]

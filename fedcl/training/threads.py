@@ -31,7 +31,7 @@ def cohort_width(client_bytes: int, device: torch.device) -> int:
 def cohorts(
     items: Sequence[T], width: int, threads: int, work: Sequence[int] | None = None, lead: float = 0
 ) -> list[Sequence[T]]:
-    """Runs of at most `width` neighbours, none with much more than one lane's share of the work.
+    """Runs of at most `width` neighbours, none with much more than one thread's share of the work.
 
     A run takes as many steps as its first and longest item, and each step has a fixed cost. That
     is counted as `lead` times that item's work.
@@ -74,7 +74,7 @@ def _threads(threads: int) -> ThreadPoolExecutor:
         torch.set_num_threads(1)
         started.wait()
 
-    pool = ThreadPoolExecutor(threads, thread_name_prefix="fedcl-lane")
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="fedcl-cohort")
     list(pool.map(confine, range(threads)))
     torch.set_num_threads(before)  # what threads that start later will inherit
     return pool

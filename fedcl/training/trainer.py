@@ -45,7 +45,7 @@ class TrainSpec:
     """What a user's model has kept outside its `state_dict`, such as a count of its calls."""
 
     def form(self) -> Hashable:
-        """Equal for lessons that can be stacked."""
+        """Equal for specs that can be stacked."""
         penalty = self.penalty
         trees = (self.weights, penalty.weight, penalty.slope, penalty.l1, self.masks, *self.inputs)
         return self.lr, self.held, tuple(map(shapes, trees))
@@ -53,6 +53,8 @@ class TrainSpec:
 
 @dataclass(frozen=True)
 class TrainResult:
+    """What one client's round of training has changed."""
+
     weights: Tensors
     moments: OptimizerState
     loss: Tensor
@@ -62,7 +64,7 @@ class TrainResult:
 
 
 def train(context: TrainingContext, specs: Sequence[TrainSpec]) -> list[TrainResult]:
-    """Train lessons of one form, which are in order of falling length."""
+    """Train clients whose specs have the same `form`, and are in order of falling length."""
     cohort = Cohort(context, specs)
     plans, closed = [spec.plan for spec in specs], [spec.closed for spec in specs]
     keys, block_rows = [spec.key for spec in specs], lookahead.ROWS if cohort.ahead else 0
@@ -90,7 +92,7 @@ def train(context: TrainingContext, specs: Sequence[TrainSpec]) -> list[TrainRes
 
 
 class Cohort:
-    """Stacked clients. Every tensor here has a leading client axis."""
+    """Clients that train as one batch. Every tensor here has a leading client axis."""
 
     def __init__(self, context: TrainingContext, specs: Sequence[TrainSpec]) -> None:
         self.context = context
@@ -161,6 +163,7 @@ class Cohort:
         self._narrow(len(specs))
 
     def result(self) -> Tensors:
+        """The tensors that training may have changed, as they are now."""
         return self.changing | {name: own.weights() for name, own in self.deferred.items()}
 
     def _narrow(self, width: int) -> None:
@@ -177,6 +180,7 @@ class Cohort:
         self.weights |= self.leaves
 
     def step(self, batch: Batch) -> None:
+        """Take one optimiser step for each client that has a part in the batch."""
         if batch.width < self.width:
             self._narrow(batch.width)
         if batch.block is not None:

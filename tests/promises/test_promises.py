@@ -8,6 +8,8 @@ import torch
 
 import fedcl
 from fedcl.cli import main
+from fedcl.core import archive
+from fedcl.server import checkpoint
 from fedcl.testing.federation import Federation
 from tests.promises import method_states
 from tests.promises.surface import surface
@@ -64,3 +66,8 @@ def test_a_methods_state_of_format_1_resumes(name):
     run = Federation(fedcl.load_scenario(scenario), saved=state)
     assert not run.coordinator.finished
     assert method_states.ending(run.play()) == pytest.approx(ending, rel=1e-6)
+
+
+@pytest.mark.parametrize("kind", checkpoint.TYPES, ids=lambda kind: kind.__name__)
+def test_a_stored_class_has_a_name_that_no_renaming_changes(kind):
+    assert kind in archive._TAGS, "decorate it with stored_as"
