@@ -13,8 +13,22 @@ from fedcl.scenario.json_schema import json_schema
 from fedcl.scenario.shipped import shipped_presets, shipped_scenarios
 from fedcl.testing.federation import Federation
 
-# Of these classes only the members that the manual names are public.
-DESCRIBED = {
+# Only the members that the manual shows are promised.
+SHOWN = {
+    fedcl.Result: "evaluations messages metrics model path rounds scenario summary table tables "
+    "weights",
+    Method: "added_tensors after_step batchable effective end_round end_task forward frozen "
+    "generative gradient in_step learning_rate loss needs_task_labels penalty personal positions "
+    "predict private refuses rehearses reveals review settled_tensors start_round start_task "
+    "step_inputs stores tables task_weights",
+    extend.Candidates: "clients last_job last_loss rows",
+    extend.Codec: "decode encode",
+    extend.Server: "clients concurrency examples generator layout met net outputs parameters "
+    "position remember round seed state weights with_weights",
+    extend.Sparsifier: "keeps select",
+    extend.Step: "gradient_of inputs loss mean net number outputs random run weights x y",
+    extend.Update: "client examples freshness loss payload staleness start task weights",
+    extend.Visit: "client opens position seen",
     extend.Client: "examples fisher generator id layout lr net outputs position practised received "
     "remember round shared shared_parameters state steps training weights with_weights",
     extend.Layout: "buffers catalog device dtype head initial kernels trainable",
@@ -26,18 +40,11 @@ DESCRIBED = {
     TrainedModel: "network predict probabilities",
     testing.Contract: "base baseline check device learner learning off overrides skip strategy",
 }
-WHOLE = (
-    fedcl.Result, Method, extend.Candidates, extend.Codec, extend.Levels, extend.Server,
-    extend.Sparse, extend.Sparsifier, extend.Step, extend.Update, extend.Visit,
-)  # fmt: skip
 
 
 def _members():
-    for cls in WHOLE:
-        names = {*vars(cls), *getattr(cls, "__dataclass_fields__", ())}
-        yield from ((cls, name) for name in names if not name.startswith(("_", "model_")))
     layout = Federation(testing.Contract().scenario()).resolved.layout
-    for cls, names in DESCRIBED.items():
+    for cls, names in SHOWN.items():
         had = {*dir(layout if cls is extend.Layout else cls), *inspect.get_annotations(cls)}
         yield from ((cls, name) for name in had.intersection(names.split()))
 
