@@ -25,6 +25,7 @@ SHOWN = {
     extend.Codec: "decode encode",
     extend.Server: "clients concurrency examples generator layout met net outputs parameters "
     "position remember round seed state weights with_weights",
+    extend.Levels: "bits values",
     extend.Sparsifier: "keeps select",
     extend.Step: "gradient_of inputs loss mean net number outputs random run weights x y",
     extend.Update: "client examples freshness loss payload staleness start task weights",
