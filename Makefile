@@ -1,6 +1,8 @@
 # Each target makes its own environment. It needs only make and Python 3.11 or newer.
 VENV ?= .venv
 BIN := $(VENV)/bin
+# RUNNABLE marks that fedcl is installed, and READY that the tools for development are too.
+RUNNABLE := $(VENV)/.runnable
 READY := $(VENV)/.installed
 
 SUITABLE := import sys; sys.exit(sys.version_info < (3, 11))
@@ -11,7 +13,7 @@ PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 
 .PHONY: demo install test test-slow lint
 
-demo: $(READY)
+demo: $(RUNNABLE)
 	$(BIN)/fedcl run quickstart
 
 install: $(READY)
@@ -28,8 +30,9 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-$(READY): pyproject.toml constraints.txt
+$(READY): EXTRAS := [dev]
+$(RUNNABLE) $(READY): pyproject.toml constraints.txt
 	@test -n "$(PYTHON)" || { echo "fedcl needs Python 3.11 or newer. Name one: make PYTHON=/path/to/python" >&2; exit 1; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev]"
-	touch $@
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".$(EXTRAS)"
+	touch $@ $(RUNNABLE)
