@@ -1,15 +1,18 @@
-"""The encoding of a text file that a user saved: a table, a trace or a scenario."""
+"""Decodes the text files that users save: tables, traces and scenarios."""
 
-from charset_normalizer import from_bytes
+from bs4 import UnicodeDammit
 
-_ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252"]
+_SUPPORTED = ("utf-", "cp1252")
 
 
-def find_encoding(content: bytes) -> str:
-    """The first that fits, or else UTF-8. The likeliest could be Windows-1252 for sound UTF-8."""
-    # Left preemptive, it would take a scenario's `encoding: cp1252` to speak of the scenario.
-    fitting = from_bytes(
-        content, cp_isolation=_ENCODINGS, threshold=1e9, preemptive_behaviour=False
-    )
-    names = {name for match in fitting for name in match.could_be_from_charset}
-    return next((name for name in _ENCODINGS if name in names), "utf_8")
+def decode(content: bytes) -> tuple[str, str]:
+    """Returns a file's text, without a byte-order mark, and the name of its encoding.
+
+    Raises `UnicodeError` unless the file is Unicode or Windows-1252, since the library could only
+    guess at any other encoding.
+    """
+    found = UnicodeDammit(content, user_encodings=["utf-8", "cp1252"])
+    text, encoding = found.unicode_markup or "", found.original_encoding or "utf-8"
+    if text and (found.contains_replacement_characters or not encoding.startswith(_SUPPORTED)):
+        raise UnicodeError("neither Unicode nor Windows-1252")
+    return text, encoding

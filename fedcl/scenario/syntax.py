@@ -13,7 +13,7 @@ from ruamel.yaml.reader import ReaderError
 from ruamel.yaml.scanner import ScannerError
 
 from fedcl.core.errors import InputError
-from fedcl.data.text import find_encoding
+from fedcl.data.text import decode
 
 MAX_BYTES = 4 << 20
 MAX_VALUES = 1_000_000
@@ -67,8 +67,8 @@ def read_text(path: Path) -> str:
     if len(data) > MAX_BYTES:
         raise LocatedError(f"a scenario file holds at most {MAX_BYTES >> 20} MiB", where=str(path))
     try:
-        return data.decode(find_encoding(data)).removeprefix("\ufeff")
-    except UnicodeDecodeError:
+        return decode(data)[0]
+    except UnicodeError:
         raise LocatedError("this is not a text file. Save it as UTF-8.", where=str(path)) from None
 
 

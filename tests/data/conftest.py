@@ -3,6 +3,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import numpy as np
+import pooch
 import pytest
 
 from fedcl.data import PARTITIONS, SOURCES, TASKS, Examples, Source, build_streams
@@ -18,14 +19,15 @@ class Given(Source):
 
 @pytest.fixture(autouse=True)
 def _loopback_only(monkeypatch):
-    urlopen = download.urlopen
+    fetch = pooch.HTTPDownloader.__call__
 
-    def guarded(url, **options):
+    def guarded(self, url, *more):
         if urlsplit(url).hostname != "127.0.0.1":
             pytest.fail(f"a test tried to download {url}")
-        return urlopen(url, **options)
+        return fetch(self, url, *more)
 
-    monkeypatch.setattr(download, "urlopen", guarded)
+    monkeypatch.setattr(pooch.HTTPDownloader, "__call__", guarded)
+    monkeypatch.setattr(download, "RETRIES", 0)  # pooch waits for seconds between attempts
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
 

@@ -67,6 +67,10 @@ class Publisher(BaseHTTPRequestHandler):
     def do_GET(self):
         server, name = self.server, self.path.lstrip("/")
         server.asked.append(name)
+        if server.fault == "busy":
+            server.fault = None
+            self.send_error(503)
+            return
         if name not in server.files:
             self.send_error(404)
             return
@@ -112,13 +116,21 @@ def test_missing_files_are_downloaded_once(build, server, root, capsys, name):
     assert targets.tolist() == [3, 5]
     assert server.asked == list(server.files)
     assert {path.name for path in (root / name).iterdir()} == set(server.files)
+    assert all(path.stat().st_mode & 0o044 for path in (root / name).iterdir())
     printed = capsys.readouterr()
-    assert (printed.out, "Downloading" in printed.err) == ("", True)
+    assert (printed.out, "100%" in printed.err) == ("", True)
+
+
+def test_a_failed_download_is_tried_again(build, server, monkeypatch):
+    monkeypatch.setattr(download, "RETRIES", 1)
+    server.fault = "busy"
+    assert build("mnist").catalog.outputs == 10
+    assert server.asked == [f"{IMAGES}.gz", *server.files]
 
 
 @pytest.mark.parametrize(
     ("fault", "words"),
-    [("altered", "MD5"), ("gone", "404"), ("short", "closed after"), ("stall", "timed out")],
+    [("altered", "MD5"), ("gone", "404"), ("short", "IncompleteRead"), ("stall", "timed out")],
 )
 def test_a_failed_download_leaves_nothing_and_says_what_to_put_where(
     build, server, root, monkeypatch, fault, words
@@ -143,7 +155,7 @@ def test_offline_only_the_missing_file_is_asked_for(build, server, root):
     server.shutdown()
     server.server_close()
     place(root / "mnist", {n: c for n, c in mnist_files().items() if n != LABELS})
-    with pytest.raises(InputError, match=f"put these files in .*\n.*{LABELS}.gz$"):
+    with pytest.raises(InputError, match=f"refused.*put these files in .*\n.*{LABELS}.gz$"):
         build("mnist")
 
 
@@ -289,11 +301,11 @@ def test_debd_names_are_checked(names, words):
         SOURCES.build({"kind": "debd", "names": names})
 
 
-def test_digits_are_scikit_learns_by_either_route(monkeypatch):
-    quick = digits.Digits().read()
-    monkeypatch.setattr(digits, "_bundled_table", lambda: None)
-    assert digits._digits.__wrapped__().files == quick.files
-    assert (quick.inputs.shape, quick.inputs.max()) == ((1797, 1, 8, 8), quick.full_scale)
+def test_digits_keep_the_digest_that_checkpoints_hold():
+    examples = digits.Digits().read()
+    sha = "68aea062d35a127749050fa0e52dca09d6569ac08092c925610e0954e172dde2"
+    assert examples.files == {"digits.csv": sha}
+    assert (examples.inputs.shape, examples.inputs.max()) == ((1797, 1, 8, 8), examples.full_scale)
 
 
 def test_the_test_cut_is_stratified_and_seeded():

@@ -1,11 +1,8 @@
 """The 1,797 handwritten digits that ship with scikit-learn (Alpaydin and Kaynak 1998)."""
 
 from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field
 
 from fedcl.data.examples import Examples
@@ -25,11 +22,9 @@ class Digits(Source):
 
 @cache
 def _digits() -> Examples:
-    table = _bundled_table()
-    if table is None:
-        from sklearn.datasets import load_digits
+    from sklearn.datasets import load_digits  # Slow to import, and only this source needs it.
 
-        table = np.column_stack(load_digits(return_X_y=True)).astype(np.uint8)
+    table = np.column_stack(load_digits(return_X_y=True)).astype(np.uint8)
     return Examples(
         inputs=np.ascontiguousarray(table[:, :64]).reshape(-1, 1, 8, 8),
         labels=table[:, 64].astype(np.int64),
@@ -38,16 +33,3 @@ def _digits() -> Examples:
         files={"digits.csv": digest(table.tobytes())},
         full_scale=16,
     )
-
-
-def _bundled_table() -> NDArray[np.uint8] | None:
-    """Importing scikit-learn takes a second, so try its file first. Its place is not promised."""
-    spec = find_spec("sklearn")
-    if spec is None or spec.origin is None:
-        return None
-    path = Path(spec.origin).parent / "datasets" / "data" / "digits.csv.gz"
-    try:
-        table = np.loadtxt(path, delimiter=",", dtype=np.uint8)
-    except (OSError, ValueError):
-        return None
-    return table if table.shape == (1797, 65) else None

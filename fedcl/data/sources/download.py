@@ -1,22 +1,17 @@
 """Fetching missing files from their publishers."""
 
-import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from http.client import HTTPException
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from urllib.error import HTTPError, URLError
-from urllib.request import urlopen
-
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
 
 from fedcl.core.errors import InputError
 
 TIMEOUT_S = 30.0
-"""How long a server may stay silent."""
+"""How long a server may stay silent before an attempt fails."""
+RETRIES = 2
+"""How often a failed download is tried again."""
 
 
 @dataclass(frozen=True)
@@ -28,10 +23,6 @@ class Remote:
     @property
     def name(self) -> str:
         return self.url.rpartition("/")[2]
-
-
-class _BadDownload(Exception):
-    pass
 
 
 def download(
@@ -46,10 +37,10 @@ def download(
     with staging(folder) as stage:
         for remote in remotes:
             try:
-                _receive(remote, stage / remote.name)
+                path = _fetch(remote, stage)
                 if check:
-                    check(stage / remote.name)
-            except (OSError, HTTPException, _BadDownload, InputError) as error:
+                    check(path)
+            except (OSError, ValueError, InputError) as error:
                 wanted = "".join(f"\n  {each.url}" for each in remotes)
                 raise InputError(
                     f"cannot download {remote.name}: {_cause(error)}. {advice}"
@@ -78,29 +69,19 @@ def staging(folder: Path) -> Iterator[Path]:
         ) from error
 
 
-def _receive(remote: Remote, path: Path) -> None:
-    md5 = hashlib.md5(usedforsecurity=False)
-    columns = ("Downloading {task.description}", BarColumn(), DownloadColumn())
-    # Left alone, rich would draw anything printed meanwhile on standard error too.
-    progress = Progress(
-        *columns, TransferSpeedColumn(), console=Console(stderr=True), redirect_stdout=False
-    )
-    with urlopen(remote.url, timeout=TIMEOUT_S) as reply, path.open("wb") as file, progress:
-        size: int | None = reply.length
-        bar = progress.add_task(remote.name, total=size)
-        while block := reply.read(2**16):
-            file.write(block)
-            md5.update(block)
-            progress.advance(bar, len(block))
-        if size is not None and file.tell() != size:
-            raise _BadDownload(f"the connection closed after {file.tell():,} of {size:,} bytes")
-    if remote.md5 and md5.hexdigest() != remote.md5:
-        raise _BadDownload(f"its MD5 checksum is {md5.hexdigest()}, and should be {remote.md5}")
+def _fetch(remote: Remote, folder: Path) -> Path:
+    import pooch  # Slow to import, and needed only once for each data set.
+
+    checksums, urls = {remote.name: remote.md5 and f"md5:{remote.md5}"}, {remote.name: remote.url}
+    fetcher = pooch.Pooch(folder, "", checksums, urls, retry_if_failed=RETRIES)
+    downloader = pooch.HTTPDownloader(progressbar=True, chunk_size=1 << 16, timeout=TIMEOUT_S)
+    path = Path(fetcher.fetch(remote.name, downloader=downloader))
+    path.chmod(0o644)  # pooch's files are private, and several users may share a data folder.
+    return path
 
 
-def _cause(error: Exception) -> str:
+def _cause(error: BaseException) -> str:
     if isinstance(error, InputError):
         return "what arrived is not in the publisher's format"
-    if isinstance(error, HTTPError):
-        return f"the server answered {error.code} {error.reason}"
-    return str(error.reason if isinstance(error, URLError) else error)
+    # The HTTP libraries wrap a plain cause, such as "Connection refused", several times over.
+    return _cause(error.__context__) if error.__context__ else str(error).removesuffix(".")

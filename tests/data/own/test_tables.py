@@ -120,12 +120,6 @@ AMBIGUOUS = [
     (_with("pressure", "inf"), "missing_values", "row 7, column 'pressure'", ["inf"]),
     (_with("pressure", "high"), "missing_values", "row 7, column 'pressure': 'high'", ["high"]),
     (_with("date", "soon"), "period", "row 7, column 'date': 'soon'", None),
-    (
-        lambda f: f.to_csv(index=False).replace("Zü", "Ѓ").encode("cp1251"),
-        "encoding",
-        "row",
-        "cp1251",
-    ),
 ]
 
 
@@ -138,6 +132,21 @@ def test_what_is_ambiguous_names_its_row_and_the_key_that_settles_it(
     assert f"data.{key}" in str(refusal.value)
     if answer is not None:
         assert len(read(change(frame), **{key: answer}).catalog.tasks) == 3
+
+
+def test_another_encoding_is_not_guessed(frame, read):
+    content = frame.to_csv(index=False).replace("Zü", "Ѓ").encode("cp1251")
+    with pytest.raises(InputError, match=r"data\.encoding: .*t\.csv: this is not UTF-8"):
+        read(content)
+    with pytest.raises(InputError, match=r"t\.csv, row \d+: this is not utf-8"):
+        read(content, encoding="utf-8")
+    assert "Ѓrich" in read(content, encoding="cp1251").roster.names
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_short_file_keeps_its_signs(read, encoding):
+    streams = read(("x,y\n" + "1,€5\n2,free\n" * 5).encode(encoding), columns={})
+    assert streams.catalog.record["labels"] == ["free", "€5"]
 
 
 def test_a_quote_left_open_does_not_swallow_rows(frame, read):

@@ -16,7 +16,7 @@ from pyarrow import csv as arrow_csv
 from fedcl.core.errors import InputError
 from fedcl.data.own.tables.header import HEAD, find_header, name_columns, trim
 from fedcl.data.own.tables.table import Table
-from fedcl.data.text import find_encoding
+from fedcl.data.text import decode
 
 _SEPARATORS = "\t;|,"
 _HEAD_BYTES = 1 << 22
@@ -55,17 +55,17 @@ def read_delimited(
 
 
 def _as_utf8(origin: str, content: bytes, encoding: str | None) -> bytes:
-    if not encoding:
-        if content.isascii():
-            return content
-        if (encoding := find_encoding(content)) == "cp1252":
-            _log.warning("%s is read as Windows-1252. If it is not, save it as UTF-8.", origin)
     try:
-        return content.decode(encoding).removeprefix("\ufeff").encode()
+        text, used = (content.decode(encoding), encoding) if encoding else decode(content)
     except (UnicodeError, LookupError) as error:
-        line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
-        cause = f"{origin}, row {line}: this is not {encoding} text. Save it as UTF-8."
+        if isinstance(error, UnicodeDecodeError):
+            origin += ", row " + str(content.count(b"\n", 0, error.start) + 1)
+        tried = encoding or "UTF-8, UTF-16 or Windows-1252"
+        cause = f"{origin}: this is not {tried} text. Save it as UTF-8, or name its encoding."
         raise InputError(cause, "data.encoding") from None
+    if used == "cp1252" and not encoding:
+        _log.warning("%s is read as Windows-1252. If it is not, save it as UTF-8.", origin)
+    return text.removeprefix("\ufeff").encode()
 
 
 def _head(lines: list[str], separator: str) -> tuple[list[list[str]], list[int]]:
