@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedcl.core.allocator import reuse_freed_memory
+from fedcl.core.machine import reuse_freed_memory
 from fedcl.training import spectral
 
 LAYERS = {

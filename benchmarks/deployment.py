@@ -26,8 +26,8 @@ import fedcl
 from benchmarks.contenders.ours import Ticker
 from benchmarks.speed import Stopwatch
 from fedcl.runtimes.grpc import join, serve
-from fedcl.runtimes.remote.connection import Timeouts
 from fedcl.runtimes.remote.handler import SiteHandler
+from fedcl.runtimes.remote.rendezvous import Timeouts
 from fedcl.runtimes.remote.transport import authority
 from fedcl.runtimes.remote.transport.credentials import Credentials
 from fedcl.scenario import Scenario

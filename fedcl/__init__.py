@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from fedcl.core.errors import InputError, RunError
     from fedcl.methods import Learner
     from fedcl.results import Result, load_run
-    from fedcl.runner.api import resume, run
+    from fedcl.runner.simulation import resume, run
     from fedcl.scenario import Scenario, load_scenario
     from fedcl.strategies import Strategy
 
@@ -41,8 +41,8 @@ _HOMES = {
     "Strategy": "strategies",
     "load_run": "results",
     "load_scenario": "scenario",
-    "resume": "runner.api",
-    "run": "runner.api",
+    "resume": "runner.simulation",
+    "run": "runner.simulation",
 }
 
 if not TYPE_CHECKING:  # Hidden from type checkers, which would then accept any misspelt name.

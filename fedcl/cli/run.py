@@ -1,48 +1,31 @@
-"""`fedcl run`."""
+"""`fedcl run` and `fedcl resume`, and the summary that is printed when a run ends."""
 
 from pathlib import Path
 from typing import Annotated, Any
 
-from rich.filesize import decimal
-from typer import Option
-
-from fedcl.cli.arguments import (
-    Cohort,
-    Device,
-    Method,
-    RayAddress,
-    RayCpus,
-    RayGpus,
-    RayWorkers,
-    Runtime,
-    ScenarioName,
-    Seed,
-    Settings,
-    runtime_choice,
-)
+from fedcl.cli import arguments
+from fedcl.cli.arguments import argument, option, runtime_choice
 from fedcl.cli.progress import ProgressBar
-from fedcl.cli.terminal import count, show, show_folder, show_table
+from fedcl.cli.terminal import show, show_folder, show_table
+from fedcl.core.formatting import count, size
 
 
-def command(
-    scenario: ScenarioName,
-    out: Annotated[
-        Path | None, Option(metavar="DIR", help="The run folder. By default a new one in runs/.")
-    ] = None,
-    settings: Settings = None,
-    method: Method = None,
-    seed: Seed = None,
-    device: Device = "auto",
-    runtime: Runtime = "local",
-    ray_address: RayAddress = None,
-    ray_workers: RayWorkers = None,
-    ray_cpus: RayCpus = None,
-    ray_gpus: RayGpus = None,
-    cohort: Cohort = None,
+def run(
+    scenario: arguments.ScenarioName,
+    out: Annotated[Path | None, option("DIR", "The run folder. By default one in runs/.")] = None,
+    settings: arguments.Settings = None,
+    method: arguments.Method = None,
+    seed: arguments.Seed = None,
+    device: arguments.Device = "auto",
+    runtime: arguments.Runtime = "local",
+    ray_address: arguments.RayAddress = None,
+    ray_workers: arguments.RayWorkers = None,
+    ray_cpus: arguments.RayCpus = None,
+    ray_gpus: arguments.RayGpus = None,
+    cohort: arguments.Cohort = None,
 ) -> None:
     """Run SCENARIO, a YAML file or a name from `fedcl list`, and write a run folder."""
-    from fedcl.runner.api import choose_folder
-    from fedcl.runner.simulation import launch
+    from fedcl.runner.simulation import choose_folder, launch
     from fedcl.scenario import located
 
     where = runtime_choice(runtime, ray_address, ray_workers, ray_cpus, ray_gpus)
@@ -54,15 +37,14 @@ def command(
 
 
 def show_summary(name: str, summary: dict[str, Any], folder: Path) -> None:
-    """The closing table of a run."""
+    """Print a finished run's scores by task, its metrics, its traffic and its folder."""
     from fedcl.results import captions
 
     score, scored, time = summary["score"], summary["scored"], summary["time"]
     virtual = time["simulated_s"] and "wire" not in summary["communication"]
     simulated = f" ({time['simulated_s']:,.1f} s simulated)" if virtual else ""
-    show(
-        f"{name}: {count(summary['rounds'], 'round')} in {time['wall_s']:,.1f} s{simulated}", "bold"
-    )
+    rounds = count(summary["rounds"], "round")
+    show(f"{name}: {rounds} in {time['wall_s']:,.1f} s{simulated}", "bold")
 
     show()
     tasks = [(task, _figure(value)) for task, value in summary["tasks"].items()]
@@ -95,8 +77,32 @@ def show_summary(name: str, summary: dict[str, Any], folder: Path) -> None:
 
 def _traffic(sizes: dict[str, Any]) -> str:
     ways = ["up", "down", *(way for way in ("peer", "wasted") if sizes[f"{way}_bytes"])]
-    return ", ".join(f"{decimal(sizes[f'{way}_bytes'])} {way}" for way in ways)
+    return ", ".join(f"{size(sizes[f'{way}_bytes'])} {way}" for way in ways)
 
 
 def _figure(value: float | None) -> str:
     return "n/a" if value is None else f"{value:.4f}"
+
+
+def resume(
+    folder: Annotated[Path, argument("DIR", "The folder of a stopped or finished run.")],
+    extend: arguments.Extend = None,
+    device: arguments.Device = "auto",
+    runtime: arguments.Runtime = "local",
+    ray_address: arguments.RayAddress = None,
+    ray_workers: arguments.RayWorkers = None,
+    ray_cpus: arguments.RayCpus = None,
+    ray_gpus: arguments.RayGpus = None,
+    cohort: arguments.Cohort = None,
+    trust_code: arguments.TrustCode = False,
+) -> None:
+    """Continue the run in DIR from its last checkpoint, as after Ctrl-C or a crash."""
+    from fedcl.runner import simulation
+
+    where = runtime_choice(runtime, ray_address, ray_workers, ray_cpus, ray_gpus)
+    with ProgressBar() as bar:
+        result = simulation.resume(
+            folder, extend=extend, device=device, runtime=where, cohort=cohort,
+            trust_code=trust_code, watch=bar,
+        )  # fmt: skip
+    show_summary(result.summary["name"], result.summary, folder)

@@ -13,8 +13,8 @@ from fedcl.client.growth import GrowingRound
 from fedcl.client.messages import Job, Reply
 from fedcl.client.round import ClientRound
 from fedcl.client.state import ClientState
-from fedcl.core.allocator import reuse_freed_memory
 from fedcl.core.errors import RunError
+from fedcl.core.machine import reuse_freed_memory
 from fedcl.core.randomness import address
 from fedcl.core.seeding import seeded
 from fedcl.core.tensors import Tensors, map_tensors

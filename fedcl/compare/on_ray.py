@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from fedcl.compare.executor import GRACE_S, Done
-from fedcl.compare.worker import Order, perform
+from fedcl.compare.executor import GRACE_S, OnDone
+from fedcl.compare.worker import RunRequest, perform
 from fedcl.runtimes.ray import RayOptions, connect
 from fedcl.runtimes.ray.session import adopt
 
@@ -19,26 +19,23 @@ RETRIES = 2
 
 
 def run_on_ray(
-    orders: Sequence[Order],
-    done: Done,
-    options: RayOptions,
-    note: Callable[[str], None],
+    requests: Sequence[RunRequest], done: OnDone, options: RayOptions, note: Callable[[str], None]
 ) -> None:
-    """An `Executor`, once it is given its last two arguments."""
-    if not orders:
+    """Perform each run as a Ray task. With `options` and `note` bound, it is a `RunExecutor`."""
+    if not requests:
         return
     with connect(options) as session:
-        ray, waiting = session.ray, deque(orders)
-        workers, gpus = session.divide(len(orders), False, note)
+        ray, waiting = session.ray, deque(requests)
+        workers, gpus = session.size_pool(len(requests), False, note)
         task = ray.remote(num_cpus=options.cpus, num_gpus=gpus, max_retries=RETRIES)(_perform)
-        busy: dict[Any, Order] = {}
+        busy: dict[Any, RunRequest] = {}
         try:
             while waiting or busy:
                 while waiting and len(busy) < workers:
-                    order = waiting.popleft()
-                    placed = asdict(replace(order, device="cuda" if gpus else "cpu"))
-                    text = json.dumps([placed, session.surroundings, options.threads])
-                    busy[task.remote(text)] = order
+                    request = waiting.popleft()
+                    placed = asdict(replace(request, device="cuda" if gpus else "cpu"))
+                    text = json.dumps([placed, session.environment, options.threads])
+                    busy[task.remote(text)] = request
                 (call,), _ = ray.wait(list(busy))
                 try:
                     error = ray.get(call)
@@ -54,11 +51,11 @@ def run_on_ray(
 
 def _perform(text: str) -> str | None:
     values, surroundings, threads = json.loads(text)
-    order = Order(**values)
-    folder = Path(order.folder)
+    request = RunRequest(**values)
+    folder = Path(request.folder)
     if not folder.parent.is_dir():
         return f"its node has no {folder.parent}. Choose an --out that every node shares."
     adopt(surroundings)
     torch.set_num_threads(threads)
     # This may be Ray's second try, after a worker that had begun the run.
-    return perform(replace(order, resume=(folder / "scenario.yaml").exists()))
+    return perform(replace(request, resume=(folder / "scenario.yaml").exists()))

@@ -51,10 +51,12 @@ def _tag(cls: type) -> tuple[str, dict[str, str]]:
 
 
 def to_bytes(tree: Any, types: Iterable[type] | None = None) -> bytes:
+    """A tree as an archive in memory. `types` is as for `write`."""
     return save(_flatten(tree, types))
 
 
 def from_bytes(data: bytes, types: Iterable[type], device: torch.device) -> Any:
+    """The tree in an archive, with its tensors on `device`. Raises DamagedError."""
     try:
         return _rebuild(load(data), types, device)
     except SafetensorError as error:
@@ -62,7 +64,7 @@ def from_bytes(data: bytes, types: Iterable[type], device: torch.device) -> Any:
 
 
 def write(tree: Any, path: Path, durable: bool = True, types: Iterable[type] | None = None) -> None:
-    """Not atomic: write to a name of your own, then rename. Raises OSError.
+    """Write a tree to a file, or raise OSError. It is not atomic, so write a draft and rename it.
 
     Given the `types` that the reader will name, it raises TypeError for a tree that holds others.
     """
@@ -76,7 +78,7 @@ def write(tree: Any, path: Path, durable: bool = True, types: Iterable[type] | N
 
 
 def sync_folder(folder: Path) -> None:
-    """A rename survives a power cut only once its folder is written."""
+    """Flush a folder to disk, so that a rename inside it survives a power cut."""
     with suppress(OSError):  # Windows and some network file systems cannot sync a folder
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -86,6 +88,7 @@ def sync_folder(folder: Path) -> None:
 
 
 def read(path: Path, types: Iterable[type], device: torch.device) -> Any:
+    """The tree in an archive file, with its tensors on `device`. Raises DamagedError."""
     try:
         return _rebuild(load_file(path), types, device)
     except (SafetensorError, OSError) as error:

@@ -1,4 +1,4 @@
-"""The two ways in which fedcl stops, and the wording of a near miss."""
+"""The two errors with which fedcl stops, and "Did you mean" hints for their messages."""
 
 import unicodedata
 from collections.abc import Iterable

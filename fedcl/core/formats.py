@@ -7,15 +7,15 @@ from typing import Any
 from fedcl.core.errors import InputError
 
 FORMAT = 1
-"""Of a run folder, in `summary.json` and in each checkpoint."""
+"""The format of a run folder, stated in `summary.json` and in each checkpoint."""
 COMPARISON_FORMAT = 1
 SEARCH_FORMAT = 1
 SITE_FORMAT = 1
-"""Of a site's state folder, in `site.json`. It covers the files in `states/` too."""
+"""The format of a site's state folder, stated in `site.json`. It covers `states/` too."""
 
 
 def read_versioned(file: Path, newest: int) -> dict[str, Any]:
-    """The file that states its folder's `format`. One after `newest` is refused."""
+    """Read the JSON file that states its folder's `format`. A format after `newest` is refused."""
     found = read_json(file)
     if not isinstance(found.get("format"), int):
         raise InputError(f"{file} is not one of fedcl's: it names no format")
@@ -28,6 +28,7 @@ def read_versioned(file: Path, newest: int) -> dict[str, Any]:
 
 
 def read_json(file: Path) -> dict[str, Any]:
+    """The JSON object in a file. Raises InputError if it is unreadable or holds anything else."""
     try:
         found = json.loads(file.read_bytes())
     except OSError as error:

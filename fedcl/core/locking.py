@@ -11,9 +11,10 @@ from fedcl.core.errors import InputError
 
 @contextmanager
 def locked(folder: Path, role: str, busy: str, wait_s: float = 0) -> Iterator[None]:
-    """Make the folder and hold it. `role` and `busy` word the two refusals.
+    """Create a folder and lock it for this process, or raise InputError.
 
-    The operating system holds the lock, so it ends with the process however that ends.
+    `role` says what the folder is for, and `busy` begins the message for one that is locked
+    already. The operating system holds the lock, so it ends with the process however that ends.
     """
     lock = FileLock(folder / ".lock", timeout=wait_s)
     try:

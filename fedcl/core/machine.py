@@ -1,11 +1,15 @@
-"""What this process may use of its machine."""
+"""This process's share of its machine: how much memory and how many CPUs it may use."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 _ASSUMED = 8 << 30
+_FAST_BINS, _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = 1, -1, -4, -8
 
 
 def memory_bytes() -> int:
@@ -19,8 +23,24 @@ def memory_bytes() -> int:
     return min(limits, default=_ASSUMED)
 
 
+@cache
+def reuse_freed_memory() -> None:
+    """Make glibc keep freed memory in the process. With another C library this does nothing.
+
+    By default glibc unmaps every large tensor that is freed, so each training step would fault its
+    temporaries in again page by page. That can take longer than the arithmetic.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_MMAP_MAX, 0)
+    mallopt(_FAST_BINS, 0)  # small leftovers would keep freed tensors from joining up
+    mallopt(_TRIM_THRESHOLD, 1 << 30)
+    mallopt(_ARENA_MAX, 1)  # the arenas of other threads are unmapped whatever the threshold
+
+
 def usable_cpus(root: Path = Path("/")) -> int:
-    """The least of the affinity mask and every cgroup quota above this process."""
+    """How many CPUs this process may use, given its affinity mask and its cgroup quotas."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, min([allowed or 1, *_quotas(root)]))
 

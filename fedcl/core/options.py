@@ -8,6 +8,7 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     ConfigDict,
+    Field,
     PlainSerializer,
     SerializationInfo,
     ValidationInfo,
@@ -52,6 +53,11 @@ class Component(Options):
     """A part that a scenario picks by `kind`. Its fields are its options."""
 
     kind: str = ""
+
+
+def as_written(value: Any) -> Any:
+    """A field's default in the form that a scenario would give it, such as a kind's bare name."""
+    return Field(default=value, validate_default=True)
 
 
 def _admits_bool(annotation: Any) -> bool:

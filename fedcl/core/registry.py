@@ -11,8 +11,6 @@ from fedcl.core.errors import InputError, suggest
 from fedcl.core.importing import admit_options, import_entry_point, import_object, record_class
 from fedcl.core.options import Component, base_folder
 
-__all__ = ["Registry", "import_object"]
-
 C = TypeVar("C", bound=Component)
 
 
@@ -33,13 +31,11 @@ class Registry(Generic[C]):
         adapt: Callable[[str, Path], type[C] | None] = lambda kind, folder: None,
         combine: Callable[[Sequence[C]], C] | None = None,
     ) -> None:
-        self.group = group
-        self.base = base
-        self.kinds = dict(kinds)
-        self.adapt = adapt
-        self.combine = combine
+        self.group, self.base, self.kinds = group, base, dict(kinds)
+        self.adapt, self.combine = adapt, combine
 
     def names(self) -> list[str]:
+        """The built-in kinds, and those that installed packages add."""
         return sorted({*self.kinds, *entry_points(group=f"fedcl.{self.group}").names})
 
     def build(self, given: Any, context: Any = None) -> C:
@@ -82,6 +78,7 @@ class Registry(Generic[C]):
         return built
 
     def find(self, kind: str, folder: Path) -> type[C]:
+        """The class of a kind. A `module:name` is looked for in `folder` first."""
         if kind in self.kinds:
             return self.kinds[kind]
         if ":" in kind:

@@ -1,4 +1,4 @@
-"""For code that draws from the global generators: a layer's first weights, a user's model."""
+"""Seeds the global generators, for code that draws from them: torch's layers, a user's model."""
 
 import random
 import threading
@@ -13,8 +13,10 @@ _TURN = threading.RLock()
 
 @contextmanager
 def seeded(key: int, device: torch.device | None = None) -> Iterator[None]:
-    """The generators of torch, NumPy and Python start from `key`, and are put back afterwards.
-    Threads take turns."""
+    """Seed the generators of torch, NumPy and Python with `key`, and restore them afterwards.
+
+    The generators belong to the whole process, so only one thread at a time is inside this block.
+    """
     gpus = _gpus(device)
     with _TURN, torch.random.fork_rng(devices=gpus):
         python, numpy = random.getstate(), np.random.get_state()

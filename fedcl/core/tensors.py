@@ -28,10 +28,12 @@ class Sparse:
 
     @classmethod
     def of(cls, dense: Tensor, keep: Tensor) -> "Sparse":
+        """The values of `dense` at which the boolean mask `keep` is true."""
         index = keep.flatten().nonzero().squeeze(1)
         return cls(tuple(dense.shape), index, dense.flatten()[index])
 
     def dense(self) -> Tensor:
+        """The full tensor, with zeros at the places that are not held."""
         flat = self.values.new_zeros(math.prod(self.shape))
         return flat.index_copy_(0, self.index, self.values).view(self.shape)
 
@@ -75,11 +77,13 @@ def nest(prefix: str, tensors: Tensors) -> Tensors:
 
 
 def unnest(prefix: str, tensors: Tensors) -> Tensors:
+    """The tensors that `nest` put under `prefix`, by their original names."""
     start = f"{prefix}/"
     return {n.removeprefix(start): value for n, value in tensors.items() if n.startswith(start)}
 
 
 def nbytes(tree: Any) -> int:
+    """The bytes that all the tensors of a tree take."""
     return sum(tensor.nbytes for tensor in tensors_in(tree))
 
 

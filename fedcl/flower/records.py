@@ -13,8 +13,11 @@ ARRAYS = "arrays"
 
 
 def ensure_identity() -> None:
-    """Flower builds no message outside its runtime until this private, process-wide identity is
-    set. Inside its runtime it is set already, and is left alone."""
+    """Let this process build Flower messages outside Flower's runtime.
+
+    Flower builds none until its private, process-wide identity is set. Inside its runtime that is
+    set already, and is left alone.
+    """
     for name in ("run_id", "node_id", "task_id"):
         try:
             getattr(TaskIdentity, name)
@@ -23,7 +26,8 @@ def ensure_identity() -> None:
 
 
 def to_record(part: Part) -> ArrayRecord:
-    """A sparse tensor becomes three arrays: `name#shape`, `name#index` and `name#values`."""
+    """A part as a Flower record. A sparse tensor becomes `name#shape`, `name#index`,
+    `name#values`."""
     tensors: Tensors = {}
     for name, value in part.items():
         if isinstance(value, Tensor):
@@ -36,14 +40,17 @@ def to_record(part: Part) -> ArrayRecord:
 
 
 def to_tensors(record: ArrayRecord) -> Tensors:
+    """A copy of a Flower record's arrays, as tensors."""
     return {name: torch.tensor(array.numpy()) for name, array in record.items()}
 
 
 def to_records(payload: Payload) -> RecordDict:
+    """A payload as the content of a Flower message, with one record for each part."""
     return RecordDict({ARRAYS if n == WEIGHTS else n: to_record(p) for n, p in payload.items()})
 
 
 def to_payload(content: RecordDict) -> Payload:
+    """The payload in a Flower message. A lone record counts as the weights, whatever its name."""
     records = content.array_records
     return {
         WEIGHTS if name == ARRAYS or len(records) == 1 else name: _to_part(to_tensors(record))

@@ -3,9 +3,11 @@
 import inspect
 import logging
 import random
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, ClassVar, Self, cast
 
 import numpy as np
@@ -28,19 +30,14 @@ STOCK: dict[str, type[flower.FedAvg]] = {
     if isinstance(cls, type) and issubclass(cls, flower.FedAvg) and "Xgb" not in name
 }
 # The schedule decides who trains, and the records' names are ours.
-_RESERVED = (
-    "fraction_",
-    "min_",
-    "weighted_by",
-    "arrayrecord",
-    "configrecord",
-    "train_",
-    "evaluate_",
-)
+_RESERVED = re.compile("fraction_|min_|weighted_by|arrayrecord|configrecord|train_|evaluate_")
 
 
 class Stock(Strategy):
-    """Takes the options of the Flower class. It merges parameters; buffers are averaged."""
+    """Runs one of Flower's strategies, with that class's options.
+
+    Flower's class merges the parameters. Buffers are averaged by examples.
+    """
 
     model_config = ConfigDict(extra="allow")
     schedules: ClassVar[tuple[str, ...]] = ("sync",)
@@ -48,7 +45,7 @@ class Stock(Strategy):
     @model_validator(mode="after")
     def _check(self) -> Self:
         accepted = inspect.signature(self._class()).parameters
-        known = [name for name in accepted if not name.startswith(_RESERVED)]
+        known = [name for name in accepted if not _RESERVED.match(name)]
         for key in self.model_extra or {}:
             if key not in known:
                 raise InputError(f"unknown key. {suggest(key, known)}", key)
@@ -64,18 +61,16 @@ class Stock(Strategy):
         return Penalty.quadratic(mu / 2, client.shared_parameters(client.received))
 
     def merge(self, server: Server, updates: Sequence[Update]) -> Server:
-        # Rebuilt for each merge around its saved moments, so that its state is data like any other.
+        # Flower's object is rebuilt for each merge from its saved arrays, so that state stays data.
         strategy, parameters = self._build(len(updates)), server.parameters
         vars(strategy).update({name: _to_flower(value) for name, value in server.state.items()})
         records.ensure_identity()
+        # Listing the nodes is all that `configure_train` asks of a grid.
+        grid = cast(Grid, SimpleNamespace(get_node_ids=lambda: range(len(updates))))
         try:
             with _contained():
-                sent = strategy.configure_train(
-                    server.round,
-                    records.to_record(parameters),
-                    ConfigRecord(),
-                    cast(Grid, _Nodes(len(updates))),
-                )
+                current = records.to_record(parameters)
+                sent = strategy.configure_train(server.round, current, ConfigRecord(), grid)
                 by_node = {message.metadata.dst_node_id: message for message in sent}
                 replies = [_reply(by_node[n], update, server) for n, update in enumerate(updates)]
                 arrays, _ = strategy.aggregate_train(server.round, replies)
@@ -85,17 +80,10 @@ class Stock(Strategy):
             raise RunError(f"{self.kind} cannot merge {len(updates)} updates. Sample more clients.")
         merged = {n: t.to(parameters[n]) for n, t in records.to_tensors(arrays).items()}
         total = sum(update.examples for update in updates)
-        buffers = mix(
-            [
-                {n: t for n, t in update.weights.items() if n not in parameters}
-                for update in updates
-            ],
-            [update.examples / total for update in updates],
-        )
+        buffers = [{n: t for n, t in u.weights.items() if n not in parameters} for u in updates]
+        merged |= mix(buffers, [update.examples / total for update in updates])
         kept = {name: _from_flower(value) for name, value in vars(strategy).items()}
-        return server.with_weights(merged | buffers).remember(
-            **{n: v for n, v in kept.items() if v}
-        )
+        return server.with_weights(merged).remember(**{n: v for n, v in kept.items() if v})
 
     def _class(self) -> type[flower.FedAvg]:
         return STOCK[self.kind.removeprefix(PREFIX)]
@@ -108,22 +96,13 @@ class Stock(Strategy):
 
 
 def adapt(kind: str, folder: Path) -> type[Strategy] | None:
+    """The class that wraps a `flower:Name` kind, or None for any other kind."""
     if not kind.startswith(PREFIX):
         return None
     if kind.removeprefix(PREFIX) not in STOCK:
         known = [PREFIX + name for name in STOCK]
         raise InputError(f"fedcl cannot run '{kind}'. {suggest(kind, known)}", "kind")
     return Stock
-
-
-class _Nodes:
-    """All that `configure_train` asks of a grid."""
-
-    def __init__(self, count: int) -> None:
-        self.count = count
-
-    def get_node_ids(self) -> range:
-        return range(self.count)
 
 
 def _reply(message: Message, update: Update, server: Server) -> Message:
@@ -135,7 +114,7 @@ def _reply(message: Message, update: Update, server: Server) -> Message:
 
 @contextmanager
 def _contained() -> Iterator[None]:
-    """Flower logs each call, and samples from Python's global generator."""
+    """Silence Flower's log, and restore Python's global generator, from which Flower samples."""
     logger, state = logging.getLogger("flwr"), random.getstate()
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -156,11 +135,9 @@ def _from_flower(value: Any) -> dict[str, Any] | None:
     if not all(isinstance(array, np.ndarray | np.generic) for array in arrays):
         return None
     tensors = [torch.tensor(np.asarray(array)) for array in arrays]
-    return (
-        {"list": tensors}
-        if isinstance(value, list)
-        else {"dict": dict(zip(value, tensors, strict=True))}
-    )
+    if isinstance(value, list):
+        return {"list": tensors}
+    return {"dict": dict(zip(value, tensors, strict=True))}
 
 
 def _to_flower(saved: dict[str, Any]) -> Any:

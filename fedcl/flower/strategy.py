@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
@@ -31,40 +32,38 @@ class Strategy(BaseStrategy, FlowerStrategy):
     _clients: dict[int, int] = PrivateAttr(default_factory=dict)
 
     def flower_config(self) -> dict[str, float]:
-        """What a plain Flower client needs to be told."""
+        """The settings that a plain Flower client needs in order to follow this strategy."""
         return {}
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        """A message for every node. `config["position"]` may give the task, from 0."""
+        """Build a training message for every node. `config["position"]` may give the task, from
+        0."""
         records.ensure_identity()
         nodes = sorted(grid.get_node_ids())
         if self._server is None or server_round == 1:
             self._server, self._last, self._clients = Server({}, len(nodes)), {}, {}
         clients = [self._client(node) for node in nodes]
-        self._server = replace(
-            self._server,
-            weights=records.to_tensors(arrays),
-            clients=len(self._clients),
-            round=server_round,
-        )
-        self._server = prepared(self, self._server)
+        weights, count = records.to_tensors(arrays), len(self._clients)
+        server = replace(self._server, weights=weights, clients=count, round=server_round)
+        self._server = prepared(self, server)
         position = config.get("position", 0)
         self._position = position if isinstance(position, int) else 0
-        told = {**config, **self.flower_config(), "server-round": server_round}
+        settings = {**config, **self.flower_config(), "server-round": server_round}
         messages = []
         for node, client in zip(nodes, clients, strict=True):
             was_on, seen = self._last.get(node, (-1, 0))
             visit = Visit(client, self._position, was_on != self._position, seen)
             content = records.to_records(self.send(self._server, visit))
-            content["config"] = ConfigRecord(told)
+            content["config"] = ConfigRecord(settings)
             messages.append(Message(content, node, MessageType.TRAIN))
         return messages
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        """Merge the valid replies. Returns the new weights and the mean metrics, or two Nones."""
         server, updates, contents = self._server, [], []
         answered = [reply for reply in replies if reply.has_content() and _examples(reply.content)]
         for reply in sorted(answered, key=lambda reply: reply.metadata.src_node_id):
@@ -89,22 +88,22 @@ class Strategy(BaseStrategy, FlowerStrategy):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
+        """Build a message for every node that asks it to evaluate `arrays`."""
         records.ensure_identity()
-        told = ConfigRecord({**config, "server-round": server_round})
-        return [
-            Message(
-                RecordDict({records.ARRAYS: arrays, "config": told}), node, MessageType.EVALUATE
-            )
-            for node in sorted(grid.get_node_ids())
-        ]
+        config = ConfigRecord({**config, "server-round": server_round})
+        content: dict[str, Any] = {records.ARRAYS: arrays, "config": config}
+        nodes = sorted(grid.get_node_ids())
+        return [Message(RecordDict(content), node, MessageType.EVALUATE) for node in nodes]
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
+        """Average the replies' metrics, weighted by their examples."""
         contents = [r.content for r in replies if r.has_content() and _examples(r.content)]
         return _mean_metrics(contents) if contents else None
 
     def summary(self) -> None:
+        """Log the strategy and its options."""
         _log.info("%r", self)
 
     def _client(self, node: int) -> int:

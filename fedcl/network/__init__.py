@@ -4,9 +4,8 @@ from fedcl.core.tensors import Sparse
 from fedcl.network.channel import Channel
 from fedcl.network.codecs import CODECS, Codec, Sparsifier
 from fedcl.network.compression import Compression
-from fedcl.network.encoded import Coded, Encoded, Levels
+from fedcl.network.encoded import WEIGHTS, Coded, Encoded, Levels, Part, Payload, dense
 from fedcl.network.links import Compute, Links, Network
-from fedcl.network.payload import WEIGHTS, Part, Payload, dense
 from fedcl.network.units import Duration, parse_duration
 from fedcl.network.wire import pack, unpack
 

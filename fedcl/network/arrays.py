@@ -36,22 +36,26 @@ DTYPES = (
 
 
 def dtype_name(dtype: torch.dtype) -> str:
+    """A tensor type's name, such as `float32`."""
     return str(dtype).removeprefix("torch.")
 
 
 def dtype_code(dtype: torch.dtype) -> int:
+    """The number that stands for a tensor type on the wire."""
     if dtype not in DTYPES:
         raise ValueError(f"a tensor of {dtype} cannot be sent")
     return DTYPES.index(dtype)
 
 
 def dtype_of(code: int) -> torch.dtype:
+    """The tensor type that a number from the wire stands for."""
     if code >= len(DTYPES):
         raise ValueError(f"unknown tensor type {code}")
     return DTYPES[code]
 
 
 def tensor_bytes(tensor: Tensor) -> bytes:
+    """A tensor's values in row-major order. Booleans take one bit each."""
     if tensor.numel() == 0:
         return b""
     # The copy settles device, strides and lazy conjugation at once.
@@ -62,6 +66,7 @@ def tensor_bytes(tensor: Tensor) -> bytes:
 
 
 def level_bytes(levels: Levels) -> bytes:
+    """Quantisation levels, packed at their number of bits."""
     values = levels.values.cpu().numpy().reshape(-1)
     if values.dtype != np.uint8 or not 1 <= levels.bits <= 8:
         raise ValueError("levels are uint8 and take 1 to 8 bits")
@@ -74,6 +79,7 @@ def level_bytes(levels: Levels) -> bytes:
 
 
 def position_bytes(index: Tensor, places: int) -> bytes:
+    """The count of some ascending positions, then a list or a bitmap, whichever is shorter."""
     positions = index.cpu().numpy()
     _check_positions(positions, places)
     count = struct.pack("<I", len(positions))
@@ -93,22 +99,28 @@ def _check_positions(positions: np.ndarray, places: int) -> None:
         raise ValueError(f"positions must ascend, and lie within {places} places")
 
 
-class Reader:
-    """A cursor over a message. Nothing is allocated until its bytes are known to be there."""
+class WireReader:
+    """Reads an untrusted message from its start, and raises ValueError if it is malformed.
+
+    Nothing is allocated until its bytes are known to be there.
+    """
 
     def __init__(self, data: bytes) -> None:
         self.rest = memoryview(data)
 
     def take(self, length: int) -> memoryview:
+        """The next `length` bytes."""
         if length > len(self.rest):
             raise ValueError(f"the message is cut short by {length - len(self.rest)} bytes or more")
         taken, self.rest = self.rest[:length], self.rest[length:]
         return taken
 
     def number(self, width: int) -> int:
+        """The next `width` bytes, as an unsigned integer."""
         return int.from_bytes(self.take(width), "little")
 
     def tensor(self, dtype: torch.dtype, count: int) -> Tensor:
+        """A flat tensor of `count` values, as `tensor_bytes` wrote it."""
         if count == 0:
             return torch.empty(0, dtype=dtype)
         if dtype is torch.bool:
@@ -119,6 +131,7 @@ class Reader:
         return tensor
 
     def levels(self, bits: int, count: int) -> Levels:
+        """`count` levels of `bits` each, as `level_bytes` wrote them."""
         if bits == 8 or count == 0:
             return Levels(self.tensor(torch.uint8, count), bits)
         rows = self._bits(count * bits).reshape(count, bits)
@@ -128,6 +141,7 @@ class Reader:
         return Levels(torch.from_numpy(values), bits)
 
     def positions(self, places: int) -> Tensor:
+        """Positions among so many `places`, as `position_bytes` wrote them."""
         count = self.number(4)
         if uses_bitmap(places, count):
             positions = np.flatnonzero(self._bits(places).view(bool))

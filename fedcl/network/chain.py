@@ -1,4 +1,4 @@
-"""A chain of codecs at work on one part: differences, then a choice of values, then their form."""
+"""Applies a chain of codecs to one part: take differences, choose values, then encode them."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,8 +12,7 @@ from fedcl.core.tensors import Sparse, Tensors
 from fedcl.network.arrays import dtype_name
 from fedcl.network.codecs import Codec, Sparsifier
 from fedcl.network.codecs.cast import saturate
-from fedcl.network.encoded import Array, Coded, Entry, Levels
-from fedcl.network.payload import Part
+from fedcl.network.encoded import Array, Coded, Entry, Levels, Part
 
 _WORKING = {
     torch.float16: torch.float32,
@@ -25,7 +24,7 @@ _WORKING = {
 _NAMED = {dtype_name(dtype): dtype for dtype in _WORKING}
 
 
-class Chain:
+class CodecChain:
     """At most one sparsifier, then one codec for the values that are left.
 
     A `reference` of None stands for a part that is never sent as differences, where the
@@ -81,6 +80,7 @@ class Chain:
         return entries, None if residual is None else left
 
     def decode(self, entries: Mapping[str, Entry], reference: Tensors | None) -> Part:
+        """The part that `entries` stand for. Raises ValueError if they do not fit these codecs."""
         self._check_kept(entries)
         part: dict[str, Tensor | Sparse] = {}
         for name, entry in entries.items():
@@ -148,17 +148,17 @@ class Chain:
 
     def _check_kept(self, entries: Mapping[str, Entry]) -> None:
         """Tie the sparsified shapes to the values sent, so a few bytes cannot claim a huge one."""
-        thinned = [
+        sparsified = [
             entry
             for entry in entries.values()
             if isinstance(entry, Coded) and entry.index is not None and not entry.sparse
         ]
-        if not thinned:
+        if not sparsified:
             return
         if self.sparsifier is None:
             raise ValueError("the message is sparsified, but its codec does not sparsify")
-        places = sum(math.prod(entry.shape) for entry in thinned)
-        kept, due = sum(entry.count for entry in thinned), self.sparsifier.keeps(places)
+        places = sum(math.prod(entry.shape) for entry in sparsified)
+        kept, due = sum(entry.count for entry in sparsified), self.sparsifier.keeps(places)
         if kept != due:
             raise ValueError(f"the message keeps {kept} of {places} values, not {due}")
 

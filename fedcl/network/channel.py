@@ -1,21 +1,20 @@
-"""One direction of travel: which codecs each part meets."""
+"""The codecs of one direction of travel, by the part to which they apply."""
 
 from collections.abc import Mapping, Sequence
 from typing import cast
 
 from fedcl.core.randomness import generator
 from fedcl.core.tensors import Tensors
-from fedcl.network.chain import Chain
+from fedcl.network.chain import CodecChain
 from fedcl.network.codecs import Codec
-from fedcl.network.encoded import Coded, Encoded
-from fedcl.network.payload import WEIGHTS, Part
+from fedcl.network.encoded import WEIGHTS, Coded, Encoded, Part
 
 
 class Channel:
     """Encodes and decodes parts. It holds no state, and never changes what it is given."""
 
     def __init__(self, codecs: Mapping[str, Sequence[Codec]], *, keeps_residual: bool) -> None:
-        chains = {part: Chain(stages) for part, stages in codecs.items()}
+        chains = {part: CodecChain(stages) for part, stages in codecs.items()}
         self._lossy = {part: chain for part, chain in chains.items() if not chain.exact}
         sparsifier = self._lossy[WEIGHTS].sparsifier if WEIGHTS in self._lossy else None
         self._feeds_back = keeps_residual and sparsifier is not None and sparsifier.error_feedback

@@ -3,7 +3,6 @@
 from typing import Annotated, Any, Literal
 
 from pydantic import (
-    Field,
     PlainSerializer,
     SerializationInfo,
     ValidationInfo,
@@ -13,10 +12,10 @@ from pydantic import (
 )
 
 from fedcl.core.errors import InputError
-from fedcl.core.options import Options
+from fedcl.core.options import Options, as_written
 from fedcl.network.channel import Channel
 from fedcl.network.codecs import CODECS, Codec, Exact, Sparsifier
-from fedcl.network.payload import WEIGHTS
+from fedcl.network.encoded import WEIGHTS
 
 
 def _read_chain(
@@ -50,13 +49,13 @@ Codecs = Annotated[
 class Compression(Options):
     """How payloads become bytes. Each value is a codec, or a list of them as a chain."""
 
-    up: Codecs = Field(default=("none",), validate_default=True)
-    """The codec for the weights that clients send."""
-    down: Codecs = Field(default=("none",), validate_default=True)
-    """The codec for the weights that clients are sent."""
-    parts: dict[str, Codecs] = Field(default={})
-    """Codecs for other parts, such as `fisher` or `knowledge`, in both directions. A part that
-    is not named travels exactly."""
+    up: Codecs = as_written(("none",))
+    """The codec for the weights that clients upload. Set it when the uplink is the bottleneck."""
+    down: Codecs = as_written(("none",))
+    """The codec for the weights that clients download. Set it to cut the server's traffic too."""
+    parts: dict[str, Codecs] = as_written({})
+    """Codecs for other parts, such as `fisher` or `knowledge`, in both directions. Set it when a
+    method sends much beside the weights. A part that is not named travels exactly."""
 
     @field_validator("parts")
     @classmethod
@@ -66,6 +65,7 @@ class Compression(Options):
         return parts
 
     def channel(self, direction: Literal["up", "down"]) -> Channel:
+        """The encoder and decoder for uploads or for downloads."""
         weights = {"up": self.up, "down": self.down}[direction]
         # Going down, the next difference from what a client holds includes what it has missed.
         return Channel({**self.parts, WEIGHTS: weights}, keeps_residual=direction == "up")

@@ -43,13 +43,14 @@ class Distribution(Component):
 
 
 class Uniform(Distribution):
-    """Evenly between two values."""
+    """Each client's value is drawn evenly between two bounds."""
 
     kind: str = "uniform"
     low: Amount
-    """The least value."""
+    """The least value, in the quantity's own units. Move it away from `high` to make clients differ
+    more."""
     high: Amount
-    """The greatest value."""
+    """The greatest value, in the quantity's own units."""
 
     def check(self, parse: Parse) -> None:
         if _bounded(parse, self.low, "low") > _bounded(parse, self.high, "high"):
@@ -61,13 +62,14 @@ class Uniform(Distribution):
 
 
 class LogNormal(Distribution):
-    """median x exp(sigma x a standard normal draw)."""
+    """Each client's value is median x exp(sigma x a standard normal draw)."""
 
     kind: str = "lognormal"
     median: Amount
-    """The value that half of the clients exceed."""
+    """The value that half of the clients exceed, in the quantity's own units."""
     sigma: Annotated[float, Field(ge=0, le=10)]
-    """The standard deviation of the natural logarithm."""
+    """The standard deviation of the values' natural logarithm. Raise it to make clients differ
+    more; at 0 all have the median."""
 
     def check(self, parse: Parse) -> None:
         _bounded(parse, self.median, "median")
@@ -83,9 +85,9 @@ class Mix(Distribution):
 
     kind: str = "mix"
     values: tuple[Amount, ...]
-    """The values."""
+    """The values that clients can have, such as one for fast links and one for slow ones."""
     shares: tuple[NonNegativeFloat, ...]
-    """The share of the clients that has each value. They add up to 1."""
+    """The share of the clients that has each value, in the same order. They must add up to 1."""
 
     def check(self, parse: Parse) -> None:
         for place, value in enumerate(self.values):
@@ -114,12 +116,16 @@ Spread = str | float | tuple[str | float, ...] | Distribution
 
 
 @dataclass(frozen=True)
-class Quantity:
-    """`Annotated[Spread, Quantity(parse)]` is a scenario field whose values `parse` can read."""
+class PerClient:
+    """Marks a scenario field as one value for all clients, a list, or a distribution.
+
+    Write it as `Annotated[Spread, PerClient(parse)]`, where `parse` reads one value with its unit.
+    """
 
     parse: Parse
 
     def draw(self, spread: Spread, clients: int, seed: int, key: str) -> list[float]:
+        """Each client's value. `key` is the field's dotted key, which also addresses the draws."""
         if isinstance(spread, Distribution):
             return spread.draw(self.parse, clients, seed, key)
         if isinstance(spread, tuple):
@@ -154,6 +160,7 @@ class Quantity:
 
 
 def one_each(values: Sequence[T], clients: int, key: str) -> Sequence[T]:
+    """The list `values`, which must have one for each client. Raises InputError otherwise."""
     if len(values) != clients:
         raise InputError(f"lists {len(values)} values, but there are {clients} clients", key)
     return values

@@ -1,4 +1,4 @@
-"""A part as it travels, and its length in bytes, which follows from shapes and types alone."""
+"""A payload's parts before and after encoding, and their length on the wire."""
 
 import math
 from collections.abc import Mapping
@@ -9,7 +9,20 @@ import torch
 from torch import Tensor
 
 from fedcl.core.archive import stored_as
-from fedcl.core.tensors import Sparse
+from fedcl.core.tensors import Sparse, Tensors
+
+Part = Mapping[str, Tensor | Sparse]
+Payload = dict[str, Part]
+"""Parts by the name that the ledger gives them. `weights` takes the direction's codec; any other
+part (`fisher`, `knowledge`, ...) travels exactly unless the scenario names it."""
+
+WEIGHTS = "weights"
+
+
+def dense(payload: Payload, part: str) -> Tensors:
+    """The dense tensors of a part; none if the part is absent."""
+    return {name: t for name, t in payload.get(part, {}).items() if isinstance(t, Tensor)}
+
 
 MESSAGE_HEADER = 8
 ENTRY_HEADER = 5
@@ -68,6 +81,7 @@ class Encoded:
 
 
 def bit_bytes(bits: int) -> int:
+    """The bytes that so many bits take."""
     return (bits + 7) // 8
 
 
@@ -77,6 +91,7 @@ def index_width(places: int) -> int:
 
 
 def uses_bitmap(places: int, kept: int) -> bool:
+    """Whether `kept` positions among `places` are shorter as a bitmap than as a list of indices."""
     return bit_bytes(places) < kept * index_width(places)
 
 

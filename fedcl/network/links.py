@@ -7,10 +7,10 @@ from pydantic import field_validator, model_validator
 
 from fedcl.core.errors import InputError, suggest
 from fedcl.core.options import Options
-from fedcl.network.distributions import Quantity, Spread, one_each
+from fedcl.network.distributions import PerClient, Spread, one_each
 from fedcl.network.units import UNLIMITED, parse_latency, parse_rate, parse_speed
 
-RATE, LATENCY, SPEED = Quantity(parse_rate), Quantity(parse_latency), Quantity(parse_speed)
+RATE, LATENCY, SPEED = PerClient(parse_rate), PerClient(parse_latency), PerClient(parse_speed)
 
 PROFILES = {
     "lan": {"up": "1 Gbit/s", "down": "1 Gbit/s", "latency": "1 ms"},
@@ -26,14 +26,18 @@ class Network(Options):
     """The clients' links. A value is one for all, a list with one per client, or a distribution."""
 
     profile: str | tuple[str, ...] | None = None
-    """`lan`, `broadband`, `4g` or `3g`, or a list with one per client. It supplies the values
-    that are not given."""
+    """A typical link: `lan`, `broadband`, `4g` or `3g`, or a list with one per client. It supplies
+    whichever of `up`, `down` and `latency` is not given. Set it to see what messages cost in
+    simulated time."""
     up: Annotated[Spread, RATE] | None = None
-    """The rate from a client, such as `5 Mbit/s`. By default the profile's, or unlimited."""
+    """The rate from a client to the server, such as `5 Mbit/s`. Lower it to make uploads take
+    longer. By default it is the profile's, or unlimited."""
     down: Annotated[Spread, RATE] | None = None
-    """The rate to a client, such as `20 Mbit/s`. By default the profile's, or unlimited."""
+    """The rate from the server to a client, such as `20 Mbit/s`. Lower it to make downloads take
+    longer. By default it is the profile's, or unlimited."""
     latency: Annotated[Spread, LATENCY] | None = None
-    """The one-way delay of a message, such as `50 ms`. By default the profile's, or 0."""
+    """The one-way delay that each message adds, such as `50 ms`. Raise it to simulate distant
+    clients. By default it is the profile's, or 0."""
 
     @model_validator(mode="before")
     @classmethod
@@ -62,13 +66,13 @@ class Compute(Options):
     """The clients' devices."""
 
     examples_per_s: Annotated[Spread, SPEED] = UNLIMITED
-    """How many examples a client trains on per second: one number for all, a list with one per
-    client, or a distribution."""
+    """How many examples a client trains on per simulated second: one number for all, a list with
+    one per client, or a distribution. Make it differ to simulate stragglers."""
 
 
 @dataclass(frozen=True)
 class Links:
-    """Per client: rates in bytes per second, latency in seconds, and examples per second."""
+    """Each client's rates in bytes per second, latency in seconds, and examples per second."""
 
     up: list[float]
     down: list[float]
@@ -77,6 +81,7 @@ class Links:
 
     @classmethod
     def draw(cls, network: Network, compute: Compute, clients: int, seed: int) -> "Links":
+        """Draw each client's link and speed as the scenario describes them."""
         up, down, latency = (
             quantity.draw(network.spread(key, clients), clients, seed, f"network.{key}")
             for key, quantity in (("up", RATE), ("down", RATE), ("latency", LATENCY))
@@ -85,12 +90,15 @@ class Links:
         return cls(up, down, latency, speed)
 
     def download_s(self, client: int, nbytes: int) -> float:
+        """The seconds that a download of `nbytes` takes to reach this client."""
         return self.latency[client] + nbytes / self.down[client]
 
     def upload_s(self, client: int, nbytes: int) -> float:
+        """The seconds that an upload of `nbytes` takes to reach the server."""
         return self.latency[client] + nbytes / self.up[client]
 
     def train_s(self, client: int, examples: int) -> float:
+        """The seconds that this client takes to train on so many examples."""
         return examples / self.speed[client]
 
 

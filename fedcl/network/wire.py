@@ -7,16 +7,8 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from fedcl.core.tensors import Sparse
-from fedcl.network.arrays import (
-    DTYPES,
-    Reader,
-    dtype_code,
-    dtype_name,
-    dtype_of,
-    level_bytes,
-    position_bytes,
-    tensor_bytes,
-)
+from fedcl.network import arrays
+from fedcl.network.arrays import DTYPES, WireReader, dtype_code, dtype_name, dtype_of
 from fedcl.network.encoded import Array, Coded, Encoded, Entry, Levels
 
 MAGIC = b"FCL\x01"
@@ -50,7 +42,7 @@ def pack(encoded: Encoded) -> bytes:
 
 def unpack(data: bytes) -> Encoded:
     """What `pack` wrote, on the CPU. Anything else raises ValueError."""
-    reader = Reader(data)
+    reader = WireReader(data)
     if bytes(reader.take(len(MAGIC))) != MAGIC:
         raise ValueError("this is not a fedcl payload of format 1")
     entries: dict[str, Entry] = {}
@@ -79,13 +71,13 @@ def _write_entry(name: str, entry: Entry) -> Iterator[bytes]:
     yield struct.pack("<H", len(text)) + text
     yield struct.pack(f"<BBB{rank}I", form, dtype_code(dtype), rank, *entry.shape)
     if isinstance(entry, Tensor):
-        yield tensor_bytes(entry)
+        yield arrays.tensor_bytes(entry)
         return
     if entry.index is not None:
-        yield position_bytes(entry.index, math.prod(entry.shape))
+        yield arrays.position_bytes(entry.index, math.prod(entry.shape))
     if isinstance(entry, Sparse):
         yield struct.pack("<I", entry.values.numel())
-        yield tensor_bytes(entry.values)
+        yield arrays.tensor_bytes(entry.values)
         return
     if entry.sparse:
         yield struct.pack("<I", entry.count)
@@ -93,13 +85,13 @@ def _write_entry(name: str, entry: Entry) -> Iterator[bytes]:
     for array in entry.arrays:
         if isinstance(array, Levels):
             yield struct.pack("<BI", LEVELS + array.bits, array.values.numel())
-            yield level_bytes(array)
+            yield arrays.level_bytes(array)
         else:
             yield struct.pack("<BI", dtype_code(array.dtype), array.numel())
-            yield tensor_bytes(array)
+            yield arrays.tensor_bytes(array)
 
 
-def _read_entry(reader: Reader) -> Entry:
+def _read_entry(reader: WireReader) -> Entry:
     form, dtype, rank = reader.number(1), dtype_of(reader.number(1)), reader.number(1)
     if form not in FORMS:
         raise ValueError(f"unknown form {form}")
@@ -116,12 +108,12 @@ def _read_entry(reader: Reader) -> Entry:
         count = reader.number(4) if form & SPARSE else len(index)
         if not form & CODED:
             return Sparse(shape, index, reader.tensor(dtype, count))
-    arrays = tuple(_read_array(reader) for _ in range(reader.number(1)))
+    coded = tuple(_read_array(reader) for _ in range(reader.number(1)))
     delta, sparse = bool(form & DELTA), bool(form & SPARSE)
-    return Coded(shape, dtype_name(dtype), count, arrays, index, delta, sparse)
+    return Coded(shape, dtype_name(dtype), count, coded, index, delta, sparse)
 
 
-def _read_array(reader: Reader) -> Array:
+def _read_array(reader: WireReader) -> Array:
     code, count = reader.number(1), reader.number(4)
     if LEVELS < code <= LEVELS + 8:
         return reader.levels(code - LEVELS, count)

@@ -25,7 +25,7 @@ from fedcl.scenario import Scenario, fingerprint
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server.coordinator import Coordinator
 
-Rows = list[list[Any]]
+ReferenceRows = list[list[Any]]
 
 
 def write_reference(
@@ -38,12 +38,8 @@ def write_reference(
     if not set(NEED_REFERENCE) & set(resolved.scenario.evaluation.asked):
         return
     try:
-        joint = ResolvedScenario(
-            joint_scenario(resolved.filled),
-            resolved.catalog,
-            resolved.roster,
-            resolved.layout.device,
-        )
+        scenario, device = joint_scenario(resolved.filled), resolved.layout.device
+        joint = ResolvedScenario(scenario, resolved.catalog, resolved.roster, device)
         with _cache(joint) as cache:
             rows = _cached(cache, joint) if cache else None
             if rows is None:
@@ -60,7 +56,7 @@ def write_reference(
 
 
 def joint_scenario(scenario: Scenario) -> Scenario:
-    """The same data, model and training under plain FedAvg, with nothing lost, late or packed."""
+    """The same data, model and training on all tasks at once, under plain synchronous FedAvg."""
     clients = {key: getattr(scenario.clients, key) for key in ("count", "partition", "sampling")}
     values = {
         **{key: getattr(scenario, key) for key in ("seed", "data", "tasks", "model", "training")},
@@ -74,7 +70,7 @@ def joint_scenario(scenario: Scenario) -> Scenario:
 
 @contextmanager
 def _cache(joint: ResolvedScenario) -> Iterator[Path | None]:
-    """The entry's folder. It is locked, so that of runs side by side only one trains it."""
+    """The locked cache folder, so that only one of several parallel runs trains the reference."""
     scenario, clients = joint.scenario, joint.scenario.clients
     parts = scenario.data, scenario.tasks, scenario.model, clients.partition, clients.sampling
     if any(":" in part.kind for part in parts):  # own code can change under the same name
@@ -90,18 +86,18 @@ def _cache(joint: ResolvedScenario) -> Iterator[Path | None]:
         yield entry
 
 
-def _cached(entry: Path, joint: ResolvedScenario) -> Rows | None:
+def _cached(entry: Path, joint: ResolvedScenario) -> ReferenceRows | None:
     with suppress(InputError):
         rows = list(read_rows(entry, "reference", *REFERENCE))
         return rows if len(rows) == joint.timeline.tasks.sum() else None
     return None
 
 
-def _write(folder: RunFolder, rows: Rows) -> None:
+def _write(folder: RunFolder, rows: ReferenceRows) -> None:
     folder.write_table("reference.csv", list(REFERENCE), rows)
 
 
-def _train(joint: ResolvedScenario, streams: Streams) -> Rows:
+def _train(joint: ResolvedScenario, streams: Streams) -> ReferenceRows:
     with (
         TemporaryDirectory(prefix="fedcl-") as scratch,
         RunFolder(scratch).claim() as folder,

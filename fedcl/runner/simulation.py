@@ -1,7 +1,9 @@
-"""From a scenario to a simulated run."""
+"""Starts, resumes and describes simulated runs: `fedcl.run`, `fedcl.resume` and their commands."""
 
-import json
 import os
+import re
+import secrets
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -10,6 +12,7 @@ from typing import Any
 import torch
 
 from fedcl.core.errors import InputError
+from fedcl.core.formats import read_json
 from fedcl.core.trust import opening
 from fedcl.data import Streams
 from fedcl.models.memory import check_round_fits
@@ -21,15 +24,35 @@ from fedcl.runtimes.local import LocalRuntime
 from fedcl.runtimes.ray import RayOptions, RayRuntime, RuntimeChoice, connect, ray_options
 from fedcl.runtimes.ray.own_code import check_importable
 from fedcl.runtimes.reporting import reported
-from fedcl.scenario import Scenario, ScenarioSource, dump_scenario, located
+from fedcl.scenario import Overrides, Scenario, ScenarioSource, dump_scenario, located
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server import checkpoint
 from fedcl.server.loop import is_finished, reopen, run_to_end
 
-__all__ = ["choose_device", "describe", "launch", "prepare", "resume"]
-
 _ROUNDING = ("device", "runtime", "threads", "cohort", "workers", "worker_threads")
-"""The facts of a run on which its last bits depend."""
+"""The facts about a run's environment that can change its floating-point rounding."""
+
+
+def run(
+    scenario: ScenarioSource,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    method: str | None = None,
+    overrides: Overrides = (),
+    seed: int | None = None,
+    device: str = "auto",
+    runtime: RuntimeChoice = "local",
+    cohort: int | None = None,
+) -> Result:
+    """Run a scenario (a file, a shipped name, a mapping or a `Scenario`) and return its result.
+
+    The run is written to `out`, by default a new folder under `runs/`. Bad input raises
+    `InputError` before training, and a run that cannot go on raises `RunError`. `runtime` is
+    `local`, `ray`, or a mapping such as `{"kind": "ray", "workers": 4, "gpus": 0.25}`.
+    """
+    with located(scenario, method=method, overrides=overrides, seed=seed) as checked:
+        folder = choose_folder(out, checked.name)
+        return launch(checked, folder, device=device, runtime=runtime, cohort=cohort)
 
 
 def launch(
@@ -41,11 +64,12 @@ def launch(
     cohort: int | None = None,
     watch: Watcher | None = None,
 ) -> Result:
+    """Simulate a scenario that is loaded already, and write the run to the folder `out`."""
     check_trackers(scenario)
     ray, watch = ray_options(runtime), watch or LogWatcher()
     resolved, streams = prepare(scenario, choose_device(device))
     with (
-        _clients(resolved, streams, out, cohort, ray, watch.note) as clients,
+        _open_runtime(resolved, streams, out, cohort, ray, watch.note) as clients,
         RunFolder(out).claim(scenario=dump_scenario(scenario)) as folder,
         closing(clients),  # only once the folder is ours, because this deletes spilled states
         reported(folder, resolved, streams, watch),
@@ -65,7 +89,12 @@ def resume(
     trust_code: bool = False,
     watch: Watcher | None = None,
 ) -> Result:
-    """`fedcl.resume`, with a watcher."""
+    """Go on with the run in `path` from its last checkpoint.
+
+    `extend` is a scenario that differs from the run's only by added tasks, rounds or clients.
+    `trust_code` lets the run's own code run even if this user has not run it before.
+    `watch` is told of the run's progress, which by default is logged.
+    """
     ray, out, watch = ray_options(runtime), Path(path).expanduser(), watch or LogWatcher()
     if not (out / "scenario.yaml").is_file():
         raise InputError(f"{out} holds no run to resume: it has no scenario.yaml")
@@ -91,7 +120,10 @@ def resume(
             return load_run(out, trust_code=trust_code)
         before = saved[0].facts if saved else {}
         cohort = before.get("cohort_asked") if cohort is None else cohort
-        with _clients(resolved, streams, out, cohort, ray, watch.note) as clients, closing(clients):
+        with (
+            _open_runtime(resolved, streams, out, cohort, ray, watch.note) as clients,
+            closing(clients),
+        ):
             now = {"device": resolved.layout.device.type} | clients.facts()
             for key in _ROUNDING:
                 if key in before and key in now and before[key] != now[key]:
@@ -103,21 +135,23 @@ def resume(
     return load_run(out, trust_code=trust_code)
 
 
+def choose_folder(out: str | os.PathLike[str] | None, name: str) -> Path:
+    """`out`, or else a new path directly under `runs/`, whatever characters `name` holds."""
+    if out is not None:
+        return Path(out).expanduser()
+    slug = re.sub(r"\W+", "-", name)[:48].strip("-") or "run"
+    # The random end keeps apart runs that start in the same second.
+    return Path("runs", f"{slug}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
+
+
 def _agreement(out: Path) -> dict[str, Any] | None:
     """The columns and the scaling with which a run on a user's own files began."""
-    try:
-        agreed: dict[str, Any] | None = json.loads((out / "data.json").read_bytes()).get(
-            "agreement"
-        )
-    except FileNotFoundError:
-        return None
-    except (OSError, ValueError, AttributeError) as error:
-        raise InputError(f"{out / 'data.json'} is damaged: {error}") from None
-    return agreed
+    file = out / "data.json"
+    return read_json(file).get("agreement") if file.exists() else None
 
 
 def _lost_last_checkpoint(out: Path) -> bool:
-    """An extension needs it, and the one before it can make it again."""
+    """Whether a finished run's last checkpoint is gone. An extension needs it made again."""
     with suppress(InputError):
         saved = checkpoint.load(out, torch.device("cpu"), lambda note: None)
         return saved is not None and not saved[0].finished
@@ -125,7 +159,7 @@ def _lost_last_checkpoint(out: Path) -> bool:
 
 
 @contextmanager
-def _clients(
+def _open_runtime(
     resolved: ResolvedScenario,
     streams: Streams,
     out: Path,
@@ -135,7 +169,7 @@ def _clients(
 ) -> Iterator[LocalRuntime]:
     if cohort is not None and cohort < 1:
         raise InputError(f"a cohort holds one client or more, not {cohort}")
-    _check_room(resolved)
+    _check_memory(resolved)
     if ray is None:
         yield LocalRuntime(resolved, streams, out, cohort)
         return
@@ -146,10 +180,10 @@ def _clients(
             clients.start()
             yield clients
         finally:
-            clients.pool.dismiss()
+            clients.pool.close()
 
 
-def _check_room(resolved: ResolvedScenario) -> None:
+def _check_memory(resolved: ResolvedScenario) -> None:
     if resolved.strategy.uploads:
         initial = resolved.layout.initial()
         size = sum(initial[name].nbytes for name in resolved.shared)
@@ -157,9 +191,9 @@ def _check_room(resolved: ResolvedScenario) -> None:
 
 
 def describe(scenario: Scenario) -> dict[str, Any]:
-    """Check all that a run would, and say who holds what."""
+    """Make every check that a run would, without training, and say which client holds what."""
     check_trackers(scenario)
     resolved, streams = prepare(scenario, torch.device("cpu"))
-    _check_room(resolved)
+    _check_memory(resolved)
     notes = [*resolved.notes, *LocalRuntime(resolved, streams, Path()).facts()["notes"]]
     return streams.describe() | {"notes": notes, "parameters": resolved.layout.parameters}

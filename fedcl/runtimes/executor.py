@@ -6,19 +6,19 @@ import torch
 
 from fedcl.client.worker import Worker
 from fedcl.core.errors import InputError
-from fedcl.data import Streams, build_streams
+from fedcl.data import Streams
 from fedcl.evaluation.evaluator import Evaluator
 from fedcl.evaluation.resources import ResourceMeter
 from fedcl.scenario import Scenario
-from fedcl.scenario.resolved import ResolvedScenario
+from fedcl.scenario.resolved import ResolvedScenario, load_streams
 from fedcl.training.context import TrainingContext
 
 
 class ClientExecutor:
-    """Does all that the coordinator asks of clients: in this process, a Ray actor or a site.
+    """Trains, scores and measures clients, whether in this process, a Ray actor or a site.
 
-    It holds their data and none of their states. A `cohort` of 1 asks for the reference path, with
-    torch's own layers and one client at a time.
+    It holds the clients' data and none of their states. A `cohort` of 1 asks for the reference
+    path, with torch's own layers and one client at a time.
     """
 
     def __init__(
@@ -41,22 +41,17 @@ def prepare(
     agreed: dict[str, Any] | None = None,
     site: str | None = None,
 ) -> tuple[ResolvedScenario, Streams]:
-    """`agreed` keeps the columns and scaling of own files as they were settled. `site` is the one
-    client whose rows are here."""
-    clients = scenario.clients
-    streams = build_streams(
-        scenario.data,
-        scenario.tasks,
-        clients.partition,
-        clients.count,
-        scenario.seed,
-        agreed=agreed,
-        site=site,
-    )
+    """Load a scenario's data, and resolve the scenario against it.
+
+    `agreed` holds the columns and scaling that were settled earlier for a user's own files. `site`
+    names the one client whose rows are on this machine.
+    """
+    streams = load_streams(scenario, agreed, site)
     return ResolvedScenario(scenario, streams.catalog, streams.roster, device, streams), streams
 
 
 def choose_device(name: str) -> torch.device:
+    """The device that `auto`, `cpu` or `cuda` stands for on this machine."""
     if name not in ("auto", "cpu", "cuda"):
         raise InputError(f"unknown device '{name}'. Choose from: auto, cpu, cuda.")
     if name == "cuda" and not torch.cuda.is_available():

@@ -15,33 +15,42 @@ from fedcl.inference.trained import file_name
 from fedcl.network import Duration
 from fedcl.runtimes.executor import choose_device
 from fedcl.runtimes.remote import protocol
-from fedcl.runtimes.remote.connection import Timeouts, Transport
 from fedcl.runtimes.remote.deployment import Deployment
 from fedcl.runtimes.remote.handler import SiteHandler
+from fedcl.runtimes.remote.rendezvous import Timeouts
+from fedcl.runtimes.remote.router import Transport
 from fedcl.scenario import Scenario, located
 
 TURN_S = 3600.0
-"""How long a message waits for the one before it. A node starts a process for each."""
+"""How long a message waits for the state folder, which an earlier message's process may hold."""
 
 _log = logging.getLogger("flwr")
 
 
 class RunConfig(BaseModel):
-    """`[tool.flwr.app.config]`. TOML has no null, so an empty text stands for none."""
+    """The app's `[tool.flwr.app.config]`. TOML has no null, so empty text means "not set"."""
 
     model_config = ConfigDict(extra="ignore")
 
     scenario: str
+    """The scenario to run: a file in the app's folder, a path, or a shipped name."""
     out: str
+    """The run folder on the server. Give the same one again to resume a run."""
     method: str = ""
+    """A preset that wins over the scenario, as for `--method`."""
     set: str = ""
     """Settings as for `--set`, with semicolons between them."""
     extend: bool = False
+    """Set this when the scenario adds tasks, rounds or clients to the run in `out`."""
     device: str = "auto"
+    """The server's device: `auto`, `cpu` or `cuda`."""
     timeout: Annotated[Duration, Field(gt=0)] = Timeouts.timeout_s
+    """How long a site may be out of reach before the run goes on without it."""
     wait: Annotated[Duration, Field(gt=0)] = Timeouts.wait_s
+    """How long the server waits for sites before the first round."""
 
     def load(self, app: Path, own_copy: str = "") -> AbstractContextManager[Scenario]:
+        """Load the scenario with its settings. `own_copy` is a site's file to use in its place."""
         bundled = app / self.scenario
         source = own_copy or (bundled if bundled.is_file() else self.scenario)
         settings = [setting.strip() for setting in self.set.split(";") if setting.strip()]
@@ -54,14 +63,17 @@ class NodeConfig(BaseModel):
     model_config = ConfigDict(extra="ignore")
 
     client: int | str = Field(validation_alias=AliasChoices("client", "partition-id"))
+    """The name of the client that this node is."""
     state: str = ""
+    """The site's state folder. By default it is under `fedcl-state/`."""
     scenario: str = ""
     """The site's own copy, with its own paths, in place of the app's."""
     device: str = "auto"
+    """The site's device: `auto`, `cpu` or `cuda`."""
 
 
 def build_apps(app: Path) -> tuple[ServerApp, ClientApp]:
-    """`app` is the folder of the Flower app, in which its scenario file is looked for."""
+    """Build Flower's two apps. The scenario file is looked for in the folder `app`."""
     server, client = ServerApp(), ClientApp()
 
     @server.main()
@@ -93,7 +105,7 @@ def _coordinate(app: Path, grid: Grid, config: RunConfig) -> None:
     ):
         if deployment.needs_sites:
             timeouts = Timeouts(config.timeout, config.wait, linger_s=config.timeout)
-            deployment.play(Transport("flower", grid), timeouts)
+            deployment.coordinate(Transport("flower", grid), timeouts)
     _log.info("The run is finished. Its folder is %s", out)
 
 

@@ -6,18 +6,19 @@ from pathlib import Path
 
 from fedcl.results import Result, Watcher, load_run
 from fedcl.runtimes.executor import choose_device
-from fedcl.runtimes.remote.connection import Timeouts, Transport
 from fedcl.runtimes.remote.deployment import Deployment
 from fedcl.runtimes.remote.handler import SiteHandler
+from fedcl.runtimes.remote.rendezvous import Timeouts
+from fedcl.runtimes.remote.router import Transport
 from fedcl.runtimes.remote.transport.channel import split_address
 from fedcl.runtimes.remote.transport.credentials import Credentials
-from fedcl.runtimes.remote.transport.dial import UnreachableError, attend
+from fedcl.runtimes.remote.transport.dial import UnreachableError, answer_server
 from fedcl.runtimes.remote.transport.grid import GrpcGrid
 from fedcl.runtimes.remote.transport.stream import LIMIT
 from fedcl.scenario import Scenario
 
 FINISHED_WAIT_S = 10.0
-"""How long a site whose run is finished looks for a server, which might be another run's."""
+"""How long a site whose run is finished looks for a server, in case the run was extended."""
 
 
 def serve(
@@ -32,13 +33,14 @@ def serve(
     timeouts: Timeouts | None = None,
     limit: int = LIMIT,
 ) -> Result:
+    """Coordinate a run of real sites, listening on `address` until the run is finished."""
     split_address(address)
     with Deployment.open(scenario, out, choose_device(device), watch, extend) as deployment:
         if deployment.needs_sites:
             with GrpcGrid(address, own, scenario.clients.count, watch.note, limit) as grid:
                 watch.note(f"Listening on {grid.address}.")
                 transport = Transport("grpc", grid, grid.pause, grid.certified_name)
-                deployment.play(transport, timeouts or Timeouts())
+                deployment.coordinate(transport, timeouts or Timeouts())
     return load_run(out)
 
 
@@ -49,11 +51,13 @@ def join(
     note: Callable[[str], None],
     wait_s: float = math.inf,
 ) -> None:
-    """Take part until the run is finished."""
+    """Take part in a run as one site, until the run is finished."""
     with site.states.claim():
         finished = site.states.finished == site.signature
         try:
-            attend(address, own, site, note, min(wait_s, FINISHED_WAIT_S) if finished else wait_s)
+            answer_server(
+                address, own, site, note, min(wait_s, FINISHED_WAIT_S) if finished else wait_s
+            )
         except UnreachableError:
             if site.states.finished != site.signature:
                 raise

@@ -6,14 +6,8 @@ from typing import Any
 
 import torch
 
-from fedcl.client.messages import (
-    EvalRequest,
-    EvalResults,
-    Job,
-    Reply,
-    ResourceRequest,
-    ResourceUsage,
-)
+from fedcl.client import messages
+from fedcl.client.messages import EvalRequest, EvalResults, Job, ResourceRequest, ResourceUsage
 from fedcl.client.state import ClientState
 from fedcl.client.store import ClientStore, MemoryLimits
 from fedcl.client.worker import Assignment, Done
@@ -23,23 +17,26 @@ from fedcl.evaluation.evaluator import EvalAssignment, FinalModels
 from fedcl.runtimes.executor import ClientExecutor
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server.added_outputs import pad
-from fedcl.server.runtime import JobQueue
+from fedcl.server.runtime import Runtime
 from fedcl.server.simulated_queue import SimulatedQueue
 
 SCORED_AT_ONCE = 256
 """How many clients' own models are fetched for scoring. All of them may not fit in memory."""
 
 
-class LocalRuntime:
+class LocalRuntime(Runtime):
+    """Simulates every client in this process, on a simulated clock."""
+
     def __init__(
         self, resolved: ResolvedScenario, streams: Streams, out: Path, cohort: int | None = None
     ) -> None:
         self.cohort = cohort
         self.executor = ClientExecutor(resolved, streams, cohort)
-        self.store = ClientStore(resolved.layout.device, _room(resolved), out / ".spill")
-        self.queue: JobQueue = SimulatedQueue(resolved, self.train)
+        self.store = ClientStore(resolved.layout.device, _memory_limits(resolved), out / ".spill")
+        self.queue = SimulatedQueue(resolved, self.train)
 
-    def train(self, jobs: Sequence[Job]) -> list[Reply]:
+    def train(self, jobs: Sequence[Job]) -> list[messages.Reply]:
+        """Run these jobs. The states that they lead to are provisional until `settle`."""
         done = self._train([(job, self.store.get(job.client)) for job in jobs])
         for job, (_, state) in zip(jobs, done, strict=True):
             self.store.propose(job, state)
@@ -52,21 +49,16 @@ class LocalRuntime:
         if all(request.models == ("global",) for request in requests):
             unused = ClientState()
             return self._score([(request, unused) for request in requests])
-        parts, step = (
-            [],
-            max(SCORED_AT_ONCE, self.executor.worker.width * self.executor.worker.threads),
-        )
+        worker, parts = self.executor.worker, []
+        step = max(SCORED_AT_ONCE, worker.width * worker.threads)
         for start in range(0, len(requests), step):
             some = requests[start : start + step]
-            parts.append(
-                self._score([(request, self.store.get(request.client)) for request in some])
-            )
+            parts.append(self._score([(asked, self.store.get(asked.client)) for asked in some]))
         return EvalResults.join(parts)
 
     def measure(self, requests: Sequence[ResourceRequest]) -> list[ResourceUsage | None]:
-        return [
-            self.executor.meter.usage(asked, self.store.get(asked.client)) for asked in requests
-        ]
+        meter = self.executor.meter
+        return [meter.usage(asked, self.store.get(asked.client)) for asked in requests]
 
     def _train(self, assignments: Sequence[Assignment]) -> list[Done]:
         return self.executor.worker.train(assignments)
@@ -76,10 +68,8 @@ class LocalRuntime:
 
     def final_models(self, begun: Sequence[int]) -> Iterator[tuple[int, FinalModels]]:
         for client in self.store.clients():
-            yield (
-                client,
-                self.executor.evaluator.final_models(client, self.store.get(client), begun[client]),
-            )
+            state = self.store.get(client)
+            yield client, self.executor.evaluator.final_models(client, state, begun[client])
 
     def snapshot(self) -> tuple[dict[str, Any], dict[str, Path]]:
         return self.store.snapshot()
@@ -91,6 +81,7 @@ class LocalRuntime:
                 self.store.put(client, pad(self.store.get(client), grown))
 
     def close(self) -> None:
+        """Delete the client states that were spilled to disk."""
         self.store.close()
 
     def facts(self) -> dict[str, Any]:
@@ -103,7 +94,7 @@ class LocalRuntime:
         }
 
 
-def _room(resolved: ResolvedScenario) -> MemoryLimits:
+def _memory_limits(resolved: ResolvedScenario) -> MemoryLimits:
     device, asked = resolved.layout.device, resolved.scenario.clients.state_memory
     on_device = torch.cuda.mem_get_info(device)[1] // 4 if device.type == "cuda" else 0
     return MemoryLimits(on_device, memory_bytes() // 4 if asked is None else int(asked))

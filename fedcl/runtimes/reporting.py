@@ -1,4 +1,4 @@
-"""What a run writes for people, around what it must write."""
+"""Writes the report of a run, simulated or deployed, when the run ends."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +14,10 @@ from fedcl.scenario.resolved import ResolvedScenario
 def reported(
     folder: RunFolder, resolved: ResolvedScenario, streams: Streams | None, watch: Watcher
 ) -> Iterator[None]:
-    """A failed run gets a report too. After Ctrl-C nobody wants to wait for one."""
+    """Record who holds which data, run the block, and then write `report.html`.
+
+    A failed run gets a report too. An interrupted one does not, so that Ctrl-C is quick.
+    """
     write_holdings(folder, resolved.catalog, resolved.roster, streams)
     (folder.path / "report.html").unlink(missing_ok=True)  # a resumed run outgrows it
     try:

@@ -6,7 +6,7 @@ from fedcl.core.errors import InputError
 from fedcl.methods import Layout, Method
 from fedcl.methods.capabilities import Capabilities, has
 from fedcl.scenario.schema import Scenario
-from fedcl.schedule import Rules, Timeline
+from fedcl.schedule import RoundRules, Timeline
 
 _EXCLUSIVE_HOOKS = {
     "both give each task tensors of its own": ("task_weights",),
@@ -15,7 +15,11 @@ _EXCLUSIVE_HOOKS = {
 
 
 def check_combination(
-    scenario: Scenario, layout: Layout, capabilities: Capabilities, rules: Rules, timeline: Timeline
+    scenario: Scenario,
+    layout: Layout,
+    capabilities: Capabilities,
+    rules: RoundRules,
+    timeline: Timeline,
 ) -> None:
     """Raise InputError for the first choice of the scenario that cannot work with the others."""
     methods = capabilities.methods
@@ -59,7 +63,7 @@ def _clash(first: Method, second: Method) -> str | None:
     return None
 
 
-def _check_steps(methods: tuple[Method, ...], rules: Rules, timeline: Timeline) -> None:
+def _check_steps(methods: tuple[Method, ...], rules: RoundRules, timeline: Timeline) -> None:
     needy, ends = [method.kind for method in methods if method.in_step], timeline.ends
     if not needy or len(ends) == 1:
         return

@@ -29,7 +29,8 @@ def dump_scenario(scenario: Scenario) -> str:
 
 
 def portable(scenario: Scenario) -> dict[str, Any]:
-    """What decides the result: no names, local paths or limits of this machine."""
+    """The settings that decide a run's result, without names, local paths or this machine's
+    limits."""
     values = scenario.model_dump(mode="json", exclude=_INCIDENTAL, context={"portable": True})
     del values["clients"]["state_memory"]
     model = values["model"]
@@ -41,4 +42,5 @@ def portable(scenario: Scenario) -> dict[str, Any]:
 
 
 def fingerprint(scenario: Scenario) -> str:
+    """A hash of `portable(scenario)`, which is the same on every machine."""
     return hashlib.sha256(json.dumps(portable(scenario), sort_keys=True).encode()).hexdigest()

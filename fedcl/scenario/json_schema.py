@@ -16,7 +16,7 @@ from pydantic_core import to_jsonable_python
 from fedcl.core.options import Component, Options
 from fedcl.core.registry import Registry
 from fedcl.network import Network, units
-from fedcl.network.distributions import DISTRIBUTIONS, Distribution, Quantity
+from fedcl.network.distributions import DISTRIBUTIONS, Distribution, PerClient
 from fedcl.network.links import PROFILES
 from fedcl.scenario.merge import is_section
 from fedcl.scenario.schema import Scenario
@@ -36,7 +36,7 @@ _OWN_KIND = {"type": "string", "pattern": r"^.+:\w+$", "description": "Own code,
 
 
 def json_schema(installed: bool = True) -> Schema:
-    """`installed` adds the kinds that other packages provide through entry points."""
+    """The schema of a scenario file. `installed` adds the kinds that other packages provide."""
     writer = _Writer(installed)
     root = writer.options(Scenario)
     root["properties"]["methods"]["additionalProperties"] = {"$ref": "#"}
@@ -45,6 +45,8 @@ def json_schema(installed: bool = True) -> Schema:
 
 
 class _Writer:
+    """Turns option classes into JSON Schema, and collects a definition for each group of kinds."""
+
     def __init__(self, installed: bool) -> None:
         self.installed = installed
         self.definitions: dict[str, Schema] = {}
@@ -85,7 +87,7 @@ class _Writer:
         for mark in marks:
             if isinstance(mark, Registry):
                 return self._registry(mark)
-            if isinstance(mark, Quantity):
+            if isinstance(mark, PerClient):
                 one = _amount(mark.parse)
                 kinds = self._kinds("distributions", Distribution, DISTRIBUTIONS, [], False)
                 return {"anyOf": [one, {"type": "array", "items": one}, kinds]}

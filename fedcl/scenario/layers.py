@@ -20,6 +20,7 @@ class Layer:
 
     @classmethod
     def read(cls, path: Path) -> "Layer":
+        """The layer that a YAML file holds."""
         values, lines = parse(read_text(path), str(path))
         if values is None:
             raise LocatedError("the file is empty. Start with `data: digits`.", where=str(path))
@@ -29,6 +30,7 @@ class Layer:
         return cls(values, str(path), lines)
 
     def without(self, *keys: str) -> "Layer":
+        """A copy that lacks these top-level keys."""
         return replace(self, values={k: v for k, v in self.values.items() if k not in keys})
 
     def under(self, key: str, values: Mapping[str, Any]) -> "Layer":

@@ -17,7 +17,7 @@ _LARGEST_SEED = 2**128
 
 
 def check_limits(values: dict[str, Any]) -> None:
-    """`values` is a whole scenario, dumped."""
+    """Raise InputError if a number in `values`, a whole dumped scenario, is beyond its limit."""
     for key, number in _whole_numbers(values, ""):
         if abs(number) > (_LARGEST_SEED if key == "seed" else _LARGEST):
             raise InputError("this number is too large", key)

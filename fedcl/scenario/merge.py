@@ -151,6 +151,7 @@ def _changes_kind(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
 
 
 def is_section(annotation: Any) -> bool:
+    """Whether a field's type is a plain group of keys, as opposed to a value or a kind."""
     is_class = isinstance(annotation, type) and get_origin(annotation) is None
     return is_class and issubclass(annotation, BaseModel) and not issubclass(annotation, Component)
 

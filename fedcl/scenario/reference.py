@@ -22,6 +22,7 @@ _BOUNDS = {"exclusiveMinimum": ">", "minimum": ">=", "exclusiveMaximum": "<", "m
 
 
 def reference(schema: Schema) -> str:
+    """The text of `docs/reference.md`, given the scenario's JSON Schema."""
     blocks = [_HEAD.strip(), *_section(schema, "")]
     for group, definition in schema["definitions"].items():
         blocks += _group(group, definition)

@@ -1,6 +1,7 @@
 """A scenario resolved against its data."""
 
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -13,6 +14,16 @@ from fedcl.network import Links
 from fedcl.scenario.compatibility import check_combination
 from fedcl.scenario.schema import Scenario
 from fedcl.schedule import Timeline
+
+
+def load_streams(
+    scenario: Scenario, agreed: dict[str, Any] | None = None, site: str | None = None
+) -> Streams:
+    """Read a scenario's data, and divide it into each client's sequence of tasks."""
+    data, tasks, clients, seed = scenario.data, scenario.tasks, scenario.clients, scenario.seed
+    return build_streams(
+        data, tasks, clients.partition, clients.count, seed, agreed=agreed, site=site
+    )
 
 
 class ResolvedScenario:
@@ -79,10 +90,7 @@ class ResolvedScenario:
         if not scenario.strategy.needs_server_rows:
             return None
         if streams is None:
-            clients = scenario.clients
-            streams = build_streams(
-                scenario.data, scenario.tasks, clients.partition, clients.count, self.seed
-            )
+            streams = load_streams(scenario)
             if streams.catalog.record["fingerprint"] != self.catalog.record["fingerprint"]:
                 raise InputError("the server's copy of the data is not the sites'", "data")
         return streams.to(self.layout.device, self.layout.dtype)
@@ -109,10 +117,8 @@ class ResolvedScenario:
 
     def _scored_models(self) -> tuple[ScoredModel, ...]:
         evaluation = self.scenario.evaluation
-        models = (
-            evaluation.model or ("local" if self.capabilities.personal else "global"),
-            *evaluation.also,
-        )
+        default: ScoredModel = "local" if self.capabilities.personal else "global"
+        models = (evaluation.model or default, *evaluation.also)
         if "global" in models and not self.capabilities.has_global:
             raise InputError(
                 f"'{self.strategy.kind}' with '{self.learner.kind}' has no usable global model. "

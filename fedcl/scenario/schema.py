@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import ByteSize, Field, PositiveInt, field_validator
 
 from fedcl.core.errors import InputError, suggest
-from fedcl.core.options import LocalPath, Options
+from fedcl.core.options import LocalPath, Options, as_written
 from fedcl.data import PARTITIONS, SOURCES, TASKS, Partition, Source, Tasks
 from fedcl.learners import LEARNERS
 from fedcl.methods import Learner, Training
@@ -19,42 +19,47 @@ from fedcl.strategies import STRATEGIES, Strategy
 LONGEST_CURVE = 1000
 
 
-def _default(value: Any) -> Any:
-    return Field(default=value, validate_default=True)
-
-
 class Clients(Participation):
     """Who the clients are."""
 
     count: Annotated[int, Field(gt=0, le=MOST_CLIENTS)] = 10
-    """How many clients there are."""
-    partition: Annotated[Partition, PARTITIONS] = _default("iid")
-    """How each task's rows are divided among the clients that have it."""
+    """How many clients there are. The same rows are divided among them, so more clients each hold
+    fewer."""
+    partition: Annotated[Partition, PARTITIONS] = as_written("iid")
+    """How each task's rows are divided among the clients that have the task. Change it from `iid`
+    to make clients' data differ."""
     compute: Compute = Compute()
-    """How fast clients train, on the simulated clock."""
+    """How fast clients train, on the simulated clock. Set it to study stragglers and deadlines."""
     state_memory: ByteSize | None = None
-    """The RAM that clients' states may take, such as `2 GB`, before the least recently used move
-    to disk. By default a quarter of the machine's. It does not change the result."""
+    """The RAM that clients' states may take, such as `2 GB`, before the least recently used move to
+    disk. By default it is a quarter of the machine's. Lower it if memory runs out. It does not
+    change the result."""
 
 
 class Evaluation(Options):
     """What is scored, and when."""
 
     every: Literal["task", "round", "end"] | PositiveInt = "task"
-    """At each task's end, after each round, after every so many rounds too, or only at the end."""
+    """When models are scored: at each task's end (`task`), after each round (`round`), after every
+    so many rounds as well as at each task's end (a number), or only at the `end`. Score more often
+    for finer curves, and less often for a faster run."""
     split: Literal["test", "validation"] = "test"
-    """The rows that are scored."""
+    """The rows that are scored. Use `validation` while you choose settings, so that the test rows
+    stay unseen. It needs `data.validation_fraction`."""
     model: ScoredModel | None = None
     """The model behind the headline figures: the server's, each client's own, or its own with the
-    latest task's parameters. By default `global`, or `local` where there is no global model."""
+    latest task's parameters. By default it is `global`, or `local` where there is no global model.
+    Choose `local` to measure personalisation."""
     also: tuple[ScoredModel, ...] = ()
-    """Further models to score beside it."""
+    """Further models to score beside `model`. Use it to compare the global and the local models in
+    one run."""
     metrics: tuple[Metric, ...] | Literal["all"] = ()
-    """The metrics that cost further training, and are measured only on request: `omega_base`,
-    `omega_all`, `intransigence`, `forgetting_ratio`, `learning_curve_area`, `compute_efficiency`
-    and `trace_overlap`."""
+    """The metrics that cost further training, and are measured only if you list them or write
+    `all`: `omega_base`, `omega_all`, `intransigence`, `forgetting_ratio`, `learning_curve_area`,
+    `compute_efficiency` and `trace_overlap`."""
     curve_batches: Annotated[int, Field(ge=0, le=LONGEST_CURVE)] = 10
-    """How many of a task's first batches `learning_curve_area` covers."""
+    """How many of a task's first batches `learning_curve_area` covers. Raise it to measure more
+    than the first steps of learning."""
 
     @field_validator("metrics", mode="before")
     @classmethod
@@ -69,6 +74,7 @@ class Evaluation(Options):
 
     @property
     def asked(self) -> tuple[Metric, ...]:
+        """The metrics that were requested, with `all` written out."""
         return METRICS if self.metrics == "all" else self.metrics
 
 
@@ -76,33 +82,39 @@ class Checkpointing(Options):
     """How often the run is saved, so that it can be resumed."""
 
     every: PositiveInt | Literal["auto", "never"] = "auto"
-    """A number of rounds, or `auto` for a timer that keeps saving under 5% of the run's time."""
+    """A number of rounds between checkpoints, `never`, or `auto` for a timer that keeps saving
+    under 5% of the run's time. Give a number to bound the rounds that a crash can lose."""
 
 
 class Logging(Options):
     """Experiment trackers. They do not change the result."""
 
     tensorboard: bool = False
-    """Whether to write event files to `tensorboard/` in the run folder."""
+    """Whether to write event files to `tensorboard/` in the run folder. Turn it on to follow the
+    run in TensorBoard."""
     mlflow: bool = False
-    """Whether to log to `MLFLOW_TRACKING_URI`, or else to `mlflow.db` in the working directory."""
+    """Whether to log to `MLFLOW_TRACKING_URI`, or else to `mlflow.db` in the working directory.
+    Turn it on to track runs in MLflow."""
     experiment: str = Field(default="fedcl", min_length=1)
-    """The MLflow experiment that the run joins."""
+    """The MLflow experiment that the run joins. Change it to keep groups of runs apart."""
 
 
 class Scenario(Options):
     """One run. Only `data` has no default."""
 
     name: str = "scenario"
-    """What results call the run. By default the file's name."""
+    """The run's name in results and in its default folder. By default it is the file's name."""
     description: str = ""
-    """A line for `fedcl list`."""
+    """One line that says what the scenario is for. `fedcl list` shows it."""
     seed: Annotated[int, Field(ge=0)] = 0
-    """Every random draw follows from this."""
+    """Every random draw follows from this number. Change it for an independent repeat of the
+    run."""
     method: str | None = None
-    """The preset that this scenario was built on."""
+    """A preset that supplies the strategy, the learner and their settings. Keys in the file win
+    over it."""
     methods: dict[str, dict[str, Any]] = Field(default_factory=dict)
-    """Presets that this scenario refines or defines."""
+    """Settings by method name, which refine a shipped preset or define a new one. Use it to give
+    each method of a comparison its own settings."""
     tuned: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """Written by `fedcl tune`: for each tuned method, the sections that replace the file's when
     `--method` chooses it."""
@@ -110,24 +122,29 @@ class Scenario(Options):
     """Written by `fedcl tune`: the sections that replace the file's when `--method` chooses a
     method that was not tuned."""
     base: LocalPath | None = None
-    """The folder in which own modules and relative paths are found. By default the file's."""
+    """The folder in which own modules and relative paths are found. Set it if they do not lie
+    beside the scenario file."""
     data: Annotated[Source, SOURCES]
-    """The examples."""
-    tasks: Annotated[Tasks, TASKS] = _default("single")
-    """How the examples become each client's sequence of tasks."""
-    clients: Clients = _default({})
-    model: Annotated[Model, MODELS] = _default("mlp")
-    """The network."""
-    strategy: Annotated[Strategy, STRATEGIES] = _default("fedavg")
-    """What is sent, and how it is merged."""
-    learner: Annotated[Learner, LEARNERS] = _default("finetune")
-    """How one client avoids forgetting. A list combines several."""
-    training: Training = _default({})
-    schedule: Annotated[Schedule, SCHEDULES] = _default("sync")
-    """Who trains when, and when the server merges."""
-    network: Network = _default({})
-    """The clients' links. A bare word is a profile."""
-    compression: Compression = _default({})
-    evaluation: Evaluation = _default({})
-    checkpoint: Checkpointing = _default({})
-    logging: Logging = _default({})
+    """The data set: a built-in one, your own files, or your own code."""
+    tasks: Annotated[Tasks, TASKS] = as_written("single")
+    """How the examples become each client's sequence of tasks. By default there is a single task,
+    so change it for continual learning."""
+    clients: Clients = as_written({})
+    model: Annotated[Model, MODELS] = as_written("mlp")
+    """The neural network that is trained. Choose one that suits the data, or name your own."""
+    strategy: Annotated[Strategy, STRATEGIES] = as_written("fedavg")
+    """The federated method: what clients and server send, and how updates are merged."""
+    learner: Annotated[Learner, LEARNERS] = as_written("finetune")
+    """The continual learning method: how one client avoids forgetting. The default does nothing
+    against it. A list combines several."""
+    training: Training = as_written({})
+    schedule: Annotated[Schedule, SCHEDULES] = as_written("sync")
+    """How long tasks last, and when the server merges. Choose `async` to let clients train at their
+    own pace."""
+    network: Network = as_written({})
+    """The clients' simulated links. A bare word is a profile, such as `4g`. By default messages
+    take no time."""
+    compression: Compression = as_written({})
+    evaluation: Evaluation = as_written({})
+    checkpoint: Checkpointing = as_written({})
+    logging: Logging = as_written({})

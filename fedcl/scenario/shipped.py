@@ -8,10 +8,12 @@ ROOT = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.par
 
 
 def shipped_scenarios() -> dict[str, Path]:
+    """The files of the scenarios that come with fedcl, by name."""
     return _by_name(ROOT / "scenarios")
 
 
 def shipped_presets() -> dict[str, Path]:
+    """The files of the method presets that come with fedcl, by name."""
     return _by_name(ROOT / "strategies")
 
 

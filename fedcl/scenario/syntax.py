@@ -104,6 +104,8 @@ def parse(text: str, origin: str, *, numbered: bool = True) -> tuple[Any, dict[s
 
 
 class _Document:
+    """Loads one YAML text, notes the line of each key, and refuses what is too large or deep."""
+
     def __init__(self, origin: str, numbered: bool) -> None:
         self.origin = origin
         self.numbered = numbered

@@ -3,14 +3,14 @@
 from fedcl.schedule.boundaries import Timeline
 from fedcl.schedule.participation import Participation
 from fedcl.schedule.sampling import SAMPLERS, Candidates, Sampler
-from fedcl.schedule.schedules import SCHEDULES, Rules, Schedule
+from fedcl.schedule.schedules import SCHEDULES, RoundRules, Schedule
 
 __all__ = [
     "SAMPLERS",
     "SCHEDULES",
     "Candidates",
     "Participation",
-    "Rules",
+    "RoundRules",
     "Sampler",
     "Schedule",
     "Timeline",

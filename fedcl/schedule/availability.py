@@ -1,4 +1,4 @@
-"""When clients are online. It is looked at when a client is sampled."""
+"""When clients are online. Availability is checked only when clients are sampled."""
 
 import hashlib
 from abc import abstractmethod
@@ -21,11 +21,14 @@ will be again, and NaN if only another draw can tell."""
 
 
 class Availability(Component):
+    """Says when each client is online, and so can be sampled."""
+
     @abstractmethod
-    def waits(self, roster: Roster, seed: int) -> Waits: ...
+    def waits(self, roster: Roster, seed: int) -> Waits:
+        """Build the function that says how long each client of this run stays offline."""
 
     def digest(self) -> str | None:
-        """Of the file that it reads, if it reads one."""
+        """A hash of the file that it reads, if any, so that a resumed run notices a change."""
         return None
 
 
@@ -40,7 +43,8 @@ class Probability(Availability):
     """Each time that the server looks, each client is online by chance."""
 
     p: Annotated[float, Field(gt=0, le=1)]
-    """That chance."""
+    """The chance that a client is online when the server samples. Lower it to simulate clients that
+    are seldom reachable."""
 
     def waits(self, roster: Roster, seed: int) -> Waits:
         everyone = len(roster.names)
@@ -53,9 +57,11 @@ class Daily(Availability):
     """Each client is online for one stretch of each day, which starts at a time of its own."""
 
     online: Annotated[Duration, Field(gt=0)] = 8 * 3600.0
-    """The length of that stretch."""
+    """How long a client is online in each period. Shorten it to have fewer clients online at
+    once."""
     period: Annotated[Duration, Field(gt=0)] = 24 * 3600.0
-    """The length of a day."""
+    """How often the pattern repeats, in simulated time. Shorten it for a run that lasts much less
+    than a day."""
 
     def waits(self, roster: Roster, seed: int) -> Waits:
         starts = generator(seed, "daily").random(len(roster.names)) * self.period
@@ -67,11 +73,12 @@ class Daily(Availability):
         return waits
 
 
-class Trace(Availability):
-    """Stretches of being online, from a file. A client that it does not list never is."""
+class FromTrace(Availability):
+    """A file lists the times at which each client is online. An unlisted client never is."""
 
     path: LocalPath
-    """A table (CSV, Parquet or xlsx) with the columns `client`, `start_s` and `end_s`."""
+    """A table (CSV, Parquet or xlsx) with the columns `client`, `start_s` and `end_s`. Write one
+    row for each stretch of time in which a client is online."""
 
     def digest(self) -> str | None:
         return hashlib.sha256(self.path.read_bytes()).hexdigest() if self.path.is_file() else None
@@ -92,5 +99,5 @@ class Trace(Availability):
 AVAILABILITIES: Registry[Availability] = Registry(
     "availabilities",
     Availability,  # type: ignore[type-abstract]
-    {"always": Always, "probability": Probability, "daily": Daily, "trace": Trace},
+    {"always": Always, "probability": Probability, "daily": Daily, "trace": FromTrace},
 )

@@ -22,7 +22,7 @@ class Boundaries(Component):
         return np.broadcast_to(usual, roster.sizes.shape)
 
 
-class Progress(Boundaries):
+class OwnProgress(Boundaries):
     """A client moves on when it has itself trained for `rounds_per_task` rounds."""
 
     own_clock: ClassVar[bool] = True
@@ -32,7 +32,8 @@ class Drawn(Boundaries):
     """Each task of each client lasts a random number of the server's rounds."""
 
     spread: Annotated[float, Field(ge=0, lt=1)] = 0.3
-    """A task lasts Uniform(1 - spread, 1 + spread) times `rounds_per_task`, rounded."""
+    """A task lasts Uniform(1 - spread, 1 + spread) times `rounds_per_task`, rounded. Raise it to
+    put clients further out of step."""
 
     def lengths(self, usual: Indices, roster: Roster, seed: int) -> Indices:
         factors = [
@@ -46,7 +47,8 @@ class Listed(Boundaries):
     """Each task of each client lasts a given number of the server's rounds."""
 
     rounds: tuple[tuple[PositiveInt, ...], ...]
-    """For each client, the length of each of its tasks."""
+    """One list for each client, with the number of rounds that each of its tasks lasts. It takes
+    the place of `rounds_per_task`."""
 
     def lengths(self, usual: Indices, roster: Roster, seed: int) -> Indices:
         key, lengths = "schedule.boundaries.rounds", np.zeros_like(roster.sizes)
@@ -63,12 +65,13 @@ class Listed(Boundaries):
 BOUNDARIES = Registry(
     "boundaries",
     Boundaries,
-    {"shared": Boundaries, "drawn": Drawn, "listed": Listed, "progress": Progress},
+    {"shared": Boundaries, "drawn": Drawn, "listed": Listed, "progress": OwnProgress},
 )
 
 
 class Timeline:
-    """Where each client is in its tasks, given its clock: the rounds that count for it."""
+    """Says which task each client is on, given its clock: the number of rounds that count for
+    it."""
 
     def __init__(
         self, boundaries: Boundaries, rounds: int | tuple[int, ...], roster: Roster, seed: int
@@ -92,5 +95,6 @@ class Timeline:
         return counts
 
     def begun(self, clocks: Indices) -> Indices:
+        """How many tasks each client has begun."""
         counts: Indices = ((self._starts < clocks[:, None]) & self._held).sum(1)
         return counts

@@ -32,9 +32,10 @@ class Sampler(Component):
     """Picks clients. With neither `per_round` nor `fraction`, everyone takes part."""
 
     per_round: PositiveInt | None = None
-    """How many clients a round merges."""
+    """How many clients' updates a round merges. Lower it for cheaper and noisier rounds."""
     fraction: Annotated[float, Field(gt=0, le=1)] | None = None
-    """The same as a share of all clients, rounded, and at least one."""
+    """The share of all clients that a round merges, rounded and at least one. Use it in place of
+    `per_round` to follow `clients.count`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -43,14 +44,15 @@ class Sampler(Component):
         return self
 
     def size(self, clients: int) -> int:
+        """How many clients a round merges, out of so many."""
         return self.per_round or max(1, math.floor((self.fraction or 1) * clients + 0.5))
 
     @abstractmethod
     def choose(self, candidates: Candidates, count: int, draw: np.random.Generator) -> Indices:
-        """`count` different clients. There are more candidates than that."""
+        """Pick `count` different clients. There are always more candidates than that."""
 
 
-class Uniform(Sampler):
+class UniformSampler(Sampler):
     """Every candidate is equally likely."""
 
     def choose(self, candidates: Candidates, count: int, draw: np.random.Generator) -> Indices:
@@ -76,7 +78,8 @@ class PowerOfChoice(Sampler):
     takes those whose last reported loss is highest."""
 
     shortlist: Annotated[float, Field(ge=1)] = 2.0
-    """The length of the shortlist, as a multiple of the number to choose."""
+    """The length of the shortlist, as a multiple of the number to choose. Raise it to favour
+    clients with a high loss more; at 1 the loss plays no part."""
 
     def choose(self, candidates: Candidates, count: int, draw: np.random.Generator) -> Indices:
         listed = _by_size(candidates, math.ceil(self.shortlist * count), draw)
@@ -94,7 +97,7 @@ SAMPLERS: Registry[Sampler] = Registry(
     "samplers",
     Sampler,  # type: ignore[type-abstract]
     {
-        "uniform": Uniform,
+        "uniform": UniformSampler,
         "size": BySize,
         "round-robin": RoundRobin,
         "power-of-choice": PowerOfChoice,

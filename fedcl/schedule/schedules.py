@@ -8,15 +8,15 @@ from typing import Annotated
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from fedcl.core.errors import InputError
-from fedcl.core.options import Component
+from fedcl.core.options import Component, as_written
 from fedcl.core.registry import Registry
 from fedcl.network import Duration
 from fedcl.schedule.boundaries import BOUNDARIES, Boundaries
 
 
 @dataclass(frozen=True)
-class Rules:
-    """A schedule as the numbers that the coordinator's one loop runs by."""
+class RoundRules:
+    """A schedule, reduced to the numbers that the coordinator's loop needs."""
 
     slots: int
     """How many clients may be training at once."""
@@ -25,57 +25,69 @@ class Rules:
     rolling: bool
     """Whether clients train on across a merge, and a slot is filled again as soon as it is free."""
     quorum: int = 1
+    """The fewest updates that are merged."""
     deadline_s: float = math.inf
+    """How long a round waits for updates."""
     max_staleness: float = math.inf
+    """The most merges that an update may have missed."""
 
 
 class Schedule(Component):
+    """Decides how many clients train at once, and when the server merges their updates."""
+
     rounds_per_task: PositiveInt | tuple[PositiveInt, ...] = 10
-    """The rounds that a task lasts, or a list with a number for each position."""
-    boundaries: Annotated[Boundaries, BOUNDARIES] = Field(default="shared", validate_default=True)
-    """When each client moves on to its next task."""
+    """How many rounds a task lasts, or a list with a number for each position in the sequence.
+    Raise it if tasks end before they are learned."""
+    boundaries: Annotated[Boundaries, BOUNDARIES] = as_written("shared")
+    """When each client moves on to its next task. By default all move together. Change it to have
+    clients on different tasks at the same time."""
 
     @abstractmethod
-    def rules(self, sampled: int, clients: int) -> Rules:
-        """`sampled` is how many of the `clients` a round samples."""
+    def rules(self, sampled: int, clients: int) -> RoundRules:
+        """The rules for a run of so many `clients`, of which each round merges `sampled`."""
 
 
 class Sync(Schedule):
     """Each round the server samples clients, waits for them and merges."""
 
     deadline: Annotated[Duration, Field(gt=0)] | None = None
-    """How long a round waits. Updates that come later are wasted."""
+    """How long a round waits, such as `30 s`. Later updates are discarded. Set it so that slow
+    clients cannot hold up the rest."""
     over_selection: Annotated[float, Field(ge=1)] = 1.0
-    """Asks this many times the clients that it needs, and merges the first to answer."""
+    """A round asks this many times the clients that it needs, and merges the first to answer. Raise
+    it to wait less for stragglers, at the cost of discarded work."""
     quorum: PositiveInt = 1
-    """The fewest updates that are merged. A round with fewer is skipped."""
+    """The fewest updates that are merged. A round with fewer is skipped. Raise it so that a few
+    clients cannot decide a round alone."""
 
-    def rules(self, sampled: int, clients: int) -> Rules:
+    def rules(self, sampled: int, clients: int) -> RoundRules:
         if self.quorum > sampled:
             raise InputError(
                 f"a round merges {sampled} clients, so it can never have {self.quorum}",
                 "schedule.quorum",
             )
         asked = min(clients, math.ceil(sampled * self.over_selection - 1e-9))
-        return Rules(asked, sampled, False, self.quorum, self.deadline or math.inf)
+        return RoundRules(asked, sampled, False, self.quorum, self.deadline or math.inf)
 
 
 class Async(Schedule):
     """Clients train at their own pace, and a round is one merge."""
 
     buffer: PositiveInt = 1
-    """How many updates the server collects for a merge."""
+    """How many updates the server collects for a merge. Raise it for fewer and steadier merges."""
     concurrency: PositiveInt | None = None
-    """How many clients train at once. By default as many as a round samples."""
+    """How many clients train at once, by default as many as a round samples. Raise it for more
+    updates per second, which are also staler."""
     max_staleness: NonNegativeInt | None = None
-    """An update that has missed more merges than this is wasted."""
+    """An update that has missed more merges than this is discarded. Set it if very slow clients
+    pull the model back."""
 
-    def rules(self, sampled: int, clients: int) -> Rules:
+    def rules(self, sampled: int, clients: int) -> RoundRules:
         for key, count in (("buffer", self.buffer), ("concurrency", self.concurrency or 0)):
             if count > clients:
                 raise InputError(f"{count} is more than the {clients} clients", f"schedule.{key}")
         limit = math.inf if self.max_staleness is None else self.max_staleness
-        return Rules(self.concurrency or sampled, self.buffer, True, max_staleness=limit)
+        return RoundRules(self.concurrency or sampled, self.buffer, True, max_staleness=limit)
 
 
 SCHEDULES: Registry[Schedule] = Registry(

@@ -1,4 +1,4 @@
-"""A run held in memory and played round by round, so that a check can look between rounds."""
+"""A run that is held in memory and advanced round by round, so that a check can look inside."""
 
 import math
 from collections import defaultdict
@@ -23,6 +23,8 @@ from fedcl.server.coordinator import Coordinator
 
 
 class _Recorder(LocalRuntime):
+    """A local runtime that keeps every reply, and the jobs that were merged."""
+
     def __init__(self, resolved: ResolvedScenario, streams: Streams, cohort: int | None) -> None:
         # Restoring clears the folder for spilled states, so it must be nobody else's. At these
         # sizes nothing spills, and it is never made.
@@ -42,7 +44,7 @@ class _Recorder(LocalRuntime):
 
 
 class Federation:
-    """`saved` is what another federation's `save` gave."""
+    """A simulated run that writes no files. To resume one, pass what its `save` gave as `saved`."""
 
     def __init__(
         self,
@@ -57,31 +59,34 @@ class Federation:
         state = None
         if saved is not None:
             tree = archive.from_bytes(saved, checkpoint.TYPES, self.resolved.layout.device)
-            state = tree["standing"]
+            state = tree["coordinator"]
             self.runtime.restore(tree["clients"], Path())
         folder = cast(RunFolder, self)
         self.coordinator = Coordinator(self.resolved, self.runtime, folder, LogWatcher(), state)
 
     def append(self, table: str, rows: Iterable[Sequence[Any]]) -> None:
-        """In place of a run folder's."""
+        """Keep rows in `tables`, where a run folder would write them to a file."""
         self.tables[table] += [dict(zip(TABLES[table], row, strict=True)) for row in rows]
 
     def play(self, rounds: int | None = None) -> Self:
-        """To the end, or until so many rounds are over."""
+        """Run to the end, or until `rounds` rounds are over."""
         while not self.coordinator.finished and self.coordinator.state.round != rounds:
             self.coordinator.step()
         return self
 
     def save(self) -> bytes:
-        tree = {"standing": self.coordinator.state, "clients": self.runtime.snapshot()[0]}
+        """The server's and the clients' states, serialised as a checkpoint would hold them."""
+        tree = {"coordinator": self.coordinator.state, "clients": self.runtime.snapshot()[0]}
         return archive.to_bytes(tree, checkpoint.TYPES)
 
     @property
     def weights(self) -> Tensors:
+        """The global model's weights."""
         return self.coordinator.state.weights
 
     @property
     def notes(self) -> str:
+        """All that the run has told the user so far, as one text."""
         return " ".join(
             [*self.resolved.notes, *self.runtime.facts()["notes"], *self.coordinator.notes]
         )
@@ -93,18 +98,16 @@ class Federation:
     def models(self) -> dict[str, Tensors]:
         """Every model that a run folder would hold: `global`, `<client>`, `<client>/<position>`."""
         resolved = self.resolved
-        models = (
-            {"global": resolved.layout.state_dict(self.weights)}
-            if resolved.capabilities.has_global
-            else {}
-        )
+        models = {}
+        if resolved.capabilities.has_global:
+            models["global"] = resolved.layout.state_dict(self.weights)
         for client, own_models in self.coordinator.final_models() if resolved.keeps_weights else ():
             models[f"{client}"] = own_models.model
             models |= {f"{client}/{position}": own for position, own in own_models.tasks.items()}
         return models
 
     def scores(self) -> list[float]:
-        """Those that were taken after the last round."""
+        """The scores that were taken after the last round."""
         last = self.coordinator.state.round
         rows = [row for row in self.tables["evaluations"] if row["round"] == last]
         return [row["score"] for row in rows if row["score"] is not None]

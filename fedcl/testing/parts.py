@@ -44,9 +44,8 @@ def _check_round_trip(codec: Codec, channel: Channel, values: torch.Tensor) -> N
         encoded, _ = channel.encode(WEIGHTS, {"w": sent}, reference=reference, key=1)
         wire = pack(encoded)
         require(len(wire) == encoded.size, f"{len(wire)} bytes are counted as {encoded.size}")
-        return wire, dense({WEIGHTS: channel.decode(WEIGHTS, unpack(wire), reference)}, WEIGHTS)[
-            "w"
-        ]
+        decoded = channel.decode(WEIGHTS, unpack(wire), reference)
+        return wire, dense({WEIGHTS: decoded}, WEIGHTS)["w"]
 
     given = values.clone()
     wire, back = send(given)

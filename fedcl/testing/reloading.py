@@ -39,22 +39,22 @@ def reloaded_scores(run: Federation) -> Iterator[tuple[str, float, float]]:
             model.to(resolved.layout.device)
             known = range(begun[client])
             rows = context.rows(client, [position], row["split"])
-            question = ScoringJob(resolved.layout.initial(), rows, None, client=client, known=known)
+            job = ScoringJob(resolved.layout.initial(), rows, None, client=client, known=known)
             which = f"the {kind} model of client {row['client']} on task {row['task']}"
-            yield which, row["score"], _score(context, saved.scaling, model, question)
+            yield which, row["score"], _score(context, saved.scaling, model, job)
 
 
 @torch.no_grad()
 def _score(
-    context: TrainingContext, scaling: Scaling, model: TrainedModel, question: ScoringJob
+    context: TrainingContext, scaling: Scaling, model: TrainedModel, job: ScoringJob
 ) -> float:
     if context.layout.model.variants > 1:  # a module's `forward` gives only the first of them
-        return mean_scores(context, [replace(question, weights=model.network.state_dict())], 1)[0]
+        return mean_scores(context, [replace(job, weights=model.network.state_dict())], 1)[0]
     if not context.objective.probe:
         # The model must close the outputs of other tasks by itself.
-        x, y, _ = context.fetch(question.rows)
+        x, y, _ = context.fetch(job.rows)
         return float(context.objective.scores([model(_unscaled(scaling, x))], x, y).double().mean())
-    asked = replace(question, predict=lambda net, weights, x: model(_unscaled(scaling, x)))
+    asked = replace(job, predict=lambda net, weights, x: model(_unscaled(scaling, x)))
     return mean_scores(context, [asked], 1)[0]
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import fedcl
 from fedcl.cli import main
-from fedcl.runner.api import choose_folder
+from fedcl.runner.simulation import choose_folder
 
 SCENARIO = """\
 name: "[bold]x[/red] :smile: \\e[2J"
@@ -92,7 +92,7 @@ def test_a_run_that_stops_says_so_in_one_line(cli, monkeypatch, stop, expected):
     def launch(*arguments, **options):
         raise stop
 
-    monkeypatch.setattr("fedcl.runner.simulation", launch)
+    monkeypatch.setattr("fedcl.runner.simulation.launch", launch)
     status, _, err = cli("run mine.yaml")
     assert (status, err.strip()) == expected
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from fedcl.core.errors import InputError
-from fedcl.schedule.availability import Daily, Probability, Trace
+from fedcl.schedule.availability import Daily, FromTrace, Probability
 
 THREE = SimpleNamespace(names=[0, 1, 2])
 MANY = SimpleNamespace(names=list(range(4000)))
@@ -17,7 +17,7 @@ def look(waits, roster, now, seed=0):
 
 def traced(folder, text, encoding="utf-8"):
     (folder / "trace.csv").write_bytes(text.encode(encoding))
-    return Trace(path=folder / "trace.csv").waits(THREE, 0)
+    return FromTrace(path=folder / "trace.csv").waits(THREE, 0)
 
 
 def test_a_clients_chance_does_not_depend_on_who_else_is_idle():
@@ -89,7 +89,7 @@ def test_a_workbook_names_clients_as_a_data_file_does(tmp_path):
     rows = {"client": ["Zu\u0308rich", "New  York"], "start_s": [2.125, "1 min"], "end_s": [9, 90]}
     pd.DataFrame(rows).to_excel(tmp_path / "trace.xlsx", index=False)
     sites = SimpleNamespace(names=["New York", "Zürich"])
-    waits = Trace(path=tmp_path / "trace.xlsx").waits(sites, 0)
+    waits = FromTrace(path=tmp_path / "trace.xlsx").waits(sites, 0)
     assert look(waits, sites, 0).tolist() == [60, 2.125]
 
 
@@ -97,9 +97,9 @@ def test_a_duration_is_not_taken_for_its_count_of_milliseconds(tmp_path):
     rows = {"client": [0], "start_s": [0], "end_s": np.array([2000], "timedelta64[ms]")}
     pd.DataFrame(rows).to_parquet(tmp_path / "trace.parquet")
     with pytest.raises(InputError, match=r"column 'end_s': it holds duration\[ms\]"):
-        Trace(path=tmp_path / "trace.parquet").waits(THREE, 0)
+        FromTrace(path=tmp_path / "trace.parquet").waits(THREE, 0)
 
 
 def test_a_missing_trace_is_named(tmp_path):
     with pytest.raises(InputError, match=r"cannot read .*absent\.csv"):
-        Trace(path=tmp_path / "absent.csv").waits(THREE, 0)
+        FromTrace(path=tmp_path / "absent.csv").waits(THREE, 0)

@@ -11,7 +11,7 @@ from fedcl.network.encoded import Array
 
 
 class Codec(Component):
-    """Writes values as flat arrays, and reads them back. As it stands, it loses nothing."""
+    """Encodes values as flat arrays, and decodes them. This base class loses nothing."""
 
     @property
     def contracts(self) -> bool:
@@ -35,7 +35,8 @@ class Sparsifier(Codec):
     """Chooses which values of a whole part are sent. The others count as zero."""
 
     error_feedback: bool = True
-    """Whether a client adds what it left out to its next update."""
+    """Whether a client adds what it left out to its next update. Turn it off to save each client a
+    residual as large as the model; what is left out is then lost."""
 
     @abstractmethod
     def keeps(self, count: int) -> int:

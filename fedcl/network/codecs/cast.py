@@ -19,6 +19,8 @@ def saturate(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class Cast(Codec):
+    """Sends values as a narrower floating-point type."""
+
     dtype: ClassVar[torch.dtype]
 
     def encode(self, values: Tensor, rng: np.random.Generator) -> tuple[Array, ...]:

@@ -20,9 +20,10 @@ class Quantize(Codec):
     """A few bits per value, rounded at random without bias, and one scale per block."""
 
     bits: Annotated[int, Field(ge=1, le=8)] = 8
-    """The bits per value."""
+    """The bits that each value takes. Fewer bits send fewer bytes and add more noise."""
     block: Annotated[int, Field(ge=1)] = 256
-    """How many consecutive values share a scale."""
+    """How many consecutive values share a scale. Lower it if a few large values make the rest
+    coarse; each block costs one more float."""
 
     @property
     def contracts(self) -> bool:
@@ -65,18 +66,18 @@ class Int8(Quantize):
     """`quantize` with 255 levels."""
 
     bits: Literal[8] = 8
-    """The bits per value."""
+    """The bits that each value takes. For another number, use the kind `quantize`."""
 
 
 class Int4(Quantize):
     """`quantize` with 15 levels."""
 
     bits: Literal[4] = 4
-    """The bits per value."""
+    """The bits that each value takes. For another number, use the kind `quantize`."""
 
 
 class Int2(Quantize):
     """`quantize` with 3 levels."""
 
     bits: Literal[2] = 2
-    """The bits per value."""
+    """The bits that each value takes. For another number, use the kind `quantize`."""

@@ -2,6 +2,6 @@
 
 from fedcl.runtimes.ray.options import RayOptions, RuntimeChoice, ray_options
 from fedcl.runtimes.ray.runtime import RayRuntime
-from fedcl.runtimes.ray.session import Session, connect
+from fedcl.runtimes.ray.session import RaySession, connect
 
-__all__ = ["RayOptions", "RayRuntime", "RuntimeChoice", "Session", "connect", "ray_options"]
+__all__ = ["RayOptions", "RayRuntime", "RaySession", "RuntimeChoice", "connect", "ray_options"]

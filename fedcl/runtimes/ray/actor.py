@@ -32,7 +32,7 @@ class ActorConfig:
     sources: dict[str, str]
     files: dict[str, str]
     """The digests of the driver's data."""
-    surroundings: dict[str, str]
+    environment: dict[str, str]
     device: str
     threads: int
     cohort: int | None
@@ -40,17 +40,22 @@ class ActorConfig:
 
 
 class Actor:
+    """Trains and scores the clients that the driver sends it, in a Ray worker process."""
+
     def __init__(self, config: str) -> None:
         self._config = config
 
-    def answer(self, verb: str, request: bytes) -> bytes:
-        """An archive with a `result`, or with an `error` in words."""
+    def answer(self, operation: str, request: bytes) -> bytes:
+        """Run `train`, `score` or `width`. Returns an archive with a `result` or an `error`
+        text."""
         try:
             executor = self._executor
             items = archive.from_bytes(request, TYPES, executor.context.layout.device)
-            if verb == "train":
+            if operation == "train":
                 return archive.to_bytes({"result": executor.worker.train(items)}, TYPES)
-            result = executor.evaluator.score(items) if verb == "score" else executor.worker.width
+            result = (
+                executor.evaluator.score(items) if operation == "score" else executor.worker.width
+            )
             return archive.to_bytes({"result": result})
         except (InputError, RunError) as error:
             return archive.to_bytes({"error": str(error)})
@@ -64,10 +69,10 @@ class Actor:
         if given["release"] != version("fedcl"):
             raise InputError(f"it has fedcl {version('fedcl')}, not {given['release']}")
         config = ActorConfig(**given)
-        adopt(config.surroundings)
+        adopt(config.environment)
         torch.set_num_threads(config.threads)
         values = config.scenario
-        if config.sources and not own_code.is_at(Path(values["base"]), config.sources):
+        if config.sources and not own_code.exists_in(Path(values["base"]), config.sources):
             # Only where it is needed, because a worker is killed and cannot remove it.
             self._scratch = tempfile.TemporaryDirectory(prefix="fedcl-")
             own_code.write(Path(self._scratch.name), config.sources)

@@ -15,14 +15,18 @@ _KINDS = ("local", "ray")
 
 
 class RayOptions(Options):
+    """Where Ray's workers run, how many there are, and what each of them reserves."""
+
     address: str | None = None
-    """A running cluster, as HOST:PORT or `auto`. By default a private Ray is started."""
+    """A running cluster to join, as HOST:PORT or `auto`. Set it to use several machines. By default
+    a private Ray is started on this one."""
     workers: PositiveInt | None = None
-    """By default as many as there is room for."""
+    """How many workers to start, by default as many as fit. Lower it if memory runs out."""
     cpus: float = Field(default=1, ge=0.01)
-    """For each worker."""
+    """The CPUs that each worker reserves. Raise it to give each worker more threads."""
     gpus: float | None = Field(default=None, ge=0, le=1)
-    """For each worker. By default the workers divide the GPUs if the run is on one."""
+    """The share of a GPU that each worker reserves. By default the workers divide the GPUs evenly,
+    if the run is on one. Raise it to put fewer workers on each GPU."""
 
     @field_validator("address")
     @classmethod
@@ -46,11 +50,12 @@ class RayOptions(Options):
 
     @property
     def threads(self) -> int:
+        """The number of torch threads in each worker."""
         return max(1, int(self.cpus))
 
 
 def ray_options(choice: RuntimeChoice) -> RayOptions | None:
-    """None for the local runtime. An option that is None counts as not given."""
+    """Check a choice of runtime. Returns Ray's options, or None for the local runtime."""
     asked = choice if isinstance(choice, Mapping) else {"kind": choice}
     given = {key: value for key, value in asked.items() if value is not None}
     kind = given.pop("kind", "")

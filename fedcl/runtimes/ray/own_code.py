@@ -10,6 +10,7 @@ from fedcl.scenario import Scenario, portable
 
 
 def check_importable(scenario: Scenario) -> None:
+    """Raise InputError if the scenario names a class that a worker could not import."""
     text = json.dumps(portable(scenario))
     if '"__main__:' in text or "<locals>" in text:
         raise InputError(
@@ -40,12 +41,14 @@ def _is_python(module: str) -> bool:
     return module.partition(".")[0] in sys.stdlib_module_names
 
 
-def is_at(base: Path, sources: Mapping[str, str]) -> bool:
+def exists_in(base: Path, sources: Mapping[str, str]) -> bool:
+    """Whether the folder `base` holds exactly these sources already."""
     files = {base / name: text.encode("latin-1") for name, text in sources.items()}
     return all(file.is_file() and file.read_bytes() == content for file, content in files.items())
 
 
 def write(base: Path, sources: Mapping[str, str]) -> None:
+    """Write the sources that `gather` collected into the folder `base`."""
     for name, text in sources.items():
         (base / name).parent.mkdir(parents=True, exist_ok=True)
         (base / name).write_bytes(text.encode("latin-1"))

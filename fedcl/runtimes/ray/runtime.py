@@ -18,12 +18,15 @@ from fedcl.runtimes.local import LocalRuntime
 from fedcl.runtimes.ray import own_code
 from fedcl.runtimes.ray.actor import TYPES, ActorConfig
 from fedcl.runtimes.ray.pool import ActorPool
-from fedcl.runtimes.ray.session import Session
+from fedcl.runtimes.ray.session import RaySession
 from fedcl.scenario.resolved import ResolvedScenario
 
 
 class RayRuntime(LocalRuntime):
-    """Client c belongs to share c mod the number of workers. Its state stays in this process."""
+    """Trains and scores clients on Ray actors, and keeps their states in this process.
+
+    Client c belongs to share c mod the number of workers.
+    """
 
     def __init__(
         self,
@@ -31,23 +34,23 @@ class RayRuntime(LocalRuntime):
         streams: Streams,
         out: Path,
         cohort: int | None,
-        session: Session,
+        session: RaySession,
         note: Callable[[str], None],
     ) -> None:
         super().__init__(resolved, streams, out, cohort)
         self.device, self.threads = resolved.layout.device, session.options.threads
-        self.shares, gpus = session.divide(resolved.clients, self.device.type == "cuda", note)
+        self.shares, gpus = session.size_pool(resolved.clients, self.device.type == "cuda", note)
         config = ActorConfig(
             version("fedcl"), resolved.scenario.model_dump(mode="json"),
             own_code.gather(resolved.scenario.base), resolved.catalog.record["files"],
-            session.surroundings, "cuda" if gpus else "cpu", self.threads, cohort,
+            session.environment, "cuda" if gpus else "cpu", self.threads, cohort,
             resolved.catalog.record.get("agreement"),
         )  # fmt: skip
         self.pool = ActorPool(session, self.shares, gpus, json.dumps(asdict(config)), note)
         self.width = self.executor.worker.width
 
     def start(self) -> None:
-        """Wait for the workers, so that one that cannot begin refuses the run before it has."""
+        """Wait for the workers, so that one that cannot start stops the run before any training."""
         answers = self.pool.ask("width", dict.fromkeys(range(self.shares), archive.to_bytes(None)))
         try:
             self.width = min(self._read(answer) for answer in answers.values())
@@ -69,7 +72,7 @@ class RayRuntime(LocalRuntime):
         return EvalResults([scores[place] for place in range(len(assignments))], counts)
 
     def _spread(
-        self, verb: str, items: Sequence[Assignment | EvalAssignment]
+        self, operation: str, items: Sequence[Assignment | EvalAssignment]
     ) -> list[tuple[list[int], Any]]:
         """For each share, the places of its items and its worker's result."""
         places: dict[int, list[int]] = defaultdict(list)
@@ -77,7 +80,7 @@ class RayRuntime(LocalRuntime):
             places[message.client % self.shares].append(place)
         # One archive for each share, so that the model that its clients are all sent goes once.
         requests = {s: archive.to_bytes([items[p] for p in own]) for s, own in places.items()}
-        answers = self.pool.ask(verb, requests)
+        answers = self.pool.ask(operation, requests)
         return [(places[share], self._read(answers[share])) for share in sorted(answers)]
 
     def _read(self, answer: bytes) -> Any:

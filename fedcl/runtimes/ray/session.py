@@ -31,15 +31,17 @@ _SOCKET_FOLDER = 12
 
 
 @dataclass(frozen=True)
-class Session:
+class RaySession:
+    """A connection to Ray, and the options for the workers that will run on it."""
+
     ray: Any
     """The module."""
     options: RayOptions
     private: bool
-    surroundings: dict[str, str]
-    """What a worker is to `adopt` of this process's environment."""
+    environment: dict[str, str]
+    """The environment variables that each worker passes to `adopt`."""
 
-    def room(self, gpus: float) -> int:
+    def capacity(self, gpus: float) -> int:
         """How many workers fit on the nodes that are alive, whatever else may be using them."""
         needs, workers = {"CPU": self.options.cpus, "GPU": gpus}, 0
         for node in self.ray.nodes():
@@ -48,15 +50,17 @@ class Session:
                 workers += min(_fit(has.get(k, 0), need) for k, need in needs.items() if need)
         return min(workers, usable_cpus()) if self.private else workers
 
-    def divide(self, most: int, on_gpu: bool, note: Callable[[str], None]) -> tuple[int, float]:
-        """How many workers to start, `most` being all that could be kept busy, and their GPUs."""
+    def size_pool(self, most: int, on_gpu: bool, note: Callable[[str], None]) -> tuple[int, float]:
+        """How many workers to start, and each one's GPUs. No more than `most` can be kept busy."""
         options, gpus = self.options, self.options.gpus
         wanted = min(options.workers or most, most)
         if gpus is None:
             cards = self.ray.cluster_resources().get("GPU", 0) if on_gpu else 0
-            sharing = math.ceil(max(1, min(wanted, self.room(0))) / cards) if cards else math.inf
+            sharing = (
+                math.ceil(max(1, min(wanted, self.capacity(0))) / cards) if cards else math.inf
+            )
             gpus = math.floor(1e4 / sharing) / 1e4  # Ray counts in ten-thousandths
-        room, where = self.room(gpus), "this machine" if self.private else "the Ray cluster"
+        room, where = self.capacity(gpus), "this machine" if self.private else "the Ray cluster"
         each = f"{options.cpus:g} CPUs and {gpus:g} GPUs"
         if not room:
             raise InputError(
@@ -72,26 +76,32 @@ def _fit(has: float, need: float) -> int:
     return int(has // need) if need >= 1 else int(has) * int(1 / need + 1e-9)
 
 
-def adopt(surroundings: Mapping[str, str]) -> None:
-    """In a worker. A node's own data folder wins, and the driver's counts only where it exists."""
-    for name, value in surroundings.items():
+def adopt(environment: Mapping[str, str]) -> None:
+    """Set the driver's environment variables in a worker.
+
+    A node's own data folder wins, and the driver's is used only if it exists on the node.
+    """
+    for name, value in environment.items():
         if name != "FEDCL_DATA" or (name not in os.environ and Path(value).is_dir()):
             os.environ[name] = value
 
 
 @contextmanager
-def connect(options: RayOptions) -> Iterator[Session]:
-    """A Ray that this process has started itself is used as it is, and left running."""
+def connect(options: RayOptions) -> Iterator[RaySession]:
+    """Start a private Ray, or join a cluster, for the length of the block.
+
+    If this process is connected to Ray already, that Ray is used and left running.
+    """
     if find_spec("ray") is None:
         raise InputError(
             "--runtime ray needs Ray, which is in fedcl's extra 'ray'. In fedcl's folder, run: "
             'pip install ".[ray]"'
         )
-    surroundings = {"FEDCL_DATA": str(data_folder(""))}
+    environment = {"FEDCL_DATA": str(data_folder(""))}
     if (ray := sys.modules.get("ray")) and ray.is_initialized():
         if options.address:
             raise InputError("this process is connected to a Ray already. Leave the address out.")
-        yield Session(ray, options, False, surroundings)
+        yield RaySession(ray, options, False, environment)
         return
     with ExitStack() as stack:
         if options.address:
@@ -103,11 +113,11 @@ def connect(options: RayOptions) -> Iterator[Session]:
             switches = confine_ray(Path(home)) | {"PYTHONUSERBASE": site.getuserbase()}
             # At Ray's usual low priority, workers all but stop beside any other busy process.
             switches[_NICENESS] = os.environ.get(_NICENESS, "0")
-            surroundings |= dict.fromkeys(("HOME", "USERPROFILE"), str(Path.home()))
+            environment |= dict.fromkeys(("HOME", "USERPROFILE"), str(Path.home()))
             settings = {"address": "local", "num_cpus": usable_cpus(), "_temp_dir": home}
             settings["include_dashboard"] = False
         ray = stack.enter_context(_started(switches, settings))
-        yield Session(ray, options, options.address is None, surroundings)
+        yield RaySession(ray, options, options.address is None, environment)
 
 
 def _private_folder() -> tempfile.TemporaryDirectory[str]:
@@ -130,7 +140,7 @@ def _reach(address: str) -> None:
 def _started(switches: dict[str, str], settings: dict[str, Any]) -> Iterator[Any]:
     with ExitStack() as stack:
         # Ray's processes inherit the environment as they start, so it can be put back at once.
-        with _environment(switches), _keeping_sigterm(), warnings.catch_warnings():
+        with _changed_environment(switches), _keeping_sigterm(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Tip: In future versions of Ray")
             ray = import_module("ray")
             # Ray reads this switch when it is imported, which may have been long before.
@@ -151,7 +161,7 @@ def _started(switches: dict[str, str], settings: dict[str, Any]) -> Iterator[Any
 
 
 @contextmanager
-def _environment(changes: dict[str, str]) -> Iterator[None]:
+def _changed_environment(changes: dict[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in changes}
     os.environ.update(changes)
     try:

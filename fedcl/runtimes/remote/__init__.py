@@ -1,1 +1,5 @@
-"""Real sites behind any of Flower's grids: the server's end, and a site's."""
+"""Runs with real sites, over any Flower `Grid`.
+
+On the server, `deployment` drives the run and `router` reaches the sites. At a site, `handler`
+answers. `protocol` defines the messages between them.
+"""

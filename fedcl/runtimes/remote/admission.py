@@ -1,4 +1,4 @@
-"""Who may take part, and what the server learns of the data from those who do."""
+"""Who may agree part, and what the server learns of the data from those who do."""
 
 import json
 import math
@@ -20,66 +20,76 @@ LARGEST_INPUT = 1 << 28
 
 
 class Admission:
+    """The `JoinPolicy` of a run: it admits sites that have the run's scenario and data."""
+
     arrival = "has joined"
 
     def __init__(self, scenario: Scenario, run: str, agreement: dict[str, Any] | None) -> None:
-        self.scenario, self.greeting = scenario, JoinRequest(run=run, agreement=agreement)
+        self.scenario, self.join_request = scenario, JoinRequest(run=run, agreement=agreement)
         self.names: tuple[int | str, ...] = tuple(
             agreement["clients"]
             if agreement and hold_own_rows(scenario)
             else range(scenario.clients.count)
         )
-        self.hellos: dict[int, SiteCatalog] = {}
+        self.replies: dict[int, SiteCatalog] = {}
         self._fingerprint = fingerprint(scenario)
         self._places = {str(name): client for client, name in enumerate(self.names)}
         self.catalog: Catalog | None = None
         """The data that every site must have, once that is settled."""
         self.roster: Roster | None = None
 
-    def admit(self, hello: JoinReply) -> int:
-        check_same_scenario(hello, self.scenario, self._fingerprint)
-        if not isinstance(hello, SiteCatalog):
-            raise ValueError("it did not answer the greeting")
-        if hello.client not in self._places:
-            raise ValueError(f"the scenario has no client '{hello.client}'")
-        _check_form(hello)
-        client = self._places[hello.client]
-        if self.catalog is not None and hello.catalog != self.catalog:
-            raise ValueError(f"its data is not the run's: {_unlike(hello.catalog, self.catalog)}")
+    def admit(self, reply: JoinReply) -> int:
+        """The number of the client that replied. Raises ValueError with a reason to turn it
+        away."""
+        check_same_scenario(reply, self.scenario, self._fingerprint)
+        if not isinstance(reply, SiteCatalog):
+            raise ValueError("it did not send its catalog")
+        if reply.client not in self._places:
+            raise ValueError(f"the scenario has no client '{reply.client}'")
+        _check_form(reply)
+        client = self._places[reply.client]
+        if self.catalog is not None and reply.catalog != self.catalog:
+            raise ValueError(
+                f"its data is not the run's: {_catalog_difference(reply.catalog, self.catalog)}"
+            )
         if self.roster is not None:
-            row = self.roster.sizes[client, : len(hello.order)]
-            moved = row.any() and tuple(row.tolist()) != hello.sizes
-            if hello.order != self.roster.orders[client] or moved:
+            row = self.roster.sizes[client, : len(reply.order)]
+            moved = row.any() and tuple(row.tolist()) != reply.sizes
+            if reply.order != self.roster.orders[client] or moved:
                 raise ValueError("its tasks or its numbers of rows are not those that the run has")
-            row[:] = hello.sizes  # news only if the run began without this site
-        self.hellos[client] = hello
+            row[:] = reply.sizes  # this is new only if the run began without this site
+        self.replies[client] = reply
         return client
 
     def draw_roster(self, catalog: Catalog, present: Collection[int]) -> Roster:
-        """A site that is missing has the order that the scenario gives it, and no rows so far."""
+        """Build the run's roster. A missing site gets the scenario's task order, and no rows
+        yet."""
         tasks, clients = self.scenario.tasks, len(self.names)
-        hellos = {client: self.hellos[client] for client in present}
+        replies = {client: self.replies[client] for client in present}
         drawn = draw_orders(
             tasks.order, len(catalog.tasks), tasks.per_client, clients, self.scenario.seed
         )
-        orders = tuple(hellos[c].order if c in hellos else drawn[c] for c in range(clients))
+        orders = tuple(replies[c].order if c in replies else drawn[c] for c in range(clients))
         sizes = np.zeros((clients, max(map(len, orders))), np.int64)
-        for client, hello in hellos.items():
-            sizes[client, : len(hello.sizes)] = hello.sizes
+        for client, reply in replies.items():
+            sizes[client, : len(reply.sizes)] = reply.sizes
         return Roster(self.names, orders, sizes)
 
 
 def hold_own_rows(scenario: Scenario) -> bool:
+    """Whether each site holds only its own file, and not a copy of the whole data set."""
     return sites.hold_own_rows(scenario.data, scenario.clients.partition)
 
 
-def check_same_scenario(told: JoinReply, scenario: Scenario, own_hash: str) -> None:
-    if told.fingerprint != own_hash:
-        found = differences(told.scenario, portable(scenario), "the server")
+def check_same_scenario(reply: JoinReply, scenario: Scenario, own_hash: str) -> None:
+    """Raise ValueError, naming the keys that differ, unless a site has the server's scenario."""
+    if reply.fingerprint != own_hash:
+        found = differences(reply.scenario, portable(scenario), "the server")
         raise ValueError(f"its scenario is not the server's: {found or 'the hashes differ'}")
 
 
 def check_deployable(scenario: Scenario) -> None:
+    """Raise InputError if the scenario can only be simulated."""
     if hold_own_rows(scenario) and "count" not in scenario.clients.model_fields_set:
         raise InputError(
             "the server has no file to count the clients in. Say how many sites there are.",
@@ -112,21 +122,21 @@ def _differences(own: Any, other: Any, key: str) -> Iterator[tuple[str, Any, Any
         yield key, own, other
 
 
-def _check_form(hello: SiteCatalog) -> None:
-    catalog, order = hello.catalog, hello.order
+def _check_form(reply: SiteCatalog) -> None:
+    catalog, order = reply.catalog, reply.order
     shape, record = catalog.input_shape, catalog.record
     checks = {
         "input shape": 0 < len(shape) < 9 and min(shape) > 0 and math.prod(shape) <= LARGEST_INPUT,
         "list of tasks": all(0 <= o < catalog.outputs for t in catalog.tasks for o in t.outputs),
         "record of files": isinstance(record.get("files"), dict) and "fingerprint" in record,
-        "order of tasks": 0 < len(order) == len(hello.sizes) and max(order) < len(catalog.tasks),
+        "order of tasks": 0 < len(order) == len(reply.sizes) and max(order) < len(catalog.tasks),
     }
     for what, sound in checks.items():
         if not sound:
             raise ValueError(f"its handshake has an impossible {what}")
 
 
-def _unlike(own: Catalog, agreed: Catalog) -> str:
+def _catalog_difference(own: Catalog, agreed: Catalog) -> str:
     files, wanted = own.record["files"], agreed.record["files"]
     names = [name for name in wanted | files if files.get(name) != wanted.get(name)]
     if names:

@@ -15,10 +15,9 @@ from safetensors.torch import load_file
 from fedcl.core.errors import InputError
 from fedcl.results import RunFolder, Watcher
 from fedcl.runtimes.remote.admission import Admission, check_deployable, differences, hold_own_rows
-from fedcl.runtimes.remote.connection import Timeouts, Transport
 from fedcl.runtimes.remote.discovery import SchemaDiscovery
-from fedcl.runtimes.remote.rendezvous import await_known_sites, await_new_sites
-from fedcl.runtimes.remote.router import NodeRouter
+from fedcl.runtimes.remote.rendezvous import Timeouts, await_known_sites, await_new_sites
+from fedcl.runtimes.remote.router import NodeRouter, Transport
 from fedcl.runtimes.remote.runtime import RemoteRuntime
 from fedcl.runtimes.reporting import reported
 from fedcl.scenario import Scenario, portable
@@ -33,12 +32,14 @@ that the run is finished."""
 
 
 class Deployment:
+    """The server's side of a run with real sites. It starts, resumes or extends the run."""
+
     @classmethod
     @contextmanager
     def open(
         cls, scenario: Scenario, out: Path, device: torch.device, watch: Watcher, extend: bool
     ) -> Iterator[Self]:
-        """Claim the folder, and refuse all that can be refused before a site is there."""
+        """Claim the run folder, and make every check that needs no site."""
         check_deployable(scenario)
         begun = (out / SITES).is_file()
         if extend and not begun:
@@ -57,7 +58,7 @@ class Deployment:
         self.scenario, self.folder, self.device, self.watch = scenario, folder, device, watch
         self.run, self.untold = self._read_sites()
         self.saved = checkpoint.load(folder.path, device, watch.note)
-        self._write_sites()  # not before, because that refuses the folder of a newer fedcl
+        self._write_sites()  # only after `load`, which refuses the folder of a newer fedcl
         if self.saved is None and extend:
             raise InputError(f"{folder.path} has no checkpoint to extend")
         self.grows = self.saved is not None and self._differs(self.saved[0], extend)
@@ -65,7 +66,7 @@ class Deployment:
         self.finished = is_finished(folder.path) and whole and not self.grows
         self.agreement = self.saved[0].catalog.record.get("agreement") if self.saved else None
         self.may_have_new_rows = extend and whole and self.agreement is not None
-        """A user's own files can gain tasks under the same scenario. Only the sites can tell."""
+        """Whether the sites' own files may have gained tasks, which only the sites can tell."""
         if self.finished and not self.may_have_new_rows:
             watch.note("This run is finished already.")
         count = scenario.clients.count
@@ -74,9 +75,11 @@ class Deployment:
 
     @property
     def needs_sites(self) -> bool:
+        """Whether there is anything left to train, to ask of the sites or to hand to them."""
         return not self.finished or self.may_have_new_rows or bool(self.untold and self.saved)
 
-    def play(self, transport: Transport, timeouts: Timeouts) -> None:
+    def coordinate(self, transport: Transport, timeouts: Timeouts) -> None:
+        """Wait for the sites, run the remaining rounds, and hand over the final models."""
         out, note = self.folder.path, self.watch.note
         before = self.saved[0].catalog if self.saved else None
         fresh = before is None or self.grows or self.may_have_new_rows
@@ -107,7 +110,7 @@ class Deployment:
             self._write_sites()
             with reported(self.folder, resolved, None, self.watch):
                 state = run_to_end(resolved, runtime, self.folder, self.watch, saved)
-        self._dismiss(resolved, runtime, resolved.timeline.begun(state.client_table.clock).tolist())
+        self._shut_down(runtime, resolved.timeline.begun(state.client_table.clock).tolist())
 
     def _open_router(
         self, transport: Transport, timeouts: Timeouts, fresh: bool
@@ -118,23 +121,19 @@ class Deployment:
         if fresh and hold_own_rows(self.scenario):
             discovery = SchemaDiscovery(self.scenario, self.run, agreement)
             first = NodeRouter(transport, discovery, timeout_s, note)
-            agreement, spent = discovery.take(first, timeouts.wait_s), first.wire
+            agreement, spent = discovery.agree(first, timeouts.wait_s), first.wire
         admission = Admission(self.scenario, self.run, agreement)
         router = NodeRouter(transport, admission, timeout_s, note)
         router.wire.update(spent)
         return router, admission
 
-    def _dismiss(
-        self, resolved: ResolvedScenario, runtime: RemoteRuntime, begun: list[int]
-    ) -> None:
-        """Only now, so that no site has left a run that a crash could still set back."""
-        model = (
-            load_file(self.folder.path / "model.safetensors")
-            if resolved.capabilities.has_global
-            else {}
-        )
+    def _shut_down(self, runtime: RemoteRuntime, begun: list[int]) -> None:
+        """Send the final models. This comes last, so that no site leaves a run that may yet
+        crash."""
+        resolved, file = runtime.resolved, self.folder.path / "model.safetensors"
+        model = load_file(file) if resolved.capabilities.has_global else {}
         weights = {name: model[name] for name in resolved.shared if name in model}
-        told = runtime.dismiss(sorted({*self.untold, *runtime.router.present}), weights, begun)
+        told = runtime.shut_down(sorted({*self.untold, *runtime.router.present}), weights, begun)
         self.untold = sorted(set(self.untold) - set(told))
         self._write_sites()
         if self.untold:

@@ -1,4 +1,4 @@
-"""One site: a message in, a message out."""
+"""A site's side of a run: it answers each of the server's requests."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -23,7 +23,11 @@ from fedcl.server.outputs import write_inputs, write_models
 
 
 class SiteHandler:
-    """Answers for one client, while its `states` are claimed. All it must remember is on disk."""
+    """Answers the server's requests for one client.
+
+    Claim `states` before calling `answer`. All that the site must remember is kept in that folder,
+    so each message may be answered by a new process.
+    """
 
     def __init__(
         self,
@@ -39,15 +43,15 @@ class SiteHandler:
         self._own_rows = hold_own_rows(scenario)
         self._agreement: dict[str, Any] | None = None
         self._last_job: tuple[Packet, Packet] | None = None
-        if not self._own_rows:  # else its rows cannot be read until the sites have agreed
+        if not self._own_rows:  # a site's own file can be read only once the sites have agreed
             self._prepare(None)
         self.over = False
         self.fault: InputError | RunError | None = None
-        """Why it is over, unless the run is finished."""
+        """The error that stopped this site, if one did."""
 
     @cached_property
     def signature(self) -> str:
-        """Changes if the site has more to learn: with its scenario, or with its own file."""
+        """A digest of the scenario and the data files. It changes when a run is extended."""
         scenario = self.scenario
         if self._own_rows:
             known = sites.summarise(scenario.data, scenario.seed, self.name, self.states.agreement)
@@ -56,6 +60,7 @@ class SiteHandler:
         return "/".join([self.fingerprint, *sorted(known["files"].values())])
 
     def answer(self, message: Message) -> Message:
+        """The reply to a request. An error becomes a refusal, and is kept in `fault`."""
         try:
             packet = self._answer(_read(message))
         except (InputError, RunError) as error:
@@ -64,17 +69,11 @@ class SiteHandler:
         return Message(packet.records(), reply_to=message)
 
     def _answer(self, packet: Packet) -> Packet:
-        if isinstance(
-            packet.header,
-            protocol.TrainRequest
-            | protocol.ScoreRequest
-            | protocol.MeasureRequest
-            | protocol.Shutdown,
-        ):
-            self._keep_to_agreement()
+        if not isinstance(packet.header, protocol.JoinRequest | protocol.Refusal):
+            self._apply_agreement()
         match packet.header:
             case protocol.JoinRequest() as request:
-                return Packet(self._introduce(request))
+                return Packet(self._join(request))
             case protocol.TrainRequest() as request:
                 # A job comes again when its reply was lost with the link.
                 if self._last_job is None or self._last_job[0] != packet:
@@ -95,28 +94,26 @@ class SiteHandler:
                 raise InputError(f"the server turned this site away: {reason}")
         raise RunError(f"the server sent a '{packet.header.kind}', which only a site may send")
 
-    def _introduce(
-        self, request: protocol.JoinRequest
-    ) -> protocol.DataSummary | protocol.SiteCatalog:
+    def _join(self, request: protocol.JoinRequest) -> protocol.Header:
         self.states.enter(request.run, request.agreement)
         scenario, name = self.scenario, self.name
         who: dict[str, Any] = {
             "client": name, "fingerprint": self.fingerprint, "scenario": portable(scenario)
         }  # fmt: skip
-        if request.wants == "summary" or (self._own_rows and request.agreement is None):
+        if request.wants == "data_summary" or (self._own_rows and request.agreement is None):
             # A site with another scenario says who it is all the same, and is told what differs.
             own = self._own_rows and sites.summarise(
                 scenario.data, scenario.seed, name, request.agreement
             )
             self.note(f"Described its data to the server as client {name}.")
             return protocol.DataSummary(**who, summary=own or {})
-        self._keep_to_agreement()
+        self._apply_agreement()
         order = self.resolved.roster.orders[self.client]
         sizes = tuple(self.resolved.roster.sizes[self.client, : len(order)].tolist())
         self.note(f"Reached the server as client {name}.")
         return protocol.SiteCatalog(**who, catalog=self.resolved.catalog, order=order, sizes=sizes)
 
-    def _keep_to_agreement(self) -> None:
+    def _apply_agreement(self) -> None:
         agreement = self.states.agreement
         if agreement is None and self._own_rows:
             raise RunError(f"{self.states.path} has lost what the sites agreed on")

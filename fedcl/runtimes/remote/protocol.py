@@ -1,24 +1,28 @@
-"""What a server and a site say to each other: validated JSON, and parts in the wire format."""
+"""The messages between a server and a site: a validated JSON header, and parts in the wire format.
+
+The server sends each request, and the site answers it with one reply or with a `Refusal`.
+
+To add a message to a site:
+
+1. Write a class for the request and one for the reply, each with its name in snake case as its
+   `kind`, and add both to `Header`. Tensors travel beside the header, in `Packet.parts`.
+2. Answer the request in a new case of `SiteHandler._answer` (handler.py).
+3. Write a function that checks the reply (validation.py), since a site may send anything.
+4. Send the request from a method of `RemoteRuntime` (runtime.py), as `measure` does. If the
+   coordinator calls that method, add it to `fedcl.server.runtime.Runtime` and to `LocalRuntime`.
+5. Raise `PROTOCOL`, so that a site of an older release is told to upgrade.
+"""
 
 import json
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from fedcl.client.messages import (
-    ConfusionCounts,
-    Count,
-    EncodedPayload,
-    EvalRequest,
-    Job,
-    Reply,
-    ResourceRequest,
-    ResourceUsage,
-    TaskScore,
-)
+from fedcl.client import messages
+from fedcl.client.messages import Count
 from fedcl.core.errors import InputError, RunError
 from fedcl.core.tensors import Tensors, map_tensors
 from fedcl.data import Catalog
@@ -26,8 +30,8 @@ from fedcl.network import WEIGHTS, Encoded, pack, unpack
 from fedcl.scenario.schema import LONGEST_CURVE
 
 PROTOCOL = 2
-"""Every letter carries it beside its JSON, where any release can read it. Headers admit no unknown
-field, so it rises with each change to them."""
+"""The protocol's version. Every packet carries it outside its JSON, where any release can read it.
+Raise it with each change to a header, because headers refuse unknown fields."""
 LONGEST_REASON = 2000
 
 Name = Annotated[str, Field(min_length=1, max_length=100)]
@@ -35,6 +39,8 @@ Reason = Annotated[str, Field(max_length=LONGEST_REASON)]
 
 
 class ProtocolError(ValueError):
+    """The other party uses another version of the protocol."""
+
     def __init__(self, theirs: object) -> None:
         super().__init__(
             f"it speaks protocol {theirs!r:.20}, and this fedcl speaks {PROTOCOL}. Install the "
@@ -43,19 +49,24 @@ class ProtocolError(ValueError):
 
 
 class _Strict(BaseModel):
+    """A message that refuses unknown fields and values of the wrong type."""
+
     model_config = ConfigDict(strict=True, extra="forbid", frozen=True)
 
 
 class JoinRequest(_Strict):
-    kind: Literal["join"] = "join"
+    """The server's first message to a new node. It asks which client the node is."""
+
+    kind: Literal["join_request"] = "join_request"
     run: Name
-    wants: Literal["hello", "summary"] = "hello"
+    wants: Literal["site_catalog", "data_summary"] = "site_catalog"
+    """The kind of reply that the server needs."""
     agreement: dict[str, Any] | None = None
     """The labels, columns and scaling under which a user's own files are read."""
 
 
 class JoinReply(_Strict):
-    """What every answer to a greeting says."""
+    """What every reply to a `JoinRequest` says: which client the site is, and its scenario."""
 
     client: Name
     fingerprint: Name
@@ -64,69 +75,73 @@ class JoinReply(_Strict):
 
 
 class DataSummary(JoinReply):
-    """From a site that holds only its own file: its names, counts and moments, and no row."""
+    """Describes a site's own file by its names, counts and moments. It holds no row."""
 
-    kind: Literal["summary"] = "summary"
+    kind: Literal["data_summary"] = "data_summary"
     summary: dict[str, Any]
 
 
 class SiteCatalog(JoinReply):
-    """Of the roster it has only the site's own row."""
+    """Describes the data as a site sees it, with that site's task order and row counts."""
 
-    kind: Literal["hello"] = "hello"
+    kind: Literal["site_catalog"] = "site_catalog"
     catalog: Catalog
     order: tuple[Count, ...]
     sizes: tuple[Count, ...]
 
 
 class TrainRequest(_Strict):
-    """A job. Its parts are the download."""
+    """Asks a site to run a training job. The packet's parts are the download."""
 
-    kind: Literal["train"] = "train"
+    kind: Literal["train_request"] = "train_request"
     start: Count | None
-    """The state to start from, named by the job that led to it. None is a new client's."""
+    """The serial number of the job whose resulting state to start from. None for a new client."""
     keep: tuple[Count, ...]
-    """Other states that the server may yet go back to."""
-    job: Job
+    """Older states that the site must keep, because the server may resume from a checkpoint."""
+    job: messages.Job
 
 
 class TrainReply(_Strict):
-    """Answers work. Its parts are the upload."""
+    """The result of a training job. The packet's parts are the upload."""
 
-    kind: Literal["trained"] = "trained"
-    reply: Reply
+    kind: Literal["train_reply"] = "train_reply"
+    reply: messages.Reply
 
 
 class ScoreRequest(_Strict):
-    """An exam. Its part is the global model."""
+    """Asks a site to score models on its rows. The packet's part is the global model."""
 
-    kind: Literal["score"] = "score"
+    kind: Literal["score_request"] = "score_request"
     start: Count | None
-    request: EvalRequest
+    request: messages.EvalRequest
 
 
 class ScoreReply(_Strict):
-    kind: Literal["scores"] = "scores"
-    scores: tuple[TaskScore, ...]
-    counts: tuple[ConfusionCounts, ...] = ()
-    """Only in answer to a classifier's last exam: one for each model, summed over the tasks."""
+    """A site's score for each task and model that it was asked about."""
+
+    kind: Literal["score_reply"] = "score_reply"
+    scores: tuple[messages.TaskScore, ...]
+    counts: tuple[messages.ConfusionCounts, ...] = ()
+    """Only in a classifier's last evaluation: one for each model, summed over the tasks."""
 
 
 class MeasureRequest(_Strict):
-    """An inspection. Its part is the global model, if that one's features are wanted."""
+    """Asks for a site's resource usage. The global model is sent if its features are needed."""
 
-    kind: Literal["measure"] = "measure"
+    kind: Literal["measure_request"] = "measure_request"
     start: Count | None
-    request: ResourceRequest
+    request: messages.ResourceRequest
 
 
 class MeasureReply(_Strict):
-    kind: Literal["measured"] = "measured"
-    usage: ResourceUsage
+    """What a site stores and has computed."""
+
+    kind: Literal["measure_reply"] = "measure_reply"
+    usage: messages.ResourceUsage
 
     @field_validator("usage")
     @classmethod
-    def _possible(cls, usage: ResourceUsage) -> ResourceUsage:
+    def _possible(cls, usage: messages.ResourceUsage) -> messages.ResourceUsage:
         counts = [value for value in vars(usage).values() if isinstance(value, int)]
         if not all(0 <= count < 1 << 63 for count in counts):
             raise ValueError("a size or a count is out of range")
@@ -136,7 +151,7 @@ class MeasureReply(_Strict):
 
 
 class Shutdown(_Strict):
-    """The run is finished. Its part is the global model."""
+    """Tells a site that the run is finished. The packet's part is the final global model."""
 
     kind: Literal["shutdown"] = "shutdown"
     start: Count | None
@@ -151,6 +166,8 @@ class Refusal(_Strict):
 
 
 class Receipt(_Strict):
+    """Confirms that a site has saved its final models."""
+
     kind: Literal["receipt"] = "receipt"
 
 
@@ -170,23 +187,32 @@ Header = (
 )
 
 
+H = TypeVar("H", bound=_Strict)
+
+
 class _Envelope(_Strict):
+    """The JSON record of a packet."""
+
     header: Annotated[Header, Field(discriminator="kind")]
     parts: Annotated[tuple[Name, ...], Field(max_length=100)]
-    """In the ledger's order, which Flower's records need not keep."""
+    """The parts' names in the ledger's order, which Flower's records need not keep."""
 
 
 @dataclass(frozen=True)
 class Packet:
+    """One message between the server and a site: a header, and packed tensors by part name."""
+
     header: Header
     parts: dict[str, bytes] = field(default_factory=dict)
 
     @property
     def message_type(self) -> str:
-        kinds = {"train": MessageType.TRAIN, "score": MessageType.EVALUATE}
+        """The Flower message type under which the packet is sent."""
+        kinds = {"train_request": MessageType.TRAIN, "score_request": MessageType.EVALUATE}
         return kinds.get(self.header.kind, MessageType.QUERY)
 
     def records(self) -> RecordDict:
+        """The packet as the content of a Flower message."""
         text = json.dumps({"header": self.header.model_dump(), "parts": list(self.parts)})
         arrays = {
             str(place): Array(dtype="uint8", shape=(len(data),), stype="fedcl", data=data)
@@ -197,7 +223,8 @@ class Packet:
 
     @classmethod
     def read(cls, message: Message) -> "Packet":
-        """Raises ValueError on anything that `records` could not have written."""
+        """The packet in a Flower message. Raises ValueError if `records` could not have written
+        it."""
         try:
             record = message.content.config_records["envelope"]
             if record["protocol"] != PROTOCOL:
@@ -214,24 +241,34 @@ class Packet:
             raise ValueError(f"{where}: {first['msg']}"[:300]) from None
         return cls(envelope.header, parts)
 
-    def payload(self, device: torch.device) -> EncodedPayload:
+    def expect(self, reply_type: type[H]) -> H:
+        """The header, which must be of this type. Raises ValueError if it is of another."""
+        if not isinstance(self.header, reply_type):
+            raise ValueError(f"it sent a {type(self.header).__name__}, not a {reply_type.__name__}")
+        return self.header
+
+    def payload(self, device: torch.device) -> messages.EncodedPayload:
+        """The parts, unpacked onto `device` but not yet decoded."""
         encoded = {name: unpack(data) for name, data in self.parts.items()}
         return encoded if device.type == "cpu" else map_tensors(lambda t: t.to(device), encoded)
 
     def weights(self, device: torch.device) -> Tensors:
+        """The model that the packet carries, or an empty dict if it carries none."""
         entries = self.payload(device)[WEIGHTS].entries if WEIGHTS in self.parts else {}
         return {name: value for name, value in entries.items() if isinstance(value, torch.Tensor)}
 
 
 def refusal(reason: object) -> Packet:
+    """A `Refusal` with this reason, cut to the length that the protocol allows."""
     return Packet(Refusal(reason=str(reason)[:LONGEST_REASON]))
 
 
 def site_refusal(error: InputError | RunError) -> Packet:
-    """A site's refusal. An error in a file can quote its cells, so that stays at the site."""
+    """A site's refusal. An error about its data may quote cells, so the text of one is not sent."""
     private = isinstance(error, InputError) and error.key.partition(".")[0] == "data"
     return refusal("its data cannot be used. Its own log says why." if private else error)
 
 
 def pack_weights(weights: Tensors) -> dict[str, bytes]:
+    """A model as a packet's parts, with no compression."""
     return {WEIGHTS: pack(Encoded(weights))} if weights else {}

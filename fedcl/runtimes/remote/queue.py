@@ -1,20 +1,46 @@
-"""Flights on the real clock."""
+"""Sends jobs to real sites and collects their replies, on the real clock."""
 
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
-from fedcl.client.messages import Job, Reply
+from fedcl.client.messages import Job
 from fedcl.network import pack
-from fedcl.runtimes.remote.protocol import Packet, TrainReply, TrainRequest
+from fedcl.runtimes.remote.protocol import Packet, TrainRequest
 from fedcl.runtimes.remote.router import NodeRouter, Request
-from fedcl.runtimes.remote.state_versions import StateVersions
+from fedcl.runtimes.remote.validation import read_reply
 from fedcl.scenario.resolved import ResolvedScenario
+from fedcl.server.checkpoint import KEPT
 from fedcl.server.jobs import PendingJob
+from fedcl.server.runtime import JobQueue
 
 
-class RemoteQueue:
+@dataclass
+class StateVersions:
+    """Tracks which saved state each site starts from, and which older ones it must keep.
+
+    A state is named by the serial number of the job that led to it.
+    """
+
+    accepted: dict[int, int] = field(default_factory=dict)
+    """By client, its last job that was merged."""
+    checkpoints: list[dict[int, int]] = field(default_factory=list)
+    """`accepted` at each checkpoint that the server could go back to."""
+
+    def kept(self, client: int) -> tuple[int, ...]:
+        """The states of this client that a checkpoint refers to."""
+        return tuple(sorted({then[client] for then in self.checkpoints if client in then}))
+
+    def mark(self) -> None:
+        """Record a new checkpoint. One more is remembered than the disk keeps, in case writing
+        fails."""
+        self.checkpoints = [*self.checkpoints[-KEPT:], dict(self.accepted)]
+
+
+class RemoteQueue(JobQueue):
+    """The `JobQueue` of a run with real sites."""
+
     def __init__(
         self, resolved: ResolvedScenario, router: NodeRouter, versions: StateVersions
     ) -> None:
@@ -25,6 +51,7 @@ class RemoteQueue:
 
     @property
     def now(self) -> float:
+        """The run's time in seconds. A resumed run sets it to where it stopped."""
         return time.monotonic() - self._zero
 
     @now.setter
@@ -39,45 +66,39 @@ class RemoteQueue:
             start, keep = self.versions.accepted.get(job.client), self.versions.kept(job.client)
             header = TrainRequest(start=start, keep=keep, job=job)
             packet = Packet(header, {name: packed[id(part)] for name, part in job.payload.items()})
-            read: Callable[[Packet], Reply] = partial(self._reply, job.client)
-            self._under_way[job.serial] = pending, Request(job.client, packet, read)
-            self.router.post(self._under_way[job.serial][1])
+            request = Request(job.client, packet, partial(read_reply, self.resolved, job.client))
+            self._under_way[job.serial] = pending, request
+            self.router.post(request)
 
     def wait(self, until: float) -> list[PendingJob]:
-        """One flight at a time, so that no checkpoint holds a reply whose state a site may drop."""
+        """Return one job at a time, so that no checkpoint holds a reply whose state a site may
+        drop."""
         self.router.wait(self._ended, until - self.now)
         ended = self._ended()
-        return [self._land(min(ended)[1])] if ended else []
+        return [self._collect(min(ended)[1])] if ended else []
 
     def recall(self, in_flight: Sequence[PendingJob]) -> None:
         for pending in in_flight:
             if pending.client not in self.router.present:
                 self.router.give_up(pending.client)
-            self._land(pending.job.serial)
+            self._collect(pending.job.serial)
 
     def hurry(self) -> None:
         self.router.hurry()
 
     def forget(self, job: Job) -> None:
+        """Stop tracking a job, and do not send it again."""
         if job.serial in self._under_way:
             self.router.withdraw(self._under_way.pop(job.serial)[1])
 
     def _ended(self) -> list[tuple[float, int]]:
         requests = ((serial, request) for serial, (_, request) in self._under_way.items())
-        return [(e.ended_at, serial) for serial, e in requests if e.ended_at is not None]
+        return [(r.ended_at, serial) for serial, r in requests if r.ended_at is not None]
 
-    def _land(self, serial: int) -> PendingJob:
+    def _collect(self, serial: int) -> PendingJob:
         pending, request = self._under_way[serial]
         self.forget(pending.job)
         if request.ended_at is not None:
             pending.reply, pending.lost = request.result, request.result is None
             pending.due_s = request.ended_at - self._zero
         return pending
-
-    def _reply(self, client: int, packet: Packet) -> Reply:
-        if not isinstance(packet.header, TrainReply):
-            raise ValueError("it does not answer a job")
-        reply, rows = packet.header.reply, int(self.resolved.roster.sizes[client].sum())
-        if reply.examples > rows:
-            raise ValueError(f"it claims {reply.examples} examples, and joined with {rows}")
-        return replace(reply, payload=packet.payload(self.resolved.layout.device))

@@ -2,33 +2,50 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from fedcl.core.errors import RunError
 from fedcl.data import Catalog, Roster
 from fedcl.runtimes.remote.admission import Admission
-from fedcl.runtimes.remote.connection import Timeouts
 from fedcl.runtimes.remote.router import NodeRouter
 
 REMINDER_S = 30.0
 
 
+@dataclass(frozen=True)
+class Timeouts:
+    """How long a server waits for its sites, in seconds."""
+
+    timeout_s: float = 120.0
+    """How long a site may be out of reach before the run goes on without it."""
+    wait_s: float = 600.0
+    """How long the server waits for sites before it begins."""
+    linger_s: float = 10.0
+    """How long the server of a finished run listens for sites that missed its end."""
+
+
 def await_new_sites(
     router: NodeRouter, admission: Admission, quorum: int, timeouts: Timeouts
 ) -> tuple[Catalog, Roster]:
-    """The data that most sites have is the run's, so that a wrong file at the first site to join
-    does not turn all the others away."""
+    """Wait for the sites of a new run, and learn the catalog and the roster from them.
+
+    The run takes the data that most sites have, so that a wrong file at the first site to join does
+    not turn all the others away.
+    """
     everyone, until = len(admission.names), time.monotonic() + timeouts.wait_s
 
     def decided() -> bool:
-        return len(router.present) == everyone or 2 * len(_commonest(router, admission)) > everyone
+        return (
+            len(router.present) == everyone or 2 * len(_largest_group(router, admission)) > everyone
+        )
 
     _wait(router, decided, until)
     if not router.present:
         _require(router, quorum, timeouts)
-    catalog = admission.catalog = admission.hellos[_commonest(router, admission)[0]].catalog
+    catalog = admission.catalog = admission.replies[_largest_group(router, admission)[0]].catalog
     for client in sorted(router.present):
         try:
-            admission.admit(admission.hellos[client])
+            admission.admit(admission.replies[client])
         except ValueError as error:
             router.turn_away(client, str(error))
     _wait(router, lambda: not _missing(router), until)
@@ -38,7 +55,11 @@ def await_new_sites(
 
 
 def await_known_sites(router: NodeRouter, quorum: int, timeouts: Timeouts) -> None:
-    """Sites that are still running come back by themselves, so the rest get only the time-out."""
+    """Wait for the sites of a resumed run.
+
+    Sites that are still running reconnect by themselves, so once there is a quorum the others are
+    waited for no longer than the time-out.
+    """
     _wait(router, lambda: len(router.present) >= quorum, time.monotonic() + timeouts.wait_s)
     if len(router.present) >= quorum:
         rest_s = min(timeouts.timeout_s, timeouts.wait_s)
@@ -46,9 +67,10 @@ def await_known_sites(router: NodeRouter, quorum: int, timeouts: Timeouts) -> No
     _require(router, quorum, timeouts)
 
 
-def wait_aloud(
+def wait_with_reminders(
     router: NodeRouter, done: Callable[[], bool], until: float, whom: Callable[[], str]
 ) -> None:
+    """Wait for `done()` or the time `until`, and now and then log who is still missing."""
     router.wait(done, min(1.0, until - time.monotonic()))
     while not done() and (left := until - time.monotonic()) > 0:
         router.note(f"Waiting up to {left:.0f} s for {whom()}.")
@@ -56,7 +78,7 @@ def wait_aloud(
 
 
 def _wait(router: NodeRouter, done: Callable[[], bool], until: float) -> None:
-    wait_aloud(router, done, until, lambda: router.label(_missing(router)))
+    wait_with_reminders(router, done, until, lambda: router.label(_missing(router)))
 
 
 def _require(router: NodeRouter, quorum: int, timeouts: Timeouts) -> None:
@@ -73,15 +95,15 @@ def _require(router: NodeRouter, quorum: int, timeouts: Timeouts) -> None:
 
 
 def _missing(router: NodeRouter) -> list[int]:
-    return sorted(set(range(len(router.gate.names))) - router.present)
+    return sorted(set(range(len(router.policy.names))) - router.present)
 
 
-def _commonest(router: NodeRouter, admission: Admission) -> list[int]:
+def _largest_group(router: NodeRouter, admission: Admission) -> list[int]:
     """The largest group of clients with the same data; of equal ones, that of the first client."""
     groups: list[list[int]] = []
     for client in sorted(router.present):
-        own = admission.hellos[client].catalog
-        same = next((g for g in groups if admission.hellos[g[0]].catalog == own), None)
+        own = admission.replies[client].catalog
+        same = next((g for g in groups if admission.replies[g[0]].catalog == own), None)
         if same is None:
             groups.append([client])
         else:

@@ -1,6 +1,6 @@
 """Clients at other sites. Their data, their state and their own models stay there."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,28 +9,21 @@ from fedcl.client.messages import EvalRequest, EvalResults, Job, ResourceRequest
 from fedcl.core.tensors import Tensors
 from fedcl.evaluation.evaluator import FinalModels
 from fedcl.network import Compute, Network
-from fedcl.runtimes.remote.protocol import (
-    MeasureReply,
-    MeasureRequest,
-    Packet,
-    Receipt,
-    ScoreRequest,
-    Shutdown,
-    pack_weights,
-)
-from fedcl.runtimes.remote.queue import RemoteQueue
+from fedcl.runtimes.remote import protocol
+from fedcl.runtimes.remote.protocol import Packet, pack_weights
+from fedcl.runtimes.remote.queue import RemoteQueue, StateVersions
 from fedcl.runtimes.remote.router import NodeRouter, Request
-from fedcl.runtimes.remote.state_versions import StateVersions
 from fedcl.runtimes.remote.validation import read_scores
 from fedcl.scenario.resolved import ResolvedScenario
-from fedcl.server.runtime import JobQueue
+from fedcl.server.runtime import Runtime
 
 
-class RemoteRuntime:
+class RemoteRuntime(Runtime):
+    """The `Runtime` of a run with real sites. It turns the coordinator's calls into requests."""
+
     def __init__(self, resolved: ResolvedScenario, router: NodeRouter, timeout_s: float) -> None:
         self.resolved, self.router, self.versions = resolved, router, StateVersions()
-        self._queue = RemoteQueue(resolved, router, self.versions)
-        self.queue: JobQueue = self._queue
+        self.queue = self._queue = RemoteQueue(resolved, router, self.versions)
         # Where rounds have a deadline, a site that is there but slow cannot hold up the rest.
         self._longest_s = max(resolved.rules.deadline_s, timeout_s)
 
@@ -40,9 +33,9 @@ class RemoteRuntime:
             self.versions.accepted[job.client] = job.serial
 
     def evaluate(self, requests: Sequence[EvalRequest]) -> EvalResults:
-        packed, sent = _packed_models(requests), []
+        packed, accepted, sent = _packed_models(requests), self.versions.accepted, []
         for asked in requests:
-            header = ScoreRequest(start=self.versions.accepted.get(asked.client), request=asked)
+            header = protocol.ScoreRequest(start=accepted.get(asked.client), request=asked)
             read = partial(read_scores, self.resolved, asked)
             sent.append(Request(asked.client, Packet(header, packed[id(asked.weights)]), read))
         self._complete(sent)
@@ -51,9 +44,9 @@ class RemoteRuntime:
     def measure(self, requests: Sequence[ResourceRequest]) -> list[ResourceUsage | None]:
         # A run that waits for no scores at a task's end does not wait for sizes either.
         skipped = self.router.busy if self.resolved.scenario.evaluation.every == "end" else set()
-        packed, sent = _packed_models(requests), []
+        packed, accepted, sent = _packed_models(requests), self.versions.accepted, []
         for asked in requests:
-            header = MeasureRequest(start=self.versions.accepted.get(asked.client), request=asked)
+            header = protocol.MeasureRequest(start=accepted.get(asked.client), request=asked)
             sent.append(Request(asked.client, Packet(header, packed[id(asked.weights)]), _usage))
         self._complete([request for request in sent if request.client not in skipped])
         return [request.result for request in sent]
@@ -61,14 +54,12 @@ class RemoteRuntime:
     def final_models(self, begun: Sequence[int]) -> Iterator[tuple[int, FinalModels]]:
         return iter(())
 
-    def dismiss(self, clients: Iterable[int], weights: Tensors, begun: Sequence[int]) -> list[int]:
-        """Tell these sites that the run is finished. Returns those that have saved their models."""
-        parts, accepted = pack_weights(weights), self.versions.accepted
-        headers = {c: Shutdown(start=accepted.get(c), begun=begun[c]) for c in clients}
-        requests = [
-            Request(c, Packet(header, parts), partial(self._receipt, c))
-            for c, header in headers.items()
-        ]
+    def shut_down(self, clients: list[int], weights: Tensors, begun: Sequence[int]) -> list[int]:
+        """Tell these sites that the run is finished. Returns those that saved their models."""
+        parts, accepted, requests = pack_weights(weights), self.versions.accepted, []
+        for client in clients:
+            header = protocol.Shutdown(start=accepted.get(client), begun=begun[client])
+            requests.append(Request(client, Packet(header, parts), partial(self._receipt, client)))
         self._complete(requests)
         return [request.client for request in requests if request.result]
 
@@ -99,7 +90,7 @@ class RemoteRuntime:
     def _complete(self, requests: list[Request]) -> None:
         for request in requests:
             self.router.post(request)
-        self.router.wait(lambda: all(e.ended_at is not None for e in requests), self._longest_s)
+        self.router.wait(lambda: all(r.ended_at is not None for r in requests), self._longest_s)
         if late := [request for request in requests if request.ended_at is None]:
             who = self.router.label(request.client for request in late)
             self.router.note(f"No answer in {self._longest_s:g} s from {who}.")
@@ -108,7 +99,7 @@ class RemoteRuntime:
 
     def _receipt(self, client: int, packet: Packet) -> bool:
         self.router.release(client)
-        return isinstance(packet.header, Receipt)
+        return isinstance(packet.header, protocol.Receipt)
 
 
 def _packed_models(
@@ -120,6 +111,4 @@ def _packed_models(
 
 
 def _usage(packet: Packet) -> ResourceUsage:
-    if not isinstance(packet.header, MeasureReply):
-        raise ValueError("it does not answer an inspection")
-    return packet.header.usage
+    return packet.expect(protocol.MeasureReply).usage

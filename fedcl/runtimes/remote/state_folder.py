@@ -20,6 +20,8 @@ _WRITTEN = ("scenario.yaml", "data.json", "model.safetensors", "clients", "state
 
 
 class StateFolder:
+    """Stores one client's states on a site's disk, by the serial number of their job."""
+
     def __init__(self, path: Path, client: str) -> None:
         self.path, self.client = path, client
         self.files = RunFolder(path)
@@ -27,17 +29,19 @@ class StateFolder:
         self.finished: str | None = None
         """What the run was last seen to finish with: a site's `signature`."""
         self.agreement: dict[str, Any] | None = None
-        """That of the last greeting. On Flower's runtime the next message meets a new process."""
+        """From the last `JoinRequest`. It is stored because Flower starts a process per message."""
         self._recent: tuple[int, ResolvedScenario, ClientState] | None = None
 
     @contextmanager
     def claim(self, wait_s: float = 0) -> Iterator[None]:
+        """Lock the folder for this process, and check that it belongs to this client."""
         with locked(self.path, "state folder", "another process is using", wait_s):
             self._read_owner()
             yield
 
     def enter(self, run: str, agreement: dict[str, Any] | None) -> None:
-        """A folder that holds no state yet is free to serve any run."""
+        """Tie the folder to the server's run. A folder that holds another run's state is
+        refused."""
         if self.run not in (None, run) and (self.finished or self._serials()):
             raise InputError(
                 f"{self.path} holds the state of another run than the server's. Give each run a "
@@ -48,11 +52,13 @@ class StateFolder:
             self.mark_finished(self.finished)
 
     def mark_finished(self, signature: str | None) -> None:
+        """Record the signature with which the run finished, or None if it goes on."""
         self.finished = signature
         owner = {"format": SITE_FORMAT, "run": self.run, "client": self.client}
         self.files.write_json(OWNER, owner | {"finished": signature, "agreement": self.agreement})
 
     def load(self, serial: int | None, resolved: ResolvedScenario) -> ClientState:
+        """The state that the job `serial` led to, or a new client's state for None."""
         if serial is None:
             return ClientState()
         if self._recent and self._recent[:2] == (serial, resolved):
@@ -78,7 +84,7 @@ class StateFolder:
         resolved: ResolvedScenario,
         keep: Collection[int | None],
     ) -> None:
-        """On the disk, whole, before it returns. All others but `keep` are deleted."""
+        """Write a state durably, and delete all others except those in `keep`."""
         path = self._file(serial)
         draft = path.with_name("partial")
         try:

@@ -1,18 +1,26 @@
-"""Checks a site's answer to an exam, before any of it reaches the run's tables."""
+"""Checks sites' replies before the run uses them. Each function raises ValueError on a bad one."""
 
 import math
+from dataclasses import replace
 
-from fedcl.client.messages import ConfusionCounts, EvalRequest, EvalResults, TaskScore
+from fedcl.client.messages import ConfusionCounts, EvalRequest, EvalResults, Reply, TaskScore
 from fedcl.metrics.names import SCORES
-from fedcl.runtimes.remote.protocol import Packet, ScoreReply
+from fedcl.runtimes.remote.protocol import Packet, ScoreReply, TrainReply
 from fedcl.scenario.resolved import ResolvedScenario
 
 
+def read_reply(resolved: ResolvedScenario, client: int, packet: Packet) -> Reply:
+    """A site's reply to a training job, with its upload."""
+    reply, rows = packet.expect(TrainReply).reply, int(resolved.roster.sizes[client].sum())
+    if reply.examples > rows:
+        raise ValueError(f"it claims {reply.examples} examples, and joined with {rows}")
+    return replace(reply, payload=packet.payload(resolved.layout.device))
+
+
 def read_scores(resolved: ResolvedScenario, request: EvalRequest, packet: Packet) -> EvalResults:
-    """The scores and all_counts in a letter. Raises ValueError if they cannot answer this exam."""
-    if not isinstance(packet.header, ScoreReply):
-        raise ValueError("it does not answer an exam")
-    scores, all_counts = list(packet.header.scores), list(packet.header.counts)
+    """A site's scores and confusion counts, which must fit `request` and each other."""
+    reply = packet.expect(ScoreReply)
+    scores, all_counts = list(reply.scores), list(reply.counts)
     unanswered = {(position, model) for position in range(request.upto) for model in request.models}
     fraction = SCORES[resolved.layout.model.objective.score].is_fraction
     for found in scores:

@@ -19,7 +19,7 @@ def sh(line, **options):
     return subprocess.run(line, shell=True, check=True, **options)
 
 
-def surroundings(home):
+def environment(home):
     return os.environ | confine_ray(Path(home)) | {"RAY_worker_niceness": "0"}
 
 
@@ -58,7 +58,7 @@ def main(scenario, out):
     ):
         # Ray gives a node a fixed time to start, which a busy machine can miss.
         why = "tail -n 25 /mnt/ray/session_latest/logs/raylet*.*"
-        sh(f"{line} || {{ {why}; {line}; }}", env=surroundings(home))
+        sh(f"{line} || {{ {why}; {line}; }}", env=environment(home))
     from fedcl.cli import main as fedcl
 
     where = ["--runtime", "ray", "--ray-address", f"{HEAD}:{PORT}", "--device", "cpu"]

@@ -8,7 +8,7 @@ import pytest
 
 from fedcl.cli import main
 from fedcl.core.errors import InputError
-from fedcl.runtimes.ray import RayOptions, Session, connect, session
+from fedcl.runtimes.ray import RayOptions, RaySession, connect, session
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def cluster(*nodes, private=False, **options):
         nodes=lambda: [{"Alive": bool(has), "Resources": has} for has in nodes],
         cluster_resources=lambda: {"GPU": sum(has.get("GPU", 0) for has in nodes)},
     )
-    return Session(ray, RayOptions(**options), private, {})
+    return RaySession(ray, RayOptions(**options), private, {})
 
 
 @pytest.mark.parametrize(
@@ -60,11 +60,11 @@ def cluster(*nodes, private=False, **options):
     ],
 )
 def test_ten_clients_get_the_workers_that_fit(nodes, options, expected):
-    assert cluster(*nodes, **options).divide(10, True, pytest.fail) == expected
+    assert cluster(*nodes, **options).size_pool(10, True, pytest.fail) == expected
 
 
 def test_two_cpus_of_many_give_two_workers(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {5, 9}, raising=False)
     notes, limited = [], cluster({"CPU": 64}, private=True, workers=8)
-    assert 1 <= limited.divide(10, False, notes.append)[0] <= 2
+    assert 1 <= limited.size_pool(10, False, notes.append)[0] <= 2
     assert "of 8 workers" in notes[0]

@@ -11,7 +11,7 @@ import pytest
 
 from fedcl.core.errors import InputError, RunError
 from fedcl.runner.simulation import launch, resume
-from fedcl.runtimes.ray import Session
+from fedcl.runtimes.ray import RaySession
 from tests.server.interruptions import Watch, assert_same, stateful
 
 
@@ -23,17 +23,17 @@ class StandIn:
     exceptions = SimpleNamespace(RayError=DeathError)
 
     def __init__(self):
-        self.alive, self.hired, self.deadly, self.misbrief = [True] * 4, 0, False, {}
+        self.alive, self.started, self.deadly, self.changed_config = [True] * 4, 0, False, {}
 
     def nodes(self):
         return [{"Alive": alive, "Resources": {"CPU": 1}} for alive in self.alive]
 
     def remote(self, **needs):
-        return lambda cls: SimpleNamespace(remote=lambda brief: self.hire(cls, brief))
+        return lambda cls: SimpleNamespace(remote=lambda config: self.start_actor(cls, config))
 
-    def hire(self, cls, brief):
-        actor, node = cls(json.dumps(json.loads(brief) | self.misbrief)), self.hired % 4
-        self.hired += 1
+    def start_actor(self, cls, config):
+        actor, node = cls(json.dumps(json.loads(config) | self.changed_config)), self.started % 4
+        self.started += 1
 
         def answer(*request):
             if self.deadly or not self.alive[node]:
@@ -59,7 +59,7 @@ class StandIn:
 def ray(monkeypatch):
     ray, module = StandIn(), importlib.import_module("fedcl.runner.simulation")
     monkeypatch.setattr(
-        module, "connect", lambda asked: nullcontext(Session(ray, asked, False, {}))
+        module, "connect", lambda asked: nullcontext(RaySession(ray, asked, False, {}))
     )
     return ray
 
@@ -81,7 +81,7 @@ def run(out, watch=None, scenario=None, **options):
 @pytest.mark.parametrize("workers", [1, 4])
 def test_neither_the_workers_nor_the_order_of_replies_matter(workers, ray, local, tmp_path):
     run(tmp_path, workers=workers)
-    assert ray.hired == workers
+    assert ray.started == workers
     assert_same(tmp_path, local, 1e-8)
 
 
@@ -122,11 +122,11 @@ def test_a_slip_in_own_code_shows_where_it_is(ray, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("misbrief", "message"),
+    ("changed_config", "message"),
     [({"release": "0.0"}, "not 0.0"), ({"files": {"rows.csv": "0"}}, "not the driver's.*rows.csv")],
 )
-def test_a_worker_that_differs_is_refused_before_the_run(misbrief, message, ray, tmp_path):
-    ray.misbrief = misbrief
+def test_a_worker_that_differs_is_refused_before_the_run(changed_config, message, ray, tmp_path):
+    ray.changed_config = changed_config
     with pytest.raises(InputError, match=message):
         run(tmp_path)
     assert not list(tmp_path.iterdir())

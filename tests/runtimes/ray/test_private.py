@@ -37,20 +37,20 @@ def idle():
 @pytest.fixture
 def warm(idle, monkeypatch):
     """A run gets the last one's actors, emptied, because a new one imports torch for seconds."""
-    hire_new = ActorPool._hire
+    start_new = ActorPool._start_actor
 
-    def renew(actor, brief):
+    def renew(actor, config):
         vars(actor).clear()
-        actor.__init__(brief)
+        actor.__init__(config)
 
-    def hire(pool):
+    def start_actor(pool):
         if not idle:
-            return hire_new(pool)
-        idle[-1].handle.__ray_call__.remote(renew, pool.brief)
+            return start_new(pool)
+        idle[-1].handle.__ray_call__.remote(renew, pool.config)
         return idle.pop()
 
-    monkeypatch.setattr(ActorPool, "_hire", hire)
-    monkeypatch.setattr(ActorPool, "dismiss", lambda pool: idle.extend(set(pool._members)))
+    monkeypatch.setattr(ActorPool, "_start_actor", start_actor)
+    monkeypatch.setattr(ActorPool, "close", lambda pool: idle.extend(set(pool._actors)))
     monkeypatch.setattr(reporting, "try_report", lambda *_: None)
 
 

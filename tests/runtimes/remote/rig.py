@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 
 import fedcl
 from fedcl.runtimes.grpc import join, serve
-from fedcl.runtimes.remote.connection import Timeouts
 from fedcl.runtimes.remote.handler import SiteHandler
+from fedcl.runtimes.remote.rendezvous import Timeouts
 from fedcl.runtimes.remote.transport import authority
 from fedcl.runtimes.remote.transport.credentials import Credentials
 from tests.server.interruptions import Watch, assert_same_confusion, table
@@ -111,7 +111,7 @@ def finish(server: Future, *sites: Future):
 
 
 def tamper(site: SiteHandler, change) -> SiteHandler:
-    """`change(asked, answer)` gives the letter that the site sends in place of its answer."""
+    """`change(asked, answer)` gives the packet that the site sends in place of its answer."""
     honest = site._answer
     site._answer = lambda asked: change(asked, honest(asked))
     return site
@@ -119,7 +119,7 @@ def tamper(site: SiteHandler, change) -> SiteHandler:
 
 def round_of(asked):
     """The round of a request to train, and None for any other request."""
-    return asked.header.job.round if asked.header.kind == "train" else None
+    return asked.header.job.round if asked.header.kind == "train_request" else None
 
 
 def in_round(number: int, act: Callable[[], object]):

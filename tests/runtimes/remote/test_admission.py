@@ -59,8 +59,8 @@ def test_wrong_sites_are_turned_away_and_the_run_is_unharmed(federation, matches
     turned_away(r"training\.lr is 0\.5, and the server has 0\.05", site(small(training__lr=0.5)))
     turned_away(r"model\.freeze is .*the server has null", site(small(model__freeze=["fc1"])))
     huge = catalog(input_shape=(1 << 40,))
-    turned_away("impossible input shape", tamper(site(), edit("hello", huge)))
-    turned_away("impossible order", tamper(site(), edit("hello", header(order=(0, 7)))))
+    turned_away("impossible input shape", tamper(site(), edit("site_catalog", huge)))
+    turned_away("impossible order", tamper(site(), edit("site_catalog", header(order=(0, 7)))))
     finish(server, *federation.join_all(small()))
     matches_simulation(small())
 
@@ -89,7 +89,7 @@ def test_the_first_site_cannot_impose_its_data_on_the_others(federation, matches
         return catalog(record=record | {"files": {"digits.csv": "0"}})(answer)
 
     server = federation.serve(small())
-    odd = federation.join(tamper(federation.site(small(), 0), edit("hello", other_file)))
+    odd = federation.join(tamper(federation.site(small(), 0), edit("site_catalog", other_file)))
     until(lambda: federation.log.said("Client 0 has joined"))
     sites = federation.join_all(small(), [1, 2])
     with pytest.raises(InputError, match=r"its data is not the run's.*digits\.csv"):
@@ -118,14 +118,18 @@ def test_revoking_needs_no_restart(federation):
 
 
 def scores(*given):
-    return edit("scores", lambda _: Packet(ScoreReply(scores=tuple(TaskScore(*s) for s in given))))
+    return edit(
+        "score_reply", lambda _: Packet(ScoreReply(scores=tuple(TaskScore(*s) for s in given)))
+    )
 
 
 MALFORMED = {
-    "not a fedcl payload": edit("trained", lambda a: replace(a, parts={"weights": b"junk" * 9})),
-    "claims 1000000 examples": edit("trained", reply(examples=10**6)),
-    "examples: Input should be greater": edit("trained", reply(examples=-1)),
-    "does not answer a job": edit("trained", lambda _: Packet(ScoreReply(scores=()))),
+    "not a fedcl payload": edit(
+        "train_reply", lambda a: replace(a, parts={"weights": b"junk" * 9})
+    ),
+    "claims 1000000 examples": edit("train_reply", reply(examples=10**6)),
+    "examples: Input should be greater": edit("train_reply", reply(examples=-1)),
+    "a ScoreReply, not a TrainReply": edit("train_reply", lambda _: Packet(ScoreReply(scores=()))),
     "an accuracy of 7": scores((0, "global", 7.0, 5)),
     "not asked for": scores((9, "global", 0.5, 5)),
 }
@@ -150,7 +154,7 @@ def test_an_unsound_update_is_rejected_and_rolled_back(spoil, reason, federation
     starts = []
 
     def change(asked, answer):
-        if asked.header.kind == "train":
+        if asked.header.kind == "train_request":
             starts.append(asked.header.start)
         if round_of(asked) != 2:
             return answer

@@ -99,7 +99,7 @@ def test_a_late_update_rolls_back(federation):
     go, starts = threading.Event(), []
 
     def late(asked, answer):
-        if asked.header.kind == "train":
+        if asked.header.kind == "train_request":
             starts.append(asked.header.start)
             go.wait(LONG_S)
         return answer
@@ -181,24 +181,24 @@ def test_a_site_that_has_lost_its_state_says_so(federation):
 
 
 def test_a_state_folder_serves_one_client_of_one_run(federation):
-    brief = small(tasks__count=1, schedule__rounds_per_task=1)
-    federation.run(brief)
+    short = small(tasks__count=1, schedule__rounds_per_task=1)
+    federation.run(short)
     used = federation.folder / "site-0"
     with pytest.raises(InputError, match="state of client 0, not 1"):
-        federation.join(federation.site(brief, 1, used)).result(LONG_S)
+        federation.join(federation.site(short, 1, used)).result(LONG_S)
     with pytest.raises(InputError, match=r"would overwrite scenario\.yaml"):
-        federation.join(federation.site(brief, 1, federation.out)).result(LONG_S)
+        federation.join(federation.site(short, 1, federation.out)).result(LONG_S)
 
     owner = federation.folder / "site-1" / "site.json"
     assert json.loads(owner.read_text())["format"] == 1
     owner.write_text('{"format": 2}')
     with pytest.raises(InputError, match="site-1 has format 2, and this fedcl reads up to 1"):
-        federation.join(federation.site(brief, 1)).result(LONG_S)
+        federation.join(federation.site(short, 1)).result(LONG_S)
 
     federation.out = federation.folder / "another"
-    server = federation.serve(brief)
+    server = federation.serve(short)
     until(lambda: federation.log.said("Listening"))
     with pytest.raises(InputError, match="state of another run"):
-        federation.join(federation.site(brief, 0)).result(LONG_S)
-    fresh = [federation.site(brief, c, federation.folder / f"new-{c}") for c in range(3)]
+        federation.join(federation.site(short, 0)).result(LONG_S)
+    fresh = [federation.site(short, c, federation.folder / f"new-{c}") for c in range(3)]
     finish(server, *map(federation.join, fresh))

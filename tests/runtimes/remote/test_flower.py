@@ -123,7 +123,7 @@ class Nodes:
 
 
 def test_the_app_gives_the_local_run_despite_nodes_that_fail(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(router, "REGREET_S", 0)
+    monkeypatch.setattr(router, "REJOIN_S", 0)
     grid = Nodes(tmp_path, {"client": 0}, {"partition-id": 1}, {"client": 7}, {})
     client, jobs = grid.client, []
 

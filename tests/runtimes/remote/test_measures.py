@@ -23,7 +23,7 @@ def test_sites_measure_as_a_simulation_does_but_train_no_reference(federation, t
 
 def test_a_site_that_claims_a_negative_size_is_turned_away(federation):
     def lie(asked, answer):
-        if asked.header.kind != "measure":
+        if asked.header.kind != "measure_request":
             return answer
         return Packet(
             MeasureReply.model_construct(usage=replace(answer.header.usage, model_bytes=-1))

@@ -42,7 +42,7 @@ def test_wire_bytes_lie_between_the_ledger_and_what_the_link_carried(federation)
     for way in ("up", "down"):
         assert sizes[f"{way}_bytes"] < wire[f"training_{way}_bytes"] < 1.01 * sizes[f"{way}_bytes"]
     model = 8 * (65 * 200 + 201 * 10)
-    # Three clients are scored at the start and at two ends of a task, and get one farewell each.
+    # Three clients are scored at the start and at two ends of a task, and get one Shutdown each.
     assert wire["evaluation_down_bytes"] == pytest.approx(9 * model, rel=0.01)
     assert 1 < sum(link.sizes) / (sum(wire.values()) + 3 * model) < 1.05
 

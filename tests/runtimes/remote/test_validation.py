@@ -36,36 +36,36 @@ def test_sites_that_die_in_the_last_task_are_left_out_and_named(every, federatio
 
 
 @pytest.mark.parametrize("method", ["fedavg", "local"])
-def test_a_site_sends_one_tally_at_the_end(method, federation, matches_simulation):
+def test_a_site_sends_its_confusion_counts_once_at_the_end(method, federation, matches_simulation):
     scenario, sent = small(method=method), []
 
     def listen(asked, answer):
-        if answer.header.kind == "scores":
+        if answer.header.kind == "score_reply":
             sent.append(answer.header.counts)
         return answer
 
     sites = [federation.join(tamper(federation.site(scenario, 0), listen))]
     finish(federation.serve(scenario), *sites, *federation.join_all(scenario, [1, 2]))
-    assert [len(tallies) for tallies in sent] == [0, 0, 1]
+    assert [len(all_counts) for all_counts in sent] == [0, 0, 1]
     assert bool(sent[-1][0].shares) == (method == "fedavg")
     matches_simulation(scenario)
 
 
 SPOILT = {
-    "one confusion matrix for each": lambda tally: (),
-    "unknown label": lambda tally: (replace(tally, confusion=((10, 0, 1),)),),
-    "does not fit its scores": lambda tally: (replace(tally, confusion=tally.confusion * 2),),
-    "shares are impossible": lambda tally: (replace(tally, own_baselines=float("nan")),),
+    "one confusion matrix for each": lambda counts: (),
+    "unknown label": lambda counts: (replace(counts, confusion=((10, 0, 1),)),),
+    "does not fit its scores": lambda counts: (replace(counts, confusion=counts.confusion * 2),),
+    "shares are impossible": lambda counts: (replace(counts, own_baselines=float("nan")),),
 }
 
 
 @pytest.mark.parametrize("reason", SPOILT)
-def test_a_tally_that_cannot_be_true_turns_the_site_away(reason, federation):
+def test_confusion_counts_that_cannot_be_true_turn_the_site_away(reason, federation):
     def spoil(asked, answer):
         if not getattr(answer.header, "counts", None):
             return answer
-        tallies = SPOILT[reason](*answer.header.counts)
-        return replace(answer, header=answer.header.model_copy(update={"counts": tallies}))
+        all_counts = SPOILT[reason](*answer.header.counts)
+        return replace(answer, header=answer.header.model_copy(update={"counts": all_counts}))
 
     scenario = small(tasks__count=1)
     bad = federation.join(tamper(federation.site(scenario, 1), spoil))

@@ -1,4 +1,4 @@
-"""A federation's own certificate authority. Whatever it is asked twice, it does once."""
+"""A federation's own certificate authority, for `fedcl certs`. Asking twice changes nothing."""
 
 import ipaddress
 import os
@@ -63,13 +63,13 @@ def update(
 
 
 class _Authority:
-    """`ca/issued/` keeps every client's certificate, so that one handed out can be revoked."""
+    """Issues and revokes certificates. `ca/issued/` keeps each client's, for revoking it later."""
 
     def __init__(self, root: Path) -> None:
         self.root, self.home = root, root / "ca"
         self.done: list[str] = []
         if not (self.home / AUTHORITY).exists():
-            self._found()
+            self._create()
         self.key = _read_key(self.home / KEY)
         self.certificate = read_certificate(self.home / AUTHORITY)
         listed = self.home / REVOKED
@@ -121,7 +121,7 @@ class _Authority:
         )
         return builder.sign(self.key, hashes.SHA256()).public_bytes(_PEM)
 
-    def _found(self) -> None:
+    def _create(self) -> None:
         key = _new_key(self.home / KEY)
         subject = _subject("authority", f"fedcl {os.urandom(8).hex()}")
         usage = x509.KeyUsage(

@@ -1,4 +1,4 @@
-"""Addresses, the settings that both ends share, and a channel to the server."""
+"""The gRPC channel to a server: its address, the settings of both ends, and a health check."""
 
 import ipaddress
 import os
@@ -8,8 +8,9 @@ import re
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from fedcl.core.errors import InputError
+from fedcl.core.errors import InputError, RunError
 from fedcl.runtimes.remote.transport.credentials import AUTHORITY, Credentials
 
 KEEPALIVE = (
@@ -20,9 +21,11 @@ KEEPALIVE = (
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
 )
 """A link that falls silent is closed within 30 s, also while a site trains."""
+HEALTH_TIMEOUT_S = 5.0
 
 
 def split_address(address: str) -> tuple[str, int]:
+    """The host and the port of `HOST:PORT`. Raises InputError for any other text."""
     found = re.fullmatch(r"(\[[0-9a-f:.]+\]|[\w.-]+):(\d{1,5})", address, re.ASCII | re.IGNORECASE)
     if not found or int(found[2]) > 65535:
         raise InputError(f"--address takes HOST:PORT, such as localhost:9092, not {address!r}")
@@ -30,6 +33,7 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 def open_channel(address: str, own: Credentials) -> grpc.Channel:
+    """Open a channel to the server with mutual TLS."""
     host, _ = split_address(address)
     options = (
         *KEEPALIVE,
@@ -42,8 +46,19 @@ def open_channel(address: str, own: Credentials) -> grpc.Channel:
     return grpc.secure_channel(f"dns:///{address}", tls, options)
 
 
-def distrust(error: grpc.RpcError, address: str, own: Credentials) -> str | None:
-    """Why TLS failed, where trying again cannot help. gRPC tells this only in its wording."""
+def check_health(address: str, own: Credentials) -> None:
+    """Raise RunError unless a server answers gRPC's standard health check at `address`."""
+    with open_channel(address, own) as channel:
+        try:
+            stub = health_pb2_grpc.HealthStub(channel)
+            stub.Check(health_pb2.HealthCheckRequest(), timeout=HEALTH_TIMEOUT_S)
+        except grpc.RpcError as error:
+            reason = explain_tls_error(error, address, own) or f"no server answers at {address}"
+            raise RunError(reason) from None
+
+
+def explain_tls_error(error: grpc.RpcError, address: str, own: Credentials) -> str | None:
+    """Why TLS failed, or None if trying again may help. gRPC tells this only in its wording."""
     details = error.details() or ""
     if re.search(r"not in peer certificate|hostname verification", details, re.IGNORECASE):
         host = split_address(address)[0]

@@ -21,6 +21,8 @@ SERVER, CLIENT = "server", "client"
 
 @dataclass(frozen=True)
 class Credentials:
+    """One party's private key and certificate, and the certificate of its authority, as PEM."""
+
     folder: Path
     key: bytes
     certificate: bytes
@@ -28,6 +30,7 @@ class Credentials:
 
     @classmethod
     def of_server(cls, certs: Path) -> Self:
+        """Read the server's credentials from `certs`, or from `server/` inside it."""
         own = cls.read(_within(certs, SERVER))
         if holder(x509.load_pem_x509_certificate(own.certificate))[0] != SERVER:
             raise InputError(f"{own.folder} holds a client's certificate, not the server's")
@@ -35,16 +38,18 @@ class Credentials:
 
     @classmethod
     def of_client(cls, certs: Path, name: str) -> Self:
+        """Read a client's credentials from `certs`, or from `clients/NAME/` inside it."""
         return cls.read(_within(certs, f"clients/{name}"))
 
     @classmethod
     def of_anyone(cls, certs: Path) -> Self:
+        """Read the first credentials found in `certs`, whichever party's they are."""
         folders = [certs, certs / SERVER, *sorted(certs.glob("clients/*"))]
         return cls.read(next(filter(_has_certificate, folders), certs))
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        """Faults are found here, because a TLS handshake fails without saying why."""
+        """Read and check one folder. A TLS handshake would fail on a fault without saying why."""
         own = cls(folder, *(read_file(folder / name) for name in (KEY, CERTIFICATE, AUTHORITY)))
         certificate, authority = (read_certificate(folder / n) for n in (CERTIFICATE, AUTHORITY))
         try:
@@ -68,7 +73,7 @@ class Credentials:
 
 
 class Revocations:
-    """The server's revocation list, read at each look so that a change needs no restart."""
+    """The server's revocation list. It is read at each check, so a change needs no restart."""
 
     def __init__(self, folder: Path) -> None:
         self._path, self._authority = folder / REVOKED, read_certificate(folder / AUTHORITY)
@@ -91,6 +96,7 @@ def holder(certificate: x509.Certificate) -> tuple[str, str]:
 
 
 def read_file(path: Path) -> bytes:
+    """A file's bytes. Raises InputError if it cannot be read."""
     try:
         return path.read_bytes()
     except OSError as error:
@@ -98,6 +104,7 @@ def read_file(path: Path) -> bytes:
 
 
 def read_certificate(path: Path) -> x509.Certificate:
+    """The certificate in a PEM file. Raises InputError if the file holds none."""
     data = read_file(path)
     try:
         return x509.load_pem_x509_certificate(data)
@@ -106,6 +113,7 @@ def read_certificate(path: Path) -> x509.Certificate:
 
 
 def read_revoked(path: Path, authority: x509.Certificate) -> set[int]:
+    """The serial numbers in a revocation list, which `authority` must have signed."""
     data, key = read_file(path), authority.public_key()
     with suppress(ValueError):
         revoked = x509.load_pem_x509_crl(data)

@@ -14,11 +14,11 @@ from flwr.app import Message
 
 from fedcl.core.errors import InputError, RunError
 from fedcl.runtimes.remote.transport import stream
-from fedcl.runtimes.remote.transport.channel import distrust, open_channel
+from fedcl.runtimes.remote.transport.channel import explain_tls_error, open_channel
 from fedcl.runtimes.remote.transport.credentials import Credentials
 
 FIRST_RETRY_S, LONGEST_RETRY_S = 0.1, 4.0
-LAST_WORD_S = 10.0
+LAST_REPLY_S = 10.0
 """How long a site that is leaving waits for its last reply to get through."""
 
 _FINAL = (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.INVALID_ARGUMENT)
@@ -29,14 +29,17 @@ class UnreachableError(RunError):
 
 
 class Responder(Protocol):
+    """Answers the server's messages at a site."""
+
     @property
     def over(self) -> bool:
-        """Whether its last reply was the last that it will give."""
+        """Whether it has given its last reply."""
 
-    def answer(self, message: Message) -> Message: ...
+    def answer(self, message: Message) -> Message:
+        """The reply to one message."""
 
 
-def attend(
+def answer_server(
     address: str,
     own: Credentials,
     responder: Responder,
@@ -48,12 +51,12 @@ def attend(
     jitter = random.Random()  # so that sites do not all come back at one instant
     while True:
         try:
-            for _ in _converse(address, own, responder):
+            for _ in _answer_connection(address, own, responder):
                 delay, heard, said = FIRST_RETRY_S, time.monotonic(), False
         except grpc.RpcError as error:
             if error.code() in _FINAL:
                 raise InputError(f"the server turned this site away: {error.details()}") from None
-            if reason := distrust(error, address, own):
+            if reason := explain_tls_error(error, address, own):
                 raise InputError(reason) from None
         if responder.over:
             return
@@ -66,7 +69,7 @@ def attend(
         delay = min(2 * delay, LONGEST_RETRY_S)
 
 
-def _converse(address: str, own: Credentials, responder: Responder) -> Iterator[None]:
+def _answer_connection(address: str, own: Credentials, responder: Responder) -> Iterator[None]:
     """One connection. It yields after each reply."""
     outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
     chunks = (chunk for data in iter(outbox.get, None) for chunk in stream.frames(data))
@@ -74,18 +77,14 @@ def _converse(address: str, own: Credentials, responder: Responder) -> Iterator[
         call = channel.stream_stream(f"/{stream.SERVICE}/{stream.METHOD}")(chunks)
         try:
             for message in _readable(call):
-                reply = responder.answer(message)
-                try:
-                    outbox.put(stream.serialise(reply, stream.CEILING))
-                except stream.TooLargeError as error:
-                    raise RunError(str(error)) from None
+                outbox.put(stream.serialise(responder.answer(message), stream.CEILING))
                 if responder.over:
                     break
                 yield
         finally:
             outbox.put(None)
         # The server hangs up once it has read everything.
-        timer = threading.Timer(LAST_WORD_S, call.cancel)
+        timer = threading.Timer(LAST_REPLY_S, call.cancel)
         timer.daemon = True
         timer.start()
         with suppress(grpc.RpcError):

@@ -16,13 +16,13 @@ from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from grpc_health.v1 import health, health_pb2_grpc
 
-from fedcl.core.errors import InputError, RunError
+from fedcl.core.errors import InputError
 from fedcl.runtimes.remote.transport import stream
 from fedcl.runtimes.remote.transport.channel import KEEPALIVE, split_address
 from fedcl.runtimes.remote.transport.credentials import CLIENT, Credentials, Revocations, holder
 
-LINES = 4
-"""The connections that one site may hold. More than one are left over from links that were cut."""
+MAX_CONNECTIONS = 4
+"""The connections that one site may hold. All but one are left over from cut links."""
 RECHECK_S = 1.0
 """How often an idle connection is checked against the revocation list."""
 
@@ -31,15 +31,19 @@ _HUNG_UP: _Ending = (grpc.StatusCode.UNAVAILABLE, "the connection was closed")
 
 
 @dataclass
-class _Line:
+class _Link:
+    """One site's open connection."""
+
     name: str
     outbox: queue.SimpleQueue[bytes | _Ending] = field(default_factory=queue.SimpleQueue)
     unanswered: set[str] = field(default_factory=set)
 
 
 class GrpcGrid(Grid):
-    """Listens for as long as its `with` block lasts. A site that reconnects is a new node, and
-    what was sent to the old one is never answered."""
+    """A Flower `Grid` that listens for sites for as long as its `with` block lasts.
+
+    A site that reconnects is a new node, and what was sent to the old node is never answered.
+    """
 
     def __init__(
         self,
@@ -51,14 +55,14 @@ class GrpcGrid(Grid):
     ) -> None:
         self._revoked, self._note, self._limit = Revocations(own.folder), note, limit
         self._run = Run.create_empty(1)
-        self._lock, self._news = threading.Lock(), threading.Event()
-        self._lines: dict[int, _Line] = {}
+        self._lock, self._changed = threading.Lock(), threading.Event()
+        self._links: dict[int, _Link] = {}
         self._replies: dict[str, Message] = {}
         self._numbers = itertools.count(2)  # 1 is the server's own, in Flower
-        attend = {stream.METHOD: grpc.stream_stream_rpc_method_handler(self._attend)}
+        methods = {stream.METHOD: grpc.stream_stream_rpc_method_handler(self._serve_site)}
         self._server = grpc.server(
-            ThreadPoolExecutor(LINES * sites + 64),
-            [grpc.method_handlers_generic_handler(stream.SERVICE, attend)],
+            ThreadPoolExecutor(MAX_CONNECTIONS * sites + 64),
+            [grpc.method_handlers_generic_handler(stream.SERVICE, methods)],
             # By default two servers would share a port, and each get some of the sites.
             options=(*KEEPALIVE, ("grpc.so_reuseport", 0)),
         )
@@ -78,24 +82,27 @@ class GrpcGrid(Grid):
 
     def __exit__(self, *exception: object) -> None:
         with self._lock:
-            for line in self._lines.values():
-                line.outbox.put(_HUNG_UP)
+            for link in self._links.values():
+                link.outbox.put(_HUNG_UP)
         self._server.stop(grace=1).wait()
 
     def certified_name(self, node: int) -> str | None:
-        line = self._lines.get(node)
-        return line.name if line else None
+        """The client name in a node's certificate, or None if the node is gone."""
+        link = self._links.get(node)
+        return link.name if link else None
 
     def pause(self, seconds: float) -> None:
         """Sleep, but only until a node comes, goes or replies."""
-        self._news.wait(seconds)
-        self._news.clear()
+        self._changed.wait(seconds)
+        self._changed.clear()
 
     def set_run(self, run: Run) -> None:
+        """Set the Flower run that this grid belongs to."""
         self._run = run
 
     @property
     def run(self) -> Run:
+        """The Flower run that this grid belongs to."""
         return self._run
 
     def create_message(
@@ -106,61 +113,66 @@ class GrpcGrid(Grid):
         group_id: str,
         ttl: float | None = None,
     ) -> Message:
+        """Build a message for a node."""
         return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def get_node_ids(self) -> list[int]:
+        """The nodes that are connected."""
         with self._lock:
-            return list(self._lines)
+            return list(self._links)
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        """Queue messages for their nodes, and return the messages' ids."""
         names = []
         for message in messages:
             names.append(str(next(self._numbers)))
             message.metadata.__dict__["_message_id"] = names[-1]  # as Flower's own grids do
-            try:
-                data = stream.serialise(message, self._limit)
-            except stream.TooLargeError as error:
-                raise RunError(str(error)) from None
+            data = stream.serialise(message, self._limit)
             with self._lock:
-                if line := self._lines.get(message.metadata.dst_node_id):
-                    line.unanswered.add(names[-1])
-                    line.outbox.put(data)
+                if link := self._links.get(message.metadata.dst_node_id):
+                    link.unanswered.add(names[-1])
+                    link.outbox.put(data)
         return names
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        """Take the replies to these messages that have arrived so far."""
         with self._lock:
             return [self._replies.pop(name) for name in message_ids if name in self._replies]
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
+        """Send messages, and wait until each is answered, its node is gone or time is up."""
         names, began = self.push_messages(messages), time.monotonic()
         while timeout is None or time.monotonic() - began < timeout:
             with self._lock:
-                if all(line.unanswered.isdisjoint(names) for line in self._lines.values()):
+                if all(link.unanswered.isdisjoint(names) for link in self._links.values()):
                     break
             self.pause(0.05)
         return self.pull_messages(names)
 
-    def _attend(self, chunks: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+    def _serve_site(
+        self, chunks: Iterator[bytes], context: grpc.ServicerContext
+    ) -> Iterator[bytes]:
         certificate = x509.load_pem_x509_certificate(context.auth_context()["x509_pem_cert"][0])
         role, name = holder(certificate)
         if role != CLIENT:
             context.abort(grpc.StatusCode.PERMISSION_DENIED, "this is not a client's certificate")
         self._check(certificate, context)
-        node, line = next(self._numbers), _Line(name)
+        node, link = next(self._numbers), _Link(name)
         with self._lock:
-            for old in [other for other in self._lines.values() if other.name == name][: 1 - LINES]:
+            earlier = [other for other in self._links.values() if other.name == name]
+            for old in earlier[: 1 - MAX_CONNECTIONS]:
                 old.outbox.put(_HUNG_UP)
-            self._lines[node] = line
+            self._links[node] = link
         # A callback, because gRPC drops this generator unfinished when a link breaks.
-        if not context.add_callback(lambda: self._close(node, line)):
-            self._close(node, line)
-        self._news.set()
-        threading.Thread(target=self._listen, args=(line, chunks), daemon=True).start()
+        if not context.add_callback(lambda: self._close(node, link)):
+            self._close(node, link)
+        self._changed.set()
+        threading.Thread(target=self._listen, args=(link, chunks), daemon=True).start()
         while True:
             try:
-                outgoing = line.outbox.get(timeout=RECHECK_S)
+                outgoing = link.outbox.get(timeout=RECHECK_S)
             except queue.Empty:
                 outgoing = None
             self._check(certificate, context)
@@ -174,27 +186,27 @@ class GrpcGrid(Grid):
             self._note(f"Client {holder(certificate)[1]} is turned away: it has been revoked.")
             context.abort(grpc.StatusCode.PERMISSION_DENIED, "its certificate has been revoked")
 
-    def _listen(self, line: _Line, chunks: Iterator[bytes]) -> None:
+    def _listen(self, link: _Link, chunks: Iterator[bytes]) -> None:
         ending = _HUNG_UP
         try:
             for reply in stream.messages(chunks, self._limit):
                 asked = reply.metadata.reply_to_message_id
                 with self._lock:
-                    if asked not in line.unanswered:
+                    if asked not in link.unanswered:
                         raise ValueError("a message answers nothing that this site was asked")
-                    line.unanswered.remove(asked)
+                    link.unanswered.remove(asked)
                     self._replies[asked] = reply
-                self._news.set()
+                self._changed.set()
         except ValueError as error:
-            self._note(f"Client {line.name} is turned away: {error}")
+            self._note(f"Client {link.name} is turned away: {error}")
             ending = grpc.StatusCode.INVALID_ARGUMENT, str(error)
         except grpc.RpcError:
             pass  # the link broke
         finally:
-            line.outbox.put(ending)
+            link.outbox.put(ending)
 
-    def _close(self, node: int, line: _Line) -> None:
+    def _close(self, node: int, link: _Link) -> None:
         with self._lock:
-            self._lines.pop(node, None)
-        line.outbox.put(_HUNG_UP)
-        self._news.set()
+            self._links.pop(node, None)
+        link.outbox.put(_HUNG_UP)
+        self._changed.set()

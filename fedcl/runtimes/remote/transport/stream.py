@@ -9,6 +9,8 @@ from flwr.app import Message
 from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.proto.message_pb2 import Message as Proto
 
+from fedcl.core.errors import RunError
+
 SERVICE, METHOD = "fedcl.Link", "Attend"
 CHUNK = 1 << 20
 LIMIT = 1 << 30
@@ -17,41 +19,35 @@ CEILING = (1 << 31) - 1
 """The largest that protobuf can hold."""
 
 
-class TooLargeError(ValueError):
-    def __init__(self, size: int, limit: int) -> None:
-        super().__init__(
-            f"a message of {size:,} bytes is over the limit of {limit:,}. Raise the server's "
-            "--max-message, up to 2 GB, or compress what is sent."
-        )
-
-
 def serialise(message: Message, limit: int) -> bytes:
+    """A message as protobuf. Raises RunError if it takes more than `limit` bytes."""
     # Counted first, because protobuf fails in its own ways on what it cannot hold.
     arrays = message.content.array_records.values() if message.has_content() else ()
     size = sum(len(array.data) for record in arrays for array in record.values())
     if size > limit:
-        raise TooLargeError(size, limit)
+        raise RunError(_too_large(size, limit))
     data: bytes = message_to_proto(message).SerializeToString()
     if len(data) > limit:
-        raise TooLargeError(len(data), limit)
+        raise RunError(_too_large(len(data), limit))
     return data
 
 
 def frames(data: bytes) -> Iterator[bytes]:
+    """Cut a serialised message into a frame with its length, and chunks."""
     yield len(data).to_bytes(8, "little")
     for start in range(0, len(data), CHUNK):
         yield data[start : start + CHUNK]
 
 
 def messages(stream: Iterable[bytes], limit: int) -> Iterator[Message]:
-    """Raises ValueError on what is not a message, and holds no more than `limit` bytes."""
+    """Join frames into messages of at most `limit` bytes. Raises ValueError on anything else."""
     chunks = iter(stream)
     for head in chunks:
         if len(head) != 8:
             raise ValueError("a message does not begin with its length")
         size, data = int.from_bytes(head, "little"), bytearray()
         if size > limit:
-            raise TooLargeError(size, limit)
+            raise ValueError(_too_large(size, limit))
         while len(data) < size:
             chunk = next(chunks, None)
             if chunk is None:
@@ -60,6 +56,13 @@ def messages(stream: Iterable[bytes], limit: int) -> Iterator[Message]:
         if len(data) > size:
             raise ValueError("a message is longer than it was said to be")
         yield _parse(bytes(data))
+
+
+def _too_large(size: int, limit: int) -> str:
+    return (
+        f"a message of {size:,} bytes is over the limit of {limit:,}. Raise the server's "
+        "--max-message, up to 2 GB, or compress what is sent."
+    )
 
 
 def _parse(data: bytes) -> Message:

@@ -12,9 +12,9 @@ from fedcl.cli import main
 from fedcl.core.errors import InputError, RunError
 from fedcl.flower.records import ensure_identity
 from fedcl.runtimes.remote.transport import authority, stream
-from fedcl.runtimes.remote.transport.channel import distrust, open_channel
+from fedcl.runtimes.remote.transport.channel import explain_tls_error, open_channel
 from fedcl.runtimes.remote.transport.credentials import Credentials
-from fedcl.runtimes.remote.transport.dial import UnreachableError, attend
+from fedcl.runtimes.remote.transport.dial import UnreachableError, answer_server
 from fedcl.runtimes.remote.transport.grid import GrpcGrid
 from tests.runtimes.remote.rig import LONG_S, free_port, start, until
 
@@ -49,7 +49,9 @@ def grid(certs):
 
 
 def exchange(grid, certs, echo, data):
-    site = start(lambda: attend(grid.address, Credentials.of_client(certs, "0"), echo, str, 1))
+    site = start(
+        lambda: answer_server(grid.address, Credentials.of_client(certs, "0"), echo, str, 1)
+    )
     until(grid.get_node_ids)
     [node] = grid.get_node_ids()
     assert grid.certified_name(node) == "0"
@@ -109,7 +111,7 @@ def test_a_host_that_the_certificate_lacks_is_explained(grid, certs):
     options = [("grpc.ssl_target_name_override", "hub.example"), ("grpc.enable_http_proxy", 0)]
     with grpc.secure_channel(grid.address, tls, options) as channel:
         call = channel.stream_stream(ATTEND)(iter([]), timeout=LONG_S)
-        assert "--host hub.example" in distrust(call, "hub.example:9092", own)
+        assert "--host hub.example" in explain_tls_error(call, "hub.example:9092", own)
 
 
 def test_two_servers_cannot_share_a_port(grid, certs):
@@ -119,7 +121,9 @@ def test_two_servers_cannot_share_a_port(grid, certs):
 
 def test_a_site_can_be_told_to_give_up(certs):
     with pytest.raises(UnreachableError):
-        attend(f"127.0.0.1:{free_port()}", Credentials.of_client(certs, "0"), Echo(), str, 0.1)
+        answer_server(
+            f"127.0.0.1:{free_port()}", Credentials.of_client(certs, "0"), Echo(), str, 0.1
+        )
 
 
 def test_health(grid, certs, capsys):
