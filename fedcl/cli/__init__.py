@@ -1,4 +1,4 @@
-"""The `fedcl` command. To add a command, write its module and add a line below.
+"""The `fedcl` command. To add a command, write its function and register it below.
 
 A command imports the rest of fedcl inside its function, so that `--help` does not wait for torch.
 """
@@ -10,22 +10,7 @@ from typing import Annotated
 
 import typer
 
-from fedcl.cli import (
-    certs,
-    compare,
-    describe,
-    health,
-    init,
-    join,
-    listing,
-    predict,
-    report,
-    resume,
-    run,
-    schema,
-    serve,
-    tune,
-)
+from fedcl.cli import compare, deployment, describe, init, listing, predict, report, run, tune
 from fedcl.cli.terminal import Notes, tell
 from fedcl.core.errors import InputError, RunError
 
@@ -35,35 +20,33 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("run")(run.command)
-app.command("compare", cls=compare.Command)(compare.command)
-app.command("tune", cls=compare.Command)(tune.command)
-app.command("resume")(resume.command)
+app.command("run")(run.run)
+app.command("compare", cls=compare.MultiMethodCommand)(compare.command)
+app.command("tune", cls=compare.MultiMethodCommand)(tune.command)
+app.command("resume")(run.resume)
 app.command("report")(report.command)
 app.command("predict")(predict.command)
 app.command("init")(init.command)
 app.command("describe")(describe.command)
-app.command("list")(listing.command)
-app.command("schema")(schema.command)
-app.command("certs")(certs.command)
-app.command("serve")(serve.command)
-app.command("join")(join.command)
-app.command("health")(health.command)
+app.command("list")(listing.list_names)
+app.command("schema")(listing.schema)
+app.command("certs")(deployment.certs)
+app.command("serve")(deployment.serve)
+app.command("join")(deployment.join)
+app.command("health")(deployment.health)
 
 
-def _show_version(asked: bool) -> None:
+def _version(asked: bool) -> None:
     if asked:
         print(f"fedcl {version('fedcl')}")
         raise typer.Exit
 
 
+_VERSION = typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+
+
 @app.callback()
-def _fedcl(
-    _: Annotated[
-        bool,
-        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
-    ] = False,
-) -> None:
+def _fedcl(_: Annotated[bool, _VERSION] = False) -> None:
     """Federated continual learning from one scenario file. Try: fedcl run quickstart"""
 
 

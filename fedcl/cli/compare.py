@@ -1,4 +1,4 @@
-"""`fedcl compare`."""
+"""`fedcl compare`: its options, its progress lines, and its table on the terminal."""
 
 from pathlib import Path
 from textwrap import wrap
@@ -6,34 +6,26 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from rich import box
 from rich.table import Table
-from typer import Option
 from typer.core import TyperCommand
 
-from fedcl.cli.arguments import (
-    Cohort,
-    Device,
-    RayAddress,
-    RayCpus,
-    RayGpus,
-    RayWorkers,
-    ScenarioName,
-    Settings,
-    runtime_choice,
-)
-from fedcl.cli.terminal import console, count, note, plain, show, show_folder, tell
+from fedcl.cli import arguments
+from fedcl.cli.arguments import Words, option, runtime_choice
+from fedcl.cli.terminal import console, note, plain, show, show_folder, tell
 from fedcl.core.errors import RunError
+from fedcl.core.formatting import count
 
 if TYPE_CHECKING:
+    from fedcl.compare.planning import PlannedRun
     from fedcl.compare.rows import Comparison
-    from fedcl.compare.trials import Trial
 
 _TITLE_WIDTH = 10
 
 
-class Command(TyperCommand):
+class MultiMethodCommand(TyperCommand):
     """Reads `--method a b` as `--method a --method b`, which the parser cannot do itself."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Spell out each further name after `--method` as an option of its own, and then parse."""
         option, further, named = "", [], False
         words = iter(enumerate(args))
         for place, word in words:
@@ -51,44 +43,46 @@ class Command(TyperCommand):
 
 
 def command(
-    scenario: ScenarioName,
-    out: Annotated[
-        Path, Option(metavar="DIR", help="Holds the runs and the table. Finished runs are kept.")
-    ],
-    methods: Annotated[
-        list[str] | None,
-        Option("--method", metavar="NAME...", help="The presets. By default the scenario's own."),
-    ] = None,
-    varied: Annotated[
-        list[str] | None,
-        Option("--vary", metavar="KEY=V1,V2", help="Try each value. Several make a product."),
+    scenario: arguments.ScenarioName,
+    out: Annotated[Path, option("DIR", "Holds the runs and the table. Finished runs are kept.")],
+    methods: arguments.Methods = None,
+    vary: Annotated[
+        Words, option("KEY=V1,V2", "Try each value of a key. Repeat it to try every combination.")
     ] = None,
     seeds: Annotated[
-        int, Option(metavar="N", min=1, help="How many seeds, from the scenario's own.")
+        int,
+        option(
+            "N",
+            "How many seeds, counted from the scenario's own. Two or more give intervals.",
+            min=1,
+        ),
     ] = 1,
-    settings: Settings = None,
+    settings: arguments.Settings = None,
     target: Annotated[
-        float | None, Option(metavar="X", help="Report the bytes and time to reach this score.")
+        float | None,
+        option("X", "Report the bytes and the time that it takes to reach this score."),
     ] = None,
     baseline: Annotated[
-        str | None,
-        Option(metavar="ROW", help="The row to take differences from. By default the first."),
+        str | None, option("ROW", "The row to take differences from. By default the first.")
     ] = None,
     jobs: Annotated[
-        int | None, Option(metavar="N", min=1, help="Runs at once. By default one per CPU.")
+        int | None,
+        option(
+            "N", "How many runs go at once. By default one per CPU. Lower it to save memory.", min=1
+        ),
     ] = None,
-    device: Device = "auto",
-    cohort: Cohort = None,
-    runtime: Annotated[str, Option(metavar="local|ray", help="Where the runs go.")] = "local",
-    ray_address: RayAddress = None,
-    ray_workers: RayWorkers = None,
-    ray_cpus: RayCpus = None,
-    ray_gpus: RayGpus = None,
+    device: arguments.Device = "auto",
+    cohort: arguments.Cohort = None,
+    runtime: arguments.Runtime = "local",
+    ray_address: arguments.RayAddress = None,
+    ray_workers: arguments.RayWorkers = None,
+    ray_cpus: arguments.RayCpus = None,
+    ray_gpus: arguments.RayGpus = None,
 ) -> None:
     """Run SCENARIO under several methods, settings and seeds, and make one table."""
     from fedcl.compare.grid import variants
 
-    grid = variants(methods or (), varied or ())  # A slip here is told without waiting for torch.
+    grid = variants(methods or (), vary or ())  # Checked before the slow import of torch.
     from fedcl.compare.comparison import compare
 
     out = out.expanduser()
@@ -106,7 +100,9 @@ def command(
         jobs=jobs,
         runtime=runtime_choice(runtime, ray_address, ray_workers, ray_cpus, ray_gpus),
     )
-    _show_notes(comparison)
+    notes = (f"{r.method}: {text}" for r in comparison.rows for run in r.runs for text in run.notes)
+    for text in dict.fromkeys(notes):
+        note(text)
     show_comparison(comparison)
     show_folder(out)
     runs = [run for row in comparison.rows for run in row.runs]
@@ -115,42 +111,39 @@ def command(
 
 
 class _Log:
-    """A line on standard error for each run that ends."""
+    """A `ComparisonWatcher` that writes a line to standard error for each run that ends."""
 
     def __init__(self) -> None:
         self._ended = self._total = 0
-        self._told: set[tuple[str, str]] = set()
+        self._refusals: set[tuple[str, str]] = set()
 
     def begin(self, to_run: int, finished: int) -> None:
         self._total = to_run
         tell(f"{count(to_run, 'run')} to do, {finished:,} finished already")
 
-    def ended(self, trial: "Trial", error: str | None) -> None:
+    def ended(self, run: "PlannedRun", error: str | None) -> None:
         self._ended += 1
         outcome = "finished" if error is None else f"failed: {error}"
-        tell(f"{self._ended}/{self._total}  {trial.label}, seed {trial.seed} {outcome}")
+        tell(f"{self._ended}/{self._total}  {run.label}, seed {run.seed} {outcome}")
 
     def note(self, text: str) -> None:
         note(text)
 
-    def refused(self, trial: "Trial", reason: str) -> None:
-        if (trial.label, reason) not in self._told:
-            self._told.add((trial.label, reason))
-            tell(f"{trial.label}: {reason}", label="refused", style="yellow")
-
-
-def _show_notes(comparison: "Comparison") -> None:
-    notes = (f"{r.method}: {text}" for r in comparison.rows for run in r.runs for text in run.notes)
-    for text in dict.fromkeys(notes):
-        note(text)
+    def refused(self, run: "PlannedRun", reason: str) -> None:
+        if (run.label, reason) not in self._refusals:
+            self._refusals.add((run.label, reason))
+            tell(f"{run.label}: {reason}", label="refused", style="yellow")
 
 
 def show_comparison(comparison: "Comparison") -> None:
-    from fedcl.compare.display import Column, labels, legend, sections
+    """Print a comparison's table section by section, and then its legend and its problems."""
+    from fedcl.compare.display import DisplayColumn, labels, legend, sections
 
     rows, names = comparison.rows, labels(comparison)
     if len(names) > 2:  # A column for each key would leave no room for the figures.
-        names[1:] = [Column("variation", ["\n".join(r.variant.overrides) for r in rows], False)]
+        names[1:] = [
+            DisplayColumn("variation", ["\n".join(r.variant.overrides) for r in rows], False)
+        ]
     show(comparison.name, "bold")
     for section in sections(comparison):
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)

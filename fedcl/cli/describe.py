@@ -1,12 +1,13 @@
-"""`fedcl describe`."""
+"""`fedcl describe`: which rows each client holds, shown before anything trains."""
 
 import json
 from collections import Counter, defaultdict
 from statistics import median
 from typing import Any
 
-from fedcl.cli.arguments import Json, Method, ScenarioName, Seed, Settings
-from fedcl.cli.terminal import count, note, show, show_table
+from fedcl.cli import arguments
+from fedcl.cli.terminal import note, show, show_table
+from fedcl.core.formatting import count
 
 _MAX_ROWS = 60
 _MAX_CLASSES = 5
@@ -14,11 +15,11 @@ _MAX_COLUMNS = 20
 
 
 def command(
-    scenario: ScenarioName,
-    settings: Settings = None,
-    method: Method = None,
-    seed: Seed = None,
-    as_json: Json = False,
+    scenario: arguments.ScenarioName,
+    settings: arguments.Settings = None,
+    method: arguments.Method = None,
+    seed: arguments.Seed = None,
+    as_json: arguments.Json = False,
 ) -> None:
     """Check SCENARIO and show who holds what, without training."""
     from fedcl.runner.simulation import describe

@@ -1,4 +1,4 @@
-"""`fedcl init`."""
+"""`fedcl init`: a first scenario, written from a look at the user's data."""
 
 import json
 import os
@@ -6,12 +6,13 @@ import re
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
-
-from fedcl.cli.arguments import DataSettings, data_settings
-from fedcl.cli.terminal import count, show
+from fedcl.cli import arguments
+from fedcl.cli.arguments import argument, data_settings, option
+from fedcl.cli.terminal import show
 from fedcl.core.errors import InputError
+from fedcl.core.formatting import count
 
+_HEADER = "# Every key but `data` has a default. `fedcl schema` lists them.\n"
 _DIGITS = """\
 data: digits  # for your own data: fedcl init FILE
 tasks: {kind: permuted, count: 3}  # or single, split, rotated
@@ -30,22 +31,18 @@ _PLAIN = re.compile(r"(?!(true|false|null|yes|no|on|off)$)[A-Za-z][\w./-]*", re.
 
 
 def _column(what: str) -> Any:
-    return Option(metavar="COLUMN", help=f"The column that {what}. By default it is guessed.")
+    return option("COLUMN", f"The column that {what}. Give it if the guess is wrong.")
 
 
 def command(
-    file: Annotated[
-        Path | None, Argument(metavar="[FILE]", help="Your data. Without it, the digits.")
-    ] = None,
-    out: Annotated[Path, Option(metavar="FILE", help="The scenario to write.")] = Path(
-        "scenario.yaml"
-    ),
+    file: Annotated[Path | None, argument("[FILE]", "Your data. Without it, the digits.")] = None,
+    out: Annotated[Path, option("FILE", "The scenario to write.")] = Path("scenario.yaml"),
     label: Annotated[str | None, _column("is to be predicted")] = None,
     client: Annotated[str | None, _column("names the client")] = None,
     task: Annotated[str | None, _column("names or dates the task")] = None,
-    settings: DataSettings = None,
+    settings: arguments.DataSettings = None,
 ) -> None:
-    """Look at the data in FILE and write a commented scenario that runs."""
+    """Start a project: look at the data in FILE and write a commented scenario that runs."""
     if os.path.lexists(out):
         raise InputError(f"{out} exists already. Name another file with --out.")
     text = _DIGITS + _METHOD.format(model="{kind: mlp, hidden: [100]}")
@@ -58,9 +55,7 @@ def command(
         raise InputError("--label, --client, --task and --set describe a FILE, and there is none")
     try:
         with out.open("x", encoding="utf-8", errors="backslashreplace") as written:
-            written.write(
-                "# Every key but `data` has a default. `fedcl schema` lists them.\n" + text
-            )
+            written.write(_HEADER + text)
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}") from None
     for line in found:
@@ -81,9 +76,8 @@ def _draft(
     options = load_scenario({"data": data}, overrides=settings).data
     assert isinstance(options, FileOptions)
     roles, columns = guess_columns(options)
-    scenario = load_scenario(
-        {"data": data | {str(k): v for k, v in roles.items()}}, overrides=settings
-    )
+    data |= {str(role): column for role, column in roles.items()}
+    scenario = load_scenario({"data": data}, overrides=settings)
     try:
         streams = build_streams(scenario.data, scenario.tasks, scenario.clients.partition, 5, 0)
     except InputError as error:
@@ -111,25 +105,23 @@ def _draft(
         if value is not None:
             lines.append(f"  {key}: {_yaml(value)}" + (f"  # {notes[key]}" if key in notes else ""))
         elif key in ("client", "task"):
-            lines.append(
-                f"  # {key}: COLUMN  # none was recognised among {_some(columns, 'column')}"
-            )
+            among = _some(columns, "column")
+            lines.append(f"  # {key}: COLUMN  # none was recognised among {among}")
     if "client" not in roles:
         lines.append("clients: {count: 5, partition: iid}  # or dirichlet, shards, quantity")
     if "task" in roles:
         lines.append("tasks: {kind: column, setting: domain}  # one set of outputs. Or task, class")
-    model = (
-        "{kind: mlp, hidden: [64, 64]}  # or module:name for your own"
-        if agreed["labels"]
-        else "made"
-    )
+    mlp = "{kind: mlp, hidden: [64, 64]}  # or module:name for your own"
     found = [f"{role}: column '{name}', {notes[role]}" for role, name in roles.items()]
     inputs = _some(agreed["features"], "column") if agreed["features"] else catalog.input_shape
     found.append(f"inputs: {inputs}")
-    return "\n".join(lines) + "\n" + _METHOD.format(model=model), found
+    return "\n".join(lines) + "\n" + _METHOD.format(
+        model=mlp if agreed["labels"] else "made"
+    ), found
 
 
 def _near(path: str, out: Path) -> str:
+    """The path as seen from the folder of the scenario that is being written."""
     try:
         return Path(os.path.relpath(path, out.resolve().parent)).as_posix()
     except ValueError:  # another drive
@@ -137,9 +129,10 @@ def _near(path: str, out: Path) -> str:
 
 
 def _some(names: list[Any], noun: str) -> str:
+    """How many names there are and the first few, on one line that is safe in a YAML comment."""
     shown = names if len(names) <= 6 else [*names[:4], "...", names[-1]]
     text = f"{count(len(names), noun)}: {', '.join(str(name)[:30] for name in shown)}"
-    return "".join(packet if packet.isprintable() else "?" for packet in text)
+    return "".join(char if char.isprintable() else "?" for char in text)
 
 
 def _yaml(value: Any) -> str:

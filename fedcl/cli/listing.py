@@ -1,15 +1,17 @@
-"""`fedcl list`."""
+"""`fedcl list` and `fedcl schema`: the names and keys that a scenario can use."""
 
 import json
 from itertools import takewhile
 from pathlib import Path
+from typing import Annotated
 
-from fedcl.cli.arguments import Json
+from fedcl.cli import arguments
+from fedcl.cli.arguments import option
 from fedcl.cli.terminal import show, show_table
 
 
-def command(as_json: Json = False) -> None:
-    """List the scenarios, methods, strategies, learners, codecs and data sets."""
+def list_names(as_json: arguments.Json = False) -> None:
+    """List the scenarios, methods, strategies, learners, codecs and data sets to choose from."""
     from fedcl.data import SOURCES
     from fedcl.learners import LEARNERS
     from fedcl.network import CODECS
@@ -41,3 +43,18 @@ def _comment(preset: Path) -> str:
     """The comment that a preset opens with."""
     lines = preset.read_text(encoding="utf-8").splitlines()
     return " ".join(line.lstrip("# ") for line in takewhile(lambda s: s.startswith("#"), lines))
+
+
+def schema(
+    markdown: Annotated[
+        bool, option(None, "Print a reference of every key, for people to read.", "--markdown")
+    ] = False,
+) -> None:
+    """Print the JSON Schema of scenario files, for completion and checks in an editor."""
+    from fedcl.scenario.json_schema import json_schema
+    from fedcl.scenario.reference import reference
+
+    if markdown:
+        print(reference(json_schema(installed=False)), end="")
+    else:
+        print(json.dumps(json_schema(), indent=2))

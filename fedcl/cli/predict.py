@@ -1,36 +1,30 @@
-"""`fedcl predict`."""
+"""`fedcl predict`: a trained model's answers for new rows, as CSV."""
 
 import sys
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
-
-from fedcl.cli.arguments import DataSettings, TrustCode, data_settings
+from fedcl.cli import arguments
+from fedcl.cli.arguments import argument, data_settings, option
 from fedcl.core.errors import InputError
 
 
 def command(
-    folder: Annotated[
-        Path, Argument(metavar="DIR", help="A run folder, or a site's state folder.")
-    ],
-    file: Annotated[
-        Path, Argument(metavar="FILE", help="A table, an .npz, an image or a folder of them.")
-    ],
+    folder: Annotated[Path, argument("DIR", "A run folder, or a site's state folder.")],
+    file: Annotated[Path, argument("FILE", "A table, an .npz, an image or a folder of them.")],
     client: Annotated[
-        str | None, Option(metavar="NAME", help="Whose model. By default each row's own.")
+        str | None,
+        option("NAME", "Use this client's model for all rows. By default each row's own."),
     ] = None,
     task: Annotated[
-        str | None, Option(metavar="NAME", help="Which task. By default each row's own.")
+        str | None, option("NAME", "Treat all rows as this task. By default each row's own.")
     ] = None,
     probabilities: Annotated[
-        bool, Option("--probabilities", help="Add a column for each label.")
+        bool, option(None, "Add a column with the probability of each label.", "--probabilities")
     ] = False,
-    out: Annotated[
-        Path | None, Option(metavar="FILE", help="A new CSV file, in place of standard output.")
-    ] = None,
-    settings: DataSettings = None,
-    trust_code: TrustCode = False,
+    out: Annotated[Path | None, option("FILE", "Write a new CSV file and print nothing.")] = None,
+    settings: arguments.DataSettings = None,
+    trust_code: arguments.TrustCode = False,
 ) -> None:
     """Predict the label of each row of FILE with the model trained in DIR. Prints CSV."""
     from fedcl.inference.predictions import predict

@@ -2,14 +2,7 @@
 
 from typing import Self
 
-from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
-    Progress,
-    TextColumn,
-    TimeElapsedColumn,
-    TimeRemainingColumn,
-)
+from rich import progress
 
 from fedcl.cli.terminal import console, note, tell
 
@@ -19,13 +12,13 @@ class ProgressBar:
 
     def __init__(self) -> None:
         self._console = console(stderr=True)
-        self._bar = Progress(
-            TextColumn("round"),
-            MofNCompleteColumn(),
-            BarColumn(),
-            TimeElapsedColumn(),
-            TimeRemainingColumn(),
-            TextColumn("{task.description}", markup=False),
+        self._bar = progress.Progress(
+            progress.TextColumn("round"),
+            progress.MofNCompleteColumn(),
+            progress.BarColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TimeRemainingColumn(),
+            progress.TextColumn("{task.description}", markup=False),
             console=self._console,
             transient=True,
             refresh_per_second=4,
@@ -42,6 +35,7 @@ class ProgressBar:
             self._bar.stop()
 
     def begin(self, rounds: int, done: int) -> None:
+        """Start the bar, if standard error is a terminal."""
         self._rounds = rounds
         self._task = self._bar.add_task("", total=rounds, completed=done)
         # Started only now, because a download before training draws a bar of its own.
@@ -49,6 +43,7 @@ class ProgressBar:
             self._bar.start()
 
     def round(self, number: int, train_loss: float | None, score: float | None) -> None:
+        """Advance the bar, or without a terminal print a line for about every tenth of the run."""
         self._score = self._score if score is None else score
         # The bar keeps the last score in view. A line speaks of its own round only.
         shown = self._score if self._bar.live.is_started else score
@@ -60,4 +55,5 @@ class ProgressBar:
             tell(f"round {number}/{self._rounds}  {status}", to=self._console)
 
     def note(self, text: str) -> None:
+        """Print a note above the bar."""
         note(text, to=self._console)

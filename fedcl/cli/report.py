@@ -1,33 +1,33 @@
-"""`fedcl report`."""
+"""`fedcl report`: a folder's HTML report, and its figures as files."""
 
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
-
+from fedcl.cli.arguments import argument, option
 from fedcl.cli.terminal import show
 from fedcl.core.errors import InputError
 
 
-class Format(StrEnum):
+class FigureFormat(StrEnum):
+    """The file formats in which figures can be saved."""
+
     svg = "svg"
     pdf = "pdf"
     png = "png"
 
 
 def command(
-    folder: Annotated[
-        Path, Argument(metavar="DIR", help="A run's or a comparison's folder.", show_default=False)
-    ],
+    folder: Annotated[Path, argument("DIR", "A run's or a comparison's folder.")],
     figures: Annotated[
-        list[Format] | None, Option(help="Also save each figure in this format. May be repeated.")
+        list[FigureFormat] | None,
+        option(None, "Also save each figure in this format, as for a paper. Repeatable."),
     ] = None,
     out: Annotated[
-        Path | None, Option(metavar="DIR", help="Where the figures go. By default DIR/figures.")
+        Path | None, option("DIR", "Where the figures go. By default DIR/figures.")
     ] = None,
 ) -> None:
-    """Make DIR/report.html again, and export its figures."""
+    """Write DIR/report.html again, as after an upgrade, and export its figures."""
     from fedcl.report import export_figures, write_report
 
     if out is not None and not figures:

@@ -15,6 +15,7 @@ _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def console(*, stderr: bool = False) -> Console:
+    """A console for standard output or error that never reads text as markup."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
@@ -31,18 +32,20 @@ def show(text: str = "", style: str = "") -> None:
 
 
 def tell(text: str, label: str = "", style: str = "", to: Console | None = None) -> None:
-    """A message for the person at the terminal."""
+    """Print a message on standard error, or on the console `to`, after an optional label."""
     line = Text.assemble((f"{label}: " if label else "", style), plain(text))
     (to or console(stderr=True)).print(line, soft_wrap=True)
 
 
 def note(text: str, to: Console | None = None) -> None:
+    """Print something that the user should know, and that does not stop the command."""
     tell(text, label="note", style="yellow", to=to)
 
 
 def show_table(
     columns: Sequence[str], rows: Iterable[Sequence[Any]], numeric: Sequence[str] = ()
 ) -> None:
+    """Print a table of results. The columns named in `numeric` are aligned to the right."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for name in columns:
         table.add_column(
@@ -53,24 +56,22 @@ def show_table(
     console().print(table)
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def show_folder(folder: Path) -> None:
+    """Print where the results are, and where their report is if there is one."""
     show(f"Folder: {folder}")
     if (report := folder / "report.html").is_file():
         show(f"Report: {report}")
 
 
 class Notes(logging.Handler):
-    """Tells what the library logs, which may hold users' text."""
+    """Prints the library's log records as notes, with users' text kept as text."""
 
     def __init__(self, level: int) -> None:
         super().__init__(level)
         self._said_of_data: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Print one record, unless it is a warning about data that was printed already."""
         text = record.getMessage()
         if text in self._said_of_data:
             return

@@ -1,47 +1,39 @@
-"""`fedcl tune`."""
+"""`fedcl tune`: its options, its progress lines, and its table of the best trials."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from typer import Option
-
-from fedcl.cli.arguments import Cohort, Device, ScenarioName, Seed, Settings
+from fedcl.cli import arguments
+from fedcl.cli.arguments import Words, option
 from fedcl.cli.run import show_summary
-from fedcl.cli.terminal import count, note, show, show_table, tell
+from fedcl.cli.terminal import note, show, show_table, tell
 from fedcl.core.errors import InputError, RunError
+from fedcl.core.formatting import count
 
 if TYPE_CHECKING:
-    from fedcl.tuning.search import Outcome, Search
+    from fedcl.tuning.search import Search, TrialResult
 
 _SHOWN = 10
+_SEARCH_HELP = (
+    "A key to tune, and its values: LOW..HIGH, log:LOW..HIGH or V1,V2. Repeatable. "
+    "By default the learning rate and the method's strength are tuned."
+)
 
 
 def command(
-    scenario: ScenarioName,
-    out: Annotated[
-        Path, Option(metavar="DIR", help="Holds the trials and the winner. Finished runs are kept.")
-    ],
-    search: Annotated[
-        list[str] | None,
-        Option(
-            metavar="[METHOD:]KEY=VALUES",
-            help="LOW..HIGH, log:LOW..HIGH or V1,V2. Repeatable. "
-            "By default the learning rate and the method's strength.",
-        ),
-    ] = None,
-    trials: Annotated[int, Option(metavar="N", min=1, help="Settings to try for a method.")] = 20,
+    scenario: arguments.ScenarioName,
+    out: Annotated[Path, option("DIR", "Holds the trials and the winner. Finished runs are kept.")],
+    search: Annotated[Words, option("[METHOD:]KEY=VALUES", _SEARCH_HELP)] = None,
+    trials: Annotated[int, option("N", "How many settings to try for each method.", min=1)] = 20,
     first_tasks: Annotated[
         str | None,
-        Option(metavar="N|all", help="Tune on N tasks and report on the rest. By default 2."),
+        option("N|all", "Tune on the first N tasks and report on the rest. By default 2."),
     ] = None,
-    settings: Settings = None,
-    methods: Annotated[
-        list[str] | None,
-        Option("--method", metavar="NAME...", help="The presets. By default the scenario's own."),
-    ] = None,
-    seed: Seed = None,
-    device: Device = "auto",
-    cohort: Cohort = None,
+    settings: arguments.Settings = None,
+    methods: arguments.Methods = None,
+    seed: arguments.Seed = None,
+    device: arguments.Device = "auto",
+    cohort: arguments.Cohort = None,
 ) -> None:
     """Choose each method's settings on validation rows, and write and run the winners."""
     from fedcl.compare.grid import method_names
@@ -79,20 +71,18 @@ def command(
 
 
 def _first_tasks(text: str | None) -> int | Literal["all"] | None:
-    if text is None:
-        return None
-    if text == "all":
-        return "all"
+    if text is None or text == "all":
+        return None if text is None else "all"
     if not text.isdecimal():
         raise InputError(f"--first-tasks: expected a number or 'all', not '{text}'")
     return int(text)
 
 
 class _Log:
-    """A line on standard error for each trial, and a table of each method's best."""
+    """A `SearchWatcher` that prints a line for each trial, and a table of each method's best."""
 
     def begin(self, search: "Search", trials: int) -> None:
-        self._trials, space, first_tasks = trials, search.space, search.stages.first
+        self._trials, space, first_tasks = trials, search.space, search.protocol.first
         tasks = f"each client's first {count(first_tasks, 'task')}" if first_tasks else "every task"
         tell(f"{search.method}: {count(trials, 'trial')} on the validation rows of {tasks}")
         tell("  ".join(f"{key}={values}" for key, values in space.items()), label="searching")
@@ -100,12 +90,12 @@ class _Log:
     def note(self, text: str) -> None:
         note(text)
 
-    def ended(self, outcome: "Outcome") -> None:
-        end = f"failed: {outcome.error}" if outcome.error else f"scored {outcome.score:.4f}"
-        tell(f"{outcome.number}/{self._trials}  {' '.join(outcome.settings.overrides)} {end}")
+    def ended(self, trial: "TrialResult") -> None:
+        end = f"failed: {trial.error}" if trial.error else f"scored {trial.score:.4f}"
+        tell(f"{trial.number}/{self._trials}  {' '.join(trial.settings.overrides)} {end}")
 
-    def chosen(self, search: "Search", best: "Outcome") -> None:
-        ranked = sorted((o for o in search.outcomes if o.score is not None), key=lambda o: o.loss)
+    def chosen(self, search: "Search", best: "TrialResult") -> None:
+        ranked = sorted((o for o in search.trials if o.score is not None), key=lambda o: o.loss)
         columns = ["trial", *dict(best.settings.variation), f"validation {best.scored_by}"]
         rows = [
             (o.number, *dict(o.settings.variation).values(), f"{o.score:.4f}")

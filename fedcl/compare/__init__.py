@@ -1,8 +1,9 @@
-"""Many runs, one table: methods x variations x seeds.
+"""Runs each method under each variation and seed, and makes one table of the results.
 
-`grid` reads what to compare, `trials` checks it, `executor` runs it, `common_rows` scores unlike
-models on the same rows, `measure` and `rows` turn the run folders into figures, and `files` saves
-them. `comparison.compare` does all of that.
+`grid` reads what to compare, `planning` checks every run, and `executor` or `on_ray` performs them.
+`common_rows` scores global and personal models on the same rows. `measure` and `rows` turn the run
+folders into figures, `display` rounds them, and `files` saves them. `comparison.compare` does all
+of that.
 
 Nothing is imported here, so that a worker can set itself up before it waits for torch.
 """

@@ -1,29 +1,29 @@
 """Scores a finished run's saved models on the held-out rows of all clients together.
 
 A client's own model has an easier test on the client's own skewed rows than a global model has on
-everyone's. Here both answer the same questions: for each client and each of its tasks, all
-clients' rows of that task, with the outputs of that client's tasks open.
+everyone's. Here both take the same test: for each client and each of its tasks, all
+clients' rows of that task, under the logit mask of that client's tasks.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from safetensors.torch import load_file
 
 from fedcl.core.errors import InputError, RunError
 from fedcl.core.formats import read_json
 from fedcl.core.randomness import generator
 from fedcl.core.tensors import Tensors
-from fedcl.evaluation.scoring import ScoringJob, score_rows
-from fedcl.inference.trained import file_names
+from fedcl.evaluation.confusion import add_up, count_confusion
+from fedcl.evaluation.scoring import Predicted, ScoringJob, score_rows
+from fedcl.inference.trained import file_names, own_model_files
 from fedcl.methods.context import Rows
 from fedcl.metrics.classification import balanced_accuracy, macro_f1
 from fedcl.metrics.continual import mean, mean_score, pooled
-from fedcl.results import RunFolder, load_run
+from fedcl.results import load_run
 from fedcl.results.tables import read_rows
 from fedcl.runtimes.executor import choose_device, prepare
 from fedcl.scenario import Scenario
@@ -35,35 +35,28 @@ MOST_ROWS = 5000
 """Of one task. Beyond these two bounds, a sample is drawn from the run's seed."""
 TOLERANCE = 0.02
 """How far saved models may score from the run's record: absolute up to 1, and relative above."""
-_ROWS_AT_ONCE = 256
 
 Recorded = dict[int, dict[int, float | None]]
 """By client and position, the run's last score on the client's own rows."""
-Confusion = Counter[tuple[str, str | None]]
-"""The number of rows of each (label, predicted label)."""
 
 
 def read_common(folder: Path) -> dict[str, Any]:
-    """What `write_common` left: the scores, `clients` and `rows`, or else an `error`."""
+    """Read a run's `common.json`: the scores, `clients` and `rows`, or else an `error`."""
     try:
         return read_json(folder / FILE)
     except InputError as error:
         return {"error": str(error)}
 
 
-def write_common(folder: Path, scenario: Scenario, device: str, cohort: int | None) -> None:
-    """Score the finished run of `scenario`. A failure is written down, and not raised."""
-    try:
-        found = _SavedRun(folder, scenario, device, cohort).score()
-    except (InputError, RunError) as error:
-        found = {"error": str(error)}
-    except Exception as error:  # Own code may raise anything.
-        found = {"error": f"{type(error).__name__}: {error}"}
-    RunFolder(folder).write_json(FILE, found)
+def score_on_common_rows(
+    folder: Path, scenario: Scenario, device: str, cohort: int | None
+) -> dict[str, Any]:
+    """The final scores of a finished run, had each client held all clients' rows of its tasks."""
+    return _CommonRowScorer(folder, scenario, device, cohort).score()
 
 
-class _SavedRun:
-    """A run's data, and the models in its folder."""
+class _CommonRowScorer:
+    """Loads a finished run's data and saved models, and scores the models on common rows."""
 
     def __init__(self, folder: Path, scenario: Scenario, device: str, cohort: int | None) -> None:
         self.folder, self.split = folder, scenario.evaluation.split
@@ -78,49 +71,49 @@ class _SavedRun:
         self._loaded: tuple[Path, Tensors] | None = None
 
     def score(self) -> dict[str, Any]:
-        """The summary's final scores, had each client held all clients' rows of its tasks."""
-        layout, orders = self.resolved.layout, self.resolved.roster.orders
-        shared = not (
-            self.personal or layout.model.personal_constants or self.context.objective.probe
-        )
-        answered: dict[Hashable, tuple[float, Confusion]] = {}
-        confusion: Confusion = Counter()
-        scores, asked, checks = [], [], []
+        """The contents of `common.json`."""
+        resolved, objective = self.resolved, self.context.objective
+        shared = not (self.personal or resolved.layout.model.personal_constants or objective.probe)
+        answered: dict[Hashable, tuple[float, Predicted]] = {}
+        scores, sizes, checks, counts = [], [], [], []
         for client, recorded in self._recorded().items():
-            known = range(max(recorded) + 1)
-            tasks = frozenset(orders[client][position] for position in known)
+            if not shared:
+                answered.clear()
+            known, order = range(max(recorded) + 1), resolved.roster.orders[client]
+            answers: list[Predicted] = []
             for position, own_score in recorded.items():
-                task = orders[client][position]
-                if not len(rows := self._rows(task)):
+                if not len(rows := self._rows(order[position])):
                     continue
-                key = (tasks if shared else client), task
-                if key not in answered:
+                if (key := (frozenset(order[: len(known)]), order[position])) not in answered:
                     answered[key] = self._answer(client, position, known, rows)
-                scores.append((client, answered[key][0]))
-                confusion.update(answered[key][1])
-                asked.append((client, task))
+                score, predicted = answered[key]
+                scores.append((client, score))
+                sizes.append(len(rows))
+                answers.append(predicted + np.array([[len(answers)], [0], [0]]))  # its job's number
                 if self.personal and own_score is not None:
                     own = self.context.rows(client, [position], self.split)
                     checks.append((own_score, self._answer(client, position, known, own)[0]))
+            if answers and objective.has_confusion:
+                # Counted as a global model's, since common rows have one baseline for all clients.
+                owners, outputs = [client] * len(answers), resolved.catalog.outputs
+                counts.append(count_confusion("global", np.hstack(answers), owners, outputs, False))
         _check_saved_models(checks)
-        cells = [(label, predicted, n) for (label, predicted), n in confusion.items()]
+        total = add_up(counts, len(counts), resolved.catalog) if counts else None
         return {
             "score": mean_score(scores),
-            "pooled": pooled([s for _, s in scores], [len(self._rows(t)) for _, t in asked]),
-            "balanced_accuracy": balanced_accuracy(cells),
-            "macro_f1": macro_f1(cells),
-            "baseline": self._baseline(asked),
-            "clients": len(dict(asked)),
+            "pooled": pooled([score for _, score in scores], sizes),
+            "balanced_accuracy": total and balanced_accuracy(total["confusion"]),
+            "macro_f1": total and macro_f1(total["confusion"]),
+            "baseline": total and total["baseline"],
+            "clients": len(dict(scores)),
             "rows": sum(map(len, self._common.values())),
         }
 
     def _recorded(self) -> Recorded:
         """The tasks that each sampled client had begun when the run ended, with their scores."""
         resolved, last = self.resolved, load_run(self.folder).summary["rounds"]
-        drawn = generator(resolved.seed, "common clients").permutation(resolved.clients)[
-            :MOST_CLIENTS
-        ]
-        clients = {str(resolved.roster.names[client]): client for client in drawn.tolist()}
+        drawn = generator(resolved.seed, "common clients").permutation(resolved.clients)
+        clients = {str(resolved.roster.names[at]): at for at in drawn[:MOST_CLIENTS].tolist()}
         recorded: Recorded = defaultdict(dict)
         columns = "round", "model", "client", "stage", "boundary", "position", "score"
         for row in read_rows(self.folder, "evaluations", *columns):
@@ -146,29 +139,23 @@ class _SavedRun:
 
     def _answer(
         self, client: int, position: int, known: range, rows: Rows
-    ) -> tuple[float, Confusion]:
-        """The score of the client's model for one of its tasks, and a classifier's confusion."""
+    ) -> tuple[float, Predicted]:
+        """The score of the client's model for one of its tasks, and a classifier's answers."""
         weights, closed = self._weights(client, position), self.context.closed(client, known)
-        question = ScoringJob(weights, rows, closed, self._predict, client, known)
+        job = ScoringJob(weights, rows, closed, self._predict, client, known)
         classifies = self.context.objective.has_confusion
-        (score,), (_, labels, answers) = score_rows(
-            self.context, [question], 1, keep_answers=classifies
-        )
-        names = self.resolved.catalog.output_names
-        pairs = zip(labels.tolist(), answers.tolist(), strict=True)
-        return score, Counter((names[y], names[said] if said >= 0 else None) for y, said in pairs)
+        (score,), predicted = score_rows(self.context, [job], 1, keep_answers=classifies)
+        return score, predicted
 
     def _weights(self, client: int, position: int) -> Tensors:
         resolved, layout = self.resolved, self.resolved.layout
         file = self.folder / "model.safetensors"
         if self.personal:
-            stem = f"clients/{self._client_files[resolved.roster.names[client]]}"
-            task = self._task_files[
-                resolved.catalog.tasks[resolved.roster.orders[client][position]].name
-            ]
-            file = self.folder / f"{stem}/{task}.safetensors"
-            if resolved.models[0] == "latest" or not file.is_file():
-                file = self.folder / f"{stem}.safetensors"
+            task = resolved.catalog.tasks[resolved.roster.orders[client][position]]
+            stem = self._task_files[task.name] if resolved.models[0] == "local" else None
+            owner = self._client_files[resolved.roster.names[client]]
+            files = own_model_files(self.folder, owner, stem)
+            file = next(filter(Path.is_file, files), files[-1])
         if not file.is_file():
             raise InputError(f"its folder has no {file.relative_to(self.folder).as_posix()}")
         if self._loaded is None or self._loaded[0] != file:
@@ -180,24 +167,6 @@ class _SavedRun:
             }
             self._loaded = file, saved
         return layout.initial(client) | self._loaded[1]
-
-    def _baseline(self, asked: list[tuple[int, int]]) -> float | None:
-        """The score of always answering the majority class, of each task in the `task` setting."""
-        if not self.context.objective.has_confusion or not asked:
-            return None
-        catalog, clients = self.resolved.catalog, np.bincount([client for client, _ in asked])
-        weights: dict[int, float] = defaultdict(float)
-        for client, task in asked:
-            weights[task] += 1 / (clients[client] * np.count_nonzero(clients))
-        shares = np.zeros(catalog.outputs)
-        for task, weight in weights.items():
-            rows = self._rows(task)
-            blocks = (rows[at : at + _ROWS_AT_ONCE] for at in range(0, len(rows), _ROWS_AT_ONCE))
-            labels = torch.cat([self.context.fetch(block)[1] for block in blocks]).cpu().numpy()
-            shares += weight * np.bincount(labels, minlength=catalog.outputs) / len(rows)
-        if catalog.setting == "task":
-            return float(sum(shares[list(catalog.tasks[task].outputs)].max() for task in weights))
-        return float(shares.max())
 
 
 def _check_saved_models(checks: list[tuple[float, float]]) -> None:

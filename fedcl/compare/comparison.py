@@ -1,4 +1,4 @@
-"""A comparison from its checks to its files."""
+"""Makes a comparison: checks its runs, performs the missing ones, and saves the table."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,45 +6,47 @@ from pathlib import Path
 from typing import Protocol
 
 from fedcl.compare.common_rows import read_common
-from fedcl.compare.executor import Executor, run_locally
+from fedcl.compare.executor import RunExecutor, run_locally
 from fedcl.compare.files import WRITTEN, save
 from fedcl.compare.folders import claim, progress_of
 from fedcl.compare.grid import Variant
 from fedcl.compare.measure import measure
 from fedcl.compare.on_ray import run_on_ray
-from fedcl.compare.rows import Comparison, Row, Run, mark_fronts
-from fedcl.compare.trials import Trial, find_baseline, plan_trials
-from fedcl.compare.worker import Order
+from fedcl.compare.planning import PlannedRun, find_baseline, plan_runs
+from fedcl.compare.rows import Comparison, ComparisonRow, SeedResult, mark_fronts
+from fedcl.compare.worker import RunRequest
 from fedcl.core.errors import InputError
 from fedcl.core.formats import COMPARISON_FORMAT
+from fedcl.core.formatting import count
 from fedcl.report import try_report
 from fedcl.report.basis import ON_COMMON_ROWS
-from fedcl.report.formatting import count
 from fedcl.results import load_run
 from fedcl.runtimes.executor import choose_device
 from fedcl.runtimes.ray import RuntimeChoice, ray_options
 from fedcl.scenario import ScenarioSource, fingerprint
 
 
-class Progress(Protocol):
+class ComparisonWatcher(Protocol):
+    """Is told how a comparison's runs go, so that it can show progress."""
+
     def begin(self, to_run: int, finished: int) -> None:
         """The checks are over. `finished` runs were found in the folder, and are not repeated."""
 
-    def ended(self, trial: Trial, error: str | None) -> None:
+    def ended(self, run: PlannedRun, error: str | None) -> None:
         """One of the runs has finished or failed."""
 
     def note(self, text: str) -> None:
-        """Something about where the runs go."""
+        """Something that the user should know, and that does not stop the comparison."""
 
-    def refused(self, trial: Trial, reason: str) -> None:
-        """This one will not be run."""
+    def refused(self, run: PlannedRun, reason: str) -> None:
+        """A run did not pass its checks, and will not be started."""
 
 
 def compare(
     source: ScenarioSource,
     out: Path,
     variants: Sequence[Variant],
-    progress: Progress,
+    watch: ComparisonWatcher,
     *,
     overrides: Sequence[str] = (),
     seeds: int = 1,
@@ -62,91 +64,90 @@ def compare(
             raise InputError("under --runtime ray, --ray-workers says how many runs go at once")
         if on_gpu and ray.gpus is None:
             ray = ray.model_copy(update={"gpus": 1.0})
-        executor: Executor = partial(run_on_ray, options=ray, note=progress.note)
+        executor: RunExecutor = partial(run_on_ray, options=ray, note=watch.note)
     else:
         # Each run sizes its cohorts as if the GPU's memory were its own.
         executor = partial(run_locally, jobs=(jobs or 1) if on_gpu else jobs)
-    trials = plan_trials(source, variants, overrides, seeds, target)
-    baseline_row = find_baseline(trials, baseline)
+    runs = plan_runs(source, variants, overrides, seeds, target)
+    baseline_row = find_baseline(runs, baseline)
     with claim(out, "comparison", COMPARISON_FORMAT, WRITTEN):
-        errors = _run_missing(trials, out.absolute(), device, cohort, executor, progress)
-        rows: dict[Variant, Row] = {}
-        for trial in trials:
-            row = rows.setdefault(trial.variant, Row(trial.method, trial.variant))
-            if trial.scenario is not None:
-                row.scored_by, row.common = trial.score, trial.common
-                row.model, row.split = (
-                    trial.scenario.evaluation.model,
-                    trial.scenario.evaluation.split,
-                )
-            row.runs.append(_read(trial, out, errors.get(trial.folder), target))
-        name = next(trial.scenario.name for trial in trials if trial.scenario)
+        errors = _run_missing(runs, out.absolute(), device, cohort, executor, watch)
+        rows: dict[Variant, ComparisonRow] = {}
+        for run in runs:
+            row = rows.setdefault(run.variant, ComparisonRow(run.method, run.variant))
+            if run.scenario is not None:
+                row.scored_by, row.common = run.score, run.common
+                evaluation = run.scenario.evaluation
+                row.model, row.split = evaluation.model, evaluation.split
+            row.runs.append(_read(run, out, errors.get(run.folder), target))
+        name = next(run.scenario.name for run in runs if run.scenario)
         comparison = Comparison(name, tuple(overrides), target, list(rows.values()), baseline_row)
         mark_fronts(comparison.rows)
         save(comparison, out)
-        try_report(out, progress.note)
+        try_report(out, watch.note)
     return comparison
 
 
 def _run_missing(
-    trials: Sequence[Trial],
+    runs: Sequence[PlannedRun],
     out: Path,
     device: str,
     cohort: int | None,
-    executor: Executor,
-    progress: Progress,
+    executor: RunExecutor,
+    watch: ComparisonWatcher,
 ) -> dict[str | None, str | None]:
-    """What went wrong, by folder name."""
+    """Perform the runs that `out` lacks. Returns each one's error or None, by folder name."""
     errors: dict[str | None, str | None] = {}
-    to_train: dict[str, Trial] = {}
-    orders, finished = [], 0
-    for trial in trials:
-        if trial.scenario is None or trial.folder is None:
-            progress.refused(trial, trial.refusal or "")
+    to_train: dict[str, PlannedRun] = {}
+    requests, finished = [], 0
+    for run in runs:
+        if run.scenario is None or run.folder is None:
+            watch.refused(run, run.refusal or "")
             continue
-        folder = out / trial.folder
+        folder = out / run.folder
         try:
-            state = progress_of(folder, trial.scenario)
+            state = progress_of(folder, run.scenario)
         except (InputError, OSError) as error:
-            errors[trial.folder] = str(error)
-            progress.refused(trial, str(error))
+            errors[run.folder] = str(error)
+            watch.refused(run, str(error))
             continue
         finished += state == "finished"
         if state != "finished":
-            to_train[str(folder)] = trial
-        elif not trial.common or "error" not in read_common(folder):
+            to_train[str(folder)] = run
+        elif not run.common or "error" not in read_common(folder):
             continue
-        values = trial.scenario.model_dump(mode="json")
-        orders.append(Order(values, str(folder), state != "new", device, cohort, trial.common))
+        values = run.scenario.model_dump(mode="json")
+        requests.append(RunRequest(values, str(folder), state != "new", device, cohort, run.common))
 
-    def done(order: Order, error: str | None) -> None:
-        if trial := to_train.get(order.folder):
-            errors[trial.folder] = error
-            progress.ended(trial, error)
+    def done(request: RunRequest, error: str | None) -> None:
+        if run := to_train.get(request.folder):
+            errors[run.folder] = error
+            watch.ended(run, error)
         elif error is not None:
-            progress.note(f"{order.folder} could not be scored on common rows: {error}")
+            watch.note(f"{request.folder} could not be scored on common rows: {error}")
 
-    progress.begin(len(to_train), finished)
-    if to_score := len(orders) - len(to_train):
-        progress.note(f"Scoring the saved models of {count(to_score, 'run')} on common rows.")
-    executor(orders, done)
+    watch.begin(len(to_train), finished)
+    if to_score := len(requests) - len(to_train):
+        watch.note(f"Scoring the saved models of {count(to_score, 'run')} on common rows.")
+    executor(requests, done)
     return errors
 
 
-def _read(trial: Trial, out: Path, error: str | None, target: float | None) -> Run:
-    if trial.scenario is None or trial.folder is None:
-        return Run(trial.seed, "refused", error=trial.refusal)
-    where = trial.folder, fingerprint(trial.scenario)
+def _read(run: PlannedRun, out: Path, error: str | None, target: float | None) -> SeedResult:
+    """The result of one planned run, read from its folder."""
+    if run.scenario is None or run.folder is None:
+        return SeedResult(run.seed, "refused", error=run.refusal)
+    where = run.folder, fingerprint(run.scenario)
     if error is None:
         try:
-            result = load_run(out / trial.folder)
+            result = load_run(out / run.folder)
             figures, notes = measure(result, target), tuple(result.summary.get("notes", ()))
         except InputError as damage:
             error = str(damage)
         else:
-            common = read_common(result.path) if trial.common else None
+            common = read_common(result.path) if run.common else None
             if common is not None:
                 figures |= {name: common.pop(name, None) for name in ON_COMMON_ROWS}
             missing = tuple(result.summary["scored"].get("missing", ()))
-            return Run(trial.seed, "finished", *where, None, figures, notes, missing, common)
-    return Run(trial.seed, "failed", *where, error=error)
+            return SeedResult(run.seed, "finished", *where, None, figures, notes, missing, common)
+    return SeedResult(run.seed, "failed", *where, error=error)

@@ -3,46 +3,49 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from fedcl.compare.estimates import CONFIDENCE, Estimate
 from fedcl.compare.measure import FURTHER_SCORES
-from fedcl.compare.rows import Comparison, Row
-from fedcl.metrics.names import is_loss
+from fedcl.compare.rows import CONFIDENCE, Comparison, ComparisonRow, Estimate
+from fedcl.core.formatting import duration, size
+from fedcl.metrics.names import is_fraction, is_loss
 from fedcl.report import basis
-from fedcl.report.formatting import size
 
 
 @dataclass(frozen=True)
-class Column:
+class DisplayColumn:
+    """One column of the table as text, with a cell for each row."""
+
     title: str
     cells: list[str]
     numeric: bool = True
 
 
-def labels(comparison: Comparison) -> list[Column]:
+def labels(comparison: Comparison) -> list[DisplayColumn]:
     """The columns that say which row is which."""
     rows = comparison.rows
     varied = [
-        Column(key, [row.variant.variation[place][1] for row in rows], numeric=False)
+        DisplayColumn(key, [row.variant.variation[place][1] for row in rows], numeric=False)
         for place, key in enumerate(comparison.varied)
     ]
-    return [Column("method", [row.method for row in rows], numeric=False), *varied]
+    return [DisplayColumn("method", [row.method for row in rows], numeric=False), *varied]
 
 
-def sections(comparison: Comparison) -> list[list[Column]]:
+def sections(comparison: Comparison) -> list[list[DisplayColumn]]:
     """The ranked score, further scores, intervals and costs. An empty column is left out."""
     rows = comparison.rows
 
-    def column(title: str, cell: Callable[[Row], str], numeric: bool = True) -> list[Column]:
+    def column(
+        title: str, cell: Callable[[ComparisonRow], str], numeric: bool = True
+    ) -> list[DisplayColumn]:
         cells = [cell(row) for row in rows]
-        return [Column(title, cells, numeric)] if any(cells) else []
+        return [DisplayColumn(title, cells, numeric)] if any(cells) else []
 
-    def means(title: str, figure: str, unit: Callable[[float], str]) -> list[Column]:
+    def means(title: str, figure: str, unit: Callable[[float], str]) -> list[DisplayColumn]:
         return column(title, lambda row: "" if (x := row.mean(figure)) is None else unit(x))
 
-    def if_any(title: str, figure: str, unit: Callable[[float], str]) -> list[Column]:
+    def if_any(title: str, figure: str, unit: Callable[[float], str]) -> list[DisplayColumn]:
         return means(title, figure, unit) if any(row.mean(figure) for row in rows) else []
 
-    def estimates(title: str, figure: str) -> list[Column]:
+    def estimates(title: str, figure: str) -> list[DisplayColumn]:
         baseline = comparison.baseline
         own = column(f"{title}, {CONFIDENCE:.0%} CI", lambda r: _interval(r, r.interval(figure)))
         if not any(row.difference(baseline, figure) for row in rows):
@@ -55,10 +58,10 @@ def sections(comparison: Comparison) -> list[list[Column]]:
     common = any(row.common for row in rows)
     own = " (own rows)" if common else ""
 
-    def scores(title: str, figure: str) -> list[Column]:
+    def scores(title: str, figure: str) -> list[DisplayColumn]:
         return column(title, lambda row: _spread(row, figure))
 
-    def mean_scores(figure: str) -> list[Column]:
+    def mean_scores(figure: str) -> list[DisplayColumn]:
         return column(basis.score_title(figure, common), lambda r: _spread(r, figure, std=False))
 
     quality = [
@@ -74,16 +77,15 @@ def sections(comparison: Comparison) -> list[list[Column]]:
         *scores("forgetting" + own, "forgetting"),
         *mean_scores("average_incremental"),
     ]
-    further = [
-        c for name in FURTHER_SCORES if name in basis.ON_COMMON_ROWS for c in mean_scores(name)
-    ]
+    on_common_rows = [name for name in FURTHER_SCORES if name in basis.ON_COMMON_ROWS]
+    further = [c for name in on_common_rows for c in mean_scores(name)]
     cost = [
         *means("up", "up_bytes", size),
         *means("down", "down_bytes", size),
         *if_any("peer", "peer_bytes", size),
         *if_any("wasted", "wasted_bytes", size),
-        *if_any("simulated", "simulated_s", _seconds),
-        *means("wall", "wall_s", _seconds),
+        *if_any("simulated", "simulated_s", duration),
+        *means("wall", "wall_s", duration),
         *column("Pareto", _fronts, False),
     ]
     target = []
@@ -91,7 +93,7 @@ def sections(comparison: Comparison) -> list[list[Column]]:
         target = [
             *column(f"reached {comparison.target:g}{own}", _reached),
             *means("bytes to target", "target_bytes", size),
-            *if_any("time to target", "target_simulated_s", _seconds),
+            *if_any("time to target", "target_simulated_s", duration),
         ]
     intervals = estimates(score, "score"), estimates("forgetting" + own, "forgetting")
     return [section for section in (quality, further, record, *intervals, cost, target) if section]
@@ -107,14 +109,14 @@ def legend(comparison: Comparison) -> list[str]:
     )
     if any(row.mean("baseline") is not None for row in rows):
         lines.append(basis.BASELINE)
-    if any(len(row.finished) > 1 for row in comparison.rows):
+    if any(len(row.finished) > 1 for row in rows):
         lines.append("Figures are means over the finished seeds, ± one standard deviation.")
         lines.append("Brackets hold a confidence interval of the mean, by Student's t.")
-    if any(row.difference(comparison.baseline, "score") for row in comparison.rows):
+    if any(row.difference(comparison.baseline, "score") for row in rows):
         lines.append("Differences are paired by seed, over the seeds that both rows finished.")
-    if any(row.fronts for row in comparison.rows):
+    if any(row.fronts for row in rows):
         lines.append("Pareto: no other row scores as well for less, or better for the same.")
-    for kind in sorted({row.scored_by for row in comparison.rows if row.scored_by}):
+    for kind in sorted({row.scored_by for row in rows if row.scored_by}):
         if is_loss(kind):
             name = _score_name(kind)
             lines.append(f"A lower {name} is better. It is never ranked against another score.")
@@ -123,41 +125,37 @@ def legend(comparison: Comparison) -> list[str]:
     return lines
 
 
-def _seeds(row: Row) -> str:
+def _seeds(row: ComparisonRow) -> str:
     return f"{len(row.finished)}/{len(row.runs)}" if row.finished else row.status
 
 
-def _reached(row: Row) -> str:
+def _reached(row: ComparisonRow) -> str:
     return "" if row.reached is None else f"{row.reached}/{len(row.finished)}"
 
 
-def _fronts(row: Row) -> str:
+def _fronts(row: ComparisonRow) -> str:
     return ", ".join(front.removeprefix("pareto_") for front, on in row.fronts.items() if on)
 
 
-def _spread(row: Row, figure: str, std: bool = True) -> str:
+def _spread(row: ComparisonRow, figure: str, std: bool = True) -> str:
     values = row.mean(figure), row.std(figure) if std else None
     return " ± ".join(f"{value:z.{_places(row)}f}" for value in values if value is not None)
 
 
-def _interval(row: Row, found: Estimate | None) -> str:
+def _interval(row: ComparisonRow, found: Estimate | None) -> str:
     places = _places(row)
     return "" if found is None else f"[{found.low:z.{places}f}, {found.high:z.{places}f}]"
 
 
-def _difference(row: Row, baseline: Row, figure: str) -> str:
+def _difference(row: ComparisonRow, baseline: ComparisonRow, figure: str) -> str:
     if (found := row.difference(baseline, figure)) is None:
         return "baseline" if row is baseline else ""
     return f"{found.mean:+z.{_places(row)}f} {_interval(row, found)}"
 
 
-def _places(row: Row) -> int:
-    return 2 if is_loss(row.scored_by or "") else 4
+def _places(row: ComparisonRow) -> int:
+    return 4 if is_fraction(row.scored_by or "") else 2
 
 
 def _score_name(score: str) -> str:
     return score.replace("_", " ").replace("nll", "NLL").replace("elbo", "ELBO (a bound)")
-
-
-def _seconds(time: float) -> str:
-    return f"{time:,.0f} s" if time >= 100 else f"{time:.3g} s"

@@ -16,38 +16,41 @@ from multiprocessing.connection import wait
 
 import torch
 
-from fedcl.compare.worker import Order, perform, serve
+from fedcl.compare.worker import RunRequest, perform, serve
 from fedcl.core.machine import usable_cpus
 
-Done = Callable[[Order, str | None], None]
-"""Told of each order as it ends, with what went wrong or None."""
-Executor = Callable[[Sequence[Order], Done], None]
+OnDone = Callable[[RunRequest, str | None], None]
+"""Is told of each request as it ends, with what went wrong or None."""
+RunExecutor = Callable[[Sequence[RunRequest], OnDone], None]
 
 GRACE_S = 30
 """How long interrupted workers have to save their runs."""
 
 
-def run_locally(orders: Sequence[Order], done: Done, jobs: int | None = None) -> None:
-    """An `Executor` that does up to `jobs` runs at once, by default one for each CPU."""
+def run_locally(requests: Sequence[RunRequest], done: OnDone, jobs: int | None = None) -> None:
+    """A `RunExecutor` that performs up to `jobs` runs at once, by default one for each CPU."""
     cpus, threads = usable_cpus(), torch.get_num_threads()
     jobs = min(jobs or cpus, cpus)
     # A last run still gets a worker: it may be the one whose process died the time before.
-    if jobs > 1 and orders:
-        workers = min(jobs, len(orders))
-        _in_workers(orders, done, workers, min(threads, cpus // workers))
+    if jobs > 1 and requests:
+        workers = min(jobs, len(requests))
+        _in_workers(requests, done, workers, min(threads, cpus // workers))
         return
     torch.set_num_threads(min(threads, cpus))
     try:
-        for order in orders:
+        for request in requests:
             with _heeding_stop():
-                done(order, perform(order))
+                done(request, perform(request))
     finally:
         torch.set_num_threads(threads)
 
 
 @contextmanager
 def _heeding_stop() -> Iterator[None]:
-    """A run that gets Ctrl-C in its last round just finishes. The next one must not start."""
+    """Raise `KeyboardInterrupt` after the block if a stop signal arrived during it.
+
+    A run that gets Ctrl-C in its last round just finishes, and the next must not start.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -67,7 +70,7 @@ def _heeding_stop() -> Iterator[None]:
 
 
 class _Worker:
-    """A process with a pipe of its own. In a shared pool, one death would fail every run."""
+    """A process with its own pipe. In a shared pool, one process's death would fail every run."""
 
     def __init__(self, threads: int) -> None:
         context = multiprocessing.get_context("spawn")  # A fork inherits torch's locks and CUDA.
@@ -76,9 +79,9 @@ class _Worker:
         self.process.start()
         theirs.close()
 
-    def send(self, order: Order) -> None:
+    def send(self, request: RunRequest) -> None:
         with suppress(OSError):  # `answer` reports the death.
-            self.pipe.send_bytes(json.dumps(asdict(order)).encode())
+            self.pipe.send_bytes(json.dumps(asdict(request)).encode())
 
     def answer(self) -> str | None:
         with suppress(EOFError, OSError):
@@ -94,10 +97,10 @@ class _Worker:
         return f"its process died of signal {-code}{hint}"
 
 
-def _in_workers(orders: Sequence[Order], done: Done, count: int, threads: int) -> None:
-    waiting = deque(orders)
+def _in_workers(requests: Sequence[RunRequest], done: OnDone, count: int, threads: int) -> None:
+    waiting = deque(requests)
     workers: list[_Worker] = []
-    busy: dict[_Worker, Order] = {}
+    busy: dict[_Worker, RunRequest] = {}
     try:
         while waiting or busy:
             while waiting and len(busy) < count:
@@ -115,7 +118,7 @@ def _in_workers(orders: Sequence[Order], done: Done, count: int, threads: int) -
 
 
 def _dismiss(workers: Sequence[_Worker], busy: Sequence[_Worker]) -> None:
-    """Let the busy ones save their runs, unless Ctrl-C comes again. Then end them all."""
+    """Let the busy workers save their runs, unless Ctrl-C comes again. Then end all workers."""
     try:
         for worker in workers:
             worker.pipe.close()

@@ -1,20 +1,43 @@
-"""The four files of a comparison. CSV and JSON hold the figures unrounded."""
+"""Writes a comparison's table as JSON, CSV, Markdown and LaTeX.
 
+JSON and CSV hold the figures unrounded. In every format, users' text stays text.
+"""
+
+import re
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from fedcl.compare.markup import latex, markdown
+from fedcl.compare.display import labels, legend, sections
 from fedcl.compare.measure import ESTIMATED, FIGURES, TO_TARGET
-from fedcl.compare.rows import FRONTS, Comparison, Row
+from fedcl.compare.rows import FRONTS, Comparison, ComparisonRow
 from fedcl.core.formats import COMPARISON_FORMAT
 from fedcl.results import RunFolder
 
 WRITTEN = ("comparison.csv", "comparison.md", "comparison.tex", "report.html")
 """Beside `comparison.json`."""
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_MARKDOWN = re.compile(r"[\\`*_\[\]|~$#@]|:(?=//|[\w+-]+:)|(?<=www)\.")
+_HTML = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
+_LATEX = str.maketrans(
+    {
+        **{sign: f"\\{sign}" for sign in "&%$#_{}"},
+        # After the `\\` that ends a row, a bracket or a star would be read as its argument.
+        **{sign: f"{{{sign}}}" for sign in "[]*"},
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "±": r"$\pm$",
+    }
+)
 
 
 def save(comparison: Comparison, out: Path) -> None:
+    """Write the four `comparison.*` files in `out`."""
     folder = RunFolder(out)  # for its files that are whole or absent
     records, rows = [], []
     for row in comparison.rows:
@@ -30,7 +53,7 @@ def save(comparison: Comparison, out: Path) -> None:
     folder.write_text("comparison.tex", latex(comparison))
 
 
-def _figures(row: Row, comparison: Comparison) -> dict[str, Any]:
+def _figures(row: ComparisonRow, comparison: Comparison) -> dict[str, Any]:
     target = comparison.target
 
     def spread(figures: tuple[str, ...]) -> dict[str, float | None]:
@@ -54,7 +77,7 @@ def _figures(row: Row, comparison: Comparison) -> dict[str, Any]:
     }
 
 
-def _estimates(row: Row, baseline: Row) -> dict[str, Any]:
+def _estimates(row: ComparisonRow, baseline: ComparisonRow) -> dict[str, Any]:
     cells: dict[str, Any] = {"baseline": row is baseline, "seeds_paired": len(row.pairs(baseline))}
     for figure in ESTIMATED:
         _, *interval = row.interval(figure) or (None,) * 3
@@ -62,3 +85,52 @@ def _estimates(row: Row, baseline: Row) -> dict[str, Any]:
         names = ("ci_low", "ci_high", "diff", "diff_ci_low", "diff_ci_high")
         cells |= zip((f"{figure}_{name}" for name in names), (*interval, *difference), strict=True)
     return cells
+
+
+def markdown(comparison: Comparison) -> str:
+    """The table as one Markdown table, followed by its legend and its problems."""
+    columns = [*labels(comparison), *(c for section in sections(comparison) for c in section)]
+
+    def line(cells: Iterable[str]) -> str:
+        return f"| {' | '.join(map(_markdown, cells))} |"
+
+    table = [
+        line(column.title for column in columns),
+        f"|{'|'.join('--:' if column.numeric else '---' for column in columns)}|",
+        *map(line, zip(*(column.cells for column in columns), strict=True)),
+    ]
+    problems = [f"- {_markdown(problem)}" for problem in comparison.problems]
+    blocks = [[f"# {_markdown(comparison.name)}"], table, legend(comparison), problems]
+    return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
+
+
+def latex(comparison: Comparison) -> str:
+    """One `tabular` for each section, to `\\input` into a document that uses booktabs."""
+
+    def line(cells: Iterable[str]) -> str:
+        return " & ".join(_one_line(cell).translate(_LATEX) for cell in cells) + r" \\"
+
+    comments = [comparison.name, "Needs the booktabs package.", *legend(comparison)]
+    lines = [f"% {_one_line(text)}" for text in (*comments, *comparison.problems)]
+    for section in sections(comparison):
+        columns = [*labels(comparison), *section]
+        alignment = "".join("r" if column.numeric else "l" for column in columns)
+        lines += [
+            "",
+            rf"\begin{{tabular}}{{{alignment}}}",
+            r"\toprule",
+            line(column.title for column in columns),
+            r"\midrule",
+            *map(line, zip(*(column.cells for column in columns), strict=True)),
+            r"\bottomrule",
+            r"\end{tabular}",
+        ]
+    return "\n".join(lines) + "\n"
+
+
+def _markdown(text: str) -> str:
+    return _MARKDOWN.sub(r"\\\g<0>", _one_line(text)).translate(_HTML)
+
+
+def _one_line(text: str) -> str:
+    return _CONTROL.sub(" ", text)

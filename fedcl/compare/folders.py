@@ -20,7 +20,7 @@ from fedcl.server.loop import is_finished
 
 
 def folder_name(method: str, variant: Variant, scenario: Scenario, data: Any) -> str:
-    """Words for the reader, then a hash, so that a changed scenario gets a folder of its own."""
+    """A run folder's name: readable words, then a hash of all that decides the result."""
     # A fingerprint leaves paths out, so the files behind them are told apart by their content.
     traced = scenario.clients.availability.digest()
     identity = [fingerprint(scenario), variant.variation, strict_json(data), traced]

@@ -15,7 +15,7 @@ _OWN_OPTIONS = {"method": "--method", "seed": "--seeds"}
 
 @dataclass(frozen=True)
 class Variant:
-    """One row of the table."""
+    """One method under one value of each varied key. It becomes one row of the table."""
 
     method: str | None
     """None for the scenario as it is."""
@@ -24,7 +24,12 @@ class Variant:
 
     @property
     def overrides(self) -> list[str]:
+        """The varied keys in the form of `--set`: `KEY=VALUE`."""
         return [f"{key}={value}" for key, value in self.variation]
+
+    def label(self, method: str) -> str:
+        """What messages and `--baseline` call the row: the method's name and the varied keys."""
+        return " ".join((method, *self.overrides)).strip()
 
 
 def variants(methods: Sequence[str], varied: Sequence[str]) -> list[Variant]:

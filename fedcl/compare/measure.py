@@ -1,4 +1,4 @@
-"""The figures of one finished run."""
+"""Reads from one finished run the figures that a comparison's table shows."""
 
 from pathlib import Path
 

@@ -1,24 +1,45 @@
-"""From runs to the table's rows: means and differences over seeds, and the Pareto fronts."""
+"""The table's rows: means, confidence intervals and differences over seeds, and Pareto fronts."""
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from fedcl.compare.estimates import Estimate, estimate
 from fedcl.compare.grid import Variant
 from fedcl.compare.measure import Figures
+from fedcl.core.formatting import count
 from fedcl.metrics.names import is_loss
-from fedcl.report.formatting import count, plain
+from fedcl.report.formatting import plain
 
 FRONTS = {"pareto_bytes": "total_bytes", "pareto_time": "simulated_s"}
 """Each front, and the cost that it sets against the score."""
+CONFIDENCE = 0.95
+
+
+class Estimate(NamedTuple):
+    """A mean and the ends of its confidence interval."""
+
+    mean: float
+    low: float
+    high: float
+
+
+def estimate(values: Sequence[float]) -> Estimate | None:
+    """The mean and its confidence interval by Student's t, or None for a single value."""
+    if len(values) < 2:
+        return None
+    from scipy.special import stdtrit
+
+    t = float(stdtrit(len(values) - 1, (1 + CONFIDENCE) / 2))
+    mean, margin = statistics.mean(values), t * statistics.stdev(values) / math.sqrt(len(values))
+    return Estimate(mean, mean - margin, mean + margin)
 
 
 @dataclass(frozen=True)
-class Run:
-    """What became of one seed."""
+class SeedResult:
+    """The status and the figures of one row's run under one seed."""
 
     seed: int | None
     status: Literal["finished", "failed", "refused"]
@@ -34,13 +55,13 @@ class Run:
 
 
 @dataclass
-class Row:
-    """One method under one variation."""
+class ComparisonRow:
+    """One method under one variation, with the result of each seed."""
 
     method: str
     variant: Variant
     scored_by: str | None = None
-    runs: list[Run] = field(default_factory=list)
+    runs: list[SeedResult] = field(default_factory=list)
     fronts: dict[str, bool] = field(default_factory=dict)
     """Whether it is on each of the `FRONTS` on which it was ranked."""
     model: str | None = None
@@ -56,7 +77,7 @@ class Row:
 
     @property
     def cautions(self) -> list[str]:
-        """Why it is not ranked though its runs finished, and whom its figures leave out."""
+        """Why the row is unranked though its runs finished, and which clients its figures omit."""
         found = []
         for run in self.finished:
             if reason := (run.common or {}).get("error"):
@@ -68,14 +89,17 @@ class Row:
 
     @property
     def label(self) -> str:
-        return " ".join((self.method, *self.variant.overrides)).strip()
+        """The method and the varied keys, as messages show them."""
+        return self.variant.label(self.method)
 
     @property
-    def finished(self) -> list[Run]:
+    def finished(self) -> list[SeedResult]:
+        """The results of the seeds that ran to their end."""
         return [run for run in self.runs if run.status == "finished"]
 
     @property
     def status(self) -> str:
+        """`failed` if any seed failed, else `refused` if any was refused, else `finished`."""
         others = {run.status for run in self.runs} - {"finished"}
         return "failed" if "failed" in others else "refused" if others else "finished"
 
@@ -98,24 +122,29 @@ class Row:
         return sum(cost is not None for cost in costs) if costs else None
 
     def mean(self, figure: str) -> float | None:
+        """A figure's mean over the finished seeds, or None if any of them lacks it."""
         values = self._values(figure)
         return statistics.mean(values) if values else None
 
     def std(self, figure: str) -> float | None:
+        """A figure's sample standard deviation over the finished seeds, if there are several."""
         values = self._values(figure)
         return statistics.stdev(values) if len(values) > 1 else None
 
     def interval(self, figure: str) -> Estimate | None:
+        """A figure's mean and confidence interval, if several seeds finished."""
         return estimate(self._values(figure))
 
-    def pairs(self, baseline: "Row", figure: str = "score") -> list[tuple[Run, Run]]:
+    def pairs(
+        self, baseline: "ComparisonRow", figure: str = "score"
+    ) -> list[tuple[SeedResult, SeedResult]]:
         """Its run and the baseline's, for each seed that both finished, if they are alike."""
         if baseline is self or baseline.basis(figure) != self.basis(figure):
             return []
         theirs = {run.seed: run for run in baseline.finished}
         return [(run, theirs[run.seed]) for run in self.finished if run.seed in theirs]
 
-    def difference(self, baseline: "Row", figure: str) -> Estimate | None:
+    def difference(self, baseline: "ComparisonRow", figure: str) -> Estimate | None:
         """Its figure less the baseline's, seed by seed, which cancels the luck of the seed."""
         differences = []
         for own, theirs in self.pairs(baseline, figure):
@@ -126,12 +155,12 @@ class Row:
         return estimate(differences)
 
     def _values(self, figure: str) -> list[float]:
-        """All finished seeds' values or none: leaving out a seed that diverged would flatter."""
+        """A figure of all finished seeds or of none. Omitting a diverged seed would flatter."""
         values = [run.figures.get(figure) for run in self.finished]
         return [] if None in values else [value for value in values if value is not None]
 
 
-def mark_fronts(rows: Sequence[Row]) -> None:
+def mark_fronts(rows: Sequence[ComparisonRow]) -> None:
     """Rank the rows whose seeds all finished, each among those that were scored as it was."""
     for basis, scored_by in {row.basis(): row.scored_by for row in rows if row.scored_by}.items():
         sign = 1 if is_loss(scored_by) else -1
@@ -156,23 +185,25 @@ def _beaten(point: tuple[float, float], others: Iterable[tuple[float, float]]) -
 
 @dataclass(frozen=True)
 class Comparison:
-    """The whole table."""
+    """A comparison's whole table, and the settings under which it was made."""
 
     name: str
     overrides: tuple[str, ...]
     target: float | None
-    rows: list[Row]
+    rows: list[ComparisonRow]
     baseline_row: int = 0
 
     @property
-    def baseline(self) -> Row:
+    def baseline(self) -> ComparisonRow:
         """The row that the others' differences are taken from."""
         return self.rows[self.baseline_row]
 
     @property
     def varied(self) -> list[str]:
+        """The keys that `--vary` named."""
         return [key for key, _ in self.rows[0].variant.variation]
 
     @property
     def problems(self) -> list[str]:
+        """A line for each failure, refusal or caution, under its row's label."""
         return [f"{r.label}: {text}" for r in self.rows for text in (*r.problems, *r.cautions)]

@@ -1,4 +1,4 @@
-"""One run of a comparison, and the process that does one after another."""
+"""Performs one run of a comparison, in this process or in a worker process."""
 
 import json
 import multiprocessing
@@ -16,8 +16,8 @@ from fedcl.core.errors import InputError, RunError
 
 
 @dataclass(frozen=True)
-class Order:
-    """All that a run needs, in plain values that can go to any process."""
+class RunRequest:
+    """All that is needed to perform a run, in plain values that can be sent to any process."""
 
     scenario: dict[str, Any]
     folder: str
@@ -29,38 +29,47 @@ class Order:
 
 
 class _Silent:
-    """Runs side by side cannot share a progress bar, and their notes are in their summaries."""
+    """A `Watcher` that shows nothing, because parallel runs cannot share a progress bar."""
 
     def begin(self, rounds: int, done: int) -> None: ...
     def round(self, number: int, train_loss: float | None, score: float | None) -> None: ...
     def note(self, text: str) -> None: ...
 
 
-def perform(order: Order) -> str | None:
-    """Run to the end. The answer is what went wrong, or None."""
-    from fedcl.compare.common_rows import write_common
+def perform(request: RunRequest) -> str | None:
+    """Start or resume the run, and take it to its end. Returns what went wrong, or None."""
+    from fedcl.compare.common_rows import FILE, score_on_common_rows
+    from fedcl.results import RunFolder
     from fedcl.runner.simulation import launch, resume
     from fedcl.scenario import load_scenario
     from fedcl.server.loop import is_finished
 
-    folder = Path(order.folder)
+    folder = Path(request.folder)
     try:
-        scenario = load_scenario(order.scenario)
-        if not order.resume:
-            launch(scenario, folder, device=order.device, cohort=order.cohort, watch=_Silent())
+        scenario = load_scenario(request.scenario)
+        if not request.resume:
+            launch(scenario, folder, device=request.device, cohort=request.cohort, watch=_Silent())
         elif not is_finished(folder):
-            resume(folder, device=order.device, cohort=order.cohort, watch=_Silent())
-        if order.common:
-            write_common(folder, scenario, order.device, order.cohort)
-    except (InputError, RunError) as error:
-        return str(error)
+            resume(folder, device=request.device, cohort=request.cohort, watch=_Silent())
+        if request.common:
+            try:
+                found = score_on_common_rows(folder, scenario, request.device, request.cohort)
+            except Exception as error:  # The run still counts as finished, but is not ranked.
+                found = {"error": describe_failure(error)}
+            RunFolder(folder).write_json(FILE, found)
     except (Exception, SystemExit) as error:
-        return f"{type(error).__name__}: {error}"
+        return describe_failure(error)
     return None
 
 
+def describe_failure(error: BaseException) -> str:
+    """The reason for a table: fedcl's own message, or the type and text of any other error."""
+    is_ours = isinstance(error, InputError | RunError)
+    return str(error) if is_ours else f"{type(error).__name__}: {error}"
+
+
 def serve(pipe: Connection, threads: int) -> None:
-    """A worker's life: answer each order until the pipe closes."""
+    """The main function of a worker process: perform each request until the pipe closes."""
     with suppress(KeyboardInterrupt, EOFError, ConnectionError):
         # The parent passes Ctrl-C on. A second one from the terminal would cut a checkpoint short.
         if sys.platform != "win32":
@@ -71,8 +80,8 @@ def serve(pipe: Connection, threads: int) -> None:
 
         torch.set_num_threads(threads)
         while True:
-            order = Order(**json.loads(pipe.recv_bytes()))
-            pipe.send_bytes(json.dumps(perform(order)).encode())
+            request = RunRequest(**json.loads(pipe.recv_bytes()))
+            pipe.send_bytes(json.dumps(perform(request)).encode())
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 

@@ -17,6 +17,8 @@ from fedcl.inference.trained import TrainedRun, answer
 
 @dataclass(frozen=True)
 class Predictions:
+    """The probability of each label for each row of a file."""
+
     rows: list[str]
     """Where in the file each row is: its number, its index, or the path of its image."""
     labels: list[str]
@@ -25,6 +27,7 @@ class Predictions:
 
 
 def predict(run: TrainedRun, file: Path, client: str | None, task: str | None) -> Predictions:
+    """Predict every row of `file`. `client` and `task`, if given, replace each row's own."""
     run.need_labels()
     roles: list[Role] = []
     if client is None and run.site is None and run.personal:
@@ -56,9 +59,8 @@ def predict(run: TrainedRun, file: Path, client: str | None, task: str | None) -
     for rows, names, chances in answers:
         for output in np.flatnonzero(chances.any(0)):
             probabilities[rows, places[names[output]]] += chances[:, output]
-    return Predictions(
-        [_short(records.place(r)) for r in range(len(records))], labels, probabilities
-    )
+    row_names = [_short(records.place(row)) for row in range(len(records))]
+    return Predictions(row_names, labels, probabilities)
 
 
 def _given(records: Records, role: Role, name: str | None) -> Grouping:

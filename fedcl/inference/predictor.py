@@ -1,4 +1,6 @@
-"""A saved model as a module that answers as its method does."""
+"""Wraps a saved model so that it predicts as its method does, which may be more than a forward
+pass.
+"""
 
 from collections.abc import Sequence
 
@@ -12,7 +14,10 @@ from fedcl.training.single import functional_model
 
 
 class Predictor(nn.Module):
-    """`tensors` are those of one file in a run folder. `network` is the model with its weights."""
+    """A saved model with its method's way of predicting. It takes scaled inputs.
+
+    `tensors` are those of one file in a run folder. `network` is the model with its weights.
+    """
 
     def __init__(self, layout: Layout, methods: Sequence[Method], tensors: Tensors) -> None:
         super().__init__()
@@ -26,6 +31,7 @@ class Predictor(nn.Module):
         self.eval()
 
     def forward(self, x: Tensor) -> Tensor:
+        """The model's outputs for a batch, of shape (rows, outputs)."""
         if self._predict is None:
             outputs: Tensor = self.network(x)
             return outputs if outputs.ndim > 1 else outputs.view(len(x), -1)

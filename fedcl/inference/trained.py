@@ -35,8 +35,11 @@ _LONGEST_NAME = 120
 
 
 class TrainedModel(nn.Module):
-    """Takes unscaled values, in the order of `columns`, and gives a logit for each of `labels`.
-    Those of classes that its task or client does not have are minus infinity."""
+    """A trained model together with its run's input scaling and logit mask.
+
+    It takes unscaled values, in the order of `columns`, and gives a logit for each of `labels`. The
+    logits of classes that its task or client does not have are minus infinity.
+    """
 
     def __init__(
         self, run: "TrainedRun", predictor: Predictor, labels: Sequence[str], open_: Sequence[int]
@@ -56,10 +59,10 @@ class TrainedModel(nn.Module):
         return self._predictor.network
 
     def forward(self, x: Tensor) -> Tensor:
+        """The logits for a batch of unscaled inputs, or a density model's own outputs."""
         scaler = self._run.scaling.on(self._run.catalog.input_shape, x.device, torch.float64)
-        outputs: Tensor = self._predictor(
-            scaler(x.to(torch.float64, copy=True)).to(self._closed.dtype)
-        )
+        scaled = scaler(x.to(torch.float64, copy=True))
+        outputs: Tensor = self._predictor(scaled.to(self._closed.dtype))
         return outputs + self._closed if self.labels else outputs
 
     def predict(self, data: Any) -> list[str]:
@@ -67,7 +70,7 @@ class TrainedModel(nn.Module):
         return [self.labels[at] for at in self.probabilities(data).argmax(1).tolist()]
 
     def probabilities(self, data: Any) -> Tensor:
-        """[rows, labels], for the same kinds of `data` as `predict`."""
+        """The probabilities, of shape (rows, labels), for the same kinds of `data` as `predict`."""
         from fedcl.data.own.unseen import read_unseen
 
         self._run.need_labels()
@@ -77,7 +80,7 @@ class TrainedModel(nn.Module):
 
 @torch.no_grad()
 def answer(model: TrainedModel, values: Any, rows: Indices) -> Tensor:
-    """The probabilities for those rows, a block at a time."""
+    """The model's class probabilities for those rows of `values`, computed a block at a time."""
     step = min(max(_VALUES_AT_ONCE // int(np.prod(values.shape[1:])), 1), 4096)
     blocks = (values[rows[start : start + step]] for start in range(0, len(rows), step))
     device = model._closed.device
@@ -140,12 +143,15 @@ class TrainedRun:
 
     @property
     def needs_task(self) -> bool:
+        """Whether each task has outputs of its own, so that a prediction must be told the task."""
         return self.catalog.setting == "task" and len(self.tasks) > 1 and self.catalog.outputs > 0
 
     def has_task_models(self) -> bool:
+        """Whether the clients saved a model for each task."""
         return any(self.path.glob("clients/*/*.safetensors"))
 
     def need_labels(self) -> None:
+        """Raise an `InputError` unless the model predicts labels."""
         self.layout.model.objective.require_classes(
             f"the model in {self.path} is a density model, and predicts no label"
         )
@@ -155,9 +161,8 @@ class TrainedRun:
     ) -> TrainedModel:
         """The model of a client and a task. With `scored`, exactly as the run scored that one."""
         if scored is not None and scored not in self.scored:
-            raise InputError(
-                f"{self.path} scored no model '{scored}'. {suggest(scored, set(self.scored))}"
-            )
+            hint = suggest(scored, set(self.scored))
+            raise InputError(f"{self.path} scored no model '{scored}'. {hint}")
         client = self.site if client is None else str(client)
         met = self._tasks_met(client)
         chosen = met if task is None else [self._find_task(str(task), client, met)]
@@ -211,14 +216,23 @@ class TrainedRun:
                 raise InputError(f"each client has a model of its own, so name a client. {hint}")
             return shared
         kind = scored or next((kind for kind in self.scored if kind != "global"), "global")
-        stems = [] if kind == "global" else [f"clients/{file_names(self.orders)[client]}"]
-        if kind == "local" and task is not None:
-            stems.insert(0, f"{stems[0]}/{file_names(self.tasks)[task]}")
-        files = [self.path / f"{stem}.safetensors" for stem in stems]
+        files = []
+        if kind != "global":
+            stem = file_names(self.tasks)[task] if kind == "local" and task is not None else None
+            files = own_model_files(self.path, file_names(self.orders)[client], stem)
         for file in [*files, shared] if (scored or self.scored[0]) == "global" else files:
             if file.is_file():
                 return file
         raise InputError(f"{self.path} holds no model of client {client}")
+
+
+def own_model_files(folder: Path, client: str, task: str | None) -> list[Path]:
+    """Where a client's own model may be, best first: its model for the task, then its only one.
+
+    `client` and `task` are names from `file_names`.
+    """
+    stems = [client] if task is None else [f"{client}/{task}", client]
+    return [folder / f"clients/{stem}.safetensors" for stem in stems]
 
 
 def file_names(names: Iterable[Name]) -> dict[Name, str]:

@@ -1,4 +1,15 @@
-"""The metrics of a run's summary, as plain functions of scores, counts and sizes."""
+"""The metrics of a run's summary, as plain functions of scores, counts and sizes.
+
+A new metric goes in this package. It needs three things.
+
+1. A function, exported below: in `continual` if it reads a client's task matrix, in
+`classification` if it reads a confusion matrix, and in `efficiency` if it reads costs.
+
+2. Its name in `names.Metric`, and in each group of that module to which it belongs.
+
+3. A call: in `fedcl.results.client_metrics` if each client has a value, and otherwise in
+`fedcl.results.summary`. The summary, `metrics.csv`, the terminal and the report then show it.
+"""
 
 from fedcl.metrics.classification import balanced_accuracy, macro_f1, trace_overlap
 from fedcl.metrics.continual import (

@@ -1,7 +1,8 @@
 """A classifier's metrics that follow from its confusion matrix.
 
 The matrix is given as the rows of `confusion.csv`: (label, predicted, rows). A prediction of None
-is no answer, which is wrong and is not a class.
+is no answer, which is wrong and is not a class. A new metric of this kind is listed in
+`names.NEED_CLASSIFIER`, and called from `fedcl.results.summary`.
 """
 
 from collections import Counter
@@ -60,7 +61,7 @@ def trace_overlap(first: ArrayLike, second: ArrayLike) -> float | None:
 
 
 class Classified(TypedDict):
-    """How a final model classified the scored rows, which `evaluations.csv` does not say."""
+    """A final model's confusion matrix, and the accuracy of the majority-class baseline."""
 
     confusion: list[tuple[str, str | None, int]]
     """The rows of `confusion.csv`."""

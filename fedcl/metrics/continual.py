@@ -7,14 +7,16 @@ stands for a score that was not taken. A metric with no terms to average is None
 With `lower_is_better` (a loss, such as NLL) the signs are turned, so that forgetting is still
 positive, and transfer negative, when the score gets worse. A ratio of two losses is turned
 over, so that 1 is still as good as the reference, and less is worse.
+
+A new metric of this kind is called from `fedcl.results.client_metrics.ClientHistory`.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
-Row = Sequence[float | None]
-Matrix = Sequence[Row]
+PerTask = Sequence[float | None]
+Matrix = Sequence[PerTask]
 
 
 def final(matrix: Matrix) -> float | None:
@@ -35,7 +37,7 @@ def average_incremental(matrix: Matrix) -> float | None:
     return mean(mean(row[: k + 1]) for k, row in enumerate(matrix))
 
 
-def pooled(scores: Row, examples: Sequence[int]) -> float | None:
+def pooled(scores: PerTask, examples: Sequence[int]) -> float | None:
     """The score over all rows at once, from the mean scores of groups with these numbers of rows.
 
     >>> pooled([1.0, 0.5], examples=[30, 10])
@@ -89,7 +91,7 @@ def backward_transfer(matrix: Matrix, *, lower_is_better: bool = False) -> float
 
 
 def forward_transfer(
-    matrix: Matrix, untrained: Row, *, lower_is_better: bool = False
+    matrix: Matrix, untrained: PerTask, *, lower_is_better: bool = False
 ) -> float | None:
     """The mean over later tasks of the score just before it, less the untrained model's score.
 
@@ -132,7 +134,7 @@ def omega_all(
     return mean(_share(score, ideal, lower_is_better) for score in so_far)
 
 
-def intransigence(matrix: Matrix, joint: Row, *, lower_is_better: bool = False) -> float | None:
+def intransigence(matrix: Matrix, joint: PerTask, *, lower_is_better: bool = False) -> float | None:
     """The mean over tasks of the jointly trained model's score, less that when it was learnt.
 
     >>> intransigence([[1.0], [0.25, 0.5]], joint=[1.0, 1.0])
@@ -142,7 +144,7 @@ def intransigence(matrix: Matrix, joint: Row, *, lower_is_better: bool = False) 
 
 
 def forgetting_ratio(
-    matrix: Matrix, joint: Row, random: Row, *, lower_is_better: bool = False
+    matrix: Matrix, joint: PerTask, random: PerTask, *, lower_is_better: bool = False
 ) -> float | None:
     """The mean over tasks of the last score, on a scale from -1 at `random` to 0 at `joint`.
 
@@ -160,7 +162,7 @@ def forgetting_ratio(
     return mean(ratios)
 
 
-def learning_curve_area(curves: Sequence[Row]) -> float | None:
+def learning_curve_area(curves: Sequence[PerTask]) -> float | None:
     """The mean over tasks of the mean of its curve: its scores after 0, 1, 2, ... batches of it.
 
     >>> learning_curve_area([[0.0, 0.5, 1.0], [0.5, 0.75, 1.0]])
@@ -188,7 +190,7 @@ def _sum(values: Sequence[float]) -> float:
     return math.fsum(values) if all(map(math.isfinite, values)) else sum(values)
 
 
-def _at(row: Row, j: int) -> float | None:
+def _at(row: PerTask, j: int) -> float | None:
     return row[j] if j < len(row) else None
 
 

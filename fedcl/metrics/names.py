@@ -1,4 +1,9 @@
-"""The metrics that a summary holds, and that a scenario can ask for."""
+"""The names of all metrics and scores, and how each is to be read.
+
+A new metric adds its name to `Metric`, which lets a scenario ask for it and gives it a key in
+`summary.json`. A new objective adds its score to `SCORES`, which alone says whether a score is
+better when lower, and whether it is a fraction.
+"""
 
 from typing import Literal, NamedTuple, get_args
 
@@ -25,6 +30,7 @@ Metric = Literal[
 ]
 METRICS: tuple[Metric, ...] = get_args(Metric)
 NEED_CLASSIFIER: tuple[Metric, ...] = ("baseline", "balanced_accuracy", "macro_f1")
+"""The metrics that need a confusion matrix."""
 PER_CLIENT = tuple(name for name in METRICS if name not in ("pooled", *NEED_CLASSIFIER))
 """The metrics that are means over clients. The others are taken over all clients' rows at once."""
 NEED_REFERENCE: tuple[Metric, ...] = (
@@ -33,6 +39,16 @@ NEED_REFERENCE: tuple[Metric, ...] = (
     "intransigence",
     "forgetting_ratio",
 )
+"""The metrics that need a reference run: an untrained and a jointly trained model."""
+MEAN_SCORES: tuple[Metric, ...] = (
+    "final",
+    "average_incremental",
+    "omega_new",
+    "learning_curve_area",
+)
+"""The per-client metrics that are means of scores, and so share the score's direction."""
+LOWER_IS_BETTER: tuple[Metric, ...] = ("forgetting", "intransigence", "trace_overlap")
+"""The per-client metrics of which less is better, whatever the score."""
 
 
 class ScoreKind(NamedTuple):
@@ -54,6 +70,11 @@ SCORES = {
 def is_loss(score: str) -> bool:
     """Whether lower values of the named score are better. A failed run names no score."""
     return score in SCORES and SCORES[score].lower_is_better
+
+
+def is_fraction(score: str) -> bool:
+    """Whether the named score lies between 0 and 1, so that it can be shown as a percentage."""
+    return score in SCORES and SCORES[score].is_fraction
 
 
 ScoredModel = Literal["global", "local", "latest"]

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from fedcl.core.errors import InputError
 from fedcl.report.comparison import comparison_page
-from fedcl.report.export import save_figures
-from fedcl.report.page import Page, render
+from fedcl.report.page import Page, render, save_figures
 from fedcl.report.run import run_page
 from fedcl.results import RunFolder
 
@@ -21,7 +20,7 @@ def write_report(folder: Path) -> Path:
 
 
 def try_report(folder: Path, note: Callable[[str], None]) -> None:
-    """For the end of a run, whose results must not be lost to a failure of their report."""
+    """Write the report at the end of a run. A failure is only noted, since the results are safe."""
     try:
         write_report(folder)
     except Exception as error:
@@ -35,12 +34,12 @@ def export_figures(folder: Path, format: str, out: Path | None) -> list[Path]:
 
 
 def read_page(folder: Path) -> Page:
+    """The contents of the report of a run's or a comparison's folder."""
     compared = (folder / "comparison.json").is_file()
     try:
         return comparison_page(folder) if compared else run_page(folder)
     except InputError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise InputError(
-            f"cannot make a report of {folder}: a file is damaged: {error!r}"
-        ) from error
+        message = f"cannot make a report of {folder}: a file is damaged: {error!r}"
+        raise InputError(message) from error

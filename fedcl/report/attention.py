@@ -4,20 +4,22 @@ from collections import defaultdict
 
 from fedcl.report import charts
 from fedcl.report.charts import category, columns, number, tips
-from fedcl.report.downsampling import Sample, evenly, natural
+from fedcl.report.downsampling import NameSample, evenly, natural
 from fedcl.report.page import Figure
-from fedcl.report.record import Record
-from fedcl.report.scores import Mean
+from fedcl.report.saved_run import SavedRun
+from fedcl.report.scores import RunningMean
 from fedcl.results.tables import read_rows
 
 MOST = 20
 
 
-def figure(run: Record) -> Figure | None:
-    """By task and not by client, which asks whether like tasks find each other."""
+def figure(run: SavedRun) -> Figure | None:
+    """A heatmap of attention between tasks, which shows whether similar tasks find each other."""
     if not run.has("attention"):
         return None
-    borrowers: Sample[defaultdict[str, Mean]] = Sample(MOST, lambda: defaultdict(Mean))
+    borrowers: NameSample[defaultdict[str, RunningMean]] = NameSample(
+        MOST, lambda: defaultdict(RunningMean)
+    )
     for task, source, value in read_rows(run.path, "attention", "task", "source_task", "attention"):
         if (sources := borrowers.get(task)) is not None:
             sources[source].add(value)
@@ -45,7 +47,7 @@ def figure(run: Record) -> Figure | None:
         category("borrower", tasks, "task that borrowed"),
         number("attention", "attention", scale=scale),
         tips("borrower", "lender", attention=".3f"),
-        step=min(60, max(14, 240 // len(tasks))),
+        step=charts.row_height(len(tasks)),
     )
     caption = (
         "The learned factor on other clients' task parameters, averaged over clients and layers."

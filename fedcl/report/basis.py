@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from fedcl.report.formatting import count
+from fedcl.core.formatting import count
 
 SCORE_TITLES = {
     "baseline": "naive baseline",

@@ -1,4 +1,4 @@
-"""Vega, Vega-Lite and Vega-Embed as one script. Bundling them takes seconds, so it is kept."""
+"""Vega, Vega-Lite and Vega-Embed as one script, which is cached because bundling takes seconds."""
 
 import hashlib
 import os
@@ -13,25 +13,26 @@ from platformdirs import user_cache_path
 
 @cache
 def script() -> str:
+    """The JavaScript that draws a report's charts, from the user's cache if its copy is intact."""
     path = user_cache_path("fedcl") / f"vega-{version('vl-convert-python')}.js"
     with suppress(OSError, UnicodeError):
-        seal, _, kept = path.read_bytes().decode().partition("\n")
-        if seal == _seal(kept):
+        checksum, _, kept = path.read_bytes().decode().partition("\n")
+        if checksum == _checksum(kept):
             return kept
     import vl_convert
 
     made = vl_convert.javascript_bundle()  # type: ignore[call-arg]
-    _keep(path, f"{_seal(made)}\n{made}")
+    _keep(path, f"{_checksum(made)}\n{made}")
     return made
 
 
-def _seal(text: str) -> str:
-    """A damaged copy would otherwise spoil every later report, silently."""
+def _checksum(text: str) -> str:
+    """The cached file's first line. Without it, a damaged copy would spoil every later report."""
     return f"// {hashlib.sha256(text.encode()).hexdigest()}"
 
 
 def _keep(path: Path, text: str) -> None:
-    """Several runs may do this at once, and the folder may be read-only."""
+    """Cache the script if possible. Other runs may write it too, or the folder be read-only."""
     draft = path.with_name(f".{path.name}.{os.getpid()}.{secrets.token_hex(4)}")
     with suppress(OSError):
         try:

@@ -3,41 +3,41 @@
 from collections.abc import Iterable
 from typing import Any
 
-from fedcl.report.formatting import NOTHING, duration, leaves, ordinal, pairs, plain, size, words
-from fedcl.report.page import Listing, Table
-from fedcl.report.record import Record
+from fedcl.core.formatting import NOTHING, duration, ordinal, size
+from fedcl.report.formatting import leaves, pairs, plain, words
+from fedcl.report.page import HtmlTable, Listing
+from fedcl.report.saved_run import SavedRun
 from fedcl.results import captions
 
 SETTINGS = (
     "data", "tasks", "clients", "model", "strategy", "learner", "training", "schedule", "network",
     "compression", "evaluation",
 )  # fmt: skip
-SCORES = ("final", "baseline", "pooled", "balanced_accuracy", "average_incremental")
-IN_SCORE_UNITS = ("forgetting", "backward_transfer", "forward_transfer", "intransigence")
+SHOWN_AS_SCORES = ("final", "baseline", "pooled", "balanced_accuracy", "average_incremental")
+SHOWN_AS_GAPS = ("forgetting", "backward_transfer", "forward_transfer", "intransigence")
 OVER_ALL_ROWS = ("pooled", "balanced_accuracy", "macro_f1")
 BY_TASK = "after_each_task"
 LONGEST_LISTING = 200_000
 MOST_ROWS = 50
 
 
-def metrics(run: Record) -> Table:
-    """Every metric in the summary, whichever those are."""
+def metrics(run: SavedRun) -> HtmlTable:
+    """The table of every metric in the summary, with a column for each scored model."""
     summary = run.summary
     models = {summary["scored"]["model"]: summary["metrics"], **summary["other_models"]}
     keys = captions.metric_order(summary)
     known = [key for key in keys if any(m.get(key) is not None for m in models.values())]
     missing = ", ".join(words(key) for key in summary["metrics"] if key not in known)
-    rows = [
-        (words(key), *(_metric(run, key, m.get(key)) for m in models.values())) for key in known
-    ]
+    rows = [(words(k), *(_metric(run, k, m.get(k)) for m in models.values())) for k in known]
     whole = ", ".join(words(key) for key in known if key in OVER_ALL_ROWS)
     caption = "Means over clients." + (f" Over all their rows at once: {whole}." if whole else "")
     caption += f" Not measured: {missing}." if missing else ""
     titles = ("metric", *map(captions.model_title, models))
-    return Table("Metrics", rows, titles, len(models), caption)
+    return HtmlTable("Metrics", rows, titles, len(models), caption)
 
 
-def spread(run: Record) -> Table | None:
+def spread(run: SavedRun) -> HtmlTable | None:
+    """The table of how each metric differs between clients: worst, median, best and deviation."""
     if not (groups := run.summary.get("spread")):
         return None
     names = list(dict.fromkeys(name for row in groups.values() for name in row))
@@ -46,40 +46,41 @@ def spread(run: Record) -> Table | None:
         for key, row in groups.items()
         if any(value is not None for value in row.values())
     ]
-    return Table("Spread over clients", cells, ("metric", *map(words, names)), len(names))
+    return HtmlTable("Spread over clients", cells, ("metric", *map(words, names)), len(names))
 
 
-def _statistic(run: Record, key: str, name: str, value: Any) -> str:
+def _statistic(run: SavedRun, key: str, name: str, value: Any) -> str:
     if not isinstance(value, float):
         return plain(value)
-    return run.score.gap(value) if key in SCORES and name == "std" else _metric(run, key, value)
+    is_gap = key in SHOWN_AS_SCORES and name == "std"
+    return run.score.gap(value) if is_gap else _metric(run, key, value)
 
 
-def _metric(run: Record, key: str, value: Any) -> str:
-    if key in SCORES:
+def _metric(run: SavedRun, key: str, value: Any) -> str:
+    if key in SHOWN_AS_SCORES:
         return run.score.show(value)
-    if key in IN_SCORE_UNITS:
+    if key in SHOWN_AS_GAPS:
         return run.score.gap(value)
     return f"{value:z,.3f}" if isinstance(value, float) else plain(value, key)
 
 
-def data(run: Record) -> Table:
+def data(run: SavedRun) -> HtmlTable:
+    """The table that identifies the data, the seed and the scored rows."""
     record = run.data
+    files = [(name, f"SHA-256 {digest}") for name, digest in record.get("files", {}).items()]
     rows = [
         ("source", _setting(run.scenario["data"])),
         ("fingerprint", plain(record.get("fingerprint"))),
-        *(
-            (name, f"SHA-256 {digest}")
-            for name, digest in list(record.get("files", {}).items())[:8]
-        ),
+        *files[:8],
         ("labels", plain(record.get("labels")) or "none"),
         ("seed", str(run.scenario["seed"])),
         ("scored", captions.basis(run.summary)),
     ]
-    return Table("Data and seed", rows)
+    return HtmlTable("Data and seed", rows)
 
 
-def compute(run: Record) -> Table:
+def compute(run: SavedRun) -> HtmlTable:
+    """The table of the run's totals: rounds, parameters, time, bytes and operations."""
     summary = run.summary
     sent = {key: value for key, value in summary["communication"].items() if key != "parts"}
     totals = dict(summary.get("resources") or {})
@@ -92,10 +93,11 @@ def compute(run: Record) -> Table:
         *pairs({key: value for key, value in sent.items() if value}),
         *pairs(totals),
     ]
-    return Table("Compute", rows[:MOST_ROWS])
+    return HtmlTable("Compute", rows[:MOST_ROWS])
 
 
-def footprint(run: Record) -> Table | None:
+def footprint(run: SavedRun) -> HtmlTable | None:
+    """The table of the sizes of a client's model, state and stored examples after each task."""
     sizes = (run.summary.get("resources") or {}).get(BY_TASK) or {}
     rows = [
         (f"{ordinal(at)} task", *map(plain, values, sizes))
@@ -106,16 +108,18 @@ def footprint(run: Record) -> Table | None:
     caption = "Means over clients. State is what a method remembers, apart from stored examples."
     caption += f" The first {MOST_ROWS} of {len(rows):,}." if len(rows) > MOST_ROWS else ""
     titles = ("after its", *(words(key.removesuffix("_bytes")) for key in sizes))
-    return Table("What a client holds", rows[:MOST_ROWS], titles, len(sizes), caption)
+    return HtmlTable("What a client holds", rows[:MOST_ROWS], titles, len(sizes), caption)
 
 
-def environment(run: Record) -> Table:
-    return Table("Versions and machine", pairs(run.summary["environment"])[:MOST_ROWS])
+def environment(run: SavedRun) -> HtmlTable:
+    """The table of library versions and hardware."""
+    return HtmlTable("Versions and machine", pairs(run.summary["environment"])[:MOST_ROWS])
 
 
-def settings(run: Record) -> Table:
+def settings(run: SavedRun) -> HtmlTable:
+    """The table of the scenario's sections, one line for each."""
     rows = [(key, text) for key in SETTINGS[1:] if (text := _setting(run.scenario.get(key)))]
-    return Table("Settings", rows)
+    return HtmlTable("Settings", rows)
 
 
 def _setting(section: Any) -> str:
@@ -123,8 +127,8 @@ def _setting(section: Any) -> str:
         return "; ".join(map(_setting, section))
     values = {key.removesuffix(".kind"): value for key, value in leaves(section or {})}
     kind = [str(values.pop("kind"))] if "kind" in values else []
-    told = [f"{key}={_brief(value)}" for key, value in values.items() if value != []]
-    return ", ".join(kind + told)
+    options = [f"{key}={_brief(value)}" for key, value in values.items() if value != []]
+    return ", ".join(kind + options)
 
 
 def _brief(value: Any) -> str:
@@ -132,8 +136,8 @@ def _brief(value: Any) -> str:
     return text if len(text) <= 120 else f"{text[:120]}…"
 
 
-def methods(runs: Iterable[Record]) -> Table | None:
-    """What each method says of itself, beside the bytes that were counted."""
+def methods(runs: Iterable[SavedRun]) -> HtmlTable | None:
+    """The table of what each method declares that it stores and reveals."""
     declared = {m["kind"]: m for run in runs for m in run.summary.get("methods", ())}
     traits = ("stores", "reveals", "rehearses", "generative", "needs_task_labels")
     rows = [
@@ -144,16 +148,18 @@ def methods(runs: Iterable[Record]) -> Table | None:
         return None
     caption = "As each method declares it."
     titles = ("method", *map(words, traits))
-    return Table("What is stored and revealed", rows, titles, caption=caption, wide=True)
+    return HtmlTable("What is stored and revealed", rows, titles, caption=caption, wide=True)
 
 
-def notes(texts: Iterable[str]) -> Table | None:
+def notes(texts: Iterable[str]) -> HtmlTable | None:
+    """The table of the distinct notes that runs gave, if there are any."""
     rows = [(text,) for text in dict.fromkeys(texts)]
     caption = f"The first {MOST_ROWS} of {len(rows):,}." if len(rows) > MOST_ROWS else ""
-    return Table("Notes", rows[:MOST_ROWS], ("",), caption=caption, wide=True) if rows else None
+    return HtmlTable("Notes", rows[:MOST_ROWS], ("",), caption=caption, wide=True) if rows else None
 
 
-def scenario(run: Record) -> Listing:
+def scenario(run: SavedRun) -> Listing:
+    """The text of `scenario.yaml`, cut short if it is very long."""
     text = run.scenario_text
     if len(text) > LONGEST_LISTING:
         text = f"{text[:LONGEST_LISTING]}\n# ... {size(len(text))} in all"

@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from fedcl.report.formatting import Score
+from fedcl.report.formatting import ScoreFormat
 
 Spec = dict[str, Any]
-Rows = list[dict[str, Any]]
+ChartData = list[dict[str, Any]]
 
 HALF, WHOLE = 532, 1110
 INK, SOFT, FAINT = "#1c2430", "#5b6675", "#e1e5eb"
@@ -20,61 +20,64 @@ COLOURS = [
     BLUE, ORANGE, GREEN, RED, "#8561c5", "#4fb3d9", "#8c6240", "#d673b0", "#9aa52c", "#6b7785"
 ]  # fmt: skip
 
+_TEXT = {"labelColor": SOFT, "labelFontSize": 11, "titleColor": SOFT, "titleFontWeight": "normal"}
+_LINES = {"gridColor": "#eef0f4", "domainColor": FAINT, "tickColor": FAINT}
 CONFIG: Spec = {
     "font": "Helvetica, Arial, sans-serif",
     "aria": False,
     "view": {"stroke": None},
     "mark": {"color": BLUE},
     "range": {"category": COLOURS},
-    "axis": {
-        "labelColor": SOFT,
-        "titleColor": SOFT,
-        "titleFontWeight": "normal",
-        "labelFontSize": 11,
-        "titleFontSize": 12,
-        "gridColor": "#eef0f4",
-        "domainColor": FAINT,
-        "tickColor": FAINT,
-        "labelLimit": 200,
-    },
+    "axis": {**_TEXT, **_LINES, "titleFontSize": 12, "labelLimit": 200},
     "axisQuantitative": {"tickCount": 6},
     "axisDiscrete": {"ticks": False, "domain": False, "labelPadding": 6},
-    "legend": {
-        "labelColor": SOFT,
-        "titleColor": SOFT,
-        "titleFontWeight": "normal",
-        "labelFontSize": 11,
-        "labelLimit": 170,
-        "gradientThickness": 10,
-        "symbolOpacity": 1,
-    },
+    "legend": {**_TEXT, "labelLimit": 170, "gradientThickness": 10, "symbolOpacity": 1},
 }
 
 
-def chart(rows: Rows, mark: str | Spec, **encoding: Any) -> Spec:
+def chart(rows: ChartData, mark: str | Spec, **encoding: Any) -> Spec:
+    """A chart of these rows with one mark, such as `line`, and its encoding channels."""
     return {"data": {"values": rows}, **layer(mark, **encoding)}
 
 
 def layer(mark: str | Spec, **encoding: Any) -> Spec:
+    """A mark and its encoding, for a layered chart that holds the data."""
     return {"mark": mark, "encoding": encoding}
 
 
 def number(field: str, title: str | None = None, **more: Any) -> Spec:
+    """An encoding channel for a numeric field."""
     return {"field": field, "type": "quantitative", "title": title, **more}
 
 
 def whole(field: str, title: str, **more: Any) -> Spec:
+    """An axis for a field of whole numbers."""
     return number(field, title, axis={"tickMinStep": 1, "format": ",d"}, **more)
 
 
+def rounds(field: str = "round") -> Spec:
+    """An axis of rounds, which ends at the last one."""
+    return whole(field, "round", scale={"nice": False})
+
+
+def dotted_line(points: int) -> Spec:
+    """A line with a dot at each point. The dots are small if there are many."""
+    return {"type": "line", "point": {"size": 36 if points < 25 else 6}}
+
+
+def row_height(rows: int) -> int:
+    """The height in pixels of each of a heatmap's rows."""
+    return min(60, max(14, 240 // rows))
+
+
 def category(field: str, names: Iterable[Any], title: str | None = None, **more: Any) -> Spec:
-    """Names, in the order given."""
+    """An encoding channel for a field of names, which keep the order given."""
     scale = {"domain": list(dict.fromkeys(names)), **more.pop("scale", {})}
     return {"field": field, "type": "nominal", "title": title, "scale": scale, **more}
 
 
 def columns(field: str, names: Sequence[str], title: str | None) -> Spec:
-    """Names along the bottom, turned if they are long and thinned if they are many."""
+    """A horizontal axis of names, slanted if they are long and thinned if they are many."""
     angle = -40 if len(names) * max(map(len, names), default=0) > 64 and len(names) < 50 else 0
     axis = {"labelAngle": angle, "labelOverlap": not angle, "labelSeparation": 4, "labelLimit": 90}
     return category(field, names, title, axis=axis)
@@ -86,23 +89,28 @@ def hues(field: str, names: Sequence[str], title: str | None = None, **more: Any
     return category(field, names, title, scale=many, **more)
 
 
-def scored(field: str, score: Score) -> Spec:
-    axis = {"format": "~%"} if score.is_accuracy else {}
+def scored(field: str, score: ScoreFormat) -> Spec:
+    """An axis for a field of scores, in percent if the score is a fraction."""
+    axis = {"format": "~%"} if score.is_fraction else {}
     return number(field, score.title, scale={"zero": False}, axis=axis)
 
 
 def sized(field: str, title: str, **more: Any) -> Spec:
+    """An axis for a field of bytes, with labels such as `2 MB`."""
     label = r"replace(format(datum.value, '~s'), /([\d.]+)/, '$1 ') + 'B'"
     return number(field, title, axis={"labelExpr": label, "labelOverlap": True}, **more)
 
 
 def tips(*fields: str, **formats: str) -> list[Spec]:
+    """A tooltip that shows `fields` as text, and each keyword's field in that number format."""
     shown = [{"field": field, "type": "nominal"} for field in fields]
     return shown + [number(field, field, format=format) for field, format in formats.items()]
 
 
-def heatmap(cells: Rows, x: Spec, y: Spec, colour: Spec, tooltip: list[Spec], step: int) -> Spec:
-    """Cells may have a `text`, which is written in white on those that are `dark`."""
+def heatmap(
+    cells: ChartData, x: Spec, y: Spec, colour: Spec, tooltip: list[Spec], step: int
+) -> Spec:
+    """A grid of coloured cells. A cell's optional `text` is white if the cell is `dark`."""
     ink = {"condition": {"test": "datum.dark", "value": "white"}, "value": INK}
     border = {"stroke": "white", "strokeWidth": 1 if len(x["scale"]["domain"]) < 50 else 0}
     layers = [layer({"type": "rect", **border}, color=colour, tooltip=tooltip)]
@@ -128,12 +136,6 @@ def histogram(values: Sequence[float], x: Spec, bins: int = 30) -> Spec:
         {"from": low + place * width, "to": low + (place + 1) * width, "clients": clients}
         for place, clients in sorted(counts.items())
     ]
-    return chart(
-        rows,
-        {"type": "rect", "stroke": "white"},
-        x=x,
-        x2={"field": "to"},
-        y=whole("clients", "clients"),
-        y2={"datum": 0},
-        tooltip=tips("clients", **{"from": ".3~f", "to": ".3~f"}),
-    )
+    sides = {"x": x, "x2": {"field": "to"}, "y": whole("clients", "clients"), "y2": {"datum": 0}}
+    tooltip = tips("clients", **{"from": ".3~f", "to": ".3~f"})
+    return chart(rows, {"type": "rect", "stroke": "white"}, tooltip=tooltip, **sides)

@@ -2,39 +2,42 @@
 
 from typing import NamedTuple
 
-from fedcl.report.formatting import count, leaves
-from fedcl.report.record import Record
+from fedcl.core.formatting import count
+from fedcl.report.formatting import leaves
+from fedcl.report.saved_run import SavedRun
 
 NO, SUPERVISED, UNSUPERVISED = range(3)
 LEVELS = ("no", "supervised", "unsupervised")
 
 
-class Finding(NamedTuple):
+class AxisLevel(NamedTuple):
+    """A run's level on one axis of the compass, and the sentence that explains it."""
+
     level: int
     reason: str
 
 
-def assumed(run: Record) -> dict[str, Finding]:
-    """The inner star."""
-    by_labels = SUPERVISED if run.score.is_accuracy else UNSUPERVISED
+def assumed(run: SavedRun) -> dict[str, AxisLevel]:
+    """The inner star of the compass: the run's level on each axis."""
+    by_labels = SUPERVISED if _classifies(run) else UNSUPERVISED
     return {
         "multiple models": _models(run),
         "federated": _federated(run),
         "online": _online(run, by_labels),
-        "open world": Finding(NO, "No unknown inputs are to be rejected."),
-        "multiple modalities": Finding(NO, "All tasks have one kind of input."),
-        "active data query": Finding(NO, "The learner does not choose its rows."),
-        "task order discovery": Finding(NO, "The scenario sets the order."),
+        "open world": AxisLevel(NO, "No unknown inputs are to be rejected."),
+        "multiple modalities": AxisLevel(NO, "All tasks have one kind of input."),
+        "active data query": AxisLevel(NO, "The learner does not choose its rows."),
+        "task order discovery": AxisLevel(NO, "The scenario sets the order."),
         "task agnostic": _agnostic(run),
         "episodic memory": _declared(run, "rehearses", by_labels, "trains on past rows"),
         "generative": _declared(run, "generative", SUPERVISED, "trains on generated rows")
-        if run.score.is_accuracy
-        else Finding(UNSUPERVISED, "The model is a density of the inputs."),
-        "uncertainty": Finding(NO, "No uncertainty is estimated."),
+        if _classifies(run)
+        else AxisLevel(UNSUPERVISED, "The model is a density of the inputs."),
+        "uncertainty": AxisLevel(NO, "No uncertainty is estimated."),
     }
 
 
-def measured(run: Record) -> dict[str, bool]:
+def measured(run: SavedRun) -> dict[str, bool]:
     """The outer ring: whether the folder holds each measure."""
     summary = run.summary
     known = {key for key, _ in leaves(summary["metrics"])}
@@ -58,51 +61,57 @@ def measured(run: Record) -> dict[str, bool]:
     }
 
 
-def _who(run: Record, trait: str) -> str:
+def _classifies(run: SavedRun) -> bool:
+    """Only a classifier is scored by a fraction: the share of its answers that are right."""
+    return run.score.is_fraction
+
+
+def _who(run: SavedRun, trait: str) -> str:
+    """The names of the run's methods that declare this trait."""
     return " and ".join(m["kind"] for m in run.summary.get("methods", ()) if m.get(trait))
 
 
-def _declared(run: Record, trait: str, level: int, deed: str) -> Finding:
+def _declared(run: SavedRun, trait: str, level: int, deed: str) -> AxisLevel:
     if who := _who(run, trait):
-        return Finding(level, f"{who} {deed}.")
-    return Finding(NO, f"No method declares that it {deed}.")
+        return AxisLevel(level, f"{who} {deed}.")
+    return AxisLevel(NO, f"No method declares that it {deed}.")
 
 
-def _keeps_tasks_apart(run: Record) -> bool:
+def _keeps_tasks_apart(run: SavedRun) -> bool:
     per_task = any((run.path / "clients").glob("*/*.safetensors"))
     return per_task and run.summary["scored"]["model"] == "local"
 
 
-def _models(run: Record) -> Finding:
+def _models(run: SavedRun) -> AxisLevel:
     if _keeps_tasks_apart(run):
-        return Finding(SUPERVISED, "The task's label picks its own parameters.")
+        return AxisLevel(SUPERVISED, "The task's label picks its own parameters.")
     if run.summary["scored"]["model"] != "global" and run.scenario["clients"]["count"] > 1:
-        return Finding(UNSUPERVISED, "Each client is scored with its own model.")
-    return Finding(NO, "One model is scored on every task.")
+        return AxisLevel(UNSUPERVISED, "Each client is scored with its own model.")
+    return AxisLevel(NO, "One model is scored on every task.")
 
 
-def _federated(run: Record) -> Finding:
+def _federated(run: SavedRun) -> AxisLevel:
     clients = run.scenario["clients"]["count"]
     if clients > 1 and run.sent:
-        return Finding(UNSUPERVISED, f"{count(clients, 'client')} exchange updates, not rows.")
-    return Finding(NO, "Nothing passes between clients.")
+        return AxisLevel(UNSUPERVISED, f"{count(clients, 'client')} exchange updates, not rows.")
+    return AxisLevel(NO, "Nothing passes between clients.")
 
 
-def _online(run: Record, level: int) -> Finding:
+def _online(run: SavedRun, level: int) -> AxisLevel:
     training, rounds = run.scenario["training"], run.scenario["schedule"]["rounds_per_task"]
     one_round = set(rounds if isinstance(rounds, list) else [rounds]) == {1}
     one_pass = training["steps"] is None and training["epochs"] in (None, 1)
     if one_round and one_pass and run.scenario["schedule"]["kind"] == "sync":
-        return Finding(level, "A task is one pass over its rows.")
-    return Finding(NO, "A task's rows may be seen many times.")
+        return AxisLevel(level, "A task is one pass over its rows.")
+    return AxisLevel(NO, "A task's rows may be seen many times.")
 
 
-def _agnostic(run: Record) -> Finding:
+def _agnostic(run: SavedRun) -> AxisLevel:
     if len(run.summary["tasks"]) < 2:
-        return Finding(NO, "No second task was scored.")
-    own_outputs = run.scenario["tasks"]["setting"] == "task" and run.score.is_accuracy
+        return AxisLevel(NO, "No second task was scored.")
+    own_outputs = run.scenario["tasks"]["setting"] == "task" and _classifies(run)
     if own_outputs or _keeps_tasks_apart(run):
-        return Finding(NO, "Scoring is told the task.")
+        return AxisLevel(NO, "Scoring is told the task.")
     if who := _who(run, "needs_task_labels"):
-        return Finding(NO, f"{who} must be told the task.")
-    return Finding(SUPERVISED, "Scoring is not told the task, but training is.")
+        return AxisLevel(NO, f"{who} must be told the task.")
+    return AxisLevel(SUPERVISED, "Scoring is not told the task, but training is.")

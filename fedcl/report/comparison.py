@@ -9,11 +9,12 @@ from urllib.parse import quote
 
 from fedcl.core.errors import InputError
 from fedcl.core.formats import COMPARISON_FORMAT, read_versioned
-from fedcl.report import basis, card, compass, contrasts
-from fedcl.report.contrasts import Entry
-from fedcl.report.formatting import NOTHING, Score, count, duration, plain, size
-from fedcl.report.page import Figure, Link, Page, Section, Table, Tile
-from fedcl.report.record import Record
+from fedcl.core.formatting import NOTHING, count, duration, size
+from fedcl.report import basis, card, compass
+from fedcl.report.comparison_figures import ComparisonFigures, SavedRow, traffic
+from fedcl.report.formatting import ScoreFormat, plain
+from fedcl.report.page import Figure, HtmlTable, Link, Page, Section, Tile
+from fedcl.report.saved_run import SavedRun
 
 _UNLIKE = (
     "These methods are not ranked. An earlier release scored global and personal models on each "
@@ -25,37 +26,34 @@ _UNLIKE = (
 def comparison_page(folder: Path) -> Page:
     """The page of the comparison in `folder`."""
     saved = read_versioned(folder / "comparison.json", COMPARISON_FORMAT)
-    entries = [Entry(label, row, _records(folder, row)) for label, row in _labelled(saved["rows"])]
+    entries = [
+        SavedRow(label, row, _records(folder, row)) for label, row in _labelled(saved["rows"])
+    ]
     unranked = _withdraw_unlike_ranks(entries)
     groups = _alike(entries)
-    results: list[Figure | Table | None] = []
+    results: list[Figure | HtmlTable | None] = []
     costs: list[Figure | None] = []
     tiles = []
     for names, peers in groups.items():
-        score = Score(peers[0].row["scored_by"])
-        drawn = contrasts.Contrasts(peers, score, entries, "".join(f"-{name}" for name in names))
-        results += [
-            drawn.estimates("score"),
-            drawn.differences(),
-            drawn.estimates("forgetting"),
-            drawn.curves(),
-        ]
+        score = peers[0].score
+        drawn = ComparisonFigures(peers, score, entries, "".join(f"-{name}" for name in names))
+        results += [drawn.estimates("score"), drawn.differences()]
+        results += [drawn.estimates("forgetting"), drawn.curves()]
         costs += [drawn.front("total_bytes"), drawn.front("simulated_s")]
         tiles += [] if unranked else _tiles(peers, score)
     firsts = [entry.records[0] for entry in entries if entry.records]
-    methods: dict[str, Record] = {}
+    methods: dict[str, SavedRun] = {}
     for entry in entries:
         if entry.records:
             methods.setdefault(entry.row["method"], entry.records[0])
     notes = (note for entry in entries for run in entry.row["runs"] for note in run["notes"])
     shared = [_data(entries, saved), card.environment(firsts[0])] if firsts else []
+    cards = [card.methods(firsts), *shared, _runs(folder, entries), card.notes(notes)]
     sections = [
         Section("Results", [*results, _table(entries, saved["target"]), _further(entries)]),
-        Section("What it cost", [*costs, contrasts.traffic(entries)]),
+        Section("What it cost", [*costs, traffic(entries)]),
         Section("Assumptions", [compass.figure(methods), compass.levels(methods)]),
-        Section(
-            "Run cards", [card.methods(firsts), *shared, _runs(folder, entries), card.notes(notes)]
-        ),
+        Section("Run cards", cards),
     ]
     alerts = [_UNLIKE] * unranked + [
         f"{entry.label}: {text}"
@@ -66,7 +64,7 @@ def comparison_page(folder: Path) -> Page:
     return Page("comparison", saved["name"], _lead(entries), tiles, sections, alerts)
 
 
-def _withdraw_unlike_ranks(entries: list[Entry]) -> bool:
+def _withdraw_unlike_ranks(entries: list[SavedRow]) -> bool:
     """Drop the ranks that an earlier release made between global and personal models, if any."""
     owners = defaultdict(set)
     for entry in entries:
@@ -79,7 +77,7 @@ def _withdraw_unlike_ranks(entries: list[Entry]) -> bool:
     return bool(mixed)
 
 
-def _alike(entries: list[Entry]) -> dict[tuple[str, ...], list[Entry]]:
+def _alike(entries: list[SavedRow]) -> dict[tuple[str, ...], list[SavedRow]]:
     """The entries that may be ranked together, under the words that tell the groups apart."""
     groups = defaultdict(list)
     for entry in entries:
@@ -91,7 +89,7 @@ def _alike(entries: list[Entry]) -> dict[tuple[str, ...], list[Entry]]:
 
 
 def _labelled(rows: list[dict[str, Any]]) -> list[tuple[str, dict[str, Any]]]:
-    """Each row under the shortest label that tells it from the others."""
+    """Each row with the shortest label that tells it from the others."""
     several = len({row["method"] for row in rows}) > 1
     labelled = []
     for row in rows:
@@ -102,17 +100,17 @@ def _labelled(rows: list[dict[str, Any]]) -> list[tuple[str, dict[str, Any]]]:
     return labelled
 
 
-def _records(folder: Path, row: dict[str, Any]) -> list[Record]:
+def _records(folder: Path, row: dict[str, Any]) -> list[SavedRun]:
     """The finished runs whose folders are still there. The table does not need them."""
     records = []
     for run in row["runs"]:
         if run["status"] == "finished":
             with suppress(InputError):
-                records.append(Record.read(folder / run["folder"]))
+                records.append(SavedRun.read(folder / run["folder"]))
     return records
 
 
-def _lead(entries: list[Entry]) -> str:
+def _lead(entries: list[SavedRow]) -> str:
     methods = len({entry.row["method"] for entry in entries})
     varied = " and ".join(entries[0].row["variation"])
     seeds = max(entry.row["seeds"] for entry in entries)
@@ -121,10 +119,10 @@ def _lead(entries: list[Entry]) -> str:
     return f"{lead} over {count(seeds, 'seed')}.{caution}"
 
 
-def _tiles(entries: list[Entry], score: Score) -> list[Tile]:
+def _tiles(entries: list[SavedRow], score: ScoreFormat) -> list[Tile]:
     whole = [entry for entry in entries if entry.row["status"] == "finished"]
     contests = (
-        (f"Best mean {score.name}", "score", score.show, -1 if score.is_accuracy else 1),
+        (f"Best mean {score.name}", "score", score.show, 1 if score.lower_is_better else -1),
         ("Least forgetting", "forgetting", score.gap, 1),
         ("Fewest bytes", "total_bytes", size, 1),
         ("Least simulated time", "simulated_s", duration, 1),
@@ -145,10 +143,9 @@ def _tiles(entries: list[Entry], score: Score) -> list[Tile]:
     return tiles
 
 
-def _table(entries: list[Entry], target: float | None) -> Table:
-    def interval(entry: Entry, figure: str, part: str = "") -> str:
-        score = Score(entry.row["scored_by"] or "")
-        middle = entry.get(figure, part or "mean")
+def _table(entries: list[SavedRow], target: float | None) -> HtmlTable:
+    def interval(entry: SavedRow, figure: str, part: str = "") -> str:
+        score, middle = entry.score, entry.get(figure, part or "mean")
         if middle is None:
             return "baseline" if part and entry.row.get("baseline") else NOTHING
         ends = [entry.get(figure, f"{part}_ci_{end}".lstrip("_")) for end in ("low", "high")]
@@ -160,8 +157,7 @@ def _table(entries: list[Entry], target: float | None) -> Table:
 
     own = " (own rows)" if any(entry.common for entry in entries) else ""
     cells = {
-        "model": [e.model or NOTHING for e in entries],
-        "rows": [basis.rows_name(e.split, e.common) or NOTHING for e in entries],
+        **_basis_cells(entries),
         "seeds": [f"{e.row['seeds_finished']}/{e.row['seeds']}" for e in entries],
         "final score": [interval(e, "score") for e in entries],
         basis.SCORE_TITLES["baseline"]: _means(entries, "baseline"),
@@ -173,10 +169,9 @@ def _table(entries: list[Entry], target: float | None) -> Table:
     }
     if target is not None:
         cells[f"bytes to {target:g}{own}"] = [size(e.get("target_bytes")) for e in entries]
-        cells[f"time to {target:g}{own}"] = [
-            duration(e.get("target_simulated_s") or None) for e in entries
-        ]
-    cells = {title: told for title, told in cells.items() if set(told) - {NOTHING, "baseline"}}
+        times = (e.get("target_simulated_s") or None for e in entries)
+        cells[f"time to {target:g}{own}"] = list(map(duration, times))
+    cells = {title: texts for title, texts in cells.items() if set(texts) - {NOTHING, "baseline"}}
     rows = list(zip((entry.label for entry in entries), *cells.values(), strict=True))
     caption = [
         "Means over the finished seeds, with 95% confidence intervals where there are several.",
@@ -188,10 +183,10 @@ def _table(entries: list[Entry], target: float | None) -> Table:
         *([basis.BASELINE] if basis.SCORE_TITLES["baseline"] in cells else []),
     ]
     numeric = len(cells.keys() - {"model", "rows"})
-    return Table("The table", rows, ("", *cells), numeric, " ".join(caption), wide=True)
+    return HtmlTable("The table", rows, ("", *cells), numeric, " ".join(caption), wide=True)
 
 
-def _further(entries: list[Entry]) -> Table | None:
+def _further(entries: list[SavedRow]) -> HtmlTable | None:
     """The scores that stand beside the ranked one."""
     common = any(entry.common for entry in entries)
     figures = [name for name in basis.SCORE_TITLES if name != "baseline"]
@@ -199,26 +194,28 @@ def _further(entries: list[Entry]) -> Table | None:
     cells = {basis.score_title(name, common): _means(entries, name) for name in figures}
     if common:
         cells["final score (own rows)"] = _means(entries, "own_rows_score")
-    cells = {title: told for title, told in cells.items() if set(told) != {NOTHING}}
+    cells = {title: texts for title, texts in cells.items() if set(texts) != {NOTHING}}
     if not cells:
         return None
-    names = [
-        (e.label, e.model or NOTHING, basis.rows_name(e.split, e.common) or NOTHING)
-        for e in entries
-    ]
-    rows = [(*name, *told) for name, *told in zip(names, *cells.values(), strict=True)]
+    columns = {"": [entry.label for entry in entries], **_basis_cells(entries), **cells}
+    rows = list(zip(*columns.values(), strict=True))
     caption = "Means over the finished seeds."
     if common:
         caption += " Those on own rows favour personal models, and are no ranking."
-    columns = ("", "model", "rows", *cells)
-    return Table("Further scores", rows, columns, len(cells), caption, wide=True)
+    return HtmlTable("Further scores", rows, list(columns), len(cells), caption, wide=True)
 
 
-def _means(entries: list[Entry], figure: str) -> list[str]:
-    return [Score(entry.row["scored_by"] or "").show(entry.get(figure)) for entry in entries]
+def _basis_cells(entries: list[SavedRow]) -> dict[str, list[str]]:
+    """The columns that say which model was scored on which rows."""
+    rows = [basis.rows_name(entry.split, entry.common) or NOTHING for entry in entries]
+    return {"model": [entry.model or NOTHING for entry in entries], "rows": rows}
 
 
-def _data(entries: list[Entry], saved: dict[str, Any]) -> Table:
+def _means(entries: list[SavedRow], figure: str) -> list[str]:
+    return [entry.score.show(entry.get(figure)) for entry in entries]
+
+
+def _data(entries: list[SavedRow], saved: dict[str, Any]) -> HtmlTable:
     records = [record for entry in entries for record in entry.records]
     seeds = [run["seed"] for entry in entries for run in entry.row["runs"]]
     found = {
@@ -227,10 +224,10 @@ def _data(entries: list[Entry], saved: dict[str, Any]) -> Table:
         "set in every run": saved["set"],
     }
     rows = [(name, plain(list(dict.fromkeys(values)))) for name, values in found.items() if values]
-    return Table("Data and seeds", rows)
+    return HtmlTable("Data and seeds", rows)
 
 
-def _runs(folder: Path, entries: list[Entry]) -> Table:
+def _runs(folder: Path, entries: list[SavedRow]) -> HtmlTable:
     def link(name: str | None) -> str | Link:
         if name and (folder / name / "report.html").is_file():
             return Link(name, f"./{quote(name, safe='')}/report.html")
@@ -239,7 +236,7 @@ def _runs(folder: Path, entries: list[Entry]) -> Table:
     rows = [
         (
             *(entry.label, plain(run["seed"]), run["status"], link(run["folder"])),
-            Score(entry.row["scored_by"] or "").show(run["figures"].get("score")),
+            entry.score.show(run["figures"].get("score")),
         )
         for entry in entries
         for run in entry.row["runs"]
@@ -248,4 +245,4 @@ def _runs(folder: Path, entries: list[Entry]) -> Table:
     caption = "Each has its own report and run card."
     if any(entry.common for entry in entries):
         caption += " Those give the scores on each client's own rows, and not on common rows."
-    return Table("Runs", rows, titles, 1, caption, wide=True)
+    return HtmlTable("Runs", rows, titles, 1, caption, wide=True)

@@ -5,9 +5,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedcl.report import cleva
-from fedcl.report.charts import COLOURS, FAINT, HALF, INK, SOFT, Rows, Spec, category, chart, number
-from fedcl.report.page import Figure, Table
-from fedcl.report.record import Record
+from fedcl.report.charts import (
+    COLOURS,
+    FAINT,
+    HALF,
+    INK,
+    SOFT,
+    ChartData,
+    Spec,
+    category,
+    chart,
+    number,
+)
+from fedcl.report.page import Figure, HtmlTable
+from fedcl.report.saved_run import SavedRun
 
 MOST = 6
 HEIGHT = 460
@@ -16,7 +27,8 @@ RADII = (7, 48, 92)
 RING = (170, 190)
 
 
-def figure(runs: Mapping[str, Record]) -> Figure | None:
+def figure(runs: Mapping[str, SavedRun]) -> Figure | None:
+    """The compass of the first few runs, each under its method's name."""
     if not runs:
         return None
     shown = dict(list(runs.items())[:MOST])
@@ -36,10 +48,8 @@ def figure(runs: Mapping[str, Record]) -> Figure | None:
         *_web(len(axes), outline, order),
         *_ring(rings),
         _drawn(corners, outline | {"fillOpacity": 0.18}, stroke=colour, fill=colour, order=order),
-        *_labels([(p / len(axes), a) for p, a in enumerate(axes)], RADII[-1] + 7, INK),
-        *_labels(
-            [((p + 0.5) / len(measures), m) for p, m in enumerate(measures)], RING[1] + 7, SOFT
-        ),
+        _labels(axes, 0, RADII[-1] + 7, INK),
+        _labels(measures, 0.5, RING[1] + 7, SOFT),
     ]
     caption = (
         "The star is what was assumed: the inner level is supervised, and the outer unsupervised. "
@@ -51,14 +61,18 @@ def figure(runs: Mapping[str, Record]) -> Figure | None:
     return Figure("compass", "CLEVA-Compass", caption, spec)
 
 
-def reasons(run: Record) -> Table:
+def reasons(run: SavedRun) -> HtmlTable:
+    """The table that explains one run's level on each axis."""
     rows = [(axis, cleva.LEVELS[f.level], f.reason) for axis, f in cleva.assumed(run).items()]
     missing = ", ".join(name for name, known in cleva.measured(run).items() if not known)
     caption = f"Read from the run's files. Not measured: {missing}."
-    return Table("Why the compass looks so", rows, ("axis", "level", "because"), caption=caption)
+    return HtmlTable(
+        "Why the compass looks so", rows, ("axis", "level", "because"), caption=caption
+    )
 
 
-def levels(runs: Mapping[str, Record]) -> Table | None:
+def levels(runs: Mapping[str, SavedRun]) -> HtmlTable | None:
+    """The table of several methods' levels side by side."""
     stars = {name: cleva.assumed(run) for name, run in list(runs.items())[:MOST]}
     if not stars:
         return None
@@ -67,17 +81,17 @@ def levels(runs: Mapping[str, Record]) -> Table | None:
         for axis in next(iter(stars.values()))
     ]
     caption = "From each method's first run. Where they differ, the scores are not like for like."
-    return Table("What each method assumed", rows, ("axis", *stars), caption=caption)
+    return HtmlTable("What each method assumed", rows, ("axis", *stars), caption=caption)
 
 
 def _at(turn: float, radius: float, **more: Any) -> dict[str, Any]:
-    """Clockwise from the top."""
+    """The point at a fraction of a turn, clockwise from the top, and a radius in pixels."""
     x, y = radius * math.sin(turn * math.tau), radius * math.cos(turn * math.tau)
     return {"x": round(x, 1), "y": round(y, 1), **more}
 
 
-def _drawn(rows: Rows, mark: Spec, **encoding: Any) -> Spec:
-    """A layer in pixels from the centre."""
+def _drawn(rows: ChartData, mark: Spec, **encoding: Any) -> Spec:
+    """A layer whose `x` and `y` are in pixels from the centre."""
     x, y = (
         number(name, axis=None, scale={"domain": [-side / 2, side / 2], "nice": False})
         for name, side in (("x", HALF), ("y", HEIGHT))
@@ -113,13 +127,13 @@ def _ring(rings: Mapping[str, dict[str, bool]]) -> list[Spec]:
     return [chart(rows, {"type": "arc", **mark, "fill": {"expr": "datum.paint"}})]
 
 
-def _labels(labels: list[tuple[float, str]], radius: float, colour: str) -> list[Spec]:
-    """Each is set on the side that faces away from the centre, in up to two lines."""
+def _labels(labels: list[str], offset: float, radius: float, colour: str) -> Spec:
+    """Labels spaced around a circle, facing outwards. `offset` turns them by part of a step."""
     rows = []
-    for turn, text in labels:
-        lines, row = text.rsplit(" ", 1), _at(turn, radius)
+    for place, text in enumerate(labels):
+        lines, row = text.rsplit(" ", 1), _at((place + offset) / len(labels), radius)
         side = "left" if row["x"] > 15 else "right" if row["x"] < -15 else "center"
         lift = 6 * (len(lines) - 1) + 6 * len(lines) * row["y"] / radius
         rows.append(row | {"y": row["y"] + lift, "text": lines, "side": side})
     mark = {"type": "text", "fontSize": 11, "lineHeight": 12, "color": colour}
-    return [_drawn(rows, mark | {"align": {"expr": "datum.side"}}, text={"field": "text"})]
+    return _drawn(rows, mark | {"align": {"expr": "datum.side"}}, text={"field": "text"})

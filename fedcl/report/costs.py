@@ -1,64 +1,65 @@
 """The figures that come from `rounds.csv` and from the count of bytes."""
 
+import math
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from fedcl.report.charts import Rows, category, chart, hues, number, scored, sized, tips, whole
+from fedcl.core.formatting import size
+from fedcl.report import charts
+from fedcl.report.charts import ChartData, category, chart, hues, number, scored, sized, tips
 from fedcl.report.downsampling import stretch
-from fedcl.report.formatting import size
 from fedcl.report.page import Figure
-from fedcl.report.record import Record
+from fedcl.report.saved_run import SavedRun
 from fedcl.results.tables import read_rows
 
 DIRECTIONS = {"up": "up", "down": "down", "peer": "between peers"}
 
 
 @dataclass
-class Progress:
-    losses: Rows = field(default_factory=list)
-    scores: Rows = field(default_factory=list)
-    """Each with the bytes and the simulated time spent up to it."""
-    clock: dict[int, float] = field(default_factory=dict)
+class RoundCurves:
+    """A run's training loss and score by round, thinned to what a chart can show."""
+
+    losses: ChartData
+    scores: ChartData
+    """Each score comes with the bytes and the simulated time that were spent up to its round."""
+    clock: dict[int, float]
+    """The simulated time at the end of each round that was asked for."""
 
 
-def read_progress(run: Record, timed: Collection[int] = ()) -> Progress:
-    """The last round of each stretch, and the clock at the end of the `timed` rounds."""
+def read_curves(run: SavedRun, timed: Collection[int] = ()) -> RoundCurves:
+    """Read the curves from `rounds.csv`, and the clock at the end of each of the `timed` rounds."""
     losses, scores, clock, spent = {}, {}, {}, 0
     names = ("round", "train_loss", "score", "simulated_s", "up_bytes", "down_bytes", "peer_bytes")
     for round, loss, score, time, *sizes in read_rows(run.path, "rounds", *names):
         spent += sum(filter(None, sizes))
         place = stretch(round, run.rounds)
-        if loss is not None and loss - loss == 0:
+        if loss is not None and math.isfinite(loss):
             losses[place] = {"round": round, "loss": loss}
-        if score is not None and score - score == 0:
+        if score is not None and math.isfinite(score):
             scores[place] = {"round": round, "score": score, "bytes": spent, "seconds": time}
         if round in timed:
             clock[round] = time
-    return Progress(list(losses.values()), list(scores.values()), clock)
+    return RoundCurves(list(losses.values()), list(scores.values()), clock)
 
 
-def loss(progress: Progress) -> Figure | None:
-    if len(progress.losses) < 2:
+def loss(curves: RoundCurves) -> Figure | None:
+    """The training loss by round."""
+    if len(curves.losses) < 2:
         return None
-    spec = chart(
-        progress.losses,
-        "line",
-        x=whole("round", "round", scale={"nice": False}),
-        y=number("loss", "training loss", scale={"zero": False}),
-        tooltip=tips("round", loss=".4~f"),
-    )
+    y, tooltip = number("loss", "training loss", scale={"zero": False}), tips("round", loss=".4~f")
+    spec = chart(curves.losses, "line", x=charts.rounds(), y=y, tooltip=tooltip)
     return Figure("loss", "Training loss", "Of the merged clients, weighted by their rows.", spec)
 
 
-def against(run: Record, progress: Progress, cost: str) -> Figure | None:
+def against(run: SavedRun, curves: RoundCurves, cost: str) -> Figure | None:
     """The score against `bytes` or `seconds`."""
-    rows = progress.scores
+    rows = curves.scores
     if len(rows) < 2 or not rows[-1][cost]:
         return None
     what = "bytes sent" if cost == "bytes" else run.clock
     spec = chart(
         rows,
-        {"type": "line", "point": {"size": 36 if len(rows) < 25 else 6}},
+        charts.dotted_line(len(rows)),
         x=sized(cost, what) if cost == "bytes" else number(cost, f"{what} (s)"),
         y=scored("score", run.score),
         tooltip=tips("round", score=run.score.format, **{cost: ",.3~s"}),
@@ -68,7 +69,8 @@ def against(run: Record, progress: Progress, cost: str) -> Figure | None:
     return Figure(name, f"Score against {what}", caption, spec)
 
 
-def parts(run: Record) -> Figure | None:
+def parts(run: SavedRun) -> Figure | None:
+    """The bytes that were sent in each direction, stacked by the part of the message."""
     traffic = run.summary["communication"]
     rows = [
         {"direction": DIRECTIONS.get(way, way), "part": part, "bytes": sent, "size": size(sent)}

@@ -1,4 +1,4 @@
-"""Ways to keep a bounded part of a table that is read once."""
+"""Ways to keep a bounded part of a large table while reading it only once."""
 
 import hashlib
 import math
@@ -11,7 +11,7 @@ POINTS = 200
 """The most moments that a line or a lane shows."""
 
 
-class Sample(Generic[T]):
+class NameSample(Generic[T]):
     """A record for each of the `size` names with the lowest hashes.
 
     That is a uniform sample, the same in every table, and no row of a name in it is ever missed.
@@ -24,6 +24,7 @@ class Sample(Generic[T]):
         self.partial = False
 
     def get(self, name: str) -> T | None:
+        """The record of a name, made when it first appears, or None if it is not sampled."""
         if name not in self.kept:
             if len(self.kept) == self._size:
                 self.partial = True
@@ -35,6 +36,7 @@ class Sample(Generic[T]):
         return self.kept[name]
 
     def names(self) -> list[str]:
+        """The sampled names, in natural order."""
         return sorted(self.kept, key=natural)
 
 
@@ -44,7 +46,7 @@ def natural(name: str) -> tuple[int, str]:
 
 
 def stretch(moment: float, end: float, parts: int = POINTS) -> int:
-    """Which of `parts` equal stretches up to `end` holds a moment. Moment 0 has its own."""
+    """Which of `parts` equal intervals up to `end` holds a moment. Moment 0 has its own."""
     return math.ceil(moment * parts / end) if end else 0
 
 

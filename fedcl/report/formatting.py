@@ -1,86 +1,71 @@
-"""Numbers and names as people read them."""
+"""Scores, keys and the values of a summary as text for a report."""
 
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rich.filesize import decimal
+from fedcl.core.formatting import NOTHING, duration, size
+from fedcl.metrics.names import is_fraction, is_loss
 
-from fedcl.metrics.names import is_loss
-
-NOTHING = "\N{EN DASH}"
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
 @dataclass(frozen=True)
-class Score:
-    """What a run is scored by. Anything but accuracy is a loss."""
+class ScoreFormat:
+    """How to name and show a run's score, such as `accuracy` or `nll`."""
 
     key: str
 
     @property
-    def is_accuracy(self) -> bool:
-        return not is_loss(self.key)
+    def is_fraction(self) -> bool:
+        """Whether the score lies between 0 and 1, and so is shown in percent."""
+        return is_fraction(self.key)
+
+    @property
+    def lower_is_better(self) -> bool:
+        """Whether the score is a loss."""
+        return is_loss(self.key)
 
     @property
     def name(self) -> str:
+        """The score's name in a sentence, such as `negative ELBO`."""
         return re.sub(r"\b(nll|elbo)\b", lambda word: word[0].upper(), words(self.key))
 
     @property
     def title(self) -> str:
+        """The score's name on an axis, which also says if lower is better."""
         bound = "a bound on NLL; " if "elbo" in self.key else ""
-        return self.name if self.is_accuracy else f"{self.name} ({bound}lower is better)"
+        return f"{self.name} ({bound}lower is better)" if self.lower_is_better else self.name
 
     @property
     def format(self) -> str:
-        """For Python and for Vega alike."""
-        return ".1%" if self.is_accuracy else ".2f"
+        """The number format of a score, which both Python and Vega understand."""
+        return ".1%" if self.is_fraction else ".2f"
 
     def show(self, value: float | None) -> str:
+        """A score as text, or a dash if there is none."""
         return NOTHING if value is None else f"{value:{self.format}}"
 
     def gap(self, value: float | None, sign: str = "") -> str:
-        """A difference between two scores."""
+        """A difference between two scores as text, in percentage points for a fraction."""
         if value is None:
             return NOTHING
-        return f"{100 * value:{sign}z.1f} pp" if self.is_accuracy else f"{value:{sign}z.2f}"
+        return f"{100 * value:{sign}z.1f} pp" if self.is_fraction else f"{value:{sign}z.2f}"
 
 
 def legible(text: str) -> str:
-    """Control characters spelt out, since neither XML nor UTF-8 can hold them all."""
+    """The text with its control characters spelt out, since XML and UTF-8 cannot hold them all."""
     return text if text.isprintable() else _UNPRINTABLE.sub(lambda c: ascii(c[0])[1:-1], text)
 
 
 def words(key: str) -> str:
+    """A key as words: `macro_f1` becomes `macro f1`."""
     return key.replace("_", " ")
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def ordinal(number: int) -> str:
-    last = 0 if number % 100 in (11, 12, 13) else number % 10
-    return f"{number}{({1: 'st', 2: 'nd', 3: 'rd'}).get(last, 'th')}"
-
-
-def size(number: float | None) -> str:
-    return NOTHING if number is None else decimal(round(number))
-
-
-def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return NOTHING
-    unit, length = next(
-        ((u, s) for u, s in (("h", 3600), ("min", 60)) if seconds >= 2 * s), ("s", 1)
-    )
-    value = seconds / length
-    return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
-
-
 def plain(value: Any, key: str = "") -> str:
-    """Any value of a summary. The end of its key gives the unit."""
+    """Any value of a summary as text. The end of its key, `bytes` or `_s`, gives the unit."""
     if value is None:
         return NOTHING
     if isinstance(value, bool):
@@ -100,7 +85,7 @@ def plain(value: Any, key: str = "") -> str:
 
 
 def leaves(tree: Mapping[str, Any], above: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value that is there, under its dotted key."""
+    """Each value of a nested mapping that is not None, under its dotted key."""
     for key, value in tree.items():
         if isinstance(value, Mapping):
             yield from leaves(value, f"{above}{key}.")
@@ -109,6 +94,7 @@ def leaves(tree: Mapping[str, Any], above: str = "") -> Iterator[tuple[str, Any]
 
 
 def pairs(tree: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """A nested mapping as table rows of a name and a formatted value."""
     return [
         (words(key.removesuffix("_s")).replace(".", " "), plain(value, key))
         for key, value in leaves(tree)

@@ -4,12 +4,12 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import groupby
 
+from fedcl.core.formatting import count, ordinal
 from fedcl.report import charts
 from fedcl.report.charts import category, columns, hues, number, tips
-from fedcl.report.downsampling import Sample, natural
-from fedcl.report.formatting import count, ordinal
+from fedcl.report.downsampling import NameSample, natural
 from fedcl.report.page import Figure
-from fedcl.report.record import Record
+from fedcl.report.saved_run import SavedRun
 from fedcl.results.tables import HOLDINGS, read_rows
 
 CLIENTS = 20
@@ -18,16 +18,19 @@ MOST_POSITIONS = 20
 
 
 @dataclass
-class Held:
+class ClientHoldings:
+    """One client's training rows by label and by task, and its task at each position."""
+
     labels: Counter[str] = field(default_factory=Counter)
     tasks: Counter[str] = field(default_factory=Counter)
     order: dict[int, str] = field(default_factory=dict)
 
 
-def figures(run: Record) -> list[Figure | None]:
+def figures(run: SavedRun) -> list[Figure | None]:
+    """The charts of the clients' labels, task orders and sizes, for a sample of the clients."""
     if not run.has("holdings"):
         return []
-    sample, sizes = Sample(CLIENTS, Held), []
+    sample, sizes = NameSample(CLIENTS, ClientHoldings), []
     for client, rows in groupby(read_rows(run.path, "holdings", *HOLDINGS), lambda row: row[0]):
         held, total = sample.get(client), 0
         for _, position, task, label, size in rows:
@@ -44,7 +47,7 @@ def figures(run: Record) -> list[Figure | None]:
     return [_shares(run, kept, note), _order(kept, note), _sizes(sizes, kept)]
 
 
-def _shares(run: Record, kept: dict[str, Held], note: str) -> Figure | None:
+def _shares(run: SavedRun, kept: dict[str, ClientHoldings], note: str) -> Figure | None:
     labelled = any(label for held in kept.values() for label in held.labels)
     kind = "label" if labelled else "task"
     counts = {name: +(held.labels if labelled else held.tasks) for name, held in kept.items()}
@@ -70,14 +73,14 @@ def _shares(run: Record, kept: dict[str, Held], note: str) -> Figure | None:
         category("client", kept, "client"),
         number("rows", "rows", scale={"scheme": "teals", "domain": [0, most]}),
         tips("client", kind, rows=","),
-        _step(kept),
+        charts.row_height(len(kept)),
     )
     summed = labelled and any(len(held.order) > 1 for held in kept.values())
     caption = f"Training rows{', summed over the tasks' if summed else ''}.{note}"
     return Figure("holdings", f"Rows by client and {kind}", caption, spec)
 
 
-def _order(kept: dict[str, Held], note: str) -> Figure | None:
+def _order(kept: dict[str, ClientHoldings], note: str) -> Figure | None:
     if len({tuple(held.order.values()) for held in kept.values()}) < 2:
         return None
     longest = max(len(held.order) for held in kept.values())
@@ -98,13 +101,13 @@ def _order(kept: dict[str, Held], note: str) -> Figure | None:
         category("client", kept, "client"),
         hues("task", tasks, legend=None),
         tips("client", "task", rows=","),
-        _step(kept),
+        charts.row_height(len(kept)),
     )
     spec["layer"][0]["mark"]["fillOpacity"] = 0.45
     return Figure("order", "Task order", f"Each cell names a task.{note}", spec)
 
 
-def _sizes(sizes: list[int], kept: dict[str, Held]) -> Figure | None:
+def _sizes(sizes: list[int], kept: dict[str, ClientHoldings]) -> Figure | None:
     if min(sizes) == max(sizes):
         return None
     if len(sizes) > len(kept):
@@ -116,10 +119,6 @@ def _sizes(sizes: list[int], kept: dict[str, Held]) -> Figure | None:
             x=number("rows", "training rows", stack=None),
             y=category("client", kept, "client"),
             tooltip=tips("client", rows=","),
-        ) | {"height": _step(kept) * len(kept)}
+        ) | {"height": charts.row_height(len(kept)) * len(kept)}
     caption = f"Over {count(len(sizes), 'client')}: from {min(sizes):,} to {max(sizes):,} rows."
     return Figure("sizes", "Client sizes", caption, spec)
-
-
-def _step(kept: dict[str, Held]) -> int:
-    return min(60, max(14, 240 // len(kept)))

@@ -1,21 +1,27 @@
-"""What a report is made of, and its HTML."""
+"""The parts of a report, and how they are rendered: the page as HTML, and figures as files."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fedcl.core.errors import RunError
 from fedcl.report import bundle
 from fedcl.report.charts import CONFIG, HALF, WHOLE, Spec
 from fedcl.report.formatting import legible
 
 if TYPE_CHECKING:
     from jinja2 import Template
+PNG_SCALE = 3
 
 
 @dataclass(frozen=True)
 class Figure:
+    """A chart with its title and caption. A `wide` one takes a whole row of the page."""
+
     name: str
     """Its anchor in the page, and its file's name when it is exported."""
     title: str
@@ -25,6 +31,7 @@ class Figure:
 
     @property
     def json(self) -> str:
+        """The complete Vega-Lite specification, as JSON."""
         frame = {
             "width": WHOLE if self.wide else HALF,
             "height": 240,
@@ -36,12 +43,16 @@ class Figure:
 
 @dataclass(frozen=True)
 class Link:
+    """A table cell that links to another file."""
+
     text: str
     href: str
 
 
 @dataclass(frozen=True)
-class Table:
+class HtmlTable:
+    """A table of the page, with its cells already formatted."""
+
     title: str
     rows: Sequence[Sequence[str | Link]]
     columns: Sequence[str] = ()
@@ -61,6 +72,8 @@ class Listing:
 
 @dataclass(frozen=True)
 class Tile:
+    """One headline number at the top of the page."""
+
     label: str
     value: str
     detail: str = ""
@@ -68,31 +81,37 @@ class Tile:
 
 @dataclass(frozen=True)
 class Section:
+    """A heading and the blocks under it. A block that is None is left out."""
+
     title: str
-    blocks: Sequence[Figure | Table | Listing | None]
+    blocks: Sequence[Figure | HtmlTable | Listing | None]
 
 
 @dataclass(frozen=True)
 class Page:
+    """The contents of a whole report. `kind` is `run` or `comparison`."""
+
     kind: str
     title: str
     lead: str
     tiles: Sequence[Tile]
     sections: Sequence[Section]
-    alerts: Sequence[str] = field(default_factory=list)
+    alerts: Sequence[str] = ()
 
     @property
     def figures(self) -> list[Figure]:
+        """All charts of the page, in order."""
         return [b for section in self.sections for b in section.blocks if isinstance(b, Figure)]
 
 
 def render(page: Page) -> str:
+    """The page as one HTML document that needs no network."""
     sections = [_filled(section) for section in page.sections if any(section.blocks)]
     return _template().render(page=page, sections=sections, script=bundle.script())
 
 
 def _filled(section: Section) -> Section:
-    """A last chart that would stand alone in its row takes all of it."""
+    """Drop the missing blocks, and widen a last chart that would stand alone in its row."""
     *others, last = filter(None, section.blocks)
     halves = sum(not isinstance(block, Listing) and not block.wide for block in others)
     if isinstance(last, Figure) and halves % 2 == 0:
@@ -112,7 +131,7 @@ def _template() -> "Template":
         lstrip_blocks=True,
         finalize=lambda value: legible(value) if type(value) is str else value,
     )
-    for kind in (Figure, Table, Link):
+    for kind in (Figure, HtmlTable, Link):
         environment.tests[kind.__name__] = lambda value, kind=kind: isinstance(value, kind)
     return environment.get_template("page.html")
 
@@ -122,7 +141,30 @@ def _drawable(node: Any) -> Any:
     if isinstance(node, str):
         return legible(node)
     if isinstance(node, float):
-        return float(f"{node:.6g}") if node - node == 0 else None
+        return float(f"{node:.6g}") if math.isfinite(node) else None
     if isinstance(node, dict):
         return {key: _drawable(value) for key, value in node.items()}
     return [_drawable(value) for value in node] if isinstance(node, list | tuple) else node
+
+
+def save_figures(figures: Iterable[Figure], format: str, out: Path) -> list[Path]:
+    """Draw each figure without a browser, save it in `out`, and return the paths."""
+    paths = []
+    for figure in figures:
+        paths.append(path := out / f"{figure.name}.{format}")
+        try:
+            out.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(_draw(figure, format))
+        except OSError as error:
+            raise RunError(f"cannot write {path}: {error.strerror}") from error
+    return paths
+
+
+def _draw(figure: Figure, format: str) -> bytes:
+    import vl_convert
+
+    # With no address allowed, nothing can be fetched.
+    svg = vl_convert.vegalite_to_svg(figure.json, allowed_base_urls=[])
+    if format == "svg":
+        return svg.encode()
+    return vl_convert.svg_to_pdf(svg) if format == "pdf" else vl_convert.svg_to_png(svg, PNG_SCALE)

@@ -2,32 +2,33 @@
 
 from pathlib import Path
 
+from fedcl.core.formatting import count, duration, size
 from fedcl.report import attention, card, compass, costs, holdings, samples, scores, timeline
-from fedcl.report.formatting import count, duration, size
 from fedcl.report.page import Page, Section, Tile
-from fedcl.report.record import Record
+from fedcl.report.saved_run import SavedRun
 from fedcl.results import captions
 
 
 def run_page(folder: Path) -> Page:
-    run = Record.read(folder)
-    jobs = timeline.Jobs(run)
-    scored = scores.Scores(run, jobs.lanes.kept)
-    progress = costs.read_progress(run, {round for _, round in scored.changes})
+    """The page of the run in `folder`."""
+    run = SavedRun.read(folder)
+    jobs = timeline.JobHistory(run)
+    scored = scores.ScoreHistory(run, jobs.lanes.kept)
+    curves = costs.read_curves(run, {round for _, round in scored.changes})
     learning = [
         scores.over_time(scored),
         scores.matrix(scored),
         scores.by_client(scored),
         scores.by_task(run, scored),
-        costs.loss(progress),
+        costs.loss(curves),
         attention.figure(run),
         samples.figure(run),
         card.metrics(run),
         card.spread(run),
     ]
-    cost = [costs.against(run, progress, what) for what in ("bytes", "seconds")]
+    cost = [costs.against(run, curves, what) for what in ("bytes", "seconds")]
     work = [
-        timeline.lanes(jobs, scored.changes, progress.clock),
+        timeline.lanes(jobs, scored.changes, curves.clock),
         timeline.outcomes(jobs),
         timeline.lengths(jobs),
     ]
@@ -45,7 +46,7 @@ def run_page(folder: Path) -> Page:
     return Page("run", run.summary["name"], _lead(run), tiles, sections, _alerts(run))
 
 
-def _lead(run: Record) -> str:
+def _lead(run: SavedRun) -> str:
     scenario, tasks = run.scenario, len(run.summary["tasks"])
     setting = f" in the {scenario['tasks']['setting']} setting" if tasks > 1 else ""
     return (
@@ -55,7 +56,7 @@ def _lead(run: Record) -> str:
     )
 
 
-def _alerts(run: Record) -> list[str]:
+def _alerts(run: SavedRun) -> list[str]:
     summary, alerts = run.summary, []
     if summary["status"] == "failed":
         alerts.append(f"This run failed after {count(run.rounds, 'round')}: {summary['error']}")
@@ -67,40 +68,31 @@ def _alerts(run: Record) -> list[str]:
     return alerts + captions.caveats(summary)
 
 
-def _tiles(run: Record, finals: dict[str, float]) -> list[Tile]:
+def _tiles(run: SavedRun, finals: dict[str, float]) -> list[Tile]:
     summary, score = run.summary, run.score
     metrics, time, scored = summary["metrics"], summary["time"], summary["scored"]
     rows = f"{scored['split'] or 'held-out'} rows"
     is_global = scored["model"] == "global"
     basis = f"global model, {rows}" if is_global else f"each client's own model, on its own {rows}"
-    tiles = [Tile(f"Final {score.name}", score.show(metrics["final"]), basis)]
+    tiles = [(f"Final {score.name}", score.show(metrics["final"]), basis)]
     if metrics.get("baseline") is not None:
         f1 = f"macro F1 {metrics['macro_f1']:.3f}"
-        tiles += [
-            Tile("Baseline", score.show(metrics["baseline"]), "the majority class"),
-            Tile("Balanced accuracy", score.show(metrics["balanced_accuracy"]), f1),
-        ]
+        tiles.append(("Baseline", score.show(metrics["baseline"]), "the majority class"))
+        tiles.append(("Balanced accuracy", score.show(metrics["balanced_accuracy"]), f1))
     if metrics.get("pooled") is not None:
-        tiles.append(Tile("Pooled", score.show(metrics["pooled"]), "over all scored rows"))
-    if len(summary["tasks"]) > 1 and metrics.get("average_incremental") is not None:
-        shown = score.show(metrics["average_incremental"])
-        tiles.append(Tile("Average incremental", shown, "over all tasks' ends"))
+        tiles.append(("Pooled", score.show(metrics["pooled"]), "over all scored rows"))
+    if len(summary["tasks"]) > 1 and (mean := metrics.get("average_incremental")) is not None:
+        tiles.append(("Average incremental", score.show(mean), "over all tasks' ends"))
     if metrics["forgetting"] is not None:
-        tiles.append(
-            Tile("Forgetting", score.gap(metrics["forgetting"]), "from best to last score")
-        )
+        tiles.append(("Forgetting", score.gap(metrics["forgetting"]), "from best to last score"))
     if len(finals) > 1 and metrics["final"] is not None:
-        worst, *_, best = sorted(finals.values(), reverse=not score.is_accuracy)
-        tiles.append(Tile("Worst client", score.show(worst), f"the best has {score.show(best)}"))
+        worst, *_, best = sorted(finals.values(), reverse=score.lower_is_better)
+        tiles.append(("Worst client", score.show(worst), f"the best has {score.show(best)}"))
     traffic = summary["communication"]
     ways = ("wasted",) if traffic["wasted_bytes"] else ("up", "down", "peer")
     parts = [f"{size(sent)} {way}" for way in ways if (sent := traffic[f"{way}_bytes"])]
-    tiles.append(Tile("Sent", size(run.sent), ", ".join(parts)))
+    tiles.append(("Sent", size(run.sent), ", ".join(parts)))
     if time["simulated_s"]:
-        tiles.append(
-            Tile(run.clock.capitalize(), duration(time["simulated_s"]), "links and training")
-        )
-    tiles.append(
-        Tile("Wall time", duration(time["wall_s"]), f"on {summary['environment']['device']}")
-    )
-    return tiles
+        tiles.append((run.clock.capitalize(), duration(time["simulated_s"]), "links and training"))
+    tiles.append(("Wall time", duration(time["wall_s"]), f"on {summary['environment']['device']}"))
+    return [Tile(*tile) for tile in tiles]

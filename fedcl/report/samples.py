@@ -9,12 +9,13 @@ from fedcl.core.errors import InputError
 from fedcl.report.charts import INK, category, chart
 from fedcl.report.downsampling import natural
 from fedcl.report.page import Figure
-from fedcl.report.record import Record
+from fedcl.report.saved_run import SavedRun
 
 MODELS, EACH, SIDE = 9, 10, 34
 
 
-def figure(run: Record) -> Figure | None:
+def figure(run: SavedRun) -> Figure | None:
+    """A grid of samples from each saved model, if the run's model is a MADE or a VAE."""
     kind = run.scenario["model"]["kind"]
     if kind not in ("made", "vae") or not (models := _models(run)):
         return None
@@ -35,13 +36,12 @@ def figure(run: Record) -> Figure | None:
         caption += " A pixel is on where the decoder's mean is over one half."
     if math.isqrt(inputs) ** 2 != inputs:
         caption += f" Each is {inputs} values, wrapped into a square."
-    return Figure(
-        "samples", "Samples from MADE" if kind == "made" else "Samples from the VAE", caption, spec
-    )
+    title = "Samples from MADE" if kind == "made" else "Samples from the VAE"
+    return Figure("samples", title, caption, spec)
 
 
-def _models(run: Record) -> dict[str, Path]:
-    """Those behind the headline figures: the global one, or the first clients' own."""
+def _models(run: SavedRun) -> dict[str, Path]:
+    """The files of the models behind the headline: the global one, or the first clients' own."""
     shared = run.path / "model.safetensors"
     if run.summary["scored"]["model"] == "global":
         return {"global model": shared} if shared.is_file() else {}
@@ -62,13 +62,13 @@ def _draw(file: Path, kind: str) -> list[list[float]]:
     from safetensors import SafetensorError
     from safetensors.torch import load_file
 
-    from fedcl.learners.unsupervised.prior import imagine
+    from fedcl.learners.unsupervised.prior import sample_prior
     from fedcl.models.made import MaskedAutoencoder
 
     try:
         state = load_file(file)
         if kind == "vae":
-            return (imagine(state, EACH) > 0).float().tolist()
+            return (sample_prior(state, EACH) > 0).float().tolist()
         variants, hidden, inputs = state["encoder.mask"].shape
         with torch.device("meta"):  # initial weights would draw from the caller's random numbers
             model = MaskedAutoencoder((inputs,), hidden, "direct.weight" in state, variants)
@@ -84,12 +84,10 @@ def _outline(bits: list[float]) -> str:
     edge = [f"{2 * place / side - 1:.3g}" for place in range(side + 1)]
     path = ["M0 0"]
     for row in range(side):
-        left = 0
+        left, top, bottom = 0, edge[row], edge[row + 1]
         for on, pixels in groupby(bits[row * side : (row + 1) * side]):
             right = left + len(list(pixels))
             if on:
-                path.append(
-                    f"M{edge[left]} {edge[row]}H{edge[right]}V{edge[row + 1]}H{edge[left]}Z"
-                )
+                path.append(f"M{edge[left]} {top}H{edge[right]}V{bottom}H{edge[left]}Z")
             left = right
     return "".join(path)

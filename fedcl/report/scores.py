@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from fedcl.core.formatting import count, ordinal
 from fedcl.report import charts
-from fedcl.report.charts import category, chart, columns, hues, number, scored, tips, whole
+from fedcl.report.charts import category, chart, columns, hues, number, scored, tips
 from fedcl.report.downsampling import evenly, natural, stretch
-from fedcl.report.formatting import Score, count, ordinal
+from fedcl.report.formatting import ScoreFormat
 from fedcl.report.page import Figure
-from fedcl.report.record import Record
+from fedcl.report.saved_run import SavedRun
 from fedcl.results.tables import read_rows
 
 MOST_TASKS = 20
@@ -18,14 +19,15 @@ MOST_BARS = 20
 
 
 @dataclass
-class Mean:
-    """A mean from which a value can be taken again. One that is not finite hides it meanwhile."""
+class RunningMean:
+    """A mean whose terms can be removed again. It has no value while a term is not finite."""
 
     total: float = 0.0
     terms: int = 0
     broken: int = 0
 
     def add(self, value: float, times: int = 1) -> None:
+        """Add a term, or remove it with `times=-1`."""
         self.terms += times
         if math.isfinite(value):
             self.total += times * value
@@ -34,26 +36,27 @@ class Mean:
 
     @property
     def value(self) -> float | None:
+        """The mean, or None if there is no term or one is not finite."""
         return self.total / self.terms if self.terms and not self.broken else None
 
 
-class Scores:
+class ScoreHistory:
     """The headline model's scores, by a task's position in each client's own order."""
 
-    def __init__(self, run: Record, watched: Collection[str] = ()) -> None:
+    def __init__(self, run: SavedRun, watched: Collection[str] = ()) -> None:
         self.score = run.score
         self.curve: dict[int, tuple[int, dict[int, float | None]]] = {}
-        self.matrix: defaultdict[tuple[int, int], Mean] = defaultdict(Mean)
+        self.matrix: defaultdict[tuple[int, int], RunningMean] = defaultdict(RunningMean)
         self.changes: set[tuple[str, int]] = set()
         """The rounds in which the `watched` clients left a task for the next."""
         self.latest: defaultdict[str, dict[int, float]] = defaultdict(dict)
         self.begun: dict[str, int] = {}
         self._names: dict[int, str | None] = {}
-        self._now: defaultdict[int, Mean] = defaultdict(Mean)
+        self._now: defaultdict[int, RunningMean] = defaultdict(RunningMean)
         self._scored_in: dict[str, int] = {}
         self._read(run, watched)
 
-    def _read(self, run: Record, watched: Collection[str]) -> None:
+    def _read(self, run: SavedRun, watched: Collection[str]) -> None:
         wanted, moment, ends = run.summary["scored"]["model"], None, []
         names = ("model", "round", "client", "stage", "boundary", "position", "task", "score")
         for row in read_rows(run.path, "evaluations", *names):
@@ -61,7 +64,7 @@ class Scores:
             if model != wanted:
                 continue
             if round != moment:
-                self._plot(moment, run.rounds)
+                self._add_point(moment, run.rounds)
                 moment = round
             self._scored_in[client] = round
             if self._names.setdefault(position, task) != task:
@@ -85,34 +88,38 @@ class Scores:
             earlier = self.latest.pop(client, {})
             for position, score in earlier.items() if finished and moment == last else ():
                 self._now[position].add(score, -1)
-        self._plot(moment, run.rounds)
+        self._add_point(moment, run.rounds)
         self.changes = {(who, when) for who, when, stage in ends if stage < self.begun[who]}
 
-    def _plot(self, round: int | None, last: int) -> None:
+    def _add_point(self, round: int | None, last: int) -> None:
         if round is not None:
             means = {position: mean.value for position, mean in self._now.items()}
             self.curve[stretch(round, last)] = round, means
 
     @property
     def tasks(self) -> int:
+        """The most tasks that any client has begun."""
         return max(self.begun.values(), default=0)
 
     @property
     def same_order(self) -> bool:
+        """Whether all clients met the tasks in the same order."""
         return None not in self._names.values()
 
     def label(self, position: int) -> str:
+        """The name of the task at a position, or the position itself if orders differ."""
         name = self._names.get(position)
         return name if self.same_order and name is not None else ordinal(position)
 
     def long_label(self, position: int) -> str:
+        """The label for use in a phrase, where a bare number gets the word `task`."""
         label = self.label(position)
         return f"task {label}" if label.isdecimal() else label
 
     def last(self) -> tuple[dict[str, float], dict[int, float | None]]:
         """The last scores of the tasks begun: the means by client, and by position."""
-        clients: defaultdict[str, Mean] = defaultdict(Mean)
-        positions: defaultdict[int, Mean] = defaultdict(Mean)
+        clients: defaultdict[str, RunningMean] = defaultdict(RunningMean)
+        positions: defaultdict[int, RunningMean] = defaultdict(RunningMean)
         for client, scores in self.latest.items():
             for position, score in scores.items():
                 if position <= self.begun[client]:
@@ -130,7 +137,8 @@ class Scores:
         return positions, note
 
 
-def over_time(scores: Scores) -> Figure | None:
+def over_time(scores: ScoreHistory) -> Figure | None:
+    """The mean score on each task by round."""
     positions, note = scores.shown()
     # Where later tasks cannot be scored ahead, the first one's climb would only squash the rest.
     ahead = scores.tasks == 1 or (1, 2) in scores.matrix
@@ -146,8 +154,8 @@ def over_time(scores: Scores) -> Figure | None:
     labels = [scores.label(position) for position in positions]
     spec = chart(
         rows,
-        {"type": "line", "point": {"size": 36 if len(scores.curve) < 25 else 6}},
-        x=whole("round", "round", scale={"nice": False}),
+        charts.dotted_line(len(scores.curve)),
+        x=charts.rounds(),
         y=scored("score", scores.score),
         color=hues("task", labels, "task", **({} if several else {"legend": None})),
         tooltip=tips("task", "round", score=scores.score.format),
@@ -159,7 +167,8 @@ def over_time(scores: Scores) -> Figure | None:
     return Figure("scores", "Score on each task over time", caption + note, spec)
 
 
-def matrix(scores: Scores) -> Figure | None:
+def matrix(scores: ScoreHistory) -> Figure | None:
+    """The task matrix: the mean score on each task after each task."""
     positions, note = scores.shown()
     if len(positions) < 2:
         return None
@@ -173,15 +182,15 @@ def matrix(scores: Scores) -> Figure | None:
     known = {key: v for key, v in values.items() if v is not None and key[1] in positions}
     if not known:
         return None
-    low, high = (0.0, 1.0) if score.is_accuracy else (min(known.values()), max(known.values()))
+    low, high = (0.0, 1.0) if score.is_fraction else (min(known.values()), max(known.values()))
     cells = [
         {"when": when, "task": scores.label(position), "score": value}
         | ({"text": _short(score, value)} if len(positions) <= 10 else {})
-        | {"dark": (value - low if score.is_accuracy else high - value) > 0.55 * (high - low)}
+        | {"dark": (high - value if score.lower_is_better else value - low) > 0.55 * (high - low)}
         for (when, position), value in known.items()
     ]
-    scale = {"scheme": "blues", "domain": [low, high], "reverse": not score.is_accuracy}
-    legend = {"format": "~%"} if score.is_accuracy else {}
+    scale = {"scheme": "blues", "domain": [low, high], "reverse": score.lower_is_better}
+    legend = {"format": "~%"} if score.is_fraction else {}
     y = category("when", (when for when, _ in known))
     spec = charts.heatmap(
         cells,
@@ -195,7 +204,8 @@ def matrix(scores: Scores) -> Figure | None:
     return Figure("matrix", "Task matrix", caption + note, spec)
 
 
-def by_client(scores: Scores) -> Figure | None:
+def by_client(scores: ScoreHistory) -> Figure | None:
+    """Each client's final score, as a histogram if there are many clients."""
     finals, score = scores.last()[0], scores.score
     if len(finals) < 2:
         return None
@@ -207,8 +217,8 @@ def by_client(scores: Scores) -> Figure | None:
     return Figure("clients", "Final score of each client", caption, spec)
 
 
-def by_task(run: Record, scores: Scores) -> Figure | None:
-    """Only where the other charts, which go by position, cannot name the tasks."""
+def by_task(run: SavedRun, scores: ScoreHistory) -> Figure | None:
+    """The final score on each named task, if orders differ and other charts go by position."""
     known = [(task, value) for task, value in run.summary["tasks"].items() if value is not None]
     if scores.same_order or not known:
         return None
@@ -218,7 +228,7 @@ def by_task(run: Record, scores: Scores) -> Figure | None:
     return Figure("tasks", "Final score on each task", caption, _dots(shown, "task", run.score))
 
 
-def _dots(values: dict[str, float], kind: str, score: Score) -> charts.Spec:
+def _dots(values: dict[str, float], kind: str, score: ScoreFormat) -> charts.Spec:
     x = scored("score", score)
     x["scale"]["padding"] = 48
     label = {"type": "text", "align": "left", "dx": 9, "fontSize": 11, "color": charts.INK}
@@ -232,5 +242,5 @@ def _dots(values: dict[str, float], kind: str, score: Score) -> charts.Spec:
     }
 
 
-def _short(score: Score, value: float) -> str:
-    return f"{100 * value:.1f}" if score.is_accuracy else f"{value:.1f}"
+def _short(score: ScoreFormat, value: float) -> str:
+    return f"{100 * value:.1f}" if score.is_fraction else f"{value:.1f}"

@@ -9,7 +9,7 @@ from fedcl.report.charts import (
     INK,
     ORANGE,
     RED,
-    Rows,
+    ChartData,
     Spec,
     category,
     chart,
@@ -17,9 +17,9 @@ from fedcl.report.charts import (
     tips,
     whole,
 )
-from fedcl.report.downsampling import Sample, stretch
+from fedcl.report.downsampling import NameSample, stretch
 from fedcl.report.page import Figure
-from fedcl.report.record import Record
+from fedcl.report.saved_run import SavedRun
 from fedcl.results.tables import read_rows
 
 LANES = 24
@@ -38,7 +38,9 @@ OUTCOMES = {
 
 
 @dataclass
-class Job:
+class JobSpan:
+    """One client's job, from its download to its last message, and what became of its update."""
+
     round: int
     client: str
     outcome: str
@@ -48,7 +50,7 @@ class Job:
 
 
 @dataclass
-class Lane:
+class ClientLane:
     """One client's jobs. Those of one outcome that start too close to tell apart share a bar."""
 
     bars: dict[tuple[int, str], tuple[float, float]] = field(default_factory=dict)
@@ -56,12 +58,14 @@ class Lane:
     answers: int = 0
 
 
-class Jobs:
-    def __init__(self, run: Record) -> None:
+class JobHistory:
+    """The jobs of a run, counted by round and by duration, with lanes for a sample of clients."""
+
+    def __init__(self, run: SavedRun) -> None:
         ends = read_rows(run.path, "rounds", "simulated_s")
         self.span: float = max((row[0] or 0.0 for row in ends), default=0.0)
         self.rounds, self.axis = run.rounds, f"{run.clock} (s)"
-        self.lanes = Sample(LANES, Lane)
+        self.lanes = NameSample(LANES, ClientLane)
         self.outcomes: Counter[tuple[int, str]] = Counter()
         self.lengths: Counter[tuple[int, str]] = Counter()
         self.stride = -(-run.rounds // BARS) or 1
@@ -79,7 +83,7 @@ class Jobs:
                 lane.answers += job.answered
 
 
-def _jobs(run: Record) -> Iterator[Job]:
+def _jobs(run: SavedRun) -> Iterator[JobSpan]:
     """A job's rows are adjacent: its parts down, then its parts up."""
     job, first = None, None
     names = ("round", "client", "outcome", "direction", "part", "sent_s", "arrived_s")
@@ -89,14 +93,17 @@ def _jobs(run: Record) -> Iterator[Job]:
         if job is None or again or (job.client, job.round, job.outcome) != (client, round, outcome):
             if job is not None:
                 yield job
-            job, first = Job(round, client, outcome, sent or 0.0, sent or 0.0), (way, part)
+            job, first = JobSpan(round, client, outcome, sent or 0.0, sent or 0.0), (way, part)
         job.end = max(job.end, arrived or sent or 0.0)
         job.answered = way != "down"
     if job is not None:
         yield job
 
 
-def lanes(jobs: Jobs, changes: set[tuple[str, int]], clock: dict[int, float]) -> Figure | None:
+def lanes(
+    jobs: JobHistory, changes: set[tuple[str, int]], clock: dict[int, float]
+) -> Figure | None:
+    """The timeline: a lane of jobs for each sampled client, with ticks where its task changes."""
     kept, names = jobs.lanes.kept, jobs.lanes.names()
     if not kept:
         return None
@@ -137,7 +144,8 @@ def lanes(jobs: Jobs, changes: set[tuple[str, int]], clock: dict[int, float]) ->
     return Figure("timeline", "Timeline", caption, spec, wide=True)
 
 
-def outcomes(jobs: Jobs) -> Figure | None:
+def outcomes(jobs: JobHistory) -> Figure | None:
+    """The jobs of each round, stacked by outcome, if any job was not merged."""
     wasted = sum(ended for (_, outcome), ended in jobs.outcomes.items() if outcome != "merged")
     if not wasted:
         return None
@@ -147,8 +155,8 @@ def outcomes(jobs: Jobs) -> Figure | None:
     return Figure("outcomes", "What became of the jobs", caption, spec)
 
 
-def lengths(jobs: Jobs) -> Figure | None:
-    """The stragglers that a sample of lanes would miss."""
+def lengths(jobs: JobHistory) -> Figure | None:
+    """A histogram of all jobs' durations, which shows stragglers that the sampled lanes miss."""
     if len({place for place, _ in jobs.lengths}) < 2:
         return None
     x = number("from", jobs.axis, scale={"type": "log", "nice": False})
@@ -165,19 +173,12 @@ def _stacks(jobs: Counter[tuple[int, str]], edge: Callable[[int], float], x: Spe
         height = {"low": stacked[place], "high": stacked[place] + ended}
         rows.append({"outcome": outcome, "jobs": ended, **span, **height})
         stacked[place] += ended
-    return chart(
-        rows,
-        {"type": "rect", "stroke": "white", "strokeWidth": 0.4},
-        x=x,
-        x2={"field": "to"},
-        y=whole("low", "jobs"),
-        y2={"field": "high"},
-        color=_colour(rows),
-        tooltip=tips("outcome", "jobs"),
-    ) | {"height": 170}
+    sides = {"x": x, "x2": {"field": "to"}, "y": whole("low", "jobs"), "y2": {"field": "high"}}
+    bar, tooltip = {"type": "rect", "stroke": "white", "strokeWidth": 0.4}, tips("outcome", "jobs")
+    return chart(rows, bar, color=_colour(rows), tooltip=tooltip, **sides) | {"height": 170}
 
 
-def _colour(rows: Rows) -> Spec:
+def _colour(rows: ChartData) -> Spec:
     seen = {row["outcome"] for row in rows}
     names = [name for name in OUTCOMES if name in seen] + sorted(seen - OUTCOMES.keys())
     colours = [OUTCOMES.get(name, INK) for name in names]

@@ -2,8 +2,7 @@
 
 from fedcl.core.formats import FORMAT
 from fedcl.metrics.continual import mean_score
-from fedcl.results.folder import RunFolder
-from fedcl.results.holdings import write_holdings
+from fedcl.results.folder import RunFolder, write_holdings
 from fedcl.results.result import Result, load_run
 from fedcl.results.summary import summarise
 from fedcl.results.tables import TABLES

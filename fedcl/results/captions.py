@@ -1,15 +1,38 @@
-"""What a summary's figures are of, in words. The terminal, a notebook and the report share them.
+"""A summary in words, for the terminal, a notebook and the report alike.
 
 The summary may be from an earlier release, which has no `baseline`, `round` or `missing`.
 """
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
+
+from fedcl.core.formatting import count
 
 MOST_NAMES = 10
 _FIRST = ("final", "baseline", "pooled", "balanced_accuracy", "macro_f1", "average_incremental")
 
 Summary = Mapping[str, Any]
+_PAGE = """\
+{% macro table(title, figures) %}
+<table><thead><tr><th>{{ title }}</th><th>{{ summary.score }}</th></tr></thead><tbody>
+{% for name, value in figures.items() %}
+<tr><td>{{ name }}</td><td>{{ "%.4f" % value if value is number else "n/a" }}</td></tr>
+{% endfor %}
+</tbody></table>
+{% endmacro %}
+<div class="tex2jax_ignore mathjax_ignore">
+<p><strong>{{ summary.name }}</strong>: {{ summary.status }} after round {{ summary.rounds }}</p>
+{% if summary.error %}<p>{{ summary.error }}</p>{% endif %}
+{% if basis %}<p>Scored: {{ basis }}</p>{% endif %}
+{% for caveat in caveats %}
+<p><strong>{{ caveat }}</strong></p>
+{% endfor %}
+{{ table("metric", metrics) }}
+{% if summary.tasks %}{{ table("task", summary.tasks) }}{% endif %}
+<p><code>{{ path }}</code></p>
+</div>
+"""
 
 
 def metric_order(summary: Summary) -> list[str]:
@@ -26,8 +49,8 @@ def model_title(model: str) -> str:
 def basis(summary: Summary) -> str:
     """Which model was scored on which rows."""
     scored = summary["scored"]
-    model, split, number = scored["model"], scored["split"] or "held-out", scored["clients"]
-    clients = f"{number:,} client{'s' * (number != 1)}"
+    model, split = scored["model"], scored["split"] or "held-out"
+    clients = count(scored["clients"], "client")
     if model == "global":
         text = f"the global model, on the {split} rows of {clients}"
     else:
@@ -63,3 +86,18 @@ def caveats(summary: Summary) -> list[str]:
     if final is not None and baseline is not None and final <= baseline + 1e-9:
         found.append("The final accuracy is no better than always answering the majority class.")
     return found
+
+
+def summary_html(path: Path, summary: Summary) -> str:
+    """A run's summary as a piece of HTML, for a notebook."""
+    from jinja2 import Environment
+
+    template = Environment(autoescape=True, trim_blocks=True).from_string(_PAGE)
+    scored = "scored" in summary  # `load_run` asks a summary for nothing but its metrics
+    return template.render(
+        path=path,
+        summary=summary,
+        metrics={name: summary["metrics"][name] for name in metric_order(summary)},
+        basis=basis(summary) if scored else None,
+        caveats=caveats(summary) if scored else [],
+    )

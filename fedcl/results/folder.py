@@ -11,25 +11,16 @@ from typing import TYPE_CHECKING, Any, Self
 from fedcl.core.errors import InputError, RunError
 from fedcl.core.formats import FORMAT, read_versioned
 from fedcl.core.locking import locked
-from fedcl.results.tables import TABLES, encode_rows
+from fedcl.results.tables import HOLDINGS, TABLES, encode_rows
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-_WRITTEN = (
-    "summary.json",
-    *(f"{table}.csv" for table in TABLES),
-    "scenario.yaml",
-    "model.safetensors",
-    "data.json",
-    "holdings.csv",
-    "metrics.csv",
-    "confusion.csv",
-    "reference.csv",
-    "report.html",
-    "clients",
-    "checkpoint",
-)
+    from fedcl.data import Catalog, Roster, Streams
+
+_ALL_TABLES = (*TABLES, "holdings", "metrics", "confusion", "reference")
+_FILES = ("summary.json", "scenario.yaml", "model.safetensors", "data.json", "report.html")
+_WRITTEN = (*_FILES, *(f"{table}.csv" for table in _ALL_TABLES), "clients", "checkpoint")
 
 
 class RunFolder:
@@ -72,11 +63,12 @@ class RunFolder:
                 raise
 
     def clear_tables(self) -> None:
+        """Empty each of `TABLES` down to its header."""
         for table, columns in TABLES.items():
             self.write_table(f"{table}.csv", list(columns), [])
 
     def marks(self) -> dict[str, int]:
-        """Put the tables on the disk and return their lengths, for a checkpoint to keep."""
+        """Flush the tables to disk and return their lengths in bytes, for a checkpoint to keep."""
         lengths = {}
         for table in TABLES:
             with _writing(path := self._table(table)), path.open("ab") as file:
@@ -95,17 +87,19 @@ class RunFolder:
                 os.truncate(path, length)
 
     def write_text(self, name: str, text: str) -> None:
+        """Write a file in UTF-8. A reader sees the old file or the new one, never a part."""
         self._replace(name, text.encode())
 
     def write_json(self, name: str, obj: Any) -> None:
-        """Strict JSON: NaN and the infinities become null."""
+        """Write a file of strict JSON, in which NaN and the infinities become null."""
         self.write_text(name, json.dumps(strict_json(obj), indent=2, allow_nan=False) + "\n")
 
     def write_table(self, name: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+        """Write a whole CSV file, with `columns` as its header."""
         self._replace(name, encode_rows([columns, *rows], len(columns)))
 
     def write_tensors(self, name: str, tensors: Mapping[str, "Tensor"]) -> None:
-        """A safetensors file. Equal tensors give equal bytes, whatever their order or device."""
+        """Write a safetensors file. Equal tensors give equal bytes, in any order or device."""
         from safetensors.torch import save
 
         # safetensors refuses views and tied weights, so each gets storage of its own.
@@ -127,11 +121,9 @@ class RunFolder:
         found = [name for name in _WRITTEN if os.path.lexists(self.path / name)]
         if {"summary.json", "rounds.csv"} & set(found):
             raise InputError(f"{self.path} already holds a run. Choose another folder.")
-        if found:
-            names = ", ".join(found)
-            raise InputError(
-                f"a run would overwrite {names} in {self.path}. Choose another folder."
-            )
+        if names := ", ".join(found):
+            message = f"a run would overwrite {names} in {self.path}. Choose another folder."
+            raise InputError(message)
 
     def _replace(self, name: str, data: bytes) -> None:
         path = self.path / name
@@ -166,3 +158,19 @@ def strict_json(node: Any) -> Any:
     if hasattr(node, "tolist"):
         return strict_json(node.tolist())
     return None if isinstance(node, float) and not math.isfinite(node) else node
+
+
+def write_holdings(
+    folder: RunFolder, catalog: "Catalog", roster: "Roster", streams: "Streams | None" = None
+) -> None:
+    """Write `holdings.csv`: the training rows by client, task and label.
+
+    A server of real sites has no `streams`, and so knows no labels.
+    """
+    described, rows = streams.describe()["clients"] if streams else None, []
+    for client, (name, order) in enumerate(zip(roster.names, roster.orders, strict=True)):
+        for position, task in enumerate(order):
+            labels = described[client]["tasks"][position]["classes"] if described else {}
+            for label, size in (labels or {None: int(roster.sizes[client, position])}).items():
+                rows.append((name, position + 1, catalog.tasks[task].name, label, size))
+    folder.write_table("holdings.csv", list(HOLDINGS), rows)

@@ -14,6 +14,7 @@ _TYPED = TABLES | {"confusion": CONFUSION}
 
 
 def read_frame(folder: Path, table: str) -> pd.DataFrame:
+    """One table of a run folder as a data frame, with typed columns."""
     return _fixed(folder, table) if table in _TYPED else _own(folder / f"{table}.csv")
 
 

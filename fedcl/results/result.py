@@ -104,7 +104,7 @@ class Result:
             raise InputError(f"{file} is damaged: {error}") from None
 
     def _repr_html_(self) -> str:
-        from fedcl.results.notebook import summary_html
+        from fedcl.results.captions import summary_html
 
         return summary_html(self.path, self.summary)
 

@@ -1,16 +1,17 @@
 """The figures of `summary.json`, computed from the tables so that the two always agree."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from fedcl.metrics.classification import Classified, balanced_accuracy, macro_f1
 from fedcl.metrics.continual import mean, pooled
-from fedcl.metrics.names import METRICS, PER_CLIENT, is_loss
+from fedcl.metrics.names import LOWER_IS_BETTER, MEAN_SCORES, METRICS, PER_CLIENT, is_loss
+from fedcl.results.client_metrics import ClientHistory, ReferenceScores, ResourceTable
 from fedcl.results.folder import RunFolder, strict_json
-from fedcl.results.history import History, Reference
-from fedcl.results.resources import Resources
-from fedcl.results.spread import spread
 from fedcl.results.tables import CONFUSION, REFERENCE, read_rows
 
 _BYTES = ("up_bytes", "down_bytes", "peer_bytes", "wasted_bytes")
@@ -52,7 +53,7 @@ def summarise(
         name: {client: own for client, own in each.items() if own.round == last}
         for name, each in histories.items()
     }
-    lower, references, resources = is_loss(score), _references(folder), Resources(folder.path)
+    lower, references, resources = is_loss(score), _references(folder), ResourceTable(folder.path)
     measured = {
         name: {client: own.measure(lower, references.get(client)) for client, own in each.items()}
         for name, each in current.items()
@@ -75,55 +76,43 @@ def summarise(
     metrics = {name: _metrics(measured[name], ends[name], classified.get(name)) for name in ends}
     scored = [any(value is not None for _, _, value in own) for own in ends[model] if own]
     named = dict.fromkeys([*clients, *everyone]) if last else {}
-    summary: dict[str, Any] = strict_json(
-        {
-            "rounds": rounds,
-            "score": score,
-            "metrics": metrics.pop(model),
-            "spread": _spreads(measured[model], lower),
-            "scored": {
-                "model": model,
-                "split": split,
-                "round": last or None,
-                "clients": scored.count(True),
-                "clients_without_rows": scored.count(False),
-                "missing": [client for client in named if client not in current[model]],
-            },
-            "tasks": _task_scores(ends[model]),
-            "other_models": metrics,
-            "resources": resources.section(),
-            "communication": {**totals, "parts": _parts(folder)},
-            "time": {"simulated_s": clock},
-        }
-    )
-    return summary
+    summary = {
+        "rounds": rounds,
+        "score": score,
+        "metrics": metrics.pop(model),
+        "spread": _spreads(measured[model], lower),
+        "scored": {
+            "model": model,
+            "split": split,
+            "round": last or None,
+            "clients": scored.count(True),
+            "clients_without_rows": scored.count(False),
+            "missing": [client for client in named if client not in current[model]],
+        },
+        "tasks": _task_scores(ends[model]),
+        "other_models": metrics,
+        "resources": resources.section(),
+        "communication": {**totals, "parts": _parts(folder)},
+        "time": {"simulated_s": clock},
+    }
+    return dict(strict_json(summary))
 
 
-def _histories(folder: RunFolder) -> tuple[str | None, dict[str, dict[str, History]]]:
+def _histories(folder: RunFolder) -> tuple[str | None, dict[str, dict[str, ClientHistory]]]:
     """The split that was scored, and each model's history on each client."""
-    histories: dict[str, dict[str, History]] = defaultdict(lambda: defaultdict(History))
+    histories: dict[str, dict[str, ClientHistory]] = defaultdict(lambda: defaultdict(ClientHistory))
     split = None
-    columns = (
-        "model",
-        "client",
-        "split",
-        "round",
-        "stage",
-        "boundary",
-        "position",
-        "task",
-        "score",
-        "examples",
-    )
-    for model, client, row_split, *row in read_rows(folder.path, "evaluations", *columns):
+    keys = ("model", "client", "split")
+    cells = ("round", "stage", "boundary", "position", "task", "score", "examples")
+    for model, client, row_split, *row in read_rows(folder.path, "evaluations", *keys, *cells):
         split = split or row_split
         if row_split == split:
-            histories[model][client].add(*row)
+            histories[model][client].add(row)
     return split, histories
 
 
-def _references(folder: RunFolder) -> dict[str, Reference]:
-    references: dict[str, Reference] = defaultdict(dict)
+def _references(folder: RunFolder) -> dict[str, ReferenceScores]:
+    references: dict[str, ReferenceScores] = defaultdict(dict)
     if (folder.path / "reference.csv").is_file():
         for client, position, _, random, joint in read_rows(folder.path, "reference", *REFERENCE):
             references[client][position] = random, joint
@@ -168,3 +157,23 @@ def _parts(folder: RunFolder) -> dict[str, Counter[str]]:
     for direction, part, size in read_rows(folder.path, "messages", "direction", "part", "bytes"):
         parts[direction][part] += size or 0
     return parts
+
+
+def spread(metric: str, values: Mapping[str, float], lower_is_better: bool) -> dict[str, Any]:
+    """How a metric differs between clients: its worst, median and best value, and its deviation.
+
+    `values` is by client, and not empty. A client whose value is NaN is the worst.
+    """
+    figures = np.fromiter(values.values(), float, len(values))
+    turned = metric in LOWER_IS_BETTER or (lower_is_better and metric in MEAN_SCORES)
+    merit = -figures if turned else figures
+    worst = int(merit.argmin())  # NumPy takes the first NaN for the least
+    best = int(np.where(np.isnan(merit), -math.inf, merit).argmax())
+    with np.errstate(invalid="ignore", over="ignore"):
+        return {
+            "worst": float(figures[worst]),
+            "worst_client": list(values)[worst],
+            "median": float(np.median(figures)),
+            "best": float(figures[best]),
+            "std": float(figures.std()),
+        }

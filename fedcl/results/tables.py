@@ -63,13 +63,7 @@ TABLES: dict[str, dict[str, type]] = {
     },
 }
 
-REFERENCE: dict[str, type] = {
-    "client": str,
-    "position": int,
-    "task": str,
-    "random": float,
-    "joint": float,
-}
+REFERENCE = {"client": str, "position": int, "task": str, "random": float, "joint": float}
 
 HOLDINGS: dict[str, type] = {"client": str, "position": int, "task": str, "label": str, "rows": int}
 
@@ -126,6 +120,7 @@ def _guard(text: str) -> str:
 
 
 def unguard(cell: str) -> str:
+    """A cell's text without the apostrophe that kept a spreadsheet from running it."""
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
 
 

@@ -5,6 +5,8 @@ from typing import Protocol
 
 
 class Watcher(Protocol):
+    """Is told how a run goes, so that it can show progress."""
+
     def begin(self, rounds: int, done: int) -> None:
         """Training starts. Of `rounds` in all, `done` were finished before a resume."""
 
@@ -15,7 +17,7 @@ class Watcher(Protocol):
         """Something that the user should know, and that does not stop the run."""
 
 
-class LogWatcher:
+class LogWatcher(Watcher):
     """The default watcher: notes are warnings of the `fedcl` logger, and rounds are debug lines."""
 
     _log = logging.getLogger("fedcl")

@@ -15,7 +15,7 @@ VALIDATION_FRACTION = 0.2
 
 
 @dataclass(frozen=True)
-class Stages:
+class TuningProtocol:
     """Which tasks and rows the trials get, and which the final run."""
 
     orders: Orders
@@ -24,7 +24,8 @@ class Stages:
     """How many of them are spent on tuning. None if trials and the final run both get all."""
 
     @classmethod
-    def of(cls, orders: Orders, first: int | Literal["all"] | None) -> "Stages":
+    def of(cls, orders: Orders, first: int | Literal["all"] | None) -> "TuningProtocol":
+        """The protocol for these task orders and a value of `--first-tasks`."""
         fewest = min(map(len, orders))
         if first is None:
             # Two where that leaves any, because nothing can be forgotten in one.
@@ -38,6 +39,7 @@ class Stages:
 
     @property
     def notes(self) -> list[str]:
+        """Warnings about what this division of the tasks cannot show."""
         most = max(map(len, self.orders))
         if self.first is None:
             return ["Tuning sees every task, which flatters a continual learner."] * (most > 1)
@@ -52,7 +54,7 @@ class Stages:
         return notes
 
     def for_trial(self, scenario: Scenario) -> Scenario:
-        """The first tasks, scored on validation rows."""
+        """The scenario of a trial: the first tasks, scored on validation rows."""
         changes = {
             "data.validation_fraction": scenario.data.validation_fraction or VALIDATION_FRACTION,
             "evaluation.split": "validation",
@@ -65,7 +67,7 @@ class Stages:
         return load_scenario(scenario, overrides=changes)
 
     def for_report(self, scenario: Scenario) -> Scenario:
-        """The other tasks, scored on test rows."""
+        """The scenario of the winner's run: the remaining tasks, scored on test rows."""
         changes: dict[str, Any] = {"evaluation.split": "test"}
         if self.first is not None:
             rest = slice(self.first, None)

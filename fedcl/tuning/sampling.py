@@ -8,17 +8,18 @@ from typing import Any
 import optuna
 
 from fedcl.compare.grid import Variant
-from fedcl.tuning.space import Choices, Range, Space
+from fedcl.tuning.space import SearchChoices, SearchRange, SearchSpace
 
 RANDOM_TRIALS = 6
 """How many trials come before their scores begin to guide the search."""
 
 
-def trial_count(space: Space, most: int) -> int:
+def trial_count(space: SearchSpace, most: int) -> int:
+    """How many trials a search makes: `most`, or fewer if a full grid is smaller."""
     return len(_grid(space, most)) or most
 
 
-def explore(space: Space, most: int, seed: int, loss_of: Callable[[Variant], float]) -> None:
+def explore(space: SearchSpace, most: int, seed: int, loss_of: Callable[[Variant], float]) -> None:
     """Call `loss_of` for each trial. Equal losses lead to equal proposals.
 
     That is how a search resumes: it starts over, and finished runs answer from their folders.
@@ -39,21 +40,21 @@ def explore(space: Space, most: int, seed: int, loss_of: Callable[[Variant], flo
         optuna.logging.set_verbosity(verbosity)
 
 
-def _grid(space: Space, most: int) -> list[dict[str, str]]:
+def _grid(space: SearchSpace, most: int) -> list[dict[str, str]]:
     """Every combination, if there are only lists of values and enough trials for them all."""
-    lists = [axis.values for axis in space.values() if isinstance(axis, Choices)]
+    lists = [axis.values for axis in space.values() if isinstance(axis, SearchChoices)]
     if len(lists) < len(space) or math.prod(map(len, lists)) > most:
         return []
     return [dict(zip(space, values, strict=True)) for values in product(*lists)]
 
 
-def _own_values(space: Space) -> dict[str, float]:
-    ranges = {key: axis for key, axis in space.items() if isinstance(axis, Range)}
+def _own_values(space: SearchSpace) -> dict[str, float]:
+    ranges = {key: axis for key, axis in space.items() if isinstance(axis, SearchRange)}
     return {key: axis.start for key, axis in ranges.items() if axis.start is not None}
 
 
-def _suggest(trial: optuna.Trial, key: str, axis: Range | Choices) -> str:
-    if isinstance(axis, Choices):
+def _suggest(trial: optuna.Trial, key: str, axis: SearchRange | SearchChoices) -> str:
+    if isinstance(axis, SearchChoices):
         return trial.suggest_categorical(key, axis.values)
     if axis.whole:
         return axis.text(trial.suggest_int(key, int(axis.low), int(axis.high), log=axis.log))

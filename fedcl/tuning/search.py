@@ -12,25 +12,25 @@ from fedcl.compare.common_rows import read_common
 from fedcl.compare.executor import run_locally
 from fedcl.compare.folders import claim, progress_of
 from fedcl.compare.grid import Variant
-from fedcl.compare.trials import Checker, method_label, scored_as, sets_method
-from fedcl.compare.worker import Order
+from fedcl.compare.planning import RunChecker, method_label, scored_as, sets_method
+from fedcl.compare.worker import RunRequest
 from fedcl.core.errors import InputError, RunError
 from fedcl.core.formats import SEARCH_FORMAT
 from fedcl.metrics.names import is_loss
 from fedcl.results import Result, RunFolder, load_run
 from fedcl.runtimes.executor import choose_device
 from fedcl.scenario import Scenario, ScenarioSource, dump_scenario, load_scenario, located
-from fedcl.tuning.protocol import Stages
+from fedcl.tuning.protocol import TuningProtocol
 from fedcl.tuning.sampling import explore, trial_count
-from fedcl.tuning.space import Choices, Space, search_space, searches_by_method
+from fedcl.tuning.space import SearchChoices, SearchSpace, search_space, searches_by_method
 from fedcl.tuning.winners import combine, without_method
 
 BEST, TABLE = "best.yaml", "trials.csv"
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """What became of one trial. It has either a score on validation rows, or an error."""
+class TrialResult:
+    """The result of one trial: a score on validation rows, or else an error."""
 
     number: int
     settings: Variant
@@ -41,7 +41,7 @@ class Outcome:
 
     @property
     def loss(self) -> float:
-        """A failure counts as the worst score, so that the search moves away from it."""
+        """What the search minimises. A failure counts as the worst, so the search avoids it."""
         if self.score is None or self.scored_by is None:
             return math.inf
         return self.score if is_loss(self.scored_by) else -self.score
@@ -52,11 +52,11 @@ class Search:
     """The search of one method: what it tries, and what has come of that so far."""
 
     scenario: Scenario
-    space: Space
-    stages: Stages
+    space: SearchSpace
+    protocol: TuningProtocol
     common: bool = False
     """Whether its trials differ in the scored model, and so are ranked on common rows."""
-    outcomes: list[Outcome] = field(default_factory=list)
+    trials: list[TrialResult] = field(default_factory=list)
     result: Result | None = None
     """The run of the winner, once it has finished."""
     error: str | None = None
@@ -68,21 +68,21 @@ class Search:
         return method_label(self.scenario)
 
     @property
-    def best(self) -> Outcome | None:
+    def best(self) -> TrialResult | None:
         """The earliest of the best trials."""
-        scored = [outcome for outcome in self.outcomes if outcome.score is not None]
-        if len(kinds := {outcome.scored_by or "" for outcome in scored}) > 1:
+        scored = [trial for trial in self.trials if trial.score is not None]
+        if len(kinds := {trial.scored_by or "" for trial in scored}) > 1:
             names = " and ".join(sorted(kinds))
             raise RunError(f"trials scored by {names} cannot be ranked together")
-        return min(scored, key=lambda outcome: outcome.loss, default=None)
+        return min(scored, key=lambda trial: trial.loss, default=None)
 
     def with_settings(self, settings: Variant) -> Scenario:
         """The method's scenario under a trial's settings, with all of its tasks."""
         return load_scenario(self.scenario, overrides=settings.overrides)
 
 
-class Progress(Protocol):
-    """Is told how the searches go."""
+class SearchWatcher(Protocol):
+    """Is told how the searches go, so that it can show progress."""
 
     def begin(self, search: Search, trials: int) -> None:
         """A method's first trial is about to start."""
@@ -90,17 +90,17 @@ class Progress(Protocol):
     def note(self, text: str) -> None:
         """Something that limits what the result shows."""
 
-    def ended(self, outcome: Outcome) -> None:
+    def ended(self, trial: TrialResult) -> None:
         """A trial has finished or failed."""
 
-    def chosen(self, search: Search, best: Outcome) -> None:
+    def chosen(self, search: Search, best: TrialResult) -> None:
         """The winner is written, and its run is about to start."""
 
 
 def tune(
     source: ScenarioSource,
     out: Path,
-    progress: Progress,
+    watch: SearchWatcher,
     *,
     methods: Sequence[str] = (),
     overrides: Sequence[str] = (),
@@ -122,33 +122,33 @@ def tune(
     scenarios = [load_scenario(source, method=m, overrides=overrides, seed=seed) for m in names]
     for name, given in zip(names, searches_by_method(scenarios, search), strict=True):
         with located(source, method=name, overrides=overrides, seed=seed) as scenario:
-            searches.append(_plan(scenario, given, first_tasks, runs.checker))
+            searches.append(_checked_search(scenario, given, first_tasks, runs.checker))
         if search and not given:
-            progress.note(f"No --search applies to {name}, so its default keys are searched.")
+            watch.note(f"No --search applies to {name}, so its default keys are searched.")
     untuned = without_method(source, overrides, seed, searches[0].scenario)
     with suppress(InputError):  # Then the methods' own settings decide what the tasks are.
-        untuned = searches[0].stages.for_report(untuned)
+        untuned = searches[0].protocol.for_report(untuned)
 
     with claim(out, "search", SEARCH_FORMAT, (BEST, TABLE)):
         _write_head(out, searches)
-        for note in dict.fromkeys(note for each in searches for note in each.stages.notes):
-            progress.note(note)
+        for note in dict.fromkeys(note for each in searches for note in each.protocol.notes):
+            watch.note(note)
         winners = []
         for each in searches:
-            progress.begin(each, trial_count(each.space, trials))
+            watch.begin(each, trial_count(each.space, trials))
             if each.common:
-                progress.note(
+                watch.note(
                     "Trials differ in which model is scored, so each is scored on all clients' "
                     "validation rows together."
                 )
-            loss_of = partial(_try, each, searches, runs, progress)
+            loss_of = partial(_try, each, searches, runs, watch)
             explore(each.space, trials, each.scenario.seed, loss_of)
             if (best := each.best) is None:
-                each.error = f"every trial failed, the first because: {each.outcomes[0].error}"
+                each.error = f"every trial failed, the first because: {each.trials[0].error}"
                 continue
-            winners.append(each.stages.for_report(each.with_settings(best.settings)))
+            winners.append(each.protocol.for_report(each.with_settings(best.settings)))
             RunFolder(out).write_text(BEST, dump_scenario(combine(winners, untuned)))
-            progress.chosen(each, best)
+            watch.chosen(each, best)
             try:
                 each.result = runs.finish("final", best.settings, winners[-1])
             except RunError as error:
@@ -156,80 +156,86 @@ def tune(
     return searches
 
 
-def _plan(
+def _checked_search(
     scenario: Scenario,
     given: Sequence[str],
     first_tasks: int | Literal["all"] | None,
-    checker: Checker,
+    checker: RunChecker,
 ) -> Search:
     """One method's search, checked before anything trains."""
     # The winners of an earlier search were chosen for other tasks.
     scenario = scenario.model_copy(update={"tuned": {}, "untuned": {}})
     space = search_space(scenario, given)
-    stages = Stages.of(checker.divide(scenario)[1].orders, first_tasks)
-    for planned in (scenario, stages.for_trial(scenario), stages.for_report(scenario)):
-        if refusal := checker.check(Variant(None), planned).refusal:
+    protocol = TuningProtocol.of(checker.divide(scenario)[1].orders, first_tasks)
+    for stage in (scenario, protocol.for_trial(scenario), protocol.for_report(scenario)):
+        if refusal := checker.check(Variant(None), stage).refusal:
             raise InputError(refusal)
-    listed = [(key, axis) for key, axis in space.items() if isinstance(axis, Choices)]
+    listed = [(key, axis) for key, axis in space.items() if isinstance(axis, SearchChoices)]
     changes = [[], *([f"{key}={value}"] for key, axis in listed for value in axis.values)]
     tried = (checker.check(Variant(None), load_scenario(scenario, overrides=c)) for c in changes)
-    common = len({scored_as(trial.scenario) for trial in tried if trial.scenario}) > 1
-    return Search(scenario, space, stages, common)
+    common = len({scored_as(planned.scenario) for planned in tried if planned.scenario}) > 1
+    return Search(scenario, space, protocol, common)
 
 
 class _Runs:
-    """Ordinary runs, in folders named after all that decides their result."""
+    """Performs the runs of a search, in folders named after all that decides their result."""
 
     def __init__(self, out: Path, device: str, cohort: int | None) -> None:
-        self.out, self.checker = out.absolute(), Checker()
+        self.out, self.checker = out.absolute(), RunChecker()
         self._device, self._cohort = device, cohort
 
     def finish(
         self, group: str, settings: Variant, scenario: Scenario, common: bool = False
     ) -> Result:
         """Start, resume or only read the run. A refusal or a failure is a `RunError`."""
-        trial = self.checker.check(settings, scenario)
-        if trial.scenario is None or trial.folder is None:
-            raise RunError(trial.refusal)
-        folder = self.out / group / trial.folder
-        state = progress_of(folder, trial.scenario)
+        planned = self.checker.check(settings, scenario)
+        if planned.scenario is None or planned.folder is None:
+            raise RunError(planned.refusal)
+        folder = self.out / group / planned.folder
+        state = progress_of(folder, planned.scenario)
         if state != "finished" or (common and "error" in read_common(folder)):
-            values, errors = trial.scenario.model_dump(mode="json"), []
-            order = Order(values, str(folder), state != "new", self._device, self._cohort, common)
-            run_locally([order], lambda _, error: errors.append(error), jobs=1)
+            values, errors = planned.scenario.model_dump(mode="json"), []
+            request = RunRequest(
+                values, str(folder), state != "new", self._device, self._cohort, common
+            )
+            run_locally([request], lambda _, error: errors.append(error), jobs=1)
             if errors[0] is not None:
                 raise RunError(errors[0])
         return load_run(folder)
 
 
 def _try(
-    search: Search, searches: Sequence[Search], runs: _Runs, progress: Progress, settings: Variant
+    search: Search, searches: Sequence[Search], runs: _Runs, watch: SearchWatcher, settings: Variant
 ) -> float:
     """Run one trial, record it, and give its loss."""
-    search.outcomes.append(outcome := _attempt(search, settings, runs))
+    search.trials.append(trial := _attempt(search, settings, runs))
     _write_table(runs.out, searches)
-    progress.ended(outcome)
-    return outcome.loss
+    watch.ended(trial)
+    return trial.loss
 
 
-def _attempt(search: Search, settings: Variant, runs: _Runs) -> Outcome:
-    number = len(search.outcomes) + 1
+def _attempt(search: Search, settings: Variant, runs: _Runs) -> TrialResult:
+    number = len(search.trials) + 1
     try:
-        tried = search.stages.for_trial(search.with_settings(settings))
+        tried = search.protocol.for_trial(search.with_settings(settings))
         result = runs.finish("trials", settings, tried, search.common)
     except (InputError, RunError) as error:
-        return Outcome(number, settings, error=str(error))
+        return TrialResult(number, settings, error=str(error))
     found = read_common(result.path) if search.common else {"score": result.metrics["final"]}
     score, folder = found.get("score"), result.path.relative_to(runs.out).as_posix()
     why = str(found.get("error", "it has no finite score on validation rows"))
     error_text = why if score is None else None
-    return Outcome(number, settings, result.summary["score"], score, folder, error_text)
+    return TrialResult(number, settings, result.summary["score"], score, folder, error_text)
 
 
 def _write_head(out: Path, searches: Sequence[Search]) -> None:
     first = searches[0]
     spaces = {each.method: {k: str(axis) for k, axis in each.space.items()} for each in searches}
-    head = {"format": SEARCH_FORMAT, "name": first.scenario.name, "first_tasks": first.stages.first}
+    head = {
+        "format": SEARCH_FORMAT,
+        "name": first.scenario.name,
+        "first_tasks": first.protocol.first,
+    }
     searched = {"space": spaces[first.method], "methods": spaces}
     RunFolder(out).write_json("search.json", head | searched)
 
@@ -239,9 +245,9 @@ def _write_table(out: Path, searches: Sequence[Search]) -> None:
     rows = []
     for search in searches:
         best = search.best
-        for outcome in search.outcomes:
-            settings = map(dict(outcome.settings.variation).get, keys)
-            result = outcome.scored_by, outcome.score, outcome is best, outcome.folder
-            rows.append([outcome.number, *settings, *result, outcome.error, search.method])
+        for trial in search.trials:
+            settings = map(dict(trial.settings.variation).get, keys)
+            result = trial.scored_by, trial.score, trial is best, trial.folder
+            rows.append([trial.number, *settings, *result, trial.error, search.method])
     columns = ["trial", *keys, "scored_by", "validation_score", "best", "folder", "error", "method"]
     RunFolder(out).write_table(TABLE, columns, rows)

@@ -22,7 +22,9 @@ _ABSENT = object()
 
 
 @dataclass(frozen=True)
-class Range:
+class SearchRange:
+    """An interval of numbers to search, on a linear or a log scale. `whole` means integers."""
+
     low: float
     high: float
     log: bool
@@ -31,7 +33,7 @@ class Range:
     """The scenario's own value, if it is in the range."""
 
     def text(self, value: float) -> str:
-        """As YAML, and short enough to be typed again."""
+        """A proposed value as YAML, short enough to be typed again."""
         if self.whole:
             return str(round(value))
         return repr(min(max(float(f"{value:.6g}"), self.low), self.high))
@@ -41,7 +43,9 @@ class Range:
 
 
 @dataclass(frozen=True)
-class Choices:
+class SearchChoices:
+    """A list of values to choose from."""
+
     values: tuple[str, ...]
     """Each as YAML."""
 
@@ -49,14 +53,14 @@ class Choices:
         return ",".join(self.values)
 
 
-Space = dict[str, Range | Choices]
+SearchSpace = dict[str, SearchRange | SearchChoices]
 
 
-def search_space(scenario: Scenario, given: Sequence[str]) -> Space:
+def search_space(scenario: Scenario, given: Sequence[str]) -> SearchSpace:
     """What each `--search` says, or without any the learning rate and the method's strengths."""
     if not given:
         return {"training.lr": _around(scenario.training.lr, 10), **dict(_strengths(scenario))}
-    space: Space = {}
+    space: SearchSpace = {}
     for text in given:
         _, key, values = _parts(text)
         if key in space:
@@ -109,11 +113,11 @@ def _parts(text: str) -> tuple[str, str, str]:
     return method.strip(), key.strip(), values.strip()
 
 
-def _around(value: float, factor: float) -> Range:
-    return Range(value / factor, value * factor, log=True, start=value)
+def _around(value: float, factor: float) -> SearchRange:
+    return SearchRange(value / factor, value * factor, log=True, start=value)
 
 
-def _strengths(scenario: Scenario) -> Iterator[tuple[str, Range]]:
+def _strengths(scenario: Scenario) -> Iterator[tuple[str, SearchRange]]:
     for section in ("strategy", "learner"):
         found = _value(scenario, section)
         listed = isinstance(found, list)
@@ -125,7 +129,7 @@ def _strengths(scenario: Scenario) -> Iterator[tuple[str, Range]]:
                     yield f"{prefix}.{name}", _around(value, 100)
 
 
-def _axis(scenario: Scenario, key: str, text: str) -> Range | Choices:
+def _axis(scenario: Scenario, key: str, text: str) -> SearchRange | SearchChoices:
     values, ends = split_values(text), _RANGE.fullmatch(text)
     if not key or not all(values) or (not ends and len(values) < 2):
         raise InputError("expected KEY=LOW..HIGH, KEY=log:LOW..HIGH or KEY=V1,V2")
@@ -134,7 +138,7 @@ def _axis(scenario: Scenario, key: str, text: str) -> Range | Choices:
     tried = ends.groups()[1:] if ends else values
     loaded = [load_scenario(scenario, overrides=[f"{key}={value}"]) for value in tried]
     if not ends:
-        return Choices(tuple(dict.fromkeys(values)))
+        return SearchChoices(tuple(dict.fromkeys(values)))
     low, high, log = float(ends[2]), float(ends[3]), bool(ends[1])
     if not low < high or not math.isfinite(high - low):
         raise InputError("the range must go from a lower number to a higher one")
@@ -143,7 +147,7 @@ def _axis(scenario: Scenario, key: str, text: str) -> Range | Choices:
     own = _value(scenario, key)
     start = own if isinstance(own, int | float) and low <= own <= high else None
     whole = all(isinstance(_value(end, key), int) for end in loaded)
-    return Range(low, high, log, whole, start)
+    return SearchRange(low, high, log, whole, start)
 
 
 def _value(scenario: Scenario, key: str, default: Any = None) -> Any:

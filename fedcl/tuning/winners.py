@@ -37,13 +37,8 @@ def combine(winners: Sequence[Scenario], untuned: Scenario) -> Scenario:
         return first
     plain, *dumps = (each.model_dump(mode="json", exclude=_LABELS) for each in (untuned, *winners))
     keys = [key for key in plain if key in _METHOD or any(d[key] != plain[key] for d in dumps)]
-    return first.model_copy(
-        update={
-            "tuned": {
-                winner.method: {key: dump[key] for key in keys}
-                for winner, dump in zip(winners, dumps, strict=True)
-            },
-            "untuned": {key: plain[key] for key in keys if key not in _METHOD},
-            "base": next((each.base for each in (*winners, untuned) if each.base), None),
-        }
-    )
+    pairs = zip(winners, dumps, strict=True)
+    tuned = {winner.method: {key: dump[key] for key in keys} for winner, dump in pairs}
+    before = {key: plain[key] for key in keys if key not in _METHOD}
+    base = next((each.base for each in (*winners, untuned) if each.base), None)
+    return first.model_copy(update={"tuned": tuned, "untuned": before, "base": base})

@@ -6,17 +6,17 @@ from scipy import stats
 from fedcl.cli.compare import show_comparison
 from fedcl.compare.files import save
 from fedcl.compare.grid import Variant
-from fedcl.compare.rows import Comparison, Row, Run, mark_fronts
+from fedcl.compare.rows import Comparison, ComparisonRow, SeedResult, mark_fronts
 
 
 def row(method, *scores, scored_by="accuracy"):
     runs = [
-        Run(seed, "failed", error="diverged")
+        SeedResult(seed, "failed", error="diverged")
         if score is None
-        else Run(seed, "finished", figures={"score": score, "total_bytes": 1})
+        else SeedResult(seed, "finished", figures={"score": score, "total_bytes": 1})
         for seed, score in enumerate(scores)
     ]
-    return Row(method, Variant(method), scored_by, runs)
+    return ComparisonRow(method, Variant(method), scored_by, runs)
 
 
 def table(folder):

@@ -5,13 +5,13 @@ import pytest
 from fedcl.compare.files import save
 from fedcl.compare.grid import Variant
 from fedcl.compare.measure import cost_to_reach
-from fedcl.compare.rows import Comparison, Row, Run, mark_fronts
+from fedcl.compare.rows import Comparison, ComparisonRow, SeedResult, mark_fronts
 from fedcl.results import RunFolder
 
 
 def row(*seeds, scored_by="accuracy", method="m"):
-    runs = [Run(seed, "finished", figures=figures) for seed, figures in enumerate(seeds)]
-    return Row(method, Variant(method), scored_by, runs)
+    runs = [SeedResult(seed, "finished", figures=figures) for seed, figures in enumerate(seeds)]
+    return ComparisonRow(method, Variant(method), scored_by, runs)
 
 
 def point(score, size, time=0, **more):
@@ -33,7 +33,7 @@ def test_fronts_keep_ties_and_rank_accuracy_and_nll_apart():
     accuracies = [point(0.9, 100, 5), point(0.9, 100, 6), point(0.8, 100, 1), point(0.5, 10, 9)]
     losses = [point(20, 500, scored_by="nll"), point(30, 500, scored_by="nll")]
     survivor = point(1.0, 1, 1)
-    survivor.runs.append(Run(1, "failed", error="diverged"))
+    survivor.runs.append(SeedResult(1, "failed", error="diverged"))
     mark_fronts([*accuracies, *losses, survivor])
     assert [r.fronts["pareto_bytes"] for r in accuracies] == [True, True, False, True]
     assert [r.fronts["pareto_time"] for r in accuracies] == [True, False, True, False]

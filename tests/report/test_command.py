@@ -6,7 +6,7 @@ from PIL import Image
 
 from fedcl.cli import main
 from fedcl.report import read_page
-from fedcl.report.export import save_figures
+from fedcl.report.page import save_figures
 from tests.report.folders import HOSTILE, Report, hostile, two_clients
 
 

@@ -4,12 +4,12 @@ import pytest
 
 from fedcl.report import cleva, write_report
 from fedcl.report.charts import FAINT
-from fedcl.report.record import Record
+from fedcl.report.saved_run import SavedRun
 from tests.report.folders import Report, two_clients, write_run
 
 
 def raised(folder):
-    return {axis: f.level for axis, f in cleva.assumed(Record.read(folder)).items() if f.level}
+    return {axis: f.level for axis, f in cleva.assumed(SavedRun.read(folder)).items() if f.level}
 
 
 @pytest.mark.parametrize(
@@ -41,8 +41,8 @@ def test_the_star_of_a_real_run(made_run):
 
 
 def test_the_ring_is_filled_only_for_what_was_measured(tmp_path):
-    one = cleva.measured(Record.read(write_run(tmp_path / "1", [(1, "a", 1, 1, "x", 0.5)])))
-    two = cleva.measured(Record.read(two_clients(tmp_path / "2", resources={"operations": 9})))
+    one = cleva.measured(SavedRun.read(write_run(tmp_path / "1", [(1, "a", 1, 1, "x", 0.5)])))
+    two = cleva.measured(SavedRun.read(two_clients(tmp_path / "2", resources={"operations": 9})))
     gained = {name for name in two if two[name] and not one[name]}
     assert gained == {"forgetting", "forward transfer", "backward transfer", "MAC operations"}
 
@@ -52,4 +52,4 @@ def test_the_drawing_follows_the_findings(tmp_path):
     radii = [round(math.hypot(x, y)) for x, y in report.rows("compass", "x", "y", layer=3)]
     assert radii == [7, 92, 7, 7, 7, 7, 7, 48, 7, 7, 7]
     filled = [paint != FAINT for (paint,) in report.rows("compass", "paint", layer=2)]
-    assert filled == list(cleva.measured(Record.read(tmp_path)).values())
+    assert filled == list(cleva.measured(SavedRun.read(tmp_path)).values())

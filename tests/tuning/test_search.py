@@ -10,9 +10,9 @@ import fedcl
 from fedcl.cli import main
 from fedcl.compare.grid import Variant
 from fedcl.tuning import search
-from fedcl.tuning.protocol import Stages
+from fedcl.tuning.protocol import TuningProtocol
 from fedcl.tuning.sampling import explore
-from fedcl.tuning.space import Range, search_space
+from fedcl.tuning.space import SearchRange, search_space
 
 SCENARIO = """\
 data: digits
@@ -76,7 +76,7 @@ def test_the_test_rows_cannot_change_the_choice(tune, monkeypatch):
     honest = choice("false", "right")
     assert honest == choice("true", "wrong")
     # A search that did look at these test rows would choose otherwise.
-    monkeypatch.setattr(Stages, "for_trial", Stages.for_report)
+    monkeypatch.setattr(TuningProtocol, "for_trial", TuningProtocol.for_report)
     assert (honest[0], choice("true", "wrong")[0]) == (1, 1e-6)
 
 
@@ -150,7 +150,7 @@ def test_proposals_follow_the_seed_and_move_away_from_failures():
             tried.append(x := float(settings.variation[0][1]))
             return np.inf if fails(x) else 0.0
 
-        explore({"x": Range(0, 10, log=False)}, 30, seed, loss_of)
+        explore({"x": SearchRange(0, 10, log=False)}, 30, seed, loss_of)
         return tried
 
     low = proposals(1, lambda x: x > 3)
@@ -160,8 +160,8 @@ def test_proposals_follow_the_seed_and_move_away_from_failures():
 
 def test_a_lower_score_wins_unless_it_is_an_accuracy():
     for scored_by, winner in (("accuracy", 0.9), ("nll", 0.1), ("negative_elbo", 0.1)):
-        outcomes = [search.Outcome(1, Variant(None), scored_by, x) for x in (0.1, None, 0.9)]
-        assert min(outcomes, key=lambda outcome: outcome.loss).score == winner
+        results = [search.TrialResult(1, Variant(None), scored_by, x) for x in (0.1, None, 0.9)]
+        assert min(results, key=lambda trial: trial.loss).score == winner
 
 
 def test_each_clients_own_order_and_task_lengths_are_cut():
@@ -171,7 +171,7 @@ def test_each_clients_own_order_and_task_lengths_are_cut():
         "clients": {"count": 2},
         "schedule": {"boundaries": {"kind": "listed", "rounds": [[1, 2, 3], [4, 5]]}},
     })  # fmt: skip
-    stages = Stages.of(scenario.tasks.order, None)
+    stages = TuningProtocol.of(scenario.tasks.order, None)
     trial, report = stages.for_trial(scenario), stages.for_report(scenario)
     assert (trial.tasks.per_client, trial.schedule.boundaries.rounds) == (1, ((1,), (4,)))
     assert report.tasks.order == ((1, 2), (0,))

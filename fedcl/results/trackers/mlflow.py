@@ -22,7 +22,11 @@ _SEND_EVERY_S = 2.0
 
 
 class MLflow:
-    """A resume goes on in the same MLflow run. An extension starts one, as settings are fixed."""
+    """A `Tracker` that logs to MLflow.
+
+    A resume continues the same MLflow run. An extension starts a new one, because MLflow does not
+    let a run's settings change.
+    """
 
     def __init__(self, scenario: "Scenario", settings: dict[str, Any], folder: Path) -> None:
         _configure()
@@ -49,6 +53,7 @@ class MLflow:
         self._next_send = 0.0
 
     def log(self, step: int, figures: Mapping[str, float]) -> None:
+        """Queue the values that MLflow lacks, and send the queue every few seconds."""
         from mlflow.entities import Metric
 
         now = round(time.time() * 1000)
@@ -59,6 +64,7 @@ class MLflow:
             self._send()
 
     def close(self, status: str) -> None:
+        """Send what is queued, and set the MLflow run's status."""
         self._send()
         self._client.set_terminated(self._id, _STATUS[status])
 

@@ -11,7 +11,10 @@ _SUFFIX = ".fedcl"
 
 
 class TensorBoard:
-    """Starts afresh at each resume, because the old file may hold rounds that were taken back."""
+    """A `Tracker` that writes TensorBoard event files in the run folder.
+
+    A resume starts afresh, because the old file may hold rounds from after the checkpoint.
+    """
 
     def __init__(self, scenario: "Scenario", settings: dict[str, Any], folder: Path) -> None:
         from tensorboard.plugins.hparams.summary_v2 import hparams_pb
@@ -29,8 +32,10 @@ class TensorBoard:
         writer.add_summary(hparams_pb(settings))
 
     def log(self, step: int, figures: Mapping[str, float]) -> None:
+        """Add each value to its scalar series."""
         for name, value in figures.items():
             self._writer.add_scalar(name, value, step)
 
     def close(self, status: str) -> None:
+        """Flush and close the event file."""
         self._writer.close()

@@ -1,39 +1,28 @@
-"""The figures of a comparison."""
+"""The charts of a comparison's report."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fedcl.report import costs
-from fedcl.report.charts import (
-    INK,
-    SOFT,
-    Rows,
-    Spec,
-    category,
-    chart,
-    hues,
-    number,
-    scored,
-    sized,
-    tips,
-    whole,
-)
-from fedcl.report.formatting import Score, size
+from fedcl.core.formatting import size
+from fedcl.report import charts, costs
+from fedcl.report.charts import ChartData, Spec, category, chart, hues, number, scored, sized, tips
+from fedcl.report.formatting import ScoreFormat
 from fedcl.report.page import Figure
-from fedcl.report.record import Record
+from fedcl.report.saved_run import SavedRun
 
-_FRONTS = {"total_bytes": "pareto_bytes", "simulated_s": "pareto_time"}
+_COSTS = {"total_bytes": ("bytes", "bytes sent"), "simulated_s": ("time", "simulated time")}
+"""For each cost, the name of its Pareto front and the title of its axis."""
 
 
 @dataclass(frozen=True)
-class Entry:
+class SavedRow:
     """A row of `comparison.json`, and its finished runs."""
 
     label: str
     row: dict[str, Any]
-    records: Sequence[Record]
+    records: Sequence[SavedRun]
 
     @property
     def model(self) -> str | None:
@@ -55,25 +44,41 @@ class Entry:
         """Whether its model is `global` or `personal`. It is empty if that is not known."""
         return "" if self.model is None else "global" if self.model == "global" else "personal"
 
+    @property
+    def score(self) -> ScoreFormat:
+        """How its scores are shown."""
+        return ScoreFormat(self.row["scored_by"] or "")
+
     def _scored(self, key: str) -> str | None:
         recorded = (record.summary["scored"][key] for record in self.records)
         return self.row.get(f"scored_{key}") or next(recorded, None)
 
     def get(self, figure: str, statistic: str = "mean") -> float | None:
+        """A statistic of a figure over the seeds, such as the `mean` or `ci_low` of `score`."""
         return self.row.get(f"{figure}_{statistic}")
 
+    def estimate(self, figure: str, middle: str, interval: str) -> dict[str, Any]:
+        """A chart's row for one statistic of a figure, with the ends of its confidence interval."""
+        ends = {end: self.get(figure, f"{interval}_{end}") for end in ("low", "high")}
+        return {"row": self.label, "mean": self.get(figure, middle), **ends}
+
     def by_seed(self, figure: str) -> dict[int, float]:
+        """A figure's value under each seed that has one."""
         values = {run["seed"]: run["figures"].get(figure) for run in self.row["runs"]}
         return {seed: value for seed, value in values.items() if value is not None}
 
 
 @dataclass(frozen=True)
-class Contrasts:
-    """Entries that were scored alike. `everyone` sets the colours, so that all figures agree."""
+class ComparisonFigures:
+    """Draws the charts of rows that may be ranked together.
 
-    entries: Sequence[Entry]
-    score: Score
-    everyone: Sequence[Entry]
+    `everyone` is all rows of the comparison. It sets the colours, so that all charts agree.
+    `suffix` keeps these charts' names apart from those of other groups.
+    """
+
+    entries: Sequence[SavedRow]
+    score: ScoreFormat
+    everyone: Sequence[SavedRow]
     suffix: str
 
     def basis(self, figure: str = "score") -> str:
@@ -88,24 +93,12 @@ class Contrasts:
         return f"{models}, on each client's own {first.split} rows{unlike}."
 
     def estimates(self, figure: str) -> Figure | None:
-        means = [
-            {
-                "row": e.label,
-                "mean": mean,
-                "low": e.get(figure, "ci_low"),
-                "high": e.get(figure, "ci_high"),
-            }
-            for e in self.entries
-            if (mean := e.get(figure)) is not None
-        ]
+        """Each row's mean `score` or `forgetting`, with its confidence interval and its seeds."""
+        known = [entry for entry in self.entries if entry.get(figure) is not None]
+        means = [entry.estimate(figure, "mean", "ci") for entry in known]
         if not means:
             return None
-        seeds = [
-            {"row": entry.label, "mean": value}
-            for entry in self.entries
-            if entry.get(figure) is not None
-            for value in entry.by_seed(figure).values()
-        ]
+        seeds = [{"row": e.label, "mean": x} for e in known for x in e.by_seed(figure).values()]
         x = scored("mean", self.score) if figure == "score" else self._gap("forgetting")
         title = f"Final {self.score.name}" if figure == "score" else "Forgetting"
         caption = "The dot is the mean, the line its 95% confidence interval, and each tick a seed."
@@ -114,16 +107,14 @@ class Contrasts:
         return Figure(figure + self.suffix, title, caption, self._intervals(means, seeds, x))
 
     def differences(self) -> Figure | None:
+        """Each row's difference in score from the baseline row, paired by seed."""
         baseline = next((entry for entry in self.entries if entry.row.get("baseline")), None)
         others = [
             e for e in self.entries if e is not baseline and e.get("score", "diff") is not None
         ]
         if baseline is None or not others:
             return None
-        fields = {"mean": "diff", "low": "diff_ci_low", "high": "diff_ci_high"}
-        means = [
-            {"row": e.label} | {k: e.get("score", f) for k, f in fields.items()} for e in others
-        ]
+        means = [entry.estimate("score", "diff", "diff_ci") for entry in others]
         base = baseline.by_seed("score")
         seeds = [
             {"row": entry.label, "mean": value - base[seed]}
@@ -132,8 +123,8 @@ class Contrasts:
             if seed in base
         ]
         spec = self._intervals(means, seeds, self._gap(f"difference in {self.score.title}"))
-        zero = chart([{}], {"type": "rule", "color": SOFT, "strokeDash": [3, 3]}, x={"datum": 0})
-        spec["layer"].append(zero)
+        zero = {"type": "rule", "color": charts.SOFT, "strokeDash": [3, 3]}
+        spec["layer"].append(chart([{}], zero, x={"datum": 0}))
         caption = "Seed by seed. An interval that crosses 0 does not show a difference."
         caption = caption if len(seeds) > len(means) else "One seed each, so it may be chance."
         caption += self.basis()
@@ -141,11 +132,12 @@ class Contrasts:
         return Figure(f"differences{self.suffix}", title, caption, spec)
 
     def curves(self) -> Figure | None:
+        """Each row's score by round, with a band from the lowest seed to the highest."""
         rows = []
         for entry in self.entries:
             scores = defaultdict(list)
             for record in entry.records:
-                for point in costs.read_progress(record).scores:
+                for point in costs.read_curves(record).scores:
                     scores[point["round"]].append(point["score"])
             rows += [
                 {"row": entry.label, "round": round, "score": sum(values) / len(values)}
@@ -156,16 +148,12 @@ class Contrasts:
         rounds = len({row["round"] for row in rows})
         if rounds < 2:
             return None
-        x, y = whole("round", "round", scale={"nice": False}), scored("score", self.score)
-        band = {"x": x, "y": y | {"field": "low"}, "y2": {"field": "high"}, "color": self._colour()}
-        line = {"type": "line", "point": {"size": 36 if rounds < 25 else 6}}
-        tooltip = tips("row", "round", score=self.score.format)
+        x, y = charts.rounds(), scored("score", self.score)
+        band = {"y": y | {"field": "low"}, "y2": {"field": "high"}}
+        colour, tooltip = self._colour(), tips("row", "round", score=self.score.format)
         layers = [
-            {"mark": {"type": "area", "opacity": 0.15}, "encoding": band},
-            {
-                "mark": line,
-                "encoding": {"x": x, "y": y, "color": self._colour(), "tooltip": tooltip},
-            },
+            charts.layer({"type": "area", "opacity": 0.15}, x=x, color=colour, **band),
+            charts.layer(charts.dotted_line(rounds), x=x, y=y, color=colour, tooltip=tooltip),
         ]
         caption = "Over the tasks begun so far. The band runs from the lowest seed to the highest."
         caption += self.basis("curve")
@@ -173,35 +161,30 @@ class Contrasts:
         return Figure(f"curves{self.suffix}", "Score over time", caption, spec)
 
     def front(self, cost: str) -> Figure | None:
-        rows: Rows = [
+        """The score against `total_bytes` or `simulated_s`, with the Pareto front marked."""
+        name, what = _COSTS[cost]
+        rows: ChartData = [
             {"row": entry.label, "score": entry.get("score"), "cost": entry.get(cost), "front": on}
             for entry in self.entries
-            if (on := entry.row.get(_FRONTS[cost])) is not None
+            if (on := entry.row.get(f"pareto_{name}")) is not None
         ]
         if not any(row["cost"] for row in rows):
             return None
         spent = [row["cost"] for row in rows]
         wide = min(spent) > 0 and max(spent) > 30 * min(spent)
         scale = {"padding": 16, "nice": False} | ({"type": "log"} if wide else {"zero": False})
-        name, what = (
-            ("bytes", "bytes sent") if cost == "total_bytes" else ("time", "simulated time")
-        )
         x = sized("cost", what) if cost == "total_bytes" else number("cost", f"{what} (s)")
         x["scale"], y = scale, scored("score", self.score)
         y["scale"]["padding"] = 16
         best = [row for row in rows if row["front"]]
-        stairs = {"type": "line", "interpolate": "step-after", "color": SOFT, "strokeDash": [4, 3]}
+        stairs = {"type": "line", "interpolate": "step-after", "strokeDash": [4, 3]}
+        ring = {"type": "point", "size": 300, "color": charts.INK, "strokeWidth": 1}
+        dot = {"type": "circle", "size": 120, "opacity": 0.9}
+        tooltip = tips("row", score=self.score.format, cost=".3~s")
         layers = [
-            chart(best, stairs | {"strokeWidth": 1}, x=x, y=y),
-            chart(best, {"type": "point", "size": 300, "color": INK, "strokeWidth": 1}, x=x, y=y),
-            chart(
-                rows,
-                {"type": "circle", "size": 120, "opacity": 0.9},
-                x=x,
-                y=y,
-                color=self._colour(),
-                tooltip=tips("row", score=self.score.format, cost=".3~s"),
-            ),
+            chart(best, stairs | {"color": charts.SOFT, "strokeWidth": 1}, x=x, y=y),
+            chart(best, ring, x=x, y=y),
+            chart(rows, dot, x=x, y=y, color=self._colour(), tooltip=tooltip),
         ]
         caption = "Ringed points are the Pareto front: nothing else scores as well for less."
         caption += self.basis()
@@ -209,7 +192,7 @@ class Contrasts:
         return Figure(f"pareto-{name}{self.suffix}", title, caption, {"layer": layers})
 
     def _gap(self, title: str) -> Spec:
-        if not self.score.is_accuracy:
+        if not self.score.is_fraction:
             return number("mean", title, scale={})
         axis = {"labelExpr": "format(100 * datum.value, '~g')"}
         return number("mean", f"{title} (percentage points)", scale={}, axis=axis)
@@ -218,14 +201,15 @@ class Contrasts:
         legend: Spec = {"legend": {"values": [entry.label for entry in self.entries]}} | more
         return hues("row", [entry.label for entry in self.everyone], **legend)
 
-    def _intervals(self, means: Rows, seeds: Rows, x: Spec) -> Spec:
+    def _intervals(self, means: ChartData, seeds: ChartData, x: Spec) -> Spec:
         x["scale"]["padding"] = 12
         y = category("row", (row["row"] for row in means), axis={"grid": True})
         colour, shown = self._colour(legend=None), self.score.format
         ranged = [row for row in means if row["low"] is not None]
         dot, tooltip = {"type": "circle", "size": 130, "opacity": 1}, tips("row", mean=shown)
+        tick = {"type": "tick", "color": charts.SOFT, "size": 14, "thickness": 1}
         layers = [
-            chart(seeds, {"type": "tick", "color": SOFT, "size": 14, "thickness": 1}, x=x, y=y),
+            chart(seeds, tick, x=x, y=y),
             chart(means, dot, x=x, y=y, color=colour, tooltip=tooltip),
         ]
         if ranged:
@@ -234,8 +218,9 @@ class Contrasts:
         return {"layer": layers, "height": _height(len(self.entries))}
 
 
-def traffic(entries: Sequence[Entry]) -> Figure | None:
-    rows: Rows = [
+def traffic(entries: Sequence[SavedRow]) -> Figure | None:
+    """Each row's mean bytes, stacked by direction."""
+    rows: ChartData = [
         {"row": entry.label, "direction": name, "bytes": sent, "size": size(sent)}
         for entry in entries
         for way, name in costs.DIRECTIONS.items()

@@ -10,22 +10,26 @@ from ruamel.yaml.error import YAMLError
 
 from fedcl.core.errors import InputError
 from fedcl.core.formats import read_json
-from fedcl.report.formatting import Score
+from fedcl.report.formatting import ScoreFormat
 from fedcl.results import load_run
 from fedcl.results.tables import read_rows
 
 
 @dataclass(frozen=True)
-class Record:
+class SavedRun:
+    """A run folder as the report reads it. Each file is read when it is first needed."""
+
     path: Path
     summary: dict[str, Any]
 
     @classmethod
-    def read(cls, folder: Path) -> "Record":
+    def read(cls, folder: Path) -> "SavedRun":
+        """Open a run folder. One without a valid summary is an `InputError`."""
         return cls(folder, load_run(folder).summary)
 
     @cached_property
     def scenario_text(self) -> str:
+        """The text of `scenario.yaml`."""
         path = self.path / "scenario.yaml"
         try:
             return path.read_text(encoding="utf-8-sig")
@@ -34,6 +38,7 @@ class Record:
 
     @cached_property
     def scenario(self) -> dict[str, Any]:
+        """The scenario as plain values. It is not validated, which would import own code."""
         try:
             return dict(YAML(typ="safe", pure=True).load(self.scenario_text))
         except (YAMLError, TypeError, ValueError) as error:
@@ -41,20 +46,25 @@ class Record:
 
     @cached_property
     def data(self) -> dict[str, Any]:
+        """The contents of `data.json`, or nothing if the run has none."""
         return read_json(file) if (file := self.path / "data.json").exists() else {}
 
     @cached_property
     def rounds(self) -> int:
-        """From the table, because a killed run's summary is older than its tables."""
+        """The last round in `rounds.csv`. A killed run's summary may be older than that."""
         return max((int(row[0]) for row in read_rows(self.path, "rounds", "round")), default=0)
 
     @property
-    def score(self) -> Score:
-        return Score(self.summary["score"])
+    def score(self) -> ScoreFormat:
+        """How the run's scores are shown."""
+        return ScoreFormat(self.summary["score"])
 
     @property
     def method(self) -> str:
-        parts = (self.scenario["strategy"]["kind"], *_kinds(self.scenario["learner"]))
+        """The run's preset, or else its strategy and its learners."""
+        learner = self.scenario["learner"]
+        learners = learner if isinstance(learner, list) else [learner]
+        parts = [part["kind"] for part in (self.scenario["strategy"], *learners)]
         return self.scenario.get("method") or " + ".join(p for p in parts if p != "finetune")
 
     @property
@@ -64,14 +74,9 @@ class Record:
 
     @property
     def sent(self) -> int:
+        """All bytes that were sent: up, down and between peers."""
         return sum(self.summary["communication"][f"{way}_bytes"] for way in ("up", "down", "peer"))
 
     def has(self, table: str) -> bool:
+        """Whether the folder holds this table."""
         return (self.path / f"{table}.csv").is_file()
-
-
-def _kinds(section: Any) -> list[str]:
-    """A learner may be a list of learners."""
-    if isinstance(section, list):
-        return [part["kind"] for part in section]
-    return [section["kind"]]

@@ -1,4 +1,4 @@
-"""Every run of a comparison, checked before the first one trains."""
+"""Lists every run of a comparison, and checks each before the first one trains."""
 
 import math
 from collections import defaultdict
@@ -9,9 +9,10 @@ import torch
 
 from fedcl.compare.folders import folder_name
 from fedcl.compare.grid import Variant
+from fedcl.compare.worker import describe_failure
 from fedcl.core.errors import InputError, suggest
 from fedcl.data import Catalog, Roster, build_streams
-from fedcl.metrics.names import SCORES
+from fedcl.metrics.names import is_fraction
 from fedcl.results.trackers import check_trackers
 from fedcl.scenario import Scenario, ScenarioSource, load_scenario
 from fedcl.scenario.layers import override_layers
@@ -20,8 +21,8 @@ from fedcl.scenario.syntax import LocatedError
 
 
 @dataclass(frozen=True)
-class Trial:
-    """One variant under one seed. It has either a scenario and a folder, or a refusal."""
+class PlannedRun:
+    """One variant under one seed. It has a scenario and a folder, or else a refusal."""
 
     variant: Variant
     method: str
@@ -36,52 +37,57 @@ class Trial:
 
     @property
     def label(self) -> str:
-        return " ".join((self.method, *self.variant.overrides)).strip()
+        """The method and the varied keys, as messages show them."""
+        return self.variant.label(self.method)
 
 
-def plan_trials(
+def plan_runs(
     source: ScenarioSource,
     variants: Sequence[Variant],
     overrides: Sequence[str],
     seeds: int,
     target: float | None,
-) -> list[Trial]:
-    """Seed by seed, so that every method has a result early. A mistake raises `InputError`."""
+) -> list[PlannedRun]:
+    """Check each variant under each seed. A mistake in the command raises `InputError`.
+
+    The runs are ordered seed by seed, so that every method has a result early.
+    """
     if not sets_method(overrides, bool(variants[0].method)) and not variants[0].method:
         variants = _for_each_tuned(source, variants)
     loaded = {variant: _load(source, variant, overrides, target) for variant in variants}
     _raise_mistakes(source, loaded)
 
-    checker = Checker()
-    trials = []
+    checker = RunChecker()
+    runs = []
     for offset in range(seeds):
         for variant, found in loaded.items():
             if isinstance(found, InputError):
-                trials.append(Trial(variant, variant.method or "", refusal=str(found)))
+                runs.append(PlannedRun(variant, variant.method or "", refusal=str(found)))
             else:
                 seeded = found.model_copy(update={"seed": found.seed + offset})
-                trials.append(checker.check(variant, seeded))
-    if all(trial.refusal for trial in trials):
-        raise InputError(trials[0].refusal or "")
+                runs.append(checker.check(variant, seeded))
+    if all(run.refusal for run in runs):
+        raise InputError(runs[0].refusal or "")
     if target is not None:
-        _check_target(target, {trial.score for trial in trials if trial.score})
-    return _mark_common(trials)
+        _check_target(target, {run.score for run in runs if run.score})
+    return _mark_common(runs)
 
 
-def _mark_common(trials: Sequence[Trial]) -> list[Trial]:
-    """Mark the trials of each kind of score and split whose own scores are unlike."""
+def _mark_common(runs: Sequence[PlannedRun]) -> list[PlannedRun]:
+    """Mark the runs that need common rows, because their rivals score other models or rows."""
     groups: dict[tuple[str | None, str], dict[int, str]] = defaultdict(dict)
-    for place, trial in enumerate(trials):
-        if trial.scenario is not None:
-            groups[trial.score, trial.scenario.evaluation.split][place] = scored_as(trial.scenario)
+    for place, run in enumerate(runs):
+        if run.scenario is not None:
+            groups[run.score, run.scenario.evaluation.split][place] = scored_as(run.scenario)
     mixed = {place for group in groups.values() if len(set(group.values())) > 1 for place in group}
-    return [replace(trial, common=place in mixed) for place, trial in enumerate(trials)]
+    return [replace(run, common=place in mixed) for place, run in enumerate(runs)]
 
 
 def scored_as(scenario: Scenario) -> str:
-    """Runs' own scores can be ranked only where this is equal. `evaluation.model` must be filled.
+    """What a run's own score is of. Scores are ranked together only where this is equal.
 
-    A personal model's score on its own rows rises with their skew, so the partition counts too.
+    `evaluation.model` must be filled in. A personal model's score on its own rows rises with their
+    skew, so the partition counts too.
     """
     if (model := scenario.evaluation.model) == "global":
         return model
@@ -109,9 +115,9 @@ def _for_each_tuned(source: ScenarioSource, variants: Sequence[Variant]) -> Sequ
     return [replace(variant, method=name) for name in plain.tuned for variant in variants]
 
 
-def find_baseline(trials: Sequence[Trial], name: str | None) -> int:
+def find_baseline(runs: Sequence[PlannedRun], name: str | None) -> int:
     """The place of the row with this label, or else of the first row of this method."""
-    rows = list({trial.variant: trial for trial in trials}.values())
+    rows = list({run.variant: run for run in runs}.values())
     if name is None:
         return 0
     labels, methods = [row.label for row in rows], [row.method for row in rows]
@@ -139,7 +145,7 @@ def _load(
 
 
 def _raise_mistakes(source: ScenarioSource, loaded: dict[Variant, Scenario | InputError]) -> None:
-    """A method or a value that loads in no combination is a mistake, not a poor match."""
+    """Raise the error of a method or a value that loads in no combination, such as a typo."""
     errors = {variant: found for variant, found in loaded.items() if isinstance(found, InputError)}
     sound = [variant for variant in loaded if variant not in errors]
     methods, pairs = {v.method for v in sound}, {pair for v in sound for pair in v.variation}
@@ -157,33 +163,32 @@ def _loads(source: ScenarioSource, method: str | None) -> bool:
     return isinstance(_load(source, Variant(method), (), None), Scenario)
 
 
-class Checker:
+class RunChecker:
     """Makes the checks of a run, and reads the data once for all runs that divide it alike."""
 
     def __init__(self) -> None:
         self._divided: dict[str, tuple[Catalog, Roster]] = {}
 
-    def check(self, variant: Variant, scenario: Scenario) -> Trial:
+    def check(self, variant: Variant, scenario: Scenario) -> PlannedRun:
+        """Resolve the scenario as a run would. A failure becomes the result's `refusal`."""
         method = method_label(scenario)
-        trial = Trial(variant, method, scenario.seed)
+        run = PlannedRun(variant, method, scenario.seed)
         try:
             check_trackers(scenario)
             resolved = ResolvedScenario(scenario, *self.divide(scenario), torch.device("cpu"))
-        except InputError as error:
-            return replace(trial, refusal=str(error))
         except Exception as error:  # Own code may raise anything, and the others can still run.
-            return replace(trial, refusal=f"{type(error).__name__}: {error}")
+            return replace(run, refusal=describe_failure(error))
         filled = resolved.filled  # as the run folder will hold it, so that the fingerprints agree
         folder = folder_name(method, variant, filled, resolved.catalog.record)
         score = resolved.layout.model.objective.score
-        return replace(trial, score=score, scenario=filled, folder=folder)
+        return replace(run, score=score, scenario=filled, folder=folder)
 
     def divide(self, scenario: Scenario) -> tuple[Catalog, Roster]:
+        """The tasks and the clients' shares of the data, built once for each division."""
         clients = scenario.clients
         choices = scenario.data, scenario.tasks, clients.partition, clients.count, scenario.seed
-        key = scenario.model_dump_json(
-            include={"data": True, "tasks": True, "seed": True, "clients": {"partition", "count"}}
-        )
+        key = scenario.model_dump_json(include={"data", "tasks", "seed"})
+        key += clients.model_dump_json(include={"partition", "count"})
         if key not in self._divided:
             streams = build_streams(*choices)
             self._divided[key] = streams.catalog, streams.roster
@@ -197,5 +202,5 @@ def _check_target(target: float, scores: set[str]) -> None:
         )
     if not math.isfinite(target):
         raise InputError(f"--target: expected a number, not {target}")
-    if any(SCORES[score].is_fraction for score in scores) and not 0 <= target <= 1:
+    if any(map(is_fraction, scores)) and not 0 <= target <= 1:
         raise InputError(f"--target: an accuracy is a fraction from 0 to 1, not {target:g}")

@@ -1,0 +1,128 @@
+"""Computes each client's metrics from the run's tables.
+
+A new metric of scores is called in `ClientHistory.measure`, and one of costs in
+`ResourceTable.measure`.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fedcl.metrics import continual as metrics
+from fedcl.metrics import efficiency
+from fedcl.metrics.continual import mean
+from fedcl.results.tables import TABLES, read_rows
+
+ReferenceScores = dict[int, tuple[float | None, float | None]]
+"""By position, the scores of the untrained model and of the jointly trained one."""
+_SIZES = ("parameters", "model_bytes", "state_bytes", "stored_bytes")
+
+
+class ClientHistory:
+    """One client's rows of `evaluations.csv`, from which its task matrix is built.
+
+    Only the evaluations at task boundaries and the last one are kept, however long the run is.
+    """
+
+    def __init__(self) -> None:
+        self._boundaries: defaultdict[int, dict[int, float | None]] = defaultdict(dict)
+        self._moment: tuple[int, int, int] | None = None
+        self._last: dict[int, float | None] = {}
+        self._tasks: dict[int, tuple[str, int]] = {}
+        self._begun = 0
+
+    @property
+    def round(self) -> int:
+        """The round of the client's last evaluation."""
+        return self._moment[0] if self._moment else 0
+
+    def add(self, row: Sequence[Any]) -> None:
+        """Take the next row: round, stage, boundary, position, task, score and examples."""
+        number, stage, boundary, position, task, score, examples = row
+        if (number, stage, boundary) != self._moment:
+            self._moment, self._last, self._begun = (number, stage, boundary), {}, stage
+        if boundary:
+            self._boundaries[stage][position] = score
+        # At a boundary, a position past the stage is a look ahead at a task not yet begun.
+        if position <= stage or not boundary:
+            self._last[position] = score
+            self._tasks[position] = task, examples
+            self._begun = max(self._begun, position)
+
+    def last_scores(self) -> list[tuple[str, int, float | None]]:
+        """(task, examples, score) in the last evaluation, for each task begun."""
+        return [(*self._tasks[position], score) for position, score in sorted(self._last.items())]
+
+    def measure(self, lower: bool, reference: ReferenceScores | None) -> dict[str, float | None]:
+        """The metrics that follow from scores. `lower` says that a lower score is better."""
+        if not self._begun:
+            return {}
+        stages = [self._boundaries.get(stage, {}) for stage in range(self._begun)]
+        positions = range(1, self._begun + 1)
+        untrained, *matrix = ([row.get(p) for p in positions] for row in (*stages, self._last))
+        values = {
+            "final": metrics.final(matrix),
+            "forgetting": metrics.forgetting(matrix, lower_is_better=lower),
+            "backward_transfer": metrics.backward_transfer(matrix, lower_is_better=lower),
+            "forward_transfer": metrics.forward_transfer(matrix, untrained, lower_is_better=lower),
+        }
+        # With only the last scores, these would be means of their last terms alone.
+        whole = any(stages[1:]) or self._begun == 1
+        if whole:
+            values["omega_new"] = metrics.omega_new(matrix)
+            values["average_incremental"] = metrics.average_incremental(matrix)
+        if reference is None:
+            return values
+        random, joint = zip(*(reference.get(p, (None, None)) for p in positions), strict=True)
+        ratio = metrics.forgetting_ratio(matrix, joint, random, lower_is_better=lower)
+        if whole:
+            values |= {
+                "omega_base": metrics.omega_base(matrix, joint[0], lower_is_better=lower),
+                "omega_all": metrics.omega_all(matrix, mean(joint), lower_is_better=lower),
+                "intransigence": metrics.intransigence(matrix, joint, lower_is_better=lower),
+            }
+        return values | {"forgetting_ratio": ratio}
+
+
+class ResourceTable:
+    """The rows of `resources.csv`, by client and by the position of the task."""
+
+    def __init__(self, folder: Path) -> None:
+        columns = tuple(TABLES["resources"])
+        self._clients: defaultdict[str, dict[int, dict[str, Any]]] = defaultdict(dict)
+        for cells in read_rows(folder, "resources", *columns):
+            row = dict(zip(columns, cells, strict=True))
+            # A task that an extension made longer ends twice, and its second row counts.
+            self._clients[row["client"]][row["position"]] = row
+
+    def measure(self, client: str) -> dict[str, float | None]:
+        """The client's metrics that follow from its sizes, operations and learning curves."""
+        rows = list(self._clients.get(client, {}).values())
+        if not rows:
+            return {}
+        column = {name: [row[name] for row in rows] for name in TABLES["resources"]}
+        curves = [list(map(float, curve.split())) for curve in column["curve"] if curve]
+        stored, total = column["stored_bytes"], rows[-1]["data_bytes"]
+        one_pass, spent = column["pass_operations"], column["operations"]
+        return {
+            "learning_curve_area": metrics.learning_curve_area(curves),
+            "model_size_efficiency": efficiency.model_size_efficiency(column["model_bytes"]),
+            "sample_storage_efficiency": efficiency.sample_storage_efficiency(stored, total),
+            "compute_efficiency": efficiency.compute_efficiency(one_pass, spent),
+            "trace_overlap": rows[-1]["trace_overlap"],
+        }
+
+    def section(self) -> dict[str, Any]:
+        """The summary's `resources`: a client's mean sizes by position, and all operations."""
+        by_position: defaultdict[int, list[dict[str, Any]]] = defaultdict(list)
+        for rows in self._clients.values():
+            for position, row in rows.items():
+                by_position[position].append(row)
+        tasks = [by_position[p] for p in range(1, max(by_position, default=0) + 1)]
+        sizes = {name: [mean(row[name] for row in rows) for rows in tasks] for name in _SIZES}
+        counts = [n for rows in tasks for row in rows if (n := row["operations"]) is not None]
+        return {
+            "after_each_task": sizes if tasks else None,
+            "operations": sum(counts) if counts else None,
+        }
