@@ -1,4 +1,4 @@
-"""Ways to convolve for a cohort, forward and backward on one thread, as a lane runs them.
+"""Ways to convolve for a cohort, forward and backward on one of the trainer's threads.
 
 python -m benchmarks.convolution
 """

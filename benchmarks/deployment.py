@@ -49,7 +49,7 @@ def scenario(model: str, sites: int, rounds: int) -> Scenario:
     )
 
 
-def attend(work: list[Any], name: str, folder: str, address: str) -> list[float]:
+def run_site(work: list[Any], name: str, folder: str, address: str) -> list[float]:
     """Be one site. Returns the seconds of each round's training."""
     site = SiteHandler(scenario(*work), name, Path(folder, name), torch.device("cpu"), str)
     train, seconds = site.executor.worker.train, []
@@ -104,7 +104,7 @@ def main() -> None:
         parser.error("--rounds must be 3 or more: the first and the last are left out")
     torch.set_num_threads(1)
     if args.site:
-        print(json.dumps(attend(*json.loads(args.site))))
+        print(json.dumps(run_site(*json.loads(args.site))))
         return
     print("| model | parameters | round, s | training, s | the rest, s | ledger, B | wire, B |")
     print("|---|---|---|---|---|---|---|")

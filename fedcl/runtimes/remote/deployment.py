@@ -128,8 +128,8 @@ class Deployment:
         return router, admission
 
     def _shut_down(self, runtime: RemoteRuntime, begun: list[int]) -> None:
-        """Send the final models. This comes last, so that no site leaves a run that may yet
-        crash."""
+        """Send the final models. No site may leave earlier, since a crash could set the run
+        back."""
         resolved, file = runtime.resolved, self.folder.path / "model.safetensors"
         model = load_file(file) if resolved.capabilities.has_global else {}
         weights = {name: model[name] for name in resolved.shared if name in model}

@@ -4,8 +4,8 @@ The server sends each request, and the site answers it with one reply or with a 
 
 To add a message to a site:
 
-1. Write a class for the request and one for the reply, each with its name in snake case as its
-   `kind`, and add both to `Header`. Tensors travel beside the header, in `Packet.parts`.
+1. Subclass `Header` here, once for the request and once for the reply. Tensors travel beside the
+   header, in `Packet.parts`.
 2. Answer the request in a new case of `SiteHandler._answer` (handler.py).
 3. Write a function that checks the reply (validation.py), since a site may send anything.
 4. Send the request from a method of `RemoteRuntime` (runtime.py), as `measure` does. If the
@@ -15,11 +15,12 @@ To add a message to a site:
 
 import json
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic.alias_generators import to_snake
 
 from fedcl.client import messages
 from fedcl.client.messages import Count
@@ -48,16 +49,24 @@ class ProtocolError(ValueError):
         )
 
 
-class _Strict(BaseModel):
-    """A message that refuses unknown fields and values of the wrong type."""
+HEADERS: dict[str, type["Header"]] = {}
+"""Every class of message, by its `kind`."""
+
+
+class Header(BaseModel):
+    """The JSON part of a message. Its `kind` on the wire is its class's name in snake case."""
 
     model_config = ConfigDict(strict=True, extra="forbid", frozen=True)
+    kind: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        cls.kind = to_snake(cls.__name__)
+        HEADERS[cls.kind] = cls
 
 
-class JoinRequest(_Strict):
+class JoinRequest(Header):
     """The server's first message to a new node. It asks which client the node is."""
 
-    kind: Literal["join_request"] = "join_request"
     run: Name
     wants: Literal["site_catalog", "data_summary"] = "site_catalog"
     """The kind of reply that the server needs."""
@@ -65,7 +74,7 @@ class JoinRequest(_Strict):
     """The labels, columns and scaling under which a user's own files are read."""
 
 
-class JoinReply(_Strict):
+class JoinReply(Header):
     """What every reply to a `JoinRequest` says: which client the site is, and its scenario."""
 
     client: Name
@@ -77,23 +86,20 @@ class JoinReply(_Strict):
 class DataSummary(JoinReply):
     """Describes a site's own file by its names, counts and moments. It holds no row."""
 
-    kind: Literal["data_summary"] = "data_summary"
     summary: dict[str, Any]
 
 
 class SiteCatalog(JoinReply):
     """Describes the data as a site sees it, with that site's task order and row counts."""
 
-    kind: Literal["site_catalog"] = "site_catalog"
     catalog: Catalog
     order: tuple[Count, ...]
     sizes: tuple[Count, ...]
 
 
-class TrainRequest(_Strict):
+class TrainRequest(Header):
     """Asks a site to run a training job. The packet's parts are the download."""
 
-    kind: Literal["train_request"] = "train_request"
     start: Count | None
     """The serial number of the job whose resulting state to start from. None for a new client."""
     keep: tuple[Count, ...]
@@ -101,42 +107,37 @@ class TrainRequest(_Strict):
     job: messages.Job
 
 
-class TrainReply(_Strict):
+class TrainReply(Header):
     """The result of a training job. The packet's parts are the upload."""
 
-    kind: Literal["train_reply"] = "train_reply"
     reply: messages.Reply
 
 
-class ScoreRequest(_Strict):
+class ScoreRequest(Header):
     """Asks a site to score models on its rows. The packet's part is the global model."""
 
-    kind: Literal["score_request"] = "score_request"
     start: Count | None
     request: messages.EvalRequest
 
 
-class ScoreReply(_Strict):
+class ScoreReply(Header):
     """A site's score for each task and model that it was asked about."""
 
-    kind: Literal["score_reply"] = "score_reply"
     scores: tuple[messages.TaskScore, ...]
     counts: tuple[messages.ConfusionCounts, ...] = ()
     """Only in a classifier's last evaluation: one for each model, summed over the tasks."""
 
 
-class MeasureRequest(_Strict):
+class MeasureRequest(Header):
     """Asks for a site's resource usage. The global model is sent if its features are needed."""
 
-    kind: Literal["measure_request"] = "measure_request"
     start: Count | None
     request: messages.ResourceRequest
 
 
-class MeasureReply(_Strict):
+class MeasureReply(Header):
     """What a site stores and has computed."""
 
-    kind: Literal["measure_reply"] = "measure_reply"
     usage: messages.ResourceUsage
 
     @field_validator("usage")
@@ -150,51 +151,34 @@ class MeasureReply(_Strict):
         return usage
 
 
-class Shutdown(_Strict):
+class Shutdown(Header):
     """Tells a site that the run is finished. The packet's part is the final global model."""
 
-    kind: Literal["shutdown"] = "shutdown"
     start: Count | None
     begun: Count
 
 
-class Refusal(_Strict):
+class Refusal(Header):
     """From the server, why a site is turned away. From a site, why it cannot go on."""
 
-    kind: Literal["refusal"] = "refusal"
     reason: Reason
 
 
-class Receipt(_Strict):
+class Receipt(Header):
     """Confirms that a site has saved its final models."""
 
-    kind: Literal["receipt"] = "receipt"
+
+H = TypeVar("H", bound=Header)
 
 
-Header = (
-    JoinRequest
-    | DataSummary
-    | SiteCatalog
-    | TrainRequest
-    | TrainReply
-    | ScoreRequest
-    | ScoreReply
-    | MeasureRequest
-    | MeasureReply
-    | Shutdown
-    | Refusal
-    | Receipt
-)
+class _Envelope(BaseModel, strict=True, extra="forbid"):
+    """The Flower record that holds all of a packet but its parts' bytes."""
 
-
-H = TypeVar("H", bound=_Strict)
-
-
-class _Envelope(_Strict):
-    """The JSON record of a packet."""
-
-    header: Annotated[Header, Field(discriminator="kind")]
-    parts: Annotated[tuple[Name, ...], Field(max_length=100)]
+    protocol: int
+    kind: Name
+    header: str
+    """The header's fields, as JSON."""
+    parts: Annotated[list[Name], Field(max_length=100)]
     """The parts' names in the ledger's order, which Flower's records need not keep."""
 
 
@@ -208,18 +192,19 @@ class Packet:
     @property
     def message_type(self) -> str:
         """The Flower message type under which the packet is sent."""
-        kinds = {"train_request": MessageType.TRAIN, "score_request": MessageType.EVALUATE}
+        kinds = {TrainRequest.kind: MessageType.TRAIN, ScoreRequest.kind: MessageType.EVALUATE}
         return kinds.get(self.header.kind, MessageType.QUERY)
 
     def records(self) -> RecordDict:
         """The packet as the content of a Flower message."""
-        text = json.dumps({"header": self.header.model_dump(), "parts": list(self.parts)})
+        kind, text = self.header.kind, json.dumps(self.header.model_dump())
+        envelope = _Envelope(protocol=PROTOCOL, kind=kind, header=text, parts=list(self.parts))
         arrays = {
             str(place): Array(dtype="uint8", shape=(len(data),), stype="fedcl", data=data)
             for place, data in enumerate(self.parts.values())
         }
-        envelope = ConfigRecord({"protocol": PROTOCOL, "json": text})
-        return RecordDict({"envelope": envelope, "parts": ArrayRecord(arrays)})
+        record = ConfigRecord(envelope.model_dump())
+        return RecordDict({"envelope": record, "parts": ArrayRecord(arrays)})
 
     @classmethod
     def read(cls, message: Message) -> "Packet":
@@ -229,17 +214,17 @@ class Packet:
             record = message.content.config_records["envelope"]
             if record["protocol"] != PROTOCOL:
                 raise ProtocolError(record["protocol"])
-            text = record["json"]
-            envelope = _Envelope.model_validate_json(text if isinstance(text, str) else "")
+            envelope = _Envelope.model_validate(dict(record))
+            header = HEADERS[envelope.kind].model_validate_json(envelope.header)
             arrays = message.content.array_records["parts"]
             parts = {name: arrays[str(place)].data for place, name in enumerate(envelope.parts)}
         except KeyError as error:
-            raise ValueError(f"it has no record {error}") from None
+            raise ValueError(f"the record or kind {error} is missing or unknown") from None
         except ValidationError as error:
             first = error.errors()[0]
-            where = ".".join(map(str, first["loc"][1:])) or "envelope"
+            where = ".".join(map(str, first["loc"])) or "header"
             raise ValueError(f"{where}: {first['msg']}"[:300]) from None
-        return cls(envelope.header, parts)
+        return cls(header, parts)
 
     def expect(self, reply_type: type[H]) -> H:
         """The header, which must be of this type. Raises ValueError if it is of another."""

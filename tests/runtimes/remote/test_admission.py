@@ -66,7 +66,7 @@ def test_wrong_sites_are_turned_away_and_the_run_is_unharmed(federation, matches
 
 
 def from_a_later_release(message):
-    message.content["envelope"].update({"protocol": PROTOCOL + 1, "json": "of another form"})
+    message.content["envelope"].update({"protocol": PROTOCOL + 1, "header": "of another form"})
     return message
 
 
