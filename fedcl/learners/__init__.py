@@ -1,12 +1,13 @@
-"""The learners that a scenario can name."""
+"""The learners that a scenario can name. A new learner gets one line in this table."""
 
 from fedcl.core.registry import Registry
-from fedcl.learners import growth, isolation, regularization, rehearsal, unsupervised
 from fedcl.learners.baselines import Cumulative, Finetune, Joint, SingleTask
 from fedcl.learners.combined import Combined
-from fedcl.learners.isolation.apd import APD
-from fedcl.learners.regularization.ewc import EWC, OnlineEWC
-from fedcl.learners.regularization.stable_sgd import StableSGD
+from fedcl.learners.growth import den, dnc, gradmax, pnn, senn
+from fedcl.learners.isolation import apd, expert_gate, hat, lora, packnet, pathnet, sharpening
+from fedcl.learners.regularization import ewc, imm, lwf, mas, si, stable_sgd, xdg
+from fedcl.learners.rehearsal import dgr, gem, icarl, replay
+from fedcl.learners.unsupervised import curl, vase
 from fedcl.methods import Learner
 
 LEARNERS = Registry(
@@ -17,15 +18,33 @@ LEARNERS = Registry(
         "cumulative": Cumulative,
         "joint": Joint,
         "single-task": SingleTask,
-        "ewc": EWC,
-        "online-ewc": OnlineEWC,
-        "stable-sgd": StableSGD,
-        "apd": APD,
-        **regularization.KINDS,
-        **rehearsal.KINDS,
-        **isolation.KINDS,
-        **growth.KINDS,
-        **unsupervised.KINDS,
+        "ewc": ewc.EWC,
+        "online-ewc": ewc.OnlineEWC,
+        "si": si.SI,
+        "mas": mas.MAS,
+        "imm": imm.IMM,
+        "lwf": lwf.LwF,
+        "xdg": xdg.XdG,
+        "stable-sgd": stable_sgd.StableSGD,
+        "replay": replay.Replay,
+        "dgr": dgr.DGR,
+        "icarl": icarl.ICaRL,
+        "gem": gem.GEM,
+        "agem": gem.AGEM,
+        "apd": apd.APD,
+        "hat": hat.HAT,
+        "packnet": packnet.PackNet,
+        "pathnet": pathnet.PathNet,
+        "sharpening": sharpening.Sharpening,
+        "expert-gate": expert_gate.ExpertGate,
+        "lora": lora.LoRA,
+        "pnn": pnn.PNN,
+        "dnc": dnc.DNC,
+        "den": den.DEN,
+        "gradmax": gradmax.GradMax,
+        "senn": senn.SENN,
+        "curl": curl.CURL,
+        "vase": vase.VASE,
     },
     combine=Combined.of,
 )

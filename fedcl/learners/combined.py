@@ -12,6 +12,7 @@ class Combined(Learner):
 
     @classmethod
     def of(cls, learners: Sequence[Learner]) -> Learner:
+        """Combines learners. Those that are combinations themselves are flattened."""
         parts = tuple(part for learner in learners for part in learner.parts)
         return cls.model_construct(kind="+".join(part.kind for part in parts), learners=parts)
 

@@ -22,7 +22,7 @@ class Attributes:
     def __init__(self, module: nn.Module) -> None:
         self._layers = dict(module.named_modules())
         self._values = {path: dict(_own(layer)) for path, layer in self._layers.items()}
-        self._marks = _mark(self._values, _DEPTH + 2)
+        self._fingerprints = _fingerprint(self._values, _DEPTH + 2)
 
     def changed(self) -> list[tuple[str, str]]:
         """The layer's path and the name of each attribute that has been set or modified since."""
@@ -30,7 +30,8 @@ class Attributes:
             (path, name)
             for path, layer in self._layers.items()
             for name, value in _own(layer)
-            if name not in self._marks[path] or _mark(value, _DEPTH) != self._marks[path][name]
+            if name not in self._fingerprints[path]
+            or _fingerprint(value, _DEPTH) != self._fingerprints[path][name]
         ]
 
     def restore(self) -> bool:
@@ -64,9 +65,8 @@ class Attributes:
             if kind == "generator":
                 getattr(self._layers[path], name).set_state(value.cpu())
             else:
-                _assign(
-                    self._layers[path], name, value.item() if kind == "number" else value.clone()
-                )
+                restored = value.item() if kind == "number" else value.clone()
+                _assign(self._layers[path], name, restored)
 
 
 def _own(layer: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -84,33 +84,31 @@ def _assign(layer: nn.Module, name: str, value: Any) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class _Same:
+class _Identity:
     """Equal for one object at one version. Holding the object keeps its id from being reused."""
 
     value: object
     version: int = 0
 
     def __eq__(self, other: Any) -> bool:
-        return isinstance(other, _Same) and (id(self.value), self.version) == (
-            id(other.value),
-            other.version,
-        )
+        same = isinstance(other, _Identity) and self.value is other.value
+        return same and self.version == other.version
 
 
-def _mark(value: Any, depth: int) -> Any:
+def _fingerprint(value: Any, depth: int) -> Any:
     """Something that stays equal for as long as `value` is not modified."""
     if isinstance(value, int | float | str | None):
         return repr(value)
     if isinstance(value, Tensor):
-        return _Same(value, 0 if isinstance(value, nn.Parameter) else value._version)
+        return _Identity(value, 0 if isinstance(value, nn.Parameter) else value._version)
     if isinstance(value, torch.Generator):
         return value.get_state().numpy().tobytes()
     if isinstance(value, np.ndarray):
         return value.tobytes()
     if depth and isinstance(value, dict):
-        return {key: _mark(item, depth - 1) for key, item in value.items()}
+        return {key: _fingerprint(item, depth - 1) for key, item in value.items()}
     if depth and isinstance(value, list | tuple | set | deque):
-        return [_mark(item, depth - 1) for item in value]
+        return [_fingerprint(item, depth - 1) for item in value]
     if depth and hasattr(value, "__dict__") and not callable(value):
-        return _mark(vars(value), depth - 1)
-    return _Same(value)
+        return _fingerprint(vars(value), depth - 1)
+    return _Identity(value)

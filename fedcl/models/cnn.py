@@ -20,13 +20,14 @@ class CNN(Model):
     channels: tuple[PositiveInt, ...] = (16, 32)
     """The channels of each convolution. One that would leave under 2x2 pixels is padded."""
     kernel: PositiveInt = 5
-    """The side of each kernel."""
+    """The side of each kernel. Use 3 for small images."""
     hidden: tuple[PositiveInt, ...] = (128,)
     """The width of each hidden dense layer."""
     dropout: Dropout = 0.0
-    """The share of hidden dense units dropped in training."""
+    """The share of hidden dense units dropped in training. Raise it if the model overfits."""
     batch_norm: bool = False
-    """Normalise each convolution over the batch."""
+    """Whether each convolution is normalised over the batch. It can speed up training, but its
+    statistics average poorly over unlike clients."""
 
     def build(self, input_shape: Shape, outputs: int) -> nn.Module:
         depth, height, width = image_shape(input_shape, "cnn")
@@ -35,13 +36,9 @@ class CNN(Model):
             pad = self.kernel // 2 if min(height, width) <= self.kernel else 0
             height, width = ((side + 2 * pad - self.kernel + 1) // 2 for side in (height, width))
             if min(height, width) < 1:
-                raise InputError(
-                    f"images of the shape {input_shape} are too small for {n} convolutions",
-                    "model.channels",
-                )
-            layers[f"conv{n}"] = nn.Conv2d(
-                depth, channels, self.kernel, padding=pad, bias=not self.batch_norm
-            )
+                raise _too_small(input_shape, n)
+            bias = not self.batch_norm
+            layers[f"conv{n}"] = nn.Conv2d(depth, channels, self.kernel, padding=pad, bias=bias)
             if self.batch_norm:
                 layers[f"conv{n}_norm"] = nn.BatchNorm2d(channels)
             layers[f"conv{n}_pool"] = nn.MaxPool2d(2)
@@ -63,17 +60,14 @@ class LeNet(Model):
     hidden: tuple[PositiveInt, ...] = (800, 500)
     """The width of each hidden dense layer."""
     dropout: Dropout = 0.0
-    """The share of hidden dense units dropped in training."""
+    """The share of hidden dense units dropped in training. Raise it if the model overfits."""
 
     def build(self, input_shape: Shape, outputs: int) -> nn.Module:
         depth, height, width = image_shape(input_shape, "lenet")
         layers: Layers = OrderedDict()
         for n, channels in enumerate(self.channels, 1):
             if min(height, width) < 2:
-                raise InputError(
-                    f"images of the shape {input_shape} are too small for {n} convolutions",
-                    "model.channels",
-                )
+                raise _too_small(input_shape, n)
             layers[f"conv{n}"] = nn.Conv2d(depth, channels, 5, padding=2)
             layers[f"conv{n}_pool"] = nn.MaxPool2d(3, 2, ceil_mode=True)
             layers[f"conv{n}_relu"] = nn.ReLU()
@@ -86,3 +80,8 @@ class LeNet(Model):
                 nn.init.normal_(layer.weight, std=math.sqrt(variance))
                 nn.init.zeros_(layer.bias)
         return nn.Sequential(layers)
+
+
+def _too_small(input_shape: Shape, convolutions: int) -> InputError:
+    problem = f"images of the shape {input_shape} are too small for {convolutions} convolutions"
+    return InputError(problem, "model.channels")

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from itertools import chain
 from typing import Self
 
 from torch import Tensor, nn
@@ -27,12 +26,8 @@ class FrozenBatchNorm(_BatchNorm):
 
 def freeze(module: nn.Module, patterns: Sequence[str]) -> None:
     """A pattern names tensors or layers. One that starts with `!` takes back earlier ones."""
-    named = dict(
-        chain(
-            module.named_parameters(remove_duplicate=False),
-            module.named_buffers(remove_duplicate=False),
-        )
-    )
+    named: dict[str, Tensor] = dict(module.named_parameters(remove_duplicate=False))
+    named |= module.named_buffers(remove_duplicate=False)
     frozen: set[int] = set()
     for place, pattern in enumerate(patterns):
         glob = pattern.removeprefix("!")

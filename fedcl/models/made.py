@@ -26,23 +26,27 @@ class MADE(Model):
     """An autoregressive density model of binary inputs. It is scored by NLL."""
 
     hidden: PositiveInt = 500
-    """The width of the hidden layer."""
+    """The width of the hidden layer. A wider one fits better, and costs more bytes."""
     direct: bool = True
-    """Connect inputs straight to the outputs after them."""
+    """Whether inputs connect straight to the outputs after them. That fits better, and adds a
+    weight for each pair of inputs."""
     order: Literal["random", "natural"] = "random"
-    """The order of the inputs: drawn from the seed, or as they are stored."""
+    """The order of the inputs: drawn from the seed, or as they are stored. Keep the stored order if
+    it has a meaning, such as time."""
     orders: PositiveInt = 1
     """Above 1, order-agnostic training: steps take turns with this many orders, each with all of
     its own masks, and the score is that of their mixture."""
     masks: Literal["shared", "per-client"] = "shared"
-    """Whether all clients draw the same masks."""
+    """Whether all clients draw the same masks. Averaging works best if they do."""
 
     @property
     def objective(self) -> Objective:
+        """MADE is trained and scored by the likelihood of binary inputs."""
         return BinaryDensity()
 
     @property
     def personal_constants(self) -> bool:
+        """Whether each client has masks of its own."""
         return self.masks == "per-client"
 
     @property
@@ -55,14 +59,10 @@ class MADE(Model):
         return MaskedAutoencoder(input_shape, self.hidden, self.direct, self.orders)
 
     def constants(self, input_shape: Shape, seed: int, client: int | None) -> Tensors:
-        size = math.prod(input_shape)
-        draws = [
-            generator(seed, "masks", "shared" if client is None else client, n)
-            for n in range(self.orders)
-        ]
-        degree = torch.stack(
-            [torch.from_numpy(d.integers(0, size - 1, self.hidden)) for d in draws]
-        )
+        size, owner = math.prod(input_shape), "shared" if client is None else client
+        draws = [generator(seed, "masks", owner, n) for n in range(self.orders)]
+        degrees = [torch.from_numpy(d.integers(0, size - 1, self.hidden)) for d in draws]
+        degree = torch.stack(degrees)
         rank = torch.stack([torch.from_numpy(d.permutation(size)) for d in draws])
         if self.order == "natural":
             rank[0] = torch.arange(size)
@@ -90,6 +90,8 @@ class MaskedLinear(nn.Linear):
 
 
 class MaskedAutoencoder(nn.Module):
+    """The network of MADE, in which each output sees only the inputs before it."""
+
     rank: Tensor
 
     def __init__(self, input_shape: Shape, hidden: int, direct: bool, variants: int) -> None:

@@ -23,11 +23,11 @@ _COPIES = 3
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
 
 
-class _Large(BaseException):
+class _TooLarge(BaseException):
     """Not an `Exception`, so that it passes through the handlers of a user's code."""
 
 
-class _Tally(TorchFunctionMode):
+class _AllocationCounter(TorchFunctionMode):
     """Counts the bytes of new tensors, and stops before the one that would pass `_SMALL`."""
 
     nbytes = 0
@@ -39,7 +39,7 @@ class _Tally(TorchFunctionMode):
             width = (kwargs.get("dtype") or torch.get_default_dtype()).itemsize
             self.nbytes += math.prod(map(int, kwargs.get("size", shape))) * width
             if self.nbytes > _SMALL:
-                raise _Large
+                raise _TooLarge
         return func(*args, **kwargs)
 
 
@@ -48,15 +48,15 @@ def build_if_it_fits(build: Callable[[], nn.Module], trained: bool = True) -> nn
 
     `trained` says that no part is frozen afterwards. What is frozen is never copied.
     """
-    start, tally = torch.get_rng_state(), _Tally()
-    with suppress(_Large), tally:
+    start, tally = torch.get_rng_state(), _AllocationCounter()
+    with suppress(_TooLarge), tally:
         return build()
 
     size, copied = tally.nbytes, 0
     with suppress(Exception), torch.device("meta"):  # Own code may need values to build at all.
-        hollow = build()
-        size = sum(tensor.nbytes for tensor in chain(hollow.parameters(), hollow.buffers()))
-        copied = sum(p.nbytes for p in hollow.parameters() if p.requires_grad and trained)
+        on_meta = build()
+        size = sum(tensor.nbytes for tensor in chain(on_meta.parameters(), on_meta.buffers()))
+        copied = sum(p.nbytes for p in on_meta.parameters() if p.requires_grad and trained)
     needed, room = size + (_COPIES - 1) * copied, memory_bytes()
     if needed > room:
         raise InputError(

@@ -17,9 +17,10 @@ class MLP(Model):
     hidden: tuple[PositiveInt, ...] = (200, 200)
     """The width of each hidden layer. Empty for a linear model."""
     dropout: Dropout = 0.0
-    """The share of hidden units dropped in training."""
+    """The share of hidden units dropped in training. Raise it if the model overfits."""
     batch_norm: bool = False
-    """Normalise each hidden layer over the batch."""
+    """Whether each hidden layer is normalised over the batch. It can speed up training, but its
+    statistics average poorly over unlike clients."""
 
     def build(self, input_shape: Shape, outputs: int) -> nn.Module:
         widths = (math.prod(input_shape), *self.hidden)

@@ -13,7 +13,7 @@ from fedcl.core.tensors import Tensors
 from fedcl.models.freezing import freeze
 from fedcl.models.memory import build_if_it_fits
 from fedcl.models.tracing import trace
-from fedcl.models.weights import Origin, load_weights
+from fedcl.models.weights import WeightsSource, load_weights
 from fedcl.objectives.base import Objective
 from fedcl.objectives.classification import Classification
 
@@ -33,7 +33,7 @@ Patterns = Annotated[
 class Model(Component):
     """A recipe for a network."""
 
-    weights: Origin | None = None
+    weights: WeightsSource | None = None
     """Initial weights: a `.safetensors` file, or a name on the Hugging Face hub such as
     `timm/resnet18.a1_in1k`. A head of another size starts fresh."""
     freeze: Patterns = ()
@@ -69,9 +69,8 @@ class Model(Component):
             if self.freeze:
                 freeze(module, self.freeze)
             return module
-        shared = {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in module.parameters()} | {
-            id(buffer): buffer.detach() for buffer in module.buffers()
-        }
+        shared: dict[int, Any] = {id(buffer): buffer.detach() for buffer in module.buffers()}
+        shared |= {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in module.parameters()}
         return deepcopy(module, shared)
 
     def constants(self, input_shape: Shape, seed: int, client: int | None) -> Tensors:
@@ -86,10 +85,12 @@ class Model(Component):
 
     @property
     def objective(self) -> Objective:
+        """What the model learns, and how it is scored. By default it classifies."""
         return Classification()
 
     @property
     def personal_constants(self) -> bool:
+        """Whether clients differ in tensors that are never trained, such as MADE's masks."""
         return False
 
     @property
@@ -99,6 +100,7 @@ class Model(Component):
 
 
 def image_shape(input_shape: Shape, kind: str) -> tuple[int, int, int]:
+    """Returns channels, height and width, or refuses inputs that are not images."""
     if len(input_shape) != 3:
         raise InputError(
             f"'{kind}' needs images (channels, height, width), and these examples have the shape "

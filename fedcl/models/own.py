@@ -40,6 +40,7 @@ _wrapped: dict[Any, type[Model]] = {}
 
 
 def adapt(kind: str, folder: Path) -> type[Model]:
+    """Wraps a user's `module:name`, which builds an `nn.Module`, as a kind of model."""
     found = import_object(kind, folder)
     if isinstance(found, type) and issubclass(found, Model):
         return found

@@ -15,7 +15,7 @@ class ResNet18(Model):
     """`small` is one 3x3 convolution, `imagenet` a strided 7x7 one and a max-pool. `auto` takes
     the stem of `weights`, or else `small` for images of up to 64 pixels a side."""
     dropout: Dropout = 0.0
-    """The share of features dropped before the head in training."""
+    """The share of features dropped before the head in training. Raise it if the model overfits."""
 
     def build(self, input_shape: Shape, outputs: int) -> nn.Module:
         depth, *sides = image_shape(input_shape, "resnet18")

@@ -83,13 +83,11 @@ def _structure(binding: Binding, x: Tensor, outputs: int) -> Trace:
     for path, layer in layers.items():
         if not isinstance(layer, torch.jit.ScriptModule):
             layer.register_forward_hook(watch(path))
-    frozen = [
-        p for p in binding.module.parameters() if not p.requires_grad and p.is_floating_point()
-    ]
+    frozen = {id(p) for p in binding.module.parameters() if not p.requires_grad}
     leaves = {
         name: tensor.detach().requires_grad_()
         for name, tensor in binding.tensors().items()
-        if any(tensor is p for p in frozen) and "running_" not in name
+        if id(tensor) in frozen and tensor.is_floating_point() and "running_" not in name
     }
     binding.module.train(False)
     with binding.replaced(leaves):
@@ -120,7 +118,7 @@ def _uses(outputs: Tensor) -> Iterator[tuple[int, int]]:
 
 def _written(binding: Binding, x: Tensor) -> frozenset[str]:
     for parameter in binding.module.parameters():
-        if parameter.is_floating_point():  # or a copy of a layer would not be seen to follow it
+        if parameter.is_floating_point():  # so that a buffer which copies a layer changes too
             parameter.data = perturbed(parameter)
     before: Tensors = {name: t.detach().clone() for name, t in binding.tensors().items()}
     binding.module.train(True)

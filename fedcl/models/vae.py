@@ -19,7 +19,7 @@ from fedcl.models.model import Model, Shape
 from fedcl.objectives.base import Objective
 from fedcl.objectives.density import Bound
 
-_LEAST_DEVIATION = 1e-4
+_MIN_DEVIATION = 1e-4
 
 
 class VAE(Model):
@@ -28,13 +28,14 @@ class VAE(Model):
     hidden: tuple[PositiveInt, ...] = (200, 200)
     """The widths of the encoder's hidden layers. The decoder has them in reverse."""
     latents: PositiveInt = 32
-    """The size of a row's code."""
+    """The size of a row's code. Raise it for complex inputs."""
     score: Literal["elbo", "probe", "cluster"] = "elbo"
     """`elbo` is the negative ELBO, an upper bound on the NLL. The others are accuracies of labels
     taken from training rows: from the five with the nearest codes, or from the row's cluster."""
 
     @property
     def objective(self) -> Objective:
+        """The autoencoder is trained by its negative ELBO."""
         return Bound(None if self.score == "elbo" else self.score)
 
     def build(self, input_shape: Shape, outputs: int) -> nn.Module:
@@ -53,6 +54,8 @@ class Noise(nn.Module):
 
 
 class Autoencoder(nn.Module):
+    """A dense variational autoencoder with a Gaussian code and Bernoulli outputs."""
+
     def __init__(self, inputs: int, hidden: Shape, latents: int) -> None:
         super().__init__()
         widths = (inputs, *hidden)
@@ -65,7 +68,7 @@ class Autoencoder(nn.Module):
         x = x.flatten(1)
         mean, deviation = gaussian(self.posterior(self.encoder(x)))
         logits = self.decoder(mean + deviation * self.noise(x))
-        bound = error(logits, x) + divergence(mean, deviation).sum(1)
+        bound = bernoulli_nll(logits, x) + kl_to_prior(mean, deviation).sum(1)
         return Bound.join(bound, torch.zeros_like(bound), mean)
 
 
@@ -79,14 +82,14 @@ def _dense(widths: Shape) -> nn.Sequential:
 def gaussian(outputs: Tensor) -> tuple[Tensor, Tensor]:
     """Means and standard deviations. A softplus, unlike an exponential, cannot overflow."""
     mean, raw = outputs.chunk(2, -1)
-    return mean, softplus(raw) + _LEAST_DEVIATION
+    return mean, softplus(raw) + _MIN_DEVIATION
 
 
-def divergence(mean: Tensor, deviation: Tensor) -> Tensor:
+def kl_to_prior(mean: Tensor, deviation: Tensor) -> Tensor:
     """KL(N(mean, deviation^2) || N(0, 1)), for each latent."""
     return (mean.square() + deviation.square() - 1) / 2 - deviation.log()
 
 
-def error(logits: Tensor, x: Tensor) -> Tensor:
+def bernoulli_nll(logits: Tensor, x: Tensor) -> Tensor:
     """-log p(x|z), summed over the last axis."""
     return (softplus(logits) - x * logits).sum(-1)

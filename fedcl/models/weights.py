@@ -48,7 +48,7 @@ def _read_origin(given: Any, info: ValidationInfo) -> Path | str:
     )
 
 
-Origin = Annotated[
+WeightsSource = Annotated[
     Path | str, PlainValidator(_read_origin, json_schema_input_type=str), PlainSerializer(str)
 ]
 """A local file as a `Path`, or `owner/name[@revision]` on the hub as a `str`."""
@@ -62,6 +62,7 @@ def digest(origin: Path | str) -> str:
 
 
 def stored_shapes(origin: Path | str) -> dict[str, tuple[int, ...]]:
+    """The shape of each tensor in a weights file, read from its header alone."""
     with _reading(origin) as path, safe_open(path, "pt") as file:
         names = file.keys()
         return {name: tuple(file.get_slice(name).get_shape()) for name in names}
@@ -122,7 +123,7 @@ def _some(names: list[str]) -> str:
 def _reading(origin: Path | str) -> Iterator[Path]:
     path = origin if isinstance(origin, Path) else _download(origin)
     try:
-        path.open("rb").close()  # safetensors words the system's errors badly
+        path.open("rb").close()  # for a clearer OSError than safetensors gives
         yield path
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}", _KEY) from None

@@ -20,9 +20,11 @@ class FedWeITMADEStar(FedWeIT):
     masks: ClassVar[str] = "shared"
 
     l1: NonNegativeFloat = 1e-4
-    """The weight of the term that makes A sparse."""
+    """The weight of the L1 penalty on A, the task-adaptive weights. Raise it for sparser tasks and
+    fewer bytes."""
     adaptive_start: Literal["initial", "current"] = "current"
-    """Whether A starts from the untrained B or from the current one."""
+    """Whether A starts from the untrained base B or from the current one. `current` suits tasks
+    that are much alike."""
 
     def review(self, layout: Layout, training: Training) -> list[str]:
         if not isinstance(layout.model, MADE) or layout.model.masks != self.masks:

@@ -17,9 +17,12 @@ class FedAsync(Strategy):
     """Mixes each update into the model as it comes."""
 
     alpha: Annotated[float, Field(gt=0, le=1)] = 0.6
-    """The share of a fresh update."""
+    """The share that a fresh update gets in the new model. Lower it if the global model
+    oscillates."""
     discount: Literal["polynomial", "constant", "hinge"] = "polynomial"
-    """s: (1 + staleness)^-1/2; 1; or 1 up to 4 and then 1 / (10 (staleness - 4) + 1)."""
+    """How that share falls with staleness s. `polynomial` is (1 + s)^-1/2, `constant` is 1, and
+    `hinge` is 1 up to s = 4 and then 1 / (10 (s - 4) + 1). Choose `hinge` to all but ignore very
+    late updates."""
 
     def merge(self, server: Server, updates: Sequence[Update]) -> Server:
         for update in updates:

@@ -17,7 +17,8 @@ class FedAvg(SummingStrategy, Strategy):
     growth: ClassVar[Growth | None] = "common"
 
     weighting: Literal["examples", "uniform"] = "examples"
-    """Whether a client counts by its training rows, or all count alike."""
+    """Whether a client counts by its training rows, or all count alike. Choose the latter if large
+    clients should not dominate."""
 
     def contribution(self, server: Server, update: Update) -> tuple[Tensors, float]:
         model = update.weights

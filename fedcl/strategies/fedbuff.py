@@ -18,7 +18,7 @@ class FedBuff(Strategy):
     """Applies the mean change of a buffer of updates. `schedule.buffer` is K."""
 
     server_lr: PositiveFloat = 1.0
-    """The server's step along the mean change."""
+    """The server's step along the buffer's mean change. Lower it if the global model oscillates."""
 
     def merge(self, server: Server, updates: Sequence[Update]) -> Server:
         return server.with_weights(add_changes(server, updates, self.server_lr))

@@ -25,9 +25,11 @@ class FedCurv(Strategy):
     uploads: ClassVar[tuple[str, ...]] = (WEIGHTS, "fisher")
 
     strength: NonNegativeFloat = 1.0
-    """lambda."""
+    """The weight of the curvature penalty (lambda in the paper). Raise it if clients drift apart;
+    at 0 this is plain averaging."""
     examples: PositiveInt | None = None
-    """How many of a client's rows its Fisher is estimated on. By default all."""
+    """How many of a client's rows its Fisher is estimated on. By default all. Set it to save time
+    on large clients."""
 
     def send(self, server: Server, visit: Visit) -> Payload:
         if not server.state:

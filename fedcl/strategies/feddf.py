@@ -23,30 +23,33 @@ from fedcl.methods.averaging import average
 from fedcl.methods.growth import Growing
 from fedcl.methods.strategy import Growth
 from fedcl.network import WEIGHTS, Payload, dense
-from fedcl.strategies.shared.distilling import Distilling
+from fedcl.strategies.shared.distilling import ClassifierStrategy
 
 _CLIP = 5.0
 
 
-class FedDF(Distilling):
+class FedDF(ClassifierStrategy):
     """Distils the clients' models into their mean, on the rows of `data.server_fraction`."""
 
     needs_server_rows: ClassVar[bool] = True
     growth: ClassVar[Growth | None] = "whole"
 
     steps: NonNegativeInt = 100
-    """The most steps of distillation in a round. The paper allows 10,000."""
+    """The most steps of distillation in a round. The paper allows 10,000. Raise it if the
+    validation score is still rising at the end."""
     lr: PositiveFloat = 0.001
-    """Adam's first rate, which falls to 0 along a cosine."""
+    """Adam's first learning rate, which falls to 0 along a cosine. Lower it if distillation makes
+    the model worse."""
     batch_size: Annotated[int, Field(ge=2)] = 128
-    """The server's rows per step."""
+    """The server's rows per step. Lower it to save memory."""
     validation: Annotated[float, Field(ge=0, lt=1)] = 0.2
     """The share of the server's rows whose labels choose the best student. At 0 no label is read,
     and the last student is kept."""
     every: PositiveInt = 10
-    """The steps between two validations."""
+    """The steps between two validations. Raise it to spend less time on them."""
     patience: PositiveInt = 10
-    """It stops after this many validations without a better one."""
+    """Distillation stops after this many validations without a better one. Lower it to stop
+    sooner."""
 
     def refuses(self, other: Method) -> str | None:
         if not isinstance(other, Growing):
@@ -66,22 +69,24 @@ class FedDF(Distilling):
         return "its layers do not fit each other"
 
     def merge(self, server: Server, updates: Sequence[Update]) -> Server:
-        net, first = server.net("distillation"), _form(server.weights)
+        net, first = server.net("distillation"), _architecture(server.weights)
         groups: dict[str, list[Update]] = defaultdict(list)
         for update in updates:
-            groups[_form(update.weights)].append(update)
+            groups[_architecture(update.weights)].append(update)
         students = {first: server.weights} | server.state.get("students", {})
-        lessons, checks = self._lessons(server, net, updates)
+        soft, held_out = self._soft_targets(server, net, updates)
         for form, group in groups.items():
             own = replace(server, weights=students.get(form, group[0].weights))
             own = own.with_weights(average(own, group, [update.examples for update in group]))
-            students[form] = self._distil(own, net, lessons, checks)
-        forms = server.state.get("forms", {}) | {str(u.client): _form(u.weights) for u in updates}
+            students[form] = self._distil(own, net, soft, held_out)
+        forms = server.state.get("forms", {}) | {
+            str(u.client): _architecture(u.weights) for u in updates
+        }
         forms = {client: form for client, form in forms.items() if form != first}
         grown = {form: students[form] for form in forms.values()}
         return server.with_weights(students[first]).remember(forms=forms, students=grown)
 
-    def _lessons(
+    def _soft_targets(
         self, server: Server, net: Passes, updates: Sequence[Update]
     ) -> tuple[Sample, Sample]:
         """Rows with the ensemble's outputs in place of labels, and labelled rows to validate on."""
@@ -89,19 +94,19 @@ class FedDF(Distilling):
         # The same rows validate in every round.
         order = torch.from_numpy(generator(server.seed, "validating").permutation(len(rows)))
         held = int(self.validation * len(rows))
-        checks, rows = rows[order[:held]], rows[order[held:]]
+        held_out, rows = rows[order[:held]], rows[order[held:]]
         if len(rows) < 2:  # BatchNorm cannot train on one
-            return rows[:0], checks
+            return rows[:0], held_out
         ensemble = torch.stack([_outputs(net, update.weights, rows) for update in updates]).mean(0)
-        return Sample(rows.x, ensemble, rows.closed), checks
+        return Sample(rows.x, ensemble, rows.closed), held_out
 
     @torch.enable_grad()
-    def _distil(self, server: Server, net: Passes, lessons: Sample, checks: Sample) -> Tensors:
+    def _distil(self, server: Server, net: Passes, soft: Sample, held_out: Sample) -> Tensors:
         student = {name: value.clone() for name, value in server.weights.items()}
         trained = [student[name].requires_grad_() for name in server.parameters]
         adam = torch.optim.Adam(trained, self.lr, fused=True)
-        best, most, waited = server.weights, _correct(net, student, checks), 0
-        batches = lessons.batches(self.batch_size, self.steps, server.generator("batches"))
+        best, most, waited = server.weights, _correct(net, student, held_out), 0
+        batches = soft.batches(self.batch_size, self.steps, server.generator("batches"))
         for done, batch in enumerate(batches, 1):
             cosine = (1 + math.cos(math.pi * (done - 1) / self.steps)) / 2
             adam.param_groups[0]["lr"] = self.lr * cosine
@@ -112,8 +117,8 @@ class FedDF(Distilling):
             adam.step()
             if done % self.every and done < self.steps:
                 continue
-            correct = _correct(net, student, checks)
-            waited = 0 if correct > most else waited + bool(len(checks))
+            correct = _correct(net, student, held_out)
+            waited = 0 if correct > most else waited + bool(len(held_out))
             if correct >= most:
                 best, most = {name: t.detach().clone() for name, t in student.items()}, correct
             if waited == self.patience:
@@ -121,7 +126,7 @@ class FedDF(Distilling):
         return best
 
 
-def _form(weights: Tensors) -> str:
+def _architecture(weights: Tensors) -> str:
     """Equal for networks of one architecture."""
     return repr(sorted((name, tuple(tensor.shape)) for name, tensor in weights.items()))
 

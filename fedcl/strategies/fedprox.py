@@ -15,7 +15,7 @@ class FedProx(FedAvg):
     growth: ClassVar[Growth | None] = "common"
 
     mu: NonNegativeFloat = 0.01
-    """The weight of the proximal term."""
+    """The weight of the proximal term. Raise it if clients drift apart; at 0 this is FedAvg."""
 
     def penalty(self, client: Client) -> Penalty:
         return Penalty.quadratic(self.mu / 2, client.shared_parameters(client.received))

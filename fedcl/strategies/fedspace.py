@@ -18,9 +18,9 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, linear, normalize
 
 from fedcl.core.tensors import Tensors, nest, unnest
-from fedcl.flower.strategy import Strategy
+from fedcl.learners.shared.distillation import weights_for_extra_pass
 from fedcl.learners.shared.memory import replay_rows
-from fedcl.methods import Client, Layout, Method, Server, Step, Training, Update, Visit
+from fedcl.methods import Client, Method, Server, Step, Update, Visit
 from fedcl.methods.averaging import average, mix
 from fedcl.network import WEIGHTS, Payload, dense
 from fedcl.strategies.shared import distilling
@@ -29,30 +29,31 @@ PROTOTYPES, RADIUS = "prototypes", "radius"
 Rate = Annotated[float, Field(gt=0, le=1)]
 
 
-class FedSpace(Strategy):
+class FedSpace(distilling.ClassifierStrategy):
     """Clients share each class's mean feature, and train the head on the classes that they lack."""
 
     stores: ClassVar[str] = "the radius that it measured first"
     reveals: ClassVar[str] = "its weights, and each class's mean feature and number of rows"
 
     prototype: NonNegativeFloat = 0.01
-    """The weight of L_p."""
+    """The weight of the head's loss on the prototypes of absent classes (L_p in the paper). Raise
+    it to forget those classes less."""
     contrast: NonNegativeFloat = 0.01
-    """The weight of L_r."""
+    """The weight of the contrastive loss (L_r in the paper). Raise it to keep the classes' features
+    further apart."""
     temperature: PositiveFloat = 1.0
-    """What the outputs are divided by in CE and L_p. The authors' code has 0.1, under Adam."""
+    """What the outputs are divided by in both cross-entropies. Lower it for sharper outputs; the
+    authors' code has 0.1, under Adam."""
     rate: Rate = 0.5
-    """The share of the clients' mean in the new global model."""
+    """The share of the clients' mean in the new global model. Lower it for a steadier model that
+    learns more slowly."""
     prototype_rate: Rate = 0.1
-    """The share of the clients' mean in a new prototype."""
-
-    def review(self, layout: Layout, training: Training) -> list[str]:
-        distilling.require_classifier(self, layout)
-        return []
+    """The share of the clients' mean in a new prototype. Raise it if the features change
+    quickly."""
 
     def refuses(self, other: Method) -> str | None:
-        reason = distilling.own_model(other) or distilling.other_rows(other)
-        return reason or (distilling.other_loss(other) if self.temperature != 1 else None)
+        reason = super().refuses(other) or distilling.task_mixing_conflict(other)
+        return reason or (distilling.loss_conflict(other) if self.temperature != 1 else None)
 
     # The client
 
@@ -75,10 +76,8 @@ class FedSpace(Strategy):
         }
 
     def loss(self, step: Step) -> Tensor:
-        given, layout, head = step.inputs, step.net.layout, str(step.net.layout.head)
-        # The step's own pass has updated the statistics already.
-        statistics = {name: step.weights[name].clone() for name in layout.buffers}
-        features = step.net.features(step.weights | statistics, step.x)[1]
+        given, head = step.inputs, str(step.net.layout.head)
+        features = step.net.features(weights_for_extra_pass(step), step.x)[1]
         count, draws = given["drawn"].sum(), len(given["batch"])
         labels = given["choices"][step.random.integers(count.clamp_min(1), draws)]
         noise = step.random.normal(draws, features.shape[1])
@@ -104,9 +103,7 @@ class FedSpace(Strategy):
         groups = {str(label): features[rows.y == label] for label in rows.y.unique().tolist()}
         spreads = [own.var(0).mean() for own in groups.values() if len(own) > 1]
         part = nest("mean", {label: own.mean(0) for label, own in groups.items()})
-        part |= nest(
-            "rows", {label: rows.y.new_tensor([len(own)]) for label, own in groups.items()}
-        )
+        part |= {f"rows/{label}": rows.y.new_tensor([len(own)]) for label, own in groups.items()}
         if spreads and RADIUS not in client.state:
             client = client.remember(radius=torch.stack(spreads).mean(0, keepdim=True).sqrt())
         if RADIUS in client.state:

@@ -16,6 +16,7 @@ from fedcl.core.randomness import generator
 from fedcl.core.tensors import Sparse
 from fedcl.flower.strategy import Strategy
 from fedcl.learners.shared.decomposition import Decomposition, Knowledge
+from fedcl.learners.shared.gates import by_unit
 from fedcl.methods import Client, Layout, Server, Update, Visit
 from fedcl.network import WEIGHTS, Part, Payload
 
@@ -29,14 +30,17 @@ class FedWeIT(Decomposition, Strategy):
     personal: ClassVar[bool] = True
 
     fraction: Annotated[float, Field(gt=0, le=1)] = 0.3
-    """The share of each layer's units that a client uploads."""
+    """The share of each layer's units that a client uploads of the base B. Lower it to send
+    less."""
     average: Literal["senders", "all"] = "senders"
     """`senders` averages each unit of B over those who sent it. `all` follows the paper's text:
     clients send B * sigmoid(m), and the sum is divided by all who were merged."""
     knowledge: Literal["latest", "all"] = "latest"
-    """What a new task's knowledge is drawn from: each other client's latest A, or all of them."""
+    """What a new task's knowledge is drawn from: each other client's latest task-adaptive part, or
+    all that the server has. Use all when old tasks of others resemble new ones."""
     sources: NonNegativeInt = 10
-    """The most A's that are drawn."""
+    """The most task-adaptive parts that a client receives for a new task. Lower it to send less and
+    step faster."""
 
     # The client
 
@@ -48,7 +52,7 @@ class FedWeIT(Decomposition, Strategy):
         return client.with_weights(base).remember(inbox=_by_source(payload.get(KNOWLEDGE, {})))
 
     def start_task(self, client: Client) -> Client:
-        return self.borrow(super().start_task(client), client.state.get("inbox", {}))
+        return self.attend_to(super().start_task(client), client.state.get("inbox", {}))
 
     def reply(self, client: Client) -> tuple[Client, Payload]:
         base = {}
@@ -57,7 +61,7 @@ class FedWeIT(Decomposition, Strategy):
             ranked = mask.argsort(descending=True, stable=True)
             units = ranked[: max(1, round(self.fraction * len(mask)))].sort().values
             if self.average == "all":
-                b = b * mask.sigmoid().view(-1, *[1] * (b.ndim - 1))
+                b = b * by_unit(mask.sigmoid(), b)
             base[kernel] = self._pack(client.layout, kernel, b, units)
         tasks = client.state.get("tasks", [])
         finished = {
@@ -74,18 +78,18 @@ class FedWeIT(Decomposition, Strategy):
     def send(self, server: Server, visit: Visit) -> Payload:
         base = {}
         for kernel, b in server.weights.items():
-            units = (_merged_in(server, kernel) >= visit.seen).nonzero().squeeze(1)
+            units = (_last_updated(server, kernel) >= visit.seen).nonzero().squeeze(1)
             base[kernel] = self._pack(server.layout, kernel, b, units)
-        lent = self._lend(server, visit) if visit.opens else {}
-        return {WEIGHTS: base, KNOWLEDGE: lent} if lent else {WEIGHTS: base}
+        sources = self._sample_knowledge(server, visit) if visit.opens else {}
+        return {WEIGHTS: base, KNOWLEDGE: sources} if sources else {WEIGHTS: base}
 
-    def _lend(self, server: Server, visit: Visit) -> Part:
+    def _sample_knowledge(self, server: Server, visit: Visit) -> Part:
         base: dict[str, Knowledge] = server.state.get(KNOWLEDGE, {})
         offered = [
-            (lender, position)
-            for lender in sorted(base, key=int)
-            if lender != str(visit.client)
-            for position in list(base[lender])[-1 if self.knowledge == "latest" else 0 :]
+            (sender, position)
+            for sender in sorted(base, key=int)
+            if sender != str(visit.client)
+            for position in list(base[sender])[-1 if self.knowledge == "latest" else 0 :]
         ]
         draw = generator(server.seed, KNOWLEDGE, visit.client, visit.position)
         drawn = [offered[n] for n in sorted(draw.permutation(len(offered))[: self.sources])]
@@ -107,9 +111,8 @@ class FedWeIT(Decomposition, Strategy):
             weights[kernel] = mean
             if self.average == "all":
                 weights[kernel] *= torch.where(senders > 0, senders / len(updates), 1)
-            merged[kernel] = _merged_in(server, kernel).masked_fill(
-                senders.flatten() > 0, server.round
-            )
+            updated = senders.flatten() > 0
+            merged[kernel] = _last_updated(server, kernel).masked_fill(updated, server.round)
         base = dict(server.state.get(KNOWLEDGE, {}))
         for update in updates:
             if new := _by_source(update.payload.get(KNOWLEDGE, {})):
@@ -117,10 +120,10 @@ class FedWeIT(Decomposition, Strategy):
         return server.with_weights(weights).remember(merged=merged, knowledge=base)
 
     def fault(self, server: Server, payload: Payload) -> str | None:
-        base, lent = _sparse(payload.get(WEIGHTS, {})), _by_source(payload.get(KNOWLEDGE, {}))
-        if any(own.keys() != server.weights.keys() for own in (base, *lent.values())):
+        base, sources = _sparse(payload.get(WEIGHTS, {})), _by_source(payload.get(KNOWLEDGE, {}))
+        if any(own.keys() != server.weights.keys() for own in (base, *sources.values())):
             return "it does not hold one sparse tensor for each kernel"
-        if not all(position.isdecimal() for position in lent):
+        if not all(position.isdecimal() for position in sources):
             return "its knowledge is not named by position"
         for kernel, b in server.weights.items():
             rows = base[kernel]
@@ -128,7 +131,7 @@ class FedWeIT(Decomposition, Strategy):
                 return f"'{kernel}' does not have {len(b)} units of {b.dtype}"
             if len(rows.values) != len(self._pack(server.layout, kernel, b, rows.index).values):
                 return f"'{kernel}' has the wrong number of values for its units"
-            for a in (own[kernel] for own in lent.values()):
+            for a in (own[kernel] for own in sources.values()):
                 if (a.shape, a.values.dtype, len(a.values)) != (b.shape, b.dtype, len(a.index)):
                     return f"its knowledge of '{kernel}' does not fit the kernel"
         return None
@@ -137,9 +140,8 @@ class FedWeIT(Decomposition, Strategy):
 
     def _pack(self, layout: Layout | None, kernel: str, b: Tensor, units: Tensor) -> Sparse:
         alive = self.alive(layout, kernel) if layout else None
-        return Sparse(
-            (len(b),), units, b[units].flatten() if alive is None else b[units][alive[units]]
-        )
+        values = b[units].flatten() if alive is None else b[units][alive[units]]
+        return Sparse((len(b),), units, values)
 
     def _rows(self, layout: Layout | None, kernel: str, b: Tensor, rows: Sparse) -> Tensor:
         """The rows that were sent, with `b`'s own values where an entry does not travel."""
@@ -149,7 +151,7 @@ class FedWeIT(Decomposition, Strategy):
         return b[rows.index].masked_scatter_(alive[rows.index], rows.values)
 
 
-def _merged_in(server: Server, kernel: str) -> Tensor:
+def _last_updated(server: Server, kernel: str) -> Tensor:
     """For each unit, the last round in which someone sent it."""
     b = server.weights[kernel]
     rounds: Tensor | None = server.state.get("merged", {}).get(kernel)

@@ -15,10 +15,10 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors, nest
 from fedcl.learners.shared.distillation import binary_losses, close, one_hot, teacher_outputs
 from fedcl.learners.shared.memory import COUNT, SHARE, Memory, features, herded, recall
+from fedcl.learners.shared.requirements import require_class_setting
 from fedcl.methods import Client, Layout, Server, Step, Training, Update
 from fedcl.network import Payload, dense
 from fedcl.strategies.shared import distilling
@@ -29,7 +29,7 @@ GRADIENTS = "gradients"
 _PERTURBATION_LR = 0.2
 
 
-class GLFC(distilling.Teaching):
+class GLFC(distilling.TeacherStrategy):
     """Clients rehearse exemplars, and distil the best global model of the last task."""
 
     stores: ClassVar[str] = "exemplars of each class, and the teacher"
@@ -39,26 +39,24 @@ class GLFC(distilling.Teaching):
     rehearses: ClassVar[bool] = True
 
     size: PositiveInt = 2000
-    """How many exemplars a client keeps in all."""
+    """How many exemplars a client keeps in all. More forget less, and take more memory."""
     perturbation: NonNegativeInt = 50
-    """The steps by which an example is moved down the model's loss before it is encoded."""
+    """The steps by which an example is moved down the model's loss before it is encoded. More make
+    it less like the real one."""
     iterations: PositiveInt = 100
-    """The server's iterations of L-BFGS, for all the examples of a round together."""
+    """The server's iterations of L-BFGS, for all the examples of a round together. Raise it if the
+    rebuilt examples are poor."""
 
     def review(self, layout: Layout, training: Training) -> list[str]:
         notes = super().review(layout, training)
-        if layout.catalog.setting != "class":
-            raise InputError(
-                f"'{self.kind}' is for the class setting. Use the learner 'replay'.",
-                "tasks.setting",
-            )
+        require_class_setting(self.kind, layout)
         return notes
 
     # The client
 
     def receive(self, client: Client, payload: Payload) -> Client:
         if TEACHER in payload:
-            teacher, old = distilling.taught(payload)
+            teacher, old = distilling.read_teacher(payload)
             client = client.remember(teacher=teacher, old=old)
         return super().receive(client, payload)
 
@@ -112,7 +110,7 @@ class GLFC(distilling.Teaching):
         if not distilling.task_begins(server):
             return server
         best = server.state.get("best") or server.weights
-        return distilling.appoint(server, best).remember(best={}, monitor={})
+        return distilling.set_teacher(server, best).remember(best={}, monitor={})
 
     def fault(self, server: Server, payload: Payload) -> str | None:
         if GRADIENTS in payload:
@@ -120,9 +118,8 @@ class GLFC(distilling.Teaching):
             rows = max(len(task.outputs) for task in layout.catalog.tasks)
             weights, tensors = Encoder(layout).weights, dense(payload, GRADIENTS)
             form = {n: (t.shape[1:], t.dtype) for n, t in tensors.items()}
-            if given.keys() != form.keys() or form != {
-                n: (w.shape, w.dtype) for n, w in weights.items()
-            }:
+            wanted = {n: (w.shape, w.dtype) for n, w in weights.items()}
+            if given.keys() != form.keys() or form != wanted:
                 return "its gradients do not fit the encoder"
             counts = {len(tensor) for tensor in tensors.values()}
             if len(counts) > 1 or not 0 < min(counts) <= rows:

@@ -32,9 +32,11 @@ class Gossip(Strategy):
     topology: ClassVar[Topology] = PeerToPeer()
 
     graph: Graph = "ring"
-    """Who is whose neighbour. A torus is as near to square as the number of clients allows."""
+    """Who is whose neighbour. A torus is as near to square as the number of clients allows. A
+    denser graph mixes faster, and sends more."""
     degree: PositiveInt = 4
-    """For `random`: the graph is half this many random rings, so it is always connected."""
+    """How many neighbours a client has at most in a `random` graph, which is half this many random
+    rings and so always connected. Raise it to mix faster."""
 
     def recipients(self, server: Server, client: int) -> int:
         return len(self.peers(server, client))
@@ -55,10 +57,8 @@ class Gossip(Strategy):
     def receive(self, client: Client, payload: Payload) -> Client:
         if not payload:
             return client
-        share = float(dense(payload, "share")["own"])
-        return client.with_weights(
-            mix([client.shared, dense(payload, WEIGHTS)], [share, 1 - share])
-        )
+        share, others = float(dense(payload, "share")["own"]), dense(payload, WEIGHTS)
+        return client.with_weights(mix([client.shared, others], [share, 1 - share]))
 
     def merge(self, server: Server, updates: Sequence[Update]) -> Server:
         sent = {str(update.client): update.weights for update in updates}
@@ -74,6 +74,7 @@ def _mailbox(server: Server, client: int) -> Tensors:
 
 @lru_cache(maxsize=4)
 def neighbours(graph: Graph, clients: int, degree: int, seed: int) -> list[list[int]]:
+    """Builds the graph, and returns the neighbours of each client."""
     everyone = list(range(clients))
     if graph == "complete":
         return [[j for j in everyone if j != i] for i in everyone]

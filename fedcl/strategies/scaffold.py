@@ -28,21 +28,21 @@ class Scaffold(Strategy):
     uploads: ClassVar[tuple[str, ...]] = (WEIGHTS, "control")
 
     server_lr: PositiveFloat = 1.0
-    """The server's step along the mean change."""
+    """The server's step along the clients' mean change. Lower it if the global model oscillates."""
 
     def send(self, server: Server, visit: Visit) -> Payload:
         return {WEIGHTS: server.weights, "control": _control(server)}
 
     def receive(self, client: Client, payload: Payload) -> Client:
         c = dense(payload, "control")
-        own = client.state.get("own") or {name: torch.zeros_like(t) for name, t in c.items()}
+        own = client.state.get("own") or _zeros(c)
         return super().receive(client, payload).remember(server=c, own=own)
 
     def penalty(self, client: Client) -> Penalty:
         return Penalty.linear(combine([client.state["server"], client.state["own"]], [1, -1]))
 
     def step_inputs(self, client: Client) -> Tensors:
-        return {name: torch.zeros_like(c) for name, c in client.state["server"].items()}
+        return _zeros(client.state["server"])
 
     def after_step(self, step: Step, gradients: Tensors, moved: Tensors) -> Tensors:
         # A frozen tensor has no gradient, and a private one has no control.
@@ -64,6 +64,8 @@ class Scaffold(Strategy):
 
 
 def _control(server: Server) -> Tensors:
-    return server.state.get("control") or {
-        name: torch.zeros_like(value) for name, value in server.parameters.items()
-    }
+    return server.state.get("control") or _zeros(server.parameters)
+
+
+def _zeros(like: Tensors) -> Tensors:
+    return {name: torch.zeros_like(tensor) for name, tensor in like.items()}

@@ -23,16 +23,18 @@ from fedcl.strategies.shared.inversion import Inversion
 SYNTHETIC = "synthetic"
 
 
-class TARGET(distilling.Teaching):
+class TARGET(distilling.TeacherStrategy):
     """Clients distil the last task's global model, on inputs that the server makes from it."""
 
     stores: ClassVar[str] = "synthetic inputs, and the teacher's outputs for them"
     generative: ClassVar[bool] = True
 
     strength: NonNegativeFloat = 1.0
-    """The weight of the distillation. The paper has 25, for a ResNet under SGD at 0.01."""
+    """The weight of the distillation. Raise it to forget less. The paper has 25, for a ResNet under
+    SGD at 0.01."""
     temperature: PositiveFloat = 2.0
-    """T."""
+    """The temperature of the distillation. Higher values give more weight to the unlikely
+    classes."""
     synthesis: Inversion = Inversion()
     """How the synthetic inputs are made."""
 
@@ -48,7 +50,7 @@ class TARGET(distilling.Teaching):
         if not distilling.task_begins(server):
             return server
         made = {"x": self.synthesis.synthesize(server)}
-        return distilling.appoint(server, server.weights, **{SYNTHETIC: made})
+        return distilling.set_teacher(server, server.weights, **{SYNTHETIC: made})
 
     # The client
 
@@ -56,7 +58,7 @@ class TARGET(distilling.Teaching):
     def receive(self, client: Client, payload: Payload) -> Client:
         if SYNTHETIC in payload:
             # The rows never change, so the teacher is run once and need not be kept.
-            (teacher, old), x = distilling.taught(payload), dense(payload, SYNTHETIC)["x"]
+            (teacher, old), x = distilling.read_teacher(payload), dense(payload, SYNTHETIC)["x"]
             outputs = torch.cat([client.net()(teacher, part) for part in x.split(512)])
             client = client.remember(x=x, answers=outputs[:, old], old=old)
         return super().receive(client, payload)
@@ -79,5 +81,5 @@ class TARGET(distilling.Teaching):
         new = cross_entropy(close(step.outputs, given["new"]), step.y, reduction="none")
         rows = step.random.integers(len(given["x"]), len(given["batch"]))
         outputs, answers = step.run(given["x"][rows]), given["answers"][rows]
-        apart = divergence(outputs, answers, given["old"], self.temperature)
-        return step.loss + step.mean(new - usual) + self.strength * apart.mean()
+        kl = divergence(outputs, answers, given["old"], self.temperature)
+        return step.loss + step.mean(new - usual) + self.strength * kl.mean()

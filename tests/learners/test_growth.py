@@ -13,7 +13,7 @@ import fedcl
 from fedcl.client.round import ClientRound
 from fedcl.learners.growth.chain import Chain, activation, random_units
 from fedcl.learners.growth.den import split, unselected
-from fedcl.learners.growth.senn import gains, judged, scores
+from fedcl.learners.growth.senn import gains, layer_stats, unbiased_gains
 from fedcl.methods import Sample
 from fedcl.scenario import load_scenario
 from fedcl.testing import Contract
@@ -169,7 +169,7 @@ def test_senns_score_is_least_squares_and_its_gain_a_lower_bound():
     y = torch.where(x[:, 0] > 1, 1, y)
     head = {f"head.{name}": t for name, t in random_units(2, 3, draw, x).items()}
     rows = Sample(x, y, x.new_zeros(4000, 2))
-    score = scores(Chain(("head",), {}), head, rows, 1e-9, draw)["head"]
+    score = layer_stats(Chain(("head",), {}), head, rows, 1e-9, draw)["head"]
     g = (x @ head["head.weight"].T + head["head.bias"]).softmax(1) - functional.one_hot(y)
 
     def explained(*columns):
@@ -185,7 +185,7 @@ def test_senns_score_is_least_squares_and_its_gain_a_lower_bound():
 def test_senn_sees_no_gain_in_noise():
     features, residual = torch.from_numpy(np.random.default_rng(0).normal(size=(2, 20, 400)))
     assert float(gains(features, residual).mean()) == pytest.approx(400 / 20, rel=0.05)
-    assert abs(judged(features, residual, features.square().mean(0)).mean()) < 0.5
+    assert abs(unbiased_gains(features, residual, features.square().mean(0)).mean()) < 0.5
 
 
 def test_den_selects_what_reaches_the_tasks_outputs():

@@ -179,5 +179,5 @@ def test_expert_gate_starts_an_expert_from_the_most_related_one():
     weights, learner = run.state(0).weights, run.resolved.learner
     client_round = ClientRound(run.context, 0, ClientState(1, weights=weights))
     for position in (0, 1):
-        start = learner.begin(replace(client_round.view(1), position=position))
+        start = learner.set_up_task(replace(client_round.view(1), position=position))
         assert start["fc1.weight"] is weights[f"expert{position}/fc1.weight"]

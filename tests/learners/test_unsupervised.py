@@ -64,7 +64,7 @@ def test_curl_generates_from_components_in_proportion_to_their_use():
         "decoder.fc1.weight": torch.ones(1, 1),
         "decoder.fc1.bias": torch.zeros(1),
     }
-    made = CURL().imagine(weights, Draws(torch.tensor(1).int(), torch.float32), 4000).round()
+    made = CURL().sample_prior(weights, Draws(torch.tensor(1).int(), torch.float32), 4000).round()
     assert made.max() == 1
     assert float(made.mean()) == pytest.approx(0.25, abs=0.03)
 

@@ -23,19 +23,24 @@ _ROWS = ("weight", "bias", "activation")
 
 @dataclass(frozen=True)
 class Chain:
+    """A network that is a chain of dense layers, which can be run and widened by their names."""
+
     layers: tuple[str, ...]
     """From the first to the head."""
     dropout: Mapping[str, float]
 
     @property
     def hidden(self) -> tuple[str, ...]:
+        """The names of all layers but the last."""
         return self.layers[:-1]
 
     @property
     def head(self) -> str:
+        """The name of the last layer."""
         return self.layers[-1]
 
     def after(self, layer: str) -> str:
+        """The name of the layer that reads this one's outputs."""
         return self.layers[self.layers.index(layer) + 1]
 
     def grown(self, weights: Tensors) -> "Chain":
@@ -50,6 +55,7 @@ class Chain:
         return replace(self, layers=tuple(layers))
 
     def widths(self, weights: Tensors) -> list[int]:
+        """The number of units in each hidden layer."""
         return [len(weights[f"{layer}.bias"]) for layer in self.hidden]
 
     def activate(self, weights: Tensors, layer: str, z: Tensor, net: Passes | None) -> Tensor:
@@ -71,10 +77,11 @@ class Chain:
         return inputs, sums
 
     def losses(self, weights: Tensors, rows: Sample) -> Tensor:
+        """The cross-entropy of each row."""
         outputs = self.run(weights, rows.x)[1][self.head]
         return functional.cross_entropy(outputs + rows.closed, rows.y, reduction="none")
 
-    def slopes(
+    def backward(
         self, weights: Tensors, rows: Sample, direction: Tensor | None = None
     ) -> tuple[Tensors, Tensors]:
         """By layer, its inputs, and each row's gradient in its sums: of the row's loss, or else of
@@ -86,8 +93,8 @@ class Chain:
                 total = functional.cross_entropy(outputs + rows.closed, rows.y, reduction="sum")
             else:
                 total = (outputs * direction).sum()
-            slopes = torch.autograd.grad(total, list(sums.values()))
-        return {n: h.detach() for n, h in inputs.items()}, dict(zip(sums, slopes, strict=True))
+            gradients = torch.autograd.grad(total, list(sums.values()))
+        return {n: h.detach() for n, h in inputs.items()}, dict(zip(sums, gradients, strict=True))
 
     def widen(
         self, weights: Tensors, layer: str, units: Tensors, outgoing: Tensor | None = None
@@ -146,10 +153,12 @@ def deepen(weights: Tensors, layer: str) -> Tensors:
 
 
 def affine(weights: Tensors, layer: str, h: Tensor) -> Tensor:
+    """Applies a dense layer, without its activation."""
     return functional.linear(h, weights[f"{layer}.weight"], weights[f"{layer}.bias"])
 
 
 def activation(z: Tensor, rational: Tensor | None) -> Tensor:
+    """Applies ReLU, or the rational function of a layer that SENN has inserted."""
     if rational is None:
         return z.relu()
     p, q, u = rational.unbind(1)

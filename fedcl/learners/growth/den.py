@@ -18,8 +18,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedcl.core.tensors import Tensors
+from fedcl.learners.growth.base import Widening
 from fedcl.learners.growth.chain import Chain, random_units
-from fedcl.learners.growth.grower import Widening
 from fedcl.methods import Client, Frozen, Sample, Step
 from fedcl.methods.growth import corner, overlay
 
@@ -31,23 +31,30 @@ class DEN(Widening):
     needs_task_labels: ClassVar[bool] = True
 
     units: NonNegativeInt = 16
-    """How many units an expansion tries in each hidden layer."""
+    """How many units an expansion tries in each hidden layer. Raise it if new tasks are learned
+    poorly."""
     tolerance: NonNegativeFloat = 0.01
-    """tau: the mean loss above which the network expands."""
+    """The mean loss above which the network expands (tau in the paper). Raise it to expand less
+    often."""
     sparsity: NonNegativeFloat = 1e-5
-    """The L1 penalty, as the amount by which each weight moves towards 0 after each step."""
+    """The L1 penalty, as the amount by which each weight moves towards 0 after each step. Raise it
+    so that a task retrains fewer units."""
     group_sparsity: NonNegativeFloat = 0.1
-    """The group lasso, as the share of a full step by which a new unit's weights shrink."""
+    """The group lasso, as the share of a full step by which a new unit's weights shrink. Raise it
+    to keep fewer new units."""
     drift: NonNegativeFloat = 0.05
-    """sigma: how far a unit's incoming weights may move before it is split."""
+    """How far a unit's incoming weights may move before it is split (sigma in the paper). Lower it
+    to split more units and forget less."""
     splits: NonNegativeInt = 10
-    """The most units that a task splits in each layer."""
+    """The most units that a task splits in each layer. Lower it to bound growth."""
     stiffness: NonNegativeFloat = 0.5
-    """lambda."""
+    """The weight of the pull towards the last task's weights (lambda in the paper). Raise it to
+    forget less."""
     steps: PositiveInt = 150
-    """The steps of expansion and of retraining at a task's end. The head alone gets a tenth."""
+    """The steps of expansion and of retraining at a task's end. The head alone gets a tenth. Raise
+    it if the loss is still falling when they end."""
     lr: PositiveFloat = 0.003
-    """Adam's learning rate in those steps."""
+    """Adam's learning rate in those steps. Lower it if their loss is unstable."""
 
     def common(self, client: Client) -> Tensors:
         # Clients prune and split different units, so those that they add do not correspond.
@@ -83,9 +90,8 @@ class DEN(Widening):
             for layer in reversed(chain.hidden):
                 room = self.room(client.with_weights(weights), layer)
                 weights = split(chain, weights, old, layer, own, self.drift, min(self.splits, room))
-            weights = self._train(
-                client, weights, self._free(client, weights), rows, self.steps, old
-            )
+            free = self._free(client, weights)
+            weights = self._train(client, weights, free, rows, self.steps, old)
         if client.practised:
             hidden = [f"{layer}.{part}" for layer in chain.hidden for part in ("weight", "bias")]
             client = client.with_weights(weights).remember(old={n: weights[n] for n in hidden})
@@ -102,7 +108,7 @@ class DEN(Widening):
         return weights
 
     def _rows(self, client: Client) -> Sample:
-        size = client.context.training.batch_size
+        size = client.training.batch_size
         return client.examples(None if size == "full" else 2 * self.steps * size)
 
     def _free(self, client: Client, weights: Tensors) -> Tensors:
@@ -149,7 +155,7 @@ class DEN(Widening):
         shrink: Callable[[Tensors], None] | None = None,
     ) -> Tensors:
         """Adam on the `free` entries. Sparsity is a step of its own, so that it gives exact 0s."""
-        chain, size = self.chain(client.layout), client.context.training.batch_rows(len(rows))
+        chain, size = self.chain(client.layout), client.training.batch_rows(len(rows))
         own = {name: weights[name].clone().requires_grad_() for name in free}
         partial = [name for name, mask in free.items() if not mask.all()]
         adam = torch.optim.Adam(own.values(), self.lr, fused=True)

@@ -9,8 +9,8 @@ from typing import ClassVar
 from pydantic import NonNegativeFloat, PositiveInt
 
 from fedcl.core.randomness import generator
+from fedcl.learners.growth.base import Widening
 from fedcl.learners.growth.chain import random_units
-from fedcl.learners.growth.grower import Widening
 from fedcl.methods import Client
 
 
@@ -20,13 +20,15 @@ class DNC(Widening):
     stores: ClassVar[str] = "its losses since it last grew"
 
     window: PositiveInt = 2
-    """w, in rounds that the client trains in."""
+    """Over how many of the client's own rounds the fall in loss is measured (w in the paper). Raise
+    it to grow more slowly."""
     slope: NonNegativeFloat = 0.05
-    """The loss has levelled off when it falls by less than this share over the window."""
+    """The loss has levelled off when it falls by less than this share over the window. Raise it to
+    grow sooner."""
     cutoff: NonNegativeFloat = 0.05
-    """The mean loss at which growth stops."""
+    """The mean loss at which growth stops. Raise it for a smaller network."""
     examples: PositiveInt = 2048
-    """How many of the task's rows the loss is measured on."""
+    """How many of the task's rows the loss is measured on. Lower it to save time."""
 
     def start_round(self, client: Client) -> Client:
         chain, rows = self.chain(client.layout), client.examples(self.examples)
@@ -34,13 +36,12 @@ class DNC(Widening):
             return client
         now, layer = float(chain.losses(client.weights, rows).mean()), chain.hidden[-1]
         errors = [*(client.state["errors"] if client.practised else []), now]
-        level = len(errors) > self.window and (
-            errors[-1 - self.window] - now < self.slope * errors[0]
-        )
-        if not level or now <= self.cutoff or not self.room(client, layer):
+        plateau = len(errors) > self.window
+        plateau = plateau and errors[-1 - self.window] - now < self.slope * errors[0]
+        if not plateau or now <= self.cutoff or not self.room(client, layer):
             return client.remember(errors=errors)
         weight = client.weights[f"{layer}.weight"]
-        # The same unit on every client, so that its average has a meaning.
+        # Every client draws the same unit, so that averaging it makes sense.
         draw = generator(client.context.seed, "new unit", len(weight))
         grown = chain.widen(client.weights, layer, random_units(1, weight.shape[1], draw, weight))
         return self.record(client.with_weights(grown).remember(errors=[now]))

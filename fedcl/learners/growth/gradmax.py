@@ -10,11 +10,11 @@ import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from fedcl.core.tensors import Tensors
+from fedcl.learners.growth.base import Widening
 from fedcl.learners.growth.chain import Chain, with_ones
-from fedcl.learners.growth.grower import Widening
 from fedcl.methods import Client, Sample
 
-AWAKE = 1e-12
+NEW_UNIT_BIAS = 1e-12
 """A new unit's bias. The method needs a slope of 1 at 0, where torch's ReLU has none."""
 _RANK = 1e-4
 """A singular value under this share of the largest is rounding."""
@@ -24,19 +24,23 @@ class GradMax(Widening):
     """Widens each hidden layer on a schedule, with units that start with the largest gradient."""
 
     units: PositiveInt = 4
-    """How many units each hidden layer gains at a time."""
+    """How many units each hidden layer gains at a time. Raise it to reach a large network
+    sooner."""
     every: PositiveInt = 2
-    """The rounds between two steps of growth."""
+    """The rounds between two steps of growth. Raise it to train new units longer before more
+    come."""
     times: NonNegativeInt = 12
-    """How many steps of growth there are."""
+    """How many steps of growth there are. With `units` it sets the final width."""
     scale: PositiveFloat = 0.5
-    """The norm of a new unit's outgoing weights, as a share of the mean in its layer."""
+    """The norm of a new unit's outgoing weights, as a share of the mean in its layer. Raise it so
+    that new units learn faster."""
     examples: PositiveInt = 128
-    """How many of the task's rows M is estimated on."""
+    """How many of the task's rows the new units' gradient is estimated on. More give a better
+    direction, and take longer."""
 
     def start_round(self, client: Client) -> Client:
         chain, initial = self.chain(client.layout), client.layout.initial()
-        # By the run's rounds, so that a client that was away catches up.
+        # Count the run's rounds, so that a client that was away catches up.
         due = self.units * min(self.times, (client.round - 1) // self.every)
         for layer in chain.hidden:
             gained = len(client.weights[f"{layer}.bias"]) - len(initial[f"{layer}.bias"])
@@ -47,16 +51,16 @@ class GradMax(Widening):
 
     def grow(self, chain: Chain, weights: Tensors, layer: str, count: int, rows: Sample) -> Tensors:
         """Adds `count` units, or as many as M has directions for."""
-        inputs, slopes = chain.slopes(weights, rows)
+        inputs, gradients = chain.backward(weights, rows)
         above, below = chain.after(layer), with_ones(inputs[layer])
-        m = (slopes[above].T @ below / len(rows)).nan_to_num(0, 0, 0)
+        m = (gradients[above].T @ below / len(rows)).nan_to_num(0, 0, 0)
         left, values, right = torch.linalg.svd(m, full_matrices=False)
         count = min(count, int((values > _RANK * values[0]).sum()))
-        # Either sign has that gradient. With this one, the first step switches the unit on.
+        # Both signs maximise the gradient. With this one the first step activates the unit.
         signs = torch.where(right[:count] @ below.mean(0) > 0, -1, 1)
         norm = self.scale * weights[f"{above}.weight"].norm(dim=0).mean()
         units = {
             "weight": m.new_zeros(count, inputs[layer].shape[1]),
-            "bias": m.new_full((count,), AWAKE),
+            "bias": m.new_full((count,), NEW_UNIT_BIAS),
         }
         return chain.widen(weights, layer, units, left[:, :count] * signs * norm)

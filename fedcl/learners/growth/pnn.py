@@ -13,13 +13,13 @@ from torch.nn import functional
 
 from fedcl.core.randomness import generator
 from fedcl.core.tensors import Tensors, nest, unnest
+from fedcl.learners.growth.base import DenseGrowth
 from fedcl.learners.growth.chain import affine, random_units
-from fedcl.learners.growth.grower import Grower
 from fedcl.methods import Client, Frozen, Layout, Passes
 from fedcl.methods.growth import Bounds
 
 
-class PNN(Grower):
+class PNN(DenseGrowth):
     """A new network for each task, which also reads the frozen networks of the tasks before."""
 
     stores: ClassVar[str] = "a network for each task"
@@ -35,12 +35,13 @@ class PNN(Grower):
         return _column(client.weights, max(client.position, 0))
 
     def widths(self, client: Client) -> list[int]:
+        """The width of each hidden layer, summed over the client's columns."""
         return [width * (client.position + 1) for width in super().widths(client)]
 
     def start_task(self, client: Client) -> Client:
         k, like = client.position, next(iter(client.weights.values()))
         shapes = self._shapes(client.layout, k) if k else {}
-        # The same column on every client, so that its average has a meaning.
+        # Every client draws the same column, so that averaging it makes sense.
         draw = generator(client.context.seed, "new column", k)
         column: Tensors = {}
         for name, shape in shapes.items():

@@ -17,8 +17,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedcl.core.tensors import Tensors
+from fedcl.learners.growth.base import Widening
 from fedcl.learners.growth.chain import Chain, activation, deepen, inserted, random_units, with_ones
-from fedcl.learners.growth.grower import Widening
 from fedcl.methods import Client, Layout, Passes, Sample, fit
 from fedcl.methods.growth import Bounds
 
@@ -26,7 +26,7 @@ _TINY = 1e-12
 
 
 @dataclass(frozen=True)
-class Score:
+class LayerStats:
     """One layer on some rows. Gradients are taken in coordinates in which G is the identity."""
 
     inputs: Tensor
@@ -41,32 +41,36 @@ class Score:
 
     @property
     def eta(self) -> float:
+        """The layer's part of the natural expansion score."""
         return float((self.gradients * self.explained(self.gradients)).sum()) / len(self.inputs)
 
     @property
     def residual(self) -> Tensor:
+        """The part of each row's gradient that the layer's present inputs cannot explain."""
         return self.gradients - self.explained(self.gradients)
 
 
-Scores = dict[str, Score]
+StatsByLayer = dict[str, LayerStats]
 
 
-def scores(
+def layer_stats(
     chain: Chain, weights: Tensors, rows: Sample, damping: float, draw: np.random.Generator
-) -> Scores:
+) -> StatsByLayer:
+    """Measures each layer's inputs and gradients, and the Kronecker factors A and G."""
+
     def root(values: Tensor) -> Tensor:
         moment = values.T @ values / len(values)
         moment.diagonal().add_(damping * moment.diagonal().mean() + _TINY)
-        factor: Tensor = torch.linalg.cholesky_ex(moment).L  # NaN, if it has diverged, adds nothing
+        factor: Tensor = torch.linalg.cholesky_ex(moment).L  # NaN after divergence: no growth
         return factor
 
     signs = torch.from_numpy(draw.choice([-1.0, 1.0], tuple(rows.closed.shape))).to(rows.closed)
-    inputs, slopes = chain.slopes(weights, rows)
-    probes = chain.slopes(weights, rows, signs * rows.closed.isfinite())[1]
+    inputs, gradients = chain.backward(weights, rows)
+    probes = chain.backward(weights, rows, signs * rows.closed.isfinite())[1]
     return {
-        layer: Score(
+        layer: LayerStats(
             inputs[layer],
-            torch.linalg.solve_triangular(root(probes[layer]), slopes[layer].T, upper=False).T,
+            torch.linalg.solve_triangular(root(probes[layer]), gradients[layer].T, upper=False).T,
             root(with_ones(inputs[layer])),
         )
         for layer in chain.layers
@@ -79,7 +83,7 @@ def gains(features: Tensor, residual: Tensor) -> Tensor:
     return c.square().sum(1) / (features.square().mean(0) + _TINY)
 
 
-def judged(features: Tensor, residual: Tensor, energy: Tensor) -> Tensor:
+def unbiased_gains(features: Tensor, residual: Tensor, energy: Tensor) -> Tensor:
     """As `gains`, without each row's product with itself: on few rows, those alone pass for one."""
     chance = features.square().T @ residual.square().sum(1)
     pairs = (features.T @ residual).square().sum(1) - chance
@@ -92,23 +96,30 @@ class SENN(Widening):
     needs_hidden_layer: ClassVar[bool] = False
 
     ratio: NonNegativeFloat = 0.03
-    """tau: the share by which an addition must raise eta."""
+    """The share by which an addition must raise the expansion score (tau in the paper). Lower it to
+    grow more."""
     least_gain: NonNegativeFloat = 0.0025
-    """alpha: the amount by which it must raise eta. It ends growth once the loss is low."""
+    """The amount by which an addition must raise the score (alpha in the paper). It ends growth
+    once the loss is low; raise it to end sooner."""
     layer_cost: PositiveFloat = 2.0
-    """A layer's gain is divided by this."""
+    """What a new layer's gain is divided by. Raise it to prefer width to depth."""
     max_layers: NonNegativeInt = 2
-    """How many layers may be inserted in all."""
+    """How many layers may be inserted in all. Set 0 to grow in width alone."""
     every: PositiveInt = 2
-    """The rounds between two searches."""
+    """The rounds between two searches for additions. Raise it to grow more slowly and spend less
+    time searching."""
     candidates: PositiveInt = 32
-    """How many random units a search tries in each layer."""
+    """How many random units a search tries in each layer. More find better units, and take
+    longer."""
     steps: NonNegativeInt = 20
-    """The steps of gradient ascent on their gains."""
+    """The steps of gradient ascent that improve each candidate. More find better units, and take
+    longer."""
     damping: PositiveFloat = 0.01
-    """This share of their mean diagonal is added to the diagonals of A and G."""
+    """The share of their mean diagonal that is added to the diagonals of the curvature factors A
+    and G. Raise it if growth is erratic."""
     examples: PositiveInt = 2048
-    """How many of the task's rows a search takes: half to improve units on, half to judge them."""
+    """How many of the task's rows a search takes: half to improve units on, half to judge them.
+    Lower it to save time."""
 
     def bounds(self, layout: Layout) -> Bounds:
         bounds, most = dict(super().bounds(layout)), self.max_width
@@ -138,9 +149,11 @@ class SENN(Widening):
             return client
         order = torch.from_numpy(draw.permutation(len(rows))).to(rows.x.device)
         chain, weights = self.chain(client.layout).grown(client.weights), client.weights
-        seen, held = (scores(chain, weights, rows[h], self.damping, draw) for h in order.chunk(2))
-        needed = max(self.least_gain, self.ratio * sum(score.eta for score in held.values()))
-        for layer in reversed(chain.hidden):  # so that its inputs are still those that were scored
+        seen, held = (
+            layer_stats(chain, weights, rows[h], self.damping, draw) for h in order.chunk(2)
+        )
+        needed = max(self.least_gain, self.ratio * sum(stats.eta for stats in held.values()))
+        for layer in reversed(chain.hidden):  # top down, so that its measured inputs stay valid
             above, rational = chain.after(layer), f"{layer}.activation" in weights
             units = self._propose(seen[layer].inputs, seen[above].residual, rational, draw)
             features = _features(units, held[layer].inputs)
@@ -155,9 +168,8 @@ class SENN(Widening):
     ) -> Tensors:
         units = random_units(self.candidates, inputs.shape[1], draw, inputs)
         if rational:
-            units["activation"] = torch.from_numpy(draw.normal(size=(self.candidates, 3))).to(
-                inputs
-            )
+            drawn = draw.normal(size=(self.candidates, 3))
+            units["activation"] = torch.from_numpy(drawn).to(inputs)
 
         def loss(own: Tensors, _: int) -> Tensor:
             return -(gains(_features(own, inputs), residual) + _TINY).log().sum()
@@ -170,7 +182,9 @@ class SENN(Widening):
             return units | {"activation": units["activation"] / size}
         return {"weight": units["weight"] / size, "bias": units["bias"] / size[:, 0]}
 
-    def _deepened(self, client: Client, seen: Scores, held: Scores, needed: float) -> Tensors:
+    def _deepened(
+        self, client: Client, seen: StatsByLayer, held: StatsByLayer, needed: float
+    ) -> Tensors:
         layers = self.chain(client.layout).layers
         if len(held) - len(layers) >= self.max_layers:
             return client.weights
@@ -190,12 +204,12 @@ def _features(units: Tensors, inputs: Tensor) -> Tensor:
     return activation(sums, units.get("activation"))
 
 
-def _choose(features: Tensor, above: Score, needed: float, most: int) -> list[int]:
+def _choose(features: Tensor, above: LayerStats, needed: float, most: int) -> list[int]:
     """The best candidate, again and again. Each is judged on what the earlier ones leave."""
     energy, residual = features.square().mean(0), above.residual
     new, chosen = features - above.explained(features), list[int]()
     while len(chosen) < min(most, features.shape[1]):
-        each = judged(new, residual, energy)
+        each = unbiased_gains(new, residual, energy)
         each[chosen] = 0
         if not each.max() > needed:
             break
@@ -205,11 +219,11 @@ def _choose(features: Tensor, above: Score, needed: float, most: int) -> list[in
     return chosen
 
 
-def _layer_gains(score: Score) -> Tensor:
+def _layer_gains(stats: LayerStats) -> Tensor:
     """Those of the features that the parameters q and u would bring."""
-    h = score.inputs
+    h = stats.inputs
     features = torch.cat([torch.ones_like(h), h], 1) / (1 + h.square()).repeat(1, 2)
-    new = features - score.explained(features)
-    # The floor keeps a feature that is all but linear from dividing rounding by rounding.
+    new = features - stats.explained(features)
+    # Without the floor, a nearly linear feature would divide one rounding error by another.
     energy = torch.maximum(new.square().mean(0), 0.01 * features.square().mean(0))
-    return judged(new, score.residual, energy)
+    return unbiased_gains(new, stats.residual, energy)

@@ -13,34 +13,36 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedcl.core.tensors import Tensors, nest, unnest
-from fedcl.learners.isolation.isolating import InTurn, beside
+from fedcl.learners.isolation.base import PerTaskSetup, trained_names
 from fedcl.methods import Client, Frozen, Method, Passes, Sample, fit
 from fedcl.methods.capabilities import has
 from fedcl.methods.growth import overlay
 
 _BATCH, _PROBE, _CHUNK = 64, 256, 1024
 _CLOSED = -1e4
-"""For the outputs that an expert lacks. It is finite, since a task's label may close all others."""
+"""Added to the logits that an expert lacks. It is finite, as a logit mask may close all others."""
 
 
-class ExpertGate(InTurn):
+class ExpertGate(PerTaskSetup):
     """A model for each task, and autoencoders that tell which of them a row is for."""
 
     stores: ClassVar[str] = "a model and an autoencoder for each task"
 
     code: PositiveInt = 100
-    """An autoencoder's hidden units, up to half as many as it has inputs."""
+    """An autoencoder's hidden units, up to half as many as it has inputs. Lower it if the
+    autoencoders reconstruct each other's tasks too well."""
     steps: PositiveInt = 100
-    """Steps of Adam for an autoencoder, on 64 rows each."""
+    """The steps of Adam that train an autoencoder, on 64 rows each. Raise it if rows go to the
+    wrong task's model."""
     lr: PositiveFloat = 0.003
-    """Their learning rate."""
+    """The learning rate of those steps. Lower it if they are unstable."""
 
     def refuses(self, other: Method) -> str | None:
         if has(other, "private", "frozen"):
             return "an expert is a whole model that the clients train together. Use it alone."
         return super().refuses(other)
 
-    def begin(self, client: Client) -> Tensors:
+    def set_up_task(self, client: Client) -> Tensors:
         x = client.examples(_PROBE).x
         if not (len(x) and _gates(client.weights)):
             return {}
@@ -63,7 +65,7 @@ class ExpertGate(InTurn):
     def end_task(self, client: Client) -> Client:
         if client.position not in _gates(client.weights):
             return client
-        expert = {name: client.weights[name] for name in beside(client.layout)}
+        expert = {name: client.weights[name] for name in trained_names(client.layout)}
         return client.with_weights(nest(f"expert{client.position}", expert))
 
     def frozen(self, client: Client) -> Frozen:

@@ -16,25 +16,26 @@ from torch import Tensor, nn
 from fedcl.core.errors import InputError
 from fedcl.core.randomness import generator
 from fedcl.core.tensors import Tensors, nest, unnest
-from fedcl.learners.isolation.isolating import Claiming
-from fedcl.learners.shared.gates import gated, units
-from fedcl.methods import Client, Frozen, Layout, Passes, Step, Training
+from fedcl.learners.isolation.base import CapacityAllocation
+from fedcl.learners.shared.gates import GATE, Gating, units
+from fedcl.methods import Client, Frozen, Layout, Step, Training
 from fedcl.models.mlp import MLP
 
-_GATE = "gate"
 _MIX_UNITS = (nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 _EMBEDDING_LIMIT, _GATE_LIMIT, _COSH_LIMIT = 6, 20, 50
 
 
-class HAT(Claiming):
+class HAT(Gating, CapacityAllocation):
     """Each task learns which hidden units it needs, and later tasks leave their weights alone."""
 
     stores: ClassVar[str] = "each task's gates, biases and head"
 
     sparsity: NonNegativeFloat = 0.75
-    """c: the price of taking free units."""
+    """The price of taking free units (c in the paper). Raise it to leave more room for later
+    tasks."""
     scale: Annotated[float, Field(gt=1)] = 400.0
-    """s_max: how sharp the gates become."""
+    """How sharp the gates become in each epoch (s_max in the paper). Higher values protect old
+    tasks more strictly, and adapt less."""
 
     def review(self, layout: Layout, training: Training) -> list[str]:
         if any(isinstance(layer, _MIX_UNITS) for layer in layout.module.modules()):
@@ -48,17 +49,15 @@ class HAT(Claiming):
     def added_tensors(self, layout: Layout) -> Tensors:
         return super().added_tensors(layout) | _embeddings(layout, 0)
 
-    def begin(self, client: Client) -> Tensors:
+    def set_up_task(self, client: Client) -> Tensors:
         return _embeddings(client.layout, client.position)
 
     def step_inputs(self, client: Client) -> Tensors:
-        context, like = client.context, client.weights[client.layout.kernels[0]]
-        rows = max(len(context.rows(client.id, [client.position], "train")), 1)
-        epoch = min(
-            math.ceil(rows / context.training.batch_rows(rows)), context.training.steps or rows
-        )
-        free = {kernel: (~taken).to(like) for kernel, taken in self.taken(client).items()}
-        # Scoring reads these too, so a round opens at s_max.
+        training, like = client.training, client.weights[client.layout.kernels[0]]
+        rows = max(len(client.context.rows(client.id, [client.position], "train")), 1)
+        epoch = min(math.ceil(rows / training.batch_rows(rows)), training.steps or rows)
+        free = {kernel: (~taken).to(like) for kernel, taken in self.allocated(client).items()}
+        # Scoring uses these inputs too, so s starts each round at s_max.
         annealing = {"s": like.new_tensor(self.scale), "rise": like.new_tensor(max(epoch - 1, 1))}
         return nest("free", free) | annealing
 
@@ -67,18 +66,15 @@ class HAT(Claiming):
         for kernel in unnest("free", inputs):
             e = weights[f"{kernel}:embedding"]
             se = inputs["s"] * e.detach()
-            # The paper multiplies e's gradient by s_max (cosh(s e) + 1) / (s (cosh e + 1)). That
-            # makes it the gradient of s_max sigmoid(e), which this term of 0 has without overflow.
-            # It clamps s e in that factor, so that the gradient vanishes beyond the clamp.
+            # The paper multiplies e's gradient by s_max (cosh(s e) + 1) / (s (cosh e + 1)), which
+            # gives the gradient of s_max sigmoid(e). `slope` is 0 and has that gradient, with no
+            # cosh to overflow. The paper clamps s e in the factor: no gradient passes the clamp.
             slope = self.scale * (e.sigmoid() - e.sigmoid().detach()) * (se.abs() <= _COSH_LIMIT)
             gates[kernel] = se.clamp(-_GATE_LIMIT, _GATE_LIMIT).sigmoid() + slope
-        return nest(_GATE, gates)
-
-    def forward(self, net: Passes, weights: Tensors, x: Tensor) -> Tensor:
-        return gated(net, weights, x, unnest(_GATE, weights))
+        return nest(GATE, gates)
 
     def loss(self, step: Step) -> Tensor:
-        gates = unnest(_GATE, self.effective(step.weights, step.inputs))
+        gates = unnest(GATE, self.effective(step.weights, step.inputs))
         free = torch.cat([step.inputs[f"free/{kernel}"] for kernel in gates])
         share = (torch.cat(list(gates.values())) * free).sum() / free.sum().clamp_min(1)
         return step.loss + self.sparsity * share
@@ -90,15 +86,15 @@ class HAT(Claiming):
         clamped = {name: moved[name].clamp(-_EMBEDDING_LIMIT, _EMBEDDING_LIMIT) for name in names}
         return clamped | {"s": 1 / self.scale + (self.scale - 1 / self.scale) * done}
 
-    def claims(self, client: Client) -> Tensors:
+    def task_masks(self, client: Client) -> Tensors:
         return {k: client.weights[f"{k}:embedding"] > 0 for k in client.layout.kernels}
 
-    def keep(self, client: Client) -> Tensors:
-        gates = {k: on.to(client.layout.dtype) for k, on in self.claims(client).items()}
-        return super().keep(client) | nest(_GATE, gates)
+    def task_snapshot(self, client: Client) -> Tensors:
+        gates = {k: on.to(client.layout.dtype) for k, on in self.task_masks(client).items()}
+        return super().task_snapshot(client) | nest(GATE, gates)
 
-    def entries(self, client: Client, taken: Tensors) -> Frozen:
-        model, frozen = client.layout.model, dict(super().entries(client, taken))
+    def frozen_entries(self, client: Client, taken: Tensors) -> Frozen:
+        model, frozen = client.layout.model, dict(super().frozen_entries(client, taken))
         if isinstance(model, MLP) and not model.freeze:  # only then is it known what feeds a layer
             for below, kernel in pairwise(taken):
                 frozen[kernel] = taken[kernel][:, None] & taken[below]
@@ -107,9 +103,5 @@ class HAT(Claiming):
 
 def _embeddings(layout: Layout, position: int) -> Tensors:
     draw = generator(layout.seed, "embeddings", position)
-    return {
-        f"{kernel}:embedding": torch.from_numpy(draw.normal(size=width)).to(
-            layout.device, layout.dtype
-        )
-        for kernel, width in units(layout).items()
-    }
+    drawn = {k: torch.from_numpy(draw.normal(size=width)) for k, width in units(layout).items()}
+    return {f"{k}:embedding": e.to(layout.device, layout.dtype) for k, e in drawn.items()}

@@ -12,22 +12,23 @@ from pydantic import PositiveFloat, PositiveInt
 from fedcl.core.errors import InputError
 from fedcl.core.randomness import generator
 from fedcl.core.tensors import Tensors, nest, unnest
-from fedcl.learners.isolation.isolating import Isolating, beside
+from fedcl.learners.isolation.base import ParameterIsolation, trained_names
 from fedcl.methods import Client, Frozen, Layout, Training
 
 _A, _B = "lora_a", "lora_b"
 
 
-class LoRA(Isolating):
+class LoRA(ParameterIsolation):
     """Each task trains a low-rank adapter on a frozen base. The base is `model.weights`, or else
     what the first task learns."""
 
     stores: ClassVar[str] = "each task's adapter and head"
 
     rank: PositiveInt = 16
-    """r, or the smaller side of a layer's weight where that is less."""
+    """The rank of an adapter (r in the paper), up to the smaller side of its layer's weight. A
+    higher rank learns more, and costs more bytes."""
     alpha: PositiveFloat = 32.0
-    """An adapter is scaled by alpha / `rank`."""
+    """An adapter is scaled by alpha / `rank`. Raise it to let adapters move the model further."""
 
     def review(self, layout: Layout, training: Training) -> list[str]:
         notes = super().review(layout, training)
@@ -45,7 +46,7 @@ class LoRA(Isolating):
     def settled_tensors(self, layout: Layout) -> Mapping[str, int]:
         return dict.fromkeys(_base(layout), _first_adapted(layout))
 
-    def begin(self, client: Client) -> Tensors:
+    def set_up_task(self, client: Client) -> Tensors:
         return self._adapter(client.layout, client.position)
 
     def frozen(self, client: Client) -> Frozen:
@@ -57,22 +58,20 @@ class LoRA(Isolating):
         return {} if client.state else dict.fromkeys(_names(layout), True)
 
     def effective(self, weights: Tensors, inputs: Tensors) -> Tensors:
-        return {
-            kernel: weights[kernel].add(
-                (b @ weights[f"{_A}/{kernel}"]).view_as(weights[kernel]),
-                alpha=self.alpha / self.rank,
-            )
-            for kernel, b in unnest(_B, weights).items()
-        }
+        adapted, scale = {}, self.alpha / self.rank
+        for kernel, b in unnest(_B, weights).items():
+            base, a = weights[kernel], weights[f"{_A}/{kernel}"]
+            adapted[kernel] = base.add((b @ a).view_as(base), alpha=scale)
+        return adapted
 
-    def keep(self, client: Client) -> Tensors:
+    def task_snapshot(self, client: Client) -> Tensors:
         layout = client.layout
         settled = layout.settled(client.position)
-        names = [*(name for name in beside(layout) if name not in settled), *_names(layout)]
+        names = [*(name for name in trained_names(layout) if name not in settled), *_names(layout)]
         return {name: client.weights[name] for name in names}
 
     def restore(self, client: Client, position: int, kept: Tensors) -> Tensors:
-        kept = kept or self._adapter(client.layout, position)  # a task it missed has the bare base
+        kept = kept or self._adapter(client.layout, position)  # a missed task runs the bare base
         return kept | self.effective(client.weights | kept, {})
 
     def _adapter(self, layout: Layout, position: int) -> Tensors:
@@ -92,7 +91,7 @@ def _names(layout: Layout) -> list[str]:
 def _base(layout: Layout) -> list[str]:
     """Statistics are not part of it: an adapter changes them, so each task has its own."""
     head = str(layout.head)
-    return beside(layout, (*layout.buffers, head, f"{head.removesuffix('weight')}bias"))
+    return trained_names(layout, (*layout.buffers, head, f"{head.removesuffix('weight')}bias"))
 
 
 def _first_adapted(layout: Layout) -> int:

@@ -12,42 +12,43 @@ from pydantic import Field, NonNegativeInt, PositiveFloat
 from torch import Tensor
 
 from fedcl.core.tensors import Tensors
-from fedcl.learners.isolation.isolating import Claiming, beside, set_up_for
+from fedcl.learners.isolation.base import CapacityAllocation, prepared_position, trained_names
 from fedcl.methods import Client, Frozen, Sample, fit
 
 _BATCH = 64
 
 
-class PackNet(Claiming):
+class PackNet(CapacityAllocation):
     """Prunes the network after each task, and packs the next task into the weights set free."""
 
     stores: ClassVar[str] = "the task of each weight, and each task's biases and head"
 
     fraction: Annotated[float, Field(gt=0, lt=1)] = 0.75
-    """The share of a layer's free weights that a task leaves to later ones."""
+    """The share of a layer's free weights that a task leaves to later ones. Raise it for a long
+    sequence of tasks."""
     retraining_steps: NonNegativeInt = 50
-    """Steps of Adam after pruning, on 64 rows each."""
+    """The steps of Adam after pruning, on 64 rows each. Raise it if pruning costs accuracy."""
     retraining_lr: PositiveFloat = 0.001
-    """Their learning rate."""
+    """The learning rate of those steps. Lower it if retraining is unstable."""
 
-    def places(self, kernel: Tensor) -> tuple[int, ...]:
+    def mask_shape(self, kernel: Tensor) -> tuple[int, ...]:
         return tuple(kernel.shape)
 
-    def claims(self, client: Client) -> Tensors:
-        # The last download is common to all clients, so all prune alike. In a task's first round
-        # it has learned nothing of the task.
-        learned = set_up_for(client.received) == client.position
-        weights, claims = client.received if learned else client.weights, {}
-        for kernel, taken in self.taken(client).items():
+    def task_masks(self, client: Client) -> Tensors:
+        # Rank by the last download, which all clients have, so that all prune alike. In a task's
+        # first round that download knows nothing of the task, so rank by the client's own weights.
+        learned = prepared_position(client.received) == client.position
+        weights, masks = client.received if learned else client.weights, {}
+        for kernel, taken in self.allocated(client).items():
             size = weights[kernel].abs().masked_fill(taken, -1).flatten()
             count = round((1 - self.fraction) * int((~taken).sum()))
             largest = size.argsort(descending=True, stable=True)[:count]
-            claims[kernel] = torch.zeros_like(taken).flatten().index_fill(0, largest, True)
-            claims[kernel] = claims[kernel].view_as(taken)
-        return claims
+            claimed = torch.zeros_like(taken).flatten().index_fill(0, largest, True)
+            masks[kernel] = claimed.view_as(taken)
+        return masks
 
-    def finish(self, client: Client) -> Client:
-        taken, client = self.taken(client), super().finish(client)
+    def finalize_task(self, client: Client) -> Client:
+        taken, client = self.allocated(client), super().finalize_task(client)
         layout, weights, net = client.layout, client.weights, client.net("retraining")
         own = {k: (weights[f"{k}:owner"] == client.position + 1) & ~taken[k] for k in taken}
         earlier = {kernel: weights[kernel] * taken[kernel] for kernel in taken}
@@ -59,16 +60,16 @@ class PackNet(Claiming):
             outputs = net(weights | pruned(trained), batch.x) + batch.closed
             return net.losses(outputs, batch.x, batch.y).mean()
 
-        trained = {name: weights[name] for name in beside(layout, layout.buffers)}
+        trained = {name: weights[name] for name in trained_names(layout, layout.buffers)}
         if client.practised and self.retraining_steps:
-            # A client that missed the task's last round ends it in any later one, to the same end.
-            timeless = replace(client, round=0)
-            rows = timeless.examples(self.retraining_steps * _BATCH)
-            batches = rows.batches(_BATCH, self.retraining_steps, timeless.generator("retraining"))
+            # Random draws ignore the round, so a client that ends the task late retrains alike.
+            roundless = replace(client, round=0)
+            rows = roundless.examples(self.retraining_steps * _BATCH)
+            batches = rows.batches(_BATCH, self.retraining_steps, roundless.generator("retraining"))
             trained = fit(trained, loss, batches, self.retraining_lr)
         return client.with_weights(pruned(trained))
 
-    def entries(self, client: Client, taken: Tensors) -> Frozen:
+    def frozen_entries(self, client: Client, taken: Tensors) -> Frozen:
         return taken
 
     def restore(self, client: Client, position: int, kept: Tensors) -> Tensors:

@@ -12,32 +12,34 @@ from typing import ClassVar, Self
 import numpy as np
 import torch
 from pydantic import PositiveInt, model_validator
-from torch import Tensor, nn
+from torch import nn
 
 from fedcl.core.errors import InputError
 from fedcl.core.randomness import generator
 from fedcl.core.tensors import Tensors, nest, unnest
-from fedcl.learners.isolation.isolating import Claiming
-from fedcl.learners.shared.gates import gated, units
-from fedcl.methods import Client, Layout, Passes, Step, Training
+from fedcl.learners.isolation.base import CapacityAllocation
+from fedcl.learners.shared.gates import GATE, Gating, units
+from fedcl.methods import Client, Layout, Step, Training
 from fedcl.models.mlp import MLP
 
 PATHS, LOSSES = "pathnet:paths", "pathnet:losses"
 """The two paths' modules by layer, the last winner first, and their losses in the last round.
 These travel, so the server's mean of the losses decides one tournament for all clients."""
-_GATE, _HEAD = "gate", "head.weight"
+_HEAD = "head.weight"
 
 
-class PathNet(Claiming):
+class PathNet(Gating, CapacityAllocation):
     """Each task evolves a path through a few of each layer's modules, which are then frozen."""
 
     stores: ClassVar[str] = "each task's path, biases and head"
     reveals: ClassVar[str] = "its training loss on two paths"
 
     modules: PositiveInt = 16
-    """M: how many modules each hidden layer is cut into."""
+    """How many modules each hidden layer is cut into (M in the paper). More leave room for more
+    tasks, but each is narrower."""
     active: PositiveInt = 3
-    """N: how many of a layer's modules a path takes at most."""
+    """How many of a layer's modules a path takes at most (N in the paper). More give a task more
+    capacity, and use up the free modules sooner."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -63,8 +65,8 @@ class PathNet(Claiming):
         paths = torch.zeros(2, len(layout.kernels), self.active, dtype=torch.int64)
         return super().added_tensors(layout) | {PATHS: paths, LOSSES: nn.Buffer(torch.zeros(2))}
 
-    def begin(self, client: Client) -> Tensors:
-        layout, weights, taken = client.layout, client.weights, self.taken(client)
+    def set_up_task(self, client: Client) -> Tensors:
+        layout, weights, taken = client.layout, client.weights, self.allocated(client)
         draw, fresh, drawn = generator(layout.seed, "paths", client.position), [], []
         for kernel in layout.kernels:
             # Few rounds allow few generations, so one path starts on modules that can still learn.
@@ -110,10 +112,7 @@ class PathNet(Claiming):
             width = len(gates[below])
             block = weights[kernel][:, : width // self.modules]
             summing[kernel] = block.repeat(1, math.ceil(width / block.shape[1]))[:, :width]
-        return summing | nest(_GATE, gates)
-
-    def forward(self, net: Passes, weights: Tensors, x: Tensor) -> Tensor:
-        return gated(net, weights, x, unnest(_GATE, weights))
+        return summing | nest(GATE, gates)
 
     def after_step(self, step: Step, gradients: Tensors, moved: Tensors) -> Tensors:
         turn, inputs = step.inputs["turn"], step.inputs
@@ -125,12 +124,12 @@ class PathNet(Claiming):
         # After a single step the challenger is untried, and a tie goes to the last winner.
         return client.with_weights({LOSSES: losses.where(inputs["steps"] > 0, losses[0])})
 
-    def claims(self, client: Client) -> Tensors:
+    def task_masks(self, client: Client) -> Tensors:
         return {kernel: on[0] for kernel, on in self._units(client).items()}
 
-    def keep(self, client: Client) -> Tensors:
+    def task_snapshot(self, client: Client) -> Tensors:
         running = self.effective(client.weights, self.step_inputs(client))
-        kept = super().keep(client) | {PATHS: client.weights[PATHS]}
+        kept = super().task_snapshot(client) | {PATHS: client.weights[PATHS]}
         return kept | {n: t for n, t in running.items() if n not in client.layout.kernels}
 
     def _units(self, client: Client) -> Tensors:

@@ -10,7 +10,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedcl.core.errors import InputError
+from fedcl.learners.shared.requirements import require_hidden_layers
 from fedcl.methods import Layout, Learner, Method, Step, Training
 from fedcl.methods.capabilities import alters_network
 
@@ -19,17 +19,14 @@ class Sharpening(Learner):
     """Makes each row use a few hidden units strongly, so that rows overlap less."""
 
     factor: Annotated[float, Field(ge=0, le=1)] = 0.1
-    """alpha."""
+    """How far activations are pushed towards 0 or 1 (alpha in the paper). Raise it for less overlap
+    between rows."""
     fraction: Annotated[float, Field(gt=0, le=1)] = 0.125
-    """k, as a share of the last hidden layer's units. At least one is sharpened."""
+    """The share of the last hidden layer's units that is sharpened (k in the paper), and at least
+    one. Lower it for sparser activations."""
 
     def review(self, layout: Layout, training: Training) -> list[str]:
-        if layout.head is None or not layout.kernels:
-            raise InputError(
-                f"'{self.kind}' acts on the hidden units of a classifier, and this model trains "
-                "none. Use a model with hidden layers, or a learner such as 'ewc'.",
-                "learner",
-            )
+        require_hidden_layers(self.kind, layout)
         return []
 
     def refuses(self, other: Method) -> str | None:

@@ -4,38 +4,28 @@ EWC:     (lambda / 2) sum over past tasks t of F_t (theta - theta_t)^2
 online:  (lambda / 2) gamma F (theta - theta_last)^2,   F <- F_t + gamma F
 """
 
-from typing import Annotated, ClassVar
+from typing import Annotated
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from fedcl.methods import Client, Layout, Learner, Penalty, Training
+from fedcl.learners.regularization.consolidation import Consolidation
+from fedcl.methods import Client, Penalty
 from fedcl.objectives.base import FisherLabels
-
-
-class Consolidation(Learner):
-    """What the learners that hold weights near their past values have in common."""
-
-    stores: ClassVar[str] = "an anchor and an importance for each weight"
-
-    def review(self, layout: Layout, training: Training) -> list[str]:
-        if layout.model.objective.class_mask(layout.catalog, [0]) is not None:
-            return [
-                f"'{self.kind}' is expected to collapse in the class setting: a penalty on weights "
-                "cannot teach a model to tell apart classes that it never sees together."
-            ]
-        return []
 
 
 class EWC(Consolidation):
     """Holds each weight near its past values, as firmly as past tasks depend on it."""
 
     strength: NonNegativeFloat = 100.0
-    """lambda."""
+    """The weight of the EWC penalty (lambda in the paper). Raise it to forget less; too much blocks
+    new tasks."""
     labels: FisherLabels = "predicted"
     """Whose likelihood the Fisher is of: the true label, the predicted one, one sampled from the
-    model, or (`exact`) every label by its probability."""
+    model, or (`exact`) every label by its probability. `exact` is the true Fisher, and costs a pass
+    for each class."""
     examples: PositiveInt | None = None
-    """How many of the task's rows the Fisher is estimated on. By default all."""
+    """How many of the task's rows the Fisher is estimated on. By default all. Set it to save time
+    on large tasks."""
 
     def end_task(self, client: Client) -> Client:
         fisher = client.fisher(self.labels, self.examples)
@@ -52,15 +42,14 @@ class OnlineEWC(EWC):
     """EWC with one anchor, at the last task's end, and a Fisher that fades."""
 
     gamma: Annotated[float, Field(ge=0, le=1)] = 0.9
-    """How much of the Fisher is kept from one task to the next."""
+    """How much of the Fisher is kept from one task to the next. Lower it to let old tasks fade,
+    which leaves room for new ones."""
 
     def end_task(self, client: Client) -> Client:
         fisher = client.fisher(self.labels, self.examples)
         for name, old in client.state.get("fisher", {}).items():
             fisher[name] = fisher[name] + self.gamma * old
-        return client.remember(
-            fisher=fisher, anchor={name: client.weights[name] for name in fisher}
-        )
+        return client.remember(fisher=fisher, anchor={n: client.weights[n] for n in fisher})
 
     def penalty(self, client: Client) -> Penalty:
         if not client.state:

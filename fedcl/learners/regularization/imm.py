@@ -13,7 +13,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from fedcl.core.tensors import Tensors
-from fedcl.learners.regularization.ewc import Consolidation
+from fedcl.learners.regularization.consolidation import Consolidation
 from fedcl.methods import Client, Penalty
 
 
@@ -23,13 +23,17 @@ class IMM(Consolidation):
     stores: ClassVar[str] = "the weights that a task began with and, for `mode`, their Fisher"
 
     merge: Literal["mean", "mode"] = "mean"
-    """Whether tasks count alike for all weights, or for each weight by its Fisher information."""
+    """How weights are merged: `mean` lets tasks count alike, and `mode` weighs each weight by its
+    Fisher information, which costs a pass over the task."""
     l2: NonNegativeFloat = 1e-4
-    """The pull towards the weights that the task began with."""
+    """The weight of the pull towards the weights that the task began with. Raise it if merged
+    models score worse than their parts."""
     alpha: Annotated[float, Field(gt=0, le=1)] | None = None
-    """The new task's share in a merge. By default 1 / t, so that all tasks count alike."""
+    """The new task's share in a merge. By default 1 / t, so that all tasks count alike. Raise it to
+    favour the latest task."""
     examples: PositiveInt | None = None
-    """How many of the task's rows the Fisher of `mode` is estimated on. By default all."""
+    """How many of the task's rows the Fisher of `mode` is estimated on. By default all. Set it to
+    save time on large tasks."""
 
     def start_task(self, client: Client) -> Client:
         return client.remember(old=_trainable(client) if client.position else {})
@@ -50,8 +54,8 @@ class IMM(Consolidation):
             total = {n: (1 - alpha) * before.get(n, 0) + alpha * f for n, f in fisher.items()}
             shares = {n: (alpha * fisher[n] / f).where(f > 0, alpha) for n, f in total.items()}
             client = client.remember(fisher=total)
-        # A client that misses a task's last round ends the task after its next download. What it
-        # is sent then has been merged by the others, and must not be merged twice.
+        # A client that misses a task's last round ends the task after its next download. The other
+        # clients have merged those weights already, so merge only weights that it trained itself.
         merged = {
             name: old.lerp(client.weights[name], shares.get(name, alpha))
             for name, old in client.state["old"].items()

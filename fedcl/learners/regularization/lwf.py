@@ -13,13 +13,8 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
 from fedcl.core.tensors import Tensors
-from fedcl.learners.shared.distillation import (
-    close,
-    divergence,
-    no_teacher,
-    snapshot,
-    teacher_outputs,
-)
+from fedcl.learners.shared import distillation
+from fedcl.learners.shared.distillation import close, divergence, snapshot, teacher_outputs
 from fedcl.methods import Client, Layout, Learner, Method, Step, Training
 
 
@@ -29,23 +24,22 @@ class LwF(Learner):
     stores: ClassVar[str] = "the model that the task began with"
 
     strength: NonNegativeFloat = 1.0
-    """How much each past task counts, where the current one counts 1."""
+    """How much each past task counts, where the current one counts 1. Raise it to forget less."""
     temperature: PositiveFloat = 2.0
-    """T."""
+    """The temperature of the distillation. Higher values give more weight to the unlikely
+    classes."""
     among: Literal["old", "seen"] = "old"
-    """In the `class` setting, the classes in the model's softmax: the old ones, or all seen so
-    far, with a target of 0 for the new ones."""
+    """In the `class` setting, the classes in the model's softmax: the old ones, or all seen so far,
+    with a target of 0 for the new ones. `seen` also holds the new classes down, so it forgets less
+    and learns them more slowly."""
 
     def review(self, layout: Layout, training: Training) -> list[str]:
-        layout.model.objective.require_classes(
-            f"'{self.kind}' distils a classifier's outputs, and this model is none. "
-            "Use 'ewc' or 'si'.",
-            "learner",
-        )
+        refusal = f"'{self.kind}' distils a classifier's outputs. Use 'ewc' or 'si' for this model."
+        layout.model.objective.require_classes(refusal, "learner")
         return []
 
     def refuses(self, other: Method) -> str | None:
-        return no_teacher(other)
+        return distillation.teacher_conflict(other)
 
     def start_task(self, client: Client) -> Client:
         return client.remember(teacher=snapshot(client)) if client.position else client
@@ -65,19 +59,15 @@ class LwF(Learner):
     def loss(self, step: Step) -> Tensor:
         if not step.inputs:
             return step.loss
-        layout, heads, heat = step.net.layout, step.inputs["heads"], self.temperature
-        outputs = step.outputs
+        layout, heads, outputs = step.net.layout, step.inputs["heads"], step.outputs
         if layout.catalog.setting == "task":
-            # The step has closed the old heads. A second pass must not count in the statistics.
-            copies = {name: step.weights[name].clone() for name in layout.buffers}
-            outputs = step.run(step.x, step.weights | copies)
-        student, teacher = (
-            each[:, None].expand(-1, len(heads), -1)
-            for each in (outputs, teacher_outputs(step, step.x))
-        )
-        old = divergence(student, teacher, heads, heat)
+            # The step's outputs have the old heads masked out, so run the model again.
+            outputs = step.run(step.x, distillation.weights_for_extra_pass(step))
+        student = outputs[:, None].expand(-1, len(heads), -1)
+        teacher = teacher_outputs(step, step.x)[:, None].expand(-1, len(heads), -1)
+        old = divergence(student, teacher, heads, self.temperature)
         if self.among == "seen" and layout.catalog.setting == "class":
             # With a target of 0 for the new classes, the KL grows by -log P(an old class).
-            soft = student / heat
+            soft = student / self.temperature
             old = old + soft.logsumexp(-1) - close(soft, heads).logsumexp(-1)
-        return step.loss.lerp(heat**2 * step.mean(old.mean(1)), step.inputs["share"])
+        return step.loss.lerp(self.temperature**2 * step.mean(old.mean(1)), step.inputs["share"])

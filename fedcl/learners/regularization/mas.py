@@ -8,17 +8,19 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from fedcl.data import Indices
-from fedcl.learners.regularization.ewc import Consolidation
-from fedcl.methods import Client, Penalty
+from fedcl.learners.regularization.consolidation import ImportancePenalty
+from fedcl.methods import Client
 
 
-class MAS(Consolidation):
+class MAS(ImportancePenalty):
     """Holds each weight near its past value, as firmly as past tasks' outputs respond to it."""
 
     strength: NonNegativeFloat = 0.1
-    """lambda."""
+    """The weight of the penalty (lambda in the paper). Raise it to forget less; too much blocks new
+    tasks."""
     examples: PositiveInt | None = None
-    """How many of the task's rows the importance is estimated on. By default all."""
+    """How many of the task's rows the importance is estimated on. By default all. Set it to save
+    time on large tasks."""
 
     def end_task(self, client: Client) -> Client:
         if not client.practised:
@@ -27,13 +29,7 @@ class MAS(Consolidation):
         importance = client.importance(rows, _squared_outputs, torch.abs)
         for name, old in client.state.get("importance", {}).items():
             importance[name] = importance[name] + old
-        anchor = {name: client.weights[name] for name in importance}
-        return client.remember(importance=importance, anchor=anchor)
-
-    def penalty(self, client: Client) -> Penalty:
-        if not client.state:
-            return Penalty()
-        return Penalty.quadratic(self.strength, client.state["anchor"], client.state["importance"])
+        return self.consolidate(client, importance)
 
 
 def _squared_outputs(outputs: Tensor, x: Tensor, y: Tensor, places: Indices) -> list[Tensor]:

@@ -6,23 +6,23 @@ Over a task's steps, w sums -gradient x step and Delta sums the steps. Both leav
 do to the weights: the client has no gradient for that part of the way.
 """
 
-from dataclasses import replace
-
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 
 from fedcl.core.tensors import Tensors
-from fedcl.learners.regularization.ewc import Consolidation
-from fedcl.methods import Client, Penalty, Step
+from fedcl.learners.regularization.consolidation import ImportancePenalty
+from fedcl.methods import Client, Step
 
 
-class SI(Consolidation):
+class SI(ImportancePenalty):
     """Holds each weight near its past value, as firmly as its moves have lowered past losses."""
 
     strength: NonNegativeFloat = 1.0
-    """c."""
+    """The weight of the penalty (c in the paper). Raise it to forget less; too much blocks new
+    tasks."""
     damping: PositiveFloat = 0.1
-    """xi, which bounds the importance of a weight that has hardly moved."""
+    """What bounds the importance of a weight that has hardly moved (xi in the paper). Raise it if
+    the penalty makes training unstable."""
 
     def step_inputs(self, client: Client) -> Tensors:
         path: Tensors = client.state.get("path") or {
@@ -51,10 +51,4 @@ class SI(Consolidation):
             name: (old.get(name, 0) + path / (change[name].square() + self.damping)).clamp_min(0)
             for name, path in client.state["path"].items()
         }
-        anchor = {name: client.weights[name] for name in importance}
-        return replace(client, state={"importance": importance, "anchor": anchor})
-
-    def penalty(self, client: Client) -> Penalty:
-        if "anchor" not in client.state:
-            return Penalty()
-        return Penalty.quadratic(self.strength, client.state["anchor"], client.state["importance"])
+        return self.consolidate(client, importance)

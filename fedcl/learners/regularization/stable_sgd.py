@@ -14,9 +14,10 @@ class StableSGD(Learner):
     """Lowers the learning rate from task to task."""
 
     gamma: Annotated[float, Field(gt=0, le=1)] = 0.8
-    """The factor per task."""
+    """What the learning rate is multiplied by at each new task. Lower it to forget less and learn
+    later tasks more slowly."""
     floor: NonNegativeFloat = 5e-5
-    """The lowest rate."""
+    """The lowest learning rate. Raise it if late tasks are no longer learned."""
 
     def learning_rate(self, client: Client, lr: float) -> float:
         return max(lr * self.gamma ** (client.position + 1), self.floor)

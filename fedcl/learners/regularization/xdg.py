@@ -7,27 +7,26 @@ from typing import Annotated, ClassVar
 
 import torch
 from pydantic import Field
-from torch import Tensor
 
 from fedcl.core.errors import InputError
 from fedcl.core.randomness import generator
-from fedcl.core.tensors import Tensors, nest, unnest
-from fedcl.learners.shared.gates import gated, require_units, units
-from fedcl.methods import Client, Layout, Learner, Method, Passes, Training
+from fedcl.core.tensors import Tensors, nest
+from fedcl.learners.shared.gates import GATE, Gating, units
+from fedcl.learners.shared.requirements import require_hidden_layers
+from fedcl.methods import Client, Layout, Method, Training
 
-_GATE = "gate"
 
-
-class XdG(Learner):
+class XdG(Gating):
     """Each task uses a random few of the hidden units, so that tasks seldom share a weight."""
 
     needs_task_labels: ClassVar[bool] = True
 
     fraction: Annotated[float, Field(ge=0, lt=1)] = 0.8
-    """The share of each hidden layer's units that is off for a task. At least one stays on."""
+    """The share of each hidden layer's units that is off for a task. At least one stays on. Raise
+    it for less overlap between tasks, if the layers are wide enough."""
 
     def review(self, layout: Layout, training: Training) -> list[str]:
-        require_units(self.kind, layout)
+        require_hidden_layers(self.kind, layout)
         if layout.catalog.setting != "task":
             raise InputError(
                 f"'{self.kind}' must be told a row's task to choose its gates. Use the setting "
@@ -47,9 +46,6 @@ class XdG(Learner):
     def effective(self, weights: Tensors, inputs: Tensors) -> Tensors:
         return inputs  # so that the gates reach `forward`, and are saved, without being trained
 
-    def forward(self, net: Passes, weights: Tensors, x: Tensor) -> Tensor:
-        return gated(net, weights, x, unnest(_GATE, weights))
-
     def task_weights(self, client: Client, position: int) -> Tensors:
         # Drawn by the task and not by the client, so that averaging joins units of the same task.
         task = int(client.context.roster.orders[client.id][position])
@@ -58,4 +54,4 @@ class XdG(Learner):
             rank = generator(layout.seed, "gates", task, kernel).permutation(width)
             on = rank >= min(round(self.fraction * width), width - 1)
             gates[kernel] = torch.from_numpy(on).to(layout.device, layout.dtype)
-        return nest(_GATE, gates)
+        return nest(GATE, gates)

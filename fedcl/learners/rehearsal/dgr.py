@@ -15,11 +15,11 @@ from torch import Tensor
 
 from fedcl.core.tensors import Tensors, nest, unnest
 from fedcl.learners.rehearsal import vae
-from fedcl.learners.shared.distillation import close, no_teacher, snapshot, teacher_outputs
+from fedcl.learners.shared.distillation import close, snapshot, teacher_conflict, teacher_outputs
 from fedcl.learners.shared.memory import replay_rows
 from fedcl.methods import Client, Layout, Learner, Method, Sample, Step, Training, fit
 
-_LEAST_STEPS = 300
+_MIN_STEPS = 300
 
 
 class DGR(Learner):
@@ -29,40 +29,41 @@ class DGR(Learner):
     generative: ClassVar[bool] = True
 
     distill: bool = False
-    """Whether generated rows get the last model's softened outputs, not its most likely class."""
+    """Whether generated rows get the last model's softened outputs, not its most likely class. It
+    helps when generated rows are blurry."""
     temperature: PositiveFloat = 2.0
-    """T, under `distill`."""
+    """The temperature of those outputs under `distill`. Higher values soften them more."""
     hidden: tuple[PositiveInt, ...] = (200,)
-    """The widths of the generator's encoder. Its decoder has them in reverse."""
+    """The widths of the generator's encoder. Its decoder has them in reverse. Widen them for
+    complex inputs."""
     latents: PositiveInt = 20
-    """The generator's latent variables."""
+    """How many latent variables the generator has. Raise it for complex inputs."""
     steps: PositiveInt | None = None
-    """The generator's steps per task. By default as many as the model took, and at least 300."""
+    """The generator's steps per task. By default as many as the model took, and at least 300. Raise
+    it if generated rows are poor."""
     lr: PositiveFloat = 0.003
-    """The generator's learning rate, under Adam."""
+    """The generator's learning rate, under Adam. Lower it if the generator diverges."""
 
     def review(self, layout: Layout, training: Training) -> list[str]:
-        layout.model.objective.require_classes(
-            f"'{self.kind}' needs a classifier to label what it generates. Use 'replay'.",
-            "learner",
-        )
+        refusal = f"'{self.kind}' needs a classifier to label what it generates. Use 'replay'."
+        layout.model.objective.require_classes(refusal, "learner")
         return []
 
     def refuses(self, other: Method) -> str | None:
-        return no_teacher(other)
+        return teacher_conflict(other)
 
     def end_round(self, client: Client, inputs: Tensors) -> Client:
         return client.remember(steps=client.state["steps"] + client.steps)
 
     def start_task(self, client: Client) -> Client:
         if client.position:
-            # A task is taught to the generator only once another follows: the last needs none.
-            generator = self._teach(replace(client, position=client.position - 1)).state
+            # The generator learns a task when the next one starts, so the last task costs nothing.
+            generator = self._train_generator(replace(client, position=client.position - 1)).state
             # After the download, so the labels come from what all clients have learned.
             client = client.remember(**generator | {"teacher": snapshot(client)})
         return client.remember(steps=0)
 
-    def _teach(self, client: Client) -> Client:
+    def _train_generator(self, client: Client) -> Client:
         rows, draw = client.examples(), client.generator("generator")
         if not len(rows):
             return client
@@ -82,7 +83,7 @@ class DGR(Learner):
                 return each.mean()
             return torch.lerp(each[len(new) :].mean(), each[: len(new)].mean(), 1 / tasks)
 
-        batches = rows.batches(size, self.steps or max(client.state["steps"], _LEAST_STEPS), draw)
+        batches = rows.batches(size, self.steps or max(client.state["steps"], _MIN_STEPS), draw)
         layers = {name: value for name, value in last.items() if name not in bounds}
         return client.remember(generator=fit(layers, loss, batches, self.lr) | bounds, tasks=tasks)
 
@@ -91,15 +92,15 @@ class DGR(Learner):
             return {}
         generator, past = client.state["generator"], range(client.position)
         if client.layout.catalog.setting == "task":  # each row goes through every old head
-            taught = among = torch.stack([client.outputs([p]) for p in past])
+            old_heads = among = torch.stack([client.outputs([p]) for p in past])
         else:
-            taught, among = client.outputs(past)[None], client.outputs([*past, len(past)])[None]
+            old_heads, among = client.outputs(past)[None], client.outputs([*past, len(past)])[None]
         inputs: Tensors = client.state["teacher"] | nest("generator", vae.sampler(generator))
         return inputs | {
-            "taught": taught,
+            "old_heads": old_heads,
             "among": among | (client.layout.catalog.setting == "domain"),
             "new": generator["low"].new_tensor(1 / (client.position + 1)),
-            "batch": taught.new_zeros(replay_rows(client)),  # only its length is read
+            "batch": old_heads.new_zeros(replay_rows(client)),  # only its length is read
         }
 
     def loss(self, step: Step) -> Tensor:
@@ -108,12 +109,12 @@ class DGR(Learner):
         generator, among = unnest("generator", step.inputs), step.inputs["among"]
         noise = step.random.normal(len(step.inputs["batch"]), vae.latents(generator))
         x = vae.sample(generator, noise).unflatten(1, step.x.shape[1:])
-        # From here on: by row, head and output.
-        taught = close(teacher_outputs(step, x)[:, None], step.inputs["taught"])
-        heat = self.temperature if self.distill else 1
-        log_q = close(step.run(x)[:, None] / heat, among).log_softmax(-1).masked_fill(~among, 0)
+        # From here on, tensors have the shape (rows, heads, outputs).
+        teacher = close(teacher_outputs(step, x)[:, None], step.inputs["old_heads"])
+        t = self.temperature if self.distill else 1
+        log_q = close(step.run(x)[:, None] / t, among).log_softmax(-1).masked_fill(~among, 0)
         if self.distill:
-            old = -(heat**2) * ((taught / heat).softmax(-1) * log_q).sum(-1).mean()
+            old = -(t**2) * ((teacher / t).softmax(-1) * log_q).sum(-1).mean()
         else:
-            old = -log_q.gather(-1, taught.argmax(-1, keepdim=True)).mean()
+            old = -log_q.gather(-1, teacher.argmax(-1, keepdim=True)).mean()
         return torch.lerp(old, step.loss, step.inputs["new"])

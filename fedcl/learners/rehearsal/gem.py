@@ -23,24 +23,27 @@ _RIDGE = 1e-3
 """Added to the diagonal of G G^T, which is singular if two tasks pull alike."""
 
 
-class _Episodic(Learner):
+class EpisodicMemory(Learner):
+    """The base of GEM and A-GEM, which keep some rows of each task at its end."""
+
     stores: ClassVar[str] = "a fixed number of examples of each task"
     rehearses: ClassVar[bool] = True
 
     per_task: NonNegativeInt = 256
-    """How many rows of each task a client keeps."""
+    """How many rows of each task a client keeps. More forget less, and take more memory."""
 
     def end_task(self, client: Client) -> Client:
         return (Memory.kept(client) + Memory.current(client, self.per_task)).store(client)
 
 
-class GEM(_Episodic):
+class GEM(EpisodicMemory):
     """Turns each step so that it raises the loss on no past task's kept rows."""
 
     batchable: ClassVar[bool] = False
 
     margin: NonNegativeFloat = 0.5
-    """The least that a turned step takes of each past task's gradient. At 0 it is a projection."""
+    """The least that a turned step takes of each past task's gradient. At 0 it is a projection.
+    Raise it to favour past tasks."""
 
     def step_inputs(self, client: Client) -> Tensors:
         memory, inputs = Memory.kept(client), Tensors()
@@ -66,11 +69,12 @@ class GEM(_Episodic):
         return gradients
 
 
-class AGEM(_Episodic):
+class AGEM(EpisodicMemory):
     """Turns each step so that it does not raise the mean loss on a batch of kept rows."""
 
     batch_size: PositiveInt = 256
-    """How many kept rows that loss is taken on."""
+    """How many kept rows the loss on past tasks is measured on in a step. More are steadier, and
+    slower."""
 
     def step_inputs(self, client: Client) -> Tensors:
         return Memory.kept(client).inputs(client, self.per_task * client.position, self.batch_size)

@@ -12,10 +12,10 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors
 from fedcl.learners.shared.distillation import binary_losses, one_hot, snapshot, teacher_outputs
 from fedcl.learners.shared.memory import COUNT, SHARE, Memory, features, herded, recall
+from fedcl.learners.shared.requirements import require_class_setting, require_head
 from fedcl.methods import Client, Layout, Learner, Method, Passes, Step, Training
 
 MEANS = "class_means"
@@ -30,20 +30,15 @@ class ICaRL(Learner):
     rehearses: ClassVar[bool] = True
 
     size: PositiveInt = 2000
-    """How many exemplars a client keeps in all."""
+    """How many exemplars a client keeps in all. More forget less, and take more memory."""
     temperature: PositiveFloat = 1.0
-    """T. The paper has 1, and van de Ven and Tolias (2019) soften the old classes with 2."""
+    """The temperature of the distillation. The paper has 1; van de Ven and Tolias (2019) soften the
+    old classes with 2."""
 
     def review(self, layout: Layout, training: Training) -> list[str]:
-        if layout.head is None:
-            raise InputError(
-                f"'{self.kind}' needs a classifier that ends in a linear layer. Use 'replay'.",
-                "learner",
-            )
-        if layout.catalog.setting != "class":
-            raise InputError(
-                f"'{self.kind}' is for the class setting. Use 'replay'.", "tasks.setting"
-            )
+        refusal = f"'{self.kind}' needs a classifier that ends in a linear layer. Use 'replay'."
+        require_head(layout, refusal)
+        require_class_setting(self.kind, layout)
         return []
 
     def refuses(self, other: Method) -> str | None:
@@ -89,8 +84,8 @@ class ICaRL(Learner):
     def _losses(self, step: Step, outputs: Tensor, x: Tensor, y: Tensor) -> Tensor:
         targets = one_hot(outputs, y)
         if any(name.startswith("teacher/") for name in step.inputs):
-            taught = (teacher_outputs(step, x) / self.temperature).sigmoid()
-            targets = torch.where(step.inputs["old"], taught, targets)
+            teacher = (teacher_outputs(step, x) / self.temperature).sigmoid()
+            targets = torch.where(step.inputs["old"], teacher, targets)
         return binary_losses(outputs, targets, step.inputs["known"])
 
 

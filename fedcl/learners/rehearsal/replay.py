@@ -21,11 +21,12 @@ class Replay(Learner):
     rehearses: ClassVar[bool] = True
 
     size: NonNegativeInt = 500
-    """How many rows a client keeps in all."""
+    """How many rows a client keeps in all. More forget less, and take more memory."""
     selection: Literal["balanced", "reservoir"] = "balanced"
-    """Which rows: as many of each class as of any other, or each row as likely as any other."""
+    """Which rows are kept: `balanced` keeps as many of each class as of any other, which protects
+    rare classes. The other choice gives each row the same chance."""
     batch_size: PositiveInt | None = None
-    """Replayed rows per step. By default `training.batch_size`."""
+    """Replayed rows per step. By default `training.batch_size`. Lower it for faster steps."""
 
     def end_task(self, client: Client) -> Client:
         select = balanced if self.selection == "balanced" else reservoir

@@ -24,11 +24,11 @@ def create(like: Tensor, hidden: Sequence[int], latents: int, draw: np.random.Ge
         "decoder": (latents, *reversed(hidden), inputs),
     }
     vae = {"low": like.new_zeros(inputs), "high": like.new_ones(inputs)}
-    for half, own in widths.items():
+    for part, own in widths.items():
         for layer, (fan_in, fan_out) in enumerate(pairwise(own)):
             for name, shape in {"weight": (fan_out, fan_in), "bias": (fan_out,)}.items():
                 values = draw.uniform(-1, 1, shape) / fan_in**0.5
-                vae[f"{half}.{layer}.{name}"] = torch.from_numpy(values).to(like)
+                vae[f"{part}.{layer}.{name}"] = torch.from_numpy(values).to(like)
     return vae
 
 
@@ -43,14 +43,14 @@ def sampler(vae: Tensors) -> Tensors:
 
 
 def latents(vae: Tensors) -> int:
+    """How many latent variables the generator has."""
     return vae["decoder.0.weight"].shape[1]
 
 
 def sample(vae: Tensors, noise: Tensor) -> Tensor:
     """Flat rows: the decoder's means for standard normal `noise`."""
-    return torch.addcmul(
-        vae["low"], _run(vae, "decoder", noise).sigmoid(), vae["high"] - vae["low"]
-    )
+    low, high = vae["low"], vae["high"]
+    return torch.addcmul(low, _run(vae, "decoder", noise).sigmoid(), high - low)
 
 
 def losses(vae: Tensors, x: Tensor, noise: Tensor) -> Tensor:
@@ -63,8 +63,8 @@ def losses(vae: Tensors, x: Tensor, noise: Tensor) -> Tensor:
     return (error + divergence) / x.shape[1]
 
 
-def _run(vae: Tensors, half: str, x: Tensor) -> Tensor:
-    for layer in range(sum(name.startswith(half) for name in vae) // 2):
-        weight, bias = vae[f"{half}.{layer}.weight"], vae[f"{half}.{layer}.bias"]
+def _run(vae: Tensors, part: str, x: Tensor) -> Tensor:
+    for layer in range(sum(name.startswith(part) for name in vae) // 2):
+        weight, bias = vae[f"{part}.{layer}.weight"], vae[f"{part}.{layer}.bias"]
         x = linear(x.relu() if layer else x, weight, bias)
     return x.to(vae["low"].dtype)  # the products may have been taken in bfloat16

@@ -21,6 +21,7 @@ from torch import Tensor
 
 from fedcl.core.errors import InputError
 from fedcl.core.tensors import Sparse, Tensors
+from fedcl.learners.shared.gates import by_unit
 from fedcl.methods import Client, Layout, Method, Penalty, State, Step, Training
 
 Knowledge = dict[str, dict[str, Sparse]]
@@ -35,20 +36,25 @@ class Decomposition(Method):
     needs_task_labels: ClassVar[bool] = True
 
     l1: NonNegativeFloat = 1e-3
-    """The weight of the term that makes A sparse."""
+    """The weight of the L1 penalty on A, the task-adaptive weights. Raise it for sparser tasks and
+    fewer bytes."""
     l2: NonNegativeFloat = 100.0
-    """The weight of the term that holds old tasks' kernels in place."""
+    """The weight of the penalty that holds old tasks' kernels in place. Raise it to forget less;
+    too much freezes the base B."""
     threshold: NonNegativeFloat = 1e-3
-    """Entries of A up to this size are dropped when its task ends."""
+    """Entries of A up to this size are dropped when its task ends. Raise it to store and send
+    less."""
     adaptive_start: Literal["initial", "current"] = "initial"
-    """Whether A starts from the untrained B or from the current one."""
+    """Whether A starts from the untrained base B or from the current one. `current` suits tasks
+    that are much alike."""
     adaptive_scale: NonNegativeFloat = 1 / 3
-    """A starts as that B times this."""
+    """A starts as that base times this factor. Lower it for a sparser A."""
     sparse_mask: bool = False
-    """Put m under the L1 term too, as the paper does and its authors' code does not."""
+    """Whether the mask m is under the L1 penalty too. Turn it on to follow the paper's text; the
+    authors' code leaves it off."""
     train_old: bool = False
-    """Keep training old tasks' A, as the paper does and its authors' code does not. A step's cost
-    then grows with the tasks."""
+    """Whether old tasks' A go on training. Turn it on to follow the paper's text; the authors' code
+    leaves it off. A step's cost then grows with the tasks."""
 
     def review(self, layout: Layout, training: Training) -> list[str]:
         if not layout.kernels:
@@ -82,27 +88,21 @@ class Decomposition(Method):
             base, alive = origin[kernel], self.alive(layout, kernel)
             mask = draw.normal(0, 1 / math.sqrt(len(base)), len(base))
             fresh[f"{kernel}:mask"] = torch.from_numpy(mask).to(base)
-            fresh[f"{kernel}:adaptive"] = (
-                base * self.adaptive_scale * (1 if alive is None else alive)
-            )
+            adaptive = base * self.adaptive_scale
+            fresh[f"{kernel}:adaptive"] = adaptive if alive is None else adaptive * alive
             fresh[f"{kernel}:attention"] = base.new_zeros(0)
         return client.with_weights(fresh).remember(knowledge={})
 
-    def borrow(self, client: Client, knowledge: Knowledge) -> Client:
+    def attend_to(self, client: Client, knowledge: Knowledge) -> Client:
         """Give the task that has just started other clients' A to attend to."""
-        attention = {
-            f"{kernel}:attention": client.weights[kernel].new_zeros(len(knowledge))
-            for kernel in client.layout.kernels
-        }
+        weights, kernels = client.weights, client.layout.kernels
+        attention = {f"{k}:attention": weights[k].new_zeros(len(knowledge)) for k in kernels}
         return client.with_weights(attention).remember(knowledge=knowledge)
 
     def step_inputs(self, client: Client) -> Tensors:
-        kernels, state = client.layout.kernels, client.state
-        inputs = {}
+        kernels, state, weights, inputs = client.layout.kernels, client.state, client.weights, {}
         for kernel in kernels if state["knowledge"] else ():
-            rows = client.weights[kernel].new_zeros(
-                len(state["knowledge"]), client.weights[kernel].numel()
-            )
+            rows = weights[kernel].new_zeros(len(state["knowledge"]), weights[kernel].numel())
             for row, source in zip(rows, state["knowledge"].values(), strict=True):
                 row.index_copy_(0, source[kernel].index, source[kernel].values)
             inputs[f"{kernel}:knowledge"] = rows
@@ -151,9 +151,7 @@ class Decomposition(Method):
         client = client.remember(
             tasks=[*state.get("tasks", []), task],
             anchor={kernel: client.weights[kernel] for kernel in kernels},
-            stiffness={
-                kernel: before[kernel] + task["gate"][kernel].square() for kernel in kernels
-            },
+            stiffness={k: before[k] + task["gate"][k].square() for k in kernels},
         )
         if not self.train_old:
             return client
@@ -193,12 +191,12 @@ class Decomposition(Method):
         for position, task in enumerate(records):
             for kernel, attention in task["attention"].items():
                 for source, alpha in zip(task["knowledge"], attention.tolist(), strict=True):
-                    lender, lent = map(int, source.split("/"))
+                    sender, place = map(int, source.split("/"))
                     rows.append({
                         "position": position + 1,
                         "task": tasks[roster.orders[client.id][position]].name,
-                        "source_client": roster.names[lender],
-                        "source_task": tasks[roster.orders[lender][lent]].name,
+                        "source_client": roster.names[sender],
+                        "source_task": tasks[roster.orders[sender][place]].name,
                         "layer": kernel,
                         "attention": alpha,
                     })  # fmt: skip
@@ -225,4 +223,4 @@ def _kernels(weights: Tensors) -> list[str]:
 
 def _gate(weights: Tensors, kernel: str) -> Tensor:
     """sigmoid(m), shaped to scale the kernel's output units."""
-    return weights[f"{kernel}:mask"].sigmoid().view(-1, *[1] * (weights[kernel].ndim - 1))
+    return by_unit(weights[f"{kernel}:mask"].sigmoid(), weights[kernel])

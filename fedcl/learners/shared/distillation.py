@@ -11,15 +11,20 @@ from fedcl.methods.capabilities import has
 _TEACHER = "teacher"
 
 
+def effective_weights(client: Client) -> Tensors:
+    """The tensors that the client's model runs with, after any method's `effective` hook."""
+    effective = client.effective()
+    return client.weights if effective is None else effective(client.weights)
+
+
 def snapshot(client: Client) -> Tensors:
     """The model as it runs now, to keep in a state and to merge into `step_inputs`."""
-    effective, layout = client.effective(), client.layout
-    weights = client.weights if effective is None else effective(client.weights)
+    weights, layout = effective_weights(client), client.layout
     wanted = layout.initial().keys() - (() if layout.model.personal_constants else layout.fixed)
     return nest(_TEACHER, {name: value for name, value in weights.items() if name in wanted})
 
 
-def no_teacher(other: Method) -> str | None:
+def teacher_conflict(other: Method) -> str | None:
     """For `refuses`: why a `snapshot` would not answer for past tasks beside that method."""
     if has(other, "task_weights", "forward"):
         return "the teacher must be one plain model for all past tasks. Use one of them alone."
@@ -31,6 +36,11 @@ def teacher_outputs(step: Step, x: Tensor) -> Tensor:
     outputs = step.net.eval()(unnest(_TEACHER, step.inputs), x)
     added = step.outputs.shape[1] - outputs.shape[1]  # by an extension of the run
     return pad(outputs, (0, added)) if added else outputs
+
+
+def weights_for_extra_pass(step: Step) -> Tensors:
+    """The step's weights with copied buffers, so that a second pass leaves BatchNorm alone."""
+    return step.weights | {name: step.weights[name].clone() for name in step.net.layout.buffers}
 
 
 def close(outputs: Tensor, among: Tensor) -> Tensor:

@@ -9,10 +9,10 @@ from functools import lru_cache
 
 from torch import Tensor, nn
 
-from fedcl.core.errors import InputError
-from fedcl.core.tensors import Tensors
-from fedcl.methods import Layout, Passes
+from fedcl.core.tensors import Tensors, unnest
+from fedcl.methods import Layout, Learner, Passes
 
+GATE = "gate"
 _NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
 
 
@@ -21,14 +21,16 @@ def units(layout: Layout) -> dict[str, int]:
     return {kernel: len(layout.initial()[kernel]) for kernel in layout.kernels}
 
 
-def require_units(kind: str, layout: Layout) -> None:
-    """For the `review` of the learner `kind`: refuses a run in which gates have no meaning."""
-    if layout.head is None or not layout.kernels:
-        raise InputError(
-            f"'{kind}' gates the hidden units of a classifier, and this model trains none. "
-            "Use a model with hidden layers, or a learner such as 'ewc'.",
-            "learner",
-        )
+def by_unit(values: Tensor, kernel: Tensor) -> Tensor:
+    """One value for each output unit, shaped to broadcast over the layer's `kernel`."""
+    return values.view(-1, *[1] * (kernel.ndim - 1))
+
+
+class Gating(Learner):
+    """A learner whose `effective` weights hold a gate for each hidden layer, under `gate/`."""
+
+    def forward(self, net: Passes, weights: Tensors, x: Tensor) -> Tensor:
+        return gated(net, weights, x, unnest(GATE, weights))
 
 
 def gated(net: Passes, weights: Tensors, x: Tensor, gates: Tensors) -> Tensor:

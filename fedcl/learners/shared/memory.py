@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from fedcl.core.tensors import Tensors, nest, unnest
+from fedcl.learners.shared.distillation import effective_weights
 from fedcl.methods import Client, Sample, Step
 
 COUNT = "memory/count"
@@ -36,10 +37,12 @@ class Memory:
 
     @classmethod
     def kept(cls, client: Client) -> "Memory":
+        """The rows that the client has stored, or an empty memory."""
         own = client.state.get("memory")
         return cls.current(client, 0) if own is None else cls(**own)
 
     def store(self, client: Client) -> Client:
+        """Returns the client with these rows as its memory."""
         return client.remember(memory=dict(vars(self)))
 
     def __len__(self) -> int:
@@ -107,14 +110,14 @@ def balanced(client: Client, size: int) -> Memory:
     new = Memory.current(client)
     order = torch.from_numpy(client.generator("balanced").permutation(len(new)))
     both = Memory.kept(client) + new[order]
-    return both[_fair_share(_classes(client, both), size)]
+    return both[_round_robin(_classes(client, both), size)]
 
 
 def herded(client: Client, size: int) -> Memory:
     """As `balanced`, but this task's classes are herded, and the others keep their first rows."""
     both = Memory.kept(client) + Memory.current(client)
     classes = _classes(client, both)
-    chosen = _fair_share(classes, size)
+    chosen = _round_robin(classes, size)
     for new in classes[both.position == client.position].unique():
         rows, places = (classes == new).nonzero()[:, 0], classes[chosen] == new
         chosen[places] = rows[herd(features(client, both.x[rows]), int(places.sum()))]
@@ -136,8 +139,7 @@ def herd(points: Tensor, count: int) -> Tensor:
 @torch.no_grad()
 def features(client: Client, x: Tensor) -> Tensor:
     """What the classifier's head makes its outputs from, at length 1."""
-    effective, net = client.effective(), client.net()
-    weights = client.weights if effective is None else effective(client.weights)
+    weights, net = effective_weights(client), client.net()
     return normalize(torch.cat([net.features(weights, part)[1] for part in x.split(512)]), dim=1)
 
 
@@ -149,7 +151,7 @@ def _classes(client: Client, rows: Memory) -> Tensor:
     return rows.position * max(1, catalog.outputs) + rows.y
 
 
-def _fair_share(classes: Tensor, size: int) -> Tensor:
+def _round_robin(classes: Tensor, size: int) -> Tensor:
     """Each class's first row, then each one's second and so on, so that a class with few rows
     leaves its room to the others."""
     rank = torch.zeros_like(classes)

@@ -13,41 +13,49 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from fedcl.core.tensors import Tensors, unnest
-from fedcl.learners.unsupervised.halves import decode, dense, encode, latents, noise
-from fedcl.learners.unsupervised.watchful import Watchful
+from fedcl.learners.unsupervised.base import TaskFreeLearner
+from fedcl.learners.unsupervised.functional import (
+    decode,
+    dense,
+    encode,
+    generated_rows,
+    latents,
+    noise,
+)
 from fedcl.methods import Client, Draws, Layout, Passes, Step, fit
-from fedcl.models.vae import divergence, error, gaussian
+from fedcl.models.vae import bernoulli_nll, gaussian, kl_to_prior
 from fedcl.objectives.density import Bound
 
 _PARTS = ("cluster.weight", "cluster.bias", "component.weight", "component.bias", "component.prior")
-"""Each has one entry per component."""
-_USUAL = 0.95
+"""The tensors that have one entry per mixture component."""
+_QUANTILE = 0.95
 
 
-class CURL(Watchful):
+class CURL(TaskFreeLearner):
     """Adds a mixture component when its rows surprise it, and rehearses what it generates."""
 
     components: PositiveInt = 20
-    """The most that it can grow. A step costs the same however many are in use."""
+    """The most mixture components that it can grow. A step costs the same however many are in use,
+    so raise it only if all get used."""
     threshold: PositiveFloat | None = None
     """The negative ELBO above which a row is poorly modelled, in nats. By default the one that 95%
-    of the rows were under when the last round ended."""
+    of the rows were under when the last round ended. Lower it to add components sooner."""
     share: Annotated[float, Field(gt=0, le=1)] = 0.4
-    """How many of a round's rows must be poorly modelled for a component to be added."""
+    """The share of a round's rows that must be poorly modelled for a component to be added. Lower
+    it to notice smaller changes."""
     steps: NonNegativeInt = 10
-    """Steps of Adam that fit a new component to those rows."""
+    """The steps of Adam that fit a new component to those rows. Raise it if new components go
+    unused."""
     lr: PositiveFloat = 0.01
-    """Their learning rate."""
+    """The learning rate of those steps. Lower it if they are unstable."""
 
     def added_tensors(self, layout: Layout) -> Tensors:
         weight, bias = (layout.initial()[f"posterior.{name}"] for name in ("weight", "bias"))
         standard = torch.zeros_like(bias)
         standard[len(bias) // 2 :] = standard.new_ones(()).expm1().log()  # a deviation of 1
         first = (torch.zeros_like(weight[0]), bias.new_zeros(()), weight, bias, standard)
-        return {
-            name: torch.stack([value] * self.components)
-            for name, value in zip(_PARTS, first, strict=True)
-        } | {
+        stacked = [torch.stack([value] * self.components) for value in first]
+        return dict(zip(_PARTS, stacked, strict=True)) | {
             "component.active": torch.arange(self.components) == 0,
             "component.usage": nn.Buffer(torch.zeros(self.components)),
         }
@@ -63,8 +71,8 @@ class CURL(Watchful):
         code = means.take_along_dim(cluster[:, None, None], 1).squeeze(1)
         return Bound.join((q * (bounds + from_uniform)).sum(1), cluster, code)
 
-    def imagine(self, weights: Tensors, random: Draws, count: int) -> Tensor:
-        # The largest of the logarithms plus Gumbel noise is a draw in proportion to the usage.
+    def sample_prior(self, weights: Tensors, random: Draws, count: int) -> Tensor:
+        # The Gumbel-max trick draws each component in proportion to its usage.
         usage = weights["component.usage"]
         y = (usage.log() - (-random.uniform(count, len(usage)).log()).log()).argmax(1)
         mean, deviation = gaussian(weights["component.prior"][y])
@@ -74,16 +82,16 @@ class CURL(Watchful):
         if not step.inputs:
             return step.loss
         snapshot = unnest("snapshot", step.inputs)
-        x = self.imagine(snapshot, step.random, len(step.inputs["batch"])).sigmoid()
-        if step.net.layout.catalog.binary:
-            x = (step.random.uniform(*x.shape) < x).to(x.dtype)
+        x = generated_rows(
+            step, self.sample_prior(snapshot, step.random, len(step.inputs["batch"]))
+        )
         return (step.loss + Bound.split(step.run(x))[0].mean()) / 2
 
     def end_round(self, client: Client, inputs: Tensors) -> Client:
         x, weights = self.rows(client), client.weights
         used = client.steps * _log_q(weights, encode(weights, x)).exp().mean(0)
         client = client.with_weights({"component.usage": weights["component.usage"] + used})
-        usual = self.forward(client.net(), weights, x)[:, 0].quantile(_USUAL)
+        usual = self.forward(client.net(), weights, x)[:, 0].quantile(_QUANTILE)
         return client.remember(own=client.weights, usual=float(usual))
 
     def start_round(self, client: Client) -> Client:
@@ -130,5 +138,5 @@ def _each_component(net: Passes, weights: Tensors, x: Tensor) -> tuple[Tensor, T
     mean, deviation = gaussian(heads + weights["component.bias"])
     centre, spread = gaussian(weights["component.prior"])
     logits = decode(weights, mean + deviation * noise(net, weights, x)[:, None])
-    from_prior = divergence((mean - centre) / spread, deviation / spread).sum(2)
-    return _log_q(weights, hidden), error(logits, x[:, None]) + from_prior, mean
+    from_prior = kl_to_prior((mean - centre) / spread, deviation / spread).sum(2)
+    return _log_q(weights, hidden), bernoulli_nll(logits, x[:, None]) + from_prior, mean

@@ -16,37 +16,51 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from fedcl.core.tensors import Tensors, unnest
-from fedcl.learners.unsupervised.halves import decode, dense, encode, latents, noise
-from fedcl.learners.unsupervised.watchful import Watchful
+from fedcl.learners.unsupervised.base import TaskFreeLearner
+from fedcl.learners.unsupervised.functional import (
+    decode,
+    dense,
+    encode,
+    generated_rows,
+    latents,
+    noise,
+)
 from fedcl.methods import Client, Draws, Layout, Passes, Step
-from fedcl.models.vae import divergence, error, gaussian
+from fedcl.models.vae import bernoulli_nll, gaussian, kl_to_prior
 from fedcl.objectives.density import Bound
 
 _INFORMATIVE = 0.1
 """The mean KL, in nats, from which a latent counts as used."""
 
 
-class VASE(Watchful):
+class VASE(TaskFreeLearner):
     """Gives each environment that it detects a subset of the latents, and dreams of past ones."""
 
     environments: PositiveInt = 12
-    """The most that it can tell apart."""
+    """The most environments that it can tell apart. Keep it above the number of tasks."""
     capacity: PositiveFloat | None = None
-    """The final C, in nats. By default the square root of the number of inputs."""
+    """The KL divergence that the code may finally carry, in nats (C in the paper). By default the
+    square root of the number of inputs. Raise it for sharper reconstructions."""
     ramp: PositiveInt = 200
-    """The steps in which C rises from 0."""
+    """The steps in which the capacity rises from 0. A longer ramp brings latents into use one by
+    one."""
     gamma: PositiveFloat = 0.2
-    """How firmly the KL is held at C."""
+    """How firmly the KL divergence is held at the capacity. Raise it if the two stay far apart."""
     atypicality: PositiveFloat = 0.6
-    """lambda: a latent is masked if its distribution over the rows is this far from the prior."""
+    """A latent is masked if its distribution over the rows is this far from the prior (lambda in
+    the paper). Lower it to mask more."""
     tolerance: PositiveFloat = 1.5
-    """kappa: rows are not an environment's if their error is this many times its usual one."""
+    """Rows do not belong to an environment if their error is this many times its usual one (kappa
+    in the paper). Lower it to detect more environments."""
     refresh: PositiveInt = 500
-    """tau: the steps after which the snapshot is renewed."""
+    """The steps after which the snapshot that generates old rows is renewed (tau in the paper).
+    Raise it to forget more slowly."""
     encoder_proximity: NonNegativeFloat = 1.0
-    """The weight of the squared Wasserstein distance to the snapshot's posterior."""
+    """The weight of the squared Wasserstein distance to the snapshot's posterior. Raise it to keep
+    old codes as they were."""
     decoder_proximity: NonNegativeFloat = 2.0
-    """The weight of the KL from the snapshot's decoder."""
+    """The weight of the KL from the snapshot's decoder. Raise it to keep old reconstructions as
+    they were."""
 
     def added_tensors(self, layout: Layout) -> Tensors:
         first, count = layout.initial(), self.environments
@@ -67,11 +81,13 @@ class VASE(Watchful):
             s = weights["environment.current"].expand_as(s)
         mean, deviation = _posterior(weights, hidden, s)
         logits = _decode(weights, mean + deviation * noise(net, weights, x), s)
-        # Naming the environment is part of the row's description, so that this is a bound.
+        # The bound must include the cost of coding the environment: log(their number).
         naming = weights["environment.active"].to(x.dtype).sum().log()
-        return Bound.join(error(logits, x) + divergence(mean, deviation).sum(1) + naming, s, mean)
+        return Bound.join(
+            bernoulli_nll(logits, x) + kl_to_prior(mean, deviation).sum(1) + naming, s, mean
+        )
 
-    def imagine(self, weights: Tensors, random: Draws, count: int) -> Tensor:
+    def sample_prior(self, weights: Tensors, random: Draws, count: int) -> Tensor:
         return _decode(weights, *_from_prior(weights, random, count))
 
     def step_inputs(self, client: Client) -> Tensors:
@@ -81,40 +97,36 @@ class VASE(Watchful):
     def loss(self, step: Step) -> Tensor:
         weights, x = step.weights, step.x.flatten(1)
         hidden, s = encode(weights, x), weights["environment.current"]
-        kl = step.mean(divergence(*_posterior(weights, hidden, s)).sum(1))
+        kl = step.mean(kl_to_prior(*_posterior(weights, hidden, s)).sum(1))
         risen = ((step.inputs["steps"] + step.number) / self.ramp).clamp(max=1)
         target = risen * (self.capacity or math.sqrt(x.shape[1]))
         loss = step.loss - kl + self.gamma * (kl - target).square()
-        loss = loss + step.mean(_mistaken(weights, hidden, s.expand(len(x))))
+        loss = loss + step.mean(_environment_loss(weights, hidden, s.expand(len(x))))
         return loss + self._dreaming(step) if "batch" in step.inputs else loss
 
     def _dreaming(self, step: Step) -> Tensor:
         new, old = step.weights, unnest("snapshot", step.inputs)
         z, s = _from_prior(old, step.random, len(step.inputs["batch"]))
         logits = _decode(old, z, s)
-        x = logits.sigmoid()
-        decoder = error(_decode(new, z, s), x) - error(logits, x)
-        if step.net.layout.catalog.binary:
-            x = (step.random.uniform(*x.shape) < x).to(x.dtype)
+        means = logits.sigmoid()
+        decoder = bernoulli_nll(_decode(new, z, s), means) - bernoulli_nll(logits, means)
+        x = generated_rows(step, logits)
         hidden = encode(new, x)
         now, then = _posterior(new, hidden, s), _posterior(old, encode(old, x), s)
         encoder = (torch.cat(now, 1) - torch.cat(then, 1)).square().sum(1)
         proximity = self.encoder_proximity * encoder + self.decoder_proximity * decoder
-        return (proximity + _mistaken(new, hidden, s)).mean()
+        return (proximity + _environment_loss(new, hidden, s)).mean()
 
     def end_round(self, client: Client, inputs: Tensors) -> Client:
         weights, x, state = client.weights, self.rows(client), client.state
         s = int(weights["environment.current"])
         mean, deviation = _posterior(weights, encode(weights, x), weights["environment.current"])
-        used = divergence(mean, deviation).mean(0) > _INFORMATIVE
+        used = kl_to_prior(mean, deviation).mean(0) > _INFORMATIVE
         # Only latents that are well within the limit count, or chance would tip them over it.
         used &= _atypicality(mean, deviation) < self.atypicality / 2
         usual = {"error": _error(client.net(), weights, x, s), "used": used}
-        return client.remember(
-            own=weights,
-            usual=state.get("usual", {}) | {str(s): usual},
-            steps=state.get("steps", 0) + client.steps,
-        )
+        by_environment, steps = state.get("usual", {}), state.get("steps", 0) + client.steps
+        return client.remember(own=weights, usual=by_environment | {str(s): usual}, steps=steps)
 
     def start_round(self, client: Client) -> Client:
         x, state = self.rows(client), client.state
@@ -144,12 +156,10 @@ class VASE(Watchful):
         if s == current:
             return client
         kept = int(client.weights["environment.mask"][s].sum())
-        moves = [
-            *state.get("moves", []),
-            {"round": client.round, "environment": s, "latents": kept},
-        ]
+        move = {"round": client.round, "environment": s, "latents": kept}
         now = torch.full_like(own["environment.current"], s)
-        return client.with_weights({"environment.current": now}).remember(moves=moves)
+        client = client.with_weights({"environment.current": now})
+        return client.remember(moves=[*state.get("moves", []), move])
 
     def tables(self, client: Client) -> dict[str, list[dict[str, Any]]]:
         return {"environments": client.state["moves"]} if "moves" in client.state else {}
@@ -161,7 +171,7 @@ def _log_q(weights: Tensors, hidden: Tensor) -> Tensor:
     return logits.masked_fill(~weights["environment.active"], -torch.inf).log_softmax(1)
 
 
-def _mistaken(weights: Tensors, hidden: Tensor, s: Tensor) -> Tensor:
+def _environment_loss(weights: Tensors, hidden: Tensor, s: Tensor) -> Tensor:
     return -_log_q(weights, hidden).gather(1, s[:, None]).squeeze(1)
 
 
@@ -185,7 +195,7 @@ def _from_prior(weights: Tensors, random: Draws, count: int) -> tuple[Tensor, Te
 def _atypicality(mean: Tensor, deviation: Tensor) -> Tensor:
     """Each latent's KL from the prior, of the Gaussian with the moments of all rows' posteriors."""
     variance = mean.var(0, correction=0) + deviation.square().mean(0)
-    return divergence(mean.mean(0), variance.sqrt())
+    return kl_to_prior(mean.mean(0), variance.sqrt())
 
 
 def _error(net: Passes, weights: Tensors, x: Tensor, environment: int) -> float:
@@ -193,4 +203,4 @@ def _error(net: Passes, weights: Tensors, x: Tensor, environment: int) -> float:
     s = torch.tensor([environment], device=x.device)
     mean, deviation = _posterior(weights, encode(weights, x), s)
     logits = _decode(weights, mean + deviation * noise(net, weights, x), s)
-    return float((error(logits, x) - error(x.logit(1e-6), x)).mean())
+    return float((bernoulli_nll(logits, x) - bernoulli_nll(x.logit(1e-6), x)).mean())

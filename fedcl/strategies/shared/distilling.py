@@ -8,6 +8,7 @@ from torch import Tensor
 from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors
 from fedcl.flower.strategy import Strategy
+from fedcl.learners.shared.requirements import require_head
 from fedcl.methods import Client, Layout, Learner, Method, Server, Training, Update, Visit
 from fedcl.methods.averaging import average
 from fedcl.methods.capabilities import alters_network, has, keeps_own_model
@@ -16,18 +17,21 @@ from fedcl.network import Payload, dense
 TEACHER, CLASSES = "teacher", "classes"
 
 
-class Distilling(Strategy):
+class ClassifierStrategy(Strategy):
     """A strategy whose server runs the model, through `server.net()`."""
 
     def review(self, layout: Layout, training: Training) -> list[str]:
-        require_classifier(self, layout)
+        refusal = f"'{self.kind}' needs a classifier that ends in a linear layer. Use 'fedavg'."
+        require_head(layout, refusal, "strategy")
+        if layout.initial()[str(layout.head)].ndim != 2:
+            raise InputError(refusal, "strategy")
         return []
 
     def refuses(self, other: Method) -> str | None:
-        return own_model(other)
+        return personal_model_conflict(other)
 
 
-class Teaching(Distilling):
+class TeacherStrategy(ClassifierStrategy):
     """Once per task, its server hands out a teacher, which it has made or chosen with the help of
     inputs that it found by gradient descent. Clients replace their loss with one that uses it."""
 
@@ -42,10 +46,10 @@ class Teaching(Distilling):
         return notes
 
     def refuses(self, other: Method) -> str | None:
-        return other_loss(other) or other_rows(other) or super().refuses(other)
+        return loss_conflict(other) or task_mixing_conflict(other) or super().refuses(other)
 
     def send(self, server: Server, visit: Visit) -> Payload:
-        """With what `appoint` kept, for a client that has kept no download since then."""
+        """With what `set_teacher` kept, for a client that has kept no download since then."""
         due = visit.seen < server.state.get("since", 0)
         return super().send(server, visit) | (server.state["handout"] if due else {})
 
@@ -53,28 +57,22 @@ class Teaching(Distilling):
         return server.with_weights(average(server, updates, [1] * len(updates)))
 
 
-def require_classifier(strategy: Strategy, layout: Layout) -> None:
-    if layout.head is None or layout.initial()[layout.head].ndim != 2:
-        raise InputError(
-            f"'{strategy.kind}' needs a classifier that ends in a linear layer. Use 'fedavg'.",
-            "strategy",
-        )
-
-
-def own_model(learner: Method) -> str | None:
+def personal_model_conflict(learner: Method) -> str | None:
+    """Says why a learner with personal weights cannot be distilled, or None if it has none."""
     further = has(learner, "private", "added_tensors")
     if learner.personal or further or keeps_own_model(learner) or alters_network(learner):
         return "it needs all clients to run the one global model. Use 'fedavg' with this learner."
     return None
 
 
-def other_rows(learner: Method) -> str | None:
+def task_mixing_conflict(learner: Method) -> str | None:
+    """Says why a learner that mixes tasks in a batch cannot be used, or None if it does not."""
     if isinstance(learner, Learner) and learner.overrides("positions"):
         return "it takes each batch to be of the current task. Use 'fedavg' with this learner."
     return None
 
 
-def other_loss(learner: Method) -> str | None:
+def loss_conflict(learner: Method) -> str | None:
     """A learner may have weighted the task loss, and then it cannot be exchanged."""
     if isinstance(learner, Learner) and learner.overrides("loss"):
         return "it replaces the loss that the other builds on. Use 'fedavg' with this learner."
@@ -86,14 +84,14 @@ def task_begins(server: Server) -> bool:
     return bool(server.met) and server.position > server.state.get("position", 0)
 
 
-def appoint(server: Server, teacher: Tensors, **further: Tensors) -> Server:
-    """Keep the teacher, the outputs that it knows and further parts, for `Teaching` to send."""
+def set_teacher(server: Server, teacher: Tensors, **further: Tensors) -> Server:
+    """Keep the teacher, its known outputs and further parts, for `TeacherStrategy` to send."""
     classes = {"outputs": server.outputs(server.met).nonzero().squeeze(1)}
     parts = {TEACHER: teacher, CLASSES: classes, **further}
     return server.remember(handout=parts, since=server.round, position=server.position)
 
 
-def taught(payload: Payload) -> tuple[Tensors, list[int]]:
+def read_teacher(payload: Payload) -> tuple[Tensors, list[int]]:
     """A handout's teacher, and the outputs that it knows."""
     return dense(payload, TEACHER), dense(payload, CLASSES)["outputs"].tolist()
 

@@ -6,7 +6,7 @@ generator's loss = label x CE(teacher(G(z)), random labels)
 """
 
 import math
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
@@ -28,21 +28,28 @@ class Inversion(Options):
     """How the server makes inputs from the global model."""
 
     rounds: PositiveInt = 8
-    """How many batches it makes. The paper makes 32."""
+    """How many batches of inputs are made. More cover the old classes better, and cost time and
+    bytes. The paper makes 32."""
     batch_size: Annotated[int, Field(ge=2)] = 256
-    """The inputs in each."""
+    """How many inputs each batch has. More cost time and bytes."""
     steps: PositiveInt = 10
-    """The steps of the generator and the noise for each batch."""
+    """The steps of the generator and the noise for each batch. Raise it if the teacher
+    misclassifies the inputs."""
     warmup: NonNegativeInt = 4
-    """The rounds before the student joins in. The paper has 20."""
+    """The batches that are made before the student joins in. Raise it with `rounds`; the paper has
+    20."""
     student_steps: NonNegativeInt = 50
-    """The student's steps in each later round. The paper has 400."""
+    """The student's steps after each later batch. More make the next inputs more varied, and take
+    longer. The paper has 400."""
     label: NonNegativeFloat = 0.5
-    """The weight of the teacher's cross-entropy."""
+    """The weight of the teacher's cross-entropy. Raise it for inputs that are more clearly of one
+    class."""
     statistics: NonNegativeFloat = 10.0
-    """The weight of the BatchNorm term."""
+    """The weight of the term that matches the teacher's BatchNorm statistics. Raise it for inputs
+    that are more like real ones."""
     boundary: NonNegativeFloat = 1.0
-    """The weight of the disagreement between teacher and student."""
+    """The weight of the disagreement between teacher and student. Raise it for inputs nearer to the
+    decision boundaries."""
     generator: Literal["auto", "convolutional", "dense"] = "auto"
     """`auto` is convolutional for a model with 2D convolutions. Inputs that are not images always
     get the dense one."""
@@ -60,16 +67,13 @@ class Inversion(Options):
             noise = torch.from_numpy(draw.standard_normal((self.batch_size, NOISE)))
             noise = noise.to(layout.device, layout.dtype).requires_grad_()
             labels = classes[torch.from_numpy(draw.integers(len(classes), size=self.batch_size))]
-            groups: list[dict[str, Any]] = [
-                {"params": generator.parameters()},
-                {"params": [noise], "lr": _NOISE_LR},
-            ]
-            adam = torch.optim.Adam(groups, _GENERATOR_LR, (0.5, 0.999), fused=True)
+            adam = torch.optim.Adam(generator.parameters(), _GENERATOR_LR, (0.5, 0.999), fused=True)
+            adam.add_param_group({"params": [noise], "lr": _NOISE_LR})
             tried: list[tuple[float, Tensor]] = []
             for _ in range(self.steps):
                 x = generator(noise)
-                rival = net(student, x) if turn >= self.warmup else None
-                loss = self.loss(*teacher(x), rival, labels, known)
+                student_outputs = net(student, x) if turn >= self.warmup else None
+                loss = self.loss(*teacher(x), student_outputs, labels, known)
                 tried = [min([*tried, (loss.item(), x.detach())], key=lambda one: one[0])]
                 adam.zero_grad()
                 loss.backward()
@@ -77,12 +81,14 @@ class Inversion(Options):
             pool.append(tried[0][1])
             if self.warmup <= turn < self.rounds - 1:
                 picks = draw.integers(len(pool), size=self.student_steps)
-                student = _teach(net, student, teacher, [pool[n] for n in picks], known)
+                student = _train_student(net, student, teacher, [pool[n] for n in picks], known)
         return torch.cat(pool)
 
     def loss(
         self, teacher: Tensor, mismatch: Tensor, student: Tensor | None, y: Tensor, known: Tensor
     ) -> Tensor:
+        """The generator's loss: the teacher should be sure of `y`, and the student should
+        differ."""
         loss = self.label * cross_entropy(close(teacher, known), y) + self.statistics * mismatch
         if student is None:
             return loss
@@ -152,15 +158,15 @@ def _convolutional(channels: int, height: int, width: int) -> nn.Sequential:
     return layers.append(nn.Conv2d(64, channels, 3, padding=1))
 
 
-def _teach(
+def _train_student(
     net: Passes, student: Tensors, teacher: Teacher, batches: list[Tensor], known: Tensor
 ) -> Tensors:
     statistics = {name: student[name].clone() for name in net.layout.buffers}
 
     def loss(weights: Tensors, x: Tensor) -> Tensor:
         outputs = net.train()(weights | statistics, x)
-        apart = divergence(outputs, teacher(x)[0], known, _STUDENT_TEMPERATURE)
-        return _STUDENT_TEMPERATURE**2 * apart.mean()
+        kl = divergence(outputs, teacher(x)[0], known, _STUDENT_TEMPERATURE)
+        return _STUDENT_TEMPERATURE**2 * kl.mean()
 
     trained = {name: student[name] for name in net.layout.trainable}
     return fit(trained, loss, batches, _STUDENT_LR) | statistics

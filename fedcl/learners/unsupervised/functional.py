@@ -4,11 +4,12 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from fedcl.core.tensors import Tensors
-from fedcl.methods import Passes
+from fedcl.methods import Passes, Step
 from fedcl.methods.draws import normal, row_keys
 
 
 def dense(weights: Tensors, layer: str, x: Tensor) -> Tensor:
+    """Applies the dense layer of that name."""
     return linear(x, weights[f"{layer}.weight"], weights[f"{layer}.bias"])
 
 
@@ -29,6 +30,7 @@ def decode(weights: Tensors, z: Tensor, shift: Tensor | float = 0.0) -> Tensor:
 
 
 def latents(weights: Tensors) -> int:
+    """How many latent variables the autoencoder has."""
     return weights["decoder.fc1.weight"].shape[1]
 
 
@@ -39,6 +41,12 @@ def noise(net: Passes, weights: Tensors, x: Tensor) -> Tensor:
     return normal(row_keys(x), latents(weights), x.dtype)
 
 
-def _layers(weights: Tensors, half: str) -> list[str]:
-    count = sum(name.startswith(f"{half}.") for name in weights) // 2
-    return [f"{half}.fc{n}" for n in range(1, count + 1)]
+def generated_rows(step: Step, logits: Tensor) -> Tensor:
+    """Rows to train on, from the decoder's logits: its means, or draws if the data is binary."""
+    x = logits.sigmoid()
+    return (step.random.uniform(*x.shape) < x).to(x.dtype) if step.net.layout.catalog.binary else x
+
+
+def _layers(weights: Tensors, part: str) -> list[str]:
+    count = sum(name.startswith(f"{part}.") for name in weights) // 2
+    return [f"{part}.fc{n}" for n in range(1, count + 1)]

@@ -4,6 +4,7 @@ Averaging has a meaning only if all clients train the same entries for the same 
 says which entries those are is itself a shared tensor, and reaches a client that was away.
 """
 
+from abc import abstractmethod
 from typing import ClassVar
 
 import torch
@@ -11,24 +12,23 @@ from torch import Tensor
 
 from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors
+from fedcl.learners.shared.gates import by_unit
+from fedcl.learners.shared.requirements import require_head
 from fedcl.methods import BaseStrategy, Client, Frozen, Layout, Learner, Method, Training
 from fedcl.methods.capabilities import require_task_labels, trains_own_way
 
 POSITION = "isolation:position"
 """The position of the task that the shared tensors have been set up for."""
-MOST_TASKS = 255
+MAX_TASKS = 255
 
 
-class InTurn(Learner):
+class PerTaskSetup(Learner):
     """Sets the shared tensors up once for each task, however late a client comes to it."""
 
     in_step: ClassVar[bool] = True
 
     def review(self, layout: Layout, training: Training) -> list[str]:
-        if layout.head is None:
-            raise InputError(
-                f"'{self.kind}' needs a classifier. Use a learner such as 'ewc'.", "learner"
-            )
+        require_head(layout, f"'{self.kind}' needs a classifier. Use a learner such as 'ewc'.")
         return []
 
     def refuses(self, other: Method) -> str | None:
@@ -44,18 +44,18 @@ class InTurn(Learner):
     def added_tensors(self, layout: Layout) -> Tensors:
         return {POSITION: torch.tensor([-1])}
 
-    def begin(self, client: Client) -> Tensors:
+    def set_up_task(self, client: Client) -> Tensors:
         """The weights that differ as a task begins."""
         return {}
 
     def start_round(self, client: Client) -> Client:
-        if set_up_for(client.weights) >= client.position:
+        if prepared_position(client.weights) >= client.position:
             return client
         now = torch.full_like(client.weights[POSITION], client.position)
-        return client.with_weights(self.begin(client) | {POSITION: now})
+        return client.with_weights(self.set_up_task(client) | {POSITION: now})
 
 
-class Isolating(InTurn):
+class ParameterIsolation(PerTaskSetup):
     """Keeps, for each task, what it needs beside the tensors that are frozen for it."""
 
     needs_task_labels: ClassVar[bool] = True
@@ -65,11 +65,11 @@ class Isolating(InTurn):
         require_task_labels(self.kind, layout)
         return notes
 
-    def finish(self, client: Client) -> Client:
+    def finalize_task(self, client: Client) -> Client:
         """Changes the weights of a task that ends, before they are kept."""
         return client
 
-    def keep(self, client: Client) -> Tensors:
+    def task_snapshot(self, client: Client) -> Tensors:
         """What a task that ends keeps for itself."""
         return {}
 
@@ -78,11 +78,11 @@ class Isolating(InTurn):
         return kept
 
     def end_task(self, client: Client) -> Client:
-        # After a long absence the download is set up for a later task, and holds none of this one.
+        # After a long absence the download is already set up for a later task: nothing to keep.
         kept: Tensors = {}
-        if set_up_for(client.weights) == client.position:
-            client = self.finish(client)
-            kept = self.keep(client)
+        if prepared_position(client.weights) == client.position:
+            client = self.finalize_task(client)
+            kept = self.task_snapshot(client)
         return client.remember(tasks=[*client.state.get("tasks", []), kept])
 
     def task_weights(self, client: Client, position: int) -> Tensors | None:
@@ -92,7 +92,7 @@ class Isolating(InTurn):
         return {} if position == client.position else None
 
 
-class Claiming(Isolating):
+class CapacityAllocation(ParameterIsolation):
     """Each task claims places in the hidden layers for good: entries of kernels, or units.
 
     A place's owner is 1 + the position of the first task that claimed it, and 0 while it is free.
@@ -108,79 +108,72 @@ class Claiming(Isolating):
                 "none. Use a model with hidden layers, or 'lora'.",
                 "model",
             )
-        if len(layout.catalog.tasks) > MOST_TASKS:
-            raise InputError(f"'{self.kind}' has room for {MOST_TASKS} tasks", "tasks.count")
+        if len(layout.catalog.tasks) > MAX_TASKS:
+            raise InputError(f"'{self.kind}' handles at most {MAX_TASKS} tasks", "tasks.count")
         return notes
 
-    def places(self, kernel: Tensor) -> tuple[int, ...]:
+    def mask_shape(self, kernel: Tensor) -> tuple[int, ...]:
         """The shape of what can be claimed in a kernel: by default its units."""
         return (len(kernel),)
 
-    def claims(self, client: Client) -> Tensors:
+    @abstractmethod
+    def task_masks(self, client: Client) -> Tensors:
         """By kernel, the places that the task which ends has used."""
-        raise NotImplementedError
 
     def added_tensors(self, layout: Layout) -> Tensors:
         initial = layout.initial()
         return super().added_tensors(layout) | {
-            f"{kernel}:owner": torch.zeros(self.places(initial[kernel]), dtype=torch.uint8)
+            f"{kernel}:owner": torch.zeros(self.mask_shape(initial[kernel]), dtype=torch.uint8)
             for kernel in layout.kernels
         }
 
-    def taken(self, client: Client) -> Tensors:
+    def allocated(self, client: Client) -> Tensors:
         """By kernel, the places of the tasks that have ended."""
         used: Tensors = client.state.get("used", {})
-        return {
-            kernel: _earlier(client, kernel, client.position)
-            | (used[kernel] > 0 if used else False)
-            for kernel in client.layout.kernels
-        }
+        earlier = {k: _owned_before(client, k, client.position) for k in client.layout.kernels}
+        return {k: mask | (used[k] > 0) for k, mask in earlier.items()} if used else earlier
 
-    def finish(self, client: Client) -> Client:
-        owners = {
-            f"{kernel}:owner": torch.where(
-                _earlier(client, kernel, client.position),
-                client.weights[f"{kernel}:owner"],
-                claim.to(torch.uint8) * (client.position + 1),
-            )
-            for kernel, claim in self.claims(client).items()
-        }
+    def finalize_task(self, client: Client) -> Client:
+        owners = {}
+        for kernel, claim in self.task_masks(client).items():
+            name, new = f"{kernel}:owner", claim.to(torch.uint8) * (client.position + 1)
+            earlier = _owned_before(client, kernel, client.position)
+            owners[name] = client.weights[name].where(earlier, new)
         return client.with_weights(owners)
 
     def end_task(self, client: Client) -> Client:
         client, now = super().end_task(client), client.position + 1
         used = dict(client.state.get("used", {}))
         for kernel in client.layout.kernels:
-            new = _earlier(client, kernel, now).to(torch.uint8) * now
+            new = _owned_before(client, kernel, now).to(torch.uint8) * now
             used[kernel] = used[kernel].where(used[kernel] > 0, new) if kernel in used else new
         return client.remember(used=used)
 
-    def keep(self, client: Client) -> Tensors:
-        return {name: client.weights[name] for name in beside(client.layout, client.layout.kernels)}
-
-    def frozen(self, client: Client) -> Frozen:
-        if not client.state:
-            return {}
-        return self.entries(client, self.taken(client))
-
-    def entries(self, client: Client, taken: Tensors) -> Frozen:
-        """The entries that `taken` places depend on: by default all that lead into a unit."""
+    def task_snapshot(self, client: Client) -> Tensors:
         return {
-            kernel: units.view(-1, *[1] * (client.weights[kernel].ndim - 1))
-            for kernel, units in taken.items()
+            name: client.weights[name]
+            for name in trained_names(client.layout, client.layout.kernels)
         }
 
+    def frozen(self, client: Client) -> Frozen:
+        return self.frozen_entries(client, self.allocated(client)) if client.state else {}
 
-def set_up_for(weights: Tensors) -> int:
+    def frozen_entries(self, client: Client, taken: Tensors) -> Frozen:
+        """The entries that `taken` places depend on: by default all that lead into a unit."""
+        return {k: by_unit(units, client.weights[k]) for k, units in taken.items()}
+
+
+def prepared_position(weights: Tensors) -> int:
+    """The position of the task that these weights were last prepared for."""
     return int(weights[POSITION])
 
 
-def beside(layout: Layout, names: tuple[str, ...] = ()) -> list[str]:
+def trained_names(layout: Layout, names: tuple[str, ...] = ()) -> list[str]:
     """The model's own tensors that training changes, without `names`."""
     changing = (*layout.trainable, *layout.buffers)
     return [name for name in changing if name not in names and name not in layout.added]
 
 
-def _earlier(client: Client, kernel: str, position: int) -> Tensor:
+def _owned_before(client: Client, kernel: str, position: int) -> Tensor:
     owner = client.weights[f"{kernel}:owner"]
     return (owner > 0) & (owner <= position)

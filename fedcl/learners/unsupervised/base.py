@@ -15,7 +15,7 @@ from fedcl.models.vae import VAE
 _ROWS = 400
 
 
-class Watchful(Learner):
+class TaskFreeLearner(Learner):
     """Looks at its rows before each round, and is never told that a task has changed.
 
     It judges them by the weights that its last round left, `own` in its state, so that a download
@@ -38,11 +38,11 @@ class Watchful(Learner):
         return None
 
     def private(self, layout: Layout) -> list[str]:
-        # Clients fill their slots in different orders, so a mean of slots has no meaning.
+        # Clients add components or environments in different orders, so these cannot be averaged.
         return list(self.added_tensors(layout))
 
     @abstractmethod
-    def imagine(self, weights: Tensors, random: Draws, count: int) -> Tensor:
+    def sample_prior(self, weights: Tensors, random: Draws, count: int) -> Tensor:
         """The decoder's logits for `count` draws from the model's prior."""
 
     def rows(self, client: Client) -> Tensor:

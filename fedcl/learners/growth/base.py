@@ -11,19 +11,20 @@ from fedcl.methods.capabilities import require_task_labels
 from fedcl.methods.growth import Bounds, Growing
 
 
-class Grower(Growing):
+class DenseGrowth(Growing):
     """Refuses other models, and records each change of size for the table `growth`."""
 
     needs_hidden_layer: ClassVar[bool] = True
 
     def chain(self, layout: Layout) -> Chain:
-        chain = find_chain(layout)
-        if chain is None:
-            raise InputError(
-                f"'{self.kind}' grows a classifier that is a chain of dense layers and ReLUs. "
-                "Use 'mlp' without batch_norm, or a learner such as 'packnet' or 'replay'.",
-                "model",
-            )
+        """The model as a chain of dense layers. Any other model is refused."""
+        refusal = (
+            f"'{self.kind}' grows a classifier that is a chain of dense layers and ReLUs. "
+            "Use 'mlp' without batch_norm, or a learner such as 'packnet' or 'replay'."
+        )
+        layout.model.objective.require_classes(refusal, "model")
+        if (chain := find_chain(layout)) is None:
+            raise InputError(refusal, "model")
         return chain
 
     def review(self, layout: Layout, training: Training) -> list[str]:
@@ -41,19 +42,19 @@ class Grower(Growing):
         return []
 
     def widths(self, client: Client) -> list[int]:
+        """The present width of each hidden layer."""
         return self.chain(client.layout).grown(client.weights).widths(client.weights)
 
     def start_task(self, client: Client) -> Client:
         return self.record(client)
 
     def record(self, client: Client) -> Client:
+        """Adds a row to the client's `growth` table if its widths have changed."""
         rows = client.state.get("growth", [])
         widths = " ".join(map(str, self.widths(client)))
         if rows and rows[-1]["widths"] == widths:
             return client
-        task = client.context.catalog.tasks[
-            client.context.roster.orders[client.id][client.position]
-        ]
+        task = client.layout.catalog.tasks[client.context.roster.orders[client.id][client.position]]
         parameters = sum(tensor.numel() for tensor in client.weights.values())
         row = {"task": task.name, "round": client.round, "widths": widths, "parameters": parameters}
         return client.remember(growth=[*rows, row])
@@ -62,13 +63,15 @@ class Grower(Growing):
         return {"growth": client.state["growth"]} if "growth" in client.state else {}
 
 
-class Widening(Grower):
+class Widening(DenseGrowth):
     """Appends units to hidden layers."""
 
     max_width: PositiveInt = 1024
-    """No layer grows beyond so many units, and the server rejects an upload in which one has."""
+    """The most units that a layer may grow to. The server rejects a wider upload. Lower it to bound
+    memory and traffic."""
 
     def room(self, client: Client, layer: str) -> int:
+        """How many more units a layer may gain."""
         return max(0, self.max_width - len(client.weights[f"{layer}.bias"]))
 
     def bounds(self, layout: Layout) -> Bounds:
