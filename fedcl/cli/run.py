@@ -101,7 +101,7 @@ def resume(
 
     where = runtime_choice(runtime, ray_address, ray_workers, ray_cpus, ray_gpus)
     with ProgressBar() as bar:
-        result = simulation.resume(
+        result = simulation.relaunch(
             folder, extend=extend, device=device, runtime=where, cohort=cohort,
             trust_code=trust_code, watch=bar,
         )  # fmt: skip

@@ -40,7 +40,7 @@ def perform(request: RunRequest) -> str | None:
     """Start or resume the run, and take it to its end. Returns what went wrong, or None."""
     from fedcl.compare.common_rows import FILE, score_on_common_rows
     from fedcl.results import RunFolder
-    from fedcl.runner.simulation import launch, resume
+    from fedcl.runner.simulation import launch, relaunch
     from fedcl.scenario import load_scenario
     from fedcl.server.loop import is_finished
 
@@ -50,7 +50,7 @@ def perform(request: RunRequest) -> str | None:
         if not request.resume:
             launch(scenario, folder, device=request.device, cohort=request.cohort, watch=_Silent())
         elif not is_finished(folder):
-            resume(folder, device=request.device, cohort=request.cohort, watch=_Silent())
+            relaunch(folder, device=request.device, cohort=request.cohort, watch=_Silent())
         if request.common:
             try:
                 found = score_on_common_rows(folder, scenario, request.device, request.cohort)

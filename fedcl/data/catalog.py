@@ -16,6 +16,8 @@ Indices = NDArray[np.int64]
 @stored_as("Task")
 @dataclass(frozen=True)
 class Task:
+    """One task of the run: its name, and the model outputs that it uses."""
+
     name: int | str
     """What records call it: its number, or the value of its column."""
     outputs: tuple[int, ...]
@@ -40,6 +42,7 @@ class Catalog:
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Catalog":
+        """Rebuilds the catalog from the content of `data.json`."""
         model = record["model"]
         tasks = tuple(Task(task["name"], tuple(task["outputs"])) for task in model["tasks"])
         shape, names = tuple(model["input_shape"]), tuple(model["output_names"])
@@ -47,6 +50,7 @@ class Catalog:
 
     @property
     def outputs(self) -> int:
+        """How many outputs the model has."""
         return len(self.output_names)
 
 

@@ -28,7 +28,7 @@ class Grouping:
 
 @dataclass(frozen=True)
 class Examples:
-    """Runs in one process share these arrays, so nothing may write to them."""
+    """The inputs and labels of a data set. Runs share the arrays, so nothing may write to them."""
 
     inputs: NDArray[Any] | Mapped
     """[rows, channels, height, width] or [rows, columns], in the type they were stored in."""
@@ -59,4 +59,5 @@ class Examples:
 
     @property
     def input_shape(self) -> tuple[int, ...]:
+        """The shape of one row's inputs."""
         return tuple(self.inputs.shape[1:])

@@ -20,6 +20,7 @@ class Shares:
 
     @classmethod
     def of(cls, rows: Indices, owners: Indices, clients: int) -> "Shares":
+        """Groups `rows` by their `owners`, and keeps the order of each client's rows."""
         offsets = np.zeros(clients + 1, dtype=np.int64)
         np.cumsum(np.bincount(owners, minlength=clients), out=offsets[1:])
         return cls(rows[np.argsort(owners, kind="stable")], offsets)
@@ -29,6 +30,7 @@ class Shares:
 
     @property
     def sizes(self) -> Indices:
+        """How many rows each client holds."""
         return np.diff(self.offsets)
 
 

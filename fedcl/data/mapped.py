@@ -19,6 +19,7 @@ class Mapped:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape that the chosen rows would have as one array."""
         return (len(self.rows), *self.parts[0].shape[1:])
 
     def __len__(self) -> int:

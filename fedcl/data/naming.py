@@ -33,6 +33,7 @@ def column_key(name: str) -> str:
 
 
 def as_name(text: str) -> int | str:
+    """Turns the name of a client or task into an integer if it is spelled as one."""
     return int(text) if _INTEGER.fullmatch(text) else text
 
 

@@ -11,6 +11,8 @@ from fedcl.data.catalog import Indices, Setting, Task
 
 @dataclass(frozen=True)
 class Outputs:
+    """The model's outputs: which ones each task uses, and which label each stands for."""
+
     tasks: tuple[Task, ...]
     names: tuple[str, ...]
     targets: Indices

@@ -16,6 +16,8 @@ _VALUES_AT_ONCE = 2**18
 
 @dataclass(frozen=True)
 class Scaling:
+    """The constants that turn stored values into model inputs."""
+
     divisor: int
     mean: tuple[float, ...] | None = None
     """One for each channel, or each column of a table. None when not standardised."""
@@ -25,6 +27,7 @@ class Scaling:
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Scaling":
+        """Reads the `scaling` entry of `data.json`."""
         lists = (record.get(key) for key in ("mean", "std", "fill"))
         return cls(record["divisor"], *(tuple(values) if values else None for values in lists))
 
@@ -50,6 +53,7 @@ class Scaling:
         return cls(full_scale, tuple(centre.tolist()), tuple(std.tolist()))
 
     def record(self) -> dict[str, Any]:
+        """The `scaling` entry of `data.json`."""
         return {
             "divisor": self.divisor,
             "mean": list(self.mean) if self.mean else None,
@@ -58,7 +62,7 @@ class Scaling:
         }
 
     def on(self, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> "Scaler":
-        """For rows of that `shape`, computing in `dtype`."""
+        """Prepares the scaling for rows of a `shape`, on a device and in a `dtype`."""
 
         def in_stored_units(values: tuple[float, ...]) -> Tensor:
             per_channel = torch.tensor([v * self.divisor for v in values], dtype=dtype)
@@ -75,13 +79,15 @@ class Scaling:
 
 @dataclass(frozen=True)
 class Scaler:
+    """A `Scaling` as tensors on a device, ready to apply."""
+
     dtype: torch.dtype
     fill: Tensor | None
     shift: Tensor | None
     divisor: Tensor | None
 
     def __call__(self, stored: Tensor) -> Tensor:
-        """May write to `stored`."""
+        """Fills in missing values and scales a batch. It may write to `stored`."""
         inputs = stored.to(self.dtype)
         if self.fill is not None:
             inputs = torch.where(inputs.isnan(), self.fill, inputs)

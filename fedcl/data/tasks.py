@@ -123,7 +123,7 @@ class Rotated(_Views):
     """Each task turns the images further."""
 
     degrees: float = Field(default=30.0, ge=-360, le=360)
-    """The anticlockwise turn from one task to the next."""
+    """The anticlockwise turn from one task to the next. A larger turn makes tasks less alike."""
 
     def transform(self, examples: Examples, seed: int) -> Transform:
         if len(examples.input_shape) < 2:

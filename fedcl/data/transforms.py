@@ -63,6 +63,7 @@ class Scaled:
         return self.scaler(inputs)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Scaled":
+        """Places the constants on the device."""
         scaler = self.scaling.on(self.shape, device, torch.float64 if self.wide else dtype)
         return replace(self, scaler=scaler)
 
@@ -76,6 +77,7 @@ class Permutations:
 
     @classmethod
     def draw(cls, shape: tuple[int, ...], count: int, seed: int) -> "Permutations":
+        """Draws the shuffles of `count` tasks from the seed."""
         pixels = int(np.prod(shape[-2:]))
         drawn = [generator(seed, "permutation", t).permutation(pixels) for t in range(1, count)]
         return cls(torch.from_numpy(np.stack([np.arange(pixels), *drawn])))
@@ -84,6 +86,7 @@ class Permutations:
         return _pick(inputs, self.sources[keys.task_index(inputs.device)]).view(inputs.shape)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Permutations":
+        """Places the shuffles on the device."""
         return Permutations(self.sources.to(device))
 
 
@@ -130,6 +133,7 @@ class Rotations:
         return first.view(inputs.shape)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Rotations":
+        """Places the neighbours and their weights on the device."""
         weights = self.exact_weights.to(dtype).to(device)
         return Rotations(self.sources.to(device), self.exact_weights, weights)
 

@@ -87,15 +87,26 @@ def resume(
     runtime: RuntimeChoice = "local",
     cohort: int | None = None,
     trust_code: bool = False,
-    watch: Watcher | None = None,
 ) -> Result:
     """Go on with the run in `path` from its last checkpoint.
 
     `extend` is a scenario that differs from the run's only by added tasks, rounds or clients.
     `trust_code` lets the run's own code run even if this user has not run it before.
-    `watch` is told of the run's progress, which by default is logged.
     """
-    ray, out, watch = ray_options(runtime), Path(path).expanduser(), watch or LogWatcher()
+    return relaunch(Path(path), LogWatcher(), extend, device, runtime, cohort, trust_code)
+
+
+def relaunch(
+    path: Path,
+    watch: Watcher,
+    extend: ScenarioSource | None = None,
+    device: str = "auto",
+    runtime: RuntimeChoice = "local",
+    cohort: int | None = None,
+    trust_code: bool = False,
+) -> Result:
+    """As `resume`, with a `Watcher` that is told of the run's progress."""
+    ray, out = ray_options(runtime), path.expanduser()
     if not (out / "scenario.yaml").is_file():
         raise InputError(f"{out} holds no run to resume: it has no scenario.yaml")
     if (out / "sites.json").is_file():

@@ -59,7 +59,7 @@ class Federation:
         state = None
         if saved is not None:
             tree = archive.from_bytes(saved, checkpoint.TYPES, self.resolved.layout.device)
-            state = tree["coordinator"]
+            state = tree["standing"]
             self.runtime.restore(tree["clients"], Path())
         folder = cast(RunFolder, self)
         self.coordinator = Coordinator(self.resolved, self.runtime, folder, LogWatcher(), state)
@@ -76,7 +76,8 @@ class Federation:
 
     def save(self) -> bytes:
         """The server's and the clients' states, serialised as a checkpoint would hold them."""
-        tree = {"coordinator": self.coordinator.state, "clients": self.runtime.snapshot()[0]}
+        # "standing" is the stored name of the coordinator's state, as in a checkpoint.
+        tree = {"standing": self.coordinator.state, "clients": self.runtime.snapshot()[0]}
         return archive.to_bytes(tree, checkpoint.TYPES)
 
     @property

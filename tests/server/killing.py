@@ -11,7 +11,7 @@ import traceback
 from itertools import count
 from pathlib import Path
 
-from fedcl.runner.simulation import launch, resume
+from fedcl.runner.simulation import launch, relaunch
 from tests.server.interruptions import Watch, stateful
 
 KILLS = 20
@@ -47,7 +47,7 @@ def live(scenario, out, delay_s, operations):
 
     sys.addaudithook(audit)
     if (out / "scenario.yaml").exists():
-        resume(out, device="cpu", watch=Doomed(delay_s))
+        relaunch(out, device="cpu", watch=Doomed(delay_s))
     else:
         launch(scenario, out, device="cpu", watch=Doomed(delay_s))
 
@@ -68,7 +68,7 @@ def main(schedule, folder):
             os._exit(1)
         code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         lives.append({"code": code, "mid_save": (folder / "out/checkpoint/partial").exists()})
-    resume(folder / "out", device="cpu", watch=(watch := Watch()))
+    relaunch(folder / "out", device="cpu", watch=(watch := Watch()))
     print(json.dumps({"lives": lives, "reached": watch.began_at, "notes": watch.notes}))
 
 

@@ -17,7 +17,7 @@ from fedcl.cli import main
 from fedcl.cli.progress import ProgressBar
 from fedcl.core import archive
 from fedcl.core.errors import InputError, RunError
-from fedcl.runner.simulation import launch, resume
+from fedcl.runner.simulation import launch, relaunch
 from fedcl.scenario import dump_scenario
 from fedcl.server import checkpoint
 from tests.server.federation import scenario
@@ -56,7 +56,7 @@ def broken_off(scenario, out, round):
 
 
 def go_on(out, **options):
-    resume(out, device="cpu", watch=(watch := Watch()), **options)
+    relaunch(out, device="cpu", watch=(watch := Watch()), **options)
     return watch
 
 
@@ -90,7 +90,7 @@ def test_a_run_that_crashes_in_every_round_ends_as_an_unbroken_one(name, tmp_pat
     out = broken_off(METHODS[name](), tmp_path / "out", 1)
     for round in range(2, rounds + 1):
         with pytest.raises(Crash):
-            resume(out, device="cpu", watch=(watch := Watch({round: crash})))
+            relaunch(out, device="cpu", watch=(watch := Watch({round: crash})))
         assert watch.began_at == round - 2
     go_on(out)
     assert_same(out, tmp_path / "whole")
@@ -271,7 +271,7 @@ def test_two_runs_cannot_share_a_folder(out, unbroken):
             launch(stateful(), out, device="cpu")
         assert contents(out) == before
 
-    resume(out, device="cpu", watch=Watch({5: intrude}))
+    relaunch(out, device="cpu", watch=Watch({5: intrude}))
     assert_same(out, unbroken)
 
 

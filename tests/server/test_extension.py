@@ -6,7 +6,7 @@ import torch
 import fedcl
 from fedcl.cli import main
 from fedcl.core.errors import InputError
-from fedcl.runner.simulation import launch, resume
+from fedcl.runner.simulation import launch, relaunch, resume
 from fedcl.scenario import dump_scenario
 from fedcl.server import checkpoint
 from tests.server.interruptions import (
@@ -38,7 +38,7 @@ def out(finished, tmp_path):
 
 
 def extend(out, scenario, watch=None):
-    return resume(out, extend=scenario, device="cpu", watch=watch or Watch())
+    return relaunch(out, extend=scenario, device="cpu", watch=watch or Watch())
 
 
 def test_an_added_task_gives_the_run_that_had_it_from_the_start(out, tmp_path):
@@ -158,6 +158,6 @@ def test_a_lost_last_checkpoint_is_made_again(out, finished):
     (max((out / "checkpoint").iterdir()) / "state.safetensors").unlink()
     with pytest.raises(InputError, match="Resume it as it is first"):
         extend(out, steady(tasks__count=3))
-    resume(out, device="cpu", watch=Watch())
+    relaunch(out, device="cpu", watch=Watch())
     assert_same(out, finished)
     assert extend(out, steady(tasks__count=3)).summary["rounds"] == 9

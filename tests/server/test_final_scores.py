@@ -9,7 +9,7 @@ import fedcl
 from fedcl.cli import main
 from fedcl.evaluation import evaluator, scoring
 from fedcl.report import write_report
-from fedcl.runner.simulation import resume
+from fedcl.runner.simulation import relaunch
 from tests.report.folders import Report
 from tests.server.federation import scenario
 from tests.server.interruptions import Crash, Watch, crash, stateful
@@ -158,7 +158,7 @@ def test_an_extension_drops_the_old_confusion_and_ends_with_its_own(tmp_path):
 
     out = fedcl.run(lasting(2), tmp_path / "run", device="cpu").path
     with pytest.raises(KeyboardInterrupt):
-        resume(out, extend=lasting(6), device="cpu", watch=Watch({4: interrupt}))
+        relaunch(out, extend=lasting(6), device="cpu", watch=Watch({4: interrupt}))
     stopped = fedcl.load_run(out)
     assert "confusion" not in stopped.tables and stopped.metrics["macro_f1"] is None
     assert (stopped.summary["rounds"], stopped.summary["scored"]["round"]) == (4, 2)

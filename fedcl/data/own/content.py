@@ -17,6 +17,8 @@ from fedcl.data.sources.store import data_folder
 
 @dataclass(frozen=True)
 class Content:
+    """The rows of one file, and the SHA-256 by which a change to them is noticed."""
+
     table: Table
     sha: str
     array: NDArray[Any] | None = None
@@ -43,6 +45,7 @@ def collect(rows: Iterable[NDArray[Any]], shape: tuple[int, ...], dtype: Any) ->
 
 
 def spool(chunks: Iterable[bytes], shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
+    """Writes the chunks to a temporary file, and returns that as a memory-mapped array."""
     # Not the system's folder for temporary files, which is often held in memory.
     folder = data_folder("unpacked")
     try:

@@ -1,4 +1,8 @@
-"""Dates as people write them, and the periods that they fall in."""
+"""Dates as people write them, and the periods that they fall in.
+
+The spellings are listed, because pandas' parser guesses: it takes `01.02.2024` for 2 January, and
+names such as `T 1` for dates.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -28,12 +32,15 @@ _MOST_DAYS, _MOST_MONTHS = 31, 120
 
 
 class DateError(ValueError):
+    """The value at index `at` is no clear date. `key` is the option that would settle it."""
+
     def __init__(self, at: int, cause: str, key: str = "data.date_format") -> None:
         super().__init__(cause)
         self.at, self.key = at, key
 
 
 def is_date(text: str) -> bool:
+    """Whether the text is a date in a known spelling, with or without a time of day."""
     text = re.sub(TIME_OF_DAY, "", text)
     return not text.isdecimal() and bool(_spelled(text) or any(_both_ways(text)))
 

@@ -22,6 +22,8 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Features:
+    """The input columns of a table, read as numbers or as categories."""
+
     names: tuple[str, ...]
     values: NDArray[np.float64]
     """[rows, numeric columns], NaN where one is missing."""
@@ -31,7 +33,10 @@ class Features:
 def read_features(
     table: Table, taken: Collection[str], options: FileOptions, like: Agreement | None
 ) -> Features:
-    """`taken` are the label, client and task columns. `like` fixes the columns and their kinds."""
+    """Reads a table's input columns as numbers or categories.
+
+    `taken` are the label, client and task columns. `like` fixes the columns and their kinds.
+    """
     chosen = _choose(table, taken, options, like)
     forced = {table.need(name, "data.categorical") for name in options.categorical if not like}
     forced |= {table.find(name) or name for name in (like.categories if like else ())}

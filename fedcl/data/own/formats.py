@@ -28,9 +28,10 @@ def read_path(
     labelled: bool = True,
     key: str = "data.path",
 ) -> Content:
-    """`wanted` are names that the header should have. Images are brought to `shape`.
+    """Reads a table, an `.npz`, images or a `module:name`, whichever the path is.
 
-    `key` is given to the errors that have none.
+    `wanted` are names that the header should have, and images are resized to `shape`. Errors that
+    name no scenario key get `key`.
     """
     try:
         if not os.path.lexists(path) and re.fullmatch(r"[\w.-]+:\w+", path.name):

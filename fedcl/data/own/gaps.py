@@ -16,7 +16,10 @@ _log = logging.getLogger(__name__)
 def settle_missing(
     records: Records, columns: dict[Role, str], options: FileOptions, all_needed: bool = False
 ) -> Records:
-    """Unless the columns are `all_needed`, one that is empty throughout is not missed."""
+    """Applies `data.missing`: leaves gaps to be filled, drops their rows, or refuses them.
+
+    A column that is empty throughout does not count, unless the columns are `all_needed`.
+    """
     unnamed = np.zeros(len(records), dtype=np.bool_)
     for role, name in columns.items():
         unnamed |= records.roles[role].codes < 0

@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 
 
 def read_names(table: Table, name: str, options: FileOptions) -> Grouping:
-    """A missing value has the code -1."""
+    """Groups the rows by the values of a column. A missing value has the code -1."""
     groups = _distinct(table.columns[name], options)
     if options.match_case is False:
         return _renamed(groups, [fold(text) for text in groups.names])
@@ -38,6 +38,7 @@ def read_names(table: Table, name: str, options: FileOptions) -> Grouping:
 
 
 def read_labels(table: Table, name: str, options: FileOptions) -> Grouping:
+    """Groups the rows by label, and refuses a column whose values cannot be classes."""
     labels = read_names(table, name, options)
     count = len(labels.names)
     fractions = sum("." in text and not in_order(text)[0] for text in labels.names)
@@ -57,6 +58,7 @@ def read_labels(table: Table, name: str, options: FileOptions) -> Grouping:
 def read_tasks(
     table: Table, name: str, options: FileOptions, period: Period | None
 ) -> tuple[Grouping, Period | None]:
+    """Groups the rows by task. For dates it also returns the period that a task lasts."""
     if options.period == "none":
         return read_names(table, name, options), None
     days = pc.replace_substring_regex(as_text(table.columns[name]), dates.TIME_OF_DAY, "")
@@ -80,6 +82,7 @@ def read_tasks(
 
 
 def lookalikes(names: Iterable[str]) -> tuple[str, str] | None:
+    """Finds two names that differ only in letter case or a final full stop."""
     seen: dict[str, str] = {}
     for name in names:
         if seen.setdefault(fold(name), name) != name:

@@ -22,6 +22,7 @@ _log = logging.getLogger(__name__)
 def to_examples(
     records: Records, splits: Splits, agreed: Agreement, options: FileOptions
 ) -> Examples:
+    """Encodes the records with the agreed columns, labels, clients and tasks."""
     groupings = {}
     if "client" in records.roles:
         names = tuple(map(str, agreed.clients))
@@ -49,7 +50,7 @@ def to_examples(
 
 
 def to_inputs(records: Records, agreed: Agreement) -> Values:
-    """Each category gets a column of zeros and ones. An unknown one is all zeros."""
+    """Lays the records out as model inputs. Categories are one-hot, and an unknown one is zeros."""
     numeric = {column_key(name): at for at, name in enumerate(records.numeric)}
     if not agreed.categories and list(numeric) == [column_key(n) for n in agreed.features]:
         return records.values

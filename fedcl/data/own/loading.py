@@ -19,6 +19,7 @@ from fedcl.data.own.terms import Agreement, Summary
 def load(
     options: FileOptions, seed: int, agreed: dict[str, Any] | None, site: str | None
 ) -> Examples:
+    """Reads, splits and encodes the files. A `site` reads only its own rows, as was `agreed`."""
     terms = read_agreement(agreed)
     site = site if terms else None
     records = _read(options, terms, site)
@@ -35,6 +36,7 @@ def load(
 def summarise_site(
     options: FileOptions, seed: int, site: str, earlier: dict[str, Any] | None
 ) -> Summary:
+    """Reads a site's files, and returns what the site tells the server about them."""
     if options.server_fraction:
         raise InputError("the server cannot hold rows of the sites' files", "data.server_fraction")
     records = _read(options, read_agreement(earlier), site)
@@ -42,6 +44,7 @@ def summarise_site(
 
 
 def read_agreement(given: dict[str, Any] | None) -> Agreement | None:
+    """Validates the agreement that a run has stored or a server has sent."""
     return None if given is None else Agreement.read(given, "the run's record of its data")
 
 

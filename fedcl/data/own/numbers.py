@@ -1,4 +1,8 @@
-"""Numbers as people write them."""
+"""Numbers as people write them.
+
+pyarrow converts plain numbers. It, pandas and DuckDB must all be told the decimal mark, and none
+reads `(5)` or `5-`, so those parts are here.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -38,6 +42,7 @@ class Numerals:
 
 
 def is_numeric(column: pa.ChunkedArray) -> bool:
+    """Whether the file stores the column as numbers, and not as text."""
     kind = column.type
     return bool(
         pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
@@ -45,11 +50,15 @@ def is_numeric(column: pa.ChunkedArray) -> bool:
 
 
 def as_floats(column: pa.ChunkedArray) -> NDArray[np.float64]:
+    """Casts a column to float64, with NaN for a missing value."""
     return np.asarray(column.cast(pa.float64(), safe=False), dtype=np.float64)
 
 
 def recognise(table: Table, name: str, markers: Collection[str], sure: bool) -> Numerals | None:
-    """None for a column of text, unless it is `sure` to hold numbers."""
+    """Recognises a column of text as numbers, and finds its decimal mark if a value shows it.
+
+    Returns None for other text, unless the caller is `sure` that it must be numbers.
+    """
     text = table.columns[name]
     if (plain := _plainly(text)) is None and (quick := _commonly(text, markers)):
         if quick.mark:
@@ -80,7 +89,10 @@ def recognise(table: Table, name: str, markers: Collection[str], sure: bool) -> 
 def evaluate(
     table: Table, name: str, numerals: Numerals, given: str | None, shown: Collection[str]
 ) -> NDArray[np.float64]:
-    """`shown` holds the decimal marks that the file's columns show."""
+    """Converts a column to floats, or refuses it if its decimal mark is ambiguous.
+
+    `given` is the mark that the user set, and `shown` holds those that the file's columns show.
+    """
     text, mark = numerals.text, given or numerals.mark
     if given and numerals.mark not in (None, given):
         row = int(_only(text, _OTHER[given]).argmax())

@@ -24,7 +24,7 @@ _PLACES = ("x", "y", "client", "task")
 
 
 def read_object(path: Path, options: FileOptions) -> Content:
-    """`path` is the reference inside the folder in which its module is looked for."""
+    """Imports a `module:name` and reads what it returns. The module is looked for beside `path`."""
     origin = path.name
     try:
         found = import_object(origin, path.parent)
@@ -48,6 +48,7 @@ def read_object(path: Path, options: FileOptions) -> Content:
 
 
 def from_object(origin: str, data: Any, options: FileOptions) -> Content:
+    """Reads a data frame, or a data set with a length and items."""
     sha, array = hashlib.sha256(), None
     if hasattr(data, "__arrow_c_stream__"):
         frame = data.reset_index(drop=True) if hasattr(data, "reset_index") else data

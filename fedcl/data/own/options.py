@@ -27,6 +27,8 @@ Side = Annotated[int, Field(ge=1, le=8192)]
 
 
 class FileOptions(Source):
+    """Which files to read, what their columns mean, and how they are spelled."""
+
     path: LocalPath
     """A table, an `.npz`, a folder of images, or a `module:name` that returns a data set."""
     test_path: LocalPath | None = None
@@ -34,7 +36,8 @@ class FileOptions(Source):
     test_fraction: float = Field(default=0.2, gt=0, lt=1)
     """The share of each client's rows in each task that is cut off, if there is no `test_path`."""
     standardize: bool = True
-    """Whether each number column or channel gets mean 0 and variance 1 on the training rows."""
+    """Whether each number column or channel gets mean 0 and variance 1 on the training rows. Turn
+    it off for token numbers."""
     label: Text | None = None
     """The column to predict. By default the one called `label` or `y`."""
     client: Text | None = None
@@ -47,9 +50,9 @@ class FileOptions(Source):
     features: Texts | None = None
     """The input columns, in this order. By default all others, in the order of their names."""
     ignore: Texts = ()
-    """Columns to leave out."""
+    """Columns that are not inputs. List those that a prediction could not rely on, such as ids."""
     categorical: Texts = ()
-    """Columns whose values are categories, whatever they look like."""
+    """Columns whose values are categories. List those that look like numbers, such as postcodes."""
     missing: Literal["fill", "drop", "refuse"] = "fill"
     """`fill`: a missing number is its column's training mean, and a row without its label, client
     or task is refused. `drop`: rows that lack anything are left out. `refuse`: they are refused."""
@@ -63,9 +66,11 @@ class FileOptions(Source):
     date_format: str | None = None
     """How dates are written, such as `"%d/%m/%Y"`. By default the file's dates must show it."""
     separator: str | None = Field(default=None, pattern=r"^[\t -!#-~]$")
-    """What separates the cells of a text file. By default a comma, semicolon, tab or bar."""
+    """What separates the cells of a text file. Set it if that is not a comma, semicolon, tab or
+    bar."""
     encoding: str | None = None
-    """The encoding of a text file. By default UTF-8, UTF-16 or Windows-1252."""
+    """The encoding of a text file, such as `cp1251`. Set it if that is not UTF-8, UTF-16 or
+    Windows-1252."""
     sheet: Text | None = None
     """The sheet of a workbook. By default the only one that has the named columns."""
     image_size: tuple[Side, Side] | None = None
@@ -93,4 +98,5 @@ class FileOptions(Source):
             raise InputError(f"unknown encoding '{name}'. An example is cp1251.") from None
 
     def roles(self) -> dict[Role, str]:
+        """The names of the label, client and task columns, as far as they are set."""
         return {role: name for role in ROLES if (name := getattr(self, role)) is not None}

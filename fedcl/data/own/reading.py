@@ -26,7 +26,8 @@ _log = logging.getLogger(__name__)
 
 
 def read_records(options: FileOptions, like: Agreement | None, site: str | None) -> Records:
-    """`like` fixes the columns. A `site` gets its own rows only."""
+    """Reads the training and test files. `like` fixes the columns, and a `site` gets only its
+    rows."""
     named = options.roles()
     wanted = [*named.values(), *(() if options.label else LABELS), *(options.features or ())]
     content = read_path(options.path, options, wanted, like.shape or None if like else None)
@@ -76,6 +77,7 @@ def interpret(
     options: FileOptions,
     like: Agreement | None,
 ) -> Records:
+    """Turns a table, and any input arrays beside it, into inputs, labels, clients and tasks."""
     roles: dict[Role, Grouping] = {}
     period = None
     if options.period != "none":

@@ -19,6 +19,8 @@ _VALUES_AT_ONCE = 1 << 17
 
 @dataclass(frozen=True)
 class Records:
+    """The inputs of a user's rows, and the label, client and task of each."""
+
     values: Values
     """An array's rows, or a table's number columns. A missing value is NaN."""
     full_scale: int
@@ -37,13 +39,15 @@ class Records:
 
     @property
     def numeric(self) -> tuple[str, ...]:
+        """The names of the input columns that hold numbers, in the order of `values`."""
         return tuple(name for name in self.features if name not in self.categories)
 
     def role(self, role: Role) -> Grouping:
-        """Without such a column, all rows are in one group with an empty name."""
+        """Groups the rows by label, client or task. Without that column all are in one group."""
         return self.roles.get(role) or Grouping(np.zeros(len(self), dtype=np.int64), ("",))
 
     def take(self, rows: Indices) -> "Records":
+        """Selects rows. Messages still name each by its place in the file."""
         if len(rows) == len(self):
             return self
         values = self.values

@@ -14,6 +14,7 @@ Json = dict[str, Any]
 
 
 def hold_own_rows(source: Source, partition: Partition) -> bool:
+    """Whether each site has a file of its own, which the server never reads."""
     return isinstance(source, Files) and source.client is not None and partition.by_column
 
 
@@ -26,6 +27,7 @@ def summarise(source: Source, seed: int, site: str, earlier: Json | None = None)
 
 
 def check(summary: Json) -> None:
+    """Refuses a site's summary if it is malformed."""
     Summary.read(summary, "its summary of its data")
 
 

@@ -20,6 +20,8 @@ from fedcl.data.own.records import Records
 
 @dataclass(frozen=True)
 class Splits:
+    """Masks of the test, server and validation rows, and the numbers that they were drawn from."""
+
     cells: Indices
     """For each row, a number that it shares with the rows of its client in its task."""
     tickets: NDArray[np.uint64]
@@ -30,6 +32,7 @@ class Splits:
 
 
 def split(records: Records, options: FileOptions, seed: int) -> Splits:
+    """Cuts off the test rows, then the server's, and then the validation rows."""
     clients, tasks = records.role("client"), records.role("task")
     pairs = clients.codes * len(tasks.names) + tasks.codes
     _, first, cells = np.unique(pairs, return_index=True, return_inverse=True)

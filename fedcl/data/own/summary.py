@@ -17,6 +17,7 @@ from fedcl.data.own.terms import Cell, Part, Summary
 
 
 def summarise(records: Records, splits: Splits) -> Summary:
+    """Counts each client's rows and labels by task, and measures its training rows' moments."""
     clients = records.role("client")
     train = np.flatnonzero(~splits.test & ~splits.validation)
     shares = Shares.of(train, clients.codes[train], len(clients.names))

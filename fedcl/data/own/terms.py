@@ -13,10 +13,13 @@ Size = Annotated[float, Field(ge=-1e100, le=1e100)]
 
 
 class _Terms(BaseModel):
+    """A strictly validated record, since it may come from another machine."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     @classmethod
     def read(cls, given: Any, what: str) -> Self:
+        """Validates JSON. An error calls it `what`, and names the first field that is wrong."""
         try:
             return cls.model_validate(given)
         except ValidationError as error:
@@ -46,6 +49,8 @@ class Part(_Terms):
 
 
 class _Inputs(_Terms):
+    """The form of the inputs, which summaries and the agreement both describe."""
+
     shape: tuple[Annotated[int, Field(ge=1)], ...] = Field(max_length=8)
     """Of one row of an array. Empty for a table."""
     full_scale: Annotated[int, Field(ge=1, le=255)]
@@ -59,14 +64,18 @@ class _Inputs(_Terms):
 
     @property
     def numeric(self) -> tuple[str, ...]:
+        """The names of the input columns that hold numbers."""
         return tuple(name for name in self.features if name not in self.categories)
 
     @property
     def channels(self) -> int:
+        """How many means and spreads there are: one for each channel or number column."""
         return self.shape[0] if self.shape else len(self.numeric)
 
 
 class Summary(_Inputs):
+    """What one site tells the server about its rows."""
+
     parts: dict[str, Part] = Field(min_length=1)
     """By client. Without a client column there is one, with an empty name."""
 
@@ -81,6 +90,8 @@ class Summary(_Inputs):
 
 
 class AgreedTask(_Terms):
+    """A task as all sites know it."""
+
     name: str
     labels: tuple[int, ...]
     known: Count
@@ -90,6 +101,8 @@ class AgreedTask(_Terms):
 
 
 class Agreement(_Inputs):
+    """The columns, labels, clients, tasks and scaling that all sites use."""
+
     labels: tuple[str, ...]
     clients: tuple[int | str, ...]
     tasks: tuple[AgreedTask, ...]

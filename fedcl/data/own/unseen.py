@@ -24,7 +24,7 @@ from fedcl.data.sources.base import Source
 
 
 def read_unseen(source: Source, catalog: Catalog, data: Any, roles: Collection[Role]) -> Records:
-    """`data` is a path or a data frame. The values are the model's inputs before scaling."""
+    """Reads a path or a data frame into the model's inputs, before scaling."""
     scale = catalog.record["scaling"]["divisor"]
     if isinstance(source, FileOptions):
         options, like = source, Agreement.read(catalog.record.get("agreement"), "data.json")

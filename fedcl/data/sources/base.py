@@ -17,16 +17,19 @@ class Source(Component):
     """A data set, and how it is prepared."""
 
     validation_fraction: float = Field(default=0.0, ge=0, lt=1)
-    """The share of each client's training rows that is held back for validation."""
+    """The share of each client's training rows that is held back for validation. Set it to tune
+    without touching the test rows."""
     server_fraction: float = Field(default=0.0, ge=0, lt=1)
-    """The share of the training rows that no client gets, for strategies that use data on the
-    server."""
+    """The share of the training rows that no client gets. Set it for a strategy that uses data on
+    the server, such as `feddf`."""
     test_fraction: float | None = Field(default=None, gt=0, lt=1)
     """Pools all rows and cuts this share off for testing. Default: the publisher's split."""
     binarize: bool = False
-    """Whether values over half the range (pixels over 127) become 1, and the others 0."""
+    """Whether values over half the range (pixels over 127) become 1, and the others 0. `made` needs
+    that."""
     standardize: bool = False
-    """Whether each channel gets mean 0 and variance 1, as measured on the training rows."""
+    """Whether each channel gets mean 0 and variance 1, as measured on the training rows. It helps
+    where the inputs differ widely in scale."""
 
     def read(self) -> Examples:
         """The data as its publisher split it."""

@@ -19,6 +19,8 @@ _PIXELS = 3 * 32 * 32
 
 
 class _Cifar(Source):
+    """Reads the binary version of either CIFAR data set."""
+
     folder: ClassVar[str]
     archive: ClassVar[Remote]
     unpacked: ClassVar[str]

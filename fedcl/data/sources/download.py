@@ -16,12 +16,15 @@ RETRIES = 2
 
 @dataclass(frozen=True)
 class Remote:
+    """A file that can be downloaded."""
+
     url: str
     md5: str | None = None
     """The publisher's checksum, where there is one."""
 
     @property
     def name(self) -> str:
+        """The file's name, which is the last part of its URL."""
         return self.url.rpartition("/")[2]
 
 

@@ -15,6 +15,7 @@ from fedcl.data.examples import Examples
 
 
 def data_folder(name: str) -> Path:
+    """The folder of a data set: under `FEDCL_DATA`, or else in the user's cache."""
     root = os.environ.get("FEDCL_DATA")
     return (Path(root).expanduser().absolute() if root else user_cache_path("fedcl")) / name
 
@@ -40,10 +41,12 @@ def read_content(path: Path) -> bytes:
 
 
 def digest(content: bytes) -> str:
+    """The SHA-256 of a file's content."""
     return hashlib.sha256(content).hexdigest()
 
 
 def damaged(path: Path, cause: str) -> InputError:
+    """The error for a stored file that cannot be read."""
     return InputError(
         f"{path} is not usable: {cause}. Replace it, or delete it to have it downloaded.", "data"
     )

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from fedcl.core.errors import InputError, RunError
-from fedcl.runner.simulation import launch, resume
+from fedcl.runner.simulation import launch, relaunch
 from fedcl.runtimes.ray import RaySession
 from tests.server.interruptions import Watch, assert_same, stateful
 
@@ -102,7 +102,7 @@ def test_the_shares_of_lost_nodes_go_to_other_workers(ray, local, tmp_path):
 def test_a_run_that_loses_all_workers_resumes_without_ray(blow, message, ray, local, tmp_path):
     with pytest.raises(RunError, match=message):
         run(tmp_path, Watch({2: lambda: blow(ray)}), workers=1)
-    resume(tmp_path, device="cpu", watch=(watch := Watch()))
+    relaunch(tmp_path, device="cpu", watch=(watch := Watch()))
     assert watch.began_at == 2
     assert watch.said("runtime changed from ray to local")
     assert_same(tmp_path, local, 1e-8)

@@ -1,4 +1,8 @@
-"""CSV and TSV files."""
+"""CSV and TSV files. pyarrow parses the cells.
+
+The separator and the header are found here, because the sniffers of DuckDB and pandas misread a
+file that has a title above its header, and do not say so.
+"""
 
 import csv
 import io
@@ -30,6 +34,7 @@ def read_delimited(
     separator: str | None,
     encoding: str | None,
 ) -> Table:
+    """Reads delimited text into columns of text, after finding its separator and its header."""
     content = _as_utf8(origin, content, encoding)
     top = content[:_HEAD_BYTES].decode(errors="ignore")
     lines = list(islice(io.StringIO(top, newline=""), 4 * HEAD))

@@ -29,9 +29,10 @@ def read_table(
     encoding: str | None = None,
     sheet: str | None = None,
 ) -> Table:
-    """`wanted` are names that the header should have. An `OSError` is left to the caller.
+    """Reads CSV, Parquet or a workbook. `wanted` are names that the header should have.
 
-    An `InputError` has a key only where one of the options would settle it.
+    An `OSError` is left to the caller. An `InputError` has a key only where an option would settle
+    it.
     """
     with path.open("rb") as file:
         start, suffix = file.read(4), path.suffix.lower()

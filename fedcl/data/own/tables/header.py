@@ -41,7 +41,7 @@ def find_header(head: Sequence[Sequence[Any]], wanted: Collection[str]) -> tuple
 
 
 def name_columns(origin: str, header: Sequence[Any], row: int) -> list[str]:
-    """Tidy names. A column without one has an empty name."""
+    """Tidies the header's names, and refuses numbers and duplicates. A name may be empty."""
     names = [tidy(str(cell)) for cell in header]
     given = list(filter(None, names))
     # pandas numbers the columns of an array that it saves.
@@ -66,7 +66,7 @@ def trim(
     numbers: Indices,
     semicolons: bool = False,
 ) -> Table:
-    """Without empty rows and nameless columns."""
+    """Builds the table, without its empty rows and nameless columns."""
     place = numbered(origin, numbers)
     named, empty = {}, np.ones(len(numbers), dtype=np.bool_)
     for at, (name, column) in enumerate(zip(names, columns, strict=True)):

@@ -12,6 +12,8 @@ from fedcl.data.naming import column_key
 
 @dataclass(frozen=True)
 class Table:
+    """Named columns, which can say where in their file a row is."""
+
     origin: str
     columns: dict[str, pa.ChunkedArray]
     rows: int
@@ -21,6 +23,7 @@ class Table:
     """Whether semicolons separate its cells, as they do where the comma is the decimal mark."""
 
     def find(self, name: str) -> str | None:
+        """The table's own spelling of a column's name, or None if it has no such column."""
         if name in self.columns:
             return name
         key = column_key(name)
@@ -28,6 +31,7 @@ class Table:
         return found[0] if len(found) == 1 else None
 
     def need(self, name: str, key: str = "") -> str:
+        """As `find`, but a missing column is an error that suggests the nearest names."""
         if (found := self.find(name)) is None:
             hint = suggest(name, list(self.columns)[:200])
             raise InputError(f"{self.origin} has no column '{name}'. {hint}", key)
@@ -41,16 +45,18 @@ class Table:
         return column
 
     def fault(self, row: int, column: str, cause: str, key: str = "") -> InputError:
+        """An error that names the file, row and column of a cell."""
         return InputError(f"{self.place(row)}, column '{column}': {cause}", key)
 
     def take(self, rows: Indices) -> "Table":
+        """Selects rows. Messages still name each by its place in the file."""
         if len(rows) == self.rows:
             return self
         columns = {name: column.take(rows) for name, column in self.columns.items()}
         return replace(self, columns=columns, rows=len(rows), place=lambda r: self.place(rows[r]))
 
     def then(self, other: "Table", optional: Collection[str]) -> "Table":
-        """With the rows of a test file below. It may lack the `optional` columns."""
+        """Appends the rows of a test file, which may lack the `optional` columns."""
         columns = {}
         for name, own in self.columns.items():
             if other.find(name) is None and name in optional:
@@ -68,8 +74,10 @@ class Table:
 
 
 def as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Casts a column to text, with an empty text for a missing value."""
     return column.cast(pa.string()).fill_null("")
 
 
 def numbered(origin: str, numbers: Indices | range, unit: str = "row") -> Callable[[int], str]:
+    """A function that names a row by its file and its number there."""
     return lambda row: f"{origin}, {unit} {numbers[row]}"

@@ -14,6 +14,7 @@ from fedcl.data.own.tables.table import Table
 
 
 def read_workbook(path: Path, sheet: str | None, wanted: Collection[str]) -> Table:
+    """Reads `sheet`, or else the one sheet whose header has most of the `wanted` names."""
     try:
         with path.open("rb") as file:
             book = CalamineWorkbook.from_filelike(file)
