@@ -16,31 +16,28 @@ class Training(Options):
     """A client's work in one round."""
 
     optimizer: Literal["sgd", "adam"] = "sgd"
-    """The update rule. Adam needs less tuning of `lr`, and SGD steps faster."""
+    """The update rule. Try `adam` where no single rate of SGD suits all layers."""
     lr: PositiveFloat = Field(default_factory=lambda given: _RATES[given.get("optimizer", "sgd")])
-    """The learning rate: by default 0.05 for SGD and 0.001 for Adam. Lower it if training diverges,
-    and raise it if the loss falls too slowly. Lower it if the loss diverges, and raise it if the
-    loss falls slowly."""
+    """The learning rate: by default 0.05 for SGD and 0.001 for Adam. Lower it if training
+    diverges, and raise it if the loss falls too slowly."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """SGD's momentum. 0.9 often speeds up deep networks, with a lower `lr`."""
+    """The momentum of SGD. 0.9 is usual for convolutional networks; lower `lr` with it."""
     weight_decay: NonNegativeFloat = 0.0
-    """Adds this times each weight to its gradient. Raise it if the model overfits. Raise it if the
-    model overfits."""
+    """Adds this times each weight to its gradient. Raise it if the model overfits."""
     batch_size: PositiveInt | Literal["full"] = 32
     """The rows in each step, or `full` for all of a client's rows. Larger batches make a round
-    faster, and give it fewer steps. Larger batches make an epoch faster, with fewer steps."""
+    faster, and give it fewer steps."""
     epochs: PositiveInt = 1
-    """The passes over a client's rows in each round. More of them save rounds, but let clients with
-    different data drift further apart. More need fewer rounds, but let clients drift apart."""
+    """The passes over a client's rows in each round. More of them save rounds, but let clients
+    with different data drift further apart."""
     steps: PositiveInt | None = None
-    """Steps per round, in place of `epochs`. Set it to give all clients the same work, whatever
-    their size."""
+    """The steps in each round, in place of `epochs`. Set it to give all clients the same work,
+    whatever their numbers of rows."""
     optimizer_state: Literal["round", "task", "run"] = "round"
-    """How long momentum and Adam's moments live. Keep them beyond the round if rounds have only a
-    few steps."""
+    """How long a client keeps its momentum or Adam's moments. Choose `task` or `run` if rounds are
+    too short for them to build up; each client then stores them."""
     dtype: Literal["float32", "float64"] = "float32"
-    """The type of weights and inputs. Use `float64` to check a method, not for speed. Use `float64`
-    to compare results closely; it is slower."""
+    """The type of weights and inputs. Use `float64` to check a method, not for speed."""
     precision: Literal["full", "tf32", "bfloat16"] = "full"
     """Trades the last bits of float32 products for speed: `tf32` on a GPU that has it, or
     `bfloat16` products in training, with weights and statistics kept in float32."""

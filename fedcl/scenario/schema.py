@@ -44,7 +44,8 @@ class Evaluation(Options):
     so many rounds as well as at each task's end (a number), or only at the `end`. Score more often
     for finer curves, and less often for a faster run."""
     split: Literal["test", "validation"] = "test"
-    """The rows that are scored. Use `validation` while you choose settings."""
+    """The rows that are scored. Use `validation` while you choose settings, so that the test rows
+    stay unseen. It needs `data.validation_fraction`."""
     model: ScoredModel | None = None
     """The model behind the headline figures: the server's, each client's own, or its own with the
     latest task's parameters. By default it is `global`, or `local` where there is no global model.
@@ -58,7 +59,7 @@ class Evaluation(Options):
     `compute_efficiency` and `trace_overlap`."""
     curve_batches: Annotated[int, Field(ge=0, le=LONGEST_CURVE)] = 10
     """How many of a task's first batches `learning_curve_area` covers. Raise it to measure more
-    than the first steps of learning. Each costs one more evaluation."""
+    than the first steps of learning."""
 
     @field_validator("metrics", mode="before")
     @classmethod
@@ -106,7 +107,8 @@ class Scenario(Options):
     description: str = ""
     """One line that says what the scenario is for. `fedcl list` shows it."""
     seed: Annotated[int, Field(ge=0)] = 0
-    """Every random draw follows from this number. Change it to repeat an experiment."""
+    """Every random draw follows from this number. Change it for an independent repeat of the
+    run."""
     method: str | None = None
     """A preset that supplies the strategy, the learner and their settings. Keys in the file win
     over it."""

@@ -25,7 +25,7 @@ class Participation(Options):
     online. Set it to simulate devices that come and go."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The chance that a client drops out while it trains, so that its update is lost. Raise it to
-    test a method against unreliable clients. Set it to simulate unreliable clients."""
+    test a method against unreliable clients."""
     join: tuple[PositiveInt, ...] | None = None
     """For each client, the first round in which it takes part. Set it to have clients arrive
     late."""

@@ -32,8 +32,7 @@ class Sampler(Component):
     """Picks clients. With neither `per_round` nor `fraction`, everyone takes part."""
 
     per_round: PositiveInt | None = None
-    """How many clients a round merges. By default all; set it or `fraction` for a large
-    federation."""
+    """How many clients' updates a round merges. Lower it for cheaper and noisier rounds."""
     fraction: Annotated[float, Field(gt=0, le=1)] | None = None
     """The share of all clients that a round merges, rounded and at least one. Use it in place of
     `per_round` to follow `clients.count`."""
@@ -80,8 +79,7 @@ class PowerOfChoice(Sampler):
 
     shortlist: Annotated[float, Field(ge=1)] = 2.0
     """The length of the shortlist, as a multiple of the number to choose. Raise it to favour
-    clients with a high loss more; at 1 the loss plays no part. Raise it to favour high losses
-    more."""
+    clients with a high loss more; at 1 the loss plays no part."""
 
     def choose(self, candidates: Candidates, count: int, draw: np.random.Generator) -> Indices:
         listed = _by_size(candidates, math.ceil(self.shortlist * count), draw)

@@ -37,8 +37,7 @@ class Schedule(Component):
 
     rounds_per_task: PositiveInt | tuple[PositiveInt, ...] = 10
     """How many rounds a task lasts, or a list with a number for each position in the sequence.
-    Raise it if tasks end before they are learned. Raise it if scores are still rising when a task
-    ends."""
+    Raise it if tasks end before they are learned."""
     boundaries: Annotated[Boundaries, BOUNDARIES] = as_written("shared")
     """When each client moves on to its next task. By default all move together. Change it to have
     clients on different tasks at the same time."""
@@ -53,14 +52,13 @@ class Sync(Schedule):
 
     deadline: Annotated[Duration, Field(gt=0)] | None = None
     """How long a round waits, such as `30 s`. Later updates are discarded. Set it so that slow
-    clients cannot hold up the rest. Set it so that slow clients cannot hold up the rest."""
+    clients cannot hold up the rest."""
     over_selection: Annotated[float, Field(ge=1)] = 1.0
     """A round asks this many times the clients that it needs, and merges the first to answer. Raise
-    it to wait less for stragglers, at the cost of discarded work. Raise it to shorten rounds, at
-    the cost of wasted work."""
+    it to wait less for stragglers, at the cost of discarded work."""
     quorum: PositiveInt = 1
     """The fewest updates that are merged. A round with fewer is skipped. Raise it so that a few
-    clients cannot decide a round alone. Raise it so that a few clients cannot decide the model."""
+    clients cannot decide a round alone."""
 
     def rules(self, sampled: int, clients: int) -> RoundRules:
         if self.quorum > sampled:
@@ -76,14 +74,13 @@ class Async(Schedule):
     """Clients train at their own pace, and a round is one merge."""
 
     buffer: PositiveInt = 1
-    """How many updates the server collects for a merge. Raise it for fewer and steadier merges. A
-    larger buffer gives steadier and rarer merges."""
+    """How many updates the server collects for a merge. Raise it for fewer and steadier merges."""
     concurrency: PositiveInt | None = None
     """How many clients train at once, by default as many as a round samples. Raise it for more
-    updates per second, which are also staler. More finish sooner, with staler updates."""
+    updates per second, which are also staler."""
     max_staleness: NonNegativeInt | None = None
     """An update that has missed more merges than this is discarded. Set it if very slow clients
-    pull the model back. Set it if very slow clients set the model back."""
+    pull the model back."""
 
     def rules(self, sampled: int, clients: int) -> RoundRules:
         for key, count in (("buffer", self.buffer), ("concurrency", self.concurrency or 0)):

@@ -36,8 +36,7 @@ class Sparsifier(Codec):
 
     error_feedback: bool = True
     """Whether a client adds what it left out to its next update. Turn it off to save each client a
-    residual as large as the model; what is left out is then lost. Turn it off only to save the
-    memory of a second model; accuracy usually falls."""
+    residual as large as the model; what is left out is then lost."""
 
     @abstractmethod
     def keeps(self, count: int) -> int:

@@ -20,11 +20,10 @@ class Quantize(Codec):
     """A few bits per value, rounded at random without bias, and one scale per block."""
 
     bits: Annotated[int, Field(ge=1, le=8)] = 8
-    """The bits that each value takes. Fewer bits send fewer bytes and add more noise. Fewer send
-    less, and add more noise."""
+    """The bits that each value takes. Fewer bits send fewer bytes and add more noise."""
     block: Annotated[int, Field(ge=1)] = 256
     """How many consecutive values share a scale. Lower it if a few large values make the rest
-    coarse; each block costs one more float. Smaller blocks are more exact, and cost more bytes."""
+    coarse; each block costs one more float."""
 
     @property
     def contracts(self) -> bool:

@@ -19,7 +19,7 @@ class TopK(Sparsifier):
 
     fraction: Annotated[float, Field(ge=1e-6, le=1)] = 0.01
     """The share of the values that is sent, rounded up to a whole number of values. Lower it to
-    send fewer bytes, and raise it if learning slows. Lower it to send less."""
+    send fewer bytes, and raise it if learning slows."""
 
     def keeps(self, count: int) -> int:
         # In floats 0.07 x 100 is a hair over 7, and would round up to 8.

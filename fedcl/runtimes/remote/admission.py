@@ -1,4 +1,4 @@
-"""Who may agree part, and what the server learns of the data from those who do."""
+"""Who may take part, and what the server learns of the data from those who do."""
 
 import json
 import math

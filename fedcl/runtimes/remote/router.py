@@ -20,7 +20,7 @@ POLL_S = 0.2
 REJOIN_S = 5.0
 """How long after an error a node is asked to join again."""
 GRACE_S = 3.0
-"""How long a round may still agree once the user has asked to stop."""
+"""How long a round may still take once the user has asked to stop."""
 
 _PURPOSES = {MessageType.TRAIN: "training", MessageType.EVALUATE: "evaluation"}
 WIRE = tuple(f"{p}_{way}_bytes" for p in (*_PURPOSES.values(), "control") for way in ("up", "down"))
@@ -224,7 +224,7 @@ class NodeRouter:
         try:
             answer = Packet.read(reply)
             if isinstance(answer.header, Refusal):
-                self.note(f"The site of {who} cannot agree part: {answer.header.reason}")
+                self.note(f"The site of {who} cannot take part: {answer.header.reason}")
                 self._drop(node)
             elif request is None:
                 self._admit(node, answer, certified)
