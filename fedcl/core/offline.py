@@ -5,7 +5,9 @@ from pathlib import Path
 
 
 def silence_flower() -> None:
-    """Turn off Flower's telemetry and update check. It reads these when it is imported."""
+    """Turn off Flower's telemetry and update check, and the count of loads that Flower Datasets
+    sends to Hugging Face even for local files. Each reads these when it is imported."""
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
     os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
     os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
 

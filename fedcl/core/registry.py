@@ -1,6 +1,8 @@
 """Names for components: the built-in ones, installed ones, and a user's `module:name`."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -21,18 +23,30 @@ class Registry(Generic[C]):
     may claim a `module:name` that is not a subclass of `base`, by returning the class to wrap it.
     With `combine`, the field also takes a list. It makes one component of several, which gives
     them back as its `parts`.
+
+    `kinds` may be the name of a module, which is imported on first use. Its `KINDS` and its `adapt`
+    then take the place of these arguments.
     """
 
     def __init__(
         self,
         group: str,
         base: type[C],
-        kinds: Mapping[str, type[C]],
+        kinds: Mapping[str, type[C]] | str,
         adapt: Callable[[str, Path], type[C] | None] = lambda kind, folder: None,
         combine: Callable[[Sequence[C]], C] | None = None,
     ) -> None:
-        self.group, self.base, self.kinds = group, base, dict(kinds)
-        self.adapt, self.combine = adapt, combine
+        self.group, self.base, self.combine = group, base, combine
+        self._kinds, self._adapt = kinds, adapt
+
+    @cached_property
+    def kinds(self) -> dict[str, type[C]]:
+        """The built-in classes, by kind."""
+        if not isinstance(self._kinds, str):
+            return dict(self._kinds)
+        module = import_module(self._kinds)
+        self._adapt = module.adapt
+        return dict(module.KINDS)
 
     def names(self) -> list[str]:
         """The built-in kinds, and those that installed packages add."""
@@ -82,7 +96,7 @@ class Registry(Generic[C]):
         if kind in self.kinds:
             return self.kinds[kind]
         if ":" in kind:
-            found = self.adapt(kind, folder) or import_object(kind, folder)
+            found = self._adapt(kind, folder) or import_object(kind, folder)
         elif installed := entry_points(group=f"fedcl.{self.group}", name=kind):
             found = import_entry_point(installed[kind].value)
         else:

@@ -1,11 +1,12 @@
 """Sources, cut into tasks and dealt to clients: one stream of tasks for each client."""
 
 from fedcl.core.registry import Registry
+from fedcl.data import flower_datasets
 from fedcl.data.build import build_streams
 from fedcl.data.catalog import Catalog, Indices, Roster, Split, Task
 from fedcl.data.examples import Examples
 from fedcl.data.own.source import Files, adapt
-from fedcl.data.partitions import PARTITIONS, Partition
+from fedcl.data.partitions import Column, Dirichlet, Iid, Partition, Quantity, Shards
 from fedcl.data.sources.base import Source
 from fedcl.data.sources.cifar import Cifar10, Cifar100
 from fedcl.data.sources.debd import Debd
@@ -27,6 +28,19 @@ SOURCES = Registry(
         "files": Files,
     },
     adapt,
+)
+
+PARTITIONS = Registry(
+    "partitions",
+    Partition,
+    {
+        "iid": Iid,
+        "dirichlet": Dirichlet,
+        "shards": Shards,
+        "quantity": Quantity,
+        "column": Column,
+    },
+    flower_datasets.adapt,
 )
 
 __all__ = [

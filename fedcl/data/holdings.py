@@ -62,6 +62,8 @@ class Dealer:
         rng = generator(self.seed, "partition", place)
         train = self._shuffled(rows[~is_test], rng)
         owners = self.partition.deal(train, len(holders), rng)
+        used = owners >= 0
+        train, owners = Pool(train.rows[used], train.labels[used]), owners[used]
 
         rng = generator(self.seed, "partition-test", place)
         test = self._shuffled(rows[is_test], rng)

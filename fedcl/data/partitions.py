@@ -10,7 +10,6 @@ from pydantic import Field
 
 from fedcl.core.errors import InputError
 from fedcl.core.options import Component
-from fedcl.core.registry import Registry
 from fedcl.data.catalog import Indices
 from fedcl.data.cuts import apportion, ranks, runs
 
@@ -34,7 +33,7 @@ class Partition(Component):
     """Whether the data names the clients and their rows, so that nothing is dealt."""
 
     def deal(self, train: Pool, clients: int, rng: Generator) -> Indices:
-        """The owner, from 0 to `clients` - 1, of each training row."""
+        """The owner, from 0 to `clients` - 1, of each training row, or -1 for none."""
         raise NotImplementedError
 
     def deal_test(
@@ -168,16 +167,3 @@ def _check_min_size(min_size: int, rows: int, clients: int) -> None:
             f"rows. It can be at most {rows // clients:,}.",
             "clients.partition.min_size",
         )
-
-
-PARTITIONS = Registry(
-    "partitions",
-    Partition,
-    {
-        "iid": Iid,
-        "dirichlet": Dirichlet,
-        "shards": Shards,
-        "quantity": Quantity,
-        "column": Column,
-    },
-)

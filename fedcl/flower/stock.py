@@ -18,10 +18,10 @@ from flwr.serverapp import strategy as flower
 from pydantic import ConfigDict, model_validator
 
 from fedcl.core.errors import InputError, RunError, suggest
-from fedcl.flower import records
-from fedcl.flower.strategy import EXAMPLES, Strategy
+from fedcl.flower.strategy import Strategy
 from fedcl.methods import Client, Penalty, Server, Update
 from fedcl.methods.averaging import mix
+from fedcl.runtimes.remote import records
 
 PREFIX = "flower:"
 STOCK: dict[str, type[flower.FedAvg]] = {
@@ -108,7 +108,7 @@ def adapt(kind: str, folder: Path) -> type[Strategy] | None:
 def _reply(message: Message, update: Update, server: Server) -> Message:
     weights = update.weights
     arrays = records.to_record({name: weights[name] for name in server.parameters})
-    metrics = MetricRecord({EXAMPLES: update.examples, "train_loss": update.loss})
+    metrics = MetricRecord({records.EXAMPLES: update.examples, "train_loss": update.loss})
     return Message(RecordDict({records.ARRAYS: arrays, "metrics": metrics}), reply_to=message)
 
 

@@ -23,10 +23,20 @@ class Layout:
     """Describes the model's tensors. The server and every client build the same one from the seed.
 
     Weights are dicts under `state_dict` names, in which a tied tensor has its first name only.
+    `initial` is a `state_dict` to start from, in place of weights drawn from the seed.
     """
 
+    runnable = True
+    """False on a server that knows the tensors of a model, and cannot build it."""
+
     def __init__(
-        self, model: Model, catalog: Catalog, seed: int, device: torch.device, dtype: torch.dtype
+        self,
+        model: Model,
+        catalog: Catalog,
+        seed: int,
+        device: torch.device,
+        dtype: torch.dtype,
+        initial: Tensors | None = None,
     ) -> None:
         model.objective.check_data(catalog, model.kind)
         self.model, self.catalog, self.seed = model, catalog, seed
@@ -37,6 +47,12 @@ class Layout:
         if constants:
             module.load_state_dict(constants, strict=False)
         module.to(device, dtype)
+        if initial is not None:
+            try:
+                module.load_state_dict(initial)
+            except RuntimeError as error:
+                cause = " ".join(str(error).split("\n")[1:]).replace("\t", "").strip()
+                raise InputError(f"the initial weights do not fit it. {cause}", "model") from None
         self.module = module
         """The untrained network. It is for looking at; `copy` gives one to run."""
 
@@ -95,7 +111,8 @@ class Layout:
         """Whether a pass in training may draw random numbers."""
         self.added: tuple[str, ...] = ()
         """The tensors that methods have added. The module does not hold them."""
-        self._settles: dict[str, int] = {}
+        self.settles: dict[str, int] = {}
+        """For a tensor that stops changing, the position of the first task in which it is final."""
 
     def copy(self, tensors: Tensors | None = None, copied: bool = False) -> Binding:
         """A new real module that holds `tensors`, and the initial values of any others. It shares
@@ -131,7 +148,7 @@ class Layout:
             dtype = self.dtype if first.is_floating_point() else first.dtype
             self._initial[name] = first.detach().to(self.device, dtype)
         self.added += tuple(added)
-        self._settles |= settles
+        self.settles |= settles
         self._personal.clear()
 
     def variant_of(self, keys: Tensor) -> Tensor | int:
@@ -146,7 +163,7 @@ class Layout:
 
     def settled(self, position: int) -> frozenset[str]:
         """The tensors that no longer travel in the task at `position`."""
-        return frozenset(name for name, since in self._settles.items() if since <= position)
+        return frozenset(name for name, since in self.settles.items() if since <= position)
 
     def initial(self, client: int | None = None) -> Tensors:
         """The untrained weights. Like all weights they are shared, and never changed in place."""

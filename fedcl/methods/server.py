@@ -37,7 +37,7 @@ class Server:
     concurrency: int | None = None
     """How many clients train at once under an asynchronous schedule. None under `sync`."""
     layout: Layout | None = None
-    """None when a Flower app drives the strategy with a model that fedcl did not build."""
+    """The model's tensors and their roles. It is None only in a `Server` that a test builds."""
     met: tuple[int, ...] = ()
     """The tasks that the global model has been trained on before this round."""
     position: int = 0
@@ -89,8 +89,7 @@ class Server:
 def _known(part: T | None) -> T:
     if part is None:
         raise InputError(
-            "its server must know the model, which a Flower app's own loop does not tell it. "
-            "Run it from a scenario.",
+            "its server must run the model. Pass `model=` to `start`.",
             "strategy",
         )
     return part

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from fedcl.core.errors import InputError
+from fedcl.core.tensors import Tensors
 from fedcl.data import Catalog, Roster, Streams, build_streams
 from fedcl.methods import Layout
 from fedcl.methods.capabilities import Capabilities
@@ -31,7 +32,8 @@ class ResolvedScenario:
 
     It is the same on the server and on every client, and building it reads no example.
 
-    `streams` are the run's data, where this process holds them already.
+    `streams` are the run's data, where this process holds them already. `initial` is a
+    `state_dict` to start from.
     """
 
     def __init__(
@@ -41,36 +43,23 @@ class ResolvedScenario:
         roster: Roster,
         device: torch.device,
         streams: Streams | None = None,
+        initial: Tensors | None = None,
     ) -> None:
         self.scenario, self.catalog, self.roster = scenario, catalog, roster
         self._streams = streams if scenario.strategy.needs_server_rows else None
         self.strategy, self.learner, self.seed = scenario.strategy, scenario.learner, scenario.seed
         self.clients = len(roster.names)
-        training, schedule = scenario.training, scenario.schedule
-        self.layout = Layout(scenario.model, catalog, self.seed, device, training.torch_dtype)
-        methods = self.methods = (self.strategy, *self.learner.parts)
-        self.notes = [note for method in methods for note in method.review(self.layout, training)]
-
-        self.notes += [
-            f"Clients are trained one at a time, because '{method.kind}' has no batched form."
-            for method in methods
-            if not method.batchable
-        ]
-        asked = scenario.clients
+        self.methods = (self.strategy, *self.learner.parts)
+        self._resolve_model(device, initial)
+        self.shared = self.capabilities.shared
+        self.models = self._scored_models()
+        """The models that are scored, the one behind the headline figures first."""
+        asked, schedule = scenario.clients, scenario.schedule
         if "count" in asked.model_fields_set and asked.count != self.clients:
             self.notes.append(
                 f"clients.count is {asked.count}, but the client column names {self.clients}, so "
                 f"there are {self.clients}. To deal the rows anew, set clients.partition too."
             )
-        for method in methods:
-            self.layout.include(
-                method.added_tensors(self.layout), method.settled_tensors(self.layout)
-            )
-        self.capabilities = Capabilities(self.strategy, self.learner, self.layout)
-        self.shared = self.capabilities.shared
-        self.models = self._scored_models()
-        """The models that are scored, the one behind the headline figures first."""
-
         sampled = scenario.clients.sampling.size(self.clients)
         if sampled > self.clients:
             raise InputError(
@@ -81,7 +70,25 @@ class ResolvedScenario:
         self.first_round, self.last_round = scenario.clients.stays(self.clients)
         self.waits = scenario.clients.availability.waits(roster, self.seed)
         self.links = Links.draw(scenario.network, scenario.clients.compute, self.clients, self.seed)
-        check_combination(scenario, self.layout, self.capabilities, self.rules, self.timeline)
+        self._check()
+
+    def _resolve_model(self, device: torch.device, initial: Tensors | None) -> None:
+        """Build the model, and let the methods review it and add their tensors."""
+        model, training, methods = self.scenario.model, self.scenario.training, self.methods
+        layout = Layout(model, self.catalog, self.seed, device, training.torch_dtype, initial)
+        self.notes = [note for method in methods for note in method.review(layout, training)]
+        self.notes += [
+            f"Clients are trained one at a time, because '{method.kind}' has no batched form."
+            for method in methods
+            if not method.batchable
+        ]
+        for method in methods:
+            layout.include(method.added_tensors(layout), method.settled_tensors(layout))
+        self.layout, self.score = layout, model.objective.score
+        self.capabilities = Capabilities(self.strategy, self.learner, layout)
+
+    def _check(self) -> None:
+        check_combination(self.scenario, self.layout, self.capabilities, self.rules, self.timeline)
 
     @cached_property
     def server_streams(self) -> Streams | None:

@@ -2,21 +2,28 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import ByteSize, Field, PositiveInt, field_validator
+from pydantic import ByteSize, Field, PositiveInt, field_validator, model_validator
 
 from fedcl.core.errors import InputError, suggest
 from fedcl.core.options import LocalPath, Options, as_written
+from fedcl.core.registry import Registry
 from fedcl.data import PARTITIONS, SOURCES, TASKS, Partition, Source, Tasks
 from fedcl.learners import LEARNERS
-from fedcl.methods import Learner, Training
+from fedcl.methods import BaseStrategy, Learner, Training
 from fedcl.metrics.names import METRICS, Metric, ScoredModel
 from fedcl.models import MODELS, Model
 from fedcl.network import Compression, Compute, Network
 from fedcl.scenario.limits import MOST_CLIENTS
 from fedcl.schedule import SCHEDULES, Participation, Schedule
-from fedcl.strategies import STRATEGIES, Strategy
 
 LONGEST_CURVE = 1000
+
+
+STRATEGIES: Registry[BaseStrategy] = Registry(
+    "strategies",
+    BaseStrategy,  # type: ignore[type-abstract]
+    "fedcl.strategies",  # It plugs in by name, because a strategy's `start` runs whole scenarios.
+)
 
 
 class Clients(Participation):
@@ -34,6 +41,15 @@ class Clients(Participation):
     """The RAM that clients' states may take, such as `2 GB`, before the least recently used move to
     disk. By default it is a quarter of the machine's. Lower it if memory runs out. It does not
     change the result."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _count_partitions(cls, given: Any) -> Any:
+        """A partitioner of Flower Datasets says itself how many clients there are."""
+        partition = given.get("partition") if isinstance(given, dict) else None
+        if isinstance(partition, dict) and "num_partitions" in partition:
+            return {"count": partition["num_partitions"]} | given
+        return given
 
 
 class Evaluation(Options):
@@ -132,7 +148,7 @@ class Scenario(Options):
     clients: Clients = as_written({})
     model: Annotated[Model, MODELS] = as_written("mlp")
     """The neural network that is trained. Choose one that suits the data, or name your own."""
-    strategy: Annotated[Strategy, STRATEGIES] = as_written("fedavg")
+    strategy: Annotated[BaseStrategy, STRATEGIES] = as_written("fedavg")
     """The federated method: what clients and server send, and how updates are merged."""
     learner: Annotated[Learner, LEARNERS] = as_written("finetune")
     """The continual learning method: how one client avoids forgetting. The default does nothing

@@ -13,7 +13,7 @@ from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server.dispatcher import Dispatcher
 from fedcl.server.jobs import JobOutcome, PendingJob
 from fedcl.server.ledger import Ledger, Transfer
-from fedcl.server.runtime import Runtime
+from fedcl.server.runtime import Trainers
 from fedcl.server.state import CoordinatorState
 from fedcl.server.validation import validate_uploads
 from fedcl.training.single import functional_model
@@ -36,17 +36,18 @@ class Round:
     """Plays the next round of a run, and updates the coordinator's `state` as it goes."""
 
     def __init__(
-        self, resolved: ResolvedScenario, state: CoordinatorState, runtime: Runtime,
+        self, resolved: ResolvedScenario, state: CoordinatorState, runtime: Trainers,
         note: Callable[[str], None],
     ) -> None:  # fmt: skip
         self.resolved, self.state, self.runtime, self.note = resolved, state, runtime, note
         self.rules, self.queue, self.number = resolved.rules, runtime.queue, state.round + 1
         positions = resolved.timeline.finished(state.client_table.clock)
         furthest = int(positions[positions < resolved.timeline.tasks].max(initial=0))
+        model = functional_model(resolved.layout) if resolved.layout.runnable else None
         server = Server(
             state.weights, resolved.clients, state.strategy_state, self.number, resolved.seed,
             self.rules.slots if self.rules.rolling else None, resolved.layout, tuple(state.met),
-            furthest, resolved.server_streams, functional_model(resolved.layout),
+            furthest, resolved.server_streams, model,
         )  # fmt: skip
         self.server = prepared(resolved.strategy, server)
         state.strategy_state = self.server.state  # It is kept also if this round merges nothing.

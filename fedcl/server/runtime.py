@@ -33,13 +33,17 @@ class JobQueue(Protocol):
         """The user wants to stop. Rather than wait for long, raise KeyboardInterrupt."""
 
 
-class Runtime(Protocol):
-    """The place where clients run. It holds their data and their states."""
+class Trainers(Protocol):
+    """The clients as a round sees them: it sends them jobs, and accepts or drops the results."""
 
     queue: JobQueue
 
     def settle(self, job: Job, accepted: bool) -> None:
         """Keep the state that this job led to, or go back to the one before it."""
+
+
+class Runtime(Trainers, Protocol):
+    """The place where clients run. It holds their data and their states."""
 
     def evaluate(self, requests: Sequence[EvalRequest]) -> EvalResults:
         """Each request's scores from the client's accepted state, and any confusion counts."""

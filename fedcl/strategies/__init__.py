@@ -1,8 +1,8 @@
 """The strategies that a scenario can name. Each is also a Flower `Strategy`."""
 
-from fedcl.core.registry import Registry
-from fedcl.flower import stock
+from fedcl.flower.stock import adapt as adapt
 from fedcl.flower.strategy import Strategy
+from fedcl.scenario.schema import STRATEGIES as STRATEGIES
 from fedcl.strategies.confedmade import ConFedMADE, FedWeITMADE, FedWeITMADEStar
 from fedcl.strategies.fedasync import FedAsync
 from fedcl.strategies.fedavg import FedAvg
@@ -18,29 +18,24 @@ from fedcl.strategies.local import Local
 from fedcl.strategies.scaffold import Scaffold
 from fedcl.strategies.target import TARGET
 
-STRATEGIES: Registry[Strategy] = Registry(
-    "strategies",
-    Strategy,  # type: ignore[type-abstract]
-    {
-        "local": Local,
-        "fedavg": FedAvg,
-        "fedprox": FedProx,
-        "fedcurv": FedCurv,
-        "scaffold": Scaffold,
-        "fedasync": FedAsync,
-        "fedbuff": FedBuff,
-        "gossip": Gossip,
-        "fedweit": FedWeIT,
-        "fedweit-made": FedWeITMADE,
-        "fedweit-made-star": FedWeITMADEStar,
-        "confedmade": ConFedMADE,
-        "feddf": FedDF,
-        "target": TARGET,
-        "glfc": GLFC,
-        "fedspace": FedSpace,
-    },
-    adapt=stock.adapt,
-)
+KINDS: dict[str, type[Strategy]] = {
+    "local": Local,
+    "fedavg": FedAvg,
+    "fedprox": FedProx,
+    "fedcurv": FedCurv,
+    "scaffold": Scaffold,
+    "fedasync": FedAsync,
+    "fedbuff": FedBuff,
+    "gossip": Gossip,
+    "fedweit": FedWeIT,
+    "fedweit-made": FedWeITMADE,
+    "fedweit-made-star": FedWeITMADEStar,
+    "confedmade": ConFedMADE,
+    "feddf": FedDF,
+    "target": TARGET,
+    "glfc": GLFC,
+    "fedspace": FedSpace,
+}
 
 __all__ = [
     "GLFC",

@@ -5,7 +5,7 @@ import inspect
 import typer
 
 import fedcl
-from fedcl import extend, metrics, strategies, testing
+from fedcl import extend, flower, metrics, strategies, testing
 from fedcl.cli import app
 from fedcl.inference.trained import TrainedModel
 from fedcl.methods import Method
@@ -37,7 +37,8 @@ SHOWN = {
     extend.Penalty: "lasso linear quadratic",
     extend.Sample: "batches closed x y",
     extend.Sampler: "choose",
-    extend.Strategy: "fault merge needs_server_rows prepare receive reply schedules send uploads",
+    extend.Strategy: "fault merge needs_server_rows prepare receive reply schedules send "
+    "start uploads",
     TrainedModel: "network predict probabilities",
     testing.Contract: "base baseline check device learner learning off overrides skip strategy",
 }
@@ -51,7 +52,7 @@ def _members():
 
 
 def _python():
-    for module in (fedcl, extend, metrics, strategies, testing):
+    for module in (fedcl, extend, flower, metrics, strategies, testing):
         yield from (f"python {module.__name__}.{name}" for name in module.__all__)
     for function in (fedcl.run, fedcl.resume, fedcl.load_scenario, fedcl.load_run):
         names = inspect.signature(function).parameters

@@ -1,8 +1,6 @@
 """Opens a path as whatever it is."""
 
 import hashlib
-import os
-import re
 from collections.abc import Collection
 from pathlib import Path
 
@@ -11,7 +9,7 @@ from fedcl.data.own import images
 from fedcl.data.own.arrays import read_npz
 from fedcl.data.own.content import Content
 from fedcl.data.own.objects import read_object
-from fedcl.data.own.options import FileOptions
+from fedcl.data.own.options import FileOptions, is_reference
 from fedcl.data.own.tables import read_table
 
 _OTHER_FORMATS = (
@@ -34,7 +32,7 @@ def read_path(
     name no scenario key get `key`.
     """
     try:
-        if not os.path.lexists(path) and re.fullmatch(r"[\w.-]+:\w+", path.name):
+        if is_reference(path):
             return read_object(path, options)
         if not path.exists():
             nearby = [p.name for p in path.parent.glob("*")][:50]

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from fedcl.core.errors import InputError
 from fedcl.core.importing import import_object
 from fedcl.core.seeding import seeded
+from fedcl.data.flower_datasets import is_federated, splits_of
 from fedcl.data.own.content import Content, as_inputs, collect
 from fedcl.data.own.options import FileOptions
 from fedcl.data.own.tables import Table, numbered
@@ -34,6 +35,8 @@ def read_object(path: Path, options: FileOptions) -> Content:
         # Every process must get the same rows, even from a data set with random transforms.
         with seeded(0):
             data = found() if callable(found) else found
+            if is_federated(data):
+                data = splits_of(data)
             if isinstance(data, tuple) and len(data) == 2:
                 data = dict(zip(("train", "test"), data, strict=True))
             if not (isinstance(data, Mapping) and "train" in data):

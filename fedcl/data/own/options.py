@@ -1,6 +1,9 @@
 """The keys of `data: {kind: files}`."""
 
 import codecs
+import os
+import re
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -24,6 +27,11 @@ Texts = Annotated[
     tuple[Text, ...], BeforeValidator(lambda v: (v,) if type(v) in (str, int, float) else v)
 ]
 Side = Annotated[int, Field(ge=1, le=8192)]
+
+
+def is_reference(path: Path) -> bool:
+    """Whether a path is no file, but a `module:name` in the folder where that is looked for."""
+    return not os.path.lexists(path) and re.fullmatch(r"[\w.-]+:\w+", path.name) is not None
 
 
 class FileOptions(Source):

@@ -1,11 +1,14 @@
 """A user's own data."""
 
+import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from fedcl.core.importing import import_object
 from fedcl.data.examples import Examples
-from fedcl.data.own.options import FileOptions
+from fedcl.data.flower_datasets import PARTITION, is_federated
+from fedcl.data.own.options import FileOptions, is_reference
 from fedcl.data.sources.base import Source
 
 
@@ -13,8 +16,12 @@ class Files(FileOptions):
     """Your own table, arrays, images or data set."""
 
     def implied(self) -> dict[str, Any]:
-        clients = {} if self.client is None else {"clients": {"partition": "column"}}
-        return clients | ({} if self.task is None else {"tasks": "column"})
+        implied: dict[str, Any] = {} if self.task is None else {"tasks": "column"}
+        if self.client is None and _is_federated(self.path):
+            implied["data"] = {"kind": self.kind, "client": PARTITION}
+        if self.client is not None or "data" in implied:
+            implied["clients"] = {"partition": "column"}
+        return implied
 
     def load(
         self, seed: int, agreed: dict[str, Any] | None = None, site: str | None = None
@@ -22,6 +29,17 @@ class Files(FileOptions):
         from fedcl.data.own.loading import load  # Only own data needs the table libraries.
 
         return load(self, seed, agreed, site)
+
+
+def _is_federated(path: Path) -> bool:
+    """Whether the path is a `module:name` for a `FederatedDataset`, which loads no row yet."""
+    if not is_reference(path):
+        return False
+    found = import_object(path.name, path.parent)
+    if callable(found) and "flwr_datasets" in sys.modules:
+        with suppress(Exception):  # Reading the data reports it.
+            found = found()
+    return is_federated(found)
 
 
 def adapt(kind: str, folder: Path) -> type[Source] | None:

@@ -12,9 +12,8 @@ from flwr.app import Message
 from fedcl.client.state import ClientState
 from fedcl.core.errors import InputError, RunError, suggest
 from fedcl.data.own import sites
-from fedcl.network import pack
 from fedcl.runtimes.executor import ClientExecutor, prepare
-from fedcl.runtimes.remote import protocol
+from fedcl.runtimes.remote import answers, protocol
 from fedcl.runtimes.remote.admission import check_deployable, hold_own_rows
 from fedcl.runtimes.remote.protocol import Packet
 from fedcl.runtimes.remote.state_folder import StateFolder
@@ -79,11 +78,8 @@ class SiteHandler:
                 if self._last_job is None or self._last_job[0] != packet:
                     self._last_job = packet, self._train(request, packet)
                 return self._last_job[1]
-            case protocol.ScoreRequest(start=start, request=request):
-                asked = replace(request, client=self.client, weights=packet.weights(self.device))
-                found = self.executor.evaluator.score([(asked, self._state(start))])
-                scores, counts = tuple(found.scores[0]), tuple(found.counts)
-                return Packet(protocol.ScoreReply(scores=scores, counts=counts))
+            case protocol.ScoreRequest(start=start):
+                return answers.score(self.executor, self.client, packet, self._state(start))
             case protocol.MeasureRequest(start=start, request=wanted):
                 wanted = replace(wanted, client=self.client, weights=packet.weights(self.device))
                 usage = self.executor.meter.usage(wanted, self._state(start))
@@ -134,14 +130,15 @@ class SiteHandler:
         return self.states.load(version, self.resolved)
 
     def _train(self, request: protocol.TrainRequest, packet: Packet) -> Packet:
-        job = replace(request.job, client=self.client, payload=packet.payload(self.device))
-        [(reply, state)] = self.executor.worker.train([(job, self._state(request.start))])
+        answer, state = answers.train(
+            self.executor, self.client, packet, self._state(request.start)
+        )
+        job, reply = request.job, answer.expect(protocol.TrainReply).reply
         if self.states.finished:
             self.states.mark_finished(None)
         self.states.save(job.serial, state, self.resolved, {request.start, *request.keep})
         self.note(f"Round {job.round}: trained on {reply.examples:,} rows, loss {reply.loss:.4f}.")
-        parts = {name: pack(part) for name, part in reply.payload.items()}
-        return Packet(protocol.TrainReply(reply=reply), parts)
+        return answer
 
     def _finish(self, start: int | None, begun: int, packet: Packet) -> Packet:
         own = []

@@ -1,4 +1,4 @@
-"""The messages between a server and a site: a validated JSON header, and parts in the wire format.
+"""The messages between a server and a site: a validated JSON header, and tensors as named arrays.
 
 The server sends each request, and the site answers it with one reply or with a `Refusal`.
 
@@ -14,11 +14,12 @@ To add a message to a site:
 """
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import torch
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 from pydantic.alias_generators import to_snake
 
@@ -27,13 +28,22 @@ from fedcl.client.messages import Count
 from fedcl.core.errors import InputError, RunError
 from fedcl.core.tensors import Tensors, map_tensors
 from fedcl.data import Catalog
-from fedcl.network import WEIGHTS, Encoded, pack, unpack
+from fedcl.network import WEIGHTS
+from fedcl.runtimes.remote.records import (
+    CONFIG,
+    EXAMPLES,
+    METRICS,
+    from_record,
+    record_name,
+    to_record,
+)
 from fedcl.scenario.schema import LONGEST_CURVE
 
 PROTOCOL = 2
 """The protocol's version. Every packet carries it outside its JSON, where any release can read it.
 Raise it with each change to a header, because headers refuse unknown fields."""
 LONGEST_REASON = 2000
+_PREFIX = "fedcl-"
 
 Name = Annotated[str, Field(min_length=1, max_length=100)]
 Reason = Annotated[str, Field(max_length=LONGEST_REASON)]
@@ -58,6 +68,7 @@ class Header(BaseModel):
 
     model_config = ConfigDict(strict=True, extra="forbid", frozen=True)
     kind: ClassVar[str]
+    message_type: ClassVar[str] = MessageType.QUERY
 
     def __init_subclass__(cls) -> None:
         cls.kind = to_snake(cls.__name__)
@@ -100,6 +111,8 @@ class SiteCatalog(JoinReply):
 class TrainRequest(Header):
     """Asks a site to run a training job. The packet's parts are the download."""
 
+    message_type: ClassVar[str] = MessageType.TRAIN
+
     start: Count | None
     """The serial number of the job whose resulting state to start from. None for a new client."""
     keep: tuple[Count, ...]
@@ -115,6 +128,8 @@ class TrainReply(Header):
 
 class ScoreRequest(Header):
     """Asks a site to score models on its rows. The packet's part is the global model."""
+
+    message_type: ClassVar[str] = MessageType.EVALUATE
 
     start: Count | None
     request: messages.EvalRequest
@@ -171,8 +186,11 @@ class Receipt(Header):
 H = TypeVar("H", bound=Header)
 
 
-class _Envelope(BaseModel, strict=True, extra="forbid"):
-    """The Flower record that holds all of a packet but its parts' bytes."""
+class _Envelope(BaseModel, strict=True, alias_generator=lambda name: _PREFIX + name):
+    """The keys of a message's `config` record that hold all of a packet but its tensors.
+
+    They share that record with a user's own keys, because Flower's mods expect only one.
+    """
 
     protocol: int
     kind: Name
@@ -182,42 +200,53 @@ class _Envelope(BaseModel, strict=True, extra="forbid"):
     """The parts' names in the ledger's order, which Flower's records need not keep."""
 
 
+def is_packet(message: Message) -> bool:
+    """Whether fedcl wrote this message."""
+    return message.has_content() and _PREFIX + "protocol" in message.content.get(CONFIG, {})
+
+
 @dataclass(frozen=True)
 class Packet:
-    """One message between the server and a site: a header, and packed tensors by part name."""
+    """One message between the server and a client: a header, and a record for each part."""
 
     header: Header
-    parts: dict[str, bytes] = field(default_factory=dict)
+    parts: dict[str, ArrayRecord] = field(default_factory=dict)
 
     @property
     def message_type(self) -> str:
         """The Flower message type under which the packet is sent."""
-        kinds = {TrainRequest.kind: MessageType.TRAIN, ScoreRequest.kind: MessageType.EVALUATE}
-        return kinds.get(self.header.kind, MessageType.QUERY)
+        return self.header.message_type
 
-    def records(self) -> RecordDict:
-        """The packet as the content of a Flower message."""
-        kind, text = self.header.kind, json.dumps(self.header.model_dump())
-        envelope = _Envelope(protocol=PROTOCOL, kind=kind, header=text, parts=list(self.parts))
-        arrays = {
-            str(place): Array(dtype="uint8", shape=(len(data),), stype="fedcl", data=data)
-            for place, data in enumerate(self.parts.values())
+    def records(self, config: Mapping[str, Any] | None = None) -> RecordDict:
+        """The packet as the content of a Flower message, with a user's `config` beside it."""
+        header = self.header
+        envelope: dict[str, Any] = {
+            "protocol": PROTOCOL,
+            "kind": header.kind,
+            "header": json.dumps(header.model_dump()),
+            "parts": list(self.parts),
         }
-        record = ConfigRecord(envelope.model_dump())
-        return RecordDict({"envelope": record, "parts": ArrayRecord(arrays)})
+        content = RecordDict({record_name(name): part for name, part in self.parts.items()})
+        own = {_PREFIX + key: value for key, value in envelope.items()}
+        content[CONFIG] = ConfigRecord({**(config or {}), **own})
+        if isinstance(header, TrainReply):
+            reply = header.reply
+            content[METRICS] = MetricRecord({EXAMPLES: reply.examples, "train_loss": reply.loss})
+        return content
 
     @classmethod
     def read(cls, message: Message) -> "Packet":
-        """The packet in a Flower message. Raises ValueError if `records` could not have written
-        it."""
+        """The packet in a Flower message. Raises ValueError if there is none."""
+        if not is_packet(message):
+            raise ValueError("it is not a message of this release of fedcl")
         try:
-            record = message.content.config_records["envelope"]
-            if record["protocol"] != PROTOCOL:
-                raise ProtocolError(record["protocol"])
+            record = message.content.config_records[CONFIG]
+            if record[_PREFIX + "protocol"] != PROTOCOL:
+                raise ProtocolError(record[_PREFIX + "protocol"])
             envelope = _Envelope.model_validate(dict(record))
             header = HEADERS[envelope.kind].model_validate_json(envelope.header)
-            arrays = message.content.array_records["parts"]
-            parts = {name: arrays[str(place)].data for place, name in enumerate(envelope.parts)}
+            arrays = message.content.array_records
+            parts = {name: arrays[record_name(name)] for name in envelope.parts}
         except KeyError as error:
             raise ValueError(f"the record or kind {error} is missing or unknown") from None
         except ValidationError as error:
@@ -234,7 +263,7 @@ class Packet:
 
     def payload(self, device: torch.device) -> messages.EncodedPayload:
         """The parts, unpacked onto `device` but not yet decoded."""
-        encoded = {name: unpack(data) for name, data in self.parts.items()}
+        encoded = {name: from_record(record) for name, record in self.parts.items()}
         return encoded if device.type == "cpu" else map_tensors(lambda t: t.to(device), encoded)
 
     def weights(self, device: torch.device) -> Tensors:
@@ -254,6 +283,6 @@ def site_refusal(error: InputError | RunError) -> Packet:
     return refusal("its data cannot be used. Its own log says why." if private else error)
 
 
-def pack_weights(weights: Tensors) -> dict[str, bytes]:
+def pack_weights(weights: Tensors) -> dict[str, ArrayRecord]:
     """A model as a packet's parts, with no compression."""
-    return {WEIGHTS: pack(Encoded(weights))} if weights else {}
+    return {WEIGHTS: to_record(weights)} if weights else {}

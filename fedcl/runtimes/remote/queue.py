@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from fedcl.client.messages import Job
-from fedcl.network import pack
 from fedcl.runtimes.remote.protocol import Packet, TrainRequest
+from fedcl.runtimes.remote.records import to_record
 from fedcl.runtimes.remote.router import NodeRouter, Request
 from fedcl.runtimes.remote.validation import read_reply
 from fedcl.scenario.resolved import ResolvedScenario
@@ -38,6 +38,23 @@ class StateVersions:
         self.checkpoints = [*self.checkpoints[-KEPT:], dict(self.accepted)]
 
 
+def train_requests(
+    resolved: ResolvedScenario, jobs: Sequence[PendingJob], versions: StateVersions
+) -> list[Packet]:
+    """The packet of each job. A part that several jobs share is written once."""
+    parts = {id(part): part for pending in jobs for part in pending.job.payload.values()}
+    records = {key: to_record(part, resolved.layout.saved) for key, part in parts.items()}
+    return [
+        Packet(
+            TrainRequest(
+                start=versions.accepted.get(job.client), keep=versions.kept(job.client), job=job
+            ),
+            {name: records[id(part)] for name, part in job.payload.items()},
+        )
+        for job in (pending.job for pending in jobs)
+    ]
+
+
 class RemoteQueue(JobQueue):
     """The `JobQueue` of a run with real sites."""
 
@@ -59,13 +76,9 @@ class RemoteQueue(JobQueue):
         self._zero = time.monotonic() - seconds
 
     def send(self, in_flight: Sequence[PendingJob]) -> None:
-        shared = {id(part): part for pending in in_flight for part in pending.job.payload.values()}
-        packed = {key: pack(part) for key, part in shared.items()}
-        for pending in in_flight:
+        packets = train_requests(self.resolved, in_flight, self.versions)
+        for pending, packet in zip(in_flight, packets, strict=True):
             job = pending.job
-            start, keep = self.versions.accepted.get(job.client), self.versions.kept(job.client)
-            header = TrainRequest(start=start, keep=keep, job=job)
-            packet = Packet(header, {name: packed[id(part)] for name, part in job.payload.items()})
             request = Request(job.client, packet, partial(read_reply, self.resolved, job.client))
             self._under_way[job.serial] = pending, request
             self.router.post(request)

@@ -11,8 +11,8 @@ from flwr.app import Message, MessageType
 from flwr.common.serde import message_to_proto
 from flwr.serverapp import Grid
 
-from fedcl.flower.records import ensure_identity
 from fedcl.runtimes.remote.protocol import JoinReply, JoinRequest, Packet, Refusal, refusal
+from fedcl.runtimes.remote.records import ensure_identity
 
 ATTEMPTS = 5
 """How often one request is sent at most. It may crash a site each time that the site is back."""

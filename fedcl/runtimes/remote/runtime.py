@@ -5,6 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from flwr.app import ArrayRecord
+
 from fedcl.client.messages import EvalRequest, EvalResults, Job, ResourceRequest, ResourceUsage
 from fedcl.core.tensors import Tensors
 from fedcl.evaluation.evaluator import FinalModels
@@ -104,8 +106,8 @@ class RemoteRuntime(Runtime):
 
 def _packed_models(
     requests: Sequence[EvalRequest | ResourceRequest],
-) -> dict[int, dict[str, bytes]]:
-    """The bytes of each distinct model in the requests, by the model's `id`."""
+) -> dict[int, dict[str, ArrayRecord]]:
+    """The record of each distinct model in the requests, by the model's `id`."""
     models = {id(request.weights): request.weights for request in requests}
     return {key: pack_weights(weights) for key, weights in models.items()}
 

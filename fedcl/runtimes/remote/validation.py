@@ -22,7 +22,7 @@ def read_scores(resolved: ResolvedScenario, request: EvalRequest, packet: Packet
     reply = packet.expect(ScoreReply)
     scores, all_counts = list(reply.scores), list(reply.counts)
     unanswered = {(position, model) for position in range(request.upto) for model in request.models}
-    fraction = SCORES[resolved.layout.model.objective.score].is_fraction
+    fraction = SCORES[resolved.score].is_fraction
     for found in scores:
         if (found.position, found.model) not in unanswered:
             raise ValueError("it has a score that was not asked for")

@@ -9,6 +9,7 @@ import torch
 from fedcl.client.messages import TaskScore
 from fedcl.core.errors import InputError
 from fedcl.runtimes.remote.protocol import PROTOCOL, Packet, ScoreReply, pack_weights
+from fedcl.runtimes.remote.records import to_record
 from fedcl.runtimes.remote.transport import authority
 from tests.runtimes.remote.rig import (
     LONG_S,
@@ -66,7 +67,7 @@ def test_wrong_sites_are_turned_away_and_the_run_is_unharmed(federation, matches
 
 
 def from_a_later_release(message):
-    message.content["envelope"].update({"protocol": PROTOCOL + 1, "header": "of another form"})
+    message.content["config"].update({"fedcl-protocol": PROTOCOL + 1, "fedcl-header": "another"})
     return message
 
 
@@ -125,7 +126,8 @@ def scores(*given):
 
 MALFORMED = {
     "not a fedcl payload": edit(
-        "train_reply", lambda a: replace(a, parts={"weights": b"junk" * 9})
+        "train_reply",
+        lambda a: replace(a, parts={"weights": to_record({"w#packed": torch.ones(9)})}),
     ),
     "claims 1000000 examples": edit("train_reply", reply(examples=10**6)),
     "examples: Input should be greater": edit("train_reply", reply(examples=-1)),

@@ -1,9 +1,7 @@
 """The Flower app, on a real SuperLink and behind a grid in this process."""
 
 import os
-import socket
 import tomllib
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -13,8 +11,8 @@ import fedcl
 from fedcl.core.errors import RunError
 from fedcl.runtimes.flower import build_apps
 from fedcl.runtimes.remote import router
-from tests.runtimes.remote.processes import cold, hurried, script
-from tests.runtimes.remote.rig import assert_same_run, free_port
+from tests.runtimes.remote.rig import assert_same_run
+from tests.runtimes.remote.superlink import flwr_run
 from tests.server.interruptions import table
 
 APP = Path(__file__).parents[3] / "flower-app"
@@ -33,60 +31,15 @@ def assert_simulated(folder, settings=SETTINGS):
     assert {row["client"] for row in table(folder / "out", "holdings")} == {"0", "1"}
 
 
-RELAY = """#!/bin/sh
-printf '%s\\n' "$FLWR_HOME" "$@" > "$0.$$" && mv "$0.$$" "$0.$$.call"
-"""
-"""Stands in for `flwr-clientapp`, and leaves the call for the test to make without the imports."""
-
-
 @pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="the relay needs a POSIX shell")
 def test_a_superlink_with_two_supernodes_gives_the_local_run(tmp_path, processes):
-    port = free_port()
-    address, quiet = f"127.0.0.1:{port}", {"no_proxy": "127.0.0.1", "NO_PROXY": "127.0.0.1"}
-    processes.env |= quiet | {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
-    processes.env["FLWR_SUPEREXEC_TASK_POLL_INTERVAL"] = "0.3"
-    (relay := tmp_path / "relay").mkdir()
-    (relay / "flwr-clientapp").write_text(RELAY)
-    (relay / "flwr-clientapp").chmod(0o755)
-    link = processes.start(
-        "flower-superlink", "--insecure", "--host", "127.0.0.1", "--port", port,
-        "--disable-runtime-dependency-installation", FLWR_HOME=tmp_path / "link",
-    )  # fmt: skip
-    for client, key in enumerate(["client", "partition-id"]):
-        config = f"{key}={client} device='cpu' state='{tmp_path / f'site-{client}'}'"
-        processes.start(
-            "flower-supernode", "--insecure", "--superlink", address, "--host", "127.0.0.1",
-            "--port", free_port(), "--node-config", config, FLWR_HOME=tmp_path / f"node-{client}",
-            PATH=f"{relay}:{processes.env['PATH']}", how=hurried,
-        )  # fmt: skip
-    (tmp_path / "user").mkdir()
-    (tmp_path / "user" / "config.toml").write_text(
-        f'[superlink]\ndefault = "test"\n[superlink.test]\naddress = "{address}"\ninsecure = true\n'
-    )
-
-    def listens():
-        with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-            return True
-
-    processes.until(listens, link)
-    config = f"out='{tmp_path / 'out'}' device='cpu' set='{'; '.join(SETTINGS)}'"
-    submitted = processes.start(
-        "flwr", "run", APP, "test", "--stream", "--run-config", config, FLWR_HOME=tmp_path / "user"
-    )
-    apps = []
-
-    def relayed_to_the_end():
-        for call in relay.glob("*.call"):
-            home, *arguments = call.read_text().splitlines()
-            call.unlink()
-            how = script if apps else cold
-            apps.append(processes.start("flwr-clientapp", *arguments, how=how, FLWR_HOME=home))
-        return not submitted.running
-
-    processes.until(relayed_to_the_end, link)
-    assert submitted.wait() == 0
-    assert "The run is finished" in submitted.output
+    nodes = [
+        f"{key}={client} device='cpu' state='{tmp_path / f'site-{client}'}'"
+        for client, key in enumerate(["client", "partition-id"])
+    ]
+    run = f"out='{tmp_path / 'out'}' device='cpu' set='{'; '.join(SETTINGS)}'"
+    assert "The run is finished" in flwr_run(processes, tmp_path, APP, run, nodes)
     assert_simulated(tmp_path)
 
 

@@ -10,7 +10,7 @@ from flwr.app import ConfigRecord, Message, RecordDict
 
 from fedcl.cli import main
 from fedcl.core.errors import InputError, RunError
-from fedcl.flower.records import ensure_identity
+from fedcl.runtimes.remote.records import ensure_identity
 from fedcl.runtimes.remote.transport import authority, stream
 from fedcl.runtimes.remote.transport.channel import explain_tls_error, open_channel
 from fedcl.runtimes.remote.transport.credentials import Credentials

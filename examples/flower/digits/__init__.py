@@ -1,0 +1,1 @@
+"""Two tasks of handwritten digits, as a Flower project."""

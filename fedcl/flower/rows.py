@@ -1,0 +1,115 @@
+"""A node's torch data sets, as the streams that fedcl trains on."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from fedcl.core.errors import InputError
+from fedcl.core.seeding import seeded
+from fedcl.data import Catalog, Indices, Roster, Source, Split, Streams
+from fedcl.data.holdings import Shares
+from fedcl.data.reader import Reader
+
+_LABELS = ("label", "y")
+
+
+class AppData(Source):
+    """Stands for a scenario's `data` where a Flower app brings its own rows."""
+
+    kind: str = "flower-app"
+    server_fraction: float = 0.5
+    """Above 0, so that a strategy which needs the server's rows is not refused on a client."""
+
+
+@dataclass(frozen=True)
+class AppRows:
+    """The rows of several data sets, one after another."""
+
+    inputs: Tensor
+    labels: Indices | None
+    parts: tuple[Indices, ...]
+    """The rows of each data set."""
+
+    @classmethod
+    def read(cls, datasets: Sequence[Any], key: str) -> "AppRows":
+        """Read each item once. An error is blamed on the argument `key`."""
+        try:
+            with seeded(0):  # Every process must get the same rows, even from random transforms.
+                read = [_batches(dataset) for dataset in datasets]
+            batches = [batch for own in read for batch in own]
+            if not batches:
+                raise InputError("there are no rows")
+            inputs, given = torch.cat([x for x, _ in batches]), [y for _, y in batches]
+            labels = None if given[0] is None else _classes(given)
+        except InputError as error:
+            raise InputError(error.message, key) from None
+        except Exception as error:  # The user's own code may raise anything.
+            cause = f"reading a data set raised {type(error).__name__}: {error}"
+            raise InputError(cause, key) from error
+        if not inputs.isfinite().all():
+            raise InputError("an input is NaN or infinite", key)
+        ends = np.cumsum([sum(len(x) for x, _ in own) for own in read])
+        return cls(inputs, labels, tuple(np.split(np.arange(len(inputs)), ends[:-1])))
+
+    def check_labels(self, outputs: int, key: str) -> None:
+        """Refuse labels that are not the numbers of a model's `outputs`."""
+        if self.labels is None:
+            raise InputError("an item must be a pair of an input and its label", key)
+        if len(wrong := self.labels[(self.labels < 0) | (self.labels >= outputs)]):
+            raise InputError(
+                f"there is a label {wrong[0]}, and the model has {outputs} outputs", key
+            )
+
+    def client_streams(self, catalog: Catalog, roster: Roster, client: int) -> Streams:
+        """The streams of one client, whose parts are each task's training and then test rows."""
+
+        def own(rows: Indices) -> Shares:
+            return Shares.of(rows, np.full(len(rows), client), len(roster.names))
+
+        holdings: dict[int, dict[Split, Shares]] = {
+            task: {"train": own(train), "validation": own(train[:0]), "test": own(test)}
+            for task, train, test in zip(
+                roster.orders[client], self.parts[::2], self.parts[1::2], strict=True
+            )
+        }
+        return Streams(catalog, roster, holdings, self._reader(catalog), ())
+
+    def server_streams(self, catalog: Catalog, roster: Roster) -> Streams:
+        """The streams of a server, whose parts are its rows of each task."""
+        return Streams(catalog, roster, {}, self._reader(catalog), self.parts)
+
+    def _reader(self, catalog: Catalog) -> Reader:
+        labelled = catalog.outputs and self.labels is not None
+        labels = self.labels if labelled else np.zeros(len(self.inputs), np.int64)
+        targets = np.tile(np.arange(max(catalog.outputs, 1)), (len(catalog.tasks), 1))
+        return Reader(self.inputs, np.asarray(labels), targets, ())
+
+
+def _batches(dataset: Any) -> list[tuple[Tensor, Any]]:
+    dataset = dataset.dataset if isinstance(dataset, DataLoader) else dataset
+    return [] if dataset is None else [_pair(b) for b in DataLoader(dataset, batch_size=1024)]
+
+
+def _pair(batch: Any) -> tuple[Tensor, Any]:
+    if isinstance(batch, Mapping):
+        label = next((key for key in _LABELS if key in batch), None)
+        inputs = [key for key, value in batch.items() if getattr(value, "ndim", 0) > 1]
+        if len(inputs) != 1:
+            keys = ", ".join(map(str, batch))
+            raise InputError(f"exactly one of an item's values ({keys}) must be an array")
+        return batch[inputs[0]], batch.get(label)
+    x, *rest = batch if isinstance(batch, list | tuple) else [batch]
+    return x, rest[0] if rest else None
+
+
+def _classes(batches: list[Any]) -> Indices:
+    if all(isinstance(y, Tensor) and y.numel() == len(y) for y in batches):
+        labels = torch.cat([y.flatten() for y in batches])
+        if (labels == labels.long()).all():
+            return labels.long().numpy(force=True)
+    raise InputError("a label must be one whole number, the index of its class")
