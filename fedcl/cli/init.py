@@ -1,16 +1,25 @@
 """`fedcl init`: a first scenario, written from a look at the user's data."""
 
+import glob
 import json
 import os
 import re
+import sys
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
 
 from fedcl.cli import arguments
 from fedcl.cli.arguments import argument, data_settings, option
 from fedcl.cli.terminal import show
-from fedcl.core.errors import InputError
+from fedcl.core.errors import InputError, suggest
 from fedcl.core.formatting import count
+
+if TYPE_CHECKING:
+    from fedcl.data import Streams
 
 _HEADER = "# Every key but `data` has a default. `fedcl schema` lists them.\n"
 _DIGITS = """\
@@ -24,9 +33,11 @@ _METHOD = """\
 model: {model}
 strategy: fedavg  # what is sent, and how it is merged. `fedcl list` shows the others
 learner: finetune  # how a client avoids forgetting, such as {{kind: ewc, strength: 100}}
-training: {{optimizer: sgd, lr: 0.1, batch_size: 32, epochs: 1}}
+training: {{{training}}}
 schedule: {{rounds_per_task: 20}}
 """
+_SGD = "optimizer: sgd, lr: 0.1, batch_size: 32, epochs: 1"
+_LONG_WINDOW = 16
 _PLAIN = re.compile(r"(?!(true|false|null|yes|no|on|off)$)[A-Za-z][\w./-]*", re.IGNORECASE)
 
 
@@ -35,24 +46,29 @@ def _column(what: str) -> Any:
 
 
 def command(
-    file: Annotated[Path | None, argument("[FILE]", "Your data. Without it, the digits.")] = None,
+    files: Annotated[
+        list[Path] | None, argument("[FILE]", "Your data: a file, folder or glob. Else the digits.")
+    ] = None,
     out: Annotated[Path, option("FILE", "The scenario to write.")] = Path("scenario.yaml"),
-    label: Annotated[str | None, _column("is to be predicted")] = None,
+    label: Annotated[str | None, _column("names the class to predict")] = None,
+    target: Annotated[list[str] | None, _column("holds a number to predict")] = None,
     client: Annotated[str | None, _column("names the client")] = None,
     task: Annotated[str | None, _column("names or dates the task")] = None,
+    window: Annotated[int | None, option("ROWS", "Make an input of so many rows in time.")] = None,
+    horizon: Annotated[int | None, option("ROWS", "Forecast so many rows ahead.")] = None,
     settings: arguments.DataSettings = None,
 ) -> None:
     """Start a project: look at the data in FILE and write a commented scenario that runs."""
     if os.path.lexists(out):
         raise InputError(f"{out} exists already. Name another file with --out.")
-    text = _DIGITS + _METHOD.format(model="{kind: mlp, hidden: [100]}")
+    text = _DIGITS + _METHOD.format(model="{kind: mlp, hidden: [100]}", training=_SGD)
     found: list[str] = []
-    if file is not None:
-        roles = {"label": label, "client": client, "task": task}
-        given = {role: column for role, column in roles.items() if column}
-        text, found = _draft(file, out, given, data_settings(settings))
-    elif label or client or task or settings:
-        raise InputError("--label, --client, --task and --set describe a FILE, and there is none")
+    keys = {"label": label, "target": target, "client": client, "task": task}
+    given = {k: v for k, v in (keys | {"window": window, "horizon": horizon}).items() if v}
+    if files:
+        text, found = _draft(files, out, given, data_settings(settings))
+    elif given or settings:
+        raise InputError(f"--{next(iter(given), 'set')} describes a FILE, and there is none")
     try:
         with out.open("x", encoding="utf-8", errors="backslashreplace") as written:
             written.write(_HEADER + text)
@@ -64,60 +80,143 @@ def command(
 
 
 def _draft(
-    file: Path, out: Path, given: dict[str, str], settings: list[str]
+    files: list[Path], out: Path, given: dict[str, Any], settings: list[str]
 ) -> tuple[str, list[str]]:
     """The scenario and what was found. The data is read in full, so what is written runs."""
     from fedcl.data import build_streams
-    from fedcl.data.own.guess import guess_columns
+    from fedcl.data.own.guess import guess_keys
     from fedcl.data.own.options import FileOptions
     from fedcl.scenario import load_scenario
 
-    data = {"kind": "files", "path": str(file), **given}
+    data = {"kind": "files", "path": _one_path(files), **given}
     options = load_scenario({"data": data}, overrides=settings).data
     assert isinstance(options, FileOptions)
-    roles, columns = guess_columns(options)
-    data |= {str(role): column for role, column in roles.items()}
-    scenario = load_scenario({"data": data}, overrides=settings)
+    guessed, columns = guess_keys(options, _ask)
+    scenario = load_scenario({"data": data | guessed}, overrides=settings)
     try:
-        streams = build_streams(scenario.data, scenario.tasks, scenario.clients.partition, 5, 0)
+        streams = build_streams(scenario.data, scenario.tasks, scenario.clients.partition, 1, 0)
     except InputError as error:
-        guessed = ", ".join(f"--{role} {name}" for role, name in roles.items()) or "no column"
-        hint = f"It was read with {guessed}. Give a key with --set data.KEY=VALUE."
+        keys = ", ".join(f"{key}: {_yaml(value)}" for key, value in guessed.items())
+        hint = f"It was read with the guesses {keys}. " if keys else ""
+        hint += "Give a key with --set data.KEY=VALUE."
         raise InputError(f"{error.message.rstrip('.')}. {hint}", error.key) from None
+    chosen = scenario.data.model_dump(mode="json")
+    lines, found = _data_lines(chosen, scenario.data.model_fields_set, streams, columns, out)
+    found = [f"{line} (a guess)" if line.partition(":")[0] in guessed else line for line in found]
+    rows = int(streams.roster.sizes.sum())
+    if not scenario.clients.partition.by_column:
+        some = min(5, int(streams.roster.sizes.min()))
+        lines.append(
+            f"clients: {{count: {some}, partition: iid}}  # or dirichlet, shards, quantity"
+        )
+    if scenario.tasks.kind == "column":
+        lines.append("tasks: {kind: column, setting: domain}  # one set of outputs. Or task, class")
+    training = _SGD
+    if chosen["target"] or chosen["window"]:
+        training = f"optimizer: adam, lr: 0.003, batch_size: {256 if rows > 50_000 else 32}"
+    if rare := _rare_label(streams):
+        training += ", class_weights: balanced"
+        found.append(f"training: balanced class weights, because the label {rare!r:.40} is rare")
+    model = "{kind: mlp, hidden: [64, 64]}  # or module:name for your own"
+    if (chosen["window"] or 0) >= _LONG_WINDOW:
+        model = "conv1d  # or mlp, or module:name for your own"
+    model = model if streams.catalog.outputs else "made"
+    return "\n".join(lines) + "\n" + _METHOD.format(model=model, training=training), found
 
+
+def _data_lines(
+    chosen: dict[str, Any], given: set[str], streams: "Streams", columns: list[str], out: Path
+) -> tuple[list[str], list[str]]:
+    """The lines of the scenario's `data`, and those that tell the user what was found."""
     catalog, agreed = streams.catalog, streams.catalog.record["agreement"]
+    text = chosen["text"]
+    features = [name for name in agreed["features"] if not (text and name.startswith(f"{text}["))]
     notes = {
         "label": _some(agreed["labels"], "label"),
+        "target": "a number, so this is regression",
         "client": _some(agreed["clients"], "client"),
         "task": _some([task["name"] for task in agreed["tasks"]], "task"),
-        "period": "how long a task lasts: day, week, month, quarter or year",
-        "features": "the inputs. Text becomes categories",
+        "time": "the latest rows are the test",
+        "group": "each stays on one side of the split",
+        "text": "free text, which a pretrained encoder turns into inputs",
+        "period": "how long a task lasts: day, week, month, quarter, season or year",
+        "window": "the rows in an input",
+        "horizon": "how many rows ahead the answer lies",
+        "features": "the inputs",
+        "categorical": "real sites disclose these columns' values to each other",
         "test_fraction": "of each client's rows in each task. Or name a file as test_path",
-        "missing": "a missing number becomes its column's training mean. Or drop, refuse",
+        "missing": "a missing number is filled in. Or drop, refuse",
         "standardize": "as measured on the training rows",
     }
-    chosen = scenario.data.model_dump(mode="json")
-    chosen |= {"period": agreed["period"], "features": agreed["features"] or None}
-    chosen["standardize"] = chosen["standardize"] and bool(agreed["labels"])
-    lines = ["data:"]
-    for key in dict.fromkeys(["kind", "path", *notes, *sorted(scenario.data.model_fields_set)]):
+    chosen = chosen | {
+        "period": agreed["period"] or chosen["period"],
+        "horizon": chosen["horizon"] or None,
+        "features": features if features or text else None,
+        "categorical": list(agreed["categories"]) or None,
+        "standardize": chosen["standardize"] and bool(catalog.outputs),
+    }
+    lines, found = ["data:"], []
+    for key in dict.fromkeys(["kind", "path", *notes, *sorted(given)]):
         value = _near(chosen[key], out) if key.endswith("path") and chosen[key] else chosen[key]
+        value = value[0] if key in ("target", "time") and len(value or ()) == 1 else value
         if value is not None:
             lines.append(f"  {key}: {_yaml(value)}" + (f"  # {notes[key]}" if key in notes else ""))
-        elif key in ("client", "task"):
+        elif key in ("client", "task") and not (key == "task" and agreed["period"]):
             among = _some(columns, "column")
             lines.append(f"  # {key}: COLUMN  # none was recognised among {among}")
-    if "client" not in roles:
-        lines.append("clients: {count: 5, partition: iid}  # or dirichlet, shards, quantity")
-    if "task" in roles:
-        lines.append("tasks: {kind: column, setting: domain}  # one set of outputs. Or task, class")
-    mlp = "{kind: mlp, hidden: [64, 64]}  # or module:name for your own"
-    found = [f"{role}: column '{name}', {notes[role]}" for role, name in roles.items()]
-    inputs = _some(agreed["features"], "column") if agreed["features"] else catalog.input_shape
-    found.append(f"inputs: {inputs}")
-    return "\n".join(lines) + "\n" + _METHOD.format(
-        model=mlp if agreed["labels"] else "made"
-    ), found
+        if value is not None and key in (
+            "label",
+            "target",
+            "client",
+            "task",
+            "time",
+            "group",
+            "text",
+        ):
+            found.append(f"{key}: column {value!r}, {notes[key]}")
+    inputs = (
+        _some(features + [text] * bool(text), "column")
+        if agreed["features"]
+        else catalog.input_shape
+    )
+    return lines, [*found, f"inputs: {inputs}"]
+
+
+def _rare_label(streams: "Streams") -> str | None:
+    """The rarest label, if it has under a fifth of an even share of the training rows."""
+    rows: Counter[str] = Counter()
+    for client in streams.describe()["clients"]:
+        for task in client["tasks"]:
+            rows.update(task["classes"])
+    if len(rows) < 2:
+        return None
+    label, fewest = rows.most_common()[-1]
+    return label if 5 * fewest * len(rows) < rows.total() else None
+
+
+def _ask(key: str, question: str, candidates: Sequence[str]) -> str:
+    """Ask the user on a terminal. Anywhere else, stop and say which flag would answer."""
+    listed = ", ".join(f"{name!r:.40}" for name in candidates[:40]) or "none"
+    if not (candidates and sys.stdin and sys.stdin.isatty()):
+        flag = "--label, or --target for a number" if key == "label" else f"--set data.{key}=COLUMN"
+        raise InputError(f"{question} The candidates are {listed}. Name it with {flag}.")
+    show(f"{question} The candidates are {listed}.")
+    while (answer := typer.prompt("Column")) not in candidates:
+        show(suggest(answer, candidates[:200]))
+    return str(answer)
+
+
+def _one_path(files: list[Path]) -> str:
+    """The glob that a shell has expanded into these files."""
+    if len(files) == 1:
+        return str(files[0])
+    names = [file.name for file in files]
+    start, end = (os.path.commonprefix([n[::way] for n in names])[::way] for way in (1, -1))  # noqa: RUF071
+    suffix = end[end.find(".") :] if "." in end else ""
+    for pattern in (f"*{suffix}", f"{glob.escape(start)}*{glob.escape(end)}"):
+        if set(files[0].parent.glob(pattern)) == set(files):
+            return str(files[0].parent / pattern)
+    raise InputError("no glob names just these files. Put them in a folder, and name that.")
 
 
 def _near(path: str, out: Path) -> str:

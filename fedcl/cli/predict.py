@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from fedcl.cli import arguments
 from fedcl.cli.arguments import argument, data_settings, option
@@ -26,19 +26,28 @@ def command(
     settings: arguments.DataSettings = None,
     trust_code: arguments.TrustCode = False,
 ) -> None:
-    """Predict the label of each row of FILE with the model trained in DIR. Prints CSV."""
+    """Predict the label or target of each row of FILE with the model trained in DIR. Prints CSV."""
     from fedcl.inference.predictions import predict
     from fedcl.inference.trained import TrainedRun
     from fedcl.results.tables import encode_rows
 
     run = TrainedRun(folder, data_settings(settings), trust_code=trust_code)
     found = predict(run, file, client, task)
-    header = ["row", "prediction", "probability"]
-    header += [f"probability of {label}" for label in found.labels] if probabilities else []
-    best = found.probabilities.argmax(1).tolist()
+    if "targets" in run.catalog.record:
+        if probabilities:
+            raise InputError("--probabilities needs labels, and this model predicts numbers")
+        header = ["row", *(found.names if len(found.names) > 1 else ["prediction"])]
+        cells: Any = ([float(f"{value:.8g}") for value in each] for each in found.values)
+    else:
+        header = ["row", "prediction", "probability"]
+        header += [f"probability of {label}" for label in found.names] if probabilities else []
+        cells = (
+            (found.names[at], *(f"{p:.6f}" for p in (each[at], *(each if probabilities else ()))))
+            for at, each in zip(found.values.argmax(1).tolist(), found.values, strict=True)
+        )
     rows = (
-        (row, found.labels[at], *(f"{p:.6f}" for p in (each[at], *(each if probabilities else ()))))
-        for row, at, each in zip(found.rows, best, found.probabilities, strict=True)
+        (row, *(own if known else [None] * len(own)))
+        for row, known, own in zip(found.rows, found.known, cells, strict=True)
     )
     content = encode_rows([header], len(header)) + encode_rows(rows, len(header))
     if out is None:

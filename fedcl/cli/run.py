@@ -63,11 +63,16 @@ def show_summary(name: str, summary: dict[str, Any], folder: Path) -> None:
     for metric, reason in unmeasured.items():
         show(f"No {metric.replace('_', ' ')}: {reason}.")
 
+    if len(targets := summary.get("targets", {})) > 1:
+        show()
+        errors = [(name, *map(_figure, own.values())) for name, own in targets.items()]
+        show_table(["target", "rmse", "mae", "r2"], errors, numeric=["rmse", "mae", "r2"])
+
     show()
     if "elbo" in score:
         show("The negative ELBO is an upper bound on the NLL.")
     if summary["metrics"].get("baseline") is not None:
-        show("The baseline is the final accuracy of always answering the majority class.")
+        show(f"The baseline is the final {score} of {captions.baseline_rule(summary)}.")
     show(f"Scored: {captions.basis(summary)}")
     for caveat in captions.caveats(summary):
         show(caveat, "yellow")

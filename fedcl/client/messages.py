@@ -71,7 +71,7 @@ class EvalRequest:
     met: tuple[Count, ...]
     """The tasks that the global model has been trained on."""
     counted: Count = 0
-    """Predictions on the tasks at positions below this one go into the `ConfusionCounts`."""
+    """Predictions on the tasks at positions below this one go into the `FinalCounts`."""
 
 
 @dataclass(frozen=True)
@@ -104,12 +104,32 @@ class ConfusionCounts:
 
 
 @dataclass(frozen=True)
+class ErrorSums:
+    """A regression's errors, summed over some clients' rows. The tuples are by target, and in its
+    standard deviations."""
+
+    model: ScoredModel
+    rows: Count
+    absolute: tuple[float, ...]
+    squared: tuple[float, ...]
+    total: tuple[float, ...]
+    """The sum of the targets themselves. With `squares` it gives their variance."""
+    squares: tuple[float, ...]
+    baseline: float
+    """The sum of the clients' `final` scores, had they predicted the mean or the last value."""
+
+
+FinalCounts = ConfusionCounts | ErrorSums
+"""What clients add to their scores in the last evaluation."""
+
+
+@dataclass(frozen=True)
 class EvalResults:
     """The answers to some `EvalRequest`s."""
 
     scores: list[list[TaskScore]]
     """Each request's scores. There are none from a client that is out of reach."""
-    counts: list[ConfusionCounts]
+    counts: list[FinalCounts]
 
     @classmethod
     def join(cls, parts: Sequence["EvalResults"]) -> "EvalResults":

@@ -17,7 +17,7 @@ from fedcl.methods import Client, Frozen, Method, Penalty
 from fedcl.methods.context import Effective
 from fedcl.methods.method import returned
 from fedcl.network import Payload
-from fedcl.training.batches import plan_batches
+from fedcl.training.batches import balanced, plan_batches
 from fedcl.training.context import TrainingContext
 from fedcl.training.optimizers import OptimizerState
 from fedcl.training.trainer import TrainResult, TrainSpec
@@ -121,6 +121,8 @@ class ClientRound:
             context.net.least_rows,
             generator(context.seed, "batches", *place),
         )
+        if context.training.class_weights == "balanced":
+            batches = balanced(batches, context.streams.labels(rows.index))
         closed = context.closed(self.id, range(max(positions) + 1))
         key = address(context.seed, "steps", *place)
         frozen, buffers = self._frozen(), context.layout.buffers

@@ -23,6 +23,7 @@ from fedcl.inference.trained import file_names, own_model_files
 from fedcl.methods.context import Rows
 from fedcl.metrics.classification import balanced_accuracy, macro_f1
 from fedcl.metrics.continual import mean, mean_score, pooled
+from fedcl.metrics.names import is_root
 from fedcl.results import load_run
 from fedcl.results.tables import read_rows
 from fedcl.runtimes.executor import choose_device, prepare
@@ -60,7 +61,8 @@ class _CommonRowScorer:
 
     def __init__(self, folder: Path, scenario: Scenario, device: str, cohort: int | None) -> None:
         self.folder, self.split = folder, scenario.evaluation.split
-        self.resolved, streams = prepare(scenario, choose_device(device))
+        agreed = read_json(folder / "data.json").get("agreement")
+        self.resolved, streams = prepare(scenario, choose_device(device), agreed)
         resolved = self.resolved
         self.context = TrainingContext(resolved, streams, reference=cohort == 1)
         self.personal = resolved.models[0] != "global"
@@ -101,7 +103,7 @@ class _CommonRowScorer:
         total = add_up(counts, len(counts), resolved.catalog) if counts else None
         return {
             "score": mean_score(scores),
-            "pooled": pooled([score for _, score in scores], sizes),
+            "pooled": pooled([score for _, score in scores], sizes, root=is_root(resolved.score)),
             "balanced_accuracy": total and balanced_accuracy(total["confusion"]),
             "macro_f1": total and macro_f1(total["confusion"]),
             "baseline": total and total["baseline"],

@@ -158,4 +158,9 @@ def _places(row: ComparisonRow) -> int:
 
 
 def _score_name(score: str) -> str:
-    return score.replace("_", " ").replace("nll", "NLL").replace("elbo", "ELBO (a bound)")
+    return (
+        score.replace("_", " ")
+        .replace("nll", "NLL")
+        .replace("rmse", "RMSE")
+        .replace("elbo", "ELBO (a bound)")
+    )

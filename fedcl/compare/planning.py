@@ -180,7 +180,7 @@ class RunChecker:
             return replace(run, refusal=describe_failure(error))
         filled = resolved.filled  # as the run folder will hold it, so that the fingerprints agree
         folder = folder_name(method, variant, filled, resolved.catalog.record)
-        score = resolved.layout.model.objective.score
+        score = resolved.layout.objective.score
         return replace(run, score=score, scenario=filled, folder=folder)
 
     def divide(self, scenario: Scenario) -> tuple[Catalog, Roster]:

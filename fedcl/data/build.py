@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -65,7 +66,11 @@ def build_streams(
         scaling = Scaling.standardizing(
             examples.inputs, examples.full_scale, _training_rows(examples, holdings.values())
         )
-    outputs = lay_out([cut.classes for cut in cuts], examples.label_names, tasks.setting)
+    names_out = examples.label_names
+    if examples.targets is not None:  # Each target takes an output, as a label does.
+        names_out = examples.targets.names
+        cuts = [replace(cut, classes=tuple(range(len(names_out)))) for cut in cuts]
+    outputs = lay_out([cut.classes for cut in cuts], names_out, tasks.setting)
     model = _model(examples, cuts, outputs, tasks.setting, source.standardize)
     catalog = Catalog.from_record(_record(examples, scaling, source.binarize) | {"model": model})
     roster = Roster(names, orders, _sizes(table, holdings))
@@ -145,8 +150,15 @@ def _training_rows(examples: Examples, holdings: Iterable[Holdings]) -> Indices:
 
 
 def _record(examples: Examples, scaling: Scaling, binarize: bool) -> dict[str, Any]:
-    files = dict(examples.files)
+    files, targets = dict(examples.files), examples.targets
+    regression = targets and {
+        "names": list(targets.names),
+        "mean": list(targets.mean),
+        "std": list(targets.std),
+        "forecast": targets.forecast,
+    }
     return {
+        **({"targets": regression} if regression else {}),
         "fingerprint": hashlib.sha256(json.dumps(list(files.items())).encode()).hexdigest(),
         "labels": list(examples.label_names),
         "columns": list(examples.columns),
@@ -164,7 +176,7 @@ def _model(
     for task, cut in zip(outputs.tasks, cuts, strict=True):
         name = task.name if cut.name is None else cut.name
         entry: dict[str, Any] = {"name": name, "outputs": list(task.outputs)}
-        labels = [examples.label_names[label] for label in cut.classes]
+        labels = [examples.label_names[n] for n in cut.classes] if examples.label_names else []
         # A shared output may stand for another label in each task.
         if setting == "domain" and labels != list(outputs.names[: len(labels)]):
             entry["labels"] = labels

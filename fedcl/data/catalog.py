@@ -38,7 +38,8 @@ class Catalog:
     """Whether every input is 0 or 1."""
     record: dict[str, Any]
     """The content of `data.json`: `fingerprint`, `labels`, `columns`, `scaling`, `files`, the
-    fields above as `model`, and for a user's own files their `agreement`."""
+    fields above as `model`, for a user's own files their `agreement`, and for regression its
+    `targets`."""
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Catalog":

@@ -66,3 +66,19 @@ def draw_lots(keys: NDArray[Any], seed: int, purpose: str) -> NDArray[np.uint64]
         mixed ^= mixed >> np.uint64(shift)
         mixed *= np.uint64(factor)
     return mixed
+
+
+def hold_back_latest(
+    groups: Indices, times: NDArray[np.float64], fraction: float | NDArray[np.float64]
+) -> tuple[Mask, Mask]:
+    """Marks the latest share of each group's rows. Rows of one time stay together.
+
+    Also marks the rows of the groups that have two times or more, since no other can be cut so.
+    """
+    order, sizes = np.lexsort((times, groups)), np.bincount(groups)
+    wanted = np.minimum(np.floor(sizes * fraction + 0.5).astype(np.int64), sizes - 1)
+    cut = times[order][np.maximum(np.cumsum(sizes) - np.maximum(wanted, 1), 0)][groups]
+    since, after = (np.bincount(groups, late, len(sizes)) for late in (times >= cut, times > cut))
+    nearer = (since < sizes) & ((since - wanted <= wanted - after) | (after == 0))
+    held = np.where(nearer[groups], times >= cut, times > cut) & (wanted > 0)[groups]
+    return held, ((since < sizes) | (after > 0))[groups]

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from fedcl.data.catalog import Indices
 from fedcl.data.mapped import Mapped
 from fedcl.data.scaling import Scaling
+from fedcl.data.windows import Windows
 
 Mask = NDArray[np.bool_]
 
@@ -27,11 +28,26 @@ class Grouping:
 
 
 @dataclass(frozen=True)
+class Targets:
+    """The numbers that a regression predicts, in the user's units."""
+
+    names: tuple[str, ...]
+    values: NDArray[np.float64]
+    """Of the shape (rows, targets)."""
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    """With `mean`, what the model's targets are standardised by."""
+    forecast: bool = False
+    """Whether they lie after the inputs in time, so that their last values are a baseline."""
+
+
+@dataclass(frozen=True)
 class Examples:
     """The inputs and labels of a data set. Runs share the arrays, so nothing may write to them."""
 
-    inputs: NDArray[Any] | Mapped
-    """[rows, channels, height, width] or [rows, columns], in the type they were stored in."""
+    inputs: NDArray[Any] | Mapped | Windows
+    """Of the shape (rows, channels, height, width), (rows, columns) or (rows, columns, time), in
+    the type that they were stored in."""
     labels: Indices
     """Each row's index in `label_names`; zeros for data without labels."""
     label_names: tuple[str, ...]
@@ -53,6 +69,8 @@ class Examples:
     """The scaling, where the source measured it."""
     agreement: dict[str, Any] | None = None
     """For a user's own files, what sites and later extensions must keep to."""
+    targets: Targets | None = None
+    """For regression, in place of labels."""
 
     def __len__(self) -> int:
         return len(self.labels)

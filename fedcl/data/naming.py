@@ -37,6 +37,11 @@ def as_name(text: str) -> int | str:
     return int(text) if _INTEGER.fullmatch(text) else text
 
 
+def month_number(text: str) -> int | None:
+    """1 for `January` or `Jan`, and so on. None for any other text."""
+    return _MONTH.get(fold(text))
+
+
 def in_order(text: str) -> tuple[bool, float, str]:
     """Numbers by size, then the rest. Two names sort alike whichever others there are."""
     return (False, float(text), text) if _NUMBER.fullmatch(text) else (True, 0.0, text)
@@ -46,7 +51,7 @@ def in_sequence(text: str) -> tuple[Any, ...]:
     """As `in_order`, with `week 2` before `week 10` and `Jan` before `Feb`."""
     if _NUMBER.fullmatch(text):
         return 0, float(text), text
-    if month := _MONTH.get(fold(text)):
+    if month := month_number(text):
         return 1, month, text
     pieces = re.split(r"([0-9]{1,18})", text.casefold())
     return 2, [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)], text

@@ -11,6 +11,7 @@ from fedcl.data.examples import Examples
 from fedcl.data.mapped import Mapped
 from fedcl.data.scaling import Scaling
 from fedcl.data.transforms import RowKeys, Scaled, Transform
+from fedcl.data.windows import Windows
 
 _CPU = torch.device("cpu")
 
@@ -19,7 +20,7 @@ _CPU = torch.device("cpu")
 class Reader:
     """Holds no state that changes, so any number of threads may fetch at once."""
 
-    stored: Tensor | Mapped
+    stored: Tensor | Mapped | Windows
     labels: Indices
     targets: Indices
     """[tasks, labels]: the output for each label of each task."""
@@ -27,6 +28,8 @@ class Reader:
     """What every fetched row passes through, in order."""
     device: torch.device = _CPU
     dtype: torch.dtype = torch.float32
+    numbers: Tensor | None = None
+    """For regression, each row's standardised targets."""
 
     @classmethod
     def of(
@@ -38,12 +41,15 @@ class Reader:
         steps = [Scaled(scaling, examples.input_shape, wide), *filter(None, [transform])]
         # Each column of a table has its own scaling, which must reach it before it is moved.
         ordered = steps if len(examples.input_shape) <= 2 else steps[::-1]
-        stored = inputs if isinstance(inputs, Mapped) else torch.from_numpy(inputs)
-        return cls(stored, examples.labels, targets, tuple(ordered)).to(_CPU, torch.float32)
+        stored = torch.from_numpy(inputs) if isinstance(inputs, np.ndarray) else inputs
+        own = examples.targets
+        numbers = None if own is None else torch.from_numpy((own.values - own.mean) / own.std)
+        reader = cls(stored, examples.labels, targets, tuple(ordered), numbers=numbers)
+        return reader.to(_CPU, torch.float32)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Reader":
         """The same reader, fetching onto `device` in `dtype`."""
-        stored = self.stored if isinstance(self.stored, Mapped) else self.stored.to(device)
+        stored = self.stored.to(device) if isinstance(self.stored, Tensor) else self.stored
         transforms = tuple(transform.to(device, dtype) for transform in self.transforms)
         return replace(self, stored=stored, transforms=transforms, device=device, dtype=dtype)
 
@@ -53,12 +59,15 @@ class Reader:
         if rows.ndim != 1 or rows.shape != tasks.shape:
             raise ValueError(f"need one task per row, not shapes {rows.shape} and {tasks.shape}")
         # Both ways copy, so a transform that works in place never reaches the stored rows.
-        if isinstance(self.stored, Mapped):
-            inputs = torch.from_numpy(self.stored[rows]).to(self.device)
-        else:
+        if isinstance(self.stored, Tensor):
             inputs = self.stored.index_select(0, self._on_device(rows))
+        else:
+            inputs = torch.from_numpy(self.stored[rows]).to(self.device)
         for transform in self.transforms:
             inputs = transform(inputs, keys)
+        if self.numbers is not None:
+            numbers = self.numbers[torch.from_numpy(np.array(rows))]
+            return inputs.to(self.dtype), numbers.to(self.device, self.dtype)
         return inputs.to(self.dtype), self._on_device(self.targets[tasks, self.labels[rows]])
 
     def _on_device(self, indices: Indices) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fedcl.data.catalog import Indices
 from fedcl.data.mapped import Mapped
+from fedcl.data.windows import Windows
 
 _VALUES_AT_ONCE = 2**18
 
@@ -33,7 +34,7 @@ class Scaling:
 
     @classmethod
     def standardizing(
-        cls, inputs: NDArray[Any] | Mapped, full_scale: int, rows: Indices
+        cls, inputs: NDArray[Any] | Mapped | Windows, full_scale: int, rows: Indices
     ) -> "Scaling":
         """The scaling under which `rows` have mean 0 and variance 1."""
         channels, per_row = inputs.shape[1], int(np.prod(inputs.shape[1:]))

@@ -28,6 +28,10 @@ class Streams:
         """The client's rows in the task at that position of its order. A view: do not write."""
         return self._holdings[self.roster.orders[client][position]][split][client]
 
+    def labels(self, rows: Indices) -> Indices:
+        """The label of each row, as a number. It is 0 in data without labels."""
+        return self._reader.labels[rows]
+
     def server_rows(self, task: int) -> Indices:
         """The task's rows that `data.server_fraction` kept from all clients. Do not write."""
         return self._server_rows[task]

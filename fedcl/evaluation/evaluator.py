@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from fedcl.client.messages import EvalRequest, EvalResults, TaskScore
+from fedcl.client.messages import EvalRequest, EvalResults, FinalCounts, TaskScore
 from fedcl.client.round import ClientRound
 from fedcl.client.state import ClientState
 from fedcl.client.worker import Worker
 from fedcl.core.tensors import Tensors
 from fedcl.evaluation.confusion import count_confusion
+from fedcl.evaluation.errors import sum_errors
 from fedcl.evaluation.scoring import ScoringJob, score_rows
 from fedcl.metrics.names import ScoredModel
 from fedcl.training.threads import cohorts, map_in_threads
@@ -87,10 +88,13 @@ class Evaluator:
             for position, model, job in (own if counting else ())
             if len(job.rows)
         ]
-        counts, catalog = [], self.context.catalog
+        counts, catalog = list[FinalCounts](), self.context.catalog
         for model in filter(None, dict.fromkeys(counted_for)):
             pairs = zip(jobs, counted_for, strict=True)
             clients = [job.client if counted == model else None for job, counted in pairs]
+            if not self.context.objective.has_confusion:
+                counts.append(sum_errors(model, predicted, clients, catalog))
+                continue
             told = model == "local" and self.capabilities.needs_task_labels
             told |= catalog.setting == "task"
             counts.append(count_confusion(model, predicted, clients, catalog.outputs, told))

@@ -25,7 +25,7 @@ from fedcl.training.context import TrainingContext
 
 def why_no_features(layout: Layout, capabilities: Capabilities) -> str | None:
     """Why the model's features cannot be compared between tasks, if they cannot."""
-    if layout.head is None:
+    if layout.head is None or not layout.objective.has_confusion:
         return "it needs a classifier, whose last layer takes the features"
     own = [capabilities.methods[m].kind for m in capabilities.having["forward"]]
     return f"'{own[0]}' computes its outputs its own way" if own else None

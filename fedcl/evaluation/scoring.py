@@ -25,7 +25,8 @@ PROBE_ROWS = 5000
 """The most training rows that a probe is fitted on."""
 
 Predicted = np.ndarray
-"""Of shape (3, rows): each row's job, its label, and the predicted label or -1 for none."""
+"""By rows in its second axis: each row's job, and then the objective's `answers`. For a classifier
+these are the label, and the predicted label or -1 for none."""
 
 
 @dataclass(frozen=True)
@@ -50,19 +51,19 @@ def mean_scores(context: TrainingContext, jobs: Sequence[ScoringJob], width: int
 def score_rows(
     context: TrainingContext, jobs: Sequence[ScoringJob], width: int, keep_answers: bool
 ) -> tuple[list[float], Predicted]:
-    """The mean score of each job, and a classifier's answers if they are to be kept.
+    """The mean score of each job, and the rows' answers if they are to be kept.
 
     Jobs that share their `weights` object run as one model on all their rows. Different
     models are stacked, up to `width` at a time.
     """
-    kept = [np.empty((3, 0), dtype=np.int64)]
+    kept: list[np.ndarray] = []
     if context.objective.probe:
         means = []
         for q, (y, said) in enumerate(_probe_answers(context, jobs, context.objective.probe)):
             means.append(float((said == y).double().mean()))
             if keep_answers:
                 kept.append(torch.stack([torch.full_like(y, q), y, said]).cpu().numpy())
-        return means, np.concatenate(kept, 1)
+        return means, _joined(kept)
     by_model: dict[int, list[int]] = defaultdict(list)
     for q, job in enumerate(jobs):
         by_model[id(job.weights)].append(q)
@@ -85,14 +86,18 @@ def score_rows(
             rows, owner = _pad(jobs, cohort)
             weights = stack([jobs[group[0]].weights for group in cohort])
             predict, slots_of = jobs[cohort[0][0]].predict, np.append(slot, 0)[owner]
-            scores, *pair = _row_scores(
+            scores, *answers = _row_scores(
                 context, predict, weights, rows, closed, slots_of, keep_answers
             )
             np.add.at(totals, owner.ravel(), scores.ravel())
             if keep_answers:
-                kept.append(np.stack([owner, *pair])[:, owner < len(jobs)])
+                kept.append(np.stack([owner, *answers])[:, owner < len(jobs)])
     means = [float(totals[q]) / len(job.rows) for q, job in enumerate(jobs)]
-    return means, np.concatenate(kept, 1)
+    return list(map(context.objective.mean_score, means)), _joined(kept)
+
+
+def _joined(parts: list[np.ndarray]) -> Predicted:
+    return np.concatenate(parts, 1) if parts else np.empty((3, 0), dtype=np.int64)
 
 
 def _pad(jobs: Sequence[ScoringJob], cohort: list[list[int]]) -> tuple[Rows, np.ndarray]:
@@ -117,7 +122,7 @@ def _row_scores(
     slot: np.ndarray,
     keep_answers: bool,
 ) -> list[np.ndarray]:
-    """Each row's score, and with `keep_answers` its label and the predicted one too."""
+    """Each row's score, and with `keep_answers` its `answers` too."""
     width, length = rows.index.shape
     chunk = max(1, PASS_BYTES[context.layout.device.type] // (width * context.net.row_bytes))
     passes = []
@@ -135,8 +140,8 @@ def _row_scores(
         outputs = outputs if bias is None else [each + bias for each in outputs]
         found = [context.objective.scores(outputs, x, y).double()]
         if keep_answers:
-            found += [y, context.objective.predictions(outputs[0])]
-        passes.append([each.view(width, -1) for each in found])
+            found += context.objective.answers(outputs[0], x, y).unbind(1)
+        passes.append([each.reshape(width, -1) for each in found])
     return [torch.cat(parts, 1).cpu().numpy() for parts in zip(*passes, strict=True)]
 
 

@@ -1,13 +1,13 @@
 """Predictions for a file, each row by the model of its own client and task."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedcl.core.errors import InputError
-from fedcl.data.examples import Grouping
+from fedcl.data.examples import Grouping, Mask
 from fedcl.data.holdings import Shares
 from fedcl.data.own.options import Role
 from fedcl.data.own.records import Records
@@ -17,13 +17,15 @@ from fedcl.inference.trained import TrainedRun, answer
 
 @dataclass(frozen=True)
 class Predictions:
-    """The probability of each label for each row of a file."""
+    """For each row of a file, the probability of each label or the value of each target."""
 
     rows: list[str]
     """Where in the file each row is: its number, its index, or the path of its image."""
-    labels: list[str]
-    probabilities: NDArray[np.float32]
-    """[rows, labels]"""
+    names: list[str]
+    values: NDArray[np.float64]
+    """Of the shape (rows, names)."""
+    known: Mask
+    """False for a row that has too few rows before it for a window."""
 
 
 def predict(run: TrainedRun, file: Path, client: str | None, task: str | None) -> Predictions:
@@ -34,14 +36,20 @@ def predict(run: TrainedRun, file: Path, client: str | None, task: str | None) -
         roles += ["client"] if run.scenario.clients.partition.by_column else []
     if task is None and run.scenario.tasks.kind == "column":
         roles += ["task"] if run.needs_task or run.has_task_models() else []
-    records = read_unseen(run.scenario.data, run.catalog, file, roles)
+    unseen = read_unseen(run.scenario.data, run.catalog, file, roles)
+    row_names = [_short(unseen.records.place(row)) for row in range(len(unseen.records))]
+    own_roles = {role: own for role, own in unseen.records.roles.items() if role in roles}
+    records = replace(unseen.records, roles=own_roles)
     clients, tasks = _given(records, "client", client), _given(records, "task", task)
-    pairs, groups = np.unique((clients.codes + 1) << 32 | (tasks.codes + 1), return_inverse=True)
-    shares = Shares.of(np.arange(len(records)), groups, len(pairs))
+    pairs, groups = np.unique(
+        ((clients.codes + 1) << 32 | (tasks.codes + 1))[unseen.rows], return_inverse=True
+    )
+    shares = Shares.of(np.arange(len(groups)), groups, len(pairs))
 
     labels = list(dict.fromkeys(run.catalog.record["labels"]))
     answers = []
-    for rows in map(shares.__getitem__, range(len(pairs))):
+    for inputs in map(shares.__getitem__, range(len(pairs))):
+        rows = unseen.rows[inputs]
         own, when = _name(clients, rows[0]), _name(tasks, rows[0])
         if task is None and not run.needs_task and when not in run.tasks:
             when = None  # A period that came after the run gets the latest model.
@@ -50,17 +58,23 @@ def predict(run: TrainedRun, file: Path, client: str | None, task: str | None) -
         except InputError as error:
             where = f"{records.place(rows[0])}: " if records.roles else ""
             raise InputError(where + error.message) from None
-        answers.append((rows, model.labels, answer(model, records.values, rows).float().numpy()))
+        answers.append(
+            (
+                rows,
+                model.labels or model.targets,
+                answer(model, unseen.inputs, inputs).double().numpy(),
+            )
+        )
     given = dict.fromkeys(name for _, names, _ in answers for name in names)
     if not given.keys() <= set(labels):  # Shared outputs, each for a label of every task.
         labels = list(given)
     places = {label: at for at, label in enumerate(labels)}
-    probabilities = np.zeros((len(records), len(labels)), dtype=np.float32)
+    values, known = np.zeros((len(records), len(labels))), np.zeros(len(records), dtype=np.bool_)
     for rows, names, chances in answers:
+        known[rows] = True
         for output in np.flatnonzero(chances.any(0)):
-            probabilities[rows, places[names[output]]] += chances[:, output]
-    row_names = [_short(records.place(row)) for row in range(len(records))]
-    return Predictions(row_names, labels, probabilities)
+            values[rows, places[names[output]]] += chances[:, output]
+    return Predictions(row_names, labels, values, known)
 
 
 def _given(records: Records, role: Role, name: str | None) -> Grouping:

@@ -38,7 +38,8 @@ class TrainedModel(nn.Module):
     """A trained model together with its run's input scaling and logit mask.
 
     It takes unscaled values, in the order of `columns`, and gives a logit for each of `labels`. The
-    logits of classes that its task or client does not have are minus infinity.
+    logits of classes that its task or client does not have are minus infinity. A regression gives
+    each of its `targets` instead, in the user's units.
     """
 
     def __init__(
@@ -48,7 +49,9 @@ class TrainedModel(nn.Module):
         self._predictor, self._run = predictor, run
         self.labels = tuple(labels)
         self.columns = tuple(run.catalog.record["columns"])
-        closed = torch.full((len(labels),), -torch.inf, dtype=run.layout.dtype)
+        self.targets = tuple(run.catalog.record.get("targets", {}).get("names", ()))
+        width = run.catalog.outputs if self.targets else len(labels)
+        closed = torch.full((width,), -torch.inf, dtype=run.layout.dtype)
         closed[list(open_)] = 0
         self._closed = nn.Buffer(closed, persistent=False)
         self.eval()
@@ -59,32 +62,51 @@ class TrainedModel(nn.Module):
         return self._predictor.network
 
     def forward(self, x: Tensor) -> Tensor:
-        """The logits for a batch of unscaled inputs, or a density model's own outputs."""
+        """For a batch of unscaled inputs, the logits, the targets or a density model's outputs."""
         scaler = self._run.scaling.on(self._run.catalog.input_shape, x.device, torch.float64)
         scaled = scaler(x.to(torch.float64, copy=True))
         outputs: Tensor = self._predictor(scaled.to(self._closed.dtype))
-        return outputs + self._closed if self.labels else outputs
+        masked = outputs + self._closed if len(self._closed) else outputs
+        return self._run.layout.objective.in_user_units(masked)
 
-    def predict(self, data: Any) -> list[str]:
-        """The label of each row of a file, a folder of images or a data frame."""
-        return [self.labels[at] for at in self.probabilities(data).argmax(1).tolist()]
+    def predict(self, data: Any) -> list[Any]:
+        """The label or target of each row of a file, a folder of images or a data frame.
+
+        Several targets come as a list. A row that has too few rows before it for a window gets
+        None.
+        """
+        answers, known = self._answers(data)
+        if self.targets:
+            found = answers.squeeze(1).tolist()
+        else:
+            found = [self.labels[at] for at in answers.nan_to_num().argmax(1).tolist()]
+        return [own if there else None for own, there in zip(found, known.tolist(), strict=True)]
 
     def probabilities(self, data: Any) -> Tensor:
         """The probabilities, of shape (rows, labels), for the same kinds of `data` as `predict`."""
+        self._run.layout.objective.require_classes(f"the model in {self._run.path} has no labels")
+        return self._answers(data)[0]
+
+    def _answers(self, data: Any) -> tuple[Tensor, Tensor]:
         from fedcl.data.own.unseen import read_unseen
 
         self._run.need_labels()
-        values = read_unseen(self._run.scenario.data, self._run.catalog, data, ()).values
-        return answer(self, values, np.arange(len(values)))
+        unseen = read_unseen(self._run.scenario.data, self._run.catalog, data, ())
+        found = answer(self, unseen.inputs, np.arange(len(unseen.rows)))
+        answers = found.new_full((len(unseen.records), found.shape[1]), torch.nan)
+        known = torch.zeros(len(answers), dtype=torch.bool)
+        answers[unseen.rows], known[unseen.rows] = found, True
+        return answers, known
 
 
 @torch.no_grad()
 def answer(model: TrainedModel, values: Any, rows: Indices) -> Tensor:
-    """The model's class probabilities for those rows of `values`, computed a block at a time."""
+    """The model's class probabilities or targets for those rows of `values`, a block at a time."""
     step = min(max(_VALUES_AT_ONCE // int(np.prod(values.shape[1:])), 1), 4096)
     blocks = (values[rows[start : start + step]] for start in range(0, len(rows), step))
     device = model._closed.device
-    return torch.cat([model(torch.from_numpy(b).to(device)).softmax(1).cpu() for b in blocks])
+    outputs = torch.cat([model(torch.from_numpy(block).to(device)).cpu() for block in blocks])
+    return outputs if model.targets else outputs.softmax(1)
 
 
 class TrainedRun:
@@ -151,8 +173,8 @@ class TrainedRun:
         return any(self.path.glob("clients/*/*.safetensors"))
 
     def need_labels(self) -> None:
-        """Raise an `InputError` unless the model predicts labels."""
-        self.layout.model.objective.require_classes(
+        """Raise an `InputError` unless the model predicts labels or targets."""
+        self.layout.objective.require_targets(
             f"the model in {self.path} is a density model, and predicts no label"
         )
 
@@ -169,7 +191,7 @@ class TrainedRun:
         if self.needs_task and len(chosen) > 1:
             names = suggest("", (self.tasks[at] for at in met))
             raise InputError(f"each task has outputs of its own, so name a task. {names}")
-        labels = list(self.layout.model.objective.labels(self.catalog))
+        labels = list(self.layout.objective.labels(self.catalog))
         if len(chosen) == 1 and labels:
             own = self.catalog.record["model"]["tasks"][chosen[0]].get("labels", [])
             labels[: len(own)] = own
@@ -177,13 +199,14 @@ class TrainedRun:
         if self.catalog.setting == "class" and (scored or self.has_task_models()):
             chosen = self._tasks_met(None) if scored == "global" else met
         outputs = {output for at in chosen for output in self.catalog.tasks[at].outputs}
+        predicts = labels or "targets" in self.catalog.record
         file = self._file(client, None if task is None else str(task), scored)
         try:
             methods = self.scenario.strategy, *self.scenario.learner.parts
             predictor = Predictor(self.layout, methods, self._read(file, client))
         except (OSError, SafetensorError, KeyError) as error:
             raise InputError(f"{file} is damaged, or is not this model's: {error}") from None
-        return TrainedModel(self, predictor, labels, sorted(outputs) if labels else [])
+        return TrainedModel(self, predictor, labels, sorted(outputs) if predicts else [])
 
     def _read(self, file: Path, client: str | None) -> Tensors:
         """A saved model. The global one is scored with each client's own constants."""

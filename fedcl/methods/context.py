@@ -63,7 +63,7 @@ class ClientContext(ABC):
         self.streams = streams.to(layout.device, layout.dtype)
         self.catalog, self.roster = streams.catalog, streams.roster
         self.layout, self.training, self.shared = layout, training, shared
-        self.seed, self.objective = layout.seed, layout.model.objective
+        self.seed, self.objective = layout.seed, layout.objective
         self._class_masks: dict[frozenset[int], Tensor | None] = {}
         self._task_masks = self._placed(self.objective.task_masks(self.catalog))
 

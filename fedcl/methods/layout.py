@@ -38,7 +38,8 @@ class Layout:
         dtype: torch.dtype,
         initial: Tensors | None = None,
     ) -> None:
-        model.objective.check_data(catalog, model.kind)
+        self.objective = model.objective_for(catalog)
+        self.objective.check_data(catalog, model.kind)
         self.model, self.catalog, self.seed = model, catalog, seed
         self.device, self.dtype = device, dtype
         with seeded(address(seed, "initial weights")):
@@ -93,7 +94,7 @@ class Layout:
         self.head = None
         """The weight of the layer that makes a classifier's outputs. A layer that computes its
         weight, such as a pruned one, has none."""
-        if model.objective.has_head and self.trace.head is not None:
+        if self.objective.has_head and self.trace.head is not None:
             self.head = self.canonical.get(qualified(self.trace.head, "weight"))
         self.hidden_weights = tuple(name for name in weights if name != self.head)
         """The weights of the linear and convolution layers in their order of use, frozen ones too,

@@ -100,7 +100,7 @@ class Passes:
 
     def losses(self, outputs: Tensor, x: Tensor, y: Tensor) -> Tensor:
         """Each row's task loss."""
-        return self.layout.model.objective.losses(outputs, x, y)
+        return self.layout.objective.losses(outputs, x, y)
 
 
 Forward = Callable[[Passes, Tensors, Tensor], Tensor]

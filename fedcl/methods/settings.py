@@ -36,6 +36,9 @@ class Training(Options):
     optimizer_state: Literal["round", "task", "run"] = "round"
     """How long a client keeps its momentum or Adam's moments. Choose `task` or `run` if rounds are
     too short for them to build up; each client then stores them."""
+    class_weights: Literal["none", "balanced"] = "none"
+    """`balanced` weighs a client's rows so that each of its labels counts the same in the loss. Use
+    it if a rare label is never predicted. Plain accuracy then tends to fall."""
     dtype: Literal["float32", "float64"] = "float32"
     """The type of weights and inputs. Use `float64` to check a method, not for speed."""
     precision: Literal["full", "tf32", "bfloat16"] = "full"

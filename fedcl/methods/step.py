@@ -24,7 +24,7 @@ class Step:
     outputs: Tensor
     """Those that are closed for a row are -inf."""
     share: Tensor
-    """Each row's share of the batch: 0 for padding."""
+    """Each row's share of the batch, times its class weight: 0 for padding."""
     loss: Tensor
     """The mean task loss, as the methods before this one have left it."""
     number: Tensor

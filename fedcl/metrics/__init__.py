@@ -32,6 +32,7 @@ from fedcl.metrics.efficiency import (
     model_size_efficiency,
     sample_storage_efficiency,
 )
+from fedcl.metrics.regression import mae, r2
 
 __all__ = [
     "average_incremental",
@@ -46,11 +47,13 @@ __all__ = [
     "intransigence",
     "learning_curve_area",
     "macro_f1",
+    "mae",
     "model_size_efficiency",
     "omega_all",
     "omega_base",
     "omega_new",
     "pooled",
+    "r2",
     "sample_storage_efficiency",
     "trace_overlap",
 ]

@@ -7,7 +7,7 @@ is no answer, which is wrong and is not a class. A new metric of this kind is li
 
 from collections import Counter
 from collections.abc import Hashable, Iterable
-from typing import TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -61,8 +61,10 @@ def trace_overlap(first: ArrayLike, second: ArrayLike) -> float | None:
 
 
 class Classified(TypedDict):
-    """A final model's confusion matrix, and the accuracy of the majority-class baseline."""
+    """A final model's confusion matrix, or its errors by target, and the baseline's score."""
 
     confusion: list[tuple[str, str | None, int]]
     """The rows of `confusion.csv`."""
     baseline: float
+    targets: NotRequired[dict[str, dict[str, Any]]]
+    """For a regression, the `rmse`, `mae` and `r2` of each target."""

@@ -37,12 +37,17 @@ def average_incremental(matrix: Matrix) -> float | None:
     return mean(mean(row[: k + 1]) for k, row in enumerate(matrix))
 
 
-def pooled(scores: PerTask, examples: Sequence[int]) -> float | None:
+def pooled(scores: PerTask, examples: Sequence[int], *, root: bool = False) -> float | None:
     """The score over all rows at once, from the mean scores of groups with these numbers of rows.
+
+    Set `root` if the scores are root mean squares.
 
     >>> pooled([1.0, 0.5], examples=[30, 10])
     0.875
     """
+    if root:
+        squared = pooled([score and score * score for score in scores], examples)
+        return squared and math.sqrt(squared)
     known = [(s, rows) for s, rows in zip(scores, examples, strict=True) if s is not None and rows]
     if not known:
         return None

@@ -27,11 +27,15 @@ Metric = Literal[
     "baseline",
     "balanced_accuracy",
     "macro_f1",
+    "mae",
+    "r2",
 ]
 METRICS: tuple[Metric, ...] = get_args(Metric)
-NEED_CLASSIFIER: tuple[Metric, ...] = ("baseline", "balanced_accuracy", "macro_f1")
+NEED_CLASSIFIER: tuple[Metric, ...] = ("balanced_accuracy", "macro_f1")
 """The metrics that need a confusion matrix."""
-PER_CLIENT = tuple(name for name in METRICS if name not in ("pooled", *NEED_CLASSIFIER))
+NEED_REGRESSION: tuple[Metric, ...] = ("mae", "r2")
+_OVER_ALL_ROWS = ("pooled", "baseline", *NEED_CLASSIFIER, *NEED_REGRESSION)
+PER_CLIENT = tuple(name for name in METRICS if name not in _OVER_ALL_ROWS)
 """The metrics that are means over clients. The others are taken over all clients' rows at once."""
 NEED_REFERENCE: tuple[Metric, ...] = (
     "omega_base",
@@ -57,10 +61,13 @@ class ScoreKind(NamedTuple):
     lower_is_better: bool
     is_fraction: bool = False
     """Whether it lies between 0 and 1."""
+    is_root: bool = False
+    """Whether it is the root of a mean over rows, so that groups of rows pool by its square."""
 
 
 SCORES = {
     "accuracy": ScoreKind(lower_is_better=False, is_fraction=True),
+    "rmse": ScoreKind(lower_is_better=True, is_root=True),
     "nll": ScoreKind(lower_is_better=True),
     "negative_elbo": ScoreKind(lower_is_better=True),
 }
@@ -70,6 +77,11 @@ SCORES = {
 def is_loss(score: str) -> bool:
     """Whether lower values of the named score are better. A failed run names no score."""
     return score in SCORES and SCORES[score].lower_is_better
+
+
+def is_root(score: str) -> bool:
+    """Whether the named score is a root mean square."""
+    return score in SCORES and SCORES[score].is_root
 
 
 def is_fraction(score: str) -> bool:

@@ -4,15 +4,25 @@ from fedcl.core.registry import Registry
 from fedcl.models import own
 from fedcl.models.cnn import CNN, LeNet
 from fedcl.models.made import MADE, MaskedLinear
-from fedcl.models.mlp import MLP
+from fedcl.models.mlp import MLP, Linear
 from fedcl.models.model import Model
 from fedcl.models.resnet import ResNet18
+from fedcl.models.sequence import Conv1D
 from fedcl.models.vae import VAE
 
 MODELS: Registry[Model] = Registry(
     "models",
     Model,  # type: ignore[type-abstract]
-    {"mlp": MLP, "cnn": CNN, "lenet": LeNet, "resnet18": ResNet18, "made": MADE, "vae": VAE},
+    {
+        "linear": Linear,
+        "mlp": MLP,
+        "conv1d": Conv1D,
+        "cnn": CNN,
+        "lenet": LeNet,
+        "resnet18": ResNet18,
+        "made": MADE,
+        "vae": VAE,
+    },
     adapt=own.adapt,
 )
 

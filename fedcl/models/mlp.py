@@ -27,6 +27,13 @@ class MLP(Model):
         return nn.Sequential(dense_layers(widths, outputs, self.dropout, self.batch_norm))
 
 
+class Linear(Model):
+    """One dense layer: logistic regression on labels, and least squares on targets."""
+
+    def build(self, input_shape: Shape, outputs: int) -> nn.Module:
+        return nn.Sequential(dense_layers((math.prod(input_shape),), outputs, dropout=0))
+
+
 def dense_layers(widths: Shape, outputs: int, dropout: float, batch_norm: bool = False) -> Layers:
     """Named layers, so that adding dropout does not rename a weight."""
     layers: Layers = OrderedDict(flatten=nn.Flatten())

@@ -10,12 +10,14 @@ from torch import nn
 from fedcl.core.errors import InputError
 from fedcl.core.options import Component
 from fedcl.core.tensors import Tensors
+from fedcl.data import Catalog
 from fedcl.models.freezing import freeze
 from fedcl.models.memory import build_if_it_fits
 from fedcl.models.tracing import trace
 from fedcl.models.weights import WeightsSource, load_weights
 from fedcl.objectives.base import Objective
 from fedcl.objectives.classification import Classification
+from fedcl.objectives.regression import Regression
 
 Shape = tuple[int, ...]
 Dropout = Annotated[float, Field(ge=0, lt=1)]
@@ -87,6 +89,14 @@ class Model(Component):
     def objective(self) -> Objective:
         """What the model learns, and how it is scored. By default it classifies."""
         return Classification()
+
+    def objective_for(self, catalog: Catalog) -> Objective:
+        """The objective on this data. A model with a head regresses if the data has targets."""
+        if "targets" not in catalog.record:
+            return self.objective
+        if not self.objective.has_head:
+            raise InputError(f"'{self.kind}' predicts no target. Use 'mlp'.", "model")
+        return Regression(catalog)
 
     @property
     def personal_constants(self) -> bool:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import ClassVar, Literal
 
+import torch
 from torch import Tensor
 
 from fedcl.core.errors import InputError
@@ -23,10 +24,12 @@ class Objective(ABC):
     """The name of the score. `fedcl.metrics.names.SCORES` gives its direction and range."""
     has_head: ClassVar[bool] = False
     """Whether a last layer makes the outputs, and the targets decide its size."""
-    target_bytes: ClassVar[int] = 0
+    target_bytes: int = 0
     """The size of one row's target, for counting what a client stores."""
     has_confusion: bool = False
     """Whether scoring predicts a label for each row, so that there is a confusion matrix."""
+    keeps_answers: bool = False
+    """Whether the last evaluation keeps each row's `answers`, for figures beyond the score."""
     probe: Probe | None = None
     """How labels are read off the outputs, where that takes the place of `scores`."""
 
@@ -42,6 +45,24 @@ class Objective(ABC):
     def scores(self, outputs: list[Tensor], x: Tensor, y: Tensor) -> Tensor:
         """Each row's score, given the outputs of each of the model's variants."""
 
+    def mean_score(self, mean: float) -> float:
+        """The score of some rows, given the mean of their `scores`."""
+        return mean
+
+    def answers(self, outputs: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        """Of the shape (rows, values): each row's target, and then its prediction."""
+        return torch.stack([y, self.predictions(outputs)], 1)
+
+    def in_user_units(self, outputs: Tensor) -> Tensor:
+        """What a trained model returns to its user for these masked outputs."""
+        return outputs
+
+    def divergence(
+        self, student: Tensor, teacher: Tensor, among: Tensor, temperature: float
+    ) -> Tensor:
+        """For distillation, each row's KL(teacher || student) over the outputs `among`."""
+        raise NotImplementedError
+
     def predictions(self, outputs: Tensor) -> Tensor:
         """Each row's prediction of its target."""
         return outputs
@@ -53,6 +74,10 @@ class Objective(ABC):
     def require_classes(self, refusal: str, key: str = "") -> None:
         """For code that works on classes alone: raise `refusal` unless outputs are their logits."""
         raise InputError(refusal, key)
+
+    def require_targets(self, refusal: str, key: str = "") -> None:
+        """For code that needs labels or numbers to predict: raise `refusal` if there are none."""
+        self.require_classes(refusal, key)
 
     def task_masks(self, catalog: Catalog) -> Tensor | None:
         """The logit mask of each task's rows, of the shape (tasks, outputs), if tasks have heads.

@@ -17,7 +17,7 @@ class Classification(Objective):
     score = "accuracy"
     has_head = True
     target_bytes = 8
-    has_confusion = True
+    has_confusion = keeps_answers = True
 
     def check_data(self, catalog: Catalog, model: str) -> None:
         if catalog.outputs == 0:
@@ -34,6 +34,11 @@ class Classification(Objective):
     def predictions(self, outputs: Tensor) -> Tensor:
         return outputs.argmax(1)
 
+    def divergence(
+        self, student: Tensor, teacher: Tensor, among: Tensor, temperature: float
+    ) -> Tensor:
+        return divergence(student, teacher, among, temperature)
+
     def labels(self, catalog: Catalog) -> tuple[str, ...]:
         return catalog.output_names
 
@@ -41,9 +46,7 @@ class Classification(Objective):
         return None
 
     def task_masks(self, catalog: Catalog) -> Tensor | None:
-        if catalog.setting != "task" or len(catalog.tasks) == 1:
-            return None
-        return torch.stack([_mask(catalog, [task]) for task in range(len(catalog.tasks))])
+        return head_masks(catalog)
 
     def class_mask(self, catalog: Catalog, tasks: Iterable[int]) -> Tensor | None:
         if catalog.setting != "class":
@@ -52,22 +55,7 @@ class Classification(Objective):
         return mask if mask.any() else None
 
     def checked(self, outputs: object, rows: int, catalog: Catalog, training: bool) -> Tensor:
-        classes = catalog.outputs
-        if isinstance(outputs, Tensor) and rows == 1 and outputs.shape == (classes,):
-            outputs = outputs[None]  # A bare squeeze() also drops the axis of a single row.
-        if not isinstance(outputs, Tensor):
-            given = "None" if outputs is None else f"a {type(outputs).__name__}"
-        elif outputs.shape != (rows, classes):
-            given = str(tuple(outputs.shape))
-        elif not outputs.is_floating_point():
-            given = f"numbers of the type {outputs.dtype}"
-        else:
-            return outputs
-        raise InputError(
-            f"in {_mode(training)} mode the model must give logits of the shape "
-            f"{(rows, classes)}, not {given}",
-            "model",
-        )
+        return checked_outputs(outputs, rows, catalog, training, "logits")
 
     def check_range(self, outputs: Tensor, training: bool) -> None:
         outputs = outputs[outputs.isfinite().all(1)]
@@ -98,6 +86,47 @@ class Classification(Objective):
                 # Where this class is closed for a row, any open one stands in, with a weight of 0.
                 target = torch.where(p[:, label] > 0, label, p.argmax(1))
                 yield self.losses(outputs, x, target) * p[:, label].sqrt()
+
+
+def divergence(student: Tensor, teacher: Tensor, among: Tensor, temperature: float) -> Tensor:
+    """Each row's KL(teacher || student), of softened logits over those `among`, with no T^2."""
+    log_p, log_q = (
+        (outputs / temperature)
+        .masked_fill(~among, -torch.inf)
+        .log_softmax(-1)
+        .masked_fill(~among, 0)
+        for outputs in (teacher, student)
+    )
+    return (log_p.exp() * (log_p - log_q)).sum(-1)
+
+
+def checked_outputs(
+    outputs: object, rows: int, catalog: Catalog, training: bool, what: str
+) -> Tensor:
+    """A user's model must return a float for each row and output. `what` names these."""
+    width = catalog.outputs
+    if isinstance(outputs, Tensor) and rows == 1 and outputs.shape == (width,):
+        outputs = outputs[None]  # A bare squeeze() also drops the axis of a single row.
+    if not isinstance(outputs, Tensor):
+        given = "None" if outputs is None else f"a {type(outputs).__name__}"
+    elif outputs.shape != (rows, width):
+        given = str(tuple(outputs.shape))
+    elif not outputs.is_floating_point():
+        given = f"numbers of the type {outputs.dtype}"
+    else:
+        return outputs
+    raise InputError(
+        f"in {_mode(training)} mode the model must give {what} of the shape "
+        f"{(rows, width)}, not {given}",
+        "model",
+    )
+
+
+def head_masks(catalog: Catalog) -> Tensor | None:
+    """In the `task` setting, the mask of each task that closes the other tasks' outputs."""
+    if catalog.setting != "task" or len(catalog.tasks) == 1:
+        return None
+    return torch.stack([_mask(catalog, [task]) for task in range(len(catalog.tasks))])
 
 
 def _mask(catalog: Catalog, tasks: Iterable[int]) -> Tensor:

@@ -40,7 +40,8 @@ class Bound(Objective):
     """
 
     def __init__(self, probe: Probe | None = None) -> None:
-        self.probe, self.has_confusion = probe, probe is not None
+        self.probe = probe
+        self.has_confusion = self.keeps_answers = probe is not None
         self.score = "accuracy" if probe else "negative_elbo"
 
     @staticmethod

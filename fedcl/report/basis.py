@@ -14,7 +14,10 @@ SCORE_TITLES = {
 }
 ON_COMMON_ROWS = ("score", "baseline", "pooled", "balanced_accuracy", "macro_f1")
 """The figures that final models give on common rows. The others need the run's history."""
-BASELINE = "The naive baseline is the score of always answering the majority class."
+BASELINE = (
+    "The naive baseline is the score of always answering the majority class, the mean or, in a "
+    "forecast, the last value."
+)
 _MODELS = {
     "global": "global is the one shared model",
     "local": "local is each client's own",

@@ -13,9 +13,9 @@ SETTINGS = (
     "data", "tasks", "clients", "model", "strategy", "learner", "training", "schedule", "network",
     "compression", "evaluation",
 )  # fmt: skip
-SHOWN_AS_SCORES = ("final", "baseline", "pooled", "balanced_accuracy", "average_incremental")
+SHOWN_AS_SCORES = ("final", "baseline", "pooled", "balanced_accuracy", "mae", "average_incremental")
 SHOWN_AS_GAPS = ("forgetting", "backward_transfer", "forward_transfer", "intransigence")
-OVER_ALL_ROWS = ("pooled", "balanced_accuracy", "macro_f1")
+OVER_ALL_ROWS = ("pooled", "balanced_accuracy", "macro_f1", "mae", "r2")
 BY_TASK = "after_each_task"
 LONGEST_LISTING = 200_000
 MOST_ROWS = 50

@@ -19,7 +19,7 @@ class AxisLevel(NamedTuple):
 
 def assumed(run: SavedRun) -> dict[str, AxisLevel]:
     """The inner star of the compass: the run's level on each axis."""
-    by_labels = SUPERVISED if _classifies(run) else UNSUPERVISED
+    by_labels = SUPERVISED if _supervised(run) else UNSUPERVISED
     return {
         "multiple models": _models(run),
         "federated": _federated(run),
@@ -31,7 +31,7 @@ def assumed(run: SavedRun) -> dict[str, AxisLevel]:
         "task agnostic": _agnostic(run),
         "episodic memory": _declared(run, "rehearses", by_labels, "trains on past rows"),
         "generative": _declared(run, "generative", SUPERVISED, "trains on generated rows")
-        if _classifies(run)
+        if _supervised(run)
         else AxisLevel(UNSUPERVISED, "The model is a density of the inputs."),
         "uncertainty": AxisLevel(NO, "No uncertainty is estimated."),
     }
@@ -61,9 +61,9 @@ def measured(run: SavedRun) -> dict[str, bool]:
     }
 
 
-def _classifies(run: SavedRun) -> bool:
-    """Only a classifier is scored by a fraction: the share of its answers that are right."""
-    return run.score.is_fraction
+def _supervised(run: SavedRun) -> bool:
+    """Whether the run learns from answers: labels, which give an accuracy, or targets."""
+    return run.score.is_fraction or "targets" in run.data
 
 
 def _who(run: SavedRun, trait: str) -> str:
@@ -109,7 +109,7 @@ def _online(run: SavedRun, level: int) -> AxisLevel:
 def _agnostic(run: SavedRun) -> AxisLevel:
     if len(run.summary["tasks"]) < 2:
         return AxisLevel(NO, "No second task was scored.")
-    own_outputs = run.scenario["tasks"]["setting"] == "task" and _classifies(run)
+    own_outputs = run.scenario["tasks"]["setting"] == "task" and _supervised(run)
     if own_outputs or _keeps_tasks_apart(run):
         return AxisLevel(NO, "Scoring is told the task.")
     if who := _who(run, "needs_task_labels"):

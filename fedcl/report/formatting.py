@@ -30,7 +30,7 @@ class ScoreFormat:
     @property
     def name(self) -> str:
         """The score's name in a sentence, such as `negative ELBO`."""
-        return re.sub(r"\b(nll|elbo)\b", lambda word: word[0].upper(), words(self.key))
+        return re.sub(r"\b(nll|elbo|rmse)\b", lambda word: word[0].upper(), words(self.key))
 
     @property
     def title(self) -> str:

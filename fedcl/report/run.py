@@ -75,7 +75,11 @@ def _tiles(run: SavedRun, finals: dict[str, float]) -> list[Tile]:
     is_global = scored["model"] == "global"
     basis = f"global model, {rows}" if is_global else f"each client's own model, on its own {rows}"
     tiles = [(f"Final {score.name}", score.show(metrics["final"]), basis)]
-    if metrics.get("baseline") is not None:
+    if metrics.get("mae") is not None:
+        r2 = "" if metrics["r2"] is None else f"R² {metrics['r2']:.3f}"
+        tiles.append(("Baseline", score.show(metrics["baseline"]), "the mean, or the last value"))
+        tiles.append(("Mean absolute error", score.show(metrics["mae"]), r2))
+    elif metrics.get("baseline") is not None:
         f1 = f"macro F1 {metrics['macro_f1']:.3f}"
         tiles.append(("Baseline", score.show(metrics["baseline"]), "the majority class"))
         tiles.append(("Balanced accuracy", score.show(metrics["balanced_accuracy"]), f1))

@@ -8,9 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from fedcl.core.formatting import count
+from fedcl.metrics.names import is_loss
 
 MOST_NAMES = 10
-_FIRST = ("final", "baseline", "pooled", "balanced_accuracy", "macro_f1", "average_incremental")
+_FIRST = (
+    "final",
+    "baseline",
+    "pooled",
+    "balanced_accuracy",
+    "macro_f1",
+    "mae",
+    "r2",
+    "average_incremental",
+)
 
 Summary = Mapping[str, Any]
 _PAGE = """\
@@ -71,6 +81,13 @@ def missing_clients(summary: Summary) -> str | None:
     return f"The figures leave out {who} not scored after round {scored['round']}."
 
 
+def baseline_rule(summary: Summary) -> str:
+    """How the baseline predicts, as the end of a sentence."""
+    if summary["score"] == "rmse":
+        return "predicting the mean or, in a forecast, the last value"
+    return "always answering the majority class"
+
+
 def caveats(summary: Summary) -> list[str]:
     """The sentences that a reader needs in order not to misread the headline."""
     metrics, scored_in = summary["metrics"], summary["scored"].get("round")
@@ -83,8 +100,12 @@ def caveats(summary: Summary) -> list[str]:
     if missing := missing_clients(summary):
         found.append(missing)
     final, baseline = metrics.get("final"), metrics.get("baseline")
-    if final is not None and baseline is not None and final <= baseline + 1e-9:
-        found.append("The final accuracy is no better than always answering the majority class.")
+    if final is not None and baseline is not None:
+        lead = baseline - final if is_loss(summary["score"]) else final - baseline
+        if lead <= 1e-9:
+            found.append(
+                f"The final {summary['score']} is no better than {baseline_rule(summary)}."
+            )
     return found
 
 

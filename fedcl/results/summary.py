@@ -9,7 +9,15 @@ import numpy as np
 
 from fedcl.metrics.classification import Classified, balanced_accuracy, macro_f1
 from fedcl.metrics.continual import mean, pooled
-from fedcl.metrics.names import LOWER_IS_BETTER, MEAN_SCORES, METRICS, PER_CLIENT, is_loss
+from fedcl.metrics.names import (
+    LOWER_IS_BETTER,
+    MEAN_SCORES,
+    METRICS,
+    NEED_REGRESSION,
+    PER_CLIENT,
+    is_loss,
+    is_root,
+)
 from fedcl.results.client_metrics import ClientHistory, ReferenceScores, ResourceTable
 from fedcl.results.folder import RunFolder, strict_json
 from fedcl.results.tables import CONFUSION, REFERENCE, read_rows
@@ -67,13 +75,15 @@ def summarise(
     )
     folder.write_table("metrics.csv", ["client", "model", *PER_CLIENT], rows)
     classified = classified or {}
-    if model in classified:
+    if model in classified and "targets" not in classified[model]:
         folder.write_table("confusion.csv", list(CONFUSION), classified[model]["confusion"])
     else:  # one from before an extension is not of the model that the run has now
         folder.remove("confusion.csv")
 
     ends = {name: [own.last_scores() for own in each.values()] for name, each in current.items()}
-    metrics = {name: _metrics(measured[name], ends[name], classified.get(name)) for name in ends}
+    metrics = {
+        name: _metrics(measured[name], ends[name], classified.get(name), score) for name in ends
+    }
     scored = [any(value is not None for _, _, value in own) for own in ends[model] if own]
     named = dict.fromkeys([*clients, *everyone]) if last else {}
     summary = {
@@ -95,6 +105,8 @@ def summarise(
         "communication": {**totals, "parts": _parts(folder)},
         "time": {"simulated_s": clock},
     }
+    if model in classified and "targets" in classified[model]:
+        summary["targets"] = classified[model]["targets"]
     return dict(strict_json(summary))
 
 
@@ -120,14 +132,18 @@ def _references(folder: RunFolder) -> dict[str, ReferenceScores]:
 
 
 def _metrics(
-    measured: Measured, ends: LastScores, classified: Classified | None
+    measured: Measured, ends: LastScores, classified: Classified | None, score: str
 ) -> dict[str, float | None]:
     """One model's metrics: the means over clients, and those over all of their rows."""
     found = {name: mean([own.get(name) for own in measured.values()]) for name in PER_CLIENT}
     tasks = [task for own in ends for task in own]
-    found["pooled"] = pooled([score for _, _, score in tasks], [rows for _, rows, _ in tasks])
+    found["pooled"] = pooled(
+        [s for _, _, s in tasks], [rows for _, rows, _ in tasks], root=is_root(score)
+    )
     if classified:
         found["baseline"] = classified["baseline"]
+        for name in NEED_REGRESSION:
+            found[name] = mean(own[name] for own in classified.get("targets", {}).values())
         found["balanced_accuracy"] = balanced_accuracy(classified["confusion"])
         found["macro_f1"] = macro_f1(classified["confusion"])
     return {name: found.get(name) for name in METRICS}

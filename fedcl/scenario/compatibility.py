@@ -25,10 +25,12 @@ def check_combination(
     methods = capabilities.methods
     _check_strategy(scenario, capabilities.shared)
     _check_methods(methods)
-    if layout.model.objective.probe == "cluster" and capabilities.forward is None:
+    if layout.objective.probe == "cluster" and capabilities.forward is None:
         raise InputError(
             "a plain VAE has no clusters. Use 'probe', or the learner 'curl'.", "model.score"
         )
+    if scenario.training.class_weights != "none":
+        layout.objective.require_classes("only a classifier has any", "training.class_weights")
     if scenario.strategy.uploads:
         _check_steps(methods, rules, timeline)
     capabilities.topology.check_codecs(scenario.strategy.kind, scenario.compression)
@@ -80,7 +82,7 @@ def _check_steps(methods: tuple[Method, ...], rules: RoundRules, timeline: Timel
 
 
 def _check_rows(scenario: Scenario) -> None:
-    if scenario.evaluation.split == "validation" and not scenario.data.validation_fraction:
+    if scenario.evaluation.split == "validation" and not scenario.data.has_validation:
         raise InputError(
             "there are no validation rows. Set data.validation_fraction.", "evaluation.split"
         )

@@ -84,7 +84,7 @@ class ResolvedScenario:
         ]
         for method in methods:
             layout.include(method.added_tensors(layout), method.settled_tensors(layout))
-        self.layout, self.score = layout, model.objective.score
+        self.layout, self.score = layout, layout.objective.score
         self.capabilities = Capabilities(self.strategy, self.learner, layout)
 
     def _check(self) -> None:

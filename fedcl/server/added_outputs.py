@@ -17,7 +17,7 @@ Grown = dict[str, tuple[tuple[int, ...], int]]
 def grown_outputs(outputs: int, resolved: ResolvedScenario) -> Grown:
     """The tensors that gain rows when a model with so many `outputs` becomes this run's model."""
     rows, layout = resolved.catalog.outputs, resolved.layout
-    if outputs == rows or not layout.model.objective.has_head:
+    if outputs == rows or not layout.objective.has_head:
         return {}
     with seeded(0):
         before = Binding(layout.model.build(resolved.catalog.input_shape, outputs))

@@ -4,8 +4,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedcl.client.messages import EvalRequest, ResourceRequest
+from fedcl.client.messages import (
+    ConfusionCounts,
+    ErrorSums,
+    EvalRequest,
+    FinalCounts,
+    ResourceRequest,
+)
+from fedcl.data import Catalog
 from fedcl.evaluation.confusion import add_up
+from fedcl.evaluation.errors import add_up_errors
 from fedcl.evaluation.resources import why_no_features
 from fedcl.metrics.classification import Classified
 from fedcl.results import mean_score
@@ -21,7 +29,7 @@ class Evaluated(NamedTuple):
     score: float | None
     """The round's score, if every client was due and answered."""
     classified: dict[str, Classified]
-    """By scored model, after a classifier's last round."""
+    """By scored model, after the last round."""
 
 
 def evaluate(
@@ -43,7 +51,7 @@ def evaluate(
     upto = np.where(boundary, ahead, begun)
     weights, met = (state.weights if "global" in models else {}), tuple(state.met)
     # The confusion covers the tasks that `final` does, and so not the one that is scored ahead.
-    classifies = last and resolved.layout.model.objective.has_confusion
+    classifies = last and resolved.layout.objective.keeps_answers
     counted_upto = np.where(boundary, stage, begun) * classifies
     requests = [
         EvalRequest(c, int(begun[c]), int(upto[c]), models, weights, met, int(counted_upto[c]))
@@ -63,7 +71,7 @@ def evaluate(
             if score.position < request.counted and score.examples:
                 counted[score.model].add(client)
     classified = {
-        model: add_up(
+        model: _total(
             [c for c in results.counts if c.model == model], len(clients), resolved.catalog
         )
         for model, clients in counted.items()
@@ -71,6 +79,12 @@ def evaluate(
     }
     everyone = due.all() and all(results.scores)
     return Evaluated(rows, mean_score(headline) if everyone else None, classified)
+
+
+def _total(counts: list[FinalCounts], clients: int, catalog: Catalog) -> Classified:
+    if errors := [own for own in counts if isinstance(own, ErrorSums)]:
+        return add_up_errors(errors, clients, catalog)
+    return add_up([own for own in counts if isinstance(own, ConfusionCounts)], clients, catalog)
 
 
 def measure(

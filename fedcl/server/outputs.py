@@ -14,7 +14,7 @@ from fedcl.evaluation.evaluator import FinalModels
 from fedcl.evaluation.resources import why_no_features
 from fedcl.inference.trained import file_names
 from fedcl.metrics.classification import Classified
-from fedcl.metrics.names import NEED_CLASSIFIER, NEED_REFERENCE
+from fedcl.metrics.names import NEED_CLASSIFIER, NEED_REFERENCE, NEED_REGRESSION
 from fedcl.network import WEIGHTS
 from fedcl.results import FORMAT, RunFolder, summarise
 from fedcl.results.captions import missing_clients
@@ -44,7 +44,7 @@ def write_summary(
 ) -> list[str]:
     """Write `summary.json`. Returns the notes that it has beyond `notes`, which are about it."""
     summary = summarise(
-        folder, resolved.layout.model.objective.score, resolved.models[0],
+        folder, resolved.layout.objective.score, resolved.models[0],
         finished=status == "finished", clients=map(str, resolved.roster.names),
         classified=classified,
     )  # fmt: skip
@@ -89,8 +89,12 @@ def unsent_parts(folder: RunFolder, resolved: ResolvedScenario) -> list[str]:
 def _why_unmeasured(
     metric: str, folder: RunFolder, resolved: ResolvedScenario, deployed: bool
 ) -> str:
-    if metric in NEED_CLASSIFIER and not resolved.layout.model.objective.has_confusion:
+    if metric in NEED_CLASSIFIER and not resolved.layout.objective.has_confusion:
         return "it is defined only where the score is accuracy"
+    if metric in NEED_REGRESSION and resolved.score != "rmse":
+        return "it is defined only for regression"
+    if metric == "baseline" and not resolved.layout.objective.keeps_answers:
+        return "it is defined only where the score is accuracy or RMSE"
     if metric in NEED_REFERENCE and deployed:
         return "it needs a second run as its reference, which real sites are not asked for"
     if metric in NEED_REFERENCE and not (folder.path / "reference.csv").is_file():

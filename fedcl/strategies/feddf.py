@@ -17,11 +17,11 @@ from torch import Tensor
 
 from fedcl.core.randomness import generator
 from fedcl.core.tensors import Tensors
-from fedcl.learners.shared.distillation import divergence
 from fedcl.methods import Method, Passes, Sample, Server, Update, Visit
 from fedcl.methods.averaging import average
 from fedcl.methods.growth import Growing
 from fedcl.methods.strategy import Growth
+from fedcl.metrics.names import is_loss
 from fedcl.network import WEIGHTS, Payload, dense
 from fedcl.strategies.shared.distilling import ClassifierStrategy
 
@@ -31,6 +31,7 @@ _CLIP = 5.0
 class FedDF(ClassifierStrategy):
     """Distils the clients' models into their mean, on the rows of `data.server_fraction`."""
 
+    needs_classes: ClassVar[bool] = False
     needs_server_rows: ClassVar[bool] = True
     growth: ClassVar[Growth | None] = "whole"
 
@@ -111,7 +112,8 @@ class FedDF(ClassifierStrategy):
             cosine = (1 + math.cos(math.pi * (done - 1) / self.steps)) / 2
             adam.param_groups[0]["lr"] = self.lr * cosine
             adam.zero_grad()
-            loss = divergence(net.train()(student, batch.x), batch.y, batch.closed == 0, 1).mean()
+            outputs, among = net.train()(student, batch.x), batch.closed == 0
+            loss = net.layout.objective.divergence(outputs, batch.y, among, 1).mean()
             loss.backward()
             torch.nn.utils.clip_grad_norm_(trained, _CLIP)
             adam.step()
@@ -150,7 +152,12 @@ def _outputs(net: Passes, weights: Tensors, rows: Sample) -> Tensor:
     return torch.cat([net(weights, chunk.x) for chunk in rows.chunks()])
 
 
-def _correct(net: Passes, weights: Tensors, rows: Sample) -> int:
+def _correct(net: Passes, weights: Tensors, rows: Sample) -> float:
+    """The rows that are classified rightly, or for a regression minus their squared errors."""
     if not len(rows):
         return 0
-    return int(((_outputs(net, weights, rows) + rows.closed).argmax(1) == rows.y).sum())
+    objective = net.layout.objective
+    total = float(
+        objective.scores([_outputs(net, weights, rows) + rows.closed], rows.x, rows.y).sum()
+    )
+    return -total if is_loss(objective.score) else total

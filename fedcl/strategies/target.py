@@ -13,10 +13,11 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from torch.nn.functional import cross_entropy
 
 from fedcl.core.tensors import Tensors
-from fedcl.learners.shared.distillation import close, divergence
+from fedcl.learners.shared.distillation import close
 from fedcl.learners.shared.memory import replay_rows
 from fedcl.methods import Client, Layout, Server, Step, Training
 from fedcl.network import Payload, dense
+from fedcl.objectives.classification import divergence
 from fedcl.strategies.shared import distilling
 from fedcl.strategies.shared.inversion import Inversion
 

@@ -166,7 +166,7 @@ def _learns(trial: _Trial) -> None:
     rows = [row for row in rows if row["score"] is not None]
     last = [row for row in rows if row["round"] == rows[-1]["round"]]
     score = fmean(r["score"] for r in last if r["position"] == max(r["position"] for r in last))
-    if not is_loss(run.resolved.layout.model.objective.score):
+    if not is_loss(run.resolved.layout.objective.score):
         require(score >= 0.8, f"it scores {score:.2f} on the task that it has just trained on")
     else:
         first = fmean(row["score"] for row in rows if row["round"] == 0)

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedcl.data import Indices
@@ -28,6 +29,8 @@ class BatchPlan:
     """The real rows of each step."""
     skipped: int
     """Rows left out because their batch was too small for BatchNorm."""
+    label_weights: NDArray[np.float64] | None = None
+    """By label, how much a row counts in the loss, if not all count the same."""
 
     @property
     def steps(self) -> int:
@@ -55,6 +58,13 @@ def plan_batches(
     return BatchPlan(rows[order.reshape(-1, size)], np.array(counts * training.epochs), skipped)
 
 
+def balanced(plan: BatchPlan, labels: Indices) -> BatchPlan:
+    """The plan in which each of these `labels` has the same total weight, and the mean is 1."""
+    counts = np.bincount(labels)
+    weights = len(labels) / (max(np.count_nonzero(counts), 1) * np.maximum(counts, 1))
+    return replace(plan, label_weights=weights)
+
+
 @dataclass(frozen=True)
 class Batch:
     """One step of the first `width` clients: those that still have steps to take."""
@@ -65,7 +75,7 @@ class Batch:
     closed: Tensor | None
     """To add to the logits, by client, row and output."""
     share: Tensor
-    """By client and row: 1 / the client's real rows, and 0 for padding."""
+    """By client and row: 1 / the client's real rows times its class weight, and 0 for padding."""
     counts: tuple[int, ...] | None
     """Each client's real rows. None when there is no padding."""
     alike: int
@@ -100,9 +110,13 @@ def batches(
         )
         counts[: own.steps, c] = own.counts
     real = np.arange(size) < counts[..., None]
-    share = torch.from_numpy(real / np.maximum(counts, 1)[..., None]).to(
-        layout.device, layout.dtype
-    )
+    shares = real / np.maximum(counts, 1)[..., None]
+    for c, own in enumerate(plans):
+        if own.label_weights is not None:
+            shares[: own.steps, c] *= own.label_weights[
+                context.streams.labels(index[: own.steps, c])
+            ]
+    share = torch.from_numpy(shares).to(layout.device, layout.dtype)
     widths, tallest = (counts > 0).sum(1).tolist(), counts.max(1).tolist()
     shortest = np.where(counts > 0, counts, size).min(1).tolist()
     uneven = [
@@ -127,7 +141,7 @@ def batches(
         fetched = Rows(index[which].ravel(), task[which].ravel())
         x, y, others = context.fetch(fetched, step_keys[which].ravel())
         grid = index[which].shape
-        x, y = x.unflatten(0, grid), y.view(grid)
+        x, y = x.unflatten(0, grid), y.unflatten(0, grid)
         for step in range(start, start + grid[0]):
             width, rows = widths[step], tallest[step]
             here = step - start, slice(width), slice(rows)
@@ -135,7 +149,7 @@ def batches(
             yield Batch(
                 width,
                 x[here].flatten(0, 1),
-                y[here].flatten(),
+                y[here].flatten(0, 1),
                 bias if others is None else others.unflatten(0, grid)[here],
                 share[step, :width, :rows],
                 uneven[step],

@@ -94,7 +94,7 @@ def _require_trainable_outputs(layout: Layout, client: _Client) -> None:
             )
         with torch.no_grad():
             extreme = _reference(layout, wild, training, keyed=False)["outputs"]
-        layout.model.objective.check_range(torch.cat([found["outputs"], extreme]), training)
+        layout.objective.check_range(torch.cat([found["outputs"], extreme]), training)
 
 
 def _built_obstacle(module: nn.Module) -> str | None:

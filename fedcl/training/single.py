@@ -144,7 +144,7 @@ def run(layout: Layout, module: nn.Module, ctx: ForwardContext, x: Tensor) -> Te
             outputs: Tensor = module(x)
         if not layout.model.own:
             return outputs
-        return layout.model.objective.checked(outputs, len(x), layout.catalog, ctx.training)
+        return layout.objective.checked(outputs, len(x), layout.catalog, ctx.training)
     finally:
         current.ctx = outer
 

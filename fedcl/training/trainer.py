@@ -255,7 +255,11 @@ class Cohort:
     def _forward(self, batch: Batch) -> tuple[Tensor, ForwardContext, StepBatch | None]:
         context, hooks, grid, step_batch = self.context, self.hooks, batch.share.shape, None
         if hooks.any:
-            rows = {"x": batch.x.unflatten(0, grid), "y": batch.y.view(grid), "share": batch.share}
+            rows = {
+                "x": batch.x.unflatten(0, grid),
+                "y": batch.y.unflatten(0, grid),
+                "share": batch.share,
+            }
             rows |= {"key": self.keys, "number": self.number.expand(self.width)}
             counts = None if context.net.takes_padding else batch.counts
             step_batch = StepBatch(self.weights, self.inputs, rows, counts)

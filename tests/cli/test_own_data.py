@@ -163,7 +163,12 @@ def test_images_go_from_init_to_predictions(cli):
 
 def test_nothing_is_overwritten_and_nothing_is_written_that_cannot_run(cli):
     dates = [f"01/0{1 + at % 2}/2024" for at in range(40)]
-    odd = {"When?": dates, "a: #b": range(40), "true": [1, 5] * 20, "no": list("xxyy") * 10}
+    odd = {
+        "When?": dates,
+        "a: #b": [n * n % 41 for n in range(40)],
+        "true": [n / 4 for n in range(40)],
+        "no": list("xxyy") * 10,
+    }
     pd.DataFrame(odd).to_csv("my data.csv", index=False)
     assert "data.date_format" in cli("init 'my data.csv'", 2)
     assert not Path("scenario.yaml").exists()
@@ -185,12 +190,12 @@ def test_a_run_goes_on_with_next_months_rows(cli, opposed):
     before = json.loads(Path("r/data.json").read_text())
     later = table[:100].assign(month=3, x=600.0, label="off", site=["A", "0 new"] * 50)
     pd.concat([table[1:], later]).to_csv("t.csv", index=False)
-    assert "the rows of task 1 in t.csv" in cli("resume r --extend scenario.yaml", 2)
-    pd.concat([table, later]).to_csv("t.csv", index=False)
     cli("resume r --extend scenario.yaml")
     result = fedcl.load_run("r")
     assert result.summary["rounds"] == 9
     assert json.loads(Path("r/data.json").read_text())["scaling"] == before["scaling"]
+    [change] = json.loads(Path("r/data.json").read_text())["agreement"]["changes"]
+    assert "in task 1" in change
     assert result.model("0 new").predict(pd.DataFrame({"x": [600]})) == ["off"]
 
 

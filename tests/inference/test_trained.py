@@ -60,7 +60,7 @@ def test_combined_learners_answer_as_they_were_scored(tmp_path, learner, setting
         assert accuracy(result.model(client, task)(x), y) == pytest.approx(score)
         np.savez(tmp_path / "rows.npz", x=x.numpy())
         found = predict(saved, tmp_path / "rows.npz", client, task)
-        said = np.array(found.labels)[found.probabilities.argmax(1)]
+        said = np.array(found.names)[found.values.argmax(1)]
         assert (said == y.numpy().astype(str)).mean() == pytest.approx(score)
 
 

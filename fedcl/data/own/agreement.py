@@ -3,14 +3,19 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from statistics import median
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedcl.core.errors import InputError
 from fedcl.data.naming import as_name, column_key, in_order, in_sequence
+from fedcl.data.own.changes import describe_changes
 from fedcl.data.own.groups import lookalikes
 from fedcl.data.own.options import FileOptions
+from fedcl.data.own.scale import sites_in_scale
+from fedcl.data.own.series import GAP
 from fedcl.data.own.terms import MOST_CATEGORIES, AgreedTask, Agreement, Cell, Summary
 from fedcl.data.tasks import MOST_TASKS
 
@@ -21,7 +26,11 @@ DIGESTS = 1 << 48
 def agree(
     options: FileOptions, summaries: Mapping[str, Summary], earlier: Agreement | None
 ) -> Agreement:
-    """`earlier` keeps its columns and scaling, and gains labels, clients and tasks at the end."""
+    """Settles the columns, scaling, labels, clients and tasks.
+
+    `earlier` keeps its columns and scaling, and gains labels, clients and tasks at the end. Its
+    clients that send no summary keep their place, and changes to its rows go on the record.
+    """
     sites = {site: summaries[site] for site in sorted(summaries, key=in_order)}
     _check_alike(sites)
     files = {
@@ -29,7 +38,10 @@ def agree(
         for site, summary in sites.items()
         for name, sha in summary.files.items()
     }
-    where = ", ".join(files)[:200]
+    where, real = ", ".join(files)[:200], "" not in sites
+    absent = [str(c) for c in earlier.clients if str(c) not in sites] if earlier and real else []
+    if earlier:
+        files |= {n: sha for n, sha in earlier.files.items() if n.rpartition("/")[0] in absent}
     cells: dict[str, dict[str, Cell]] = defaultdict(dict)
     for summary in sites.values():
         for client, part in summary.parts.items():
@@ -48,15 +60,34 @@ def agree(
     clients = _extended(had, {c for task in cells.values() for c in task}, options, "client")
     if earlier:
         names = {task.name for task in earlier.tasks}
-        if (files, labels, clients, set(cells)) == (earlier.files, earlier.labels, had, names):
+        same = (files, labels, clients) == (earlier.files, earlier.labels, had)
+        if same and cells.keys() <= names:
             return earlier
-        _check_kept(earlier, cells, where)
+    rows, digests = defaultdict[str, dict[str, int]](dict), defaultdict[str, dict[str, int]](dict)
+    for task in sorted(cells):
+        for client, cell in cells[task].items():
+            rows[client][task], digests[client][task] = cell.train, cell.digest
+    changes: tuple[str, ...] = ()
+    if earlier:
+        for client in earlier.digests.keys() & absent:
+            rows[client], digests[client] = earlier.rows[client], earlier.digests[client]
+        changes = (*earlier.changes, *describe_changes(earlier, rows, digests))
+    tasks = _tasks(cells, labels, earlier, options, where)
+    if earlier and not earlier.digests and not absent:  # Release 0.1 kept one digest for a task.
+        changes += tuple(
+            f"After task {earlier.tasks[-1].name or 0}, the rows of task {old.name or 0} changed."
+            for old in earlier.tasks
+            if old.digest != _digest(c for n, c in cells[old.name].items() if n in had)
+        )
     return Agreement(
         **(_kept(earlier, sites) if earlier else _inputs(options, sites, where)),
         files=files,
         labels=labels,
         clients=tuple(map(as_name, clients)),
-        tasks=_tasks(cells, labels, earlier, options, where),
+        tasks=tasks,
+        rows=dict(sorted(rows.items())),
+        digests=dict(sorted(digests.items())),
+        changes=changes,
     )
 
 
@@ -75,6 +106,7 @@ def _extended(
 
 def _check_alike(sites: Mapping[str, Summary]) -> None:
     (first, model), *others = sites.items()
+    leaks = {column_key(name) for summary in sites.values() for name in summary.left_out}
     keys = {column_key(name): name for name in model.features}
     for site, summary in others:
         for field, key in (("shape", "image_size"), ("full_scale", "path"), ("period", "period")):
@@ -83,25 +115,18 @@ def _check_alike(sites: Mapping[str, Summary]) -> None:
                     f"the {field.replace('_', ' ')} is {own} at {site} and {other} at {first}",
                     f"data.{key}",
                 )
+        if summary.step and model.step and not 1 / GAP < summary.step / model.step < GAP:
+            cause = f"rows are {summary.step:g} apart at {site}, and {model.step:g} at {first}"
+            raise InputError(cause, "data.time")
+        if len(summary.targets) != len(model.targets):
+            raise InputError(f"{site} has other targets than {first}", "data.target")
         own = {column_key(name): name for name in summary.features}
-        for key in sorted(own.keys() ^ keys.keys())[:1]:
+        for key in sorted((own.keys() ^ keys.keys()) - leaks)[:1]:
             has, lacks = (site, first) if key in own else (first, site)
             raise InputError(
                 f"'{(own | keys)[key]}' is an input column at {has} and not at {lacks}. List the "
                 "columns that all sites have.",
                 "data.features",
-            )
-
-
-def _check_kept(earlier: Agreement, cells: Mapping[str, Mapping[str, Cell]], where: str) -> None:
-    clients = set(map(str, earlier.clients))
-    for task in earlier.tasks:
-        if _digest(c for n, c in cells.get(task.name, {}).items() if n in clients) != task.digest:
-            rows = f"the rows of task {task.name}" if task.name else "the rows"
-            raise InputError(
-                f"the data has changed since the checkpoint: {rows} in {where} are not those that "
-                "the run had. An extension may only add the rows of new tasks or new clients.",
-                "data",
             )
 
 
@@ -116,7 +141,8 @@ def _tasks(
     options: FileOptions,
     where: str,
 ) -> tuple[AgreedTask, ...]:
-    known = {task.name: task.known for task in earlier.tasks} if earlier else {}
+    before = {task.name: task for task in earlier.tasks} if earlier else {}
+    known = {name: task.known for name, task in before.items()}
     names = _extended(tuple(known), cells, options, "task")
     if len(names) > MOST_TASKS:
         raise InputError(f"there are {len(names):,} tasks, and can be {MOST_TASKS:,}", "data.task")
@@ -128,10 +154,14 @@ def _tasks(
         )
     places, tasks = {label: at for at, label in enumerate(labels)}, []
     for name in names:
-        own = cells[name].values()
-        if not any(cell.train for cell in own):
+        own = cells.get(name, {}).values()
+        if name not in before and not any(cell.train for cell in own):
             raise InputError(f"task {name} has no training rows in {where}", "data.task")
-        held = tuple(sorted({places[label] for cell in own for label in cell.labels}))
+        found = {places[label] for cell in own for label in cell.labels}
+        held = tuple(sorted(found.union(before[name].labels if name in before else ())))
+        if name in before and held and held[-1] >= known[name]:
+            cause = f"task {name} has gained the label '{labels[held[-1]]}' in {where}"
+            raise InputError(f"{cause}. A new label may only come with a new task.", "data")
         width = max(known.get(name, len(labels)), max(held, default=-1) + 1)
         tasks.append(AgreedTask(name=name, labels=held, known=width, digest=_digest(own)))
     return tuple(tasks)
@@ -141,18 +171,24 @@ def _kept(earlier: Agreement, sites: Mapping[str, Summary]) -> dict[str, Any]:
     for summary in sites.values():
         if (summary.shape, summary.full_scale) != (earlier.shape, earlier.full_scale):
             raise InputError("the inputs have another shape or type than the run's", "data.path")
-    kept = earlier.model_dump(exclude={"files", "labels", "clients", "tasks"})
+    kept = earlier.model_dump(
+        exclude={"files", "labels", "clients", "tasks", "rows", "digests", "changes"}
+    )
     return kept | {"binary": earlier.binary and all(s.binary for s in sites.values())}
 
 
 def _inputs(options: FileOptions, sites: Mapping[str, Summary], where: str) -> dict[str, Any]:
     first = next(iter(sites.values()))
-    names = {column_key(name): name for name in first.features}
+    leaks = {column_key(name) for summary in sites.values() for name in summary.left_out}
+    names = {key: name for name in first.features if (key := column_key(name)) not in leaks}
     values: dict[str, set[str]] = defaultdict(set)
     for summary in sites.values():
         for name, own in summary.categories.items():
-            values[names[column_key(name)]].update(own)
-    moments = _moments(sites)
+            if column_key(name) in names:
+                values[names[column_key(name)]].update(own)
+    moments = _moments(sites, options.scale == "check")
+    if not moments.keys() >= set(range(len(first.targets))):
+        raise InputError(f"{where} has too few training rows with a target", "data.target")
     for name, found in values.items():
         if column_key(name) in moments:
             raise InputError(
@@ -171,7 +207,13 @@ def _inputs(options: FileOptions, sites: Mapping[str, Summary], where: str) -> d
         raise InputError(f"{where} has no column with values to learn from", "data.features")
     numeric = [column_key(name) for name in features if name not in categories]
     keys = [str(channel) for channel in range(first.channels)] if first.shape else numeric
+    steps = [summary.step for summary in sites.values() if summary.step]
     return {
+        "defaults": 2,
+        "targets": first.targets,
+        "target_mean": tuple(moments[at][0] for at in range(len(first.targets))),
+        "target_std": tuple(moments[at][1] for at in range(len(first.targets))),
+        "step": median(steps) if steps else None,
         "shape": first.shape,
         "full_scale": first.full_scale,
         "period": first.period,
@@ -183,20 +225,34 @@ def _inputs(options: FileOptions, sites: Mapping[str, Summary], where: str) -> d
     }
 
 
-def _moments(sites: Mapping[str, Summary]) -> dict[str, tuple[float, float]]:
-    """Each column's mean and spread. `fsum` is exact, so the clients' order does not matter."""
-    found = defaultdict(list)
-    for summary in sites.values():
-        keys = map(str, range(summary.channels)) if summary.shape else summary.numeric
+def _moments(sites: Mapping[str, Summary], check: bool) -> dict[str | int, tuple[float, float]]:
+    """The mean and spread of each column by its key, and of each target by its number.
+
+    `fsum` is exact, so the clients' order does not matter.
+    """
+    found: dict[str | int, dict[str, NDArray[np.float64]]] = defaultdict(dict)
+    for site, summary in sites.items():
+        names = map(str, range(summary.channels)) if summary.shape else summary.numeric
+        keys: list[str | int] = [*map(column_key, names), *range(len(summary.targets))]
         table = np.array([(p.count, p.mean, p.squares) for p in summary.parts.values()])
         for at, key in enumerate(keys):
-            found[column_key(key)].append(table[:, :, at])
+            found[key][site] = table[:, :, at]
     moments = {}
     for key, blocks in found.items():
-        count, means, squares = np.concatenate(blocks).T
-        if total := math.fsum(count):
-            mean = math.fsum(count * means) / total
-            std = math.sqrt(math.fsum(squares + count * (means - mean) ** 2) / total)
+        pooled = {site: _pooled(block) for site, block in blocks.items()}
+        sizes = {site: math.hypot(*own) for site, own in pooled.items() if own and own[1]}
+        name = summary.targets[key] if isinstance(key, int) else key
+        odd = sizes.keys() - sites_in_scale(name, sizes) if check and not summary.shape else set()
+        if both := _pooled(np.concatenate([b for site, b in blocks.items() if site not in odd])):
             # A constant column is only centred. Rounding may leave it a spread that is not 0.
+            mean, std = both
             moments[key] = mean, std if std > 1e-13 * abs(mean) else summary.full_scale
     return moments
+
+
+def _pooled(parts: NDArray[np.float64]) -> tuple[float, float] | None:
+    count, means, squares = parts.T
+    if not (total := math.fsum(count)):
+        return None
+    mean = math.fsum(count * means) / total
+    return mean, math.sqrt(math.fsum(squares + count * (means - mean) ** 2) / total)

@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,20 @@ class Content:
     """The label column, where the kind of file says which it is."""
     test: "Content | None" = None
     """The test rows, where they came with it."""
+    validation: "Content | None" = None
+
+
+def find_splits(names: Collection[str], validation: bool = True) -> dict[str, str]:
+    """By split, which of these folders or keys holds it. Without a test split, `val` is that."""
+    spellings = {
+        "train": ("train", "training") if validation else ("train",),
+        "test": ("test", "testing") if validation else ("test",),
+        "validation": ("val", "valid", "validation", "dev") if validation else (),
+    }
+    found = {split: name for split, own in spellings.items() for name in own if name in names}
+    if "test" not in found and "validation" in found:
+        found["test"] = found.pop("validation")
+    return found if "train" in found else {}
 
 
 def is_large(size: int) -> bool:

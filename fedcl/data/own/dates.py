@@ -26,6 +26,7 @@ _NAMES: dict[Period, Callable[[date], str]] = {
     "week": lambda day: "{}-W{:02}".format(*day.isocalendar()[:2]),
     "month": lambda day: day.isoformat()[:7],
     "quarter": lambda day: f"{day.year}-Q{(day.month + 2) // 3}",
+    "season": lambda day: _season(day),
     "year": lambda day: str(day.year),
 }
 _MOST_DAYS, _MOST_MONTHS = 31, 120
@@ -43,6 +44,11 @@ def is_date(text: str) -> bool:
     """Whether the text is a date in a known spelling, with or without a time of day."""
     text = re.sub(TIME_OF_DAY, "", text)
     return not text.isdecimal() and bool(_spelled(text) or any(_both_ways(text)))
+
+
+def is_day_number(text: str) -> bool:
+    """Whether the text could be a date as a number: 20240131, or a spreadsheet's 45322."""
+    return bool(_SERIAL.fullmatch(text) or (text.isdecimal() and _spelled(text)))
 
 
 def to_periods(
@@ -78,6 +84,12 @@ def to_periods(
         daily = len(set(known)) <= _MOST_DAYS and not monthly
         period = "day" if daily else "month" if few else "year"
     return [_NAMES[period](day) for day in known], period
+
+
+def _season(day: date) -> str:
+    """Three months from March on, named as in the north. A winter is of its December's year."""
+    year, number = divmod(day.year * 4 + day.month // 3 - 1, 4)
+    return f"{year}-{number + 1} {('spring', 'summer', 'autumn', 'winter')[number]}"
 
 
 def _spelled(text: str) -> tuple[date, bool] | None:

@@ -1,8 +1,9 @@
 """A table's input columns: which hold numbers, which hold categories, and which are no use."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from fedcl.data.examples import Grouping
 from fedcl.data.naming import column_key, in_sequence
-from fedcl.data.own import numbers
+from fedcl.data.own import leaks, numbers
 from fedcl.data.own.dates import is_date
 from fedcl.data.own.groups import read_names
 from fedcl.data.own.options import FileOptions
@@ -28,32 +29,37 @@ class Features:
     values: NDArray[np.float64]
     """[rows, numeric columns], NaN where one is missing."""
     categories: dict[str, Grouping]
+    targets: NDArray[np.float64] | None
+    left_out: tuple[str, ...]
 
 
 def read_features(
-    table: Table, taken: Collection[str], options: FileOptions, like: Agreement | None
-) -> Features:
+    table: Table, taken: Collection[str], options: FileOptions, like: Agreement | None,
+    targets: Sequence[str] = (), labels: Grouping | None = None, private: bool = False,
+) -> Features:  # fmt: skip
     """Reads a table's input columns as numbers or categories.
 
-    `taken` are the label, client and task columns. `like` fixes the columns and their kinds.
+    `taken` are the columns that have another role, and `like` fixes the columns and their kinds.
+    The columns `targets` are read as numbers too. At a `private` site a column of text is used only
+    if `categorical` lists it.
     """
     chosen = _choose(table, taken, options, like)
     forced = {table.need(name, "data.categorical") for name in options.categorical if not like}
     forced |= {table.find(name) or name for name in (like.categories if like else ())}
-    flat = {name: table.flat(name, "data.ignore") for name in chosen}
+    flat = {name: table.flat(name, "data.ignore") for name in [*chosen, *targets]}
     text = {name: as_text(c) for name, c in flat.items() if not numbers.is_numeric(c)}
     table = replace(table, columns=table.columns | text)
     markers = options.missing_values or ()
     numeric: dict[str, numbers.Numerals | None] = {}
     categories = {}
-    for name in chosen:
-        if name in forced:
+    for name in flat:
+        if name in forced and name not in targets:
             categories[name] = read_names(table, name, options)
         elif name not in text:
             numeric[name] = None
-        elif found := numbers.recognise(table, name, markers, sure=like is not None):
+        elif found := numbers.recognise(table, name, markers, sure=bool(like or name in targets)):
             numeric[name] = found
-        elif use := _other_use(text[name]):
+        elif use := _other_use(text[name], private):
             if options.features is not None:
                 cause = f"it holds {use}. Leave it out, or list it in data.categorical."
                 raise table.fault(0, name, cause, "data.features")
@@ -67,17 +73,52 @@ def read_features(
             raise table.fault(0, name, cause, "data.categorical")
 
     shown = {found.mark for found in numeric.values() if found and found.mark}
-    columns = []
+    columns = {}
     for name, found in numeric.items():
         if found:
             column = numbers.evaluate(table, name, found, options.decimal, shown)
         else:
             column = numbers.as_floats(table.columns[name])
-        columns.append(
+        columns[name] = (
             np.where(numbers.marked(column, markers), np.nan, column) if markers else column
         )
-    names = tuple(name for name in chosen if name in numeric or name in categories)
-    return Features(names, _side_by_side(columns, table.rows), categories)
+    answers = [columns[name] for name in targets]
+    names = [name for name in chosen if name in numeric or name in categories]
+    left_out = []
+    for name in names if like is None and options.features is None else ():
+        values = columns[name] if name in columns else categories[name].codes
+        # A lone input may well rise from row to row, or with the target.
+        alone = len(names) == 1 and not leaks.is_id(name)
+        now = [] if options.horizon or alone else answers
+        if leak := _leak(name, values, alone or name in forced or name in targets, labels, now):
+            note = "%s: column '%s' %s, so it is left out. data.features would keep it."
+            _log.warning(note, table.origin, name, leak)
+            left_out.append(name)
+    names = [name for name in names if name not in left_out]
+    return Features(
+        tuple(names),
+        _side_by_side([columns[name] for name in names if name in columns], table.rows),
+        {name: groups for name, groups in categories.items() if name in names},
+        np.stack(answers, 1) if answers else None,
+        tuple(left_out),
+    )
+
+
+def _leak(
+    name: str, values: NDArray[Any], wanted: bool, labels: Grouping | None,
+    targets: list[NDArray[np.float64]],
+) -> str | None:  # fmt: skip
+    """How a column would flatter the score. One that the user `wanted` may be named as an id."""
+    number = values.dtype.kind == "f"
+    if not wanted and leaks.is_id(name):
+        return "is named as an id"
+    if not wanted and number and leaks.counts_rows(values):
+        return "numbers the rows"
+    if labels is not None and leaks.recodes_label(values, labels.codes):
+        return "is the label in another spelling"
+    if number and any(leaks.recodes_target(values, target) for target in targets):
+        return "is a target on another scale"
+    return None
 
 
 def _choose(
@@ -94,7 +135,7 @@ def _choose(
     return sorted(rest, key=lambda name: in_sequence(column_key(name)))
 
 
-def _other_use(column: pa.ChunkedArray) -> str | None:
+def _other_use(column: pa.ChunkedArray, private: bool) -> str | None:
     """What a column of text holds, if it is not categories."""
     distinct = column.unique()
     sample = [text for text in distinct[:20].to_pylist() if text.strip()]
@@ -102,7 +143,7 @@ def _other_use(column: pa.ChunkedArray) -> str | None:
         return "dates"
     if len(distinct) > min(MOST_CATEGORIES, max(30, len(column) // 2)):
         return f"{len(distinct):,} different texts"
-    return None
+    return "text that would be disclosed to the other sites" if private else None
 
 
 def _side_by_side(columns: list[NDArray[np.float64]], rows: int) -> NDArray[np.float64]:

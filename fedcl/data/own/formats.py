@@ -1,21 +1,51 @@
 """Opens a path as whatever it is."""
 
+import glob
 import hashlib
+import json
+import os
+from collections import Counter
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
+import pyarrow as pa
+
 from fedcl.core.errors import InputError, suggest
+from fedcl.data.naming import column_key, in_sequence
 from fedcl.data.own import images
 from fedcl.data.own.arrays import read_npz
 from fedcl.data.own.content import Content
 from fedcl.data.own.objects import read_object
-from fedcl.data.own.options import FileOptions, is_reference
+from fedcl.data.own.options import FILE, FileOptions, is_reference
 from fedcl.data.own.tables import read_table
 
 _OTHER_FORMATS = (
-    ".pkl", ".pickle", ".pt", ".pth", ".npy", ".json", ".jsonl", ".h5", ".feather", ".arrow",
+    ".pkl", ".pickle", ".pt", ".pth", ".npy", ".h5", ".feather", ".arrow",
     ".zip", ".bz2", ".xz", ".zst",
 )  # fmt: skip
+_TABLES = {".csv", ".tsv", ".parquet", ".xlsx", ".xls", ".ods", ".jsonl", ".ndjson"}
+
+
+def table_files(path: Path) -> list[Path]:
+    """The files of a glob, or of a folder of tables, in order. Empty for any other path."""
+    if path.is_dir():
+        inside = [p for p in path.iterdir() if not p.name.startswith((".", "~$", "__MACOSX"))]
+        if any(p.suffix.lower() in images.SUFFIXES for p in path.rglob("*")):
+            return []
+        found = [p for p in inside if _TABLES.intersection(map(str.lower, p.suffixes[-2:]))]
+    elif not os.path.lexists(path) and glob.has_magic(str(path)):
+        # The folders above the pattern are real ones, even if they have brackets in their names.
+        root = next(folder for folder in path.parents if folder.is_dir())
+        found = [p for p in root.glob(str(path.relative_to(root))) if p.name[0] not in ".~"]
+    else:
+        return []
+    return sorted(filter(Path.is_file, found), key=lambda file: in_sequence(str(file)))
+
+
+def file_stem(path: Path) -> str:
+    """A file's name without its format: `north` for `north.csv.gz`."""
+    return Path(path.name.removesuffix(".gz")).stem
 
 
 def read_path(
@@ -25,20 +55,23 @@ def read_path(
     shape: tuple[int, ...] | None = None,
     labelled: bool = True,
     key: str = "data.path",
+    val_folder: bool = True,
 ) -> Content:
     """Reads a table, an `.npz`, images or a `module:name`, whichever the path is.
 
     `wanted` are names that the header should have, and images are resized to `shape`. Errors that
-    name no scenario key get `key`.
+    name no scenario key get `key`. `val_folder` says whether a folder `val` of images is a split.
     """
     try:
         if is_reference(path):
-            return read_object(path, options)
+            return read_object(path, options, val_folder)
+        if files := table_files(path):
+            return _read_files(files, options, wanted, key)
         if not path.exists():
             nearby = [p.name for p in path.parent.glob("*")][:50]
             raise InputError(f"there is no {path}. {suggest(path.name, nearby)}")
         if path.is_dir() or path.suffix.lower() in images.SUFFIXES:
-            return images.read_images(path, options, shape, labelled)
+            return images.read_images(path, options, shape, labelled, val_folder)
         if not path.is_file():
             raise InputError(f"{path} is not a regular file")
         return _read_file(path, options, wanted)
@@ -54,15 +87,40 @@ def _read_file(path: Path, options: FileOptions, wanted: Collection[str]) -> Con
     suffix = path.suffix.lower()
     if suffix in _OTHER_FORMATS:
         raise InputError(
-            f"{path}: {suffix} files are not read. Use CSV, TSV, Parquet, xlsx, .npz, a folder of "
-            "images, or a module:name that returns the data."
+            f"{path}: {suffix} files are not read. Use CSV, TSV, JSON Lines, Parquet, xlsx, .npz, "
+            "a folder of images, or a module:name that returns the data."
         )
     with path.open("rb") as file:
         sha = hashlib.file_digest(file, "sha256").hexdigest()
     if suffix == ".npz":
         table, array = read_npz(path, wanted)
         return Content(table, sha, array)
-    table = read_table(
-        path, wanted, separator=options.separator, encoding=options.encoding, sheet=options.sheet
-    )
+    form = options.model_dump(include={"separator", "encoding", "sheet", "header"})
+    table = read_table(path, wanted, **form)
+    if FILE in options.roles().values() and not table.find(FILE):
+        name = pa.chunked_array([pa.repeat(file_stem(path), table.rows)])
+        table = replace(table, columns=table.columns | {FILE: name}, named_by_file=True)
     return Content(table, sha)
+
+
+def _read_files(
+    files: list[Path], options: FileOptions, wanted: Collection[str], key: str
+) -> Content:
+    """Several tables as one. Each must have every column that is used."""
+    contents = [_read_file(file, options, wanted) for file in files]
+    if any(content.array is not None for content in contents):
+        raise InputError(f"{files[0]}: only tables can be joined, not arrays")
+    stems = Counter(map(file_stem, files))
+    if FILE in options.roles().values() and max(stems.values()) > 1:
+        raise InputError(f"several files are called '{stems.most_common(1)[0][0]}'", "data.client")
+    tables = [content.table for content in contents]
+    needed = {*map(column_key, wanted)}
+    for table in tables if options.features is None else ():
+        needed |= {*map(column_key, table.columns)} - {*map(column_key, options.ignore)}
+    for name in (name for table in tables[1:] for name in table.columns):
+        if column_key(name) in needed:
+            tables[0].need(name, key)
+    optional = [name for name in tables[0].columns if column_key(name) not in needed]
+    named = [f"{file.name} {own.sha}" for file, own in zip(files, contents, strict=True)]
+    sha = hashlib.sha256(json.dumps(named).encode()).hexdigest()
+    return Content(tables[0].then(tables[1:], optional, key), sha)

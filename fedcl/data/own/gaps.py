@@ -5,8 +5,10 @@ import logging
 import numpy as np
 
 from fedcl.core.errors import InputError
+from fedcl.data.own.marks import refuse_marks
 from fedcl.data.own.options import FileOptions, Role
 from fedcl.data.own.records import Records
+from fedcl.data.own.series import Series
 
 _LARGEST = 1e38
 """What float32 holds."""
@@ -29,6 +31,13 @@ def settle_missing(
                 "Remove it if it is a total or a note, or set data.missing: drop.",
                 "data.missing",
             )
+    if options.missing_values is None:
+        refuse_marks(records)
+    if records.time is not None:
+        unnamed |= np.isnan(records.time)
+        if unnamed.any() and options.missing != "drop":
+            cause = "the row has no time. Mend it, or set data.missing: drop."
+            raise InputError(f"{records.place(int(unnamed.argmax()))}: {cause}", "data.missing")
     gaps = np.full(len(records), -1)
     for at, categories in enumerate(records.categories.values()):
         gaps[categories.codes < 0] = len(records.numeric) + at
@@ -48,7 +57,7 @@ def settle_missing(
         gaps[rows[absent]] = channels
     lacking = unnamed | (gaps >= 0)
     if not lacking.any():
-        return records
+        return _settle_targets(records, options)
     row = int(lacking.argmax())
     where = records.place(row) + (names[gaps[row]] if names and gaps[row] >= 0 else "")
     extent = f"{lacking.sum():,} of {len(records):,} rows, in any column"
@@ -56,8 +65,31 @@ def settle_missing(
         raise InputError(f"{where}: the value is missing", "data.missing")
     if options.missing == "fill":
         _log.warning("%s: a missing value is filled in (%s).", where, extent)
-        return records
+        if options.length:
+            Series.of(records).carry_forward(np.asarray(records.values))
+        return _settle_targets(records, options)
     if lacking.all():
         raise InputError(f"{where}: this row and every other lacks a value", "data.missing")
     _log.warning("%s: a row that lacks a value is left out (%s).", where, extent)
-    return records.take(np.flatnonzero(~lacking))
+    return _settle_targets(records.take(np.flatnonzero(~lacking)), options)
+
+
+def _settle_targets(records: Records, options: FileOptions) -> Records:
+    """A missing target is never filled in. In a series its row stays, as an input of others."""
+    if (targets := records.targets) is None:
+        return records
+    for row in np.flatnonzero((np.abs(targets) > _LARGEST).any(1))[:1]:
+        cause = "the target cannot be learned from. Mend it, or list it here."
+        raise InputError(f"{records.place(row)}: {cause}", "data.missing_values")
+    lacking, total = np.isnan(targets.sum(1)), np.nansum(targets[:-1], 0)
+    if len(targets) > 10 and total.all() and np.allclose(targets[-1], total, rtol=1e-4):
+        where = records.place(len(targets) - 1)
+        raise InputError(f"{where} is the total of the rows above it. Remove it.", "data.target")
+    if not lacking.any():
+        return records
+    where = records.place(int(lacking.argmax()))
+    if options.missing == "refuse" or lacking.all():
+        raise InputError(f"{where}: the target is missing", "data.missing")
+    note = "%s: a row without its target is neither learned nor scored (%s of %s rows)."
+    _log.warning(note, where, f"{lacking.sum():,}", f"{len(lacking):,}")
+    return records if options.length else records.take(np.flatnonzero(~lacking))

@@ -23,9 +23,9 @@ _log = logging.getLogger(__name__)
 
 def read_names(table: Table, name: str, options: FileOptions) -> Grouping:
     """Groups the rows by the values of a column. A missing value has the code -1."""
-    groups = _distinct(table.columns[name], options)
+    groups = distinct_values(table.columns[name], options)
     if options.match_case is False:
-        return _renamed(groups, [fold(text) for text in groups.names])
+        return renamed(groups, [fold(text) for text in groups.names])
     if options.match_case is None and (pair := lookalikes(groups.names)):
         rows = [groups.codes == groups.names.index(text) for text in pair]
         rare = int(rows[1].sum() < rows[0].sum())
@@ -43,7 +43,8 @@ def read_labels(table: Table, name: str, options: FileOptions) -> Grouping:
     count = len(labels.names)
     fractions = sum("." in text and not in_order(text)[0] for text in labels.names)
     if count > MOST_LABELS or fractions > 20:
-        cause = f"it has {count:,} different values, and a label must name a class"
+        cause = f"it has {count:,} different values, and a label must name a class."
+        cause += " For a number, use data.target."
         raise table.fault(0, name, cause, "data.label")
     for code, text in enumerate(labels.names if options.missing_values is None else ()):
         if text.lower() in NOT_AVAILABLE:
@@ -51,28 +52,33 @@ def read_labels(table: Table, name: str, options: FileOptions) -> Grouping:
                 f"'{text}' may be a class or a missing label. Set data.missing_values to [] if it "
                 f'is a class, or to ["{text}"] with data.missing: drop.'
             )
-            raise table.fault(_first(labels, code), name, cause, "data.missing_values")
+            raise table.fault(first_row(labels, code), name, cause, "data.missing_values")
     return labels
 
 
 def read_tasks(
-    table: Table, name: str, options: FileOptions, period: Period | None
+    table: Table, name: str, options: FileOptions, period: Period | None, days: Grouping | None
 ) -> tuple[Grouping, Period | None]:
-    """Groups the rows by task. For dates it also returns the period that a task lasts."""
+    """Groups the rows by task. For dates it also returns the period that a task lasts.
+
+    `days` are the rows' days, where these were worked out from times and are not in the column.
+    """
     if options.period == "none":
         return read_names(table, name, options), None
-    days = pc.replace_substring_regex(as_text(table.columns[name]), dates.TIME_OF_DAY, "")
-    values = _distinct(days, options)
+    form = None if days else options.date_format
+    values = days or distinct_values(
+        pc.replace_substring_regex(as_text(table.columns[name]), dates.TIME_OF_DAY, ""), options
+    )
     if not values.names:
         return values, None
     try:
-        names, used = dates.to_periods(values.names, options.date_format, period)
+        names, used = dates.to_periods(values.names, form, period)
     except dates.DateError as error:
-        raise table.fault(_first(values, error.at), name, str(error), error.key) from None
+        raise table.fault(first_row(values, error.at), name, str(error), error.key) from None
     if used is None:
         values = read_names(table, name, options)
         names = dates.to_periods(values.names, None, None)[0]
-    tasks = _renamed(values, names)
+    tasks = renamed(values, names)
     if len(tasks.names) > MOST_TASKS:
         cause = f"it gives {len(tasks.names):,} tasks, and there can be {MOST_TASKS:,}"
         raise table.fault(0, name, cause, "data.period" if used else "data.task")
@@ -96,7 +102,8 @@ def recode(groups: Grouping, names: Sequence[str]) -> Indices:
     return np.array([*(places.get(name, -1) for name in groups.names), -1])[groups.codes]
 
 
-def _distinct(column: pa.ChunkedArray, options: FileOptions) -> Grouping:
+def distinct_values(column: pa.ChunkedArray, options: FileOptions) -> Grouping:
+    """Groups the rows by a column's tidied values. A missing value has the code -1."""
     if pa.types.is_floating(column.type):
         column = pc.if_else(pc.is_nan(column), None, column)
     coded = as_text(column).combine_chunks().dictionary_encode()
@@ -104,14 +111,15 @@ def _distinct(column: pa.ChunkedArray, options: FileOptions) -> Grouping:
     names = ["" if name in (options.missing_values or ()) else name for name in names]
     if not options.match_case:  # Each format spells a boolean its own way.
         names = [name.lower() if name in _BOOLEANS else name for name in names]
-    return _renamed(Grouping(np.asarray(coded.indices, dtype=np.int64), ()), names)
+    return renamed(Grouping(np.asarray(coded.indices, dtype=np.int64), ()), names)
 
 
-def _renamed(groups: Grouping, names: Sequence[str]) -> Grouping:
+def renamed(groups: Grouping, names: Sequence[str]) -> Grouping:
     """Groups that get one name become one. An empty name is a missing value."""
     kept = tuple(sorted(set(names) - {""}, key=in_order))
     return Grouping(recode(Grouping(groups.codes, tuple(names)), kept), kept)
 
 
-def _first(groups: Grouping, code: int) -> int:
+def first_row(groups: Grouping, code: int) -> int:
+    """The first row of a group."""
     return int((groups.codes == code).argmax())

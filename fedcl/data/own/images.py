@@ -17,7 +17,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from fedcl.core.errors import InputError
 from fedcl.data.naming import column_key, in_sequence, tidy
-from fedcl.data.own.content import Content, collect
+from fedcl.data.own.content import Content, collect, find_splits
 from fedcl.data.own.options import FileOptions
 from fedcl.data.own.tables import Table
 
@@ -27,26 +27,34 @@ _log = logging.getLogger(__name__)
 
 
 def read_images(
-    root: Path, options: FileOptions, shape: tuple[int, ...] | None, labelled: bool
+    root: Path,
+    options: FileOptions,
+    shape: tuple[int, ...] | None,
+    labelled: bool,
+    val_folder: bool = True,
 ) -> Content:
-    """`shape` is that of images read before, which these must match."""
+    """Reads a folder of images. `shape` is that of images read before, which these must match.
+
+    Top folders `train`, `val` and `test` are the splits. Without `test`, `val` takes its place.
+    """
     if shape is not None and (len(shape) != 3 or shape[0] not in (1, 3)):
         raise InputError(f"{root} holds images, and the inputs must have the shape {shape}", "data")
     inside = {p.name.lower(): p for p in _entries(root) if p.is_dir()} if root.is_dir() else {}
-    if labelled and {"train", "test"} <= inside.keys():
-        for name in inside.keys() - {"train", "test"}:
-            _log.warning("%s is left out: only train and test are read.", inside[name])
-        train = read_images(inside["train"], options, shape, labelled)
+    names = find_splits(inside, val_folder)
+    if labelled and len(names) > 1:
+        for name in inside.keys() - set(names.values()):
+            _log.warning("%s is left out, as it is none of the splits.", inside[name])
+        train = read_images(inside[names.pop("train")], options, shape, labelled)
         assert train.array is not None
-        return replace(
-            train, test=read_images(inside["test"], options, train.array.shape[1:], True)
-        )
+        shape = train.array.shape[1:]
+        held = {split: read_images(inside[n], options, shape, True) for split, n in names.items()}
+        return replace(train, test=held["test"], validation=held.get("validation"))
     paths = _find(root, labelled) if root.is_dir() else [root]
     shape = shape or _usual_shape(paths, options.image_size)
-    names = [path.relative_to(root).parts for path in paths]
-    depth = min(map(len, names)) - 1
+    places = [path.relative_to(root).parts for path in paths]
+    depth = min(map(len, places)) - 1
     columns = {
-        f"folder{level + 1}": pa.chunked_array([[_printable(parts[level]) for parts in names]])
+        f"folder{level + 1}": pa.chunked_array([[_printable(parts[level]) for parts in places]])
         for level in range(depth)
     }
     table = Table(str(root), columns, len(paths), lambda row: str(paths[row]))
@@ -57,7 +65,7 @@ def read_images(
             f"The folders from {root} down are the columns folder1, folder2 and so on.",
             "data.label",
         )
-    sha = hashlib.sha256(tidy(repr(names)).encode())
+    sha = hashlib.sha256(tidy(repr(places)).encode())
 
     def decode(path: Path) -> NDArray[Any]:
         pixels = _decode(path, shape)

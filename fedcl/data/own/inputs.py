@@ -1,20 +1,26 @@
 """From a user's rows to model inputs and targets, under an agreement."""
 
 import logging
+from dataclasses import replace
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedcl.core.errors import InputError
 from fedcl.core.machine import memory_bytes
-from fedcl.data.examples import Examples, Grouping
+from fedcl.data.catalog import Indices
+from fedcl.data.examples import Examples, Grouping, Mask, Targets
 from fedcl.data.naming import column_key
 from fedcl.data.own.groups import recode
 from fedcl.data.own.options import FileOptions
 from fedcl.data.own.records import Records, Values
+from fedcl.data.own.series import Series
 from fedcl.data.own.splits import Splits
 from fedcl.data.own.terms import Agreement
 from fedcl.data.scaling import Scaling
+from fedcl.data.windows import Windows
 
 _log = logging.getLogger(__name__)
 
@@ -31,22 +37,69 @@ def to_examples(
         names = tuple(task.name for task in agreed.tasks)
         classes, known = zip(*((task.labels, task.known) for task in agreed.tasks), strict=True)
         groupings["task"] = Grouping(recode(records.roles["task"], names), names, classes, known)
-    inputs = to_inputs(records, agreed)
+    inputs: Values | Windows = to_inputs(records, agreed)
+    rows: Indices | slice = slice(None)
+    if options.length:
+        inputs, rows = _windows(records, np.asarray(inputs), splits, options)
+        groupings = {role: replace(own, codes=own.codes[rows]) for role, own in groupings.items()}
+    labels, targets = recode(records.role("label"), agreed.labels or ("",))[rows], None
+    if records.targets is not None:
+        targets = Targets(
+            agreed.targets,
+            records.targets[rows],
+            agreed.target_mean,
+            agreed.target_std,
+            options.horizon > 0,
+        )
+    _note_untrained(labels, splits.test[rows], agreed)
     return Examples(
         inputs=inputs,
-        labels=recode(records.role("label"), agreed.labels or ("",)),
+        labels=labels,
         label_names=agreed.labels,
-        is_test=splits.test,
+        targets=targets,
+        is_test=splits.test[rows],
         files=agreed.files,
         full_scale=agreed.full_scale,
         binary=agreed.binary,
         columns=tuple(name for name, _ in _columns(agreed)),
         groupings=groupings,
-        is_server=splits.server if options.server_fraction else None,
-        is_validation=splits.validation if options.validation_fraction else None,
+        is_server=splits.server[rows] if options.server_fraction else None,
+        is_validation=splits.validation[rows]
+        if options.validation_fraction or records.given_validation is not None
+        else None,
         scaling=_scaling(agreed, options.standardize),
-        agreement=agreed.model_dump(mode="json"),
+        agreement=agreed.record(),
     )
+
+
+def _windows(
+    records: Records, values: NDArray[Any], splits: Splits, options: FileOptions
+) -> tuple[Windows, Indices]:
+    """Every window that lies within one side of the split, and the row of each one's answer."""
+    series, length, horizon = Series.of(records), options.length or 1, options.horizon
+    sides = splits.cells, splits.test, splits.validation, splits.server
+    ends = series.window_ends(length, horizon, *sides)
+    if records.targets is not None:
+        ends = ends[~np.isnan(records.targets.sum(1))[series.order[ends + horizon]]]
+    rows = series.order[ends + horizon]
+    for side, name in ((~splits.test, "training"), (splits.test, "test")):
+        if side.any() and not side[rows].any():
+            raise InputError(
+                f"the {name} rows have no stretch of {length + horizon} rows without a gap in "
+                "time. Shorten the window or the horizon, or make tasks longer.",
+                "data.window",
+            )
+    return Windows(values, series.order, ends, length), rows
+
+
+def _note_untrained(labels: Indices, test: Mask, agreed: Agreement) -> None:
+    if "/" in "".join(agreed.files):  # Other sites may train on the label.
+        return
+    counts = (np.bincount(labels[side], minlength=len(agreed.labels)) for side in (~test, test))
+    for name, trained, tested in zip(agreed.labels, *counts, strict=False):
+        if tested and not trained:
+            note = "The label '%s' is never trained on: it is only in the test rows (%d of them)."
+            _log.warning(note, name, tested)
 
 
 def to_inputs(records: Records, agreed: Agreement) -> Values:

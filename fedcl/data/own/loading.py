@@ -4,14 +4,18 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fedcl.core.errors import InputError
 from fedcl.data.examples import Examples
 from fedcl.data.own.agreement import agree
+from fedcl.data.own.formats import table_files
 from fedcl.data.own.inputs import to_examples
 from fedcl.data.own.options import FileOptions
 from fedcl.data.own.reading import read_records
 from fedcl.data.own.records import Records
-from fedcl.data.own.splits import split
+from fedcl.data.own.scale import check_scale
+from fedcl.data.own.splits import Splits, split
 from fedcl.data.own.summary import summarise
 from fedcl.data.own.terms import Agreement, Summary
 
@@ -21,15 +25,18 @@ def load(
 ) -> Examples:
     """Reads, splits and encodes the files. A `site` reads only its own rows, as was `agreed`."""
     terms = read_agreement(agreed)
-    site = site if terms else None
+    options, site = as_it_began(options, terms), site if terms else None
     records = _read(options, terms, site)
+    if terms is not None and site is not None:
+        records = _agreed_rows(records, terms, site)
     splits = split(records, options, seed)
     if terms is None or site is None:
-        terms = agree(options, {"": summarise(records, splits)}, terms)
-    elif site not in map(str, terms.clients):
-        raise InputError(f"the run began without client '{site}'. Extend it to add one.", "data")
-    elif changed := [n for n, sha in records.files.items() if sha not in terms.files.values()]:
-        raise InputError(f"the data has changed since the run began: {changed[0]}", "data")
+        earlier, terms = terms, agree(options, {"": summarise(records, splits, options)}, terms)
+        if earlier is not None and terms is not earlier:
+            _check_scale(records, splits, terms, options)
+    else:
+        _check_unchanged(records, splits, terms, options, site)
+        _check_scale(records, splits, terms, options)
     return to_examples(records, splits, terms, options)
 
 
@@ -39,8 +46,17 @@ def summarise_site(
     """Reads a site's files, and returns what the site tells the server about them."""
     if options.server_fraction:
         raise InputError("the server cannot hold rows of the sites' files", "data.server_fraction")
-    records = _read(options, read_agreement(earlier), site)
-    return summarise(records, split(records, options, seed))
+    terms = read_agreement(earlier)
+    options = as_it_began(options, terms)
+    records = _read(options, terms, site)
+    splits = split(records, options, seed)
+    if terms is not None:
+        _check_scale(records, splits, terms, options)
+    summary = summarise(records, splits, options, disclosed=True)
+    if terms is None:
+        return summary
+    # A run's categories are fixed when it begins, so a site need not name any further ones.
+    return summary.model_copy(update={"categories": dict.fromkeys(summary.categories, ())})
 
 
 def read_agreement(given: dict[str, Any] | None) -> Agreement | None:
@@ -48,12 +64,62 @@ def read_agreement(given: dict[str, Any] | None) -> Agreement | None:
     return None if given is None else Agreement.read(given, "the run's record of its data")
 
 
+def as_it_began(options: FileOptions, terms: Agreement | None) -> FileOptions:
+    """The migration for a run of release 0.1: its options, with the defaults that it had.
+
+    Its rows were split at random, its first row was a header, and -999 was a value. Its columns
+    are in its agreement.
+    """
+    if terms is None or terms.defaults > 1:
+        return options
+    marks = options.missing_values
+    then = {"split": "random", "header": True, "missing_values": () if marks is None else marks}
+    return options.model_copy(update=then)
+
+
+def _agreed_rows(records: Records, terms: Agreement, site: str) -> Records:
+    """Rows of tasks that the site has not told the server of wait for the next extension."""
+    if site not in map(str, terms.clients):
+        raise InputError(f"the run began without client '{site}'. Extend it to add one.", "data")
+    tasks = records.role("task")
+    told = terms.digests.get(site) or [task.name for task in terms.tasks]
+    known = [code for code, name in enumerate(tasks.names) if name in told]
+    if not len(rows := np.flatnonzero(np.isin(tasks.codes, known))):
+        raise InputError("the data has changed since the run began: its tasks are gone", "data")
+    return records.take(rows)
+
+
+def _check_unchanged(
+    records: Records, splits: Splits, terms: Agreement, options: FileOptions, site: str
+) -> None:
+    changed = [name for name, sha in records.files.items() if sha not in terms.files.values()]
+    if changed and site in terms.digests:
+        cells = summarise(records, splits, options, disclosed=True).parts[site].cells
+        now = {task: (cell.digest, cell.train) for task, cell in cells.items()}
+        if now == {
+            task: (own, terms.rows[site][task]) for task, own in terms.digests[site].items()
+        }:
+            return
+    if changed:
+        raise InputError(
+            f"the data has changed since the run began: {changed[0]}. Put the earlier file back "
+            "until the run has finished. The next extension accepts the changes.",
+            "data",
+        )
+
+
+def _check_scale(records: Records, splits: Splits, terms: Agreement, options: FileOptions) -> None:
+    if options.scale == "check":
+        check_scale(records, splits.cells, terms)
+
+
 def _read(options: FileOptions, like: Agreement | None, site: str | None) -> Records:
-    paths = [path for path in (options.path, options.test_path) if path]
     try:
+        paths = [f for p in (options.path, options.test_path) if p for f in table_files(p) or [p]]
         if like is not None or not all(map(Path.is_file, paths)):
             return read_records(options, like, site)
-        stamps = tuple((s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, paths))
+        stats = zip(paths, map(Path.stat, paths), strict=True)
+        stamps = tuple((path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats)
     except OSError as error:
         raise InputError(f"cannot read {options.path}: {error.strerror}", "data.path") from None
     return _read_once(options, site, stamps)

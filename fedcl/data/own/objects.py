@@ -16,7 +16,7 @@ from fedcl.core.errors import InputError
 from fedcl.core.importing import import_object
 from fedcl.core.seeding import seeded
 from fedcl.data.flower_datasets import is_federated, splits_of
-from fedcl.data.own.content import Content, as_inputs, collect
+from fedcl.data.own.content import Content, as_inputs, collect, find_splits
 from fedcl.data.own.options import FileOptions
 from fedcl.data.own.tables import Table, numbered
 
@@ -24,7 +24,7 @@ _PLACES = ("x", "y", "client", "task")
 """What the values of an item are called, if it is a tuple."""
 
 
-def read_object(path: Path, options: FileOptions) -> Content:
+def read_object(path: Path, options: FileOptions, validation: bool = True) -> Content:
     """Imports a `module:name` and reads what it returns. The module is looked for beside `path`."""
     origin = path.name
     try:
@@ -39,10 +39,11 @@ def read_object(path: Path, options: FileOptions) -> Content:
                 data = splits_of(data)
             if isinstance(data, tuple) and len(data) == 2:
                 data = dict(zip(("train", "test"), data, strict=True))
-            if not (isinstance(data, Mapping) and "train" in data):
+            if not (isinstance(data, Mapping) and (names := find_splits(data, validation))):
                 return from_object(origin, data, options)
-            test = from_object(f"{origin}, test", data["test"], options) if "test" in data else None
-            return replace(from_object(origin, data["train"], options), test=test)
+            train = from_object(origin, data[names.pop("train")], options)
+            held = {s: from_object(f"{origin}, {n}", data[n], options) for s, n in names.items()}
+            return replace(train, test=held.get("test"), validation=held.get("validation"))
     except InputError:
         raise
     except Exception as error:  # The user's own code may raise anything.

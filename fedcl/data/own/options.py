@@ -4,17 +4,20 @@ import codecs
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from fedcl.core.errors import InputError
 from fedcl.core.options import LocalPath
+from fedcl.data.encoder import Encoder
 from fedcl.data.sources.base import Source
 
-Period = Literal["day", "week", "month", "quarter", "year"]
-Role = Literal["label", "client", "task"]
-ROLES: tuple[Role, ...] = ("label", "client", "task")
+Period = Literal["day", "week", "month", "quarter", "season", "year"]
+Role = Literal["label", "client", "task", "group"]
+ROLES: tuple[Role, ...] = ("label", "client", "task", "group")
+FILE = "file"
+"""As `client`, `task` or `group`, the name of the file that a row came from."""
 
 # YAML reads the name of a column such as 2024 as a number.
 Text = Annotated[
@@ -26,6 +29,7 @@ Text = Annotated[
 Texts = Annotated[
     tuple[Text, ...], BeforeValidator(lambda v: (v,) if type(v) in (str, int, float) else v)
 ]
+_WORD = BeforeValidator(lambda v: v, json_schema_input_type=str | Encoder)
 Side = Annotated[int, Field(ge=1, le=8192)]
 
 
@@ -38,7 +42,8 @@ class FileOptions(Source):
     """Which files to read, what their columns mean, and how they are spelled."""
 
     path: LocalPath
-    """A table, an `.npz`, a folder of images, or a `module:name` that returns a data set."""
+    """A table, a folder or a glob of tables, an `.npz`, a folder of images, or a `module:name` that
+    returns a data set."""
     test_path: LocalPath | None = None
     """The test rows, in the same form. By default they are cut off by `test_fraction`."""
     test_fraction: float = Field(default=0.2, gt=0, lt=1)
@@ -48,34 +53,65 @@ class FileOptions(Source):
     it off for token numbers."""
     label: Text | None = None
     """The column to predict. By default the one called `label` or `y`."""
+    target: Texts | None = None
+    """The number to predict, or a list of several. Set it in place of `label` for regression."""
     client: Text | None = None
-    """The column that names each row's client. It makes `column` the default partition."""
+    """The column that names each row's client, or `file` for the name of its file. It makes
+    `column` the default partition."""
     task: Text | None = None
     """The column that names or dates each row's task. It makes `column` the default task kind."""
     period: Period | Literal["none"] | None = None
     """How long a task lasts, if `task` holds dates. By default a day, up to 31 days; otherwise a
-    month, up to 120 months; otherwise a year. `none` takes the values as plain names."""
+    month, up to 120 months; otherwise a year. `none` takes the values as plain names. Without
+    a `task` column, it cuts `time` into tasks."""
+    time: Texts | None = None
+    """The column that says when a row was recorded, or its parts, such as `[year, month, day]`. By
+    default `task` if that holds dates, or else the table's only column of dates."""
+    group: Text | None = None
+    """The column that names a row's patient, recording or the like. A group's rows stay on one side
+    of the split, and windows stay within it."""
+    split: Literal["time", "group", "random"] | None = None
+    """Which rows are held out: the latest, whole groups at random, or rows at random. By default
+    the first of these that the data allows. `random` flatters if neighbouring rows are alike."""
+    window: Annotated[int, Field(ge=1, le=100_000)] | None = None
+    """Makes an input of this many consecutive rows, of the shape (columns, window). Raise it to let
+    the model look further back."""
+    horizon: Annotated[int, Field(ge=0, le=100_000)] = 0
+    """How many rows after an input's last row its target or label lies. Above 0 this is a forecast,
+    and the target's own past is an input."""
+    text: Text | None = None
+    """A column of free text. The features that `encoder` gives it are inputs."""
+    encoder: Annotated[Encoder, _WORD] | None = None
+    """The frozen model that encodes `text`. A bare word is its `weights`."""
     features: Texts | None = None
-    """The input columns, in this order. By default all others, in the order of their names."""
+    """The input columns, in this order. By default all others, in the order of their names, except
+    row numbers, ids, times, and recodings of the label or target."""
     ignore: Texts = ()
     """Columns that are not inputs. List those that a prediction could not rely on, such as ids."""
     categorical: Texts = ()
-    """Columns whose values are categories. List those that look like numbers, such as postcodes."""
+    """Columns whose values are categories. List those that look like numbers, such as postcodes. At
+    a real site, no other column of text is used, because its values would be disclosed."""
     missing: Literal["fill", "drop", "refuse"] = "fill"
     """`fill`: a missing number is its column's training mean, and a row without its label, client
     or task is refused. `drop`: rows that lack anything are left out. `refuse`: they are refused."""
     missing_values: Texts | None = None
     """What marks a missing value in any column, such as `[-999]`. An empty cell always does, and
-    so do NA, NaN and the like among numbers."""
+    so do NA, NaN and the like among numbers. Until it is set, a number such as -999 is refused."""
+    scale: Literal["check", "accept"] = "check"
+    """Whether a site, or a run's new rows, are refused if a column lies far outside the agreed
+    scale. Accept that only if no unit is wrong."""
+    header: bool | None = None
+    """Whether a table's first row names its columns. Without one they are `column1`, `column2` and
+    so on. Set it where the rows do not show which."""
     match_case: bool | None = None
     """Whether `Pump` and `pump` are two values. By default a column that has both is refused."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark. By default the file's numbers must show it."""
     date_format: str | None = None
     """How dates are written, such as `"%d/%m/%Y"`. By default the file's dates must show it."""
-    separator: str | None = Field(default=None, pattern=r"^[\t -!#-~]$")
-    """What separates the cells of a text file. Set it if that is not a comma, semicolon, tab or
-    bar."""
+    separator: str | None = Field(default=None, pattern=r"^([\t -!#-~]|spaces)$")
+    """What separates the cells of a text file. Set it if that is not a comma, semicolon, tab, bar
+    or `spaces`, which stands for runs of them."""
     encoding: str | None = None
     """The encoding of a text file, such as `cp1251`. Set it if that is not UTF-8, UTF-16 or
     Windows-1252."""
@@ -105,6 +141,32 @@ class FileOptions(Source):
         except (LookupError, ValueError):
             raise InputError(f"unknown encoding '{name}'. An example is cp1251.") from None
 
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        mistakes = {
+            "target": (self.target and self.label, "give a label or a target, not both"),
+            "split": (self.split == "group" and not self.group, "it needs data.group"),
+            "encoder": (self.encoder and not self.text, "it needs data.text"),
+            "window": (
+                self.length and self.split == "random" and not self.group,
+                "overlapping windows cannot be split at random. Split by time or by group.",
+            ),
+            "binarize": (self.binarize and self.length, "it does not apply to windows"),
+        }
+        for key, (made, cause) in mistakes.items():
+            if made:
+                raise InputError(cause, key)
+        return self
+
+    @property
+    def length(self) -> int | None:
+        """The rows in a window. None unless the rows are read as time series."""
+        return self.window or (1 if self.horizon else None)
+
+    @property
+    def has_validation(self) -> bool:
+        return super().has_validation or self.path.is_dir() or is_reference(self.path)
+
     def roles(self) -> dict[Role, str]:
-        """The names of the label, client and task columns, as far as they are set."""
+        """The names of the label, client, task and group columns, as far as they are set."""
         return {role: name for role in ROLES if (name := getattr(self, role)) is not None}

@@ -9,6 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fedcl.core.errors import InputError, suggest
+from fedcl.data.encoder import Encoder
 from fedcl.data.examples import Grouping
 from fedcl.data.mapped import Mapped
 from fedcl.data.naming import fold, tidy
@@ -16,10 +17,11 @@ from fedcl.data.own import groups
 from fedcl.data.own.features import read_features
 from fedcl.data.own.formats import read_path
 from fedcl.data.own.gaps import settle_missing
-from fedcl.data.own.options import FileOptions, Role
+from fedcl.data.own.options import FILE, FileOptions, Role
 from fedcl.data.own.records import Records, Values
-from fedcl.data.own.tables import Table
+from fedcl.data.own.tables import Table, as_text
 from fedcl.data.own.terms import Agreement
+from fedcl.data.own.timing import read_timing
 
 LABELS = ("label", "y")
 _log = logging.getLogger(__name__)
@@ -28,9 +30,11 @@ _log = logging.getLogger(__name__)
 def read_records(options: FileOptions, like: Agreement | None, site: str | None) -> Records:
     """Reads the training and test files. `like` fixes the columns, and a `site` gets only its
     rows."""
-    named = options.roles()
-    wanted = [*named.values(), *(() if options.label else LABELS), *(options.features or ())]
-    content = read_path(options.path, options, wanted, like.shape or None if like else None)
+    named, newer = options.roles(), like is None or like.defaults > 1
+    answers = options.target or (() if options.label else LABELS)
+    wanted = [*named.values(), *answers, *other_columns(options), *(options.features or ())]
+    shape = like.shape or None if like else None
+    content = read_path(options.path, options, wanted, shape, val_folder=newer)
     files, test = {options.path.name: content.sha}, content.test
     if options.test_path is not None:
         shape = None if content.array is None else content.array.shape[1:]
@@ -39,35 +43,49 @@ def read_records(options: FileOptions, like: Agreement | None, site: str | None)
             _log.warning(
                 "%s is the training data again, so scores will flatter.", options.test_path
             )
-    table, arrays = _with_site(content.table, options, site), [content.array]
+    table = _with_site(content.table, options, site)
     if not table.rows:
         raise InputError(f"{table.origin} has a header and no rows", "data.path")
     label = options.label or content.label or next(filter(table.find, LABELS), None)
+    label = None if options.target else label
     named = {"label": label, **named} if label else named
     columns = {role: table.need(name, f"data.{role}") for role, name in named.items()}
-    if label and columns["label"] in map(table.find, options.features or ()):
-        raise InputError(f"'{label}' is the label, so it cannot be an input too", "data.features")
-    given_test = None
-    if test is not None:
-        name = (options.test_path or options.path).name
-        files[f"{name} (test)" if name in files else name] = test.sha
-        needed = [*columns.values(), *map(table.find, options.features or ())]
+    for name in [label] if label else options.target or () if not options.horizon else ():
+        if table.need(name, "data.target") in map(table.find, options.features or ()):
+            raise InputError(
+                f"'{name}' is predicted, so it cannot be an input too", "data.features"
+            )
+    held = {"test": test, "validation": content.validation}
+    parts = {split: part for split, part in held.items() if part is not None}
+    given: dict[str, Any] = {}
+    if parts:
+        for split, part in parts.items():
+            name = ((split == "test" and options.test_path) or options.path).name
+            files[f"{name} ({split})" if name in files else name] = part.sha
+        needed = [*columns.values(), *map(table.find, wanted)]
         optional = {table.find(name) for name in options.ignore}
         if options.features or content.array is not None:
             optional = set(table.columns)
-        given_test = np.arange(table.rows + test.table.rows) >= table.rows
-        more = _with_site(test.table, options, site)
-        table = table.then(more, {name for name in optional if name and name not in needed})
+        more = [_with_site(part.table, options, site) for part in parts.values()]
+        sides = np.repeat(np.arange(-1, len(more)), [own.rows for own in (table, *more)])
+        given = {f"given_{split}": sides == at for at, split in enumerate(parts)}
+        table = table.then(more, {n for n in optional if n and n not in needed}, "data.test_path")
         options = options.model_copy(update={"ignore": tuple(filter(table.find, options.ignore))})
-        arrays.append(test.array)
-    records = replace(interpret(table, arrays, columns, options, like), files=files)
-    records = replace(records, given_test=given_test)
+    arrays = [content.array, *(part.array for part in parts.values())]
+    records = interpret(table, arrays, columns, options, like, private=site is not None)
+    records = replace(records, files=files, **given)
     if site is not None:
         records = records.take(_own_rows(records, site, table.origin, options))
-    if not label and not all(np.isin(block, (0, 1)).all() for _, block in records.blocks()):
+    supervised = label or options.target
+    if not supervised and not all(np.isin(block, (0, 1)).all() for _, block in records.blocks()):
         hint = suggest("", list(table.columns)[:50])
         raise InputError(f"which column of {table.origin} is to be predicted? {hint}", "data.label")
     return settle_missing(records, columns, options)
+
+
+def other_columns(options: FileOptions) -> list[str]:
+    """The columns that hold a row's time and its free text."""
+    return [*(options.time or ()), *filter(None, [options.text])]
 
 
 def interpret(
@@ -76,35 +94,65 @@ def interpret(
     columns: dict[Role, str],
     options: FileOptions,
     like: Agreement | None,
+    private: bool = False,
+    answered: bool = True,
 ) -> Records:
-    """Turns a table, and any input arrays beside it, into inputs, labels, clients and tasks."""
+    """Turns a table, and any input arrays beside it, into inputs, answers, clients and tasks.
+
+    Rows that are not `answered` have no targets, and need a time only to be cut into windows.
+    """
     roles: dict[Role, Grouping] = {}
-    period = None
-    if options.period != "none":
-        period = options.period or (like.period if like else None)
     for role, name in columns.items():
         table.flat(name, f"data.{role}")
-        if role == "task":
-            roles[role], period = groups.read_tasks(table, name, options, period)
-        else:
+        if role != "task":
             read = groups.read_labels if role == "label" else groups.read_names
             roles[role] = read(table, name, options)
-    values: Values
-    names: tuple[str, ...] = ()
-    categories: dict[str, Grouping] = {}
-    if all(array is None for array in arrays) and not (like and like.shape):
-        found = read_features(table, columns.values(), options, like)
-        values, names, categories = found.values, found.names, found.categories
-        if not names:
-            raise InputError(f"{table.origin} has no column to learn from", "data.features")
-    else:
-        values = _join(arrays, table.origin, like)
+    timing = read_timing(table, columns.get("task"), options, like, answered)
+    if timing.tasks is not None:
+        roles["task"] = timing.tasks
+    targets = [table.need(name, "data.target") for name in options.target or () if answered]
+    table, texts, encoded = _with_text_features(table, options)
+    taken = [*columns.values(), *timing.columns, *(() if options.horizon else targets)]
+    tabular = all(array is None for array in arrays) and not (like and like.shape)
+    if not tabular and (options.length or options.text):
+        key = "data.window" if options.length else "data.text"
+        raise InputError(f"it needs a table, and {table.origin} holds arrays", key)
+    chosen = options if tabular else options.model_copy(update={"features": (), "categorical": ()})
+    if tabular and options.features is not None:
+        listed = [name for name in options.features if name != options.text]
+        chosen = options.model_copy(update={"features": (*listed, *encoded)})
+    labels = roles.get("label")
+    found = read_features(table, taken, chosen, like if tabular else None, targets, labels, private)
+    values: Values = found.values if tabular else _join(arrays, table.origin, like)
+    if tabular and not found.names:
+        raise InputError(f"{table.origin} has no column to learn from", "data.features")
     scale = 255 if values.dtype == np.uint8 and len(values.shape) > 2 else 1
     if options.binarize:
         if isinstance(values, Mapped):
             raise InputError(f"{table.origin} is too large. Save it binarised.", "data.binarize")
         values, scale = (values > scale / 2).view(np.uint8), 1
-    return Records(values, scale, names, categories, roles, period, None, {}, table.place)
+    return Records(
+        values, scale, found.names, found.categories, roles, timing.period, None, {}, table.place,
+        target_names=tuple(targets), targets=found.targets, time=timing.times, texts=texts,
+        encoded=frozenset(encoded), left_out=found.left_out,
+    )  # fmt: skip
+
+
+def _with_text_features(
+    table: Table, options: FileOptions
+) -> tuple[Table, Grouping | None, list[str]]:
+    """The table with the encoder's features in place of its free text, and their names."""
+    if options.text is None:
+        return table, None, []
+    name = table.need(options.text, "data.text")
+    coded = as_text(table.flat(name, "data.text")).combine_chunks().dictionary_encode()
+    texts = Grouping(
+        np.asarray(coded.indices, np.int64), tuple(map(tidy, coded.dictionary.to_pylist()))
+    )
+    features = (options.encoder or Encoder()).encode(texts.names)[texts.codes]
+    added = {f"{options.text}[{n}]": pa.chunked_array([own]) for n, own in enumerate(features.T)}
+    rest = {key: column for key, column in table.columns.items() if key != name}
+    return replace(table, columns=rest | added), texts, list(added)
 
 
 def _join(arrays: list[NDArray[Any] | None], origin: str, like: Agreement | None) -> Values:
@@ -131,7 +179,9 @@ def _join(arrays: list[NDArray[Any] | None], origin: str, like: Agreement | None
 
 def _with_site(table: Table, options: FileOptions, site: str | None) -> Table:
     """A site's own file need not say in each row whose it is."""
-    if site is None or options.client is None or table.find(options.client):
+    if site is None or options.client is None:
+        return table
+    if table.find(options.client) and not (options.client == FILE and table.named_by_file):
         return table
     column = pa.chunked_array([pa.repeat(site, table.rows)])
     return replace(table, columns=table.columns | {options.client: column})

@@ -33,6 +33,17 @@ class Records:
     """The rows of `test_path`."""
     files: Mapping[str, str]
     place: Callable[[int], str]
+    given_validation: Mask | None = None
+    """The rows that the data itself sets aside for validation."""
+    target_names: tuple[str, ...] = ()
+    targets: NDArray[np.float64] | None = None
+    """For regression, of the shape (rows, targets). A missing value is NaN."""
+    time: NDArray[np.float64] | None = None
+    texts: Grouping | None = None
+    """The column of free text, from which the `encoded` columns were computed."""
+    encoded: frozenset[str] = frozenset()
+    left_out: tuple[str, ...] = ()
+    """The columns that are no inputs because they would flatter the score."""
 
     def __len__(self) -> int:
         return len(self.values)
@@ -50,15 +61,17 @@ class Records:
         """Selects rows. Messages still name each by its place in the file."""
         if len(rows) == len(self):
             return self
-        values = self.values
+        values, texts = self.values, self.texts
+        by_row = ("given_test", "given_validation", "targets", "time")
         return replace(
             self,
+            **{name: own[rows] for name in by_row if (own := getattr(self, name)) is not None},
+            texts=texts and Grouping(texts.codes[rows], texts.names),
             values=replace(values, rows=values.rows[rows])
             if isinstance(values, Mapped)
             else values[rows],
             categories={n: Grouping(g.codes[rows], g.names) for n, g in self.categories.items()},
             roles={role: Grouping(g.codes[rows], g.names) for role, g in self.roles.items()},
-            given_test=None if self.given_test is None else self.given_test[rows],
             place=lambda row: self.place(rows[row]),
         )
 

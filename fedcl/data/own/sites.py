@@ -40,4 +40,4 @@ def agree(source: Source, summaries: Mapping[str, Json], earlier: Json | None = 
     for site, summary in read.items():
         if list(summary.parts) != [site]:
             raise InputError(f"the summary of {site} speaks of other clients", "data")
-    return agreement.agree(source, read, loading.read_agreement(earlier)).model_dump(mode="json")
+    return agreement.agree(source, read, loading.read_agreement(earlier)).record()

@@ -16,7 +16,9 @@ class Files(FileOptions):
     """Your own table, arrays, images or data set."""
 
     def implied(self) -> dict[str, Any]:
-        implied: dict[str, Any] = {} if self.task is None else {"tasks": "column"}
+        implied: dict[str, Any] = {}
+        if self.task is not None or (self.time and self.period not in (None, "none")):
+            implied["tasks"] = "column"
         if self.client is None and _is_federated(self.path):
             implied["data"] = {"kind": self.kind, "client": PARTITION}
         if self.client is not None or "data" in implied:

@@ -1,8 +1,8 @@
 """Which of a user's rows are for testing, for validation and for the server.
 
-Each client's rows in each task are cut on their own, by lots that follow from their names. So a
-site that holds only its own rows cuts them as a simulation of all sites does, and rows that are
-added later do not move the earlier ones.
+Each client's rows in each task are cut on their own, by time or by lots that follow from their
+names. So a site that holds only its own rows cuts them as a simulation of all sites does, and the
+rows of later tasks do not move the earlier ones.
 """
 
 from dataclasses import dataclass
@@ -10,9 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from fedcl.core.errors import InputError
 from fedcl.core.randomness import address
 from fedcl.data.catalog import Indices
-from fedcl.data.cuts import draw_lots, hold_back_by_lot, ranks
+from fedcl.data.cuts import draw_lots, hold_back_by_lot, hold_back_latest, ranks
 from fedcl.data.examples import Grouping, Mask
 from fedcl.data.own.options import FileOptions
 from fedcl.data.own.records import Records
@@ -37,25 +38,51 @@ def split(records: Records, options: FileOptions, seed: int) -> Splits:
     pairs = clients.codes * len(tasks.names) + tasks.codes
     _, first, cells = np.unique(pairs, return_index=True, return_inverse=True)
     homes = name_keys(clients, "client") + name_keys(tasks, "task")
-    given = records.given_test
+    given, labels, groups = (
+        records.given_test,
+        records.role("label").codes,
+        records.roles.get("group"),
+    )
     places = ranks(cells) if given is None else 2 * ranks(2 * cells + given) + given
     tickets = homes + places.astype(np.uint64)
-    labels = records.role("label").codes
+    times = records.time
+    if times is None and (options.split == "time" or (options.window and groups is None)):
+        times = np.arange(len(records), dtype=np.float64)
+    if options.split in ("random", "group"):
+        times = None
+    units, keys = np.arange(len(records)), tickets
+    if groups is not None:  # A group is cut as one row: its first.
+        order = np.lexsort([cells] if times is None else [times, cells])
+        within = (clients.codes * len(groups.names) + groups.codes)[order]
+        units, keys = order[np.unique(within, return_index=True)[1]], name_keys(groups, "group")
 
     def hold_back(among: Mask, fraction: float, purpose: str) -> Mask:
-        held = np.zeros(len(records), dtype=np.bool_)
-        if fraction and among.any():
-            lots = draw_lots(tickets[among], seed, purpose)
-            phase = draw_lots(homes[first], seed, f"{purpose} phase") >> np.uint64(2)
-            held[among] = hold_back_by_lot(
-                cells[among], labels[among], fraction, lots, phase.astype(np.int64)
-            )
-        return held
+        held, rows = np.zeros(len(records), dtype=np.bool_), units[among[units]]
+        if not (fraction and len(rows)):
+            return held
+        sizes = np.bincount(cells[rows])
+        # A client with a few groups gives up one, however small the share.
+        share = fraction if groups is None else np.maximum(fraction, 0.6 / np.maximum(sizes, 1))
+        lots = draw_lots(keys[rows], seed, purpose)
+        phase = (draw_lots(homes[first], seed, f"{purpose} phase") >> np.uint64(2)).astype(np.int64)
+        if groups is None:
+            held[rows] = hold_back_by_lot(cells[rows], labels[rows], fraction, lots, phase)
+        else:  # By name alone, so that sites which share a group mostly agree on it.
+            held[rows] = hold_back_latest(cells[rows], lots.astype(np.float64), share)[0]
+        if times is not None:
+            latest, ordered = hold_back_latest(cells[rows], times[rows], share)
+            held[rows] = np.where(ordered, latest, held[rows])
+        return held if groups is None else np.isin(groups.codes, groups.codes[held]) & among
 
     everything = np.ones(len(records), dtype=np.bool_)
     test = hold_back(everything, options.test_fraction, "test-rows") if given is None else given
-    server = hold_back(~test, options.server_fraction, "server-rows")
-    validation = hold_back(~test & ~server, options.validation_fraction, "validation")
+    if given is not None and groups is not None:
+        _check_apart(records, groups, given)
+    validation = records.given_validation
+    kept = test if validation is None else test | validation
+    server = hold_back(~kept, options.server_fraction, "server-rows")
+    if validation is None:
+        validation = hold_back(~test & ~server, options.validation_fraction, "validation")
     return Splits(cells, tickets, test, server, validation)
 
 
@@ -63,3 +90,11 @@ def name_keys(groups: Grouping, purpose: str) -> NDArray[np.uint64]:
     """A number for each row's name, the same on every machine. 0 for a missing value."""
     keys = [*(address(0, purpose, name) for name in groups.names), 0]
     return np.array(keys, dtype=np.uint64)[groups.codes]
+
+
+def _check_apart(records: Records, groups: Grouping, test: Mask) -> None:
+    within = records.role("client").codes * len(groups.names) + groups.codes
+    for row in np.flatnonzero(test & np.isin(within, within[~test]))[:1]:
+        name = groups.names[groups.codes[row]]
+        cause = f"{records.place(row)}: the group '{name}' is among the training rows too"
+        raise InputError(cause, "data.group")

@@ -8,6 +8,8 @@ from fedcl.core.errors import InputError
 from fedcl.data.own.options import Period
 
 MOST_CATEGORIES = 1000
+LEAST_ROWS = 10
+"""A site discloses no statistic of fewer rows."""
 Count = Annotated[int, Field(ge=0, lt=1 << 62)]
 Size = Annotated[float, Field(ge=-1e100, le=1e100)]
 
@@ -38,7 +40,8 @@ class Cell(_Terms):
 
 
 class Part(_Terms):
-    """One client's rows. The moments are by number column or channel, over its training rows."""
+    """One client's rows. The moments are of its training rows: by number column or channel, and
+    then by target."""
 
     cells: dict[str, Cell]
     """By task. Without a task column there is one, with an empty name."""
@@ -61,6 +64,9 @@ class _Inputs(_Terms):
     """For those that hold categories, the values in the training rows."""
     period: Period | None
     files: dict[str, str]
+    targets: tuple[str, ...] = ()
+    step: Annotated[float, Field(gt=0)] | None = None
+    """In time series, the usual time between two rows."""
 
     @property
     def numeric(self) -> tuple[str, ...]:
@@ -78,11 +84,17 @@ class Summary(_Inputs):
 
     parts: dict[str, Part] = Field(min_length=1)
     """By client. Without a client column there is one, with an empty name."""
+    left_out: tuple[str, ...] = ()
+    """The columns that would flatter the score here. No site then uses them."""
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
         parts = self.parts.values()
-        if any(len(m) != self.channels for p in parts for m in (p.count, p.mean, p.squares)):
+        if any(
+            len(m) != self.channels + len(self.targets)
+            for p in parts
+            for m in (p.count, p.mean, p.squares)
+        ):
             raise ValueError("its moments do not fit its columns")
         if not self.categories.keys() <= set(self.features):
             raise ValueError("it has categories for a column that it lacks")
@@ -109,3 +121,17 @@ class Agreement(_Inputs):
     mean: tuple[float, ...]
     std: tuple[float, ...]
     """By number column or channel, in stored units."""
+    target_mean: tuple[float, ...] = ()
+    target_std: tuple[float, ...] = ()
+    defaults: int = 1
+    """The defaults under which the run began: 1 for release 0.1, and 2 since."""
+    rows: dict[str, dict[str, Count]] = Field(default_factory=dict)
+    """By client and task, the rows that are not test rows."""
+    digests: dict[str, dict[str, Count]] = Field(default_factory=dict)
+    """By client and task, a number by which a change to the rows is noticed."""
+    changes: tuple[str, ...] = ()
+    """A sentence for each change to earlier rows that an extension has accepted."""
+
+    def record(self) -> dict[str, Any]:
+        """The agreement as JSON. One that a run has stored is written as it was."""
+        return self.model_dump(mode="json", exclude_unset=True)

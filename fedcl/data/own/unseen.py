@@ -2,42 +2,60 @@
 
 import os
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fedcl.core.errors import InputError
-from fedcl.data.catalog import Catalog
+from fedcl.data.catalog import Catalog, Indices
 from fedcl.data.own import images
 from fedcl.data.own.content import Content
 from fedcl.data.own.formats import read_path
 from fedcl.data.own.gaps import settle_missing
 from fedcl.data.own.inputs import to_inputs
+from fedcl.data.own.loading import as_it_began
 from fedcl.data.own.objects import from_object
 from fedcl.data.own.options import FileOptions, Role
-from fedcl.data.own.reading import interpret
-from fedcl.data.own.records import Records
+from fedcl.data.own.reading import interpret, other_columns
+from fedcl.data.own.records import Records, Values
+from fedcl.data.own.series import GAP, Series
 from fedcl.data.own.terms import Agreement
 from fedcl.data.sources.base import Source
+from fedcl.data.windows import Windows
 
 
-def read_unseen(source: Source, catalog: Catalog, data: Any, roles: Collection[Role]) -> Records:
+@dataclass(frozen=True)
+class Unseen:
+    """A file's rows, and the model's inputs that were made from them."""
+
+    records: Records
+    inputs: Values | Windows
+    rows: Indices
+    """The row of each input. A window belongs to its last row, and a series' first rows have
+    none."""
+
+
+def read_unseen(source: Source, catalog: Catalog, data: Any, roles: Collection[Role]) -> Unseen:
     """Reads a path or a data frame into the model's inputs, before scaling."""
     scale = catalog.record["scaling"]["divisor"]
     if isinstance(source, FileOptions):
-        options, like = source, Agreement.read(catalog.record.get("agreement"), "data.json")
+        like = Agreement.read(catalog.record.get("agreement"), "data.json")
+        options = as_it_began(source, like)
     else:
         options, like = FileOptions(path=Path()), _of_named_data(catalog)
     pictures = False
     if isinstance(data, str | os.PathLike):
         path = Path(data).expanduser()
-        wanted = [*like.features, *(n for role, n in options.roles().items() if role in roles)]
+        wanted = [*like.features, *other_columns(options)]
+        wanted += [name for role, name in options.roles().items() if role in roles]
         content = read_path(path, options, wanted, like.shape, labelled=False, key="")
         pictures = path.is_dir() or path.suffix.lower() in images.SUFFIXES
     else:
         content = from_object("the data", data, options)
+    if options.length:
+        roles = {*roles, "client", "group"}  # They tell the series apart.
     if content.array is not None and (1, *content.array.shape[1:]) == like.shape:
         content = replace(content, array=content.array[:, None])
     records = _read_inputs(content, options, like, roles)
@@ -53,7 +71,18 @@ def read_unseen(source: Source, catalog: Catalog, data: Any, roles: Collection[R
         values = values[np.arange(len(values))] * (scale / records.full_scale)
     elif scale == 255 and records.full_scale != scale:
         raise InputError(f"{origin}: the model takes uint8 pixels, and these are {values.dtype}")
-    return replace(records, values=values)
+    if not options.length:
+        return Unseen(records, values, np.arange(len(records)))
+    series = Series.of(records)
+    for step in series.steps.values():
+        if like.step and not 1 / GAP < step / like.step < GAP:
+            cause = f"{origin}: its rows are {step:g} apart, and the run's were {like.step:g}"
+            raise InputError(cause, "data.time")
+    if not len(ends := series.window_ends(options.length, 0)):
+        cause = f"{origin} has no {options.length} consecutive rows, which the model needs"
+        raise InputError(cause)
+    windows = Windows(np.asarray(values), series.order, ends, options.length)
+    return Unseen(records, windows, series.order[ends])
 
 
 def _read_inputs(
@@ -65,7 +94,7 @@ def _read_inputs(
         raise InputError(f"{table.origin} has a header and no rows")
     named = {role: table.find(name) for role, name in options.roles().items() if role in roles}
     columns = {role: name for role, name in named.items() if name}
-    records = interpret(table, [content.array], columns, options, like)
+    records = interpret(table, [content.array], columns, options, like, answered=False)
     rule = "refuse" if options.missing == "refuse" else "fill"
     return settle_missing(records, {}, options.model_copy(update={"missing": rule}), True)
 

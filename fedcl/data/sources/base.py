@@ -35,6 +35,11 @@ class Source(Component):
         """The data as its publisher split it."""
         raise NotImplementedError
 
+    @property
+    def has_validation(self) -> bool:
+        """Whether there may be validation rows."""
+        return self.validation_fraction > 0
+
     def implied(self) -> dict[str, Any]:
         """The defaults of other sections that follow from these options, as a partial scenario."""
         return {}

@@ -19,10 +19,10 @@ class DenseGrowth(Growing):
     def chain(self, layout: Layout) -> Chain:
         """The model as a chain of dense layers. Any other model is refused."""
         refusal = (
-            f"'{self.kind}' grows a classifier that is a chain of dense layers and ReLUs. "
+            f"'{self.kind}' grows a predictor that is a chain of dense layers and ReLUs. "
             "Use 'mlp' without batch_norm, or a learner such as 'packnet' or 'replay'."
         )
-        layout.model.objective.require_classes(refusal, "model")
+        layout.objective.require_targets(refusal, "model")
         if (chain := find_chain(layout)) is None:
             raise InputError(refusal, "model")
         return chain

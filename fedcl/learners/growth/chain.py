@@ -16,6 +16,7 @@ from torch.nn import functional
 
 from fedcl.core.tensors import Tensors
 from fedcl.methods import Layout, Passes, Sample
+from fedcl.objectives.base import Objective
 
 _LETTERS = {nn.Flatten: "f", nn.Linear: "l", nn.ReLU: "r", nn.Dropout: "d"}
 _ROWS = ("weight", "bias", "activation")
@@ -28,6 +29,7 @@ class Chain:
     layers: tuple[str, ...]
     """From the first to the head."""
     dropout: Mapping[str, float]
+    objective: Objective
 
     @property
     def hidden(self) -> tuple[str, ...]:
@@ -77,9 +79,9 @@ class Chain:
         return inputs, sums
 
     def losses(self, weights: Tensors, rows: Sample) -> Tensor:
-        """The cross-entropy of each row."""
+        """The loss of each row."""
         outputs = self.run(weights, rows.x)[1][self.head]
-        return functional.cross_entropy(outputs + rows.closed, rows.y, reduction="none")
+        return self.objective.losses(outputs + rows.closed, rows.x, rows.y)
 
     def backward(
         self, weights: Tensors, rows: Sample, direction: Tensor | None = None
@@ -90,7 +92,7 @@ class Chain:
             inputs, sums = self.run(weights, rows.x.detach().requires_grad_())
             outputs = sums[self.head]
             if direction is None:
-                total = functional.cross_entropy(outputs + rows.closed, rows.y, reduction="sum")
+                total = self.objective.losses(outputs + rows.closed, rows.x, rows.y).sum()
             else:
                 total = (outputs * direction).sum()
             gradients = torch.autograd.grad(total, list(sums.values()))
@@ -131,7 +133,7 @@ def find_chain(layout: Layout) -> Chain | None:
             dropout[layers[-1]] = layer.p
     # A layer that is used twice or has no bias leaves fewer tensors.
     whole = len(list(module.parameters())) == 2 * letters.count("l")
-    return Chain(tuple(layers), dropout) if whole else None
+    return Chain(tuple(layers), dropout, layout.objective) if whole else None
 
 
 def inserted(layer: str, number: int) -> str:

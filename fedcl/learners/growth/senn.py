@@ -64,7 +64,8 @@ def layer_stats(
         factor: Tensor = torch.linalg.cholesky_ex(moment).L  # NaN after divergence: no growth
         return factor
 
-    signs = torch.from_numpy(draw.choice([-1.0, 1.0], tuple(rows.closed.shape))).to(rows.closed)
+    shape = len(rows), len(weights[f"{chain.head}.bias"])
+    signs = torch.from_numpy(draw.choice([-1.0, 1.0], shape)).to(rows.closed)
     inputs, gradients = chain.backward(weights, rows)
     probes = chain.backward(weights, rows, signs * rows.closed.isfinite())[1]
     return {

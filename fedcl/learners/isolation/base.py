@@ -28,7 +28,10 @@ class PerTaskSetup(Learner):
     in_step: ClassVar[bool] = True
 
     def review(self, layout: Layout, training: Training) -> list[str]:
-        require_head(layout, f"'{self.kind}' needs a classifier. Use a learner such as 'ewc'.")
+        require_head(
+            layout,
+            f"'{self.kind}' needs labels or targets. Use a learner such as 'ewc'.",
+        )
         return []
 
     def refuses(self, other: Method) -> str | None:

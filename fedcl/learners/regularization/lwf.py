@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fedcl.core.tensors import Tensors
 from fedcl.learners.shared import distillation
-from fedcl.learners.shared.distillation import close, divergence, snapshot, teacher_outputs
+from fedcl.learners.shared.distillation import close, snapshot, teacher_outputs
 from fedcl.methods import Client, Layout, Learner, Method, Step, Training
 
 
@@ -34,8 +34,8 @@ class LwF(Learner):
     and learns them more slowly."""
 
     def review(self, layout: Layout, training: Training) -> list[str]:
-        refusal = f"'{self.kind}' distils a classifier's outputs. Use 'ewc' or 'si' for this model."
-        layout.model.objective.require_classes(refusal, "learner")
+        refusal = f"'{self.kind}' distils predictions. Use 'ewc' or 'si' for this model."
+        layout.objective.require_targets(refusal, "learner")
         return []
 
     def refuses(self, other: Method) -> str | None:
@@ -65,8 +65,12 @@ class LwF(Learner):
             outputs = step.run(step.x, distillation.weights_for_extra_pass(step))
         student = outputs[:, None].expand(-1, len(heads), -1)
         teacher = teacher_outputs(step, step.x)[:, None].expand(-1, len(heads), -1)
-        old = divergence(student, teacher, heads, self.temperature)
-        if self.among == "seen" and layout.catalog.setting == "class":
+        old = layout.objective.divergence(student, teacher, heads, self.temperature)
+        if (
+            self.among == "seen"
+            and layout.catalog.setting == "class"
+            and layout.objective.has_confusion
+        ):
             # With a target of 0 for the new classes, the KL grows by -log P(an old class).
             soft = student / self.temperature
             old = old + soft.logsumexp(-1) - close(soft, heads).logsumexp(-1)

@@ -45,8 +45,8 @@ class DGR(Learner):
     """The generator's learning rate, under Adam. Lower it if the generator diverges."""
 
     def review(self, layout: Layout, training: Training) -> list[str]:
-        refusal = f"'{self.kind}' needs a classifier to label what it generates. Use 'replay'."
-        layout.model.objective.require_classes(refusal, "learner")
+        refusal = f"'{self.kind}' needs a model that can label what it generates. Use 'replay'."
+        layout.objective.require_targets(refusal, "learner")
         return []
 
     def refuses(self, other: Method) -> str | None:
@@ -111,6 +111,10 @@ class DGR(Learner):
         x = vae.sample(generator, noise).unflatten(1, step.x.shape[1:])
         # From here on, tensors have the shape (rows, heads, outputs).
         teacher = close(teacher_outputs(step, x)[:, None], step.inputs["old_heads"])
+        objective = step.net.layout.objective
+        if not objective.has_confusion:  # A number has no most likely class, so it is distilled.
+            old = objective.divergence(step.run(x)[:, None], teacher, among, 1).mean()
+            return torch.lerp(old, step.loss, step.inputs["new"])
         t = self.temperature if self.distill else 1
         log_q = close(step.run(x)[:, None] / t, among).log_softmax(-1).masked_fill(~among, 0)
         if self.distill:

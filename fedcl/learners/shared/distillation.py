@@ -57,12 +57,3 @@ def binary_losses(outputs: Tensor, targets: Tensor, among: Tensor) -> Tensor:
     """Each row's binary cross-entropy, summed over the outputs `among`."""
     outputs = outputs.masked_fill(~among, 0)
     return (binary_cross_entropy_with_logits(outputs, targets, reduction="none") * among).sum(1)
-
-
-def divergence(student: Tensor, teacher: Tensor, among: Tensor, temperature: float) -> Tensor:
-    """Each row's KL(teacher || student), of softened outputs over those `among`, with no T^2."""
-    log_p, log_q = (
-        close(outputs / temperature, among).log_softmax(-1).masked_fill(~among, 0)
-        for outputs in (teacher, student)
-    )
-    return (log_p.exp() * (log_p - log_q)).sum(-1)

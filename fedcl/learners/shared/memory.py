@@ -33,7 +33,7 @@ class Memory:
     def current(cls, client: Client, limit: int | None = None) -> "Memory":
         """This task's training rows, or `limit` of them drawn at random."""
         rows = client.examples(limit)
-        return cls(rows.x, rows.y, torch.full_like(rows.y, client.position))
+        return cls(rows.x, rows.y, torch.full((len(rows),), client.position, device=rows.y.device))
 
     @classmethod
     def kept(cls, client: Client) -> "Memory":
@@ -68,8 +68,12 @@ class Memory:
         if len(self) < capacity:
             again = torch.arange(capacity, device=self.y.device) % len(self)
             rows = {name: value[again] for name, value in rows.items()}
-        batch = self.y.new_zeros(batch_size or replay_rows(client))  # only its length is read
-        return nest("memory", rows | {"batch": batch}) | {COUNT: self.y.new_tensor(len(self))}
+        batch = self.position.new_zeros(
+            batch_size or replay_rows(client)
+        )  # only its length is read
+        return nest("memory", rows | {"batch": batch}) | {
+            COUNT: self.position.new_tensor(len(self))
+        }
 
     def union_inputs(self, client: Client, size: int) -> Tensors:
         """`inputs`, for a method that weighs a kept row as it does a new one."""
@@ -144,8 +148,11 @@ def features(client: Client, x: Tensor) -> Tensor:
 
 
 def _classes(client: Client, rows: Memory) -> Tensor:
-    """Outside the `class` setting, one label in two tasks is two classes."""
+    """Outside the `class` setting, one label in two tasks is two classes. Without labels, each task
+    is one."""
     catalog = client.layout.catalog
+    if rows.y.is_floating_point():
+        return rows.position
     if catalog.setting == "class":
         return rows.y
     return rows.position * max(1, catalog.outputs) + rows.y

@@ -5,8 +5,9 @@ from fedcl.methods import Layout
 
 
 def require_head(layout: Layout, refusal: str, key: str = "learner") -> None:
-    """Raise `refusal` unless the model is a classifier whose last layer has a plain weight."""
-    layout.model.objective.require_classes(refusal, key)
+    """Raise `refusal` unless the model predicts targets with a last layer that has a plain
+    weight."""
+    layout.objective.require_targets(refusal, key)
     if layout.head is None:
         raise InputError(refusal, key)
 
@@ -14,7 +15,7 @@ def require_head(layout: Layout, refusal: str, key: str = "learner") -> None:
 def require_hidden_layers(kind: str, layout: Layout) -> None:
     """Refuse the learner `kind` unless the model is a classifier that trains hidden layers."""
     refusal = (
-        f"'{kind}' acts on the hidden units of a classifier, and this model trains none. "
+        f"'{kind}' acts on the hidden units below a head, and this model trains none. "
         "Use a model with hidden layers, or a learner such as 'ewc'."
     )
     require_head(layout, refusal)
@@ -24,6 +25,7 @@ def require_hidden_layers(kind: str, layout: Layout) -> None:
 
 def require_class_setting(kind: str, layout: Layout) -> None:
     """Refuse the method `kind` unless the scenario is class-incremental."""
+    layout.objective.require_classes(f"'{kind}' works on classes. Use 'replay'.", "data.target")
     if layout.catalog.setting != "class":
         refusal = f"'{kind}' is for the class setting. Use the learner 'replay'."
         raise InputError(refusal, "tasks.setting")

@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from fedcl.client.messages import ConfusionCounts, EvalResults, TaskScore
+from fedcl.client.messages import EvalResults, FinalCounts, TaskScore
 from fedcl.client.worker import Assignment, Done
 from fedcl.core import archive
 from fedcl.core.errors import InputError, RunError
@@ -65,7 +65,7 @@ class RayRuntime(LocalRuntime):
 
     def _score(self, assignments: Sequence[EvalAssignment]) -> EvalResults:
         scores: dict[int, list[TaskScore]] = {}
-        counts: list[ConfusionCounts] = []
+        counts: list[FinalCounts] = []
         for places, results in self._spread("score", assignments):
             scores.update(zip(places, results.scores, strict=True))
             counts += results.counts

@@ -139,8 +139,8 @@ class ScoreReply(Header):
     """A site's score for each task and model that it was asked about."""
 
     scores: tuple[messages.TaskScore, ...]
-    counts: tuple[messages.ConfusionCounts, ...] = ()
-    """Only in a classifier's last evaluation: one for each model, summed over the tasks."""
+    counts: tuple[messages.FinalCounts, ...] = ()
+    """Only in the last evaluation: one for each model, summed over the tasks."""
 
 
 class MeasureRequest(Header):

@@ -3,7 +3,14 @@
 import math
 from dataclasses import replace
 
-from fedcl.client.messages import ConfusionCounts, EvalRequest, EvalResults, Reply, TaskScore
+from fedcl.client.messages import (
+    ConfusionCounts,
+    ErrorSums,
+    EvalRequest,
+    EvalResults,
+    Reply,
+    TaskScore,
+)
 from fedcl.metrics.names import SCORES
 from fedcl.runtimes.remote.protocol import Packet, ScoreReply, TrainReply
 from fedcl.scenario.resolved import ResolvedScenario
@@ -35,8 +42,30 @@ def read_scores(resolved: ResolvedScenario, request: EvalRequest, packet: Packet
     if sorted(counts.model for counts in all_counts) != sorted({found.model for found in counted}):
         raise ValueError("it does not have one confusion matrix for each model that needs one")
     for counts in all_counts:
-        _check(counts, [found for found in counted if found.model == counts.model], resolved)
+        own = [found for found in counted if found.model == counts.model]
+        if isinstance(counts, ErrorSums) != ("targets" in resolved.catalog.record):
+            raise ValueError("its final counts are not those of this objective")
+        if isinstance(counts, ErrorSums):
+            _check_errors(counts, own, resolved)
+        else:
+            _check(counts, own, resolved)
     return EvalResults([scores], all_counts)
+
+
+def _check_errors(sums: ErrorSums, scores: list[TaskScore], resolved: ResolvedScenario) -> None:
+    parts, targets = (
+        (sums.absolute, sums.squared, sums.total, sums.squares),
+        resolved.catalog.record["targets"],
+    )
+    if sums.rows != sum(found.examples for found in scores):
+        raise ValueError("its sums of errors do not fit its scores")
+    if any(len(part) != len(targets["names"]) for part in parts):
+        raise ValueError("it does not have a sum of errors for each target")
+    if (
+        min(*sums.absolute, *sums.squared, sums.baseline) < 0
+        or max(map(abs, sum(parts, ()))) > 1e150
+    ):
+        raise ValueError("its sums of errors are impossible")
 
 
 def _check(counts: ConfusionCounts, scores: list[TaskScore], resolved: ResolvedScenario) -> None:

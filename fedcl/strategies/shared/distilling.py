@@ -1,6 +1,7 @@
 """What the strategies whose server runs the model have in common."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -20,8 +21,13 @@ TEACHER, CLASSES = "teacher", "classes"
 class ClassifierStrategy(Strategy):
     """A strategy whose server runs the model, through `server.net()`."""
 
+    needs_classes: ClassVar[bool] = True
+    """False if it has a meaning for regression too."""
+
     def review(self, layout: Layout, training: Training) -> list[str]:
         refusal = f"'{self.kind}' needs a classifier that ends in a linear layer. Use 'fedavg'."
+        if self.needs_classes:
+            layout.objective.require_classes(refusal, "strategy")
         require_head(layout, refusal, "strategy")
         if layout.initial()[str(layout.head)].ndim != 2:
             raise InputError(refusal, "strategy")

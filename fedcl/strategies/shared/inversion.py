@@ -17,8 +17,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from fedcl.core.options import Options
 from fedcl.core.seeding import seeded
 from fedcl.core.tensors import Tensors
-from fedcl.learners.shared.distillation import close, divergence
+from fedcl.learners.shared.distillation import close
 from fedcl.methods import Layout, Passes, Server, fit
+from fedcl.objectives.classification import divergence
 
 NOISE = 256
 _GENERATOR_LR, _NOISE_LR, _STUDENT_LR, _STUDENT_TEMPERATURE = 0.002, 0.01, 0.001, 20

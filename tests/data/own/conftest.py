@@ -10,13 +10,13 @@ COLUMNS = {"label": "state", "client": "site", "task": "date", "period": "month"
 
 @pytest.fixture
 def frame():
-    """Three sites over three months. `serial` numbers the rows."""
+    """Three sites over three months. `serial`, rounded down, numbers the rows."""
     rng, rows = np.random.default_rng(0), 180
     return pd.DataFrame(
         {
             "site": rng.choice(["Zürich", "Oslo", "New York"], rows),
             "date": [f"2024-0{1 + at // 60}-{1 + at % 28:02}" for at in range(rows)],
-            "serial": np.arange(rows),
+            "serial": np.arange(rows) + 0.5,
             "pressure": rng.normal(1000, 90, rows).round(2),
             "machine": rng.choice(["pump", "fan"], rows),
             "state": rng.choice(["ok", "worn", "failing"], rows),

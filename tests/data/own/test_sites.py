@@ -12,7 +12,7 @@ def uneven(frame):
     """Oslo lacks a month, a label and all values of a column. Zürich has a machine of its own."""
     oslo = frame.site == "Oslo"
     frame = frame.assign(pressure=frame.pressure.mask(oslo))
-    frame.loc[(frame.site == "Zürich") & (frame.serial % 2 == 0), "machine"] = "drill"
+    frame.loc[(frame.site == "Zürich") & (frame.index % 2 == 0), "machine"] = "drill"
     return frame[~(oslo & ((frame.state == "failing") | frame.date.str.startswith("2024-01")))]
 
 
@@ -32,7 +32,7 @@ def meet(scenario_of):
     "tasks", ["column", {"kind": "column", "setting": "task"}, {"kind": "split", "count": 2}]
 )
 def test_sites_with_a_file_each_equal_the_pooled_simulation(uneven, meet, read, everything, tasks):
-    options = {"validation_fraction": 0.2, "sections": {"tasks": tasks}}
+    options = {"validation_fraction": 0.2, "categorical": "machine", "sections": {"tasks": tasks}}
     pooled = read(uneven, **options)
     files = dict(reversed(list(uneven.groupby("site"))))
     files["Zürich"] = (
@@ -63,7 +63,7 @@ def test_a_summary_does_not_grow_with_the_rows(frame, scenario_of):
     ("change", "key", "cause"),
     [
         (lambda f: f.drop(columns="serial"), "data.features", "'serial' is an input column at"),
-        (lambda f: f.assign(machine=3), "data.categorical", "numbers at some sites"),
+        (lambda f: f.assign(machine=3), "data.features", "'machine' is an input column at Oslo"),
         (lambda f: f.assign(state=f.state.str.upper()), "data.match_case", "also spelled"),
     ],
 )
@@ -83,12 +83,17 @@ def test_a_damaged_summary_and_a_changed_file_are_refused(frame, meet, scenario_
     with pytest.raises(InputError, match="moments do not fit"):
         sites.check(summary)
     with pytest.raises(InputError, match=r"changed since the run began: Oslo\.csv"):
-        read(frame[1:], "Oslo.csv", agreed=meet({"Oslo": frame}), site="Oslo")
+        read(
+            frame.drop(frame.index[frame.site == "Oslo"][0]),
+            "Oslo.csv",
+            agreed=meet({"Oslo": frame}),
+            site="Oslo",
+        )
 
 
 def test_added_rows_leave_the_earlier_ones_as_they_were(frame, read, everything):
     before = read(frame, validation_fraction=0.2)
-    april = frame[:40].assign(date="2024-04-02", pressure=5000.0)
+    april = frame[:40].assign(date="2024-04-02", pressure=frame.pressure + 400)
     april.loc[:15, ["site", "state", "machine"]] = "Aarau", "broken", "drill"
     grown = pd.concat([april, frame])
     after = read(grown, validation_fraction=0.2, agreed=before.catalog.record["agreement"])
@@ -101,17 +106,67 @@ def test_added_rows_leave_the_earlier_ones_as_they_were(frame, read, everything)
 
 
 @pytest.mark.parametrize(
-    ("change", "cause"),
+    ("change", "recorded"),
     [
-        (lambda f: f.assign(pressure=f.pressure.mask(f.serial == 70, 1)), r"2024-02 in t\.csv"),
-        (lambda f: f.assign(state=f.state.mask(f.serial == 3, "odd")), "task 2024-01"),
-        (lambda f: f.assign(machine=f.machine.mask(f.serial == 3, "odd")), "task 2024-01"),
-        (lambda f: pd.concat([f, f[-1:]]), "task 2024-03"),
-        (lambda f: f[60:], "task 2024-01"),
-        (lambda f: pd.concat([f, f[:9].assign(date="2023-12-01")]), "only add later periods"),
+        (lambda f, row: f.assign(pressure=f.pressure.mask(f.index == row, 990)), "were corrected"),
+        (lambda f, row: f.drop(f.index[f.index >= row][:5]), "training rows fewer"),
+        (lambda f, row: pd.concat([f, f.loc[[row] * 5]]), "training rows more"),
     ],
 )
-def test_other_changes_cannot_extend_a_run(frame, read, change, cause):
+def test_changes_to_earlier_rows_go_on_the_record(frame, meet, change, recorded):
+    files = dict(list(frame.groupby("site")))
+    row = frame.index[(frame.site == "Oslo") & frame.date.str.startswith("2024-02")][0]
+    agreed, oslo = meet(files), change(files["Oslo"], row)
+    extended = meet(files | {"Oslo": oslo}, agreed)
+    [sentence] = extended["changes"]
+    assert sentence.startswith("After task 2024-03, the rows of client Oslo in task 2024-02 ")
+    assert recorded in sentence
+    assert (extended["mean"], extended["labels"]) == (agreed["mean"], agreed["labels"])
+
+
+def test_what_an_extension_cannot_take(frame, read):
     agreed = read(frame).catalog.record["agreement"]
-    with pytest.raises(InputError, match=cause):
-        read(change(frame), agreed=agreed)
+    with pytest.raises(InputError, match="only add later periods"):
+        read(pd.concat([frame, frame[:9].assign(date="2023-12-01")]), agreed=agreed)
+    with pytest.raises(InputError, match="task 2024-01 has gained the label 'odd'"):
+        read(frame.assign(state=frame.state.mask(frame.index == 3, "odd")), agreed=agreed)
+
+
+def test_an_absent_site_keeps_its_place_and_a_new_month_waits(frame, meet, read, everything):
+    files = dict(list(frame.groupby("site")))
+    agreed = meet(files)
+    before = everything(read(None, "Oslo.csv", agreed=agreed, site="Oslo"))
+    april = [f"2024-04-{day:02}" for day in range(1, 16)]
+    grown = {name: pd.concat([f, f[:15].assign(date=april)]) for name, f in files.items()}
+    assert everything(read(grown["Oslo"], "Oslo.csv", agreed=agreed, site="Oslo")) == before
+    extended = meet({"Zürich": grown["Zürich"]}, agreed)
+    assert extended["clients"] == agreed["clients"]
+    assert (extended["rows"]["Oslo"], extended["changes"]) == (agreed["rows"]["Oslo"], [])
+    assert extended["rows"]["Zürich"]["2024-04"] == 12
+
+
+def test_no_name_and_no_lone_value_leaves_a_site(frame, scenario_of):
+    frame = frame.assign(site="Oslo", patient=[f"Person{n % 36}" for n in frame.index], lab=None)
+    frame.loc[0, "lab"] = 7.123
+    told = json.dumps(sites.summarise(scenario_of(frame, categorical="machine").data, 0, "Oslo"))
+    assert "pump" in told
+    assert "Person" not in told
+    assert "7.12" not in told
+    with pytest.raises(InputError, match=r"column 'patient'.*data\.categorical"):
+        sites.summarise(scenario_of(frame, features=["patient"]).data, 0, "Oslo")
+
+
+def test_a_column_in_another_unit_stops_its_site_alone(frame, meet, read):
+    files = dict(list(frame.groupby("site")))
+    wrong = files["Oslo"].assign(pressure=lambda f: f.pressure * 1000)
+    agreed = meet(files | {"Oslo": wrong})
+    assert agreed["mean"][0] == pytest.approx(1000, rel=0.05)
+    read(None, "Zürich.csv", agreed=agreed, site="Zürich")
+    with pytest.raises(InputError, match=r"data\.scale: the column 'pressure' is far outside"):
+        read(None, "Oslo.csv", agreed=agreed, site="Oslo")
+    april = pd.concat([files["Oslo"], wrong[:15].assign(date="2024-04-02")])
+    with pytest.raises(InputError, match="'pressure' is far outside"):
+        meet({"Oslo": april}, meet(files))
+    assert "2024-04" in meet({"Oslo": april}, meet(files), scale="accept")["rows"]["Oslo"]
+    with pytest.raises(InputError, match="100 times as large at Oslo as at Zürich"):
+        meet({"Oslo": wrong, "Zürich": files["Zürich"]})

@@ -83,13 +83,25 @@ SAVED = {
     "serial dates": lambda f: f.assign(
         date=(pd.to_datetime(f.date) - pd.Timestamp("1899-12-30")).dt.days
     ),
+    "runs of spaces": lambda f: f.assign(site='"' + f.site + '"').to_string(index=False),
+    "R's row names": lambda f: f.to_csv(index_label=False),
+    "JSON Lines": lambda f: f.to_json(orient="records", lines=True),
+    "JSON list": lambda f: f.to_json(orient="records"),
+    "Unix seconds": lambda f: f.assign(
+        date=pd.to_datetime(f.date).astype("datetime64[s]").astype(int)
+    ),
+    "Unix milliseconds": lambda f: f.assign(
+        date=pd.to_datetime(f.date).astype("datetime64[ms]").astype(int)
+    ),
     "Parquet": lambda f: f.astype({"site": "category", "date": "datetime64[s]"}).to_parquet(),
 }
 
 
 @pytest.mark.parametrize("how", SAVED)
 def test_a_file_as_people_save_it_gives_the_clean_result(frame, read, everything, how):
-    assert everything(read(SAVED[how](frame), "saved.csv")) == everything(read(frame))
+    split = {"split": "random"} if how == "months" else {}  # which cannot tell the latest days
+    saved = read(SAVED[how](frame), "saved.jsonl" if "JSON" in how else "saved.csv", **split)
+    assert everything(saved) == everything(read(frame, **split))
 
 
 def test_a_workbook_gives_the_clean_result(frame, read, everything, tmp_path):
@@ -112,8 +124,13 @@ def _with(column, value, row=5):
 
 AMBIGUOUS = [
     (_dated("01/%m/%Y"), "date_format", "row 62, column 'date': '01/02/2024'", "%d/%m/%Y"),
-    (lambda f: f.assign(pressure="1,250"), "decimal", "row 2, column 'pressure'", ","),
-    (lambda f: f.assign(pressure="1.250").to_csv(index=False, sep=";"), "decimal", "row 2", "."),
+    (lambda f: f.assign(pressure="1,250", serial=7), "decimal", "row 2, column 'pressure'", ","),
+    (
+        lambda f: f.assign(pressure="1.250", serial=7).to_csv(index=False, sep=";"),
+        "decimal",
+        "row 2",
+        ".",
+    ),
     (_with("machine", "Pump"), "match_case", "row 7, column 'machine': 'Pump'", False),
     (_with("state", "NA"), "missing_values", "row 7, column 'state': 'NA'", []),
     (_with("state", ""), "missing", "row 7, column 'state'", "drop"),
@@ -200,7 +217,10 @@ def test_tasks_come_in_time_order(frame, read, values, period, names):
 
 def test_dates_and_free_text_are_no_inputs_and_that_is_said(frame, read, caplog):
     streams = read(
-        frame.assign(note=[f"r{at}x" for at in frame.serial]), task=None, ignore="serial"
+        frame.assign(note=[f"r{at}x" for at in frame.serial]),
+        task=None,
+        ignore="serial",
+        split="random",
     )
     assert streams.catalog.record["columns"] == ["machine=fan", "machine=pump", "pressure"]
     assert "'date' holds dates" in caplog.text
@@ -220,7 +240,7 @@ def test_a_value_that_is_spelled_like_a_column_is_no_header(read):
 @pytest.mark.parametrize(
     ("data", "options", "cause"),
     [
-        ("1.5,0\n2.5,1\n", {}, "row 1: these are numbers"),
+        ("ann,1.5,0\nbob,2.5,1\n", {}, "data.header: .*row 1 may be a header or a row of data"),
         ("a,y\n1,0\n2,1\n", {"features": ["a", "Y"]}, "cannot be an input too"),
         (pd.DataFrame({"a": [1, 2], "y": [b"\xff", b"a"]}).to_parquet(), {}, "holds binary"),
     ],

@@ -40,7 +40,7 @@ def scenario(path, names=(), months=(1, 2), count=2, columns=COLUMNS, **more):
     data = {"kind": "files", "path": str(path), "label": "fault", "client": "site", "task": "month"}
     return fedcl.load_scenario(
         {
-            "data": data,
+            "data": data | {"categorical": "pump"},
             "clients": {"count": count} if count else {},
             "method": "fedcurv",
             "model": {"kind": "mlp", "hidden": [8]},

@@ -7,6 +7,7 @@ file that has a title above its header, and do not say so.
 import csv
 import io
 import logging
+import re
 from collections import Counter
 from collections.abc import Collection
 from itertools import islice
@@ -18,7 +19,14 @@ import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
 from fedcl.core.errors import InputError
-from fedcl.data.own.tables.header import HEAD, find_header, name_columns, trim
+from fedcl.data.own.tables.header import (
+    HEAD,
+    find_header,
+    has_header,
+    name_columns,
+    numbered_columns,
+    trim,
+)
 from fedcl.data.own.tables.table import Table
 from fedcl.data.text import decode
 
@@ -33,22 +41,33 @@ def read_delimited(
     wanted: Collection[str],
     separator: str | None,
     encoding: str | None,
+    header: bool | None,
 ) -> Table:
     """Reads delimited text into columns of text, after finding its separator and its header."""
-    content = _as_utf8(origin, content, encoding)
-    top = content[:_HEAD_BYTES].decode(errors="ignore")
-    lines = list(islice(io.StringIO(top, newline=""), 4 * HEAD))
-    heads = {mark: _head(lines, mark) for mark in separator or _SEPARATORS}
-    separator = max(heads, key=lambda mark: _fit(heads[mark][0], wanted))
-    rows, ends = heads[separator]
+    content = as_utf8(origin, content, encoding)
+    lines = _first_lines(content)
+    marks = _SEPARATORS if separator in (None, "spaces") else separator or ""
+    best = max(marks, key=lambda mark: _fit(_head(lines, mark)[0], wanted))
+    single = separator is None and _usual_width(_head(lines, best)[0]) < 2
+    if separator == "spaces" or (single and _has_even_rows(_with_tabs("".join(lines).encode()))):
+        content, best = _with_tabs(content), "\t"
+        lines = _first_lines(content)
+    separator = best
+    rows, ends = _head(lines, separator)
     if not any(map(any, rows)):
         raise InputError(f"{origin} is empty")
-    at, _ = find_header(rows, wanted)
-    names = name_columns(origin, rows[at], at + 1)
+    at, hits = find_header(rows, wanted)
+    if has_header(origin, rows, at, hits, header):
+        names = name_columns(origin, rows[at], at + 1)
+    else:
+        at = find_header(rows, ())[0] - 1
+        names = numbered_columns(len("\0".join(rows[at + 1]).rstrip("\0").split("\0")))
+    if _has_row_names(names, rows[at + 1 :]):
+        names = ["", *names]
     # The header and the rows may each end in separators that the other lacks.
     width = max(_usual_width(rows[at + 1 :]), max(i for i, n in enumerate(["_", *names]) if n), 1)
     names = (names + [""] * width)[:width]
-    body = pa.py_buffer(content)[len("".join(lines[: ends[at]]).encode()) :]
+    body = pa.py_buffer(content)[len("".join(lines[: [0, *ends][at + 1]]).encode()) :]
     if not len(body):
         raise InputError(f"{origin} has a header and no rows")
     columns, skipped = _parse(origin, body, separator, width, at + 1)
@@ -59,7 +78,34 @@ def read_delimited(
     return table
 
 
-def _as_utf8(origin: str, content: bytes, encoding: str | None) -> bytes:
+def _first_lines(content: bytes) -> list[str]:
+    top = content[:_HEAD_BYTES].decode(errors="ignore")
+    return list(islice(io.StringIO(top, newline=""), 4 * HEAD))
+
+
+def _with_tabs(content: bytes) -> bytes:
+    """With a tab for each run of spaces between two cells."""
+    content = re.sub(rb"(?m)^[ \t]+|[ \t]+(?=\r|$)", b"", content)
+    if b'"' not in content:
+        return re.sub(rb"[ \t]+", b"\t", content)
+    return re.sub(rb'("[^"]*")|[ \t]+', lambda found: found[1] or b"\t", content)
+
+
+def _has_even_rows(content: bytes) -> bool:
+    rows = [row for row in _head(_first_lines(content), "\t")[0] if row]
+    width = _usual_width(rows)
+    return width > 1 and sum(len(row) == width for row in rows) >= 0.9 * len(rows) - 1
+
+
+def _has_row_names(names: list[str], rows: list[list[str]]) -> bool:
+    """R writes each row's name before it, and no name for that column."""
+    rows = [row for row in rows if "".join(row).strip()]
+    longer = all(len(row) == len(names) + 1 and row[-1].strip() for row in rows)
+    return longer and all(names) and len({row[0] for row in rows}) == len(rows) > 1
+
+
+def as_utf8(origin: str, content: bytes, encoding: str | None) -> bytes:
+    """A text file's content as UTF-8, without a byte-order mark."""
     try:
         text, used = (content.decode(encoding), encoding) if encoding else decode(content)
     except (UnicodeError, LookupError) as error:

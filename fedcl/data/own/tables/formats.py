@@ -1,6 +1,7 @@
 """Opens a table in whichever format it has."""
 
 import gzip
+import json
 import zipfile
 import zlib
 from collections.abc import Collection
@@ -12,11 +13,12 @@ import pyarrow as pa
 
 from fedcl.core.errors import InputError
 from fedcl.core.machine import memory_bytes
-from fedcl.data.own.tables.delimited import read_delimited
+from fedcl.data.own.tables.delimited import as_utf8, read_delimited
 from fedcl.data.own.tables.header import name_columns, trim
 from fedcl.data.own.tables.table import Table
 from fedcl.data.own.tables.workbook import read_workbook
 
+JSON = frozenset({".json", ".jsonl", ".ndjson"})
 _TEXT_GROWTH = 4
 """The memory that reading a text table takes, as a multiple of its length."""
 
@@ -28,8 +30,9 @@ def read_table(
     separator: str | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
+    header: bool | None = None,
 ) -> Table:
-    """Reads CSV, Parquet or a workbook. `wanted` are names that the header should have.
+    """Reads CSV, JSON Lines, Parquet or a workbook. `wanted` are names that the header should have.
 
     An `OSError` is left to the caller. An `InputError` has a key only where an option would settle
     it.
@@ -39,8 +42,11 @@ def read_table(
     if start == b"PAR1" or suffix == ".parquet":
         return _read_parquet(path)
     if start == b"\xd0\xcf\x11\xe0" or suffix == ".xlsx" or zipfile.is_zipfile(path):
-        return read_workbook(path, sheet, wanted)
-    return read_delimited(str(path), _read_text(path, start), wanted, separator, encoding)
+        return read_workbook(path, sheet, wanted, header)
+    content = _read_text(path, start)
+    if JSON.intersection(map(str.lower, path.suffixes[-2:])):
+        return _read_json(str(path), as_utf8(str(path), content, encoding))
+    return read_delimited(str(path), content, wanted, separator, encoding, header)
 
 
 def _read_text(path: Path, start: bytes) -> bytes:
@@ -61,6 +67,20 @@ def _read_text(path: Path, start: bytes) -> bytes:
         f"reading {path} would take {size * _TEXT_GROWTH / 1e9:,.1f} GB or more, and there are "
         f"{memory_bytes() / 1e9:,.1f}. Save it as an .npz, which is mapped and not loaded."
     )
+
+
+def _read_json(origin: str, content: bytes) -> Table:
+    """An object for each row: one to a line, or all in a list."""
+    from pyarrow import json as arrow_json
+
+    try:
+        if content.lstrip().startswith(b"["):
+            content = "\n".join(map(json.dumps, json.loads(content))).encode()
+        table = arrow_json.read_json(pa.BufferReader(content))
+    except (pa.ArrowException, ValueError, RecursionError) as error:
+        raise InputError(f"{origin} cannot be read as JSON Lines: {error}"[:400]) from None
+    names = name_columns(origin, table.column_names, 1)
+    return trim(origin, names, table.columns, np.arange(len(table)) + 1)
 
 
 def _read_parquet(path: Path) -> Table:

@@ -17,7 +17,7 @@ from fedcl.data.own.tables.table import Table, numbered
 
 HEAD = 60
 """How many rows from the top are searched for the header."""
-_FIGURE = re.compile(r"[\d\s.,:/+-]+")
+_FIGURE = re.compile(r"[\d\s.,:/+-]+([eE][+-]?\d+)?")
 _log = logging.getLogger(__name__)
 
 
@@ -40,14 +40,41 @@ def find_header(head: Sequence[Sequence[Any]], wanted: Collection[str]) -> tuple
     return best, hits[best]
 
 
-def name_columns(origin: str, header: Sequence[Any], row: int) -> list[str]:
-    """Tidies the header's names, and refuses numbers and duplicates. A name may be empty."""
-    names = [tidy(str(cell)) for cell in header]
-    given = list(filter(None, names))
+def has_header(
+    origin: str, rows: Sequence[Sequence[Any]], at: int, hits: int, given: bool | None
+) -> bool:
+    """Whether row `at` names the columns. A row of data has numbers, or values that recur below.
+
+    `hits` counts the wanted names in it, and `given` is the user's own answer.
+    """
+    first = [str(cell).strip() for cell in rows[at]]
+    below = [[str(cell).strip() for cell in row] for row in rows[at + 1 :]]
+    filled = [(n, cell) for n, cell in enumerate(first) if cell]
     # pandas numbers the columns of an array that it saves.
-    if all(map(_FIGURE.fullmatch, given)) and given != list(map(str, range(len(given)))):
-        cause = f"{origin}, row {row}: these are numbers. Put a row of column names above them."
-        raise InputError(cause)
+    if given is not None or [cell for _, cell in filled] == list(map(str, range(len(filled)))):
+        return given is not False
+    like_data = sum(
+        bool(_FIGURE.fullmatch(cell)) or any(row[n : n + 1] == [cell] for row in below)
+        for n, cell in filled
+    )
+    repeated = first in below and hits  # Files that were joined end to end repeat their header.
+    if like_data == len(filled) and not repeated:
+        _log.warning("%s has no header, so its columns are column1, column2 and so on.", origin)
+        return False
+    if 2 * like_data >= len(filled) and not hits:
+        cause = f"{origin}, row {at + 1} may be a header or a row of data. Set true or false."
+        raise InputError(cause, "data.header")
+    return True
+
+
+def numbered_columns(width: int) -> list[str]:
+    """The names of the columns of a table that has no header."""
+    return [f"column{number + 1}" for number in range(width)]
+
+
+def name_columns(origin: str, header: Sequence[Any], row: int) -> list[str]:
+    """Tidies the header's names, and refuses duplicates. A name may be empty."""
+    names = [tidy(str(cell)) for cell in header]
     seen: set[str] = set()
     for name in filter(None, names):
         if column_key(name) in seen:

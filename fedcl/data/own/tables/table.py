@@ -1,7 +1,9 @@
 """Named columns as a file holds them, and where in the file each row is."""
 
-from collections.abc import Callable, Collection
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import pyarrow as pa
 
@@ -21,6 +23,8 @@ class Table:
     """A row's file and number, as a spreadsheet would show it."""
     semicolons: bool = False
     """Whether semicolons separate its cells, as they do where the comma is the decimal mark."""
+    named_by_file: bool = False
+    """Whether its column `file` was added, and holds the name of its one file."""
 
     def find(self, name: str) -> str | None:
         """The table's own spelling of a column's name, or None if it has no such column."""
@@ -55,22 +59,27 @@ class Table:
         columns = {name: column.take(rows) for name, column in self.columns.items()}
         return replace(self, columns=columns, rows=len(rows), place=lambda r: self.place(rows[r]))
 
-    def then(self, other: "Table", optional: Collection[str]) -> "Table":
-        """Appends the rows of a test file, which may lack the `optional` columns."""
-        columns = {}
-        for name, own in self.columns.items():
-            if other.find(name) is None and name in optional:
+    def then(self, others: Sequence["Table"], optional: Collection[str], key: str) -> "Table":
+        """Appends the rows of other tables, which may lack the `optional` columns."""
+        columns, tables = {}, [self, *others]
+        for name in self.columns:
+            if name in optional and not all(other.find(name) for other in others):
                 continue
-            more = other.columns[other.need(name, "data.test_path")]
-            if own.type != more.type:
-                own, more = as_text(own), as_text(more)
-            columns[name] = pa.chunked_array([*own.chunks, *more.chunks], own.type)
+            parts = [table.columns[table.need(name, key)] for table in tables]
+            if len({part.type for part in parts}) > 1:
+                parts = [as_text(part) for part in parts]
+            columns[name] = pa.chunked_array(
+                [c for part in parts for c in part.chunks], parts[0].type
+            )
+        starts = list(accumulate((table.rows for table in tables), initial=0))
+        places = [table.place for table in tables]
 
         def place(row: int) -> str:
-            return self.place(row) if row < self.rows else other.place(row - self.rows)
+            at = bisect_right(starts, row, hi=len(places)) - 1
+            return places[at](row - starts[at])
 
-        semicolons = self.semicolons or other.semicolons
-        return Table(self.origin, columns, self.rows + other.rows, place, semicolons)
+        semicolons = any(table.semicolons for table in tables)
+        return Table(self.origin, columns, starts[-1], place, semicolons)
 
 
 def as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -9,11 +9,20 @@ import pyarrow as pa
 from python_calamine import CalamineError, CalamineWorkbook
 
 from fedcl.core.errors import InputError, suggest
-from fedcl.data.own.tables.header import HEAD, find_header, name_columns, trim
+from fedcl.data.own.tables.header import (
+    HEAD,
+    find_header,
+    has_header,
+    name_columns,
+    numbered_columns,
+    trim,
+)
 from fedcl.data.own.tables.table import Table
 
 
-def read_workbook(path: Path, sheet: str | None, wanted: Collection[str]) -> Table:
+def read_workbook(
+    path: Path, sheet: str | None, wanted: Collection[str], header: bool | None
+) -> Table:
     """Reads `sheet`, or else the one sheet whose header has most of the `wanted` names."""
     try:
         with path.open("rb") as file:
@@ -34,15 +43,19 @@ def read_workbook(path: Path, sheet: str | None, wanted: Collection[str]) -> Tab
     most = max(hits for _, hits in headers.values())
     name, *others = (name for name, (_, hits) in headers.items() if hits == most)
     if others:
-        names = ", ".join([name, *others])
-        raise InputError(f"{path} has several sheets that could be meant: {names}", "data.sheet")
+        listed = ", ".join([name, *others])
+        raise InputError(f"{path} has several sheets that could be meant: {listed}", "data.sheet")
     rows, at = sheets[name], headers[name][0]
     origin = f"{path}, sheet '{name}'" if len(book.sheet_names) > 1 else str(path)
+    if has_header(origin, rows[:HEAD], at, most, header):
+        names = name_columns(origin, rows[at], at + 1)
+    else:
+        at, names = find_header(rows[:HEAD], ())[0] - 1, numbered_columns(len(rows[at]))
     if at + 1 == len(rows):
         raise InputError(f"{origin} has a header and no rows")
     columns = [_column(cells) for cells in zip(*rows[at + 1 :], strict=True)]
     numbers = np.arange(at + 1, len(rows)) + 1
-    return trim(origin, name_columns(origin, rows[at], at + 1), columns, numbers)
+    return trim(origin, names, columns, numbers)
 
 
 def _column(cells: Sequence[Any]) -> pa.ChunkedArray:

@@ -1,0 +1,79 @@
+"""A table's rows as time series: their order, their gaps, and the windows that fit in them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedcl.core.errors import InputError
+from fedcl.data.catalog import Indices
+from fedcl.data.examples import Mask
+from fedcl.data.own.records import Records
+
+GAP = 1.5
+"""Two rows that are more than this many of their client's usual steps apart have a gap between."""
+_MOST_REPEATS = 0.05
+
+
+@dataclass(frozen=True)
+class Series:
+    """The rows in time order, client by client and group by group."""
+
+    order: Indices
+    starts: Mask
+    """For each place in `order`, whether a new client, group or stretch without gaps begins."""
+    steps: dict[int, float]
+    """By client, the usual time between two rows."""
+
+    @classmethod
+    def of(cls, records: Records) -> "Series":
+        """Sort the rows. Without a time they keep the order of their file, and have no gaps."""
+        clients = records.role("client").codes
+        keys = [records.role("group").codes, clients]
+        keys += [] if records.given_test is None else [records.given_test.astype(np.int64)]
+        order = np.lexsort(keys if records.time is None else [records.time, *keys])
+        starts = changes([key[order] for key in keys])
+        if records.time is None:
+            return cls(order, starts, {})
+        waits = np.diff(records.time[order], prepend=np.nan)
+        waits[starts] = np.nan
+        if (repeats := waits == 0).mean() > _MOST_REPEATS:
+            raise InputError(
+                f"{records.place(order[repeats.argmax()])} has the same time as another row, so "
+                "their order is not clear. Name the column that tells their series apart, as "
+                "data.client or data.group, or give data.time its finer parts.",
+                "data.time",
+            )
+        steps, owners = {}, clients[order]
+        edges = np.flatnonzero(changes([owners]))
+        for first, own in zip(edges, np.split(waits, edges[1:]), strict=True):
+            if (own > 0).any():
+                step = steps[int(owners[first])] = float(np.median(own[own > 0]))
+                starts[first : first + len(own)] |= own > GAP * step
+        return cls(order, starts, steps)
+
+    def window_ends(self, length: int, horizon: int, *sides: Indices | Mask) -> Indices:
+        """The places at which a window ends, such that it and its target lie in one stretch.
+
+        A stretch also ends where one of the `sides`, which are by row, changes its value.
+        """
+        starts = self.starts | changes([side[self.order] for side in sides], len(self.order))
+        stretch, span = np.cumsum(starts), length - 1 + horizon
+        return np.flatnonzero(stretch[span:] == stretch[: max(len(stretch) - span, 0)]) + length - 1
+
+    def carry_forward(self, values: np.ndarray) -> None:
+        """Replace each NaN, in place, by the last reading before it in its stretch, if any."""
+        places = np.arange(len(self.order))
+        for column in values.T:
+            if np.isnan(column).any():
+                own = column[self.order]
+                last = np.maximum.accumulate(np.where(self.starts | ~np.isnan(own), places, 0))
+                column[self.order] = own[last]
+
+
+def changes(keys: list[Indices | Mask], length: int | None = None) -> Mask:
+    """The places at which any key differs from the place before, and the first place."""
+    changed = np.zeros(len(keys[0]) if length is None else length, dtype=np.bool_)
+    changed[:1] = True
+    for key in keys:
+        changed[1:] |= key[1:] != key[:-1]
+    return changed

@@ -1,0 +1,78 @@
+"""Which columns say when a row was recorded, and which task that puts it in."""
+
+import logging
+from dataclasses import dataclass
+
+from fedcl.core.errors import InputError
+from fedcl.data.examples import Grouping
+from fedcl.data.own import groups, times
+from fedcl.data.own.options import FileOptions, Period
+from fedcl.data.own.tables import Table
+from fedcl.data.own.terms import Agreement
+from fedcl.data.own.times import Times
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The rows' times and tasks, where they have any."""
+
+    columns: list[str]
+    """The columns that the times were read from."""
+    times: Times | None
+    tasks: Grouping | None
+    period: Period | None
+
+
+def read_timing(
+    table: Table, task: str | None, options: FileOptions, like: Agreement | None, answered: bool
+) -> Timing:
+    """Reads `data.time` and the `task` column. Either may stand in for the other."""
+    period = None if options.period == "none" else options.period or (like.period if like else None)
+    tasks, used = None, None
+    if task is not None:
+        days, dated = None, options.period != "none" and (like is None or like.period)
+        if dated and times.holds_unix_times(table, task):
+            days = times.days_of(times.read_times(table, [task], options)[0])
+        tasks, used = groups.read_tasks(table, task, options, period, days)
+    cuts_tasks = options.task is None and options.time and period
+    ordered = options.length or (answered and options.split not in ("random", "group"))
+    if not answered and not ordered:
+        return Timing([], None, tasks, used)
+    columns = [table.need(name, "data.time") for name in options.time or ()]
+    if not (columns or ordered):
+        return Timing([], None, tasks, used)
+    if not columns:
+        columns = [task] if task and used else _only_dates(table, options, answered)
+    if not columns:
+        return Timing([], None, tasks, used)
+    found, dated = times.read_times(table, columns, options)
+    if cuts_tasks and not dated:
+        raise InputError(f"'{columns[0]}' holds no dates to cut into periods", "data.period")
+    if cuts_tasks:
+        tasks, used = groups.read_tasks(table, columns[0], options, period, times.days_of(found))
+    return Timing(columns, found, tasks, used)
+
+
+def _only_dates(table: Table, options: FileOptions, answered: bool) -> list[str]:
+    named = (
+        *options.ignore,
+        *options.categorical,
+        *(options.features or ()),
+        *(options.target or ()),
+    )
+    others = [
+        name for role, name in options.roles().items() if role != "task" or options.period == "none"
+    ]
+    found = times.date_columns(table, {*map(table.find, (*named, *others))})
+    if len(found) > 1:
+        raise InputError(
+            f"{table.origin} has several columns of dates: {', '.join(found)}. Name the one that "
+            "says when a row was recorded, so that the latest rows are the test. If none does, "
+            "set data.split: random.",
+            "data.time",
+        )
+    if found and answered:
+        _log.warning("%s: the latest rows by '%s' are held out.", table.origin, found[0])
+    return found
