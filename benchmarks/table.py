@@ -21,6 +21,7 @@ import pyarrow.compute as pc
 from pyarrow import csv, parquet
 
 FORMS = {"CSV": "plain.csv", "CSV, decimal commas": "commas.csv", "Parquet": "table.parquet"}
+FORMS |= {"CSV, by the minute": "minutes.csv", "the same, in windows of 24": "minutes-windows.csv"}
 
 
 def write(folder: Path, rows: int) -> None:
@@ -36,6 +37,10 @@ def write(folder: Path, rows: int) -> None:
     numbers = {f"x{n}": pa.array(rng.normal(50, 20, rows).round(4)) for n in range(16)}
     parquet.write_table(pa.table(text | numbers), folder / FORMS["Parquet"])
     csv.write_csv(pa.table(text | numbers), folder / FORMS["CSV"])
+    minutes = pa.array(np.datetime64("2025-01-01T00:00:00") + 60 * (np.arange(rows) // 12))
+    series = {"site": pa.array(names["site"]).take(np.arange(rows) % 12), "date": minutes}
+    for name in list(FORMS.values())[3:]:
+        csv.write_csv(pa.table(text | series | numbers), folder / name)
     commas = {k: pc.replace_substring(v.cast(pa.string()), ".", ",") for k, v in numbers.items()}
     options = csv.WriteOptions(delimiter=";", quoting_style="none")
     csv.write_csv(pa.table(text | commas), folder / FORMS["CSV, decimal commas"], options)
@@ -53,6 +58,7 @@ def measure(path: str) -> dict[str, float | None]:
     from fedcl.scenario import load_scenario
 
     columns = {"label": "state", "client": "site", "task": "date", "period": "month"}
+    columns |= {"window": 24} if path.endswith("windows.csv") else {}
     scenario = load_scenario({"data": {"kind": "files", "path": path, **columns}})
     before, cpu, wall = peak_mb(), time.process_time(), time.perf_counter()
     build_streams(scenario.data, scenario.tasks, scenario.clients.partition, 12, 0)

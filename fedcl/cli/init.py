@@ -37,7 +37,9 @@ training: {{{training}}}
 schedule: {{rounds_per_task: 20}}
 """
 _SGD = "optimizer: sgd, lr: 0.1, batch_size: 32, epochs: 1"
-_LONG_WINDOW = 16
+_ADAM = "optimizer: adam, lr: 0.003, batch_size: 32"
+_ADAM_ON_MANY = "optimizer: adam, lr: 0.001, batch_size: 256"
+_MANY_ROWS, _LONG_WINDOW = 50_000, 16
 _PLAIN = re.compile(r"(?!(true|false|null|yes|no|on|off)$)[A-Za-z][\w./-]*", re.IGNORECASE)
 
 
@@ -113,7 +115,9 @@ def _draft(
         lines.append("tasks: {kind: column, setting: domain}  # one set of outputs. Or task, class")
     training = _SGD
     if chosen["target"] or chosen["window"]:
-        training = f"optimizer: adam, lr: 0.003, batch_size: {256 if rows > 50_000 else 32}"
+        training = _ADAM if rows < _MANY_ROWS else _ADAM_ON_MANY
+        # A forecast is tested on a later period, which a close fit to the earlier one misses.
+        training += ", weight_decay: 0.003" if chosen["horizon"] else ""
     if rare := _rare_label(streams):
         training += ", class_weights: balanced"
         found.append(f"training: balanced class weights, because the label {rare!r:.40} is rare")
@@ -173,7 +177,8 @@ def _data_lines(
             "group",
             "text",
         ):
-            found.append(f"{key}: column {value!r}, {notes[key]}")
+            which = f"column {value!r}" if isinstance(value, str) else f"columns {_yaml(value)}"
+            found.append(f"{key}: {which}, {notes[key]}")
     inputs = (
         _some(features + [text] * bool(text), "column")
         if agreed["features"]

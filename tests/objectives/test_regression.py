@@ -55,7 +55,8 @@ def test_fedavg_finds_least_squares_and_scores_it_in_the_users_units(
         return np.mean([errors[test.site == site].mean() ** 0.5 for site in range(3)])
 
     assert result.summary["score"] == "rmse"
-    assert {name: result.metrics[name] for name in ("final", "baseline", "pooled", "mae", "r2")} == pytest.approx({
+    names = "final", "baseline", "pooled", "mae", "r2"
+    assert {name: result.metrics[name] for name in names} == pytest.approx({
         "final": by_site(expected), "baseline": by_site(train[targets].mean().to_numpy()),
         "pooled": ((expected - y) ** 2).mean() ** 0.5, "mae": mean_absolute_error(y, expected),
         "r2": r2_score(y, expected),
@@ -127,7 +128,10 @@ SHORT = {
     "expert-gate": {"steps": 3},
     "packnet": {"retraining_steps": 2},
     "senn": {"steps": 2},
+    "xdg": {"fraction": 0.25},
 }
+UNTRAINED = ((300**2 + 100**2) / 2) ** 0.5
+"""The RMSE of predicting the means of both targets."""
 METHODS = [("strategy", kind) for kind in STRATEGIES.kinds] + [
     ("learner", kind) for kind in LEARNERS.kinds
 ]
@@ -141,6 +145,8 @@ def test_each_method_regresses_or_is_refused(scenario, section, kind):
         training={"optimizer": "adam", "lr": 0.03, "batch_size": 8, "dtype": "float64"},
         schedule={"rounds_per_task": 3}, **{section: {"kind": kind} | SHORT.get(kind, {})},
     )  # fmt: skip
+    if kind == "single-task":
+        given["strategy"] = "local"
     if kind in REFUSED:
         with pytest.raises(fedcl.InputError) as refusal:
             Federation(fedcl.load_scenario(given))
@@ -153,7 +159,7 @@ def test_each_method_regresses_or_is_refused(scenario, section, kind):
     learned = [
         r["score"] for r in run.tables["evaluations"] if r["round"] == 3 and r["position"] == 1
     ]
-    assert np.mean(learned) < 0.9 * np.mean(first) if first else np.mean(learned) < 200
+    assert np.mean(learned) < 0.9 * (np.mean(first) if first else UNTRAINED)
     for _, recorded, reloaded in reloaded_scores(run):
         assert reloaded == pytest.approx(recorded)
 

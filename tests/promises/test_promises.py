@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import fedcl
 from fedcl.cli import main
@@ -71,3 +72,18 @@ def test_a_methods_state_of_format_1_resumes(name):
 @pytest.mark.parametrize("kind", checkpoint.TYPES, ids=lambda kind: kind.__name__)
 def test_a_stored_class_has_a_name_that_no_renaming_changes(kind):
     assert kind in archive._TAGS, "decorate it with stored_as"
+
+
+def test_a_run_on_an_own_table_of_format_1_resumes_with_the_defaults_that_it_began_with(tmp_path):
+    """Its table has an id, dates and a -999, each of which a new run would treat otherwise."""
+    folder = shutil.copytree(FORMAT_1 / "own-table", tmp_path / "own")
+    result = fedcl.resume(folder / "interrupted", device="cpu")
+    final = load_file(folder / "final.safetensors")
+    torch.testing.assert_close(result.weights(), final, rtol=0, atol=1e-8)
+    assert len(result.model().predict(folder / "table.csv")) == 60
+    march = [f"{60 + n},{('north', 'south')[n % 2]},2024-03-0{1 + n},a,20,ok\n" for n in range(9)]
+    with (folder / "table.csv").open("a") as file:
+        file.writelines(march)
+    assert fedcl.resume(result.path, extend=result.scenario, device="cpu").summary["rounds"] == 6
+    with pytest.raises(fedcl.InputError, match="-999"):
+        fedcl.run(result.scenario, tmp_path / "new")

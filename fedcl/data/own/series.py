@@ -10,8 +10,8 @@ from fedcl.data.examples import Mask
 from fedcl.data.own.records import Records
 
 GAP = 1.5
-"""Two rows that are more than this many of their client's usual steps apart have a gap between."""
-_MOST_REPEATS = 0.05
+"""Two rows that are more than this many of their client's usual steps apart have a gap between.
+Where steps are irregular, as a phone's sensors give them, a gap is ten times a long step."""
 
 
 @dataclass(frozen=True)
@@ -36,19 +36,22 @@ class Series:
             return cls(order, starts, {})
         waits = np.diff(records.time[order], prepend=np.nan)
         waits[starts] = np.nan
-        if (repeats := waits == 0).mean() > _MOST_REPEATS:
-            raise InputError(
-                f"{records.place(order[repeats.argmax()])} has the same time as another row, so "
-                "their order is not clear. Name the column that tells their series apart, as "
-                "data.client or data.group, or give data.time its finer parts.",
-                "data.time",
-            )
         steps, owners = {}, clients[order]
         edges = np.flatnonzero(changes([owners]))
         for first, own in zip(edges, np.split(waits, edges[1:]), strict=True):
-            if (own > 0).any():
-                step = steps[int(owners[first])] = float(np.median(own[own > 0]))
-                starts[first : first + len(own)] |= own > GAP * step
+            longest = 0.0
+            if len(apart := own[own > 0]):
+                step = steps[int(owners[first])] = float(np.median(apart))
+                regular = (np.abs(own - step) <= step / 8).sum() > 0.7 * (own >= 0).sum()
+                longest = GAP * step if regular else 10 * float(np.quantile(apart, 0.9))
+            if (own == 0).mean() > 1 / 3:
+                raise InputError(
+                    f"{records.place(order[first + (own == 0).argmax()])} has the same time as "
+                    "another row, so their order is not clear. Name the column that tells their "
+                    "series apart, as data.client or data.group, or give data.time finer parts.",
+                    "data.time",
+                )
+            starts[first : first + len(own)] |= own > longest
         return cls(order, starts, steps)
 
     def window_ends(self, length: int, horizon: int, *sides: Indices | Mask) -> Indices:

@@ -92,7 +92,7 @@ def test_ids_and_copies_of_the_label_are_no_inputs_unless_named(read):
         "n": np.arange(200), "shuffled": rng.permutation(200) + 1, "ticket": np.arange(200) ** 2,
         "PatientID": rng.integers(40, size=200), "code": 7 - 2 * label,
         "word": np.array(list("xyz"))[label], "hour": np.arange(200) % 24,
-        "strong": label + rng.normal(0, 0.01, 200), "nearly": np.r_[label[:-1], 2 - label[-1] // 2 * 2],
+        "strong": label + rng.normal(0, 0.01, 200), "nearly": label,
         "label": label,
     })  # fmt: skip
     frame.loc[199, "nearly"] = (label[-1] + 1) % 3
@@ -126,9 +126,14 @@ def test_a_mark_for_missing_is_named_and_then_settled(read, everything, mark):
 
 @pytest.mark.parametrize(
     "values",
-    [[*READINGS + 5000, 0, 0, 0, 0, 0], [*range(5, 100), 99, 99, 3, 1, 2], [-1, 0, 1, 1] * 25, [*READINGS, 1, 2, 3, 4, 9e4]],
+    [
+        [*READINGS + 5000, 0, 0, 0, 0, 0],
+        [*range(5, 100), 99, 99, 3, 1, 2],
+        [-1, 0, 1, 1] * 25,
+        [*READINGS, 1, 2, 3, 4, 9e4],
+    ],
     ids=["zeros", "an age of 99", "signs", "one outlier"],
-)  # fmt: skip
+)
 def test_ordinary_extremes_are_values(read, values):
     frame = pd.DataFrame({"a": values, "label": np.arange(100) % 2})
     assert read(frame, **ALONE).roster.sizes.sum() == 80

@@ -83,3 +83,11 @@ def test_time_is_cut_into_seasons(read):
 def test_what_cannot_be_cut_into_windows_is_refused(hours, read, keys, cause):
     with pytest.raises(InputError, match=cause):
         read(hours, columns=KEYS | {"window": 3, "horizon": 1} | keys)
+
+
+def test_jitter_is_no_gap_but_a_pause_is(read):
+    waits = np.resize([0, 3, 9, 12, 25, 7, 18], 200)
+    waits[50] = 5000
+    frame = pd.DataFrame({"site": "A", "hour": waits.cumsum(), "level": np.arange(200)})
+    streams = read(frame, columns=KEYS, window=5, horizon=1, standardize=False)
+    assert [x[0] for x, _ in windows(streams, 0, "train")] == [*range(45), *range(50, 155)]
