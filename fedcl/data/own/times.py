@@ -28,13 +28,15 @@ _CLOCK = (
     r"(?:^|[T ,])(?P<h>\d{1,2})[:.](?P<m>\d\d)(?:[:.](?P<s>\d\d(?:[.,]\d+)?))?"
     r" ?(?P<half>[AaPp])?\.?[Mm]?\.?(?: ?(?:Z|UTC|[+-]\d\d:?\d*))?$"
 )
-_TIME_NAME = re.compile(r"(^| )(time ?(stamp)?|date ?(time)?|epoch|unix|ts|created|at)( |$)")
+_TIME_NAME = re.compile(r"(^| )(time ?(stamp)?|date ?(time)?|day|epoch|unix|ts|created|at)( |$)")
+_SERIAL_OF_1970 = 25569
+"""A spreadsheet's number for 1 January 1970."""
 _UNIX = (3e8, 5e9)
 """The Unix times that are taken for dates: the years 1979 to 2128."""
 
 
 def date_columns(table: Table, skipped: Collection[str | None]) -> list[str]:
-    """The columns that hold dates, or that hold Unix times and are named as times."""
+    """The columns that hold dates, or that are named as times and hold dates as numbers."""
     return [name for name in table.columns if name not in skipped and holds_dates(table, name)]
 
 
@@ -44,7 +46,8 @@ def holds_dates(table: Table, name: str) -> bool:
     if pa.types.is_nested(column.type) or "binary" in str(column.type):
         return False
     texts = [text.strip() for text in as_text(column).to_pylist() if text.strip()]
-    if _TIME_NAME.search(column_key(name)) and holds_unix_times(table, name):
+    numbered = bool(texts) and all(map(dates.is_day_number, texts))
+    if _TIME_NAME.search(column_key(name)) and (numbered or holds_unix_times(table, name)):
         return True
     return bool(texts) and not numbers.is_numeric(column) and all(map(dates.is_date, texts))
 
@@ -93,22 +96,25 @@ def _one_column(table: Table, name: str, options: FileOptions) -> tuple[Times, b
     text = pc.utf8_trim_whitespace(as_text(column))
     sample = [value for value in text[:200].to_pylist() if value]
     spelled = options.date_format or any(dates.is_date(value) for value in sample[:20])
-    counted = all(dates.is_day_number(value) for value in sample)
+    named = _TIME_NAME.search(column_key(name)) or name == table.find(options.task or "")
+    counted = named and all(dates.is_day_number(value) for value in sample)
+    if sample and counted and not spelled and len(re.split("[.,]", sample[0])[0]) == 5:
+        return np.round((_numbers(table, name, options) - _SERIAL_OF_1970) * DAY_S), True
     if sample and not spelled and any(":" in value for value in sample):
         times = _time_of_day(text)
         for row in np.flatnonzero(np.isnan(times) & ~_blank(text))[:1]:
             raise table.fault(row, name, f"'{text[row]}' is not a date or a time of day", _KEY)
         return times, False
-    if not sample or not (spelled or (counted and name == table.find(options.task or ""))):
+    if not sample or not (spelled or counted):
         times = _numbers(table, name, options)
         scale = _unix_scale(times)
         return (times / scale, True) if scale else (times, False)
     days = distinct_values(pc.replace_substring_regex(text, dates.TIME_OF_DAY, ""), options)
     try:
-        named, _ = dates.to_periods(days.names, options.date_format, "day")
+        written, _ = dates.to_periods(days.names, options.date_format, "day")
     except dates.DateError as error:
         raise table.fault(first_row(days, error.at), name, str(error), error.key) from None
-    starts = np.array(named, "datetime64[D]").astype(np.float64) * DAY_S
+    starts = np.array(written, "datetime64[D]").astype(np.float64) * DAY_S
     times = np.append(starts, np.nan)[days.codes]
     if pc.any(pc.match_substring(text, ":")).as_py():
         times += np.nan_to_num(_time_of_day(text))

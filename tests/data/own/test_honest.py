@@ -44,6 +44,7 @@ TIMES = {
         {"time": ["day", "when"]},
     ),
     "Unix": (lambda f: f.assign(ts=f.when.astype("datetime64[s]").astype(int), when=None), {}),
+    "a spreadsheet's": (lambda f: f.assign(date=(45364 + f.a / 1440).round(8), when=None), {}),
     "a count": (lambda f: f.assign(when=f.a * 20), {"time": "when"}),
 }
 

@@ -48,7 +48,8 @@ from datasets import ClassLabel, Dataset, DatasetDict
 
 def rows(count):
     table = {"request": [TEXTS[n % 4] for n in range(count)], "label": [0, 1, 1, 0] * (count // 4),
-             "user": [f"u{n // 4 % 2}" for n in range(count)], "week": [n // 8 % 2 for n in range(count)]}
+             "user": [f"u{n // 4 % 2}" for n in range(count)],
+             "week": [n // 8 % 2 for n in range(count)]}
     return Dataset.from_dict(table).cast_column("label", ClassLabel(names=["money", "weather"]))
 
 data = DatasetDict(train=rows(64), test=rows(16))
