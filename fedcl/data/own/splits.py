@@ -63,15 +63,18 @@ def split(records: Records, options: FileOptions, seed: int) -> Splits:
         sizes = np.bincount(cells[rows])
         # A client with a few groups gives up one, however small the share.
         share = fraction if groups is None else np.maximum(fraction, 0.6 / np.maximum(sizes, 1))
-        lots = draw_lots(keys[rows], seed, purpose)
-        phase = (draw_lots(homes[first], seed, f"{purpose} phase") >> np.uint64(2)).astype(np.int64)
-        if groups is None:
-            held[rows] = hold_back_by_lot(cells[rows], labels[rows], fraction, lots, phase)
-        else:  # By name alone, so that sites which share a group mostly agree on it.
-            held[rows] = hold_back_latest(cells[rows], lots.astype(np.float64), share)[0]
         if times is not None:
-            latest, ordered = hold_back_latest(cells[rows], times[rows], share)
-            held[rows] = np.where(ordered, latest, held[rows])
+            held[rows], ordered = hold_back_latest(cells[rows], times[rows], share)
+            rows = rows[~ordered]
+        lots = draw_lots(keys[rows], seed, purpose)
+        if groups is None:
+            phase = draw_lots(homes[first], seed, f"{purpose} phase") >> np.uint64(2)
+            held[rows] = hold_back_by_lot(
+                cells[rows], labels[rows], fraction, lots, phase.astype(np.int64)
+            )
+        elif len(rows):  # By name alone, so that sites which share a group mostly agree on it.
+            own = np.asarray(share)[: cells[rows].max() + 1]
+            held[rows] = hold_back_latest(cells[rows], lots.astype(np.float64), own)[0]
         return held if groups is None else np.isin(groups.codes, groups.codes[held]) & among
 
     everything = np.ones(len(records), dtype=np.bool_)

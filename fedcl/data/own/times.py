@@ -147,7 +147,8 @@ def _from_parts(table: Table, names: Sequence[str], options: FileOptions) -> Tim
 
 def _time_of_day(text: pa.ChunkedArray) -> Times:
     """The seconds since midnight at the end of each text, or NaN."""
-    found = pc.extract_regex(pc.utf8_trim_whitespace(text), _CLOCK)
+    coded = text.combine_chunks().dictionary_encode()
+    found = pc.extract_regex(pc.utf8_trim_whitespace(coded.dictionary), _CLOCK)
 
     def field(name: str) -> Times:
         values = pc.replace_substring(pc.struct_field(found, name), ",", ".")
@@ -157,7 +158,7 @@ def _time_of_day(text: pa.ChunkedArray) -> Times:
     twelve, after = (np.asarray(flag) for flag in (pc.not_equal(half, ""), pc.equal(half, "p")))
     hours = np.where(twelve, field("h") % 12 + 12 * after, field("h"))
     seconds: Times = hours * 3600 + field("m") * 60 + field("s")
-    return seconds
+    return seconds[np.asarray(coded.indices)]
 
 
 def _numbers(table: Table, name: str, options: FileOptions) -> Times:
