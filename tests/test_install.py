@@ -16,7 +16,13 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-EXTRAS = {"ray": "runtimes/ray", "mlflow": "results/trackers", "tensorboard": "results/trackers"}
+EXTRAS = {
+    "datasets": "data/flower_datasets.py",
+    "transformers": "data/encoder.py",
+    "ray": "runtimes/ray",
+    "mlflow": "results/trackers",
+    "tensorboard": "results/trackers",
+}
 """Each extra's module, and the folder that may import it."""
 SHORT = ["quickstart", "--set", "schedule.rounds_per_task=1"]
 
@@ -149,7 +155,9 @@ def test_every_import_is_declared():
         for module in set(imported(file)) - sys.stdlib_module_names - {"fedcl"}:
             declared = PROJECT["dependencies"]
             if module in EXTRAS and file.is_relative_to(ROOT / "fedcl" / EXTRAS[module]):
-                declared = PROJECT["optional-dependencies"][module]
+                declared = PROJECT["optional-dependencies"][
+                    module.replace("transformers", "encoders")
+                ]
             if not names(providers.get(module, [module])) & names(declared):
                 undeclared.add((file.relative_to(ROOT).as_posix(), module))
     assert undeclared == set()

@@ -15,6 +15,7 @@ from fedcl.learners.growth.chain import Chain, activation, random_units
 from fedcl.learners.growth.den import split, unselected
 from fedcl.learners.growth.senn import gains, layer_stats, unbiased_gains
 from fedcl.methods import Sample
+from fedcl.objectives.classification import Classification
 from fedcl.scenario import load_scenario
 from fedcl.testing import Contract
 from fedcl.testing.federation import Federation
@@ -169,7 +170,7 @@ def test_senns_score_is_least_squares_and_its_gain_a_lower_bound():
     y = torch.where(x[:, 0] > 1, 1, y)
     head = {f"head.{name}": t for name, t in random_units(2, 3, draw, x).items()}
     rows = Sample(x, y, x.new_zeros(4000, 2))
-    score = layer_stats(Chain(("head",), {}), head, rows, 1e-9, draw)["head"]
+    score = layer_stats(Chain(("head",), {}, Classification()), head, rows, 1e-9, draw)["head"]
     g = (x @ head["head.weight"].T + head["head.bias"]).softmax(1) - functional.one_hot(y)
 
     def explained(*columns):
@@ -194,7 +195,9 @@ def test_den_selects_what_reaches_the_tasks_outputs():
         "fc2.weight": torch.tensor([[0.0, 1, 0], [1, 0, 1]]),
         "fc1.weight": torch.ones(3, 2),
     }
-    masks = unselected(Chain(("fc1", "fc2", "head"), {}), weights, torch.tensor([True, False]))
+    masks = unselected(
+        Chain(("fc1", "fc2", "head"), {}, Classification()), weights, torch.tensor([True, False])
+    )
     assert (~masks["fc2.weight"]).int().tolist() == [[0, 1, 0], [0, 0, 0]]
     assert (~masks["fc1.weight"]).int().tolist() == [[0, 0], [1, 1], [0, 0]]
 
@@ -204,7 +207,9 @@ def test_den_splits_a_unit_that_drifted():
     now = {"fc1.weight": torch.tensor([[1.25], [3]]), "fc1.bias": torch.tensor([0.0, 4])}
     now["head.weight"] = torch.tensor([[5.0, 6], [7, 8]])
     own = torch.tensor([False, True])
-    found = split(Chain(("fc1", "head"), {}), now, old, "fc1", own, drift=0.5, most=9)
+    found = split(
+        Chain(("fc1", "head"), {}, Classification()), now, old, "fc1", own, drift=0.5, most=9
+    )
     assert found["fc1.weight"].tolist() == [[1.25], [2], [3]]
     assert found["fc1.bias"].tolist() == [0, 0, 4]
     assert found["head.weight"].tolist() == [[5, 6, 0], [7, 0, 8]]

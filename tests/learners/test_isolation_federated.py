@@ -145,7 +145,7 @@ def test_a_given_base_never_travels_or_changes(tmp_path, freeze, strategy):
         ("pathnet", {}, "12 units cannot be cut into 16"),
         ("lora", {"model": {"kind": "mlp", "hidden": []}}, "hidden layers"),
         ("sharpening", {"model": {"kind": "mlp", "hidden": []}}, "hidden layers"),
-        ("hat", {"model": {"kind": "made"}, "data": {"binarize": True}}, "classifier"),
+        ("hat", {"model": {"kind": "made"}, "data": {"binarize": True}}, "labels or targets"),
     ],
 )
 def test_what_has_no_meaning_is_refused(learner, sections, reason):

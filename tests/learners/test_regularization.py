@@ -266,12 +266,12 @@ def test_the_penalties_act_on_a_density_model(learner):
     [
         (alone("xdg", setting="domain"), "must be told a row's task"),
         (alone("xdg", model={"kind": "mlp", "hidden": []}), "hidden units"),
-        (alone("xdg", **MADE), "hidden units of a classifier"),
+        (alone("xdg", **MADE), "hidden units below a head"),
         (alone(["xdg", "cumulative"]), "current task's gates"),
         (alone(["xdg", "lwf"]), "one plain model"),
         (alone(["xdg", "sharpening"]), "other than those that run"),
         (alone(["apd", "dgr"]), "one plain model"),
-        (alone("lwf", **MADE), "classifier's outputs"),
+        (alone("lwf", **MADE), "distils predictions"),
     ],
 )
 def test_what_has_no_meaning_is_refused(chosen, reason):

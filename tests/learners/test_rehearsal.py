@@ -231,7 +231,7 @@ def test_clients_with_no_row_or_one_row_of_a_task_go_on(learner):
     [
         ({"learner": "icarl"}, "for the class setting"),
         ({"learner": "icarl", **MADE}, "needs a classifier"),
-        ({"learner": "dgr", **MADE}, "needs a classifier"),
+        ({"learner": "dgr", **MADE}, "label what it generates"),
         ({"learner": ["replay", "icarl"], "tasks": {"setting": "class"}}, "replaces the loss"),
     ],
 )
