@@ -1,34 +1,38 @@
-# One image for every role. From the top of the repository:
+# One image for every role. From the top of the repository, with docker, podman or buildah:
 #   docker build -f docker/Dockerfile -t fedcl:cpu .
 #   docker build -f docker/Dockerfile -t fedcl:cuda --build-arg TORCH=cuda .
-ARG BASE=python:3.11-slim-bookworm
-ARG TORCH=cpu
+ARG BASE=docker.io/library/python:3.11-slim-bookworm
 
-FROM ${BASE} AS venv
+FROM ${BASE} AS build
 RUN python -m venv /opt/fedcl
-ENV PATH=/opt/fedcl/bin:$PATH
+ENV PATH=/opt/fedcl/bin:$PATH PIP_NO_CACHE_DIR=1
 WORKDIR /src
 COPY constraints.txt ./
 
-# PyTorch has a stage of its own, so that a change to fedcl does not install it again.
-FROM venv AS torch-cpu
+# PyTorch has a step of its own, so that a change to fedcl does not install it again. PyPI's build
+# brings the CUDA libraries. Its dependencies come with fedcl's, since the CPU index may lack them.
+ARG TORCH=cpu
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
-# That index may lack the pinned versions of torch's dependencies. They come with fedcl's.
-RUN --mount=type=cache,target=/root/.cache/pip \
-    python -m pip install --constraint constraints.txt --no-deps --index-url "$TORCH_INDEX" torch
+RUN case "$TORCH" in \
+        cpu) set -- --no-deps --index-url "$TORCH_INDEX" ;; \
+        cuda) set -- ;; \
+        *) echo "TORCH is cpu or cuda, not $TORCH" >&2; exit 1 ;; \
+    esac \
+    && python -m pip install --no-compile --constraint constraints.txt "$@" torch
 
-# PyPI's torch brings the CUDA libraries with it, and the host lends the driver.
-FROM venv AS torch-cuda
-RUN --mount=type=cache,target=/root/.cache/pip \
-    python -m pip install --constraint constraints.txt torch
-
-FROM torch-${TORCH} AS build
 COPY pyproject.toml README.md LICENSE ./
 COPY scenarios scenarios
 COPY strategies strategies
 COPY fedcl fedcl
-RUN --mount=type=cache,target=/root/.cache/pip \
-    python -m pip install --constraint constraints.txt .
+# No run uses the libraries' own tests, their C++ headers, or the installer that Flower brings.
+# Bytecode is written last, because the image's user cannot write it and imports would be slow.
+RUN python -m pip install --no-compile --constraint constraints.txt . \
+    && cd /opt/fedcl/lib/python*/site-packages \
+    && rm -rf torch/include torch/test pyarrow/include /opt/fedcl/bin/uv /opt/fedcl/bin/uvx \
+    && find torch/bin -type f ! -name torch_shm_manager -delete \
+    && find numpy pandas pyarrow scipy sklearn sympy networkx -type d -name tests -prune \
+        -exec rm -rf {} + \
+    && { python -m compileall -qq -j 0 . || true; }
 
 FROM ${BASE} AS runtime
 # A new named volume takes the owner of the folder that it covers. Else it would be root's.

@@ -10,7 +10,18 @@ from typing import Annotated
 
 import typer
 
-from fedcl.cli import compare, deployment, describe, init, listing, predict, report, run, tune
+from fedcl.cli import (
+    compare,
+    deployment,
+    describe,
+    init,
+    listing,
+    operation,
+    predict,
+    report,
+    run,
+    tune,
+)
 from fedcl.cli.terminal import Notes, tell
 from fedcl.core.errors import InputError, RunError
 
@@ -33,7 +44,10 @@ app.command("schema")(listing.schema)
 app.command("certs")(deployment.certs)
 app.command("serve")(deployment.serve)
 app.command("join")(deployment.join)
-app.command("health")(deployment.health)
+app.command("health")(operation.health)
+app.command("status")(operation.status)
+app.command("retire")(operation.retire)
+app.command("rollback")(operation.rollback)
 
 
 def _version(asked: bool) -> None:

@@ -1,21 +1,28 @@
-"""The commands of a deployment with real sites: `fedcl certs`, `serve`, `join` and `health`."""
+"""The commands of a deployment with real sites: `fedcl certs`, `serve` and `join`."""
 
+import json
 import math
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Annotated
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Annotated
 
 from fedcl.cli import arguments
 from fedcl.cli.arguments import Words, argument, option
-from fedcl.cli.progress import ProgressBar
+from fedcl.cli.log import TimedLog
 from fedcl.cli.run import show_summary
 from fedcl.cli.terminal import show, tell
 from fedcl.core.errors import InputError
 
-Certs = Annotated[Path, option("DIR", "The folder of `fedcl certs`, or your own folder in it.")]
-Address = Annotated[str, option("HOST:PORT", "The address at which `fedcl serve` listens.")]
+if TYPE_CHECKING:
+    from fedcl.runtimes.remote.handler import SiteHandler
+
+_CERTS = option("DIR", "The folder of `fedcl certs`, or your own folder in it.")
+_ADDRESS = option("HOST:PORT", "The address at which `fedcl serve` listens.")
+Certs = Annotated[Path, _CERTS]
+Address = Annotated[str, _ADDRESS]
 
 
 def seconds(text: str, option: str) -> float:
@@ -49,12 +56,24 @@ def certs(
     host: Annotated[
         Words, option("NAME", "A name or IP address at which sites reach the server. Repeatable.")
     ] = None,
+    request: Annotated[
+        str | None, option("NAME", "At a site: make its own key, and a request to have it signed.")
+    ] = None,
+    sign: Annotated[
+        list[Path] | None, option("FILE", "Certify the key in a site's request. Repeatable.")
+    ] = None,
 ) -> None:
     """Make the certificates for `serve` and `join`. Run it again to add or revoke clients."""
-    from fedcl.runtimes.remote.transport.authority import update
+    from fedcl.runtimes.remote.transport import authority
 
     names = [*map(str, range(clients)), *(client or ())]
-    for line in update(folder, names, host or (), revoke or ()) or ["Nothing to add."]:
+    if request is None:
+        done = authority.update(folder, names, host or (), revoke or (), sign or ())
+    elif names or host or revoke or sign:
+        raise InputError("--request is for a site, and the other options are for the authority")
+    else:
+        done = authority.request(folder, request)
+    for line in done or ["Nothing to add."]:
         show(line)
 
 
@@ -70,31 +89,33 @@ def serve(
     extend: arguments.Extend = None,
     timeout: Annotated[
         str,
-        option(
-            "TIME", "How long a site may be cut off before it is left out. Raise it on poor links."
-        ),
+        option("TIME", "How long a site may be cut off or silent before it is left out."),
     ] = "2 min",
     wait: Annotated[str, option("TIME", "How long to wait for sites at the start.")] = "10 min",
     max_message: Annotated[
-        str,
-        option("SIZE", "The largest message either way, up to 2 GB. Raise it for large models."),
-    ] = "1 GiB",
+        str | None,
+        option("SIZE", "The largest message, up to 2 GB. By default it follows from the model."),
+    ] = None,
+    metrics: Annotated[
+        str | None, option("HOST:PORT", "Offer Prometheus metrics here, over plain HTTP.")
+    ] = None,
 ) -> None:
     """Coordinate SCENARIO among real sites, over gRPC. Run it again to resume."""
     with terminable():
         from fedcl.runtimes.remote.transport.credentials import Credentials
 
-        own, limit = Credentials.of_server(certs), _size(max_message)
+        own, limit = Credentials.of_server(certs), _size(max_message) if max_message else None
 
         from fedcl.runtimes import grpc
+        from fedcl.runtimes.remote.prometheus import exported
         from fedcl.runtimes.remote.rendezvous import Timeouts
         from fedcl.scenario import located
 
         timeouts = Timeouts(seconds(timeout, "--timeout"), seconds(wait, "--wait"))
         loading = located(extend or scenario, method=method, overrides=settings or (), seed=seed)
-        with loading as checked, ProgressBar() as bar:
+        with loading as checked, exported(out, metrics) if metrics else nullcontext():
             result = grpc.serve(
-                checked, out, own, address, bar,
+                checked, out, own, address, TimedLog(),
                 device=device, extend=extend is not None, timeouts=timeouts, limit=limit,
             )  # fmt: skip
     show_summary(result.summary["name"], result.summary, out)
@@ -116,10 +137,12 @@ def _size(text: str) -> int:
 
 def join(
     scenario: arguments.ScenarioName,
-    certs: Certs,
-    address: Address,
     client: Annotated[str, option("ID", "The client that this site is, as its certificate says.")],
-    state: Annotated[Path, option("DIR", "Where this site keeps its state and its final models.")],
+    certs: Annotated[Path | None, _CERTS] = None,
+    address: Annotated[str | None, _ADDRESS] = None,
+    state: Annotated[
+        Path | None, option("DIR", "Where this site keeps its state and its final models.")
+    ] = None,
     settings: arguments.Settings = None,
     method: arguments.Method = None,
     seed: arguments.Seed = None,
@@ -127,8 +150,31 @@ def join(
     wait: Annotated[
         str | None, option("TIME", "Give up if the server is silent this long. By default never.")
     ] = None,
+    preview: Annotated[
+        bool, option(None, "Print what this site would disclose, and dial no one.", "--preview")
+    ] = False,
 ) -> None:
-    """Train as one site of a `fedcl serve` run, on this machine's data, until it is finished."""
+    """Train as one site of a `fedcl serve` run, on this machine's data, until it is finished.
+
+    It needs --certs, --address and --state, unless it is a --preview.
+    """
+    log = TimedLog()
+
+    def handler(folder: Path) -> "SiteHandler":
+        from fedcl.runtimes.executor import choose_device
+        from fedcl.runtimes.remote.handler import SiteHandler
+        from fedcl.scenario import located
+
+        with located(scenario, method=method, overrides=settings or (), seed=seed) as checked:
+            return SiteHandler(checked, client, folder, choose_device(device), log.note)
+
+    if preview:
+        with TemporaryDirectory() as unused:
+            _show_preview(handler(state or Path(unused)))
+        return
+    if certs is None or address is None or state is None:
+        given = {"--certs": certs, "--address": address, "--state": state}
+        raise InputError(f"join needs {', '.join(k for k, v in given.items() if v is None)}")
     with terminable():
         from fedcl.runtimes.remote.transport.channel import split_address
         from fedcl.runtimes.remote.transport.credentials import Credentials
@@ -137,21 +183,19 @@ def join(
         own = Credentials.of_client(certs, client)
 
         from fedcl.runtimes import grpc
-        from fedcl.runtimes.executor import choose_device
-        from fedcl.runtimes.remote.handler import SiteHandler
-        from fedcl.scenario import located
 
         wait_s = math.inf if wait is None else seconds(wait, "--wait")
-        with located(scenario, method=method, overrides=settings or (), seed=seed) as checked:
-            site = SiteHandler(checked, client, state, choose_device(device), tell)
-        grpc.join(site, own, address, tell, wait_s)
+        grpc.join(handler(state), own, address, log.note, wait_s)
     show(f"The run is finished. This site's models are in {state}")
 
 
-def health(certs: Certs, address: Address) -> None:
-    """Check that a server answers, as a container's health check does. Exits 0 if so, else 1."""
-    from fedcl.runtimes.remote.transport.channel import check_health
-    from fedcl.runtimes.remote.transport.credentials import Credentials
-
-    check_health(address, Credentials.of_anyone(certs))
-    show(f"The server at {address} answers.")
+def _show_preview(site: "SiteHandler") -> None:
+    print(json.dumps(site.preview(), indent=2))
+    methods = (site.scenario.strategy, *site.scenario.learner.parts)
+    reveals = "; ".join(f"{m.kind}: {m.reveals}" for m in methods if m.reveals)
+    tell(
+        "That is this site's first message. During the run it also sends its numbers of rows, "
+        "its losses and scores, the sizes of its model and state, a classifier's confusion matrix, "
+        f"and what its methods upload ({reveals or 'nothing'}). Each message is entered in "
+        "audit.jsonl in the state folder."
+    )

@@ -1,5 +1,6 @@
 """One process at a time in a folder."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +17,7 @@ def locked(folder: Path, role: str, busy: str, wait_s: float = 0) -> Iterator[No
     `role` says what the folder is for, and `busy` begins the message for one that is locked
     already. The operating system holds the lock, so it ends with the process however that ends.
     """
-    lock = FileLock(folder / ".lock", timeout=wait_s)
+    lock = FileLock(folder / ".lock", timeout=max(wait_s, 0.1))  # `is_locked` takes it briefly
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
@@ -29,3 +30,22 @@ def locked(folder: Path, role: str, busy: str, wait_s: float = 0) -> Iterator[No
         yield
     finally:
         lock.release()
+
+
+def is_locked(folder: Path) -> bool:
+    """Whether a process holds this folder now. It writes nothing, so any reader may ask."""
+    try:
+        if sys.platform == "win32":
+            if (folder / ".lock").exists():
+                with FileLock(folder / ".lock", timeout=0):
+                    pass
+        else:
+            import fcntl
+
+            with (folder / ".lock").open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (Timeout, BlockingIOError):
+        return True
+    except OSError:
+        pass
+    return False

@@ -158,6 +158,17 @@ def notes(texts: Iterable[str]) -> HtmlTable | None:
     return HtmlTable("Notes", rows[:MOST_ROWS], ("",), caption=caption, wide=True) if rows else None
 
 
+def events(run: SavedRun) -> HtmlTable | None:
+    """The table of what has happened at the run's real sites, if anything has."""
+    happened = (run.summary.get("sites") or {}).get("events", [])
+    rows = [(own["time"], str(own["after_round"]), own["detail"]) for own in happened]
+    caption = f"The last {MOST_ROWS}. events.csv has them all." if len(rows) > MOST_ROWS else ""
+    titles = ("time", "after round", "event")
+    return (
+        HtmlTable("Events", rows[-MOST_ROWS:], titles, caption=caption, wide=True) if rows else None
+    )
+
+
 def scenario(run: SavedRun) -> Listing:
     """The text of `scenario.yaml`, cut short if it is very long."""
     text = run.scenario_text

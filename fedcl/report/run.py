@@ -7,6 +7,7 @@ from fedcl.report import attention, card, compass, costs, holdings, samples, sco
 from fedcl.report.page import Page, Section, Tile
 from fedcl.report.saved_run import SavedRun
 from fedcl.results import captions
+from fedcl.results.events import absences
 
 
 def run_page(folder: Path) -> Page:
@@ -40,7 +41,9 @@ def run_page(folder: Path) -> Page:
         Section("Who worked when", work),
         Section("What it cost", [costs.parts(run), *cost, card.footprint(run)]),
         Section("Assumptions", [compass.figure({run.method: run}), compass.reasons(run)]),
-        Section("Run card", [card.methods([run]), *facts, notes, card.scenario(run)]),
+        Section(
+            "Run card", [card.methods([run]), *facts, notes, card.events(run), card.scenario(run)]
+        ),
     ]
     tiles = _tiles(run, scored.last()[0])
     return Page("run", run.summary["name"], _lead(run), tiles, sections, _alerts(run))
@@ -65,7 +68,7 @@ def _alerts(run: SavedRun) -> list[str]:
     if summary["rounds"] != run.rounds:
         scored_in = summary["scored"].get("round") or summary["rounds"]
         alerts.append(f"The headline figures are those of round {scored_in}.")
-    return alerts + captions.caveats(summary)
+    return alerts + captions.caveats(summary) + absences(summary)
 
 
 def _tiles(run: SavedRun, finals: dict[str, float]) -> list[Tile]:

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 _ALL_TABLES = (*TABLES, "holdings", "metrics", "confusion", "reference")
 _FILES = ("summary.json", "scenario.yaml", "model.safetensors", "data.json", "report.html")
-_WRITTEN = (*_FILES, *(f"{table}.csv" for table in _ALL_TABLES), "clients", "checkpoint")
+WRITTEN = (*_FILES, *(f"{table}.csv" for table in _ALL_TABLES), "clients", "checkpoint")
+"""The files and folders that any run may write."""
 
 
 class RunFolder:
@@ -76,6 +77,10 @@ class RunFolder:
                 lengths[table] = file.tell()
         return lengths
 
+    def lengths(self) -> dict[str, int]:
+        """As `marks`, without waiting for the disk."""
+        return {table: self._table(table).stat().st_size for table in TABLES}
+
     def rewind(self, marks: Mapping[str, int]) -> None:
         """Drop the rows that were added after `marks` were taken."""
         paths = {self._table(table): marks[table] for table in TABLES if table in marks}
@@ -118,7 +123,7 @@ class RunFolder:
         for work in ("comparison", "search"):
             if (self.path / f"{work}.json").is_file():
                 raise InputError(f"{self.path} holds a {work}. Choose another folder.")
-        found = [name for name in _WRITTEN if os.path.lexists(self.path / name)]
+        found = [name for name in WRITTEN if os.path.lexists(self.path / name)]
         if {"summary.json", "rounds.csv"} & set(found):
             raise InputError(f"{self.path} already holds a run. Choose another folder.")
         if names := ", ".join(found):

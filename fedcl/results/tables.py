@@ -69,7 +69,10 @@ HOLDINGS: dict[str, type] = {"client": str, "position": int, "task": str, "label
 
 CONFUSION: dict[str, type] = {"label": str, "predicted": str, "rows": int}
 
+EVENTS = {"time": str, "after_round": int, "event": str, "client": str, "detail": str}
+
 _OTHERS: dict[str, dict[str, type]] = {
+    "events": EVENTS,
     "confusion": CONFUSION,
     "reference": REFERENCE,
     "holdings": HOLDINGS,

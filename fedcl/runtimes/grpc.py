@@ -1,5 +1,6 @@
 """`fedcl serve` and `fedcl join`: a deployment over fedcl's own gRPC transport."""
 
+import json
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -8,14 +9,14 @@ from fedcl.results import Result, Watcher, load_run
 from fedcl.runtimes.executor import choose_device
 from fedcl.runtimes.remote.deployment import Deployment
 from fedcl.runtimes.remote.handler import SiteHandler
+from fedcl.runtimes.remote.protocol import PROTOCOL
 from fedcl.runtimes.remote.rendezvous import Timeouts
 from fedcl.runtimes.remote.router import Transport
 from fedcl.runtimes.remote.transport.channel import split_address
 from fedcl.runtimes.remote.transport.credentials import Credentials
 from fedcl.runtimes.remote.transport.dial import UnreachableError, answer_server
 from fedcl.runtimes.remote.transport.grid import GrpcGrid
-from fedcl.runtimes.remote.transport.stream import LIMIT
-from fedcl.scenario import Scenario
+from fedcl.scenario import Scenario, portable
 
 FINISHED_WAIT_S = 10.0
 """How long a site whose run is finished looks for a server, in case the run was extended."""
@@ -31,15 +32,24 @@ def serve(
     device: str = "auto",
     extend: bool = False,
     timeouts: Timeouts | None = None,
-    limit: int = LIMIT,
+    limit: int | None = None,
 ) -> Result:
     """Coordinate a run of real sites, listening on `address` until the run is finished."""
     split_address(address)
     with Deployment.open(scenario, out, choose_device(device), watch, extend) as deployment:
         if deployment.needs_sites:
-            with GrpcGrid(address, own, scenario.clients.count, watch.note, limit) as grid:
+            about = json.dumps({"protocol": PROTOCOL, "scenario": portable(scenario)}).encode()
+            sites = scenario.clients.count
+            with GrpcGrid(address, own, sites, watch.note, limit, out, about) as grid:
                 watch.note(f"Listening on {grid.address}.")
-                transport = Transport("grpc", grid, grid.pause, grid.certified_name)
+                transport = Transport(
+                    "grpc",
+                    grid,
+                    grid.pause,
+                    grid.certified_name,
+                    grid.why_closed,
+                    grid.limit_replies,
+                )
                 deployment.coordinate(transport, timeouts or Timeouts())
     return load_run(out)
 
@@ -53,11 +63,13 @@ def join(
 ) -> None:
     """Take part in a run as one site, until the run is finished."""
     with site.states.claim():
-        finished = site.states.finished == site.signature
+        # Other sites' files can extend a run while this one's scenario and file stay the same.
+        if site.has_own_file and site.states.finished:
+            note("This site's last run is finished. It waits for the server to extend that.")
+        elif site.states.finished and site.states.finished == site.signature:
+            wait_s = min(wait_s, FINISHED_WAIT_S)
         try:
-            answer_server(
-                address, own, site, note, min(wait_s, FINISHED_WAIT_S) if finished else wait_s
-            )
+            answer_server(address, own, site, note, wait_s)
         except UnreachableError:
             if site.states.finished != site.signature:
                 raise

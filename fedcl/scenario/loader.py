@@ -16,6 +16,7 @@ from fedcl.scenario.layers import Layer, Overrides, blame, override_layers
 from fedcl.scenario.limits import check_limits
 from fedcl.scenario.merge import merge, unpack
 from fedcl.scenario.presets import chosen_layers, preset_layers
+from fedcl.scenario.relocation import relocated
 from fedcl.scenario.schema import Scenario
 from fedcl.scenario.shipped import shipped_scenarios
 from fedcl.scenario.syntax import MAX_DEPTH, LocatedError
@@ -91,6 +92,8 @@ def _open(source: ScenarioSource) -> tuple[Layer, Path]:
         return Layer(source), Path.cwd()
     path = _find(os.fspath(source))
     file = Layer.read(path)
+    if file.values.keys() >= _ALWAYS_WRITTEN:
+        file = Layer(relocated(file.values, path.resolve().parent), file.origin, file.lines)
     return Layer({"name": path.stem, **file.values}, file.origin, file.lines), path.parent
 
 

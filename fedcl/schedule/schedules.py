@@ -5,7 +5,7 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Annotated
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, SerializationInfo, field_serializer
 
 from fedcl.core.errors import InputError
 from fedcl.core.options import Component, as_written
@@ -30,6 +30,8 @@ class RoundRules:
     """How long a round waits for updates."""
     max_staleness: float = math.inf
     """The most merges that an update may have missed."""
+    majority: bool = True
+    """Whether real sites need a majority to go on, because the scenario names no quorum."""
 
 
 class Schedule(Component):
@@ -56,18 +58,25 @@ class Sync(Schedule):
     over_selection: Annotated[float, Field(ge=1)] = 1.0
     """A round asks this many times the clients that it needs, and merges the first to answer. Raise
     it to wait less for stragglers, at the cost of discarded work."""
-    quorum: PositiveInt = 1
-    """The fewest updates that are merged. A round with fewer is skipped. Raise it so that a few
+    quorum: PositiveInt | None = None
+    """The fewest updates that are merged. A round with fewer is skipped. By default a simulation
+    needs one, and real sites need a majority, for which their server waits. Raise it so that a few
     clients cannot decide a round alone."""
 
+    @field_serializer("quorum")
+    def _write_quorum(self, quorum: int | None, info: SerializationInfo) -> int | None:
+        # Checkpoints and comparisons know a run by its portable form, in which the default is 1.
+        return quorum or (1 if (info.context or {}).get("portable") else None)
+
     def rules(self, sampled: int, clients: int) -> RoundRules:
-        if self.quorum > sampled:
+        if self.quorum and self.quorum > sampled:
             raise InputError(
                 f"a round merges {sampled} clients, so it can never have {self.quorum}",
                 "schedule.quorum",
             )
         asked = min(clients, math.ceil(sampled * self.over_selection - 1e-9))
-        return RoundRules(asked, sampled, False, self.quorum, self.deadline or math.inf)
+        quorum, deadline_s = self.quorum or 1, self.deadline or math.inf
+        return RoundRules(asked, sampled, False, quorum, deadline_s, majority=not self.quorum)
 
 
 class Async(Schedule):

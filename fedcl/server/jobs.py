@@ -33,6 +33,8 @@ class PendingJob:
     """When the upload arrives. Until it has a reply, the earliest that this can be."""
     reply: Reply | None = None
     lost: bool = False
+    fault: str | None = None
+    """Why its update must not be merged, where the queue has found that out."""
 
     @property
     def client(self) -> int:

@@ -12,11 +12,11 @@ from fedcl.results import RunFolder, Watcher, load_run
 from fedcl.results.trackers import tracked
 from fedcl.scenario import portable
 from fedcl.scenario.resolved import ResolvedScenario
-from fedcl.server import checkpoint
+from fedcl.server import checkpoint, rollback
 from fedcl.server.coordinator import Coordinator
 from fedcl.server.extension import continued
 from fedcl.server.outputs import Status, unsent_parts, write_inputs, write_models, write_summary
-from fedcl.server.runtime import Runtime
+from fedcl.server.runtime import RoundAbandoned, RoundInterrupted, Runtime
 from fedcl.server.state import CoordinatorState
 
 SOONEST_S = 10.0
@@ -33,15 +33,19 @@ def reopen(
     run: Path, resolved: ResolvedScenario, extend: bool, note: Callable[[str], None]
 ) -> tuple[checkpoint.Checkpoint, Path] | None:
     """The checkpoint from which this run goes on in this folder. None if it must start over."""
+    rollback.check_whole(run)
     saved = checkpoint.load(run, resolved.layout.device, note)
     if saved is None and extend:
         raise InputError(f"{run} has no checkpoint to extend. It ran with checkpoint.every: never.")
     if saved is None:
         return None
     fitted = continued(saved[0], resolved, extend)
+    if saved[0].finished and not fitted.finished:
+        rollback.keep(run, saved[1], saved[0].state.round)
     had = saved[0].roster.sizes
     has = resolved.roster.sizes[: len(had), : had.shape[1]]
-    if ((has != had) & (had > 0) & (has > 0)).any():
+    dealt = not resolved.scenario.clients.partition.by_column
+    if dealt and ((has != had) & (had > 0) & (has > 0)).any():
         note("The rows are dealt again, so the earlier clients hold other rows from now on.")
     return fitted, saved[1]
 
@@ -113,7 +117,7 @@ class _Run:
                 self.save()
             self.watch.begin(resolved.rounds, coordinator.state.round)
             while not coordinator.finished:
-                coordinator.step()
+                self._step()
                 if stop.is_set() and not coordinator.finished:
                     self.save()
                     raise KeyboardInterrupt
@@ -122,6 +126,31 @@ class _Run:
         write_models(self.folder, resolved, coordinator.state.weights, coordinator.final_models())
         for note in unsent_parts(self.folder, resolved):
             coordinator.note(note)
+
+    def _step(self) -> None:
+        """Play one round. With real sites, one that cannot be finished is taken back whole."""
+        coordinator, sites = self.coordinator, self.runtime.sites
+        if sites is None:
+            return coordinator.step()
+        while True:
+            sites.open_round(coordinator.state)
+            before, lengths = coordinator.state.copy(), self.folder.lengths()
+            try:
+                if sites.has_quorum():
+                    coordinator.step()
+                    return sites.close_round(coordinator.state)
+            except (RoundAbandoned, RoundInterrupted) as reason:
+                coordinator.state = before
+                self.folder.rewind(lengths)
+                if isinstance(reason, RoundInterrupted):
+                    sites.undo_round()
+                    self.save()
+                    raise
+            sites.undo_round()
+            if not sites.has_quorum():
+                self.save()
+                sites.await_quorum()
+            self.runtime.queue.send(coordinator.state.in_flight)
 
     def _due(self) -> bool:
         if self.coordinator.finished:
@@ -149,6 +178,8 @@ class _Run:
         """Write the summary, and return its own notes. No checkpoint keeps those."""
         wall_s, notes = time.perf_counter() - self.started, self.coordinator.notes
         facts, classified = self.runtime.facts(), self.coordinator.state.classified
+        if self.runtime.sites:
+            facts["sites"] = self.runtime.sites.record()
         return write_summary(
             self.folder, self.resolved, status, wall_s, facts, notes, classified, error
         )

@@ -18,6 +18,7 @@ from fedcl.metrics.names import NEED_CLASSIFIER, NEED_REFERENCE, NEED_REGRESSION
 from fedcl.network import WEIGHTS
 from fedcl.results import FORMAT, RunFolder, summarise
 from fedcl.results.captions import missing_clients
+from fedcl.results.events import absences
 from fedcl.results.tables import read_rows
 from fedcl.scenario import dump_scenario
 from fedcl.scenario.resolved import ResolvedScenario
@@ -49,7 +50,10 @@ def write_summary(
         classified=classified,
     )  # fmt: skip
     added = [missing] if (missing := missing_clients(summary)) else []
-    summary["time"]["wall_s"] = wall_s
+    summary["planned_rounds"], summary["time"]["wall_s"] = resolved.rounds, wall_s
+    if "sites" in facts:
+        summary["sites"] = facts["sites"]
+        added += absences(summary)
     summary["unmeasured"] = {
         name: _why_unmeasured(name, folder, resolved, "wire" in facts)
         for name in resolved.scenario.evaluation.asked
@@ -64,7 +68,7 @@ def write_summary(
         "platform": platform.platform(),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "threads": torch.get_num_threads(),
-        **{key: value for key, value in facts.items() if key not in ("notes", "wire")},
+        **{key: value for key, value in facts.items() if key not in ("notes", "wire", "sites")},
     }
     head = {"format": FORMAT, "name": resolved.scenario.name, "status": status, "error": error}
     notes = [*notes, *added]

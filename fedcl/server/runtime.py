@@ -7,6 +7,15 @@ from typing import Any, Protocol
 from fedcl.client.messages import EvalRequest, EvalResults, Job, ResourceRequest, ResourceUsage
 from fedcl.evaluation.evaluator import FinalModels
 from fedcl.server.jobs import PendingJob
+from fedcl.server.state import CoordinatorState
+
+
+class RoundAbandoned(Exception):
+    """The round under way cannot be finished with the sites that are there. It is played again."""
+
+
+class RoundInterrupted(KeyboardInterrupt):
+    """The user wants to stop, and the round under way would take too long to finish."""
 
 
 class JobQueue(Protocol):
@@ -30,7 +39,7 @@ class JobQueue(Protocol):
         """Stop waiting for these jobs, which are all that are under way."""
 
     def hurry(self) -> None:
-        """The user wants to stop. Rather than wait for long, raise KeyboardInterrupt."""
+        """The user wants to stop. Rather than wait for long, raise RoundInterrupted."""
 
 
 class Trainers(Protocol):
@@ -42,8 +51,33 @@ class Trainers(Protocol):
         """Keep the state that this job led to, or go back to the one before it."""
 
 
+class Sites(Protocol):
+    """Clients that can leave at any moment, so that a round may have to be taken back."""
+
+    def open_round(self, state: CoordinatorState) -> None:
+        """Bring `state` up to date with who has come and gone, and remember the clients' states."""
+
+    def close_round(self, state: CoordinatorState) -> None:
+        """The round has been played."""
+
+    def undo_round(self) -> None:
+        """Drop every job, and return the clients to their states at `open_round`."""
+
+    def has_quorum(self) -> bool:
+        """Whether enough clients are there to play the round that was opened."""
+
+    def await_quorum(self) -> None:
+        """Wait until there is a quorum."""
+
+    def record(self) -> dict[str, Any]:
+        """Who was absent and what has happened, for the summary's `sites`."""
+
+
 class Runtime(Trainers, Protocol):
     """The place where clients run. It holds their data and their states."""
+
+    sites: Sites | None = None
+    """None in a simulation, where every round can be finished."""
 
     def evaluate(self, requests: Sequence[EvalRequest]) -> EvalResults:
         """Each request's scores from the client's accepted state, and any confusion counts."""

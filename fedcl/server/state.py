@@ -1,6 +1,7 @@
 """All that the coordinator knows between two rounds. A checkpoint stores it."""
 
-from dataclasses import dataclass, field
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -70,3 +71,13 @@ class CoordinatorState:
     """The rounds in a row in which work was sent and nothing was merged."""
     classified: dict[str, Classified] = field(default_factory=dict)
     """By scored model, a classifier's confusion and baseline. Empty until the last round ends."""
+
+    def copy(self) -> "CoordinatorState":
+        """A copy that the next round leaves alone. It shares the tensors, which never change."""
+        return replace(
+            self,
+            client_table=deepcopy(self.client_table),
+            in_flight=[replace(pending) for pending in self.in_flight],
+            arrived=[replace(pending) for pending in self.arrived],
+            held=dict(self.held),
+        )

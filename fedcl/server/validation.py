@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fedcl.core.tensors import all_finite
 from fedcl.methods import Server, Update
@@ -23,6 +24,9 @@ def validate_uploads(
         job, reply, start = pending.job, pending.reply, pending.download
         if reply is None or not reply.examples:
             continue
+        if pending.fault:
+            found[job.serial] = pending.fault
+            continue
         reference = resolved.capabilities.topology.reference(start)
         try:
             payload = {n: channel.decode(n, e, reference) for n, e in reply.payload.items()}
@@ -33,7 +37,9 @@ def validate_uploads(
             # These did not travel, and a strategy expects every update to be a whole model.
             final = {name: value for name, value in server.weights.items() if name in settled}
             payload[WEIGHTS], start = {**payload[WEIGHTS], **final}, start | final
-        fault = resolved.capabilities.fault(server, payload)
+        # An upload can speak of no later task than that of its own job.
+        own = server if server.position == job.position else replace(server, position=job.position)
+        fault = resolved.capabilities.fault(own, payload)
         if fault or not math.isfinite(reply.loss):
             found[job.serial] = fault or NOT_FINITE
             continue

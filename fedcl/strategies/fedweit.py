@@ -123,8 +123,8 @@ class FedWeIT(Decomposition, Strategy):
         base, sources = _sparse(payload.get(WEIGHTS, {})), _by_source(payload.get(KNOWLEDGE, {}))
         if any(own.keys() != server.weights.keys() for own in (base, *sources.values())):
             return "it does not hold one sparse tensor for each kernel"
-        if not all(position.isdecimal() for position in sources):
-            return "its knowledge is not named by position"
+        if not sources.keys() <= set(map(str, range(server.position + 1))):
+            return "its knowledge is not named by the position of a task that it has reached"
         for kernel, b in server.weights.items():
             rows = base[kernel]
             if rows.shape != (len(b),) or rows.values.dtype != b.dtype:

@@ -34,14 +34,20 @@ class Admission:
         self.replies: dict[int, SiteCatalog] = {}
         self._fingerprint = fingerprint(scenario)
         self._places = {str(name): client for client, name in enumerate(self.names)}
+        self._rows = (
+            agreement.get("rows") or None if agreement and hold_own_rows(scenario) else None
+        )
         self.catalog: Catalog | None = None
         """The data that every site must have, once that is settled."""
         self.roster: Roster | None = None
 
+    def check(self, reply: JoinReply) -> None:
+        """Raise ValueError unless the site has the run's scenario."""
+        check_same_scenario(reply, self.scenario, self._fingerprint)
+
     def admit(self, reply: JoinReply) -> int:
         """The number of the client that replied. Raises ValueError with a reason to turn it
         away."""
-        check_same_scenario(reply, self.scenario, self._fingerprint)
         if not isinstance(reply, SiteCatalog):
             raise ValueError("it did not send its catalog")
         if reply.client not in self._places:
@@ -52,18 +58,24 @@ class Admission:
             raise ValueError(
                 f"its data is not the run's: {_catalog_difference(reply.catalog, self.catalog)}"
             )
+        if self._rows is not None:
+            _check_rows(reply, self._rows.get(reply.client, {}))
         if self.roster is not None:
             row = self.roster.sizes[client, : len(reply.order)]
-            moved = row.any() and tuple(row.tolist()) != reply.sizes
+            moved = self._rows is None and row.any() and tuple(row.tolist()) != reply.sizes
             if reply.order != self.roster.orders[client] or moved:
                 raise ValueError("its tasks or its numbers of rows are not those that the run has")
             row[:] = reply.sizes  # this is new only if the run began without this site
         self.replies[client] = reply
         return client
 
-    def draw_roster(self, catalog: Catalog, present: Collection[int]) -> Roster:
-        """Build the run's roster. A missing site gets the scenario's task order, and no rows
-        yet."""
+    def draw_roster(
+        self, catalog: Catalog, present: Collection[int], before: Roster | None
+    ) -> Roster:
+        """Build the run's roster. A missing site gets the scenario's task order, and no rows yet.
+
+        If it has its own file, it keeps the rows that it had `before` an extension.
+        """
         tasks, clients = self.scenario.tasks, len(self.names)
         replies = {client: self.replies[client] for client in present}
         drawn = draw_orders(
@@ -71,6 +83,9 @@ class Admission:
         )
         orders = tuple(replies[c].order if c in replies else drawn[c] for c in range(clients))
         sizes = np.zeros((clients, max(map(len, orders))), np.int64)
+        if before is not None and self._rows is not None:
+            had = before.sizes[:clients, : sizes.shape[1]]
+            sizes[: len(had), : had.shape[1]] = had
         for client, reply in replies.items():
             sizes[client, : len(reply.sizes)] = reply.sizes
         return Roster(self.names, orders, sizes)
@@ -134,6 +149,17 @@ def _check_form(reply: SiteCatalog) -> None:
     for what, sound in checks.items():
         if not sound:
             raise ValueError(f"its handshake has an impossible {what}")
+
+
+def _check_rows(reply: SiteCatalog, summarised: dict[str, int]) -> None:
+    """A site's rows are its weight in every average, so they must be those of its summary."""
+    # Without a task column the summary has one task, and the scenario cuts it into several.
+    for task, size in zip(reply.order, reply.sizes, strict=True):
+        name = str(reply.catalog.tasks[task].name)
+        if size > (most := summarised.get(name, summarised.get("", 0))):
+            raise ValueError(
+                f"it claims {size:,} rows of task {name}, and its summary had {most:,}"
+            )
 
 
 def _catalog_difference(own: Catalog, agreed: Catalog) -> str:

@@ -3,32 +3,39 @@
 import json
 import math
 import secrets
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 import torch
 from safetensors.torch import load_file
 
 from fedcl.core.errors import InputError
+from fedcl.data import Catalog, Roster
 from fedcl.results import RunFolder, Watcher
+from fedcl.results.status import SITES
 from fedcl.runtimes.remote.admission import Admission, check_deployable, differences, hold_own_rows
 from fedcl.runtimes.remote.discovery import SchemaDiscovery
-from fedcl.runtimes.remote.rendezvous import Timeouts, await_known_sites, await_new_sites
+from fedcl.runtimes.remote.monitor import Monitor
+from fedcl.runtimes.remote.rendezvous import (
+    Timeouts,
+    await_known_sites,
+    await_new_sites,
+    wait_with_reminders,
+)
 from fedcl.runtimes.remote.router import NodeRouter, Transport
 from fedcl.runtimes.remote.runtime import RemoteRuntime
+from fedcl.runtimes.remote.uploads import HEADROOM, largest_reply
 from fedcl.runtimes.reporting import reported
 from fedcl.scenario import Scenario, portable
 from fedcl.scenario.resolved import ResolvedScenario
-from fedcl.server import checkpoint
+from fedcl.server import checkpoint, rollback
 from fedcl.server.extension import check_only_grows
 from fedcl.server.loop import is_finished, reopen, run_to_end
-
-SITES = "sites.json"
-"""Marks a run folder as a deployment's. It holds the run's id, and the sites still to be told
-that the run is finished."""
 
 
 class Deployment:
@@ -56,7 +63,8 @@ class Deployment:
         extend: bool,
     ) -> None:
         self.scenario, self.folder, self.device, self.watch = scenario, folder, device, watch
-        self.run, self.untold = self._read_sites()
+        rollback.check_whole(folder.path)
+        self.run, self.untold, self.rolled_back = self._read_sites()
         self.saved = checkpoint.load(folder.path, device, watch.note)
         self._write_sites()  # only after `load`, which refuses the folder of a newer fedcl
         if self.saved is None and extend:
@@ -69,6 +77,8 @@ class Deployment:
         """Whether the sites' own files may have gained tasks, which only the sites can tell."""
         if self.finished and not self.may_have_new_rows:
             watch.note("This run is finished already.")
+        self.monitor = Monitor(folder, watch.note)
+        self.monitor.round = self.saved[0].state.round if self.saved else 0
         count = scenario.clients.count
         sampled = min(count, scenario.clients.sampling.size(count))
         self.rules = scenario.schedule.rules(sampled, count)
@@ -76,56 +86,96 @@ class Deployment:
     @property
     def needs_sites(self) -> bool:
         """Whether there is anything left to train, to ask of the sites or to hand to them."""
-        return not self.finished or self.may_have_new_rows or bool(self.untold and self.saved)
+        # A site with its own file cannot know that the run was not extended, unless it is told.
+        to_tell = self.untold or self.rolled_back or hold_own_rows(self.scenario)
+        return not self.finished or self.may_have_new_rows or bool(to_tell and self.saved)
 
     def coordinate(self, transport: Transport, timeouts: Timeouts) -> None:
         """Wait for the sites, run the remaining rounds, and hand over the final models."""
         out, note = self.folder.path, self.watch.note
-        before = self.saved[0].catalog if self.saved else None
+        before = (self.saved[0].catalog, self.saved[0].roster) if self.saved else None
         fresh = before is None or self.grows or self.may_have_new_rows
-        router, admission = self._open_router(transport, timeouts, fresh)
-        if self.saved is None or fresh:
-            catalog, roster = await_new_sites(router, admission, self.rules.quorum, timeouts)
+        transport.limit_replies(HEADROOM)
+        router, admission, excused = self._open_router(transport, timeouts, fresh)
+        if before is None or fresh:
+            catalog = await_new_sites(router, admission, self.rules, timeouts, excused)
+            roster = admission.draw_roster(catalog, router.present, before[1] if before else None)
         else:
-            catalog = admission.catalog = self.saved[0].catalog
-            roster = admission.roster = self.saved[0].roster
-        if self.may_have_new_rows and catalog != before:
+            catalog, roster = before
+        admission.catalog, admission.roster = catalog, roster
+        if self.may_have_new_rows and before and catalog != before[0]:
             self.grows, self.finished = True, False
         elif self.may_have_new_rows and self.finished:
             note("This run is finished already, and the sites' files add nothing to it.")
         self.saved = None  # `reopen` reads it again, and a model should not be held twice
         resolved = ResolvedScenario(self.scenario, catalog, roster, self.device)
-        runtime = RemoteRuntime(resolved, router, timeouts.timeout_s)
+        transport.limit_replies(largest_reply(resolved))
+        runtime = RemoteRuntime(resolved, router, admission, timeouts.timeout_s, self.grows)
         saved = reopen(out, resolved, self.grows, note)
         if self.finished and saved:
             state = saved[0].state
             runtime.restore(saved[0].clients, saved[1])
-            router.wait(lambda: router.present >= set(self.untold), timeouts.linger_s)
-            for client in set(self.untold) - router.present:
-                router.give_up(client)
+            self._await_untold(router, resolved.clients, timeouts, waited=fresh)
         else:
-            if not fresh:
-                await_known_sites(router, self.rules.quorum, timeouts)
-            self.untold = list(range(resolved.clients))
+            if before and self.grows:
+                self._record_extension(*before, resolved)
+            elif saved:
+                done = saved[0].state.round
+                self.monitor.record("resumed", "", f"The server goes on after round {done}.")
+                staying = np.flatnonzero(resolved.last_round > done).tolist()
+                await_known_sites(router, set(staying), self.rules, timeouts)
+            self.untold, self.rolled_back = list(range(resolved.clients)), False
             self._write_sites()
             with reported(self.folder, resolved, None, self.watch):
                 state = run_to_end(resolved, runtime, self.folder, self.watch, saved)
         self._shut_down(runtime, resolved.timeline.begun(state.client_table.clock).tolist())
+        router.publish()
 
     def _open_router(
         self, transport: Transport, timeouts: Timeouts, fresh: bool
-    ) -> tuple[NodeRouter, Admission]:
-        deadline_s, note = self.rules.deadline_s, self.watch.note
+    ) -> tuple[NodeRouter, Admission, set[int]]:
+        """Also returns the clients that have been waited for in vain already."""
+        deadline_s = self.rules.deadline_s
         timeout_s = deadline_s if math.isfinite(deadline_s) else timeouts.timeout_s
-        agreement, spent = self.agreement, Counter[str]()
+        agreement, spent, away = self.agreement, Counter[str](), set[str]()
         if fresh and hold_own_rows(self.scenario):
             discovery = SchemaDiscovery(self.scenario, self.run, agreement)
-            first = NodeRouter(transport, discovery, timeout_s, note)
-            agreement, spent = discovery.agree(first, timeouts.wait_s), first.wire
+            first = NodeRouter(transport, discovery, timeout_s, self.monitor)
+            agreement, spent = discovery.agree(first, self.rules, timeouts.wait_s), first.wire
+            away = {name for c, name in enumerate(discovery.names) if c not in first.present}
         admission = Admission(self.scenario, self.run, agreement)
-        router = NodeRouter(transport, admission, timeout_s, note)
+        router = NodeRouter(transport, admission, timeout_s, self.monitor)
         router.wire.update(spent)
-        return router, admission
+        return router, admission, {c for c, name in enumerate(admission.names) if str(name) in away}
+
+    def _record_extension(self, catalog: Catalog, roster: Roster, now: ResolvedScenario) -> None:
+        record = self.monitor.record
+        record("extended", "", f"The run is extended to {now.rounds} rounds.")
+        for name in now.roster.names[len(roster.names) :]:
+            record("arrived", name, f"Client {name} is new to the run.")
+        had, has = (
+            c.record.get("agreement", {}).get("changes", []) for c in (catalog, now.catalog)
+        )
+        for change in has[len(had) :]:
+            record("data_changed", "", change)
+
+    def _await_untold(
+        self, router: NodeRouter, clients: int, timeouts: Timeouts, waited: bool
+    ) -> None:
+        """Wait for the sites of a finished run that lack its models, or may not know of its end."""
+        everyone = set(range(clients))
+        if self.rolled_back:
+            self.untold = sorted(everyone)
+        expected = everyone if hold_own_rows(self.scenario) else set(self.untold)
+
+        def missing() -> set[int]:
+            return expected - router.present - router.retired
+
+        seconds = 0 if waited else timeouts.wait_s if self.rolled_back else timeouts.linger_s
+        wait_with_reminders(router, lambda: not missing(), time.monotonic() + seconds, missing)
+        self.rolled_back = False
+        for client in everyone - router.present:
+            router.give_up(client)
 
     def _shut_down(self, runtime: RemoteRuntime, begun: list[int]) -> None:
         """Send the final models. No site may leave earlier, since a crash could set the run
@@ -134,7 +184,7 @@ class Deployment:
         model = load_file(file) if resolved.capabilities.has_global else {}
         weights = {name: model[name] for name in resolved.shared if name in model}
         told = runtime.shut_down(sorted({*self.untold, *runtime.router.present}), weights, begun)
-        self.untold = sorted(set(self.untold) - set(told))
+        self.untold = sorted(set(self.untold) - set(told) - runtime.router.retired)
         self._write_sites()
         if self.untold:
             self.watch.note(
@@ -156,15 +206,18 @@ class Deployment:
             check_only_grows(saved, asked)
         return bool(found)
 
-    def _read_sites(self) -> tuple[str, list[int]]:
+    def _read_sites(self) -> tuple[str, list[int], bool]:
         path = self.folder.path / SITES
         if not path.exists():
-            return secrets.token_hex(8), []
+            return secrets.token_hex(8), [], False
         try:
             sites = json.loads(path.read_bytes())
-            return str(sites["run"]), [int(client) for client in sites["untold"]]
+            untold = [int(client) for client in sites["untold"]]
+            return str(sites["run"]), untold, bool(sites.get("rolled_back"))
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise InputError(f"{path} is damaged: {error}") from None
 
     def _write_sites(self) -> None:
-        self.folder.write_json(SITES, {"run": self.run, "untold": self.untold})
+        self.folder.write_json(
+            SITES, {"run": self.run, "untold": self.untold, "rolled_back": self.rolled_back}
+        )

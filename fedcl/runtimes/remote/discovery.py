@@ -7,9 +7,10 @@ from fedcl.core.errors import InputError, RunError
 from fedcl.data.own import sites
 from fedcl.runtimes.remote.admission import check_same_scenario
 from fedcl.runtimes.remote.protocol import DataSummary, JoinReply, JoinRequest
-from fedcl.runtimes.remote.rendezvous import wait_with_reminders
+from fedcl.runtimes.remote.rendezvous import quorum_of, require_quorum, wait_with_reminders
 from fedcl.runtimes.remote.router import NodeRouter
 from fedcl.scenario import Scenario, fingerprint
+from fedcl.schedule.schedules import RoundRules
 
 
 class SchemaDiscovery:
@@ -27,9 +28,12 @@ class SchemaDiscovery:
         self._had, self._fingerprint = len(self.names), fingerprint(scenario)
         self._summaries: dict[int, dict[str, Any]] = {}
 
+    def check(self, reply: JoinReply) -> None:
+        """Raise ValueError unless the site has the run's scenario."""
+        check_same_scenario(reply, self.scenario, self._fingerprint)
+
     def admit(self, reply: JoinReply) -> int:
         """Keep a site's summary and return its client number. Raises ValueError on a bad one."""
-        check_same_scenario(reply, self.scenario, self._fingerprint)
         if not isinstance(reply, DataSummary):
             raise ValueError("it did not describe its data")
         try:
@@ -44,26 +48,44 @@ class SchemaDiscovery:
         self._summaries[client] = reply.summary
         return client
 
-    def agree(self, router: NodeRouter, wait_s: float) -> dict[str, Any]:
-        """Wait for every site's summary, and combine them into the run's agreement.
+    def agree(self, router: NodeRouter, rules: RoundRules, wait_s: float) -> dict[str, Any]:
+        """Wait for the sites' summaries, and combine them into the run's agreement.
 
-        A quorum is not enough: a site that was left out could bring a label that has no output.
+        Every new site must come, since it could bring a label that has no output. Of the sites
+        that the run has already, a quorum will do.
         """
-        count = self.scenario.clients.count
+        count, earlier = self.scenario.clients.count, set(range(self._had))
         if count < self._had:
-            raise InputError(f"is {count}, and the run has {self._had} clients", "clients.count")
-
-        def missing() -> str:
-            known = set(range(self._had)) - router.present
-            new = count - self._had - sum(client >= self._had for client in router.present)
-            more = [f"{new} more site{'s' * (new > 1)}"] if new > 0 else []
-            return " and ".join([router.label(known), *more] if known else more)
-
-        wait_with_reminders(router, lambda: not missing(), time.monotonic() + wait_s, missing)
-        if missing():
-            raise RunError(
-                f"waited {wait_s:g} s for {missing()}. Sites that hold their own files must all be "
-                "there at the beginning. Start them, and then this server again."
+            raise InputError(
+                f"is {count}, and the run has {self._had} clients. One that has left still counts: "
+                "retire it with `fedcl retire`.",
+                "clients.count",
             )
-        summaries = {self.names[c]: self._summaries[c] for c in sorted(router.present)[:count]}
+
+        def unknown() -> int:
+            return max(0, count - self._had - len(router.present - earlier))
+
+        def missing() -> set[int]:
+            away = earlier - router.present - router.retired
+            # One that has said that it cannot take part is waited for only if it is needed.
+            members = earlier - router.retired
+            spare = len(members - away) >= quorum_of(rules, len(members))
+            return away - router.absent if spare else away
+
+        def words() -> str:
+            more = [f"{unknown()} more site{'s' * (unknown() > 1)}"] if unknown() else []
+            return " and ".join([router.label(missing()), *more] if missing() else more)
+
+        until = time.monotonic() + wait_s
+        wait_with_reminders(router, lambda: not words(), until, missing, words)
+        if unknown():
+            raise RunError(
+                f"waited {wait_s:g} s for {words()}. New sites that hold their own files must all "
+                "be there at the beginning. Start them, and then this server again."
+            )
+        if earlier:
+            require_quorum(router, earlier | router.present, rules, wait_s)
+        new = sorted(router.present - earlier)[: count - self._had]
+        there = sorted(router.present & earlier) + new
+        summaries = {self.names[client]: self._summaries[client] for client in there}
         return sites.agree(self.scenario.data, summaries, self.earlier)

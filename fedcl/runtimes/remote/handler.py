@@ -1,6 +1,9 @@
 """A site's side of a run: it answers each of the server's requests."""
 
+import secrets
+import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +16,7 @@ from fedcl.client.state import ClientState
 from fedcl.core.errors import InputError, RunError, suggest
 from fedcl.data.own import sites
 from fedcl.runtimes.executor import ClientExecutor, prepare
-from fedcl.runtimes.remote import answers, protocol
+from fedcl.runtimes.remote import answers, audit, protocol
 from fedcl.runtimes.remote.admission import check_deployable, hold_own_rows
 from fedcl.runtimes.remote.protocol import Packet
 from fedcl.runtimes.remote.state_folder import StateFolder
@@ -39,10 +42,10 @@ class SiteHandler:
         check_deployable(scenario)
         self.scenario, self.name, self.device, self.note = scenario, name, device, note
         self.fingerprint, self.states = fingerprint(scenario), StateFolder(state, name)
-        self._own_rows = hold_own_rows(scenario)
+        self.has_own_file, self._process = hold_own_rows(scenario), secrets.token_hex(8)
         self._agreement: dict[str, Any] | None = None
         self._last_job: tuple[Packet, Packet] | None = None
-        if not self._own_rows:  # a site's own file can be read only once the sites have agreed
+        if not self.has_own_file:  # a site's own file can be read only once the sites have agreed
             self._prepare(None)
         self.over = False
         self.fault: InputError | RunError | None = None
@@ -51,9 +54,11 @@ class SiteHandler:
     @cached_property
     def signature(self) -> str:
         """A digest of the scenario and the data files. It changes when a run is extended."""
-        scenario = self.scenario
-        if self._own_rows:
-            known = sites.summarise(scenario.data, scenario.seed, self.name, self.states.agreement)
+        scenario, known = self.scenario, dict[str, Any](files={})
+        if self.has_own_file:
+            with suppress(InputError):  # Rows that the run does not use yet may be faulty.
+                agreement = self.states.agreement
+                known = sites.summarise(scenario.data, scenario.seed, self.name, agreement)
         else:
             known = self.resolved.catalog.record
         return "/".join([self.fingerprint, *sorted(known["files"].values())])
@@ -61,18 +66,30 @@ class SiteHandler:
     def answer(self, message: Message) -> Message:
         """The reply to a request. An error becomes a refusal, and is kept in `fault`."""
         try:
-            packet = self._answer(_read(message))
+            asked = _read(message)
+            packet, header = self._answer(asked), asked.header
+            round = header.job.round if isinstance(header, protocol.TrainRequest) else None
+            audit.log_message(self.states.path, packet, round)
         except (InputError, RunError) as error:
             self.over, self.fault = True, error
             packet = protocol.site_refusal(error)
+            with suppress(RunError):
+                audit.log_message(self.states.path, packet, None)
         return Message(packet.records(), reply_to=message)
 
+    def preview(self) -> dict[str, Any]:
+        """What this site would say of its data to a server now. It writes nothing."""
+        self.states.read_owner()
+        return audit.disclosure(Packet(self._introduce(self.has_own_file, self.states.agreement)))
+
     def _answer(self, packet: Packet) -> Packet:
-        if not isinstance(packet.header, protocol.JoinRequest | protocol.Refusal):
+        if not isinstance(packet.header, protocol.JoinRequest | protocol.Ping | protocol.Refusal):
             self._apply_agreement()
         match packet.header:
             case protocol.JoinRequest() as request:
                 return Packet(self._join(request))
+            case protocol.Ping():
+                return Packet(protocol.Receipt())
             case protocol.TrainRequest() as request:
                 # A job comes again when its reply was lost with the link.
                 if self._last_job is None or self._last_job[0] != packet:
@@ -92,32 +109,41 @@ class SiteHandler:
 
     def _join(self, request: protocol.JoinRequest) -> protocol.Header:
         self.states.enter(request.run, request.agreement)
+        summary = request.wants == "data_summary" or (
+            self.has_own_file and request.agreement is None
+        )
+        reply = self._introduce(summary, request.agreement)
+        did = "Described its data to" if summary else "Reached"
+        self.note(f"{did} the server as client {self.name}.")
+        return reply
+
+    def _introduce(self, summary: bool, agreement: dict[str, Any] | None) -> protocol.Header:
         scenario, name = self.scenario, self.name
         who: dict[str, Any] = {
-            "client": name, "fingerprint": self.fingerprint, "scenario": portable(scenario)
+            "client": name, "fingerprint": self.fingerprint, "scenario": portable(scenario),
+            "process": self._process,
         }  # fmt: skip
-        if request.wants == "data_summary" or (self._own_rows and request.agreement is None):
+        if summary:
             # A site with another scenario says who it is all the same, and is told what differs.
-            own = self._own_rows and sites.summarise(
-                scenario.data, scenario.seed, name, request.agreement
+            own = self.has_own_file and sites.summarise(
+                scenario.data, scenario.seed, name, agreement
             )
-            self.note(f"Described its data to the server as client {name}.")
             return protocol.DataSummary(**who, summary=own or {})
         self._apply_agreement()
         order = self.resolved.roster.orders[self.client]
         sizes = tuple(self.resolved.roster.sizes[self.client, : len(order)].tolist())
-        self.note(f"Reached the server as client {name}.")
-        return protocol.SiteCatalog(**who, catalog=self.resolved.catalog, order=order, sizes=sizes)
+        catalog, states = self.resolved.catalog, tuple(self.states.serials())
+        return protocol.SiteCatalog(**who, catalog=catalog, order=order, sizes=sizes, states=states)
 
     def _apply_agreement(self) -> None:
         agreement = self.states.agreement
-        if agreement is None and self._own_rows:
+        if agreement is None and self.has_own_file:
             raise RunError(f"{self.states.path} has lost what the sites agreed on")
         if agreement is not None and agreement != self._agreement:
             self._prepare(agreement)
 
     def _prepare(self, agreement: dict[str, Any] | None) -> None:
-        site = self.name if self._own_rows else None
+        site = self.name if self.has_own_file else None
         self.resolved, streams = prepare(self.scenario, self.device, agreement, site)
         names = [str(own) for own in self.resolved.roster.names]
         if self.name not in names:
@@ -145,6 +171,9 @@ class SiteHandler:
         if start is not None and self.resolved.keeps_weights:
             models = self.executor.evaluator.final_models(self.client, self._state(start), begun)
             own = [(self.client, models)]
+        # After a rollback the folder would still hold models of tasks that were taken back.
+        if own:
+            shutil.rmtree(self.states.path / "clients", ignore_errors=True)
         write_inputs(self.states.files, self.resolved)
         write_models(self.states.files, self.resolved, packet.weights(self.device), own)
         self.states.mark_finished(self.signature)

@@ -39,7 +39,7 @@ from fedcl.runtimes.remote.records import (
 )
 from fedcl.scenario.schema import LONGEST_CURVE
 
-PROTOCOL = 2
+PROTOCOL = 3
 """The protocol's version. Every packet carries it outside its JSON, where any release can read it.
 Raise it with each change to a header, because headers refuse unknown fields."""
 LONGEST_REASON = 2000
@@ -92,6 +92,8 @@ class JoinReply(Header):
     fingerprint: Name
     scenario: dict[str, Any]
     """What the fingerprint was taken of, so that a refusal can name the key that differs."""
+    process: Name
+    """A random id, by which the server tells a process that redials from a second process."""
 
 
 class DataSummary(JoinReply):
@@ -106,6 +108,12 @@ class SiteCatalog(JoinReply):
     catalog: Catalog
     order: tuple[Count, ...]
     sizes: tuple[Count, ...]
+    states: tuple[Count, ...]
+    """The saved states that the site holds, by the serial numbers of their jobs."""
+
+
+class Ping(Header):
+    """Asks whether a site is still there. It answers with a `Receipt`."""
 
 
 class TrainRequest(Header):
@@ -180,7 +188,7 @@ class Refusal(Header):
 
 
 class Receipt(Header):
-    """Confirms that a site has saved its final models."""
+    """Confirms that a site is there, or that it has saved its final models."""
 
 
 H = TypeVar("H", bound=Header)
@@ -279,7 +287,10 @@ def refusal(reason: object) -> Packet:
 
 def site_refusal(error: InputError | RunError) -> Packet:
     """A site's refusal. An error about its data may quote cells, so the text of one is not sent."""
-    private = isinstance(error, InputError) and error.key.partition(".")[0] == "data"
+    key = error.key if isinstance(error, InputError) else ""
+    if isinstance(error, InputError) and key == "data.scale":  # which names only a column
+        return refusal(error.message)
+    private = key.partition(".")[0] == "data"
     return refusal("its data cannot be used. Its own log says why." if private else error)
 
 

@@ -2,40 +2,20 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import partial
 
 from fedcl.client.messages import Job
+from fedcl.runtimes.remote.attendance import Attendance
+from fedcl.runtimes.remote.outliers import OutlierScreen, UpdateSize
 from fedcl.runtimes.remote.protocol import Packet, TrainRequest
 from fedcl.runtimes.remote.records import to_record
-from fedcl.runtimes.remote.router import NodeRouter, Request
+from fedcl.runtimes.remote.router import Request
+from fedcl.runtimes.remote.uploads import HeldReply
 from fedcl.runtimes.remote.validation import read_reply
+from fedcl.runtimes.remote.versions import StateVersions as StateVersions
 from fedcl.scenario.resolved import ResolvedScenario
-from fedcl.server.checkpoint import KEPT
 from fedcl.server.jobs import PendingJob
-from fedcl.server.runtime import JobQueue
-
-
-@dataclass
-class StateVersions:
-    """Tracks which saved state each site starts from, and which older ones it must keep.
-
-    A state is named by the serial number of the job that led to it.
-    """
-
-    accepted: dict[int, int] = field(default_factory=dict)
-    """By client, its last job that was merged."""
-    checkpoints: list[dict[int, int]] = field(default_factory=list)
-    """`accepted` at each checkpoint that the server could go back to."""
-
-    def kept(self, client: int) -> tuple[int, ...]:
-        """The states of this client that a checkpoint refers to."""
-        return tuple(sorted({then[client] for then in self.checkpoints if client in then}))
-
-    def mark(self) -> None:
-        """Record a new checkpoint. One more is remembered than the disk keeps, in case writing
-        fails."""
-        self.checkpoints = [*self.checkpoints[-KEPT:], dict(self.accepted)]
+from fedcl.server.runtime import JobQueue, RoundAbandoned
 
 
 def train_requests(
@@ -56,15 +36,31 @@ def train_requests(
 
 
 class RemoteQueue(JobQueue):
-    """The `JobQueue` of a run with real sites."""
+    """The `JobQueue` of a run with real sites.
 
-    def __init__(
-        self, resolved: ResolvedScenario, router: NodeRouter, versions: StateVersions
-    ) -> None:
-        self.resolved, self.router, self.versions = resolved, router, versions
-        self.absent = router.absent
+    Under `sync` it holds the replies until it can compare them. It then hands them over one at a
+    time in client order, so that a sum folds each in at once and memory does not grow with sites.
+    """
+
+    def __init__(self, resolved: ResolvedScenario, attendance: Attendance) -> None:
+        self.resolved, self.attendance, self.rules = resolved, attendance, resolved.rules
+        self.router, self.versions = attendance.router, attendance.versions
+        self.absent, self.screen = self.router.absent, OutlierScreen()
+        self.answered: set[int] = set()
+        """The clients that have answered a job in this round."""
+        self.lost: set[int] = set()
+        """The clients whose job was lost in this round."""
         self._zero = time.monotonic()
         self._under_way: dict[int, tuple[PendingJob, Request]] = {}
+        self._screened: list[int] = []
+        self._accepted: dict[int, UpdateSize] = {}
+        """By client, its latest update that passed the screen. Under `sync`, in this round."""
+
+    def open_round(self) -> None:
+        """Begin to count a new round's answers."""
+        self.answered, self.lost = set(), set()
+        if not self.rules.rolling:
+            self._accepted = {}
 
     @property
     def now(self) -> float:
@@ -79,22 +75,28 @@ class RemoteQueue(JobQueue):
         packets = train_requests(self.resolved, in_flight, self.versions)
         for pending, packet in zip(in_flight, packets, strict=True):
             job = pending.job
-            request = Request(job.client, packet, partial(read_reply, self.resolved, job.client))
+            rows = int(self.resolved.roster.sizes[job.client, job.position])
+            request = Request(job.client, packet, partial(self._hold, pending), rows)
             self._under_way[job.serial] = pending, request
             self.router.post(request)
 
     def wait(self, until: float) -> list[PendingJob]:
         """Return one job at a time, so that no checkpoint holds a reply whose state a site may
         drop."""
-        self.router.wait(self._ended, until - self.now)
-        ended = self._ended()
-        return [self._collect(min(ended)[1])] if ended else []
+        if not self._screened:
+            self.attendance.wait(self._can_screen, until - self.now)
+            if not self._can_screen() and self._lacks_majority():  # which no deadline overrules
+                self.attendance.wait(lambda: self._can_screen() or not self._lacks_majority())
+            self._screen()
+        return [self._collect(self._screened[0])] if self._screened else []
 
     def recall(self, in_flight: Sequence[PendingJob]) -> None:
         for pending in in_flight:
             if pending.client not in self.router.present:
                 self.router.give_up(pending.client)
             self._collect(pending.job.serial)
+        if self.lost and self._lacks_majority():
+            raise RoundAbandoned
 
     def hurry(self) -> None:
         self.router.hurry()
@@ -103,15 +105,70 @@ class RemoteQueue(JobQueue):
         """Stop tracking a job, and do not send it again."""
         if job.serial in self._under_way:
             self.router.withdraw(self._under_way.pop(job.serial)[1])
+        if job.serial in self._screened:
+            self._screened.remove(job.serial)
 
-    def _ended(self) -> list[tuple[float, int]]:
-        requests = ((serial, request) for serial, (_, request) in self._under_way.items())
-        return [(r.ended_at, serial) for serial, r in requests if r.ended_at is not None]
+    def forget_all(self) -> None:
+        """Stop tracking every job."""
+        for pending, _ in list(self._under_way.values()):
+            self.forget(pending.job)
+
+    def _hold(self, pending: PendingJob, packet: Packet) -> HeldReply:
+        reply = read_reply(self.resolved, pending.client, packet)
+        return HeldReply(self.resolved, reply, pending.download, self.router.monitor.folder.path)
+
+    def _ended(self) -> list[tuple[PendingJob, UpdateSize | None]]:
+        """The jobs that have ended, in that order, each with its update's size if it has one."""
+        ended = [own for own in self._under_way.values() if own[1].ended_at is not None]
+        return [
+            (pending, request.result.size if request.result and request.result.size.rows else None)
+            for pending, request in sorted(ended, key=lambda own: own[1].ended_at or 0)
+        ]
+
+    def _can_screen(self) -> bool:
+        sizes = [size for _, size in self._ended()]
+        updates = [size for size in sizes if size]
+        if not sizes or len(sizes) == len(self._under_way):
+            return len(sizes) == len(self._under_way)
+        has_peer = len(updates) + len(self._accepted) > 1 or bool(self.screen.pace)
+        comparable = has_peer or all(size.is_modest for size in updates)
+        wanted = 0 if self.rules.rolling else self.rules.goal - len(self._accepted)
+        return comparable and len(updates) >= wanted
+
+    def _screen(self) -> None:
+        """Judge the jobs that the round will take next, which are the first to have ended."""
+        ended, chosen = self._ended(), []
+        sizes = self._accepted | {pending.client: size for pending, size in ended if size}
+        for pending, size in ended:
+            chosen.append(pending)
+            if size:
+                peers = [own for client, own in sizes.items() if client != pending.client]
+                pending.fault = self.screen.fault(size, peers)
+                if pending.fault:
+                    name = self.resolved.roster.names[pending.client]
+                    said = f"Client {name}'s update of round {pending.job.round} is too large."
+                    self.router.monitor.record("rejected", name, said)
+                else:
+                    self._accepted[pending.client] = size
+            if self.rules.rolling or len(self._accepted) >= self.rules.goal:
+                break
+        self.screen.remember(list(self._accepted.values()))
+        self._screened = [pending.job.serial for pending in sorted(chosen, key=lambda p: p.client)]
+
+    def _lacks_majority(self) -> bool:
+        """Whether a `sync` round has answers from no more than half of those that it wanted."""
+        if self.rules.rolling or not self.rules.majority:
+            return False
+        asked = {pending.client: request for pending, request in self._under_way.values()}
+        answers = len(self.answered) + sum(bool(request.result) for request in asked.values())
+        wanted = {*asked, *self.answered, *self.lost, *self.attendance.absent_at_start}
+        return 2 * answers <= min(len(wanted - self.router.retired), self.rules.goal)
 
     def _collect(self, serial: int) -> PendingJob:
         pending, request = self._under_way[serial]
         self.forget(pending.job)
         if request.ended_at is not None:
-            pending.reply, pending.lost = request.result, request.result is None
-            pending.due_s = request.ended_at - self._zero
+            pending.reply = request.result.load() if request.result else None
+            pending.lost, pending.due_s = not request.result, request.ended_at - self._zero
+            (self.lost if pending.lost else self.answered).add(pending.client)
         return pending

@@ -1,13 +1,15 @@
 """Before the first round: waiting for sites, and settling what the data looks like."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from fedcl.core.errors import RunError
-from fedcl.data import Catalog, Roster
+from fedcl.data import Catalog
 from fedcl.runtimes.remote.admission import Admission
 from fedcl.runtimes.remote.router import NodeRouter
+from fedcl.schedule.schedules import RoundRules
 
 REMINDER_S = 30.0
 
@@ -17,85 +19,115 @@ class Timeouts:
     """How long a server waits for its sites, in seconds."""
 
     timeout_s: float = 120.0
-    """How long a site may be out of reach before the run goes on without it."""
+    """How long a site may be out of reach, or at the least silent, before it is left out."""
     wait_s: float = 600.0
     """How long the server waits for sites before it begins."""
     linger_s: float = 10.0
     """How long the server of a finished run listens for sites that missed its end."""
 
 
+def quorum_of(rules: RoundRules, members: int) -> int:
+    """How many of so many sites must be there for a run to go on."""
+    return members // 2 + 1 if rules.majority else rules.quorum
+
+
 def await_new_sites(
-    router: NodeRouter, admission: Admission, quorum: int, timeouts: Timeouts
-) -> tuple[Catalog, Roster]:
-    """Wait for the sites of a new run, and learn the catalog and the roster from them.
+    router: NodeRouter,
+    admission: Admission,
+    rules: RoundRules,
+    timeouts: Timeouts,
+    excused: set[int],
+) -> Catalog:
+    """Wait for the sites of a new or extended run but the `excused`, and learn the catalog.
 
     The run takes the data that most sites have, so that a wrong file at the first site to join does
     not turn all the others away.
     """
-    everyone, until = len(admission.names), time.monotonic() + timeouts.wait_s
+    everyone, until = set(range(len(admission.names))), time.monotonic() + timeouts.wait_s
+
+    def missing() -> set[int]:
+        return everyone - router.present - router.retired - excused
 
     def decided() -> bool:
-        return (
-            len(router.present) == everyone or 2 * len(_largest_group(router, admission)) > everyone
-        )
+        return not missing() or 2 * len(_largest_group(router, admission)) > len(everyone)
 
-    _wait(router, decided, until)
+    wait_with_reminders(router, decided, until, missing)
     if not router.present:
-        _require(router, quorum, timeouts)
+        require_quorum(router, everyone, rules, timeouts.wait_s)
     catalog = admission.catalog = admission.replies[_largest_group(router, admission)[0]].catalog
     for client in sorted(router.present):
         try:
             admission.admit(admission.replies[client])
         except ValueError as error:
             router.turn_away(client, str(error))
-    _wait(router, lambda: not _missing(router), until)
-    _require(router, quorum, timeouts)
-    admission.roster = admission.draw_roster(catalog, router.present)
-    return catalog, admission.roster
+    wait_with_reminders(router, lambda: not missing(), until, missing)
+    require_quorum(router, everyone, rules, timeouts.wait_s)
+    _begin_without(router, everyone)
+    return catalog
 
 
-def await_known_sites(router: NodeRouter, quorum: int, timeouts: Timeouts) -> None:
-    """Wait for the sites of a resumed run.
+def await_known_sites(
+    router: NodeRouter, expected: set[int], rules: RoundRules, timeouts: Timeouts
+) -> None:
+    """Wait for the `expected` sites of a resumed run, and for a quorum as long as it takes.
 
     Sites that are still running reconnect by themselves, so once there is a quorum the others are
     waited for no longer than the time-out.
     """
-    _wait(router, lambda: len(router.present) >= quorum, time.monotonic() + timeouts.wait_s)
-    if len(router.present) >= quorum:
-        rest_s = min(timeouts.timeout_s, timeouts.wait_s)
-        _wait(router, lambda: not _missing(router), time.monotonic() + rest_s)
-    _require(router, quorum, timeouts)
+
+    def missing() -> set[int]:
+        return expected - router.retired - router.present
+
+    def enough() -> bool:
+        members = expected - router.retired
+        return not missing() or len(members & router.present) >= quorum_of(rules, len(members))
+
+    wait_with_reminders(router, enough, math.inf, missing)
+    until = time.monotonic() + min(timeouts.timeout_s, timeouts.wait_s)
+    wait_with_reminders(router, lambda: not missing(), until, missing)
+    _begin_without(router, expected)
 
 
 def wait_with_reminders(
-    router: NodeRouter, done: Callable[[], bool], until: float, whom: Callable[[], str]
+    router: NodeRouter,
+    done: Callable[[], bool],
+    until: float,
+    missing: Callable[[], set[int]],
+    words: Callable[[], str] | None = None,
 ) -> None:
-    """Wait for `done()` or the time `until`, and now and then log who is still missing."""
-    router.wait(done, min(1.0, until - time.monotonic()))
-    while not done() and (left := until - time.monotonic()) > 0:
-        router.note(f"Waiting up to {left:.0f} s for {whom()}.")
-        router.wait(done, min(REMINDER_S, left))
+    """Wait for `done()` or the time `until`, and now and then log who is still missing.
+
+    `words` names them where the server does not know every name yet.
+    """
+    router.awaited = missing
+    try:
+        router.wait(done, min(1.0, until - time.monotonic()))
+        while not done() and (left := until - time.monotonic()) > 0:
+            limit = f" up to {left:.0f} s" if math.isfinite(left) else ""
+            router.note(f"Waiting{limit} for {words() if words else router.label(missing())}.")
+            router.wait(done, min(REMINDER_S, left))
+    finally:
+        router.awaited = None
 
 
-def _wait(router: NodeRouter, done: Callable[[], bool], until: float) -> None:
-    wait_with_reminders(router, done, until, lambda: router.label(_missing(router)))
-
-
-def _require(router: NodeRouter, quorum: int, timeouts: Timeouts) -> None:
-    missing = _missing(router)
-    if len(router.present) < quorum:
+def require_quorum(router: NodeRouter, clients: set[int], rules: RoundRules, wait_s: float) -> None:
+    """Raise RunError unless a quorum of these clients is there, not counting the retired."""
+    members = clients - router.retired
+    needed, missing = quorum_of(rules, len(members)), members - router.present
+    if len(members) - len(missing) < needed and (missing or not members):
         raise RunError(
-            f"waited {timeouts.wait_s:g} s for {router.label(missing)}. The run needs {quorum} to "
-            f"begin, and has {len(router.present)}. Start them, and then this server again."
+            f"waited {wait_s:g} s for {router.label(missing)}. The run needs {needed} to begin, "
+            f"and has {len(members) - len(missing)}. Start them, and then this server again."
         )
-    if missing:
-        router.note(f"Beginning without {router.label(missing)}, who can still join.")
-    for client in missing:
+
+
+def _begin_without(router: NodeRouter, expected: set[int]) -> None:
+    for client in sorted(set(range(len(router.policy.names))) - router.present):
+        if client in expected - router.retired:
+            name = router.policy.names[client]
+            said = f"Beginning without client {name}, who can still join."
+            router.monitor.record("left_out", name, said)
         router.give_up(client)
-
-
-def _missing(router: NodeRouter) -> list[int]:
-    return sorted(set(range(len(router.policy.names))) - router.present)
 
 
 def _largest_group(router: NodeRouter, admission: Admission) -> list[int]:

@@ -1,6 +1,6 @@
 """Clients at other sites. Their data, their state and their own models stay there."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,23 +11,72 @@ from fedcl.client.messages import EvalRequest, EvalResults, Job, ResourceRequest
 from fedcl.core.tensors import Tensors
 from fedcl.evaluation.evaluator import FinalModels
 from fedcl.network import Compute, Network
+from fedcl.results.events import read_events
 from fedcl.runtimes.remote import protocol
+from fedcl.runtimes.remote.admission import Admission
+from fedcl.runtimes.remote.attendance import Attendance
 from fedcl.runtimes.remote.protocol import Packet, pack_weights
-from fedcl.runtimes.remote.queue import RemoteQueue, StateVersions
+from fedcl.runtimes.remote.queue import RemoteQueue
 from fedcl.runtimes.remote.router import NodeRouter, Request
 from fedcl.runtimes.remote.validation import read_scores
+from fedcl.runtimes.remote.versions import StateVersions
 from fedcl.scenario.resolved import ResolvedScenario
-from fedcl.server.runtime import Runtime
+from fedcl.server.runtime import Runtime, Sites
+from fedcl.server.state import CoordinatorState
+
+MOST_EVENTS = 2000
+"""The summary holds the latest events. `events.csv` holds them all."""
 
 
-class RemoteRuntime(Runtime):
+class RemoteRuntime(Runtime, Sites):
     """The `Runtime` of a run with real sites. It turns the coordinator's calls into requests."""
 
-    def __init__(self, resolved: ResolvedScenario, router: NodeRouter, timeout_s: float) -> None:
+    def __init__(
+        self,
+        resolved: ResolvedScenario,
+        router: NodeRouter,
+        admission: Admission,
+        timeout_s: float,
+        extends: bool,
+    ) -> None:
         self.resolved, self.router, self.versions = resolved, router, StateVersions()
-        self.queue = self._queue = RemoteQueue(resolved, router, self.versions)
+        self.attendance = Attendance(resolved, router, admission, self.versions)
+        self.queue = self._queue = RemoteQueue(resolved, self.attendance)
+        self.sites, self._extends = self, extends
         # Where rounds have a deadline, a site that is there but slow cannot hold up the rest.
         self._longest_s = max(resolved.rules.deadline_s, timeout_s)
+
+    def open_round(self, state: CoordinatorState) -> None:
+        self.router.monitor.round = state.round
+        afresh = self.attendance.open_round(state)
+        for pending in [pending for pending in state.in_flight if pending.client in afresh]:
+            self._queue.forget(pending.job)
+            state.in_flight.remove(pending)
+        self.versions.at_round_start = dict(self.versions.accepted)
+        self._queue.open_round()
+
+    def close_round(self, state: CoordinatorState) -> None:
+        self.router.monitor.round, queue = state.round, self._queue
+        missed = (self.attendance.absent_at_start | queue.lost) - queue.answered
+        self.attendance.close_round(state.round, missed)
+
+    def undo_round(self) -> None:
+        self._queue.forget_all()
+        self.versions.accepted = dict(self.versions.at_round_start)
+
+    def has_quorum(self) -> bool:
+        return self.attendance.has_quorum
+
+    def await_quorum(self) -> None:
+        self.attendance.await_quorum()
+
+    def record(self) -> dict[str, Any]:
+        names, monitor = self.resolved.roster.names, self.router.monitor
+        return {
+            "absent": {str(names[c]): own for c, own in sorted(self.attendance.missed.items())},
+            "retired": sorted(monitor.retired),
+            "events": read_events(monitor.folder.path)[-MOST_EVENTS:],
+        }
 
     def settle(self, job: Job, accepted: bool) -> None:
         self._queue.forget(job)
@@ -39,8 +88,10 @@ class RemoteRuntime(Runtime):
         for asked in requests:
             header = protocol.ScoreRequest(start=accepted.get(asked.client), request=asked)
             read = partial(read_scores, self.resolved, asked)
-            sent.append(Request(asked.client, Packet(header, packed[id(asked.weights)]), read))
-        self._complete(sent)
+            rows = int(self.resolved.roster.sizes[asked.client, : asked.upto].sum())
+            packet = Packet(header, packed[id(asked.weights)])
+            sent.append(Request(asked.client, packet, read, rows))
+        self._complete(sent, self.attendance.wait)
         return EvalResults.join([request.result or EvalResults([[]], []) for request in sent])
 
     def measure(self, requests: Sequence[ResourceRequest]) -> list[ResourceUsage | None]:
@@ -50,7 +101,9 @@ class RemoteRuntime(Runtime):
         for asked in requests:
             header = protocol.MeasureRequest(start=accepted.get(asked.client), request=asked)
             sent.append(Request(asked.client, Packet(header, packed[id(asked.weights)]), _usage))
-        self._complete([request for request in sent if request.client not in skipped])
+        self._complete(
+            [request for request in sent if request.client not in skipped], self.attendance.wait
+        )
         return [request.result for request in sent]
 
     def final_models(self, begun: Sequence[int]) -> Iterator[tuple[int, FinalModels]]:
@@ -59,20 +112,33 @@ class RemoteRuntime(Runtime):
     def shut_down(self, clients: list[int], weights: Tensors, begun: Sequence[int]) -> list[int]:
         """Tell these sites that the run is finished. Returns those that saved their models."""
         parts, accepted, requests = pack_weights(weights), self.versions.accepted, []
+        lacking = self.attendance.lacking_state()
         for client in clients:
-            header = protocol.Shutdown(start=accepted.get(client), begun=begun[client])
+            start = None if client in lacking else accepted.get(client)
+            header = protocol.Shutdown(start=start, begun=begun[client])
             requests.append(Request(client, Packet(header, parts), partial(self._receipt, client)))
-        self._complete(requests)
+        self._complete(requests, self.router.wait)
         return [request.client for request in requests if request.result]
 
     def snapshot(self) -> tuple[dict[str, Any], dict[str, Path]]:
         self.versions.mark()
-        return {"checkpoints": self.versions.checkpoints, "wire": dict(self.router.wire)}, {}
+        return {
+            "checkpoints": self.versions.checkpoints,
+            "endings": self.versions.endings,
+            "wire": dict(self.router.wire),
+            "missed": self.attendance.missed,
+            "pace": self._queue.screen.pace,
+        }, {}
 
     def restore(self, snapshot: dict[str, Any], files: Path) -> None:
         self.versions.checkpoints = snapshot["checkpoints"]
         self.versions.accepted = dict(snapshot["checkpoints"][-1])
+        self.versions.endings = [*snapshot.get("endings", ())]
+        if self._extends:
+            self.versions.endings.append(dict(self.versions.accepted))
         self.router.wire.update(snapshot["wire"])
+        self.attendance.missed = snapshot.get("missed", {})
+        self._queue.screen.pace = snapshot.get("pace", {})
 
     def facts(self) -> dict[str, Any]:
         scenario = self.resolved.scenario
@@ -89,15 +155,18 @@ class RemoteRuntime(Runtime):
             "notes": notes if keys else [],
         }
 
-    def _complete(self, requests: list[Request]) -> None:
+    def _complete(
+        self, requests: list[Request], wait: Callable[[Callable[[], bool], float], None]
+    ) -> None:
         for request in requests:
             self.router.post(request)
-        self.router.wait(lambda: all(r.ended_at is not None for r in requests), self._longest_s)
-        if late := [request for request in requests if request.ended_at is None]:
-            who = self.router.label(request.client for request in late)
-            self.router.note(f"No answer in {self._longest_s:g} s from {who}.")
-            for request in late:
+        try:
+            wait(lambda: all(r.ended_at is not None for r in requests), self._longest_s)
+        finally:
+            for request in requests:
                 self.router.withdraw(request)
+        if late := [request.client for request in requests if request.ended_at is None]:
+            self.router.note(f"No answer in {self._longest_s:g} s from {self.router.label(late)}.")
 
     def _receipt(self, client: int, packet: Packet) -> bool:
         self.router.release(client)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,13 +36,14 @@ class StateFolder:
     def claim(self, wait_s: float = 0) -> Iterator[None]:
         """Lock the folder for this process, and check that it belongs to this client."""
         with locked(self.path, "state folder", "another process is using", wait_s):
-            self._read_owner()
+            self.read_owner()
+            self._restrict()
             yield
 
     def enter(self, run: str, agreement: dict[str, Any] | None) -> None:
         """Tie the folder to the server's run. A folder that holds another run's state is
         refused."""
-        if self.run not in (None, run) and (self.finished or self._serials()):
+        if self.run not in (None, run) and (self.finished or self.serials()):
             raise InputError(
                 f"{self.path} holds the state of another run than the server's. Give each run a "
                 "state folder of its own."
@@ -56,6 +57,7 @@ class StateFolder:
         self.finished = signature
         owner = {"format": SITE_FORMAT, "run": self.run, "client": self.client}
         self.files.write_json(OWNER, owner | {"finished": signature, "agreement": self.agreement})
+        self._restrict()
 
     def load(self, serial: int | None, resolved: ResolvedScenario) -> ClientState:
         """The state that the job `serial` led to, or a new client's state for None."""
@@ -88,17 +90,19 @@ class StateFolder:
         path = self._file(serial)
         draft = path.with_name("partial")
         try:
-            path.parent.mkdir(exist_ok=True)
-            for old in set(self._serials()) - set(keep):
+            path.parent.mkdir(mode=0o700, exist_ok=True)
+            for old in set(self.serials()) - set(keep):
                 self._file(old).unlink()
             archive.write({"state": state, "outputs": resolved.catalog.outputs}, draft)
+            _deny_others(draft)
             draft.replace(path)
             archive.sync_folder(path.parent)
         except (OSError, TypeError) as error:
             raise RunError(f"cannot write {path}: {error}") from error
         self._recent = serial, resolved, state
 
-    def _read_owner(self) -> None:
+    def read_owner(self) -> None:
+        """Learn the folder's run and agreement, and check that it belongs to this client."""
         path = self.path / OWNER
         if not path.exists():
             if found := [name for name in _WRITTEN if os.path.lexists(self.path / name)]:
@@ -113,14 +117,27 @@ class StateFolder:
             self.agreement = owner["agreement"]
         except KeyError as error:
             raise InputError(f"{path} is damaged: it has no {error}") from None
-        if client != self.client and (self.finished or self._serials()):
+        if client != self.client and (self.finished or self.serials()):
             raise InputError(f"{self.path} holds the state of client {client}, not {self.client}")
         if client != self.client:
             self.run = None
 
-    def _serials(self) -> list[int]:
+    def serials(self) -> list[int]:
+        """The states that the folder holds."""
         files = self.path.glob("states/*.safetensors")
-        return [int(file.stem) for file in files if file.stem.isdecimal()]
+        return sorted(int(file.stem) for file in files if file.stem.isdecimal())
+
+    def _restrict(self) -> None:
+        """Make the folder, and all that a site writes to it, readable by its owner alone."""
+        own = [self.path / name for name in (".lock", OWNER, *_WRITTEN)]
+        for path in (self.path, *own, *(inner for top in own for inner in top.rglob("*"))):
+            _deny_others(path)
 
     def _file(self, serial: int) -> Path:
         return self.path / "states" / f"{serial}.safetensors"
+
+
+def _deny_others(path: Path) -> None:
+    with suppress(OSError):  # It may not be there yet, and some file systems have no modes.
+        if (mode := path.stat().st_mode) & 0o077:
+            path.chmod(mode & 0o7700)

@@ -1,5 +1,6 @@
 """A federation's own certificate authority, for `fedcl certs`. Asking twice changes nothing."""
 
+import hashlib
 import ipaddress
 import os
 import re
@@ -8,6 +9,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
@@ -31,15 +33,39 @@ LIFETIME = timedelta(days=3650)
 SKEW = timedelta(days=1)
 """Certificates are dated back by this much, for machines whose clocks are behind."""
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
+REQUEST = "request.pem"
 
 _PEM = serialization.Encoding.PEM
+_CURVES = ("secp256r1", "secp384r1")
 _HOST = re.compile(r"(\*\.)?[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")
 
 
+def request(folder: Path, name: str) -> list[str]:
+    """Make a site's own key in `folder`, and a request for the authority. Says what was done."""
+    _check_name(name)
+    if (folder / CERTIFICATE).exists() or (folder / "ca").exists():
+        raise InputError(f"{folder} holds certificates already. Choose a new folder for a new key.")
+    try:
+        key = _read_key(folder / KEY) if (folder / KEY).exists() else _new_key(folder / KEY)
+        asked = x509.CertificateSigningRequestBuilder(_subject(CLIENT, name))
+        _write(folder / REQUEST, asked.sign(key, hashes.SHA256()).public_bytes(_PEM))
+    except OSError as error:
+        raise InputError(f"cannot write {error.filename or folder}: {error.strerror}") from None
+    return [
+        f"{folder / KEY}: the key of client {name}, which stays here",
+        f"{folder / REQUEST}: send this to the authority. Its key is {_digest(key.public_key())}",
+    ]
+
+
 def update(
-    root: Path, clients: Sequence[str] = (), hosts: Sequence[str] = (), revoke: Sequence[str] = ()
+    root: Path,
+    clients: Sequence[str] = (),
+    hosts: Sequence[str] = (),
+    revoke: Sequence[str] = (),
+    requests: Sequence[Path] = (),
 ) -> list[str]:
-    """Bring the certificates in `root` up to this request, and say what was done."""
+    """Bring the certificates in `root` up to what is asked, and say what was done."""
+    requested = [_read_request(path) for path in requests]
     for name in clients:
         _check_name(name)
     addresses = [_address(host) for host in (*LOOPBACK, *hosts)]
@@ -55,6 +81,8 @@ def update(
             authority = _Authority(root)
             authority.revoke(revoke)
             authority.certify_server(addresses)
+            for name, key in requested:
+                authority.certify_key(name, key)
             for name in clients:
                 authority.certify_client(name)
             return authority.done
@@ -100,6 +128,27 @@ class _Authority:
         if certificate.serial_number in self.revoked:
             self.done.append(f"{folder}: still revoked. For a new key, delete this folder first.")
 
+    def certify_key(self, name: str, key: ec.EllipticCurvePublicKey) -> None:
+        folder = self.root / "clients" / name
+        if (folder / CERTIFICATE).exists():
+            old = read_certificate(folder / CERTIFICATE)
+            same, revoked = old.public_key() == key, old.serial_number in self.revoked
+            if same and revoked:
+                raise InputError(f"this key of client {name} is revoked. Its site needs a new one.")
+            if same:
+                return
+            if not revoked:
+                raise InputError(
+                    f"{folder} holds a valid certificate for another key. To replace it, add "
+                    "--revoke with that client's name."
+                )
+            (folder / KEY).unlink(missing_ok=True)
+        self._issue(folder, CLIENT, name, [], key)
+        self.done.append(
+            f"{folder}: client {name}, for the key {_digest(key)}. Send {CERTIFICATE} and "
+            f"{AUTHORITY} back to its site."
+        )
+
     def revoke(self, names: Sequence[str]) -> None:
         issued: dict[str, set[int]] = {}
         for certificate in map(read_certificate, self.home.glob("issued/*.pem")):
@@ -129,16 +178,23 @@ class _Authority:
             data_encipherment=False, key_agreement=False, key_cert_sign=True, crl_sign=True,
             encipher_only=False, decipher_only=False,
         )  # fmt: skip
-        draft = _draft(subject, subject, key).add_extension(usage, critical=True)
+        draft = _draft(subject, subject, key.public_key()).add_extension(usage, critical=True)
         draft = draft.add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
         _write(self.home / AUTHORITY, draft.sign(key, hashes.SHA256()).public_bytes(_PEM))
         self.done.append(f"{self.home}: the authority. Its key is needed for this command alone.")
 
-    def _issue(self, folder: Path, role: str, name: str, hosts: list[x509.GeneralName]) -> None:
+    def _issue(
+        self,
+        folder: Path,
+        role: str,
+        name: str,
+        hosts: list[x509.GeneralName],
+        key: ec.EllipticCurvePublicKey | None = None,
+    ) -> None:
         # Only the server may serve. It may also dial, which is how it checks its own health.
         uses = [ExtendedKeyUsageOID.CLIENT_AUTH]
         again = role == SERVER and (folder / KEY).exists()
-        key = _read_key(folder / KEY) if again else _new_key(folder / KEY)
+        key = key or (_read_key(folder / KEY) if again else _new_key(folder / KEY)).public_key()
         draft = _draft(_subject(role, name), self.certificate.subject, key)
         if role == SERVER:
             uses.append(ExtendedKeyUsageOID.SERVER_AUTH)
@@ -158,12 +214,33 @@ class _Authority:
 
 
 def _draft(
-    subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePrivateKey
+    subject: x509.Name, issuer: x509.Name, public: ec.EllipticCurvePublicKey
 ) -> x509.CertificateBuilder:
-    now, public = datetime.now(UTC), key.public_key()
+    now = datetime.now(UTC)
     return x509.CertificateBuilder(
         issuer, subject, public, x509.random_serial_number(), now - SKEW, now + LIFETIME
     ).add_extension(x509.SubjectKeyIdentifier.from_public_key(public), critical=False)
+
+
+def _read_request(path: Path) -> tuple[str, ec.EllipticCurvePublicKey]:
+    """Only the name and the key are taken, so a request cannot ask to be a server or a CA."""
+    data = read_file(path)
+    try:
+        asked = x509.load_pem_x509_csr(data)
+        key, signed = asked.public_key(), asked.is_signature_valid
+    except (ValueError, UnsupportedAlgorithm):
+        raise InputError(f"{path} is not a request for a certificate") from None
+    if not (signed and isinstance(key, ec.EllipticCurvePublicKey) and key.curve.name in _CURVES):
+        raise InputError(f"{path} is not signed by its own key, of the curve P-256 or P-384")
+    _check_name(name := holder(asked)[1])
+    return name, key
+
+
+def _digest(key: ec.EllipticCurvePublicKey) -> str:
+    data = key.public_bytes(
+        serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo
+    )
+    return "SHA-256 " + hashlib.sha256(data).hexdigest()[:32]
 
 
 def _subject(role: str, name: str) -> x509.Name:

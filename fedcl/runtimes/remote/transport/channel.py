@@ -1,18 +1,16 @@
-"""The gRPC channel to a server: its address, the settings of both ends, and a health check."""
+"""The gRPC channel to a server: its address, and the settings of both ends."""
 
 import ipaddress
-import os
 import re
 
-# gRPC's own log would repeat, in its words, each failure that we report in ours.
-os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-
 import grpc
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from fedcl.core.errors import InputError, RunError
+from fedcl.core.errors import InputError
 from fedcl.runtimes.remote.transport.credentials import AUTHORITY, Credentials
 
+SERVICE = "fedcl.Link"
+DESCRIBE = "Describe"
+"""The call of `fedcl health`. It returns the server's protocol and scenario as JSON."""
 KEEPALIVE = (
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 20_000),
@@ -21,14 +19,13 @@ KEEPALIVE = (
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
 )
 """A link that falls silent is closed within 30 s, also while a site trains."""
-HEALTH_TIMEOUT_S = 5.0
 
 
-def split_address(address: str) -> tuple[str, int]:
+def split_address(address: str, option: str = "--address") -> tuple[str, int]:
     """The host and the port of `HOST:PORT`. Raises InputError for any other text."""
     found = re.fullmatch(r"(\[[0-9a-f:.]+\]|[\w.-]+):(\d{1,5})", address, re.ASCII | re.IGNORECASE)
     if not found or int(found[2]) > 65535:
-        raise InputError(f"--address takes HOST:PORT, such as localhost:9092, not {address!r}")
+        raise InputError(f"{option} takes HOST:PORT, such as localhost:9092, not {address!r}")
     return found[1], int(found[2])
 
 
@@ -44,17 +41,6 @@ def open_channel(address: str, own: Credentials) -> grpc.Channel:
     )
     tls = grpc.ssl_channel_credentials(own.authority, own.key, own.certificate)
     return grpc.secure_channel(f"dns:///{address}", tls, options)
-
-
-def check_health(address: str, own: Credentials) -> None:
-    """Raise RunError unless a server answers gRPC's standard health check at `address`."""
-    with open_channel(address, own) as channel:
-        try:
-            stub = health_pb2_grpc.HealthStub(channel)
-            stub.Check(health_pb2.HealthCheckRequest(), timeout=HEALTH_TIMEOUT_S)
-        except grpc.RpcError as error:
-            reason = explain_tls_error(error, address, own) or f"no server answers at {address}"
-            raise RunError(reason) from None
 
 
 def explain_tls_error(error: grpc.RpcError, address: str, own: Credentials) -> str | None:

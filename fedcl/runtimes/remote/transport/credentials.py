@@ -86,7 +86,7 @@ class Revocations:
         return certificate.serial_number in self._serials
 
 
-def holder(certificate: x509.Certificate) -> tuple[str, str]:
+def holder(certificate: x509.Certificate | x509.CertificateSigningRequest) -> tuple[str, str]:
     """The role and the name of the party that a certificate was issued to."""
     role, name = (
         "".join(str(found.value) for found in certificate.subject.get_attributes_for_oid(oid))

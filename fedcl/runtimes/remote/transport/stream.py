@@ -3,18 +3,21 @@
 A message is a frame with its length, and then that many bytes of Flower's protobuf.
 """
 
-from collections.abc import Iterable, Iterator
+import io
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import IO
 
 from flwr.app import Message
 from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.proto.message_pb2 import Message as Proto
 
 from fedcl.core.errors import RunError
+from fedcl.runtimes.remote.transport.channel import SERVICE as SERVICE
 
-SERVICE, METHOD = "fedcl.Link", "Attend"
+METHOD = "Attend"
 CHUNK = 1 << 20
-LIMIT = 1 << 30
-"""The largest message, unless the server is told otherwise."""
 CEILING = (1 << 31) - 1
 """The largest that protobuf can hold."""
 
@@ -32,30 +35,44 @@ def serialise(message: Message, limit: int) -> bytes:
     return data
 
 
-def frames(data: bytes) -> Iterator[bytes]:
-    """Cut a serialised message into a frame with its length, and chunks."""
-    yield len(data).to_bytes(8, "little")
-    for start in range(0, len(data), CHUNK):
-        yield data[start : start + CHUNK]
+def frames(data: bytes | IO[bytes]) -> Iterator[bytes]:
+    """Cut a serialised message into a frame with its length, and chunks. A file is closed."""
+    with io.BytesIO(data) if isinstance(data, bytes) else data as file:
+        yield file.seek(0, io.SEEK_END).to_bytes(8, "little")
+        file.seek(0)
+        yield from iter(lambda: file.read(CHUNK), b"")
 
 
-def messages(stream: Iterable[bytes], limit: int) -> Iterator[Message]:
-    """Join frames into messages of at most `limit` bytes. Raises ValueError on anything else."""
+def spool(folder: Path | None) -> IO[bytes]:
+    """A buffer that moves to a nameless file in `folder` once it is larger than a chunk."""
+    return tempfile.SpooledTemporaryFile(CHUNK, dir=str(folder) if folder else None)
+
+
+def unparsed(
+    stream: Iterable[bytes], limit: Callable[[], int], buffer: Callable[[], IO[bytes]]
+) -> Iterator[IO[bytes]]:
+    """Join frames into a `buffer` for each message. Raises ValueError on anything but frames, and
+    before reading a message of more than `limit()` bytes."""
     chunks = iter(stream)
     for head in chunks:
         if len(head) != 8:
             raise ValueError("a message does not begin with its length")
-        size, data = int.from_bytes(head, "little"), bytearray()
-        if size > limit:
-            raise ValueError(_too_large(size, limit))
-        while len(data) < size:
+        size, data = int.from_bytes(head, "little"), buffer()
+        if size > limit():
+            raise ValueError(_too_large(size, limit()))
+        while data.tell() < size:
             chunk = next(chunks, None)
             if chunk is None:
                 return
-            data += chunk
-        if len(data) > size:
+            data.write(chunk)
+        if data.tell() > size:
             raise ValueError("a message is longer than it was said to be")
-        yield _parse(bytes(data))
+        yield data
+
+
+def messages(stream: Iterable[bytes], limit: int) -> Iterator[Message]:
+    """Join frames into messages of at most `limit` bytes. Raises ValueError on anything else."""
+    return map(parse, unparsed(stream, lambda: limit, io.BytesIO))
 
 
 def _too_large(size: int, limit: int) -> str:
@@ -65,8 +82,12 @@ def _too_large(size: int, limit: int) -> str:
     )
 
 
-def _parse(data: bytes) -> Message:
+def parse(data: IO[bytes]) -> Message:
+    """The message in a buffer, which is then closed. Raises ValueError if it holds none."""
     try:
-        return message_from_proto(Proto.FromString(data))
+        with data:
+            data.seek(0)
+            proto = Proto.FromString(data.read())
+        return message_from_proto(proto)
     except Exception as error:  # Flower's decoders raise whatever they run into
         raise ValueError("a message is not one of Flower's") from error

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 
 import grpc
 import pytest
@@ -93,7 +94,6 @@ def test_what_is_no_answer_ends_that_connection_alone(grid, certs):
     unasked = stream.serialise(Message(holding(b""), 1, "query"), LIMIT)
     cases = {
         "does not begin with its length": [b"junk"],
-        "not one of Flower's": list(stream.frames(b"\xff" * 20)),
         "longer than": [(2).to_bytes(8, "little"), b"abc"],
         "answers nothing": list(stream.frames(unasked)),
     }
@@ -103,6 +103,26 @@ def test_what_is_no_answer_ends_that_connection_alone(grid, certs):
             assert call.code() == grpc.StatusCode.INVALID_ARGUMENT and reason in call.details()
     until(lambda: not grid.get_node_ids())
     assert len(exchange(grid, certs, Echo(), b"fine")[1]) == 1
+
+
+def test_a_reply_that_cannot_be_parsed_ends_that_connection(grid, certs):
+    def garbage(asked):
+        asked.wait(LONG_S)
+        yield from stream.frames(b"\xff" * 20)
+        done.wait(LONG_S)
+
+    asked, done = threading.Event(), threading.Event()
+    with open_channel(grid.address, Credentials.of_client(certs, "0")) as channel:
+        call = channel.stream_stream(ATTEND)(garbage(asked), timeout=LONG_S)
+        until(grid.get_node_ids)
+        [node] = grid.get_node_ids()
+        names = grid.push_messages([Message(holding(b""), node, "query")])
+        asked.set()
+        until(lambda: list(grid.pull_messages(names)) or not grid.get_node_ids())
+        done.set()
+        with pytest.raises(grpc.RpcError, match="not one of Flower's"):
+            list(call)
+    assert grid.why_closed(node) == "a message is not one of Flower's"
 
 
 def test_a_host_that_the_certificate_lacks_is_explained(grid, certs):

@@ -1,0 +1,28 @@
+"""The log of a server or a site: plain lines, each with its time."""
+
+from datetime import datetime
+
+from fedcl.cli.terminal import tell
+
+
+class TimedLog:
+    """A `Watcher` that writes every note and every round to standard error."""
+
+    def __init__(self) -> None:
+        self._rounds = 0
+
+    def begin(self, rounds: int, done: int) -> None:
+        """Say how many rounds are to come."""
+        self._rounds = rounds
+        self.note(f"Training begins, with {done} of {rounds} rounds done.")
+
+    def round(self, number: int, train_loss: float | None, score: float | None) -> None:
+        """Write the round's line."""
+        figures = {"loss": train_loss, "score": score}
+        shown = [f"{name} {value:.4f}" for name, value in figures.items() if value is not None]
+        self.note("  ".join([f"round {number}/{self._rounds}", *shown]))
+
+    def note(self, text: str) -> None:
+        """Write one line. A line break in a site's text cannot forge a second."""
+        now = datetime.now().astimezone().isoformat(timespec="seconds")
+        tell(f"{now} {' '.join(text.splitlines())}")

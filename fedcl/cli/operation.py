@@ -1,0 +1,92 @@
+"""The commands for looking after a run: `fedcl status`, `health`, `retire` and `rollback`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from fedcl.cli import arguments
+from fedcl.cli.arguments import argument, option
+from fedcl.cli.deployment import Address, Certs
+from fedcl.cli.terminal import show, show_table
+from fedcl.core.errors import RunError
+from fedcl.core.formatting import size
+
+RunPath = Annotated[Path, argument("DIR", "The run folder.")]
+
+
+def status(folder: RunPath, as_json: arguments.Json = False) -> None:
+    """Show where a run stands, each site's last contact, and whom the server waits for."""
+    from fedcl.results.retirement import read_retired
+    from fedcl.results.status import read_status
+
+    found = read_status(run := folder.expanduser())
+    for name in read_retired(run) & found["sites"].keys():
+        found["sites"][name]["state"] = "retired"
+    if as_json:
+        return print(json.dumps(found, indent=2))
+    total = "" if found["rounds"] is None else f" of {found['rounds']}"
+    show(f"State: {found['state']}" + (f": {found['error']}" if found["error"] else ""))
+    show(f"Round: {found['round']}{total}")
+    show(f"Sent: {size(found['up_bytes'])} up, {size(found['down_bytes'])} down")
+    if found["waiting_for"]:
+        show(f"Waiting for: {', '.join(found['waiting_for'])}")
+    if sites := found["sites"].items():
+        rows = [(name, own["state"], own["last_contact"] or "never") for name, own in sites]
+        show_table(("site", "state", "last contact"), rows)
+    return None
+
+
+def health(
+    certs: Certs,
+    address: Address,
+    scenario: Annotated[
+        str | None, argument("[SCENARIO]", "A scenario to compare with the server's.")
+    ] = None,
+    settings: arguments.Settings = None,
+    method: arguments.Method = None,
+    seed: arguments.Seed = None,
+) -> None:
+    """Check name lookup, port, certificates and scenario in turn. Exits 0 if all pass, else 1."""
+    from fedcl.runtimes.remote.transport.credentials import Credentials
+    from fedcl.runtimes.remote.transport.health import reach
+
+    about = reach(address, Credentials.of_anyone(certs), lambda check: show(f"{check}: ok"))
+    if scenario is not None:
+        from fedcl.scenario import load_scenario, portable
+
+        own = load_scenario(scenario, method=method, overrides=settings or (), seed=seed)
+        _compare(portable(own), about)
+        show("scenario: ok")
+    show(f"The server at {address} answers.")
+
+
+def _compare(scenario: dict[str, Any], about: dict[str, Any]) -> None:
+    from fedcl.runtimes.remote.admission import differences
+    from fedcl.runtimes.remote.protocol import PROTOCOL
+
+    if about.get("protocol") != PROTOCOL:
+        raise RunError("scenario: the server has another release of fedcl. Install the same one.")
+    if found := differences(scenario, about.get("scenario", {}), "the server"):
+        raise RunError(f"scenario: it is not the server's: {found}")
+
+
+def retire(
+    folder: RunPath,
+    client: Annotated[str, argument("CLIENT", "The site that has left.")],
+    undo: Annotated[bool, option(None, "Let a retired site join again.", "--undo")] = False,
+) -> None:
+    """Stop waiting for a site that has left a run for good. A running server obeys at once."""
+    from fedcl.results import retirement
+
+    show(retirement.retire(folder.expanduser(), client, undo))
+
+
+def rollback(folder: RunPath) -> None:
+    """Take back a run's last extension, and return to the models and checkpoint before it."""
+    from fedcl.results.status import SITES
+    from fedcl.server.rollback import UNDONE, roll_back
+
+    round = roll_back(run := folder.expanduser())
+    show(f"The run is back at round {round}. What was taken back is in {run / UNDONE}")
+    if (run / SITES).is_file():
+        show("The sites go back when they next join, with or without a new extension.")

@@ -1,0 +1,125 @@
+"""Keeps a run from going on without its quorum, and readmits sites that have lost their state."""
+
+import math
+import time
+from collections.abc import Callable, Collection
+
+import numpy as np
+
+from fedcl.runtimes.remote.admission import Admission
+from fedcl.runtimes.remote.protocol import SiteCatalog
+from fedcl.runtimes.remote.rendezvous import quorum_of, wait_with_reminders
+from fedcl.runtimes.remote.router import NodeRouter
+from fedcl.runtimes.remote.versions import StateVersions
+from fedcl.scenario.resolved import ResolvedScenario
+from fedcl.server.runtime import RoundAbandoned
+from fedcl.server.state import CoordinatorState
+
+GATHER_S = 10.0
+"""How long the rest get once a quorum is back. Sites that left together often return together."""
+
+
+class Attendance:
+    """Knows which sites a round needs, and which of them are missing."""
+
+    def __init__(
+        self,
+        resolved: ResolvedScenario,
+        router: NodeRouter,
+        admission: Admission,
+        versions: StateVersions,
+    ) -> None:
+        self.resolved, self.router, self.versions = resolved, router, versions
+        self.missed: dict[int, list[list[int]]] = {}
+        """By client, the first and last round of each absence."""
+        self.absent_at_start: set[int] = set()
+        self._replies, self._checked = admission.replies, dict[int, SiteCatalog]()
+        self._last_round, self._active = resolved.last_round.copy(), set[int]()
+
+    @property
+    def members(self) -> set[int]:
+        """The clients that have work left in this round, and are not retired."""
+        return self._active - self.router.retired
+
+    @property
+    def has_quorum(self) -> bool:
+        """Whether enough members are connected, or are still waited for."""
+        members = self.members
+        there = members - self.router.absent
+        return there == members or len(there) >= quorum_of(self.resolved.rules, len(members))
+
+    def open_round(self, state: CoordinatorState) -> list[int]:
+        """Apply retirements, and start afresh the clients whose sites lack their state.
+
+        Returns those clients.
+        """
+        resolved, table, number = self.resolved, state.client_table, state.round + 1
+        unfinished = resolved.timeline.finished(table.clock) < resolved.timeline.tasks
+        active = unfinished & (resolved.first_round <= number) & (number <= self._last_round)
+        self._active = set(np.flatnonzero(active).tolist())
+        resolved.last_round[:] = self._last_round
+        resolved.last_round[sorted(self.router.retired)] = 0
+        self.absent_at_start = self.members & self.router.absent
+        for client in (lacking := self.lacking_state()):
+            name = resolved.roster.names[client]
+            self.router.monitor.record(
+                "started_afresh",
+                name,
+                f"Client {name} lacks the state that the run goes on from, so it starts afresh "
+                "from the global model. What its methods remembered is lost.",
+            )
+            del self.versions.accepted[client]
+            state.held.pop(client, None)
+            table.position[client], table.seen[client] = -1, 0
+        return lacking
+
+    def close_round(self, number: int, missed: Collection[int]) -> None:
+        """Note the clients that had no part in this round because they were away."""
+        for client in self.members.intersection(missed):
+            spans = self.missed.setdefault(client, [])
+            if spans and spans[-1][1] == number - 1:
+                spans[-1][1] = number
+            else:
+                spans.append([number, number])
+
+    def lacking_state(self) -> list[int]:
+        """The clients that have just joined without the state that their next job starts from."""
+        lacking = []
+        for client, reply in self._replies.items():
+            if self._checked.get(client) is not reply:
+                if self.versions.accepted.get(client) in (None, *reply.states):
+                    self._checked[client] = reply
+                else:
+                    lacking.append(client)
+        return lacking
+
+    def wait(self, done: Callable[[], object], seconds: float = math.inf) -> None:
+        """As `NodeRouter.wait`, but raises RoundAbandoned if the round cannot go on as it began."""
+        self.router.wait(lambda: self._is_broken() or done(), seconds)
+        self.check()
+
+    def check(self) -> None:
+        """Raise RoundAbandoned if the quorum is lost, or a client has to start afresh."""
+        if self._is_broken():
+            raise RoundAbandoned
+
+    def await_quorum(self) -> None:
+        """Wait for as long as it takes, and say for whom."""
+        router = self.router
+
+        def missing() -> set[int]:
+            return self.members - router.present
+
+        members = len(self.members)
+        router.monitor.record(
+            "waiting",
+            "",
+            f"Round {router.monitor.round + 1} waits for {router.label(missing())}: it needs "
+            f"{quorum_of(self.resolved.rules, members)} of {members} sites. Start them, or retire "
+            "those that have left with `fedcl retire`.",
+        )
+        wait_with_reminders(router, lambda: self.has_quorum, math.inf, missing)
+        wait_with_reminders(router, lambda: not missing(), time.monotonic() + GATHER_S, missing)
+
+    def _is_broken(self) -> bool:
+        return not self.has_quorum or bool(self.lacking_state())
