@@ -1,14 +1,34 @@
-# A whole federation on one machine, from the services of server/ and client/. See docs/docker.md.
+# A whole federation on one machine. See docs/docker.md.
 #   docker compose up                     certificates, a server and three clients
 #   docker compose run --rm flower-run    flower-app/ on a SuperLink and two SuperNodes
 name: fedcl
 
 x-build: &build {context: ., dockerfile: docker/Dockerfile}
 
-x-client: &client
-  extends: {file: client/compose.yaml, service: client}
+x-party: &party
   build: *build
+  init: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
   environment: &one-thread {OMP_NUM_THREADS: "${OMP_NUM_THREADS:-1}"} # they share the cores
+  healthcheck:
+    test: [CMD, fedcl, health, --certs=/certs, "--address=server:9092"]
+    interval: 30s
+    timeout: 20s
+    start_period: 2m
+  # A crash resumes from what was saved. The limit is for a mistake in the scenario.
+  restart: on-failure:5
+  stop_grace_period: 1m # time to write a checkpoint
+
+x-client: &client
+  <<: *party
+  entrypoint:
+    - fedcl
+    - join
+    - /scenario/scenario.yaml
+    - --certs=/certs
+    - --address=server:9092
+    - --state=/state/${FEDCL_RUN:-run-1}
   depends_on:
     certs: {condition: service_completed_successfully}
     # Not `service_healthy`: clients retry, and the server of a finished run exits at once.
@@ -37,59 +57,65 @@ x-supernode: &supernode
     interval: 10s
     start_period: 2m
 
-# `!reset` drops what suits an operator's own machine: a ready image, their uid and an open port.
 services:
+  # Each party's keys have a volume of their own. Engines before 26 would ignore a `subpath` of a
+  # shared one without a word. New volumes are root's here, so root makes the keys and hands them on.
   certs:
-    extends: {file: server/compose.yaml, service: certs}
     build: *build
-    image: !reset null
-    user: !reset null
-    profiles: !reset []
+    user: "0:0"
+    network_mode: none
+    cap_drop: [ALL]
+    cap_add: [CHOWN, DAC_OVERRIDE]
+    security_opt: ["no-new-privileges:true"]
+    entrypoint: [sh, -c, 'fedcl certs /certs "$$@" && chown -R 1000:1000 /certs/server /certs/clients', sh]
     command: --clients 3 --host server
-    volumes: ["certs:/certs"]
+    volumes:
+      - keys-ca:/certs/ca
+      - keys-server:/certs/server
+      - keys-0:/certs/clients/0
+      - keys-1:/certs/clients/1
+      - keys-2:/certs/clients/2
 
   server:
-    extends: {file: server/compose.yaml, service: server}
-    build: *build
-    image: !reset null
-    user: !reset null
-    ports: !reset []
-    environment: *one-thread
+    <<: *party
+    entrypoint:
+      - fedcl
+      - serve
+      - /scenario/scenario.yaml
+      - --certs=/certs
+      - --address=0.0.0.0:9092
+      - --out=/runs/${FEDCL_RUN:-run-1}
+    command: [--wait, 10 min]
     depends_on:
       certs: {condition: service_completed_successfully}
     volumes:
-      - {type: volume, source: certs, target: /certs, read_only: true, volume: {subpath: server, nocopy: true}}
+      - keys-server:/certs:ro
+      - ./server/scenario:/scenario:ro
       - runs:/runs
 
   client-0:
     <<: *client
-    image: !reset null
-    user: !reset null
     command: --client 0
     volumes:
-      - {type: volume, source: certs, target: /certs, read_only: true, volume: {subpath: clients/0, nocopy: true}}
+      - keys-0:/certs:ro
       - ./server/scenario:/scenario:ro
       - data-0:/data
       - state-0:/state
 
   client-1:
     <<: *client
-    image: !reset null
-    user: !reset null
     command: --client 1
     volumes:
-      - {type: volume, source: certs, target: /certs, read_only: true, volume: {subpath: clients/1, nocopy: true}}
+      - keys-1:/certs:ro
       - ./server/scenario:/scenario:ro
       - data-1:/data
       - state-1:/state
 
   client-2:
     <<: *client
-    image: !reset null
-    user: !reset null
     command: --client 2
     volumes:
-      - {type: volume, source: certs, target: /certs, read_only: true, volume: {subpath: clients/2, nocopy: true}}
+      - keys-2:/certs:ro
       - ./server/scenario:/scenario:ro
       - data-2:/data
       - state-2:/state
@@ -136,7 +162,11 @@ networks:
   flower: {internal: true}
 
 volumes:
-  certs:
+  keys-ca:
+  keys-server:
+  keys-0:
+  keys-1:
+  keys-2:
   runs:
   data-0:
   data-1:

@@ -5,6 +5,7 @@ services:
   client:
     image: ${FEDCL_IMAGE:-fedcl:cpu}
     user: ${FEDCL_USER:-1000:1000}
+    init: true
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
     entrypoint:

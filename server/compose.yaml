@@ -4,6 +4,7 @@ name: fedcl-server
 x-container: &container
   image: ${FEDCL_IMAGE:-fedcl:cpu}
   user: ${FEDCL_USER:-1000:1000}
+  init: true
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
 

@@ -58,8 +58,8 @@ class Admission:
             raise ValueError(
                 f"its data is not the run's: {_catalog_difference(reply.catalog, self.catalog)}"
             )
-        if self._rows is not None:
-            _check_rows(reply, self._rows.get(reply.client, {}))
+        if self._rows and reply.client in self._rows:
+            _check_rows(reply, self._rows[reply.client])
         if self.roster is not None:
             row = self.roster.sizes[client, : len(reply.order)]
             moved = self._rows is None and row.any() and tuple(row.tolist()) != reply.sizes

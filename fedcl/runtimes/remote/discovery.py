@@ -7,7 +7,7 @@ from fedcl.core.errors import InputError, RunError
 from fedcl.data.own import sites
 from fedcl.runtimes.remote.admission import check_same_scenario
 from fedcl.runtimes.remote.protocol import DataSummary, JoinReply, JoinRequest
-from fedcl.runtimes.remote.rendezvous import quorum_of, require_quorum, wait_with_reminders
+from fedcl.runtimes.remote.rendezvous import require_quorum, still_awaited, wait_with_reminders
 from fedcl.runtimes.remote.router import NodeRouter
 from fedcl.scenario import Scenario, fingerprint
 from fedcl.schedule.schedules import RoundRules
@@ -66,11 +66,7 @@ class SchemaDiscovery:
             return max(0, count - self._had - len(router.present - earlier))
 
         def missing() -> set[int]:
-            away = earlier - router.present - router.retired
-            # One that has said that it cannot take part is waited for only if it is needed.
-            members = earlier - router.retired
-            spare = len(members - away) >= quorum_of(rules, len(members))
-            return away - router.absent if spare else away
+            return still_awaited(router, earlier, rules)
 
         def words() -> str:
             more = [f"{unknown()} more site{'s' * (unknown() > 1)}"] if unknown() else []

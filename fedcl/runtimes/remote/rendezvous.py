@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from fedcl.core.errors import RunError
 from fedcl.data import Catalog
-from fedcl.runtimes.remote.admission import Admission
+from fedcl.runtimes.remote.admission import Admission, hold_own_rows
 from fedcl.runtimes.remote.router import NodeRouter
 from fedcl.schedule.schedules import RoundRules
 
@@ -31,6 +31,15 @@ def quorum_of(rules: RoundRules, members: int) -> int:
     return members // 2 + 1 if rules.majority else rules.quorum
 
 
+def still_awaited(router: NodeRouter, clients: set[int], rules: RoundRules) -> set[int]:
+    """Those of these clients that are missing. A site that has found its own file unusable is
+    waited for only if there is no quorum without it."""
+    members = clients - router.retired
+    missing = members - router.present
+    spare = len(members - missing) >= quorum_of(rules, len(members))
+    return missing - router.stopped if spare else missing
+
+
 def await_new_sites(
     router: NodeRouter,
     admission: Admission,
@@ -46,7 +55,9 @@ def await_new_sites(
     everyone, until = set(range(len(admission.names))), time.monotonic() + timeouts.wait_s
 
     def missing() -> set[int]:
-        return everyone - router.present - router.retired - excused
+        if hold_own_rows(admission.scenario):
+            return still_awaited(router, everyone, rules) - excused
+        return everyone - router.present - router.retired
 
     def decided() -> bool:
         return not missing() or 2 * len(_largest_group(router, admission)) > len(everyone)

@@ -112,6 +112,8 @@ class NodeRouter:
         self.monitor, self.note = monitor, monitor.note
         self.absent: set[int] = set()
         """The clients that are no longer waited for, until they come back."""
+        self.stopped: set[int] = set()
+        """The clients whose sites have said that they cannot take part, until they come back."""
         self.awaited: Callable[[], Iterable[int]] | None = None
         """While no round can be played, gives the clients that are waited for."""
         self.wire: Counter[str] = Counter(dict.fromkeys(WIRE, 0))
@@ -329,6 +331,7 @@ class NodeRouter:
         self._drop(node)
         for client, own in enumerate(self.policy.names):
             if str(own) == name and client not in self._nodes:
+                self.stopped.add(client)
                 self.give_up(client)
 
     def _hear_answer(self, client: int, sent: _Sent, answer: Packet) -> None:
@@ -374,6 +377,7 @@ class NodeRouter:
         self.monitor.heard(reply.client)
         was_away = self._away_since.pop(client, None) is not None or client in self.absent
         self.absent.discard(client)
+        self.stopped.discard(client)
         said = f"Client {reply.client} {self.policy.arrival}."
         return self.monitor.record("returned", reply.client, said) if was_away else self.note(said)
 

@@ -12,14 +12,22 @@ from contextlib import suppress
 from importlib.metadata import entry_points
 from pathlib import Path
 
-LONG_S = 900
+LONG_S = 40
 """Only a test that is failing waits this long."""
 
 # Importing torch and Flower takes seconds, so it is done once, in a process that is then forked.
 # torch survives that only on Linux.
 _CONTEXT = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
 if sys.platform == "linux":
-    _CONTEXT.set_forkserver_preload(["fedcl.cli", "fedcl.runtimes.grpc", "fedcl.runtimes.flower"])
+    _CONTEXT.set_forkserver_preload(
+        [
+            "fedcl.cli",
+            "fedcl.runtimes.grpc",
+            "fedcl.runtimes.flower",
+            "fedcl.data.own.loading",
+            "tests.runtimes.remote.hospitals",
+        ]
+    )
 
 
 def script(name, *arguments):
@@ -75,6 +83,10 @@ class Process:
     @property
     def running(self) -> bool:
         return self._own.is_alive()
+
+    @property
+    def pid(self) -> int:
+        return self._own.pid
 
     def wait(self) -> int | None:
         self._own.join(LONG_S)

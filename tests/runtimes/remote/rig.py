@@ -143,7 +143,7 @@ class Proxy:
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self.sizes: list[int] = []
         self._open: list[socket.socket] = []
-        self._allowed = math.inf
+        self._allowed, self._parted = math.inf, False
         start(self._accept)
 
     def allow(self, more: float):
@@ -159,6 +159,14 @@ class Proxy:
             with suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
 
+    def part(self):
+        """Cut the link, and keep it cut until `heal`."""
+        self._parted = True
+        self.cut()
+
+    def heal(self):
+        self._parted = False
+
     def __enter__(self):
         return self
 
@@ -172,6 +180,8 @@ class Proxy:
         while True:
             near, _ = self._listener.accept()
             try:
+                if self._parted:
+                    raise OSError
                 far = socket.create_connection(("127.0.0.1", self._target))
             except OSError:
                 near.close()

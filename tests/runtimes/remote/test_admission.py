@@ -99,13 +99,13 @@ def test_the_first_site_cannot_impose_its_data_on_the_others(federation, matches
     matches_simulation(small())
 
 
-def test_a_second_process_replaces_the_first(federation):
+def test_a_second_process_is_turned_away_while_the_first_answers(federation):
     server, [first] = federation.serve(small()), federation.join_all(small(), [0])
     until(lambda: federation.log.said("Client 0 has joined"))
     second = federation.join(federation.site(small(), 0, federation.folder / "second"))
-    with pytest.raises(InputError, match="another site has joined"):
-        first.result(LONG_S)
-    finish(server, second, *federation.join_all(small(), [1, 2]))
+    with pytest.raises(InputError, match="another process has joined as this client"):
+        second.result(LONG_S)
+    finish(server, first, *federation.join_all(small(), [1, 2]))
 
 
 def test_revoking_needs_no_restart(federation):

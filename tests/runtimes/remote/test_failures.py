@@ -83,15 +83,29 @@ def test_the_run_goes_on_without_a_dead_site(method, federation):
     assert federation.log.said("have not reached client 1")
 
 
-def test_without_a_quorum_the_server_names_the_missing_and_resumes(federation, matches_simulation):
-    scenario = small(schedule__quorum=2, checkpoint__every=1)
+@pytest.mark.parametrize("quorum", [2, None])
+def test_without_a_quorum_the_server_waits_and_uses_no_round(
+    quorum, federation, matches_simulation
+):
+    scenario = small(schedule__quorum=quorum)
     sites = federation.join_all(scenario, [0])
-    dying(federation, scenario, 1, 3), dying(federation, scenario, 2, 3)
-    with pytest.raises(RunError, match="round 3 waits for clients 1, 2: it needs 2, and 1"):
-        federation.serve(scenario, timeout_s=0.2).result(LONG_S)
-    sites += federation.join_all(scenario, [1, 2])
-    finish(federation.serve(scenario), *sites)
+    dead = [dying(federation, scenario, client, 3) for client in (1, 2)]
+    server = federation.serve(scenario, timeout_s=0.2)
+    until(lambda: federation.log.said("Round 3 waits for clients 1, 2: it needs 2 of 3"))
+    assert all(isinstance(site.exception(LONG_S), Crash) for site in dead)
+    finish(server, *sites, *federation.join_all(scenario, [1, 2]))
     matches_simulation(scenario)
+
+
+def test_an_async_server_waits_for_a_majority_and_takes_its_jobs_back(federation):
+    scenario = small(method="fedbuff", schedule__buffer=2)
+    sites = federation.join_all(scenario, [0])
+    dead = [dying(federation, scenario, client, 1) for client in (1, 2)]
+    sites.append(federation.serve(scenario, timeout_s=0.2))
+    until(lambda: federation.log.said("waits for clients 1, 2") or sites[-1].done())
+    assert not sites[-1].done() and all(site.exception(LONG_S) for site in dead)
+    finish(sites.pop(), *sites, *federation.join_all(scenario, [1, 2]))
+    assert [row["clients"] for row in table(federation.out, "rounds")] == ["2"] * 4
 
 
 def test_a_late_update_rolls_back(federation):
@@ -126,12 +140,12 @@ def test_a_deadline_ends_the_wait_for_a_dead_site(federation):
 
 
 def test_a_run_begins_without_a_missing_site_which_can_join_later(federation, monkeypatch):
-    wait, late = rendezvous._wait, federation.site(small(), 2)
+    wait, late = rendezvous.wait_with_reminders, federation.site(small(), 2)
     # The wait runs out as soon as the two are there, however slow they are.
     monkeypatch.setattr(
         rendezvous,
-        "_wait",
-        lambda router, _, end: wait(router, lambda: len(router.present) == 2, end),
+        "wait_with_reminders",
+        lambda router, _, *rest: wait(router, lambda: len(router.present) == 2, *rest),
     )
 
     def let_in():
@@ -169,15 +183,16 @@ def test_a_site_that_missed_the_end_gets_its_models(federation, matches_simulati
     finish(federation.serve(scenario), *federation.join_all(scenario, [1]))
 
 
-def test_a_site_that_has_lost_its_state_says_so(federation):
+def test_a_site_that_has_lost_its_state_starts_afresh_on_the_record(federation):
     others, first = federation.join_all(small(), [0, 2]), dying(federation, small(), 1, 3)
     server = federation.serve(small())
     first.exception(LONG_S)
     shutil.rmtree(federation.folder / "site-1")
-    with pytest.raises(RunError, match="lacks the state that the server goes on from"):
-        federation.join(federation.site(small(), 1)).result(LONG_S)
-    finish(server, *others)
-    assert outcomes(federation.out, 1) == ["merged", "merged", "dropped"]
+    events = finish(server, *others, *federation.join_all(small(), [1])).summary["sites"]["events"]
+    assert outcomes(federation.out, 1) == ["merged"] * 4
+    assert [(own["event"], own["client"], own["after_round"]) for own in events] == [
+        (event, "1", 2) for event in ("cut_off", "returned", "started_afresh")
+    ]
 
 
 def test_a_state_folder_serves_one_client_of_one_run(federation):
