@@ -11,7 +11,7 @@ PYTHON ?= $(shell for p in python3 python3.11 python3.12 python3.13 python3.14 p
 
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo install test test-slow lint
+.PHONY: demo install test test-slow test-docker lint
 
 demo: $(RUNNABLE)
 	$(BIN)/fedcl run quickstart
@@ -23,6 +23,9 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(PYTEST) -m slow
+
+test-docker: $(READY)
+	$(BIN)/python -m pytest -m docker tests/docker
 
 lint: $(READY)
 	$(BIN)/ruff check .

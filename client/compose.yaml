@@ -1,13 +1,25 @@
 # One site of a federation. README.md has the steps, and .env.example the settings.
 name: fedcl-client
 
+x-container: &container
+  image: ${FEDCL_IMAGE:-fedcl:cpu}
+  user: ${FEDCL_USER:-1000:1000}
+  init: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
 services:
+  # Makes this site's key, and a request for the server's operator to sign.
+  request:
+    <<: *container
+    profiles: [request]
+    entrypoint: [fedcl, certs, /certs, "--request=${FEDCL_CLIENT:-0}"]
+    network_mode: none
+    volumes:
+      - {type: bind, source: ./certs, target: /certs, bind: {create_host_path: false}}
+
   client:
-    image: ${FEDCL_IMAGE:-fedcl:cpu}
-    user: ${FEDCL_USER:-1000:1000}
-    init: true
-    cap_drop: [ALL]
-    security_opt: ["no-new-privileges:true"]
+    <<: *container
     entrypoint:
       - fedcl
       - join

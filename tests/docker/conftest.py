@@ -28,6 +28,7 @@ def compose():
         assert (done.returncode, done.stderr) == (0, "")
         return json.loads(done.stdout)
 
+    config.command, config.env = command, env
     return config
 
 

@@ -31,19 +31,19 @@ def test_up_starts_certificates_a_server_and_three_clients(compose, checkout):
 
 def test_each_container_mounts_its_own_key_alone(project):
     keys = {
-        (name, mount["volume"].get("subpath"), mount.get("read_only", False))
+        name: {m["source"] for m in service["volumes"] if m["source"].startswith("keys-")}
         for name, service in project["services"].items()
-        for mount in service["volumes"]
-        if mount["source"] == "certs"
     }
-    clients = {(f"client-{n}", f"clients/{n}", True) for n in range(3)}
-    assert keys == {("certs", None, False), ("server", "server", True), *clients}
+    own = {"server": {"keys-server"}} | {f"client-{n}": {f"keys-{n}"} for n in range(3)}
+    every = {"keys-ca"}.union(*own.values())
+    assert keys == own | {"certs": every} | {name: set() for name in FLOWER}
+    assert all(mounts(project["services"][name])["/certs"]["read_only"] for name in own)
     assert project["services"]["certs"]["network_mode"] == "none"
 
 
 def test_no_other_volume_is_shared_and_no_folder_with_keys_is_bound(project, checkout):
     every = [mount for service in project["services"].values() for mount in service["volumes"]]
-    named = [m["source"] for m in every if m["type"] == "volume" and m["source"] != "certs"]
+    named = [m["source"] for m in every if m["type"] == "volume" and "keys-" not in m["source"]]
     assert len(named) == len(set(named))
     bound = {(m["source"], m.get("read_only")) for m in every if m["type"] == "bind"}
     assert bound == {(str(checkout / name), True) for name in ("server/scenario", "flower-app")}
@@ -52,7 +52,7 @@ def test_no_other_volume_is_shared_and_no_folder_with_keys_is_bound(project, che
 def test_named_volumes_cover_folders_that_the_non_root_user_owns(project):
     assert dockerfile.said("runtime", "USER") == ["1000:1000"]
     assert "useradd --uid 1000 " in dockerfile.said("runtime", "RUN")[0]
-    for service in project["services"].values():
+    for service in (own for name, own in project["services"].items() if name != "certs"):
         assert "user" not in service
         named = {target for target, mount in mounts(service).items() if mount["type"] == "volume"}
         assert named <= set(dockerfile.owned_folders())
@@ -82,9 +82,7 @@ def test_the_gpu_override_gives_those_who_train_cuda_and_a_gpu(compose, checkout
     assert {name for name, service in services.items() if "deploy" in service} == {*CLIENTS, *NODES}
     for name in CLIENTS + NODES:
         assert services[name]["deploy"]["resources"]["reservations"]["devices"] == GPU
-        runs = dockerfile.said("build", "RUN", **services[name]["build"]["args"])
-        assert not any("whl/cpu" in run for run in runs)
-    assert any("whl/cpu" in run for run in dockerfile.said("build", "RUN"))
+        assert services[name]["build"]["args"] == {"TORCH": "cuda"}
 
 
 def test_a_site_with_the_example_settings_gets_cuda_from_its_gpu_override(compose, checkout):

@@ -169,7 +169,7 @@ class Deployment:
         expected = everyone if hold_own_rows(self.scenario) else set(self.untold)
 
         def missing() -> set[int]:
-            return expected - router.present - router.retired
+            return expected - router.present - router.retired - router.stopped
 
         seconds = 0 if waited else timeouts.wait_s if self.rolled_back else timeouts.linger_s
         wait_with_reminders(router, lambda: not missing(), time.monotonic() + seconds, missing)

@@ -20,7 +20,7 @@ from tests.runtimes.remote.rig import free_port, round_of
 
 COLUMNS = ["month", "patient", "age", "pressure", "glucose", "lactate", "outcome"]
 ROWS = 60
-RARE_LACTATE = 7.654321
+RARE_LACTATE = 2.654321
 BEST_ACCURACY = 0.922
 """The label is the sign of a + b + e, for standard normal a and b, and e of deviation 0.35. The
 best answer is the sign of a + b, which is right with probability 1 - arctan(0.35 / sqrt 2) / pi."""
@@ -28,12 +28,15 @@ best answer is the sign of a + b, which is right with probability 1 - arctan(0.3
 
 def visits(name: str, month: int, seed: int = 0) -> list[list]:
     draw = np.random.default_rng([seed, month, *name.encode()])
-    a, b, age, error = draw.normal(size=(4, ROWS))
+    a, b, age, lactate, error = draw.normal(size=(5, ROWS))
+    measured = [round(2 + own / 2, 2) for own in lactate]
+    if name == "a":  # which has measured it once
+        measured = [RARE_LACTATE if (month, n) == (1, 0) else "" for n in range(ROWS)]
     ill = a + b + 0.35 * error > 0
     return [
         [f"{2026 + (month - 1) // 12}-{(month - 1) % 12 + 1:02}", f"Surname{name}{n % 12}",
          round(55 + 15 * age[n]), round(120 + 15 * a[n], 1), round(5.5 + b[n], 2),
-         RARE_LACTATE if (name, month, n) == ("a", 1, 0) else "", "ill" if ill[n] else "well"]
+         measured[n], "ill" if ill[n] else "well"]
         for n in range(ROWS)
     ]  # fmt: skip
 

@@ -19,15 +19,7 @@ LONG_S = 40
 # torch survives that only on Linux.
 _CONTEXT = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
 if sys.platform == "linux":
-    _CONTEXT.set_forkserver_preload(
-        [
-            "fedcl.cli",
-            "fedcl.runtimes.grpc",
-            "fedcl.runtimes.flower",
-            "fedcl.data.own.loading",
-            "tests.runtimes.remote.hospitals",
-        ]
-    )
+    _CONTEXT.set_forkserver_preload([f"{__package__}.warm", f"{__package__}.hospitals"])
 
 
 def script(name, *arguments):
