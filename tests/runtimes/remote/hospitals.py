@@ -117,7 +117,7 @@ class Hospitals:
         command = [
             "fedcl", "join", "study.yaml", f"--set=data.path={name}.csv", f"--client={name}",
             "--certs=certs", f"--address={address or self.address}", "--device=cpu",
-            f"--state={state or f'site-{name}'}", *more,
+            f"--state={state or f'site-{name}'}", "--wait=5 min", *more,
         ]  # fmt: skip
         return self.processes.start(*(fault or ()), *command, how=misbehave if fault else script)
 

@@ -1,0 +1,146 @@
+"""Round times across links with delay and loss, beside the simulator's for the same links.
+
+    sudo python -m benchmarks.links [--delay-ms 25] [--mbit 20] [--loss 0 1]
+
+The server and three sites each have a network namespace, with no route out. Each site has a link
+of its own to the server, through `wirefilter`. It needs Linux, root, and Debian's iproute2,
+vde-switch and vde-wirefilter. A figure is the mean round, without the first three and the last
+three. The simulator is told the delay and the rate. It knows nothing of loss.
+"""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import fedcl
+from fedcl.runtimes.remote.transport import authority
+
+SITES, PORT, LONGEST_S = 3, 9092, 300
+SCHEDULES = {
+    "sync": {"method": "fedavg", "schedule": {"rounds_per_task": 20}},
+    "async": {"method": "fedasync", "schedule": {"rounds_per_task": 60}},
+}
+
+
+class Hosts(ExitStack):
+    """The namespaces and their processes. Leaving the block ends and deletes them all."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self.folder = folder
+
+    def name(self, host: object) -> str:
+        return f"fedcl-links-{os.getpid()}-{host}"
+
+    def add(self, host: object) -> None:
+        subprocess.run(["ip", "netns", "add", self.name(host)], check=True)
+        self.callback(subprocess.run, ["ip", "netns", "delete", self.name(host)])
+        self.run(host, "ip link set lo up")
+
+    def run(self, host: object, line: str) -> None:
+        subprocess.run(["ip", "netns", "exec", self.name(host), *line.split()], check=True)
+
+    def start(self, host: object, *command: str) -> "subprocess.Popen[bytes]":
+        log = self.enter_context((self.folder / f"{host}.log").open("ab"))
+        process = subprocess.Popen(
+            ["ip", "netns", "exec", self.name(host), *command], cwd=self.folder,
+            stdin=subprocess.PIPE, stdout=log, stderr=log, env=os.environ | {"OMP_NUM_THREADS": "1"},
+        )  # fmt: skip
+        self.enter_context(process)
+        self.callback(process.kill)
+        return process
+
+    def connect(self, site: int, delay_ms: float, mbit: float, loss: float) -> None:
+        """Join a site to the server by a link with this delay, rate and loss in each direction."""
+        near, far, switch = f"near{site}", f"far{site}", self.folder / f"switch-{site}"
+        for tap in (near, far):
+            self.run("server", f"ip tuntap add {tap} mode tap")
+        self.start("server", "vde_switch", "--hub", "--tap", far, "--sock", str(switch))
+        time.sleep(0.5)
+        shaping = ["-d", str(delay_ms), *(["-l", str(loss)] if loss else [])]
+        self.start("server", "wirefilter", "-v", f"{switch}:tap://{near}", *shaping)
+        time.sleep(0.5)
+        self.add(site)
+        self.run("server", f"ip link set {far} netns {self.name(site)}")
+        for host, tap, end in (("server", near, 1), (site, far, 2)):
+            self.run(host, f"ip address add 192.0.2.{4 * site + end}/30 dev {tap}")
+            self.run(host, f"ip link set {tap} up")
+            self.run(
+                host, f"tc qdisc add dev {tap} root tbf rate {mbit}mbit burst 4kb latency 200ms"
+            )
+
+    def resent_share(self) -> float:
+        """The share of the server's TCP segments that were sent again, which shows the loss."""
+        read = ["ip", "netns", "exec", self.name("server"), "cat", "/proc/net/snmp"]
+        names, counts = re.findall(r"^Tcp: (.*)", subprocess.check_output(read, text=True), re.M)
+        tcp = dict(zip(names.split(), map(int, counts.split()), strict=True))
+        return tcp["RetransSegs"] / tcp["OutSegs"]
+
+
+def mean_round_s(result: fedcl.Result) -> float:
+    ends = result.rounds["simulated_s"].tolist()[2:-3]
+    return (ends[-1] - ends[0]) / (len(ends) - 1)
+
+
+def measure(folder: Path, scenario: dict[str, Any], link: list[float]) -> tuple[float, float]:
+    (folder / "study.yaml").write_text(json.dumps(scenario))
+    addresses = [f"192.0.2.{4 * site + 1}" for site in range(SITES)]
+    authority.update(folder / "certs", list(map(str, range(SITES))), addresses)
+    with Hosts(folder) as hosts:
+        hosts.add("server")
+        for site in range(SITES):
+            hosts.connect(site, *link)
+
+        def party(
+            host: object, command: str, address: str, *more: str
+        ) -> "subprocess.Popen[bytes]":
+            both = ["study.yaml", "--certs=certs", "--device=cpu", f"--address={address}:{PORT}"]
+            return hosts.start(host, sys.executable, "-m", "fedcl", command, *both, *more)
+
+        parties = {"server": party("server", "serve", "0.0.0.0", "--out=out")} | {
+            n: party(n, "join", address, f"--client={n}", f"--state=site-{n}")
+            for n, address in enumerate(addresses)
+        }
+        for host, process in parties.items():
+            assert process.wait(LONGEST_S) == 0, (folder / f"{host}.log").read_text()
+        return mean_round_s(fedcl.load_run(folder / "out")), hosts.resent_share()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--delay-ms", type=float, default=25, help="one way")
+    parser.add_argument("--mbit", type=float, default=20, help="each way")
+    parser.add_argument("--loss", nargs="+", type=float, default=[0, 1], help="percent, each way")
+    args = parser.parse_args()
+    rate = f"{args.mbit} Mbit/s"
+    print(
+        "| schedule | loss | segments resent | measured, s | simulated, s |\n|---|---|---|---|---|"
+    )
+    for name, schedule in SCHEDULES.items():
+        scenario = schedule | {
+            "data": "digits",
+            "clients": {"count": SITES},
+            "model": {"kind": "mlp", "hidden": [1000]},
+            "training": {"lr": 0.05, "steps": 1},
+            "evaluation": {"every": "end"},
+            "network": {"up": rate, "down": rate, "latency": f"{args.delay_ms} ms"},
+        }
+        for loss in args.loss:
+            with tempfile.TemporaryDirectory() as folder:
+                simulated = mean_round_s(fedcl.run(scenario, Path(folder, "local"), device="cpu"))
+                real, resent = measure(Path(folder), scenario, [args.delay_ms, args.mbit, loss])
+            print(
+                f"| {name} | {loss:g}% | {resent:.1%} | {real:.3f} | {simulated:.3f} |", flush=True
+            )
+
+
+if __name__ == "__main__":
+    main()
