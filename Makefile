@@ -25,7 +25,7 @@ test-slow: $(READY)
 	$(PYTEST) -m slow
 
 test-docker: $(READY)
-	$(BIN)/python -m pytest -m docker tests/docker
+	$(BIN)/python -m pytest -x -m docker tests/docker
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -34,7 +34,9 @@ def measure(hidden: list[int], sites: int, processes: Processes) -> tuple[int, f
     authority.update(folder / "certs", list(map(str, range(sites))))
     both = ["study.yaml", "--certs=certs", f"--address=127.0.0.1:{free_port()}", "--device=cpu"]
     for n in range(sites):
-        processes.start("fedcl", "join", *both, f"--client={n}", "--wait=2 min", f"--state=site-{n}")
+        processes.start(
+            "fedcl", "join", *both, f"--client={n}", "--wait=2 min", f"--state=site-{n}"
+        )
     serve = [sys.executable, "-m", "fedcl", "serve", *both, "--out=out"]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(serve, cwd=folder, env=processes.env, **quiet) as server:

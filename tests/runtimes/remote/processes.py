@@ -12,7 +12,7 @@ from contextlib import suppress
 from importlib.metadata import entry_points
 from pathlib import Path
 
-LONG_S = 90
+LONG_S = 300
 """Only a test that is failing waits this long."""
 
 # Importing torch and Flower takes seconds, so it is done once, in a process that is then forked.

@@ -1,6 +1,9 @@
 """The transport alone, with sites that echo."""
 
+import json
 import os
+import shutil
+import socket
 import subprocess
 import sys
 import threading
@@ -11,12 +14,14 @@ from flwr.app import ConfigRecord, Message, RecordDict
 
 from fedcl.cli import main
 from fedcl.core.errors import InputError, RunError
+from fedcl.runtimes.remote.protocol import PROTOCOL
 from fedcl.runtimes.remote.records import ensure_identity
 from fedcl.runtimes.remote.transport import authority, stream
 from fedcl.runtimes.remote.transport.channel import explain_tls_error, open_channel
 from fedcl.runtimes.remote.transport.credentials import Credentials
 from fedcl.runtimes.remote.transport.dial import UnreachableError, answer_server
 from fedcl.runtimes.remote.transport.grid import GrpcGrid
+from fedcl.scenario import load_scenario, portable
 from tests.runtimes.remote.rig import LONG_S, free_port, start, until
 
 LIMIT = 12 << 20
@@ -159,3 +164,52 @@ def test_health_needs_no_torch_and_no_proxy_on_loopback(grid, certs):
     proxy = {"grpc_proxy": f"http://127.0.0.1:{free_port()}", "no_grpc_proxy": "", "no_proxy": ""}
     command = [sys.executable, "-c", script, "health", "--certs", certs, "--address", grid.address]
     subprocess.run(command, check=True, env=os.environ | proxy)
+
+
+def test_health_names_the_first_check_that_fails(certs, tmp_path, capsys, monkeypatch):
+    def failure(address, folder=certs / "clients" / "0", *more):
+        assert main(["health", "--certs", str(folder), "--address", address, *more]) == 1
+        printed = capsys.readouterr()
+        return printed.out.count(": ok"), printed.err.removeprefix("error: ")
+
+    authority.update(tmp_path / "other", ["0"])
+    about = {"protocol": PROTOCOL, "scenario": portable(load_scenario("quickstart"))}
+    own, description = Credentials.of_server(certs), json.dumps(about).encode()
+    with GrpcGrid("127.0.0.1:0", own, 1, str, description=description) as grid:
+        address = grid.address
+        assert main(["health", "quickstart", "--certs", str(certs), "--address", address]) == 0
+        assert capsys.readouterr().out.count(": ok") == 4
+        found = [failure(address, certs, "quickstart", "--seed", "7")]
+        found.append(failure(address, tmp_path / "other"))
+        authority.update(certs, revoke=["0"])
+        found.append(failure(address))
+    found.append(failure(address))
+
+    def unknown(*_):
+        raise socket.gaierror("unknown")
+
+    monkeypatch.setattr(socket, "getaddrinfo", unknown)
+    found.append(failure(address))
+    assert [(passed, said.partition(":")[0]) for passed, said in found] == [
+        (3, "scenario"), (2, "certificates"), (2, "certificates"), (1, "port"), (0, "name lookup")
+    ]  # fmt: skip
+    assert "seed is 7" in found[0][1] and "another CA" in found[1][1] and "revoked" in found[2][1]
+
+
+def test_a_site_makes_its_own_key_and_only_a_request_travels(grid, certs, tmp_path, capsys):
+    def sign(folder, *more):
+        return main(["certs", str(certs), "--sign", str(folder / "request.pem"), *more])
+
+    site, second = tmp_path / "site", tmp_path / "second"
+    for folder in (site, second):
+        assert main(["certs", str(folder), "--request", "north"]) == 0
+    assert sign(site) == 0
+    issued = certs / "clients" / "north"
+    assert sorted(file.name for file in issued.iterdir()) == ["ca.pem", "cert.pem"]
+    shutil.copytree(issued, site, dirs_exist_ok=True)
+    health = ["health", "--certs", str(site), "--address", grid.address]
+    assert main(health) == 0
+    assert sign(second) == 2 and "for another key" in capsys.readouterr().err
+    assert sign(second, "--revoke", "north") == 0 and main(health) == 1
+    (site / "request.pem").write_text("no request")
+    assert sign(site) == 2
