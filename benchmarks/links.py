@@ -52,7 +52,8 @@ class Hosts(ExitStack):
         log = self.enter_context((self.folder / f"{host}.log").open("ab"))
         process = subprocess.Popen(
             ["ip", "netns", "exec", self.name(host), *command], cwd=self.folder,
-            stdin=subprocess.PIPE, stdout=log, stderr=log, env=os.environ | {"OMP_NUM_THREADS": "1"},
+            stdin=subprocess.PIPE, stdout=log, stderr=log,
+            env=os.environ | {"OMP_NUM_THREADS": "1"},
         )  # fmt: skip
         self.enter_context(process)
         self.callback(process.kill)

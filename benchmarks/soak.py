@@ -9,12 +9,11 @@ on rows that no site has had.
 
 import argparse
 import csv
-import io
 import shutil
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import closing, redirect_stdout
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -128,9 +127,11 @@ def accuracy(study: Hospitals) -> float:
     rows, file = [row for n in range(100) for row in visits(f"z{n}", 1)], study.folder / "new.csv"
     with file.open("w", newline="") as stream:
         csv.writer(stream).writerows([COLUMNS[:-1], *(row[:-1] for row in rows)])
-    with redirect_stdout(io.StringIO()) as printed:
-        assert command(["predict", str(study.out), str(file)]) == 0
-    said = [own["prediction"] for own in csv.DictReader(io.StringIO(printed.getvalue()))]
+    answers = study.folder / "answers.csv"
+    assert command(["predict", str(study.out), str(file), "--out", str(answers)]) == 0
+    said = [
+        own["prediction"] for own in csv.DictReader(answers.read_text("utf-8-sig").splitlines())
+    ]
     return float(np.mean([answer == row[-1] for answer, row in zip(said, rows, strict=True)]))
 
 

@@ -198,7 +198,8 @@ def test_the_flower_profile_runs_the_app(project, checkout, tmp_path):
     # One round, because a SuperNode starts a process for each message.
     scenario = checkout / "flower-app/scenario.yaml"
     scenario.write_text("data: digits\nclients: {count: 2}\nschedule: {rounds_per_task: 1}\n"
-                        "tasks: {kind: permuted, count: 1}\nevaluation: {every: end}\n")  # fmt: skip
+                        "tasks: {kind: permuted, count: 1}\n"
+                        "evaluation: {every: end}\n")  # fmt: skip
     flower = project(checkout)
     assert "The run is finished" in flower("run", "--rm", "flower-run", timeout=2 * LONG_S)
     call("docker", "cp", f"{flower.container('superlink')}:/runs/run-1", tmp_path / "run")
