@@ -44,8 +44,9 @@ class Attendance:
     @property
     def has_quorum(self) -> bool:
         """Whether enough members are connected, or are still waited for."""
-        members = self.members
-        there = members - self.router.absent
+        members, router = self.members, self.router
+        # `async` waits for no one, so its rounds would be used up while sites are cut off.
+        there = members & router.present if self.resolved.rules.rolling else members - router.absent
         return there == members or len(there) >= quorum_of(self.resolved.rules, len(members))
 
     def open_round(self, state: CoordinatorState) -> list[int]:

@@ -90,6 +90,7 @@ class Hospitals:
             "model": {"kind": "mlp", "hidden": [8]},
             "training": {"lr": 0.3, "batch_size": 16, "momentum": 0.5, "optimizer_state": "run"},
             "schedule": {"rounds_per_task": rounds},
+            "checkpoint": {"every": 100},  # so that none depends on the clock
         } | scenario  # fmt: skip
         self.enrol()
 

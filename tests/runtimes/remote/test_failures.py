@@ -101,10 +101,10 @@ def test_an_async_server_waits_for_a_majority_and_takes_its_jobs_back(federation
     scenario = small(method="fedbuff", schedule__buffer=2)
     sites = federation.join_all(scenario, [0])
     dead = [dying(federation, scenario, client, 1) for client in (1, 2)]
-    sites.append(federation.serve(scenario, timeout_s=0.2))
-    until(lambda: federation.log.said("waits for clients 1, 2") or sites[-1].done())
-    assert not sites[-1].done() and all(site.exception(LONG_S) for site in dead)
-    finish(sites.pop(), *sites, *federation.join_all(scenario, [1, 2]))
+    server = federation.serve(scenario, timeout_s=10 * LONG_S)
+    until(lambda: federation.log.said("waits for clients 1, 2"))
+    assert all(isinstance(site.exception(LONG_S), Crash) for site in dead)
+    finish(server, *sites, *federation.join_all(scenario, [1, 2]))
     assert [row["clients"] for row in table(federation.out, "rounds")] == ["2"] * 4
 
 

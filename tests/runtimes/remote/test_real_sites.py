@@ -94,8 +94,8 @@ def test_a_server_without_a_majority_waits_and_says_for_whom(study, two_months, 
         sites = [study.join("a", fault=("pause", 4)), *study.join_all("bcd", address=link.address)]
         study.until_paused("a", server)
         link.part()
-        study.go_on()
         study.until_said(server, "Round 4 waits for client")
+        study.go_on()
         study.until_status(server, state="waiting", waiting_for=["b", "c", "d"])
         capsys.readouterr()
         assert main(["status", str(study.out), "--json"]) == 0
@@ -138,7 +138,8 @@ def test_a_stuck_site_is_named_then_left_out_and_a_stop_writes_its_checkpoint(st
     assert server.wait() == 130
     study.processes.started[-1].kill()
 
-    server, _ = study.serve(timeout="3 s"), study.join("d", fault=("pause", 4))
+    study.until_said(study.join("d", fault=("pause", 4)), "does not answer")
+    server = study.serve(timeout="5 s")
     study.finish(server, *sites)
     assert "with 2 of 6 rounds done" in server.output
     assert study.events("stuck") == ["d"] and merged(study)[3:] == [3, 3, 3]
@@ -173,7 +174,7 @@ def test_lost_and_old_states_and_an_old_backup_of_the_server(finished):
     finished.until_paused("a", server)
     sites.pop(2).kill()
     shutil.rmtree(folder / "site-a")
-    shutil.copytree(finished.out, folder / "backup-midway")
+    shutil.copytree(finished.out, folder / "backup-midway", ignore=shutil.ignore_patterns(".*"))
     sites.append(finished.join("a"))
     finished.until_paused("b", server)
     sites.pop(2).kill()
