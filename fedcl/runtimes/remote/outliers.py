@@ -19,7 +19,7 @@ WIDE_FACTOR = 10_000
 """The same for statistics, such as Fisher information, which vary much more among honest sites."""
 WITHOUT_PEERS = 1e8
 """How many times the model's norm a part may have when there is nothing to compare it with."""
-_BUFFERS = "weights' statistics"
+_BUFFERS, _GROWN = "weights' statistics", "grown weights"
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,11 @@ def measure(resolved: ResolvedScenario, reply: Reply, download: Tensors) -> Upda
         for name, value in decoded.items():
             tensor = value.values if isinstance(value, Sparse) else value
             start = download.get(name) if part == WEIGHTS and tensor is value else None
+            key = _BUFFERS if part == WEIGHTS and name in buffers else part
             if start is not None and (start.shape, start.dtype) == (tensor.shape, tensor.dtype):
                 tensor = tensor - start if tensor.is_floating_point() else tensor
-            key = _BUFFERS if part == WEIGHTS and name in buffers else part
+            elif key == WEIGHTS and tensor is value:  # It has grown, so its norm is not a change.
+                key = _GROWN
             norms[key] = math.hypot(norms.get(key, 0.0), _norm([tensor]))
     known = {part: norm for part, norm in norms.items() if not math.isnan(norm)}
     model = _norm(tensor for name, tensor in download.items() if name not in buffers)
