@@ -77,7 +77,9 @@ def evaluate(
         for model, clients in counted.items()
         if clients
     }
-    everyone = due.all() and all(results.scores)
+    retired = resolved.last_round == 0
+    answered = zip(requests, results.scores, strict=True)
+    everyone = due.all() and all(scores or retired[asked.client] for asked, scores in answered)
     return Evaluated(rows, mean_score(headline) if everyone else None, classified)
 
 

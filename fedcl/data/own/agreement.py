@@ -63,10 +63,15 @@ def agree(
         same = (files, labels, clients) == (earlier.files, earlier.labels, had)
         if same and cells.keys() <= names:
             return earlier
+    inputs = _kept(earlier, sites) if earlier else _inputs(options, sites, where)
+    # A digest that covers a column which the run does not use could never be repeated.
+    used = set(map(column_key, inputs["features"]))
+    wider = {c for s in sites.values() if set(map(column_key, s.features)) - used for c in s.parts}
     rows, digests = defaultdict[str, dict[str, int]](dict), defaultdict[str, dict[str, int]](dict)
     for task in sorted(cells):
         for client, cell in cells[task].items():
-            rows[client][task], digests[client][task] = cell.train, cell.digest
+            rows[client][task] = cell.train
+            digests[client][task] = 0 if client in wider else cell.digest
     changes: tuple[str, ...] = ()
     if earlier:
         for client in earlier.digests.keys() & absent:
@@ -80,7 +85,7 @@ def agree(
             if old.digest != _digest(c for n, c in cells[old.name].items() if n in had)
         )
     return Agreement(
-        **(_kept(earlier, sites) if earlier else _inputs(options, sites, where)),
+        **inputs,
         files=files,
         labels=labels,
         clients=tuple(map(as_name, clients)),

@@ -15,7 +15,7 @@ def describe_changes(earlier: Agreement, rows: ByCell, digests: ByCell) -> list[
     for client, had in earlier.digests.items():
         for task in (task.name for task in earlier.tasks):
             before, now = earlier.rows[client].get(task, 0), rows.get(client, {}).get(task, 0)
-            if (had.get(task), before) == (digests.get(client, {}).get(task), now):
+            if now == before and had.get(task) in (0, digests.get(client, {}).get(task)):
                 continue
             what = "were corrected"
             if now != before:

@@ -95,10 +95,10 @@ def _check_unchanged(
     changed = [name for name, sha in records.files.items() if sha not in terms.files.values()]
     if changed and site in terms.digests:
         cells = summarise(records, splits, options, disclosed=True).parts[site].cells
-        now = {task: (cell.digest, cell.train) for task, cell in cells.items()}
-        if now == {
-            task: (own, terms.rows[site][task]) for task, own in terms.digests[site].items()
-        }:
+        same = {task: cell.train for task, cell in cells.items()} == terms.rows[site]
+        if same and all(
+            own in (0, cells[task].digest) for task, own in terms.digests[site].items()
+        ):
             return
     if changed:
         raise InputError(

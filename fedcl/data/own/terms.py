@@ -128,7 +128,7 @@ class Agreement(_Inputs):
     rows: dict[str, dict[str, Count]] = Field(default_factory=dict)
     """By client and task, the rows that are not test rows."""
     digests: dict[str, dict[str, Count]] = Field(default_factory=dict)
-    """By client and task, a number by which a change to the rows is noticed."""
+    """By client and task, a number by which a change to the rows is noticed. 0 if there is none."""
     changes: tuple[str, ...] = ()
     """A sentence for each change to earlier rows that an extension has accepted."""
 

@@ -158,7 +158,7 @@ def _time_of_day(text: pa.ChunkedArray) -> Times:
     twelve, after = (np.asarray(flag) for flag in (pc.not_equal(half, ""), pc.equal(half, "p")))
     hours = np.where(twelve, field("h") % 12 + 12 * after, field("h"))
     seconds: Times = hours * 3600 + field("m") * 60 + field("s")
-    return seconds[np.asarray(coded.indices)]
+    return seconds.take(np.asarray(coded.indices))
 
 
 def _numbers(table: Table, name: str, options: FileOptions) -> Times:

@@ -55,4 +55,4 @@ def largest_reply(resolved: ResolvedScenario) -> int:
     shapes = bounds or {name: initial[name].shape for name in resolved.shared}
     model = sum(math.prod(shape) for shape in shapes.values()) * layout.dtype.itemsize
     confusion = 20 * resolved.catalog.outputs**2 * len(resolved.models)
-    return HEADROOM + MODELS_PER_REPLY * model + confusion * layout.model.objective.has_confusion
+    return HEADROOM + MODELS_PER_REPLY * model + confusion * layout.objective.has_confusion

@@ -170,3 +170,13 @@ def test_a_column_in_another_unit_stops_its_site_alone(frame, meet, read):
     assert "2024-04" in meet({"Oslo": april}, meet(files), scale="accept")["rows"]["Oslo"]
     with pytest.raises(InputError, match="100 times as large at Oslo as at Zürich"):
         meet({"Oslo": wrong, "Zürich": files["Zürich"]})
+
+
+def test_a_column_that_the_sites_drop_is_not_taken_for_a_change(frame, meet, read):
+    frame = frame.assign(lab=frame.pressure.where(frame.index % 30 == 0))
+    files = dict(list(frame.groupby("site")))
+    agreed = meet(files)
+    assert "lab" not in agreed["features"]
+    grown = {name: pd.concat([f, f[:15].assign(date="2024-04-02")]) for name, f in files.items()}
+    read(grown["Oslo"], "Oslo.csv", agreed=agreed, site="Oslo")
+    assert meet(grown, agreed)["changes"] == []
