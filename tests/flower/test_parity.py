@@ -53,6 +53,7 @@ def test_a_users_model_with_batch_norm_ends_as_in_the_simulator(strategy):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [name for name in CASES if CASES[name].scenario().schedule.kind == "sync"]
 )
