@@ -144,6 +144,7 @@ def runs_and_resumes(seed):
     return True
 
 
+@pytest.mark.slow
 def test_a_drawn_combination_runs_and_resumes_exactly_or_is_refused_up_front():
     ran, failures = 0, []
     for seed in range(DRAWS):

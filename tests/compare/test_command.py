@@ -175,6 +175,7 @@ def test_jobs_are_capped_and_threads_divided(monkeypatch):
     assert calls == [(8, 1), (3, 2), (2, 4)]
 
 
+@pytest.mark.slow
 def test_a_dead_worker_fails_only_its_own_run(compare, monkeypatch):
     monkeypatch.setattr(executor, "usable_cpus", lambda: 2)
     assert compare("--method dies fedavg --jobs 2")[0] == 1

@@ -155,6 +155,7 @@ def test_a_known_file_does_not_vouch_for_what_it_imports(tmp_path, user):
         fedcl.load_run(run).model()
 
 
+@pytest.mark.slow
 def test_a_comparison_does_not_run_the_code_of_a_run_that_was_put_in_its_folder(tmp_path, user):
     source = tmp_path / "s.yaml"
     source.write_text(yaml.safe_dump(SCENARIO))

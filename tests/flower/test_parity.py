@@ -45,7 +45,7 @@ def assert_same(mirror, result):
 
 @pytest.mark.parametrize("strategy", ["fedavg", "fedprox", "fedcurv", "fedweit"])
 def test_a_users_model_with_batch_norm_ends_as_in_the_simulator(strategy):
-    mirror = Mirror(simulate(strategy=strategy), normed, fresh=True)
+    mirror = Mirror(simulate(strategy=strategy), normed, fresh=strategy == "fedweit")
     result = mirror.start()
     assert_same(mirror, result)
     assert not result.arrays.to_torch_state_dict()["fc1.weight"].equal(

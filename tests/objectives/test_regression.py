@@ -137,6 +137,7 @@ METHODS = [("strategy", kind) for kind in STRATEGIES.kinds] + [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("section", "kind"), METHODS)
 def test_each_method_regresses_or_is_refused(scenario, section, kind):
     data = {"task": "phase", "target": ["price", "heat"], "server_fraction": 0.1}

@@ -4,6 +4,7 @@ from collections import Counter
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
+import pytest
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
@@ -75,6 +76,7 @@ def length(encoded):
     return sum(len(pack(part)) for part in encoded.values())
 
 
+@pytest.mark.slow
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(scenarios())
 def test_any_run_ends_with_its_books_in_order(given):

@@ -25,6 +25,7 @@ def own(net, **sections):
     return scenario(model=f"nets:{net}", **sections)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("net", [*BATCHED, *APART])
 @pytest.mark.parametrize("training", [{}, {"momentum": 0.5}], ids=["plain", "momentum"])
 def test_it_trains_as_a_batch_or_says_why_not(net, training):

@@ -49,6 +49,7 @@ def test_mapped_arrays_equal_loaded_ones(read, everything, tmp_path, map_inputs,
     assert everything(read(None, "b.npz", **options)) == everything(loaded)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_a_large_array_is_not_loaded(read, tmp_path, map_inputs, save):
     map_inputs()

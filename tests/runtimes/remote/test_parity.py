@@ -72,6 +72,7 @@ EXTENSIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXTENSIONS)
 def test_an_extension_matches_the_simulated_one(name, federation, matches_simulation):
     first, longer = (small(**overrides) for overrides in EXTENSIONS[name])
