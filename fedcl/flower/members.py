@@ -179,8 +179,8 @@ class Members:
             and settings.learner == {"kind": "finetune"}
         )
         if not (only_weights := plain.only_weights_travel(self.strategy)) or not usual:
-            who = "the other nodes' settings need" if only_weights else "the strategy needs"
-            raise ValueError(f"it does not answer as fedcl.flower.client_app does{error}, as {who}")
+            who = "The other nodes' settings need" if only_weights else "The strategy needs"
+            raise ValueError(f"it does not run fedcl.flower.client_app{error}. {who} that")
 
     def _number(self, new: Member) -> int:
         for client, member in enumerate(self.clients):

@@ -192,8 +192,7 @@ class FlowerServer:
             if start is not None and member.summary and start not in member.summary.states:
                 self.note(f"Client {member.name} has lost its state, and starts afresh.")
                 del self.versions.accepted[client]
-                self.state.held.pop(client, None)
-                table.position[client], table.seen[client] = -1, 0
+                self.state.start_afresh(client)
 
     def _messages(self, config: Mapping[str, Any]) -> list[Message]:
         jobs, whole, messages = self.state.in_flight, dict[int, ArrayRecord](), []

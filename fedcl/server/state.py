@@ -81,3 +81,8 @@ class CoordinatorState:
             arrived=[replace(pending) for pending in self.arrived],
             held=dict(self.held),
         )
+
+    def start_afresh(self, client: int) -> None:
+        """Treat a client that has lost its state as one that has never had a download."""
+        self.held.pop(client, None)
+        self.client_table.position[client], self.client_table.seen[client] = -1, 0

@@ -38,12 +38,10 @@ def read_timing(
         tasks, used = groups.read_tasks(table, task, options, period, days)
     cuts_tasks = options.task is None and options.time and period
     ordered = options.length or (answered and options.split not in ("random", "group"))
-    if not answered and not ordered:
-        return Timing([], None, tasks, used)
-    columns = [table.need(name, "data.time") for name in options.time or ()]
-    if not (columns or ordered):
-        return Timing([], None, tasks, used)
-    if not columns:
+    columns = []
+    if answered or ordered:
+        columns = [table.need(name, "data.time") for name in options.time or ()]
+    if ordered and not columns:
         columns = [task] if task and used else _only_dates(table, options, answered)
     if not columns:
         return Timing([], None, tasks, used)

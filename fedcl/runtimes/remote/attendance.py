@@ -70,8 +70,7 @@ class Attendance:
                 "from the global model. What its methods remembered is lost.",
             )
             del self.versions.accepted[client]
-            state.held.pop(client, None)
-            table.position[client], table.seen[client] = -1, 0
+            state.start_afresh(client)
         return lacking
 
     def close_round(self, number: int, missed: Collection[int]) -> None:
