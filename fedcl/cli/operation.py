@@ -69,8 +69,8 @@ def health(
 
 
 def _compare(scenario: dict[str, Any], about: dict[str, Any]) -> None:
-    from fedcl.runtimes.remote.admission import differences
     from fedcl.runtimes.remote.protocol import PROTOCOL
+    from fedcl.scenario.comparison import differences
 
     if about.get("protocol") != PROTOCOL:
         raise RunError("scenario: the server has another release of fedcl. Install the same one.")

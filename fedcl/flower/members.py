@@ -29,8 +29,8 @@ from fedcl.flower.options import ServerOptions
 from fedcl.methods import BaseStrategy, Layout
 from fedcl.network import Compression
 from fedcl.runtimes.executor import choose_device
-from fedcl.runtimes.remote.admission import differences
 from fedcl.runtimes.remote.protocol import Packet, Refusal, is_packet, pack_weights
+from fedcl.scenario.comparison import differences
 
 POLL_S = 0.5
 

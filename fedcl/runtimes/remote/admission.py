@@ -1,8 +1,7 @@
 """Who may take part, and what the server learns of the data from those who do."""
 
-import json
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import fields
 from typing import Any
 
@@ -14,7 +13,8 @@ from fedcl.data.orders import draw_orders
 from fedcl.data.own import sites
 from fedcl.runtimes.remote.private import check_private_sites
 from fedcl.runtimes.remote.protocol import JoinReply, JoinRequest, SiteCatalog
-from fedcl.scenario import Scenario, fingerprint, portable
+from fedcl.runtimes.remote.same_scenario import check_same_scenario
+from fedcl.scenario import Scenario, fingerprint
 
 LARGEST_INPUT = 1 << 28
 """The most values in one example that a site can make the server build a model for."""
@@ -97,13 +97,6 @@ def hold_own_rows(scenario: Scenario) -> bool:
     return sites.hold_own_rows(scenario.data, scenario.clients.partition)
 
 
-def check_same_scenario(reply: JoinReply, scenario: Scenario, own_hash: str) -> None:
-    """Raise ValueError, naming the keys that differ, unless a site has the server's scenario."""
-    if reply.fingerprint != own_hash:
-        found = differences(reply.scenario, portable(scenario), "the server")
-        raise ValueError(f"its scenario is not the server's: {found or 'the hashes differ'}")
-
-
 def check_deployable(scenario: Scenario) -> None:
     """Raise InputError if the scenario can only be simulated."""
     if hold_own_rows(scenario) and "count" not in scenario.clients.model_fields_set:
@@ -119,24 +112,6 @@ def check_deployable(scenario: Scenario) -> None:
         )
     check_private_sites(scenario)
     scenario.strategy.topology.check_deployable(scenario.strategy.kind)
-
-
-def differences(own: dict[str, Any], other: dict[str, Any], whose: str) -> str:
-    """The first keys in which two scenarios differ, in words. Empty if there are none."""
-    found = list(_differences(own, other, ""))
-    return "; ".join(
-        f"{key[:80]} is {json.dumps(a)[:80]}, and {whose} has {json.dumps(b)[:80]}"
-        for key, a, b in found[:3]
-    )
-
-
-def _differences(own: Any, other: Any, key: str) -> Iterator[tuple[str, Any, Any]]:
-    if isinstance(own, dict) and isinstance(other, dict):
-        alike = own.get("kind") == other.get("kind")
-        for name in other | own if alike else ["kind"]:
-            yield from _differences(own.get(name), other.get(name), f"{key}.{name}".lstrip("."))
-    elif own != other:
-        yield key, own, other
 
 
 def _check_form(reply: SiteCatalog) -> None:

@@ -18,7 +18,7 @@ from fedcl.core.errors import InputError
 from fedcl.data import Catalog, Roster
 from fedcl.results import RunFolder, Watcher
 from fedcl.results.status import SITES
-from fedcl.runtimes.remote.admission import Admission, check_deployable, differences, hold_own_rows
+from fedcl.runtimes.remote.admission import Admission, check_deployable, hold_own_rows
 from fedcl.runtimes.remote.discovery import SchemaDiscovery
 from fedcl.runtimes.remote.monitor import Monitor
 from fedcl.runtimes.remote.rendezvous import (
@@ -32,6 +32,7 @@ from fedcl.runtimes.remote.runtime import RemoteRuntime
 from fedcl.runtimes.remote.uploads import HEADROOM, largest_reply
 from fedcl.runtimes.reporting import reported
 from fedcl.scenario import Scenario, portable
+from fedcl.scenario.comparison import differences
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server import checkpoint, rollback
 from fedcl.server.extension import check_only_grows

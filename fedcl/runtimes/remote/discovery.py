@@ -5,10 +5,10 @@ from typing import Any
 
 from fedcl.core.errors import InputError, RunError
 from fedcl.data.own import sites
-from fedcl.runtimes.remote.admission import check_same_scenario
 from fedcl.runtimes.remote.protocol import DataSummary, JoinReply, JoinRequest
 from fedcl.runtimes.remote.rendezvous import require_quorum, still_awaited, wait_with_reminders
 from fedcl.runtimes.remote.router import NodeRouter
+from fedcl.runtimes.remote.same_scenario import check_same_scenario
 from fedcl.scenario import Scenario, fingerprint
 from fedcl.schedule.schedules import RoundRules
 

@@ -1,6 +1,5 @@
 """A site's side of a run: it answers each of the server's requests."""
 
-import secrets
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,15 +13,15 @@ from flwr.app import Message
 
 from fedcl.client.state import ClientState
 from fedcl.core.errors import InputError, RunError, suggest
-from fedcl.data.own import sites
 from fedcl.runtimes.executor import ClientExecutor, prepare
 from fedcl.runtimes.remote import answers, audit, private, protocol
 from fedcl.runtimes.remote.admission import check_deployable, hold_own_rows
+from fedcl.runtimes.remote.introduction import Introduction
 from fedcl.runtimes.remote.protocol import Packet
 from fedcl.runtimes.remote.secure import CertifiedIdentity, SecureSite
 from fedcl.runtimes.remote.state_folder import StateFolder
 from fedcl.runtimes.remote.transport.credentials import Credentials
-from fedcl.scenario import Scenario, fingerprint, portable
+from fedcl.scenario import Scenario, fingerprint
 from fedcl.server.outputs import write_inputs, write_models
 
 
@@ -44,7 +43,8 @@ class SiteHandler:
         check_deployable(scenario)
         self.scenario, self.name, self.device, self.note = scenario, name, device, note
         self.fingerprint, self.states = fingerprint(scenario), StateFolder(state, name)
-        self.has_own_file, self._process = hold_own_rows(scenario), secrets.token_hex(8)
+        self.has_own_file = hold_own_rows(scenario)
+        self._introduction = Introduction(scenario, name, self.states)
         self._agreement: dict[str, Any] | None = None
         self._last_job: tuple[Packet, Packet] | None = None
         self._secure: SecureSite | None = None
@@ -57,14 +57,11 @@ class SiteHandler:
     @cached_property
     def signature(self) -> str:
         """A digest of the scenario and the data files. It changes when a run is extended."""
-        scenario, known = self.scenario, dict[str, Any](files={})
         if self.has_own_file:
-            with suppress(InputError):  # Rows that the run does not use yet may be faulty.
-                agreement = self.states.agreement
-                known = sites.summarise(scenario.data, scenario.seed, self.name, agreement)
+            digests = self._introduction.file_digests()
         else:
-            known = self.resolved.catalog.record
-        return "/".join([self.fingerprint, *sorted(known["files"].values())])
+            digests = sorted(self.resolved.catalog.record["files"].values())
+        return "/".join([self.fingerprint, *digests])
 
     def certify(self, own: Credentials) -> None:
         """Give the site its certificate and key, with which it signs its keys for secure sums."""
@@ -134,24 +131,10 @@ class SiteHandler:
         return reply
 
     def _introduce(self, summary: bool, agreement: dict[str, Any] | None) -> protocol.Header:
-        scenario, name = self.scenario, self.name
-        who: dict[str, Any] = {
-            "client": name, "fingerprint": self.fingerprint, "scenario": portable(scenario),
-            "process": self._process,
-        }  # fmt: skip
         if summary:
-            # A site with another scenario says who it is all the same, and is told what differs.
-            own = self.has_own_file and sites.summarise(
-                scenario.data, scenario.seed, name, agreement
-            )
-            return protocol.DataSummary(**who, summary=own or {})
+            return self._introduction.summary(agreement)
         self._apply_agreement()
-        order = self.resolved.roster.orders[self.client]
-        sizes = tuple(self.resolved.roster.sizes[self.client, : len(order)].tolist())
-        if self.resolved.privacy:
-            sizes = (self.resolved.privacy.rows,) * len(order)
-        catalog, states = self.resolved.catalog, tuple(self.states.serials())
-        return protocol.SiteCatalog(**who, catalog=catalog, order=order, sizes=sizes, states=states)
+        return self._introduction.catalog(self.resolved, self.client)
 
     def _apply_agreement(self) -> None:
         agreement = self.states.agreement
