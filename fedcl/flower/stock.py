@@ -34,6 +34,8 @@ STOCK: dict[str, type[flower.FedAvg]] = {
 }
 _OF_THE_MEAN = ("FedAvg", "FedAvgM", "FedProx", "FedAdagrad", "FedAdam", "FedYogi")
 """Those that read nothing of the updates but their mean."""
+_OF_THE_WEIGHTS = (*_OF_THE_MEAN, "FedMedian", "FedTrimmedAvg", "Krum", "MultiKrum", "Bulyan")
+"""Those that read nothing of the updates but their weights."""
 # The schedule decides who trains, and the records' names are ours.
 _RESERVED = re.compile("fraction_|min_|weighted_by|arrayrecord|configrecord|train_|evaluate_")
 
@@ -45,6 +47,7 @@ class Stock(HasSummedForm, Strategy):
     """
 
     model_config = ConfigDict(extra="allow")
+    privacy_units: ClassVar[tuple[str, ...]] = ("example",)
     schedules: ClassVar[tuple[str, ...]] = ("sync",)
 
     @model_validator(mode="after")
@@ -59,6 +62,11 @@ class Stock(HasSummedForm, Strategy):
         except (TypeError, ValueError) as error:
             raise InputError(f"Flower refuses these options: {error}") from error
         return self
+
+    def breaks_privacy(self) -> str | None:
+        if self._class().__name__ in _OF_THE_WEIGHTS:
+            return None
+        return "it merges by the clients' losses, which a private site does not send"
 
     def penalty(self, client: Client) -> Penalty:
         # Flower's FedProx only tells its clients mu. The term is theirs to add.

@@ -10,10 +10,13 @@ from fedcl.methods import Client, Layout, Learner
 class Finetune(Learner):
     """Trains on the current task alone."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ("example", "client")
+
 
 class Cumulative(Learner):
     """Keeps every past task's rows, and trains on them with the current ones."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ("example", "client")
     stores: ClassVar[str] = "all examples of past tasks"
     rehearses: ClassVar[bool] = True
 
@@ -24,6 +27,7 @@ class Cumulative(Learner):
 class Joint(Learner):
     """The offline reference: trains on all of the client's tasks from the first round on."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ("example", "client")
     stores: ClassVar[str] = "all examples of all tasks"
     rehearses: ClassVar[bool] = True
 
@@ -34,6 +38,7 @@ class Joint(Learner):
 class SingleTask(Learner):
     """The reference with no transfer and no forgetting: a new model for each task."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ("client",)
     stores: ClassVar[str] = "a model for each task"
     needs_task_labels: ClassVar[bool] = True
 

@@ -43,6 +43,8 @@ class Method(Component):
     """False lets the hooks of a step be any code, and trains one client at a time."""
     in_step: ClassVar[bool] = False
     """Whether merged weights have a meaning only if all clients change tasks in the same round."""
+    privacy_units: ClassVar[tuple[str, ...]] = ()
+    """The values of `privacy.unit` whose guarantee it keeps. A subclass does not inherit this."""
 
     stores: ClassVar[str] = ""
     """For the run card: what a client keeps beside the model."""
@@ -68,6 +70,10 @@ class Method(Component):
 
     def refuses(self, other: "Method") -> str | None:
         """Why it cannot work beside that strategy or learner, and what to use instead."""
+        return None
+
+    def breaks_privacy(self) -> str | None:
+        """Why its present options let rows past the clipping of `privacy.unit: example`."""
         return None
 
     def added_tensors(self, layout: Layout) -> Tensors:

@@ -1,65 +1,49 @@
-"""The methods that keep each guarantee. Any other is refused, and so is a subclass of these."""
+"""Holds a run's methods to what they declare. One that declares nothing is refused."""
 
 from fedcl.core.errors import InputError
-from fedcl.methods import BaseStrategy, Learner, Method
+from fedcl.methods import BaseStrategy, Method
 from fedcl.privacy.options import Unit
+from fedcl.privacy.sums import ReleasesSums
 
-_STRATEGIES: dict[Unit, set[str]] = {
-    "example": {
-        "FedAvg",
-        "FedProx",
-        "Scaffold",
-        "Gossip",
-        "Local",
-        "Stock",
-        "FedNCM",
-        "Fed3R",
-        "RanPAC",
-    },
-    "client": {"FedAvg", "FedProx"},
-}
-_LEARNERS_OF_GRADIENTS = {"Finetune", "Cumulative", "Joint", "LwF", "SI", "IMM", "StableSGD"}
-"""Those that meet a client's rows only in the gradient of the step's own batch."""
-_BUILT_IN = ("fedcl.strategies.", "fedcl.learners.", "fedcl.flower.stock")
 _INSTEAD = {
     ("example", "strategy"): "'fedavg', 'fedprox', 'scaffold' or a closed-form head",
     ("example", "learner"): "'lwf', 'cumulative' or 'si', or privacy.unit: client",
     ("client", "strategy"): "'fedavg' or 'fedprox', or privacy.unit: example",
+    ("client", "learner"): "a learner whose tensors neither grow nor settle, such as 'replay'",
 }
 
 
 def check_method(method: Method, unit: Unit) -> None:
-    """Raise InputError, with the reason, unless the method is known to keep this guarantee."""
+    """Raise InputError, with the reason, unless the method declares that it keeps this guarantee.
+
+    A subclass can change what leaves a client, so a declaration is not inherited.
+    """
     key = "strategy" if isinstance(method, BaseStrategy) else "learner"
-    kind = type(method)
-    if not kind.__module__.startswith(_BUILT_IN):
-        steps = getattr(method, "trains", True)  # Only steps are clipped and get noise.
-        if unit not in vars(kind).get("privacy_units", ()) or not steps:
-            raise InputError(
-                f"fedcl cannot tell what '{method.kind}' does with a client's rows. If it keeps to "
-                f"the rules in docs/privacy.md, give its class `privacy_units = ('{unit}',)`.",
-                key,
-            )
-    elif reason := _leak(method, unit):
+    instead = _INSTEAD[unit, key]
+    if "privacy_units" not in vars(type(method)):
         raise InputError(
-            f"privacy.unit: {unit} cannot cover '{method.kind}', because {reason}. Use "
-            f"{_INSTEAD[unit, key]}.",
+            f"fedcl cannot tell what '{method.kind}' does with a client's rows. If it keeps to the "
+            f"rules in docs/privacy.md, give its class `privacy_units = ('{unit}',)`.",
+            key,
+        )
+    if reason := _leak(method, unit):
+        raise InputError(
+            f"privacy.unit: {unit} cannot cover '{method.kind}', because {reason}. Use {instead}.",
             key,
         )
 
 
 def _leak(method: Method, unit: Unit) -> str | None:
-    name = type(method).__name__
-    if not isinstance(method, Learner):
-        if name in _STRATEGIES[unit]:
-            return None
+    # Steps are clipped and get noise. A strategy that takes none must add the noise itself.
+    takes_no_step = isinstance(method, BaseStrategy) and not method.trains
+    if unit in method.privacy_units and (not takes_no_step or isinstance(method, ReleasesSums)):
+        return method.breaks_privacy() if unit == "example" else None
+    if isinstance(method, BaseStrategy):
         if unit == "client":
             return "it sends or merges something other than a plain mean of weights"
         return "it sends or keeps what is computed from rows without clipping and noise"
-    if unit == "client":  # Whatever a learner does, only its clipped update leaves the client.
-        return None
-    if name in _LEARNERS_OF_GRADIENTS and getattr(method, "merge", "mean") == "mean":
-        return None
+    if unit == "client":
+        return "its updates do not all hold the same tensors"
     if method.rehearses or method.generative:
         return "what it replays comes from raw rows, and would shape every step without a limit"
     return "it computes its state or its gradients from rows in a way that is not clipped"

@@ -10,9 +10,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
+import torch
 from torch import Tensor
 
-from fedcl.methods import Client
+from fedcl.core.tensors import Tensors
+from fedcl.methods import Client, Passes
 from fedcl.privacy.mechanism import Mechanism
 
 
@@ -27,6 +29,19 @@ class NoisySums:
     def deviation(self) -> float:
         """The standard deviation of the noise on each entry of one upload."""
         return self.mechanism.noise_multiplier * math.sqrt(self.parts)
+
+    def features(self, net: Passes, weights: Tensors, x: Tensor) -> Tensor:
+        """What the model's head reads. A user's model may mix rows, so it is shown each alone."""
+        if not net.layout.model.own:
+            return net.features(weights, x)[1]
+
+        def of_one_row(row: Tensor) -> Tensor:
+            return net.features(weights, row[None])[1][0]
+
+        if net.guarded:
+            return torch.stack([of_one_row(row) for row in x])
+        features: Tensor = torch.func.vmap(of_one_row)(x)
+        return features
 
     def bounded(self, features: Tensor) -> Tensor:
         """Each row at length 1. One that is not finite is 0, as a NaN would give it away."""

@@ -30,10 +30,17 @@ def check_private_choices(scenario: Scenario, clients: int) -> None:
         check_method(method, privacy.unit)
     schedule = scenario.schedule
     unplanned = "privacy needs to know how many rounds each client will train for"
-    _refuse([
-        (type(schedule) is not Sync, "schedule", f"{unplanned}. Use 'sync'."),
-        (schedule.boundaries.own_clock, "schedule.boundaries", f"{unplanned}. Use 'shared'."),
-    ])  # fmt: skip
+    _refuse(
+        [
+            (type(schedule) is not Sync, "schedule", f"{unplanned}. Use 'sync'."),
+            (schedule.boundaries.own_clock, "schedule.boundaries", f"{unplanned}. Use 'shared'."),
+            (
+                scenario.clients.partition.copies,
+                "clients.partition",
+                "each client would spend a whole budget on the same rows. Use 'iid'.",
+            ),
+        ]
+    )
     _refuse(_of_examples(scenario) if privacy.unit == "example" else _of_clients(scenario, clients))
 
 
@@ -130,9 +137,21 @@ def _of_clients(scenario: Scenario, clients: int) -> _Refusals:
 
 
 def check_private_model(mechanism: Mechanism, layout: Layout, capabilities: Capabilities) -> None:
-    """Raise InputError if training the model would let out more than its clipped gradients."""
-    if not mechanism.once:
+    """Raise InputError if the model would let out more of a row than the mechanism bounds."""
+    if mechanism.once:
+        _check_features(layout)
+    else:
         _refuse(_of_model(mechanism.unit, layout, capabilities))
+
+
+def _check_features(layout: Layout) -> None:
+    for path, layer in layout.module.named_modules():
+        if isinstance(layer, _BatchNorm) and not layer.track_running_stats:
+            raise InputError(
+                f"its layer '{path}' normalises each row by the others of its batch, so privacy "
+                "cannot bound what one row does. Use LayerNorm, or stored statistics.",
+                "model",
+            )
 
 
 def _of_model(unit: str, layout: Layout, capabilities: Capabilities) -> _Refusals:

@@ -47,8 +47,10 @@ def validate_uploads(
             resolved.roster.orders[job.client][job.position],
             version - pending.version,
         )
+        # A private site tells no loss, so a simulation must not let a strategy merge by it.
+        loss = 0.0 if resolved.privacy else reply.loss
         sound[job.serial] = Update(
-            job.client, payload, reply.examples, staleness, start, reply.loss, task
+            job.client, payload, reply.examples, staleness, start, loss, task
         )
     finite = all_finite([update.payload for update in sound.values()])
     for (serial, update), fine in zip(sound.items(), finite, strict=True):

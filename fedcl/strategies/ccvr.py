@@ -31,6 +31,7 @@ SQUARES = "squares"
 class CCVR(SummingStrategy, ClassifierStrategy):
     """Averages the weights, and then calibrates the head on a Gaussian for each class."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ()
     schedules: ClassVar[tuple[str, ...]] = ("sync",)
     reveals: ClassVar[str] = "its weights, and each class's rows, mean feature and covariance"
 

@@ -18,6 +18,7 @@ from fedcl.strategies.fedweit import FedWeIT
 class FedWeITMADEStar(FedWeIT):
     """All clients have one M. Penalties and payloads ignore it."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ()
     masks: ClassVar[str] = "shared"
 
     l1: NonNegativeFloat = 1e-4
@@ -40,11 +41,14 @@ class FedWeITMADEStar(FedWeIT):
 class FedWeITMADE(FedWeITMADEStar):
     """Each client has an M of its own. Penalties and payloads ignore it."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ()
     masks: ClassVar[str] = "per-client"
 
 
 class ConFedMADE(FedWeITMADEStar):
     """All clients have one M, and only the entries that it leaves alive are penalised and sent."""
+
+    privacy_units: ClassVar[tuple[str, ...]] = ()
 
     def alive(self, layout: Layout, kernel: str) -> Tensor | None:
         return layout.alive[kernel]

@@ -3,6 +3,8 @@
 h = [f, 1];  [W, b] = (sum h h^T + ridge I)^-1 sum h y^T;  each class is then divided by |W_c|
 """
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 
@@ -14,6 +16,8 @@ from fedcl.strategies.shared.closed_form import RidgeHead, head_names
 
 class Fed3R(RidgeHead):
     """Clients send their features' Gram matrix and class sums once, and the server solves."""
+
+    privacy_units: ClassVar[tuple[str, ...]] = ("example",)
 
     normalize: bool = True
     """Whether each class's weights are scaled to length 1, which evens out classes of unlike

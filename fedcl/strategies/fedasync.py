@@ -4,7 +4,7 @@ x = (1 - a) x + a x_client,    a = alpha s(staleness)
 """
 
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
@@ -15,6 +15,8 @@ from fedcl.methods.averaging import mix
 
 class FedAsync(Strategy):
     """Mixes each update into the model as it comes."""
+
+    privacy_units: ClassVar[tuple[str, ...]] = ()
 
     alpha: Annotated[float, Field(gt=0, le=1)] = 0.6
     """The share that a fresh update gets in the new model. Lower it if the global model

@@ -13,6 +13,7 @@ from fedcl.methods.strategy import Growth
 class FedAvg(SummingStrategy, Strategy):
     """The mean of the clients' weights."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ("example", "client")
     growth: ClassVar[Growth | None] = "common"
 
     weighting: Literal["examples", "uniform"] = "examples"

@@ -5,6 +5,8 @@
 The divisor is the number of updates, not the sum of their discounts.
 """
 
+from typing import ClassVar
+
 from pydantic import PositiveFloat
 
 from fedcl.core.tensors import Tensors
@@ -16,6 +18,8 @@ from fedcl.methods.averaging import RunningMean, rebased, stepped
 
 class FedBuff(SummingStrategy, Strategy):
     """Applies the mean change of a buffer of updates. `schedule.buffer` is K."""
+
+    privacy_units: ClassVar[tuple[str, ...]] = ()
 
     server_lr: PositiveFloat = 1.0
     """The server's step along the buffer's mean change. Lower it if the global model oscillates."""

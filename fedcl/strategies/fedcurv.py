@@ -22,6 +22,7 @@ from fedcl.network import WEIGHTS, Payload, dense
 class FedCurv(HasSummedForm, Strategy):
     """Holds each client's weights near the other clients', as firmly as these depend on them."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ()
     reveals: ClassVar[str] = "its weights and their Fisher information"
     uploads: ClassVar[tuple[str, ...]] = (WEIGHTS, "fisher")
 

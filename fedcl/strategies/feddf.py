@@ -31,6 +31,7 @@ _CLIP = 5.0
 class FedDF(ClassifierStrategy):
     """Distils the clients' models into their mean, on the rows of `data.server_fraction`."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ()
     needs_classes: ClassVar[bool] = False
     needs_server_rows: ClassVar[bool] = True
     growth: ClassVar[Growth | None] = "whole"

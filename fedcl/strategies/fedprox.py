@@ -12,6 +12,7 @@ from fedcl.strategies.fedavg import FedAvg
 class FedProx(FedAvg):
     """Holds each client near the model that it was sent."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ("example", "client")
     growth: ClassVar[Growth | None] = "common"
 
     mu: NonNegativeFloat = 0.01

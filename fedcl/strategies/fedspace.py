@@ -32,6 +32,7 @@ Rate = Annotated[float, Field(gt=0, le=1)]
 class FedSpace(SummingStrategy, distilling.ClassifierStrategy):
     """Clients share each class's mean feature, and train the head on the classes that they lack."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ()
     stores: ClassVar[str] = "the radius that it measured first"
     reveals: ClassVar[str] = "its weights, and each class's mean feature and number of rows"
 

@@ -26,6 +26,7 @@ KNOWLEDGE = "knowledge"
 class FedWeIT(Decomposition, Strategy):
     """Clients share a sparse base, and attend to each other's task-adaptive parts."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ()
     reveals: ClassVar[str] = "rows of its base, and each task's sparse addition"
     personal: ClassVar[bool] = True
 

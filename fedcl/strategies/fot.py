@@ -31,6 +31,7 @@ SKETCH = "sketch"
 class FOT(SummingStrategy, Strategy):
     """Clients train plainly, and the server removes what would change old tasks' outputs."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ()
     schedules: ClassVar[tuple[str, ...]] = ("sync",)
     in_step: ClassVar[bool] = True
     reveals: ClassVar[str] = "its weights, and for each task a random sketch of each layer's inputs"

@@ -32,6 +32,7 @@ _PERTURBATION_LR = 0.2
 class GLFC(distilling.TeacherStrategy):
     """Clients rehearse exemplars, and distil the best global model of the last task."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ()
     stores: ClassVar[str] = "exemplars of each class, and the teacher"
     reveals: ClassVar[str] = (
         "its weights, and gradients from which the server reconstructs one example of each class"

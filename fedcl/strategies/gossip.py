@@ -27,6 +27,7 @@ Graph = Literal["ring", "torus", "random", "complete"]
 class Gossip(Strategy):
     """Each client mixes with its neighbours on a graph."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ("example",)
     reveals: ClassVar[str] = "its weights, to its neighbours"
     personal: ClassVar[bool] = True
     topology: ClassVar[Topology] = PeerToPeer()

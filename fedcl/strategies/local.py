@@ -11,6 +11,7 @@ from fedcl.network import Payload
 class Local(Strategy):
     """Each client learns alone, from the same first weights. Nothing is sent."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ("example",)
     personal: ClassVar[bool] = True
     reveals: ClassVar[str] = ""
     uploads: ClassVar[tuple[str, ...]] = ()

@@ -38,6 +38,7 @@ class LoRM(PartPerTask, SummingStrategy, Strategy):
     """Clients take turns with the two factors of an adapter, which the server merges by least
     squares on their layers' inputs. The tasks' adapters are merged in the same way."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ()
     reveals: ClassVar[str] = "its adapter and head, and the second moments of each layer's inputs"
     schedules: ClassVar[tuple[str, ...]] = ("sync",)
 

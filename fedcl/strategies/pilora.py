@@ -37,6 +37,7 @@ class PILoRA(PartPerTask, Strategy):
     """Each task adds to one low-rank adapter. The server weighs clients' prototypes by how near
     they are to all clients' features."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ()
     reveals: ClassVar[str] = "its adapter and prototypes, and each class's mean feature"
     schedules: ClassVar[tuple[str, ...]] = ("sync",)
 

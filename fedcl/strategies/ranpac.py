@@ -21,6 +21,7 @@ PROJECTION, HEAD = "ranpac.projection", "ranpac.head"
 class RanPAC(RidgeHead):
     """Ridge regression on many random features, which makes classes easier to tell apart."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ("example",)
     common_model: ClassVar[bool] = True
 
     projection: NonNegativeInt = 10_000

@@ -23,6 +23,7 @@ from fedcl.network import WEIGHTS, Payload, dense
 class Scaffold(SummingStrategy, Strategy):
     """Corrects each client's gradient by how it has differed from everyone's."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ("example",)
     stores: ClassVar[str] = "a control for each weight"
     reveals: ClassVar[str] = "its weights and its mean gradient"
     uploads: ClassVar[tuple[str, ...]] = (WEIGHTS, "control")

@@ -27,6 +27,7 @@ SYNTHETIC = "synthetic"
 class TARGET(distilling.TeacherStrategy):
     """Clients distil the last task's global model, on inputs that the server makes from it."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ()
     stores: ClassVar[str] = "synthetic inputs, and the teacher's outputs for them"
     generative: ClassVar[bool] = True
 

@@ -9,7 +9,9 @@ from torch.nn.functional import cross_entropy, normalize
 
 from fedcl import InputError
 from fedcl.data import Streams
+from fedcl.learners import LEARNERS
 from fedcl.privacy.randomness import SeededRandomness
+from fedcl.strategies import KINDS, FedAvg
 from tests.training.rig import Federation, assert_agree, counted, play, scenario
 
 CLIP, LR = 0.3, 0.5
@@ -151,6 +153,43 @@ def test_a_head_is_released_once_for_each_task_from_rows_of_length_one(monkeypat
         assert float(torch.cat(own).std()) == pytest.approx(2.0 * math.sqrt(2), rel=0.04)
 
 
+@pytest.mark.parametrize("model", ["private:centred", "private:centred_and_counting"])
+def test_one_row_moves_a_heads_release_by_its_own_length_even_if_the_model_mixes_rows(
+    model, noiseless, monkeypatch
+):
+    def class_sums(run):
+        return run.play().exchanges()[0][1].payload["class_sums"].entries["sums"]
+
+    chosen = one_step(strategy="fedncm") | {"model": model}
+    run, fetch = Federation(chosen), Streams.fetch
+    usual, row = class_sums(run), run.streams.rows(0, 0, "train")[-1]
+
+    def wild(streams, rows, *rest):
+        x, y = fetch(streams, rows, *rest)
+        x[torch.from_numpy(rows == row)] = 1e4
+        return x, y
+
+    monkeypatch.setattr(Streams, "fetch", wild)
+    assert 0 < (class_sums(Federation(chosen)) - usual).norm() <= 2  # One row is replaced.
+
+
+def test_a_strategy_is_shown_no_loss_in_a_private_simulation(monkeypatch):
+    losses, contribution = [], FedAvg.contribution
+
+    def watched(strategy, server, update):
+        losses.append(update.loss)
+        return contribution(strategy, server, update)
+
+    monkeypatch.setattr(FedAvg, "contribution", watched)
+    play(one_step())
+    assert losses == [0]
+
+
+def test_every_built_in_method_says_which_guarantees_it_keeps():
+    for kind in (*KINDS.values(), *LEARNERS.kinds.values()):
+        assert "privacy_units" in vars(kind), kind
+
+
 @pytest.mark.parametrize(
     ("sections", "words"),
     [
@@ -165,6 +204,13 @@ def test_a_head_is_released_once_for_each_task_from_rows_of_length_one(monkeypat
         ({"tasks": {"setting": "domain", "drift": 1}}, "which others are trained on"),
         ({"privacy": EXAMPLE | {"epsilon": 0.1}}, "would spend"),
         ({"privacy": {"unit": "example"}}, "give a budget"),
+        ({"clients": {"partition": "replicated"}}, "a whole budget on the same rows"),
+        (
+            {"strategy": {"kind": "flower:QFedAvg", "client_learning_rate": 1}},
+            "clients' losses",
+        ),
+        ({"strategy": "fedncm", "model": "private:batch_statistics"}, "by the others of its batch"),
+        ({"learner": "private:Undeclared"}, "cannot tell what"),
         ({"privacy": CLIENT, "strategy": "scaffold"}, "plain mean of weights"),
         ({"privacy": CLIENT, "model": {"kind": "mlp", "batch_norm": True}}, "BatchNorm"),
     ],

@@ -1,6 +1,6 @@
 """Growth without a choice: the control for the learners that choose where and how to grow."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from pydantic import PositiveFloat
@@ -14,6 +14,8 @@ from fedcl.methods import Client
 
 class RandomGrowth(ScheduledGrowth):
     """Grows on a schedule, in places and directions that are drawn at random."""
+
+    privacy_units: ClassVar[tuple[str, ...]] = ()
 
     by: Literal["splitting", "adding"] = "splitting"
     """Whether random units are split, or new ones are added with random incoming weights and no

@@ -27,6 +27,7 @@ from fedcl.methods.growth import corner, overlay
 class DEN(Widening):
     """Retrains the units that a task needs, and adds units where those do not suffice or drift."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ()
     stores: ClassVar[str] = "its weights at the last task's end, and each task's widths"
     needs_task_labels: ClassVar[bool] = True
 

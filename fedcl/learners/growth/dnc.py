@@ -17,6 +17,7 @@ from fedcl.methods import Client
 class DNC(Widening):
     """Adds a unit to the last hidden layer whenever the loss has levelled off too high."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ()
     stores: ClassVar[str] = "its losses since it last grew"
 
     window: PositiveInt = 2

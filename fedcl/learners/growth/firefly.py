@@ -7,6 +7,8 @@ The d, a and u are trained with all gates at 1, within a small norm. The changes
 those with the lowest dL / dg_i, averaged along the way from gates of 0 to gates of 1.
 """
 
+from typing import ClassVar
+
 import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
@@ -24,6 +26,8 @@ POINTS = 3
 
 class Firefly(ScheduledGrowth):
     """Grows on a schedule, by the splits and new units that lower the loss most in a trial."""
+
+    privacy_units: ClassVar[tuple[str, ...]] = ()
 
     step: PositiveFloat = 0.5
     """The largest norm of a split's offset and of a new unit's outgoing weights (epsilon in the

@@ -6,6 +6,8 @@ output. Their gradient is W_new^T M, with
 and it is largest when their outgoing weights W_new are M's top left singular vectors.
 """
 
+from typing import ClassVar
+
 import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -22,6 +24,8 @@ _RANK = 1e-4
 
 class GradMax(Widening):
     """Widens each hidden layer on a schedule, with units that start with the largest gradient."""
+
+    privacy_units: ClassVar[tuple[str, ...]] = ()
 
     units: PositiveInt = 4
     """How many units each hidden layer gains at a time. Raise it to reach a large network

@@ -22,6 +22,7 @@ from fedcl.methods.growth import Bounds
 class PNN(DenseGrowth):
     """A new network for each task, which also reads the frozen networks of the tasks before."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ()
     stores: ClassVar[str] = "a network for each task"
     needs_task_labels: ClassVar[bool] = True
 

@@ -94,6 +94,7 @@ def unbiased_gains(features: Tensor, residual: Tensor, energy: Tensor) -> Tensor
 class SENN(Widening):
     """Adds the units and layers that would let the natural gradient cut the loss much faster."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ()
     needs_hidden_layer: ClassVar[bool] = False
 
     ratio: NonNegativeFloat = 0.03

@@ -6,6 +6,8 @@ w + e v and w - e v and half of its outgoing weights each. The loss changes by (
 So the units whose S has the lowest eigenvalue are split, along that eigenvector.
 """
 
+from typing import ClassVar
+
 import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
@@ -21,6 +23,8 @@ SHARPNESS = 3.0
 
 class Splitting(ScheduledGrowth):
     """Grows on a schedule, by splitting the units whose split lowers the loss fastest."""
+
+    privacy_units: ClassVar[tuple[str, ...]] = ()
 
     step: PositiveFloat = 0.5
     """How far each half of a unit moves from the whole (epsilon in the paper). Raise it so that the

@@ -26,6 +26,7 @@ _CLOSED = -1e4
 class ExpertGate(PerTaskSetup):
     """A model for each task, and autoencoders that tell which of them a row is for."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ("client",)
     stores: ClassVar[str] = "a model and an autoencoder for each task"
 
     code: PositiveInt = 100

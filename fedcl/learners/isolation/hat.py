@@ -28,6 +28,7 @@ _EMBEDDING_LIMIT, _GATE_LIMIT, _COSH_LIMIT = 6, 20, 50
 class HAT(Gating, CapacityAllocation):
     """Each task learns which hidden units it needs, and later tasks leave their weights alone."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ("client",)
     stores: ClassVar[str] = "each task's gates, biases and head"
 
     sparsity: NonNegativeFloat = 0.75

@@ -23,6 +23,7 @@ class LoRA(ParameterIsolation):
     """Each task trains a low-rank adapter on a frozen base. The base is `model.weights`, or else
     what the first task learns."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ()
     stores: ClassVar[str] = "each task's adapter and head"
 
     rank: PositiveInt = 16

@@ -22,6 +22,7 @@ _BATCH = 64
 class PackNet(CapacityAllocation):
     """Prunes the network after each task, and packs the next task into the weights set free."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ("client",)
     stores: ClassVar[str] = "the task of each weight, and each task's biases and head"
 
     fraction: Annotated[float, Field(gt=0, lt=1)] = 0.75

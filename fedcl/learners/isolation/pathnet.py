@@ -31,6 +31,7 @@ _HEAD = "head.weight"
 class PathNet(Gating, CapacityAllocation):
     """Each task evolves a path through a few of each layer's modules, which are then frozen."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ("client",)
     stores: ClassVar[str] = "each task's path, biases and head"
     reveals: ClassVar[str] = "its training loss on two paths"
 

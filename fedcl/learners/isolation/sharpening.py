@@ -4,7 +4,7 @@ A' = A + alpha (1 - A) for the k most active hidden units,   A' = A - alpha A fo
 loss + (1 / 2) sum of (A - A')^2,   with A' held constant
 """
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import torch
 from pydantic import Field
@@ -17,6 +17,8 @@ from fedcl.methods.capabilities import alters_network
 
 class Sharpening(Learner):
     """Makes each row use a few hidden units strongly, so that rows overlap less."""
+
+    privacy_units: ClassVar[tuple[str, ...]] = ("client",)
 
     factor: Annotated[float, Field(ge=0, le=1)] = 0.1
     """How far activations are pushed towards 0 or 1 (alpha in the paper). Raise it for less overlap

@@ -6,7 +6,7 @@ The sum is over the components of all tasks so far. A task trains only its own, 
 orthonormal, and orthogonal to the earlier ones.
 """
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import numpy as np
 import torch
@@ -28,6 +28,8 @@ _PARTS = ("prefixes", "keys", "attention")
 
 class CODAPrompt(PartPerTask, Learner):
     """Each image gets prefixes of its own, as a weighted sum of all tasks' components."""
+
+    privacy_units: ClassVar[tuple[str, ...]] = ()
 
     components: Annotated[int, Field(ge=1, le=1024)] = 10
     """The components that each task adds to a block. The paper divides 100 among its tasks."""

@@ -6,6 +6,8 @@ The prefixes g serve all tasks, and e_t and its key k_t belong to task t. In tra
 current task. In scoring it is the task whose key is nearest to the query q(x).
 """
 
+from typing import ClassVar
+
 import numpy as np
 import torch
 from pydantic import NonNegativeFloat
@@ -25,6 +27,8 @@ _GENERAL = "general/prefixes"
 
 class DualPrompt(PartPerTask, Learner):
     """Early blocks get prefixes that all tasks share, and later blocks those of one task."""
+
+    privacy_units: ClassVar[tuple[str, ...]] = ()
 
     general_blocks: Blocks = (0, 1)
     """The blocks, counted from 0, that get the shared prefixes (G-Prompts in the paper)."""

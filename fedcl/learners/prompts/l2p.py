@@ -5,7 +5,7 @@ loss = CE(head(mean of the outputs of [P_i for i in S; x])) + key_weight sum_S (
 S holds the prompts of the pool whose keys k_i are nearest to the query q(x).
 """
 
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, NonNegativeFloat, model_validator
 from torch import Tensor
@@ -25,6 +25,8 @@ Count = Annotated[int, Field(ge=1, le=1024)]
 
 class L2P(OnFrozenBackbone, Learner):
     """Each image picks prompts from one pool by their keys, and takes them as further tokens."""
+
+    privacy_units: ClassVar[tuple[str, ...]] = ()
 
     pool: Count = 10
     """The prompts in the pool (M in the paper). Raise it for many tasks that differ."""

@@ -26,6 +26,7 @@ from fedcl.methods.fitting import fit
 class EBLL(LwF):
     """LwF that also keeps the features which past tasks need, as an autoencoder has found them."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ("client",)
     stores: ClassVar[str] = "the model that the task began with, and an encoder for each task"
 
     alpha: NonNegativeFloat = 0.01

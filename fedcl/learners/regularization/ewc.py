@@ -5,7 +5,7 @@ online:  (lambda / 2) gamma F (theta - theta_last)^2,   F <- F_t + gamma F
 """
 
 import math
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
@@ -16,6 +16,8 @@ from fedcl.objectives.base import FisherLabels
 
 class EWC(Consolidation):
     """Holds each weight near its past values, as firmly as past tasks depend on it."""
+
+    privacy_units: ClassVar[tuple[str, ...]] = ("client",)
 
     strength: NonNegativeFloat | None = None
     """The weight of the EWC penalty (lambda in the paper). Raise it to forget less; too much blocks
@@ -47,6 +49,8 @@ class EWC(Consolidation):
 
 class OnlineEWC(EWC):
     """EWC with one anchor, at the last task's end, and a Fisher that fades."""
+
+    privacy_units: ClassVar[tuple[str, ...]] = ("client",)
 
     gamma: Annotated[float, Field(ge=0, le=1)] = 0.9
     """How much of the Fisher is kept from one task to the next. Lower it to let old tasks fade,

@@ -20,6 +20,7 @@ from fedcl.methods import Client, Penalty
 class IMM(Consolidation):
     """At a task's end, merges the weights that it has led to with those that it began with."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ("example", "client")
     stores: ClassVar[str] = "the weights that a task began with and, for `mode`, their Fisher"
 
     merge: Literal["mean", "mode"] = "mean"
@@ -34,6 +35,11 @@ class IMM(Consolidation):
     examples: PositiveInt | None = None
     """How many of the task's rows the Fisher of `mode` is estimated on. By default all. Set it to
     save time on large tasks."""
+
+    def breaks_privacy(self) -> str | None:
+        if self.merge == "mode":
+            return "its Fisher information comes from rows, and is not clipped"
+        return None
 
     def start_task(self, client: Client) -> Client:
         return client.remember(old=_trainable(client) if client.position else {})

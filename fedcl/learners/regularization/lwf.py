@@ -21,6 +21,7 @@ from fedcl.methods import Client, Layout, Learner, Method, Step, Training
 class LwF(Learner):
     """Keeps the past tasks' outputs for the current rows as they were when the task began."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ("example", "client")
     stores: ClassVar[str] = "the model that the task began with"
 
     strength: NonNegativeFloat = 1.0

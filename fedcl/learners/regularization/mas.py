@@ -3,6 +3,8 @@
 lambda sum Omega (theta - theta_last)^2,   Omega += the mean over x of |d |f(x)|^2 / d theta|
 """
 
+from typing import ClassVar
+
 import torch
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
@@ -14,6 +16,8 @@ from fedcl.methods import Client
 
 class MAS(ImportancePenalty):
     """Holds each weight near its past value, as firmly as past tasks' outputs respond to it."""
+
+    privacy_units: ClassVar[tuple[str, ...]] = ("client",)
 
     strength: NonNegativeFloat = 0.1
     """The weight of the penalty (lambda in the paper). Raise it to forget less; too much blocks new

@@ -6,6 +6,8 @@ Over a task's steps, w sums -gradient x step and Delta sums the steps. Both leav
 do to the weights: the client has no gradient for that part of the way.
 """
 
+from typing import ClassVar
+
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 
@@ -16,6 +18,8 @@ from fedcl.methods import Client, Step
 
 class SI(ImportancePenalty):
     """Holds each weight near its past value, as firmly as its moves have lowered past losses."""
+
+    privacy_units: ClassVar[tuple[str, ...]] = ("example", "client")
 
     strength: NonNegativeFloat = 1.0
     """The weight of the penalty (c in the paper). Raise it to forget less; too much blocks new

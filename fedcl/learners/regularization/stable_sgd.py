@@ -3,7 +3,7 @@
 The paper's other means are dropout, small batches and momentum. The `stable-sgd` preset sets them.
 """
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import Field, NonNegativeFloat
 
@@ -12,6 +12,8 @@ from fedcl.methods import Client, Learner
 
 class StableSGD(Learner):
     """Lowers the learning rate from task to task."""
+
+    privacy_units: ClassVar[tuple[str, ...]] = ("example", "client")
 
     gamma: Annotated[float, Field(gt=0, le=1)] = 0.8
     """What the learning rate is multiplied by at each new task. Lower it to forget less and learn

@@ -26,6 +26,7 @@ _TINY = 1e-12
 class VCL(Consolidation):
     """Learns how certain each weight is, and holds the certain ones in place in later tasks."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ("client",)
     stores: ClassVar[str] = "a variance for each weight, and the last task's means and variances"
     common_model: ClassVar[bool] = True
 

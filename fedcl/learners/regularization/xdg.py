@@ -19,6 +19,7 @@ from fedcl.methods import Client, Layout, Method, Training
 class XdG(Gating):
     """Each task uses a random few of the hidden units, so that tasks seldom share a weight."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ("client",)
     needs_task_labels: ClassVar[bool] = True
 
     fraction: Annotated[float, Field(ge=0, lt=1)] = 0.8

@@ -20,6 +20,7 @@ from fedcl.methods import Client, Layout, Learner, Method, Step, Training
 class DERPP(Learner):
     """Keeps rows with the outputs that the model gave them, and holds the model to both."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ("client",)
     stores: ClassVar[str] = "a fixed number of examples, with the model's outputs for them"
     rehearses: ClassVar[bool] = True
 

@@ -25,6 +25,7 @@ _MIN_STEPS = 300
 class DGR(Learner):
     """Keeps no example, but a generator of past tasks' rows, which the last model labels."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ("client",)
     stores: ClassVar[str] = "a generator, and the last task's model"
     generative: ClassVar[bool] = True
 

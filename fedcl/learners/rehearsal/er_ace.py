@@ -20,6 +20,7 @@ from fedcl.methods import Client, Layout, Learner, Method, Step, Training
 class ERACE(Learner):
     """Replays kept rows, and leaves it to them alone to tell new classes from old ones."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ("client",)
     stores: ClassVar[str] = "a fixed number of examples"
     rehearses: ClassVar[bool] = True
 

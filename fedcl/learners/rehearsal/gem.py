@@ -40,6 +40,7 @@ class EpisodicMemory(Learner):
 class GEM(EpisodicMemory):
     """Turns each step so that it raises the loss on no past task's kept rows."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ("client",)
     batchable: ClassVar[bool] = False
 
     margin: NonNegativeFloat = 0.5
@@ -73,6 +74,8 @@ class GEM(EpisodicMemory):
 
 class AGEM(EpisodicMemory):
     """Turns each step so that it does not raise the mean loss on a batch of kept rows."""
+
+    privacy_units: ClassVar[tuple[str, ...]] = ("client",)
 
     batch_size: PositiveInt = 256
     """How many kept rows the loss on past tasks is measured on in a step. More are steadier, and

@@ -26,6 +26,7 @@ _FARTHEST = 4.0
 class ICaRL(Learner):
     """Keeps exemplars of each class, distils the old classes and predicts by the nearest mean."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ("client",)
     stores: ClassVar[str] = "exemplars of each class, their means, and the last task's model"
     rehearses: ClassVar[bool] = True
 

@@ -17,6 +17,7 @@ from fedcl.methods import Client, Learner, Step
 class Replay(Learner):
     """Keeps some rows of past tasks, and trains on a batch of them beside each new batch."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ("client",)
     stores: ClassVar[str] = "a fixed number of examples"
     rehearses: ClassVar[bool] = True
 

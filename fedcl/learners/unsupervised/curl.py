@@ -6,7 +6,7 @@ Rows that it models poorly get a new component, a clone of the one that suits th
 before, it takes a snapshot, from which half of all later rows are generated.
 """
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
@@ -33,6 +33,8 @@ _QUANTILE = 0.95
 
 class CURL(TaskFreeLearner):
     """Adds a mixture component when its rows surprise it, and rehearses what it generates."""
+
+    privacy_units: ClassVar[tuple[str, ...]] = ("client",)
 
     components: PositiveInt = 20
     """The most mixture components that it can grow. A step costs the same however many are in use,

@@ -9,7 +9,7 @@ snapshot generates.
 """
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
@@ -35,6 +35,8 @@ _INFORMATIVE = 0.1
 
 class VASE(TaskFreeLearner):
     """Gives each environment that it detects a subset of the latents, and dreams of past ones."""
+
+    privacy_units: ClassVar[tuple[str, ...]] = ("client",)
 
     environments: PositiveInt = 12
     """The most environments that it can tell apart. Keep it above the number of tasks."""

@@ -15,7 +15,7 @@ from torch import Tensor
 from fedcl.core.errors import InputError, RunError
 from fedcl.core.machine import memory_bytes
 from fedcl.core.tensors import Tensors
-from fedcl.methods import Client, Layout, Method, Server, Training, Update, Visit
+from fedcl.methods import Client, Layout, Method, Passes, Server, Training, Update, Visit
 from fedcl.methods.aggregation import SummingStrategy
 from fedcl.methods.averaging import RunningMean
 from fedcl.methods.capabilities import has
@@ -92,8 +92,7 @@ class ClosedFormHead(ReleasesSums, SummingStrategy, ClassifierStrategy):
         sums = torch.zeros(outputs, width, dtype=layout.dtype, device=layout.device)
         gram = torch.zeros(triangle.triangle_size(width) * (GRAM in self.uploads), dtype=sums.dtype)
         for part in rows.chunks():
-            features = self.expand(client.weights, net.features(client.weights, part.x)[1])
-            features = self._noise.bounded(features) if self._noise else features
+            features = self._features(net, client.weights, part.x)
             sums += class_sums.by_class(features, part.y, outputs)
             if GRAM in self.uploads:
                 triangle.add_gram(gram, features)
@@ -104,6 +103,11 @@ class ClosedFormHead(ReleasesSums, SummingStrategy, ClassifierStrategy):
         parts = {CLASS_SUMS: class_sums.held_classes({SUMS: sums}, labels)}
         parts[GRAM] = {GRAM: gram.to(layout.device)}
         return client.remember(sent=[*sent, task]), {part: parts[part] for part in self.uploads}
+
+    def _features(self, net: Passes, weights: Tensors, x: Tensor) -> Tensor:
+        if self._noise is None:
+            return self.expand(weights, net.features(weights, x)[1])
+        return self._noise.bounded(self.expand(weights, self._noise.features(net, weights, x)))
 
     # The server
 
