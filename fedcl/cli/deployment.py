@@ -185,17 +185,15 @@ def join(
         from fedcl.runtimes import grpc
 
         wait_s = math.inf if wait is None else seconds(wait, "--wait")
-        grpc.join(handler(state), own, address, log.note, wait_s)
+        site = handler(state)
+        grpc.join(site, own, address, log.note, wait_s)
     show(f"The run is finished. This site's models are in {state}")
+    if site.scenario.privacy:
+        show(site.budget.statement())
 
 
 def _show_preview(site: "SiteHandler") -> None:
+    from fedcl.runtimes.remote.preview import later_messages
+
     print(json.dumps(site.preview(), indent=2))
-    methods = (site.scenario.strategy, *site.scenario.learner.parts)
-    reveals = "; ".join(f"{m.kind}: {m.reveals}" for m in methods if m.reveals)
-    tell(
-        "That is this site's first message. During the run it also sends its numbers of rows, "
-        "its losses and scores, the sizes of its model and state, a classifier's confusion matrix, "
-        f"and what its methods upload ({reveals or 'nothing'}). Each message is entered in "
-        "audit.jsonl in the state folder."
-    )
+    tell(f"That is this site's first message. {later_messages(site)}")

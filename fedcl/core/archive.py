@@ -4,6 +4,7 @@ A tree is made of dicts, lists, tuples, tensors, numpy arrays, plain values and 
 types that the reader names. A tensor or dict that stands in several places is stored once.
 """
 
+import hashlib
 import json
 import os
 import zlib
@@ -19,6 +20,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, load_file, save, save_file
 from torch import Tensor
 
+from fedcl.core.errors import RunError
 from fedcl.core.tensors import Sparse, Tensors
 
 T = TypeVar("T")
@@ -79,6 +81,19 @@ def write(tree: Any, path: Path, durable: bool = True, types: Iterable[type] | N
     if durable:
         with path.open("ab") as file:
             os.fsync(file.fileno())
+
+
+def replace(tree: Any, path: Path) -> None:
+    """Write a tree so that a crash leaves either the old file or the new one. Raises RunError."""
+    draft = path.with_name("partial")
+    try:
+        path.parent.mkdir(mode=0o700, exist_ok=True)
+        write(tree, draft)
+        draft.chmod(0o600)
+        draft.replace(path)
+    except (OSError, TypeError) as error:
+        raise RunError(f"cannot write {path}: {error}") from error
+    sync_folder(path.parent)
 
 
 def sync_folder(folder: Path) -> None:
@@ -188,6 +203,11 @@ def _rebuild(tensors: Tensors, types: Iterable[type], device: torch.device) -> A
         return walk(json.loads(tensors.pop("tree").numpy().tobytes()))
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise DamagedError(f"it holds something unknown ({error!r})") from error
+
+
+def digest(tree: Any) -> str:
+    """A hash of a tree's structure and values."""
+    return hashlib.sha256(to_bytes(tree)).hexdigest()
 
 
 def _checksum(tensors: Tensors) -> int:

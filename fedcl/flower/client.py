@@ -123,10 +123,11 @@ class ContinualClientApp(ClientApp):
             return self._ready(context, memory).describe_model()
         node = self._ready(context, memory)
         if isinstance(header, protocol.TrainRequest):
-            state = memory.load(header.start, node.device)
-            reply, state = answers.train(node.executor, node.client, packet, state)
-            memory.save(header.job.serial, state)
-            return reply
+            job = answers.read_job(node.executor, node.client, packet)
+            start = memory.load(header.start, node.device)
+            [(reply, state)] = node.executor.worker.train([(job, start)])
+            memory.save(job.serial, state)
+            return answers.upload(node.executor, reply)
         if isinstance(header, protocol.ScoreRequest):
             state = memory.load(header.start, node.device)
             return answers.score(node.executor, node.client, packet, state)

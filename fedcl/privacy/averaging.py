@@ -1,5 +1,7 @@
 """DP-FedAvg (McMahan et al. 2018): x += (sum of clipped updates + noise) / expected clients."""
 
+from collections.abc import Callable
+
 import torch
 from torch.linalg import vector_norm
 
@@ -18,10 +20,20 @@ def clipped_change(weights: Tensors, start: Tensors, most: float) -> Tensors:
 
 
 class NoisyAverage(Aggregator):
-    """Merges whatever came with equal weights and noise, even if nothing did."""
+    """Merges whatever came with equal weights and noise, even if nothing did.
 
-    def __init__(self, strategy: BaseStrategy, server: Server, mechanism: Mechanism) -> None:
+    `release` is given the function that draws the noise, and returns the weights to publish.
+    """
+
+    def __init__(
+        self,
+        strategy: BaseStrategy,
+        server: Server,
+        mechanism: Mechanism,
+        release: Callable[[Callable[[], Tensors]], Tensors],
+    ) -> None:
         super().__init__(strategy, server)
+        self._release = release
         self._mechanism = mechanism
         self._sum = {name: torch.zeros_like(t) for name, t in server.parameters.items()}
 
@@ -38,9 +50,14 @@ class NoisyAverage(Aggregator):
 
     def merged(self) -> Server:
         """The server after its noisy step."""
-        mechanism, server, moved = self._mechanism, self._server, {}
+        return self._server.with_weights(self._release(self._noisy_step))
+
+    def _noisy_step(self) -> Tensors:
+        mechanism = self._mechanism
+        server = self._server
+        moved = {}
         random = mechanism.randomness("merge", server.round)
         for name, total in self._sum.items():
             random.add_noise(total, mechanism.deviation)
             moved[name] = server.weights[name].add(total, alpha=1 / mechanism.divisor)
-        return server.with_weights(moved)
+        return moved

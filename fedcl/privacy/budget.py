@@ -1,7 +1,6 @@
-"""Decides whether a release may be made, and has it written down first."""
+"""Says what a release costs, and whether there is room for it."""
 
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from fedcl.core.errors import InputError
@@ -13,41 +12,44 @@ _TRUSTED = {"example": "no one but a row's own site", "client": "the server"}
 
 
 class Budget:
-    """Keeps the spending that is recorded in `folder` within `limit`, if there is one.
+    """Keeps the `spending` within `limit`, if there is one.
 
     `scenario` identifies the scenario and its data.
     """
 
     def __init__(
-        self, mechanism: Mechanism, folder: Path, scenario: str, limit: float | None
+        self, mechanism: Mechanism, spending: Spending, scenario: str, limit: float | None
     ) -> None:
-        self.mechanism, self.spending, self.limit = mechanism, Spending(folder), limit
-        self._scenario, self._delta = scenario, mechanism.options.delta
-        # A simulation that plays a round again draws the same noise for the same data, and so
-        # tells nothing new. At real sites the noise is fresh, and the round is paid for again.
-        self._repeatable = not mechanism.real
+        self.mechanism = mechanism
+        self.spending = spending
+        self.limit = limit
+        self._scenario = scenario
+        self._delta = mechanism.options.delta
 
-    def spend(self, round: int, task: str, clients: Sequence[int]) -> bool:
-        """Pay for a round of these clients on a task. False if that would pass the limit."""
-        account, spending = self._account(task), self.spending
-        round = 0 if self.mechanism.once else round  # Such a release belongs to its task.
-        if self._repeatable and (account, round) in spending.rounds:
-            return True
-        entry = Entry(
-            account=account, round=round, clients=tuple(clients), steps=self.mechanism.steps
+    def bill(self, round: int, task: str, clients: Sequence[int], release: str = "") -> Entry:
+        """What a round of these clients on a task costs."""
+        return Entry(
+            account=self.account(task),
+            round=0 if self.mechanism.once else round,  # Such a release belongs to its task.
+            clients=tuple(clients),
+            steps=self.mechanism.steps,
+            release=release,
         )
-        if not self._allows(spending.most_after(entry)):
-            return False
-        spending.append(entry)
-        return True
 
-    def check_room(self, steps_left: Mapping[str, int]) -> None:
-        """Raise InputError unless an extension's further steps, by task, are within the limit."""
+    def has_room(self, bill: Entry) -> bool:
+        """Whether the bill can be paid within the limit."""
+        return self._allows(self.spending.most_after(bill))
+
+    def check_room(self, steps_left: Mapping[str, int], repeated: Collection[Account]) -> None:
+        """Raise InputError unless an extension's further steps, by task, are within the limit.
+
+        What was spent under the `repeated` accounts would be released again, which is free.
+        """
         spent = self.spending.most
         most = dict(spent)
         for task, steps in steps_left.items():
-            account = self._account(task)
-            most[account] = steps + (0 if self._repeatable else spent.get(account, 0))
+            account = self.account(task)
+            most[account] = steps + (0 if account in repeated else spent.get(account, 0))
         if not self._allows(most):
             before, after = (epsilon_of(worst(m, self._delta), self._delta) for m in (spent, most))
             raise InputError(
@@ -72,9 +74,16 @@ class Budget:
             "simulated": not mechanism.real,
         } | self.spending.figures(options.delta)
 
-    def _account(self, task: str) -> Account:
-        own = self.mechanism
-        return Account(self._scenario, task, own.pooled, own.noise_multiplier, own.sampling_rate)
+    def account(self, task: str) -> Account:
+        """The account to which this run's releases on a task are charged."""
+        mechanism = self.mechanism
+        return Account(
+            scenario=self._scenario,
+            task=task,
+            pooled=mechanism.pooled,
+            noise_multiplier=mechanism.noise_multiplier,
+            sampling_rate=mechanism.sampling_rate,
+        )
 
     def _allows(self, most: Mapping[Account, int]) -> bool:
         return all(map(self._is_within_limit, set(histories(most))))

@@ -42,7 +42,8 @@ class Mechanism:
         self.divisor = training.batch_rows(rows) if self.unit == "example" else sampled
         """The expected size of a sample, by which each noisy sum is divided."""
         self.sampling_rate = self.divisor / (rows if self.unit == "example" else len(roster.names))
-        if once:
+        # A real site cannot check that the server samples at all, so it counts on no sampling.
+        if once or (self.real and self.unit == "client"):
             self.sampling_rate = 1.0
         elif self.unit == "example":
             self.steps = math.ceil(training.examples(rows) / self.divisor)

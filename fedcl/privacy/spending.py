@@ -1,6 +1,5 @@
 """The record of what has been spent. It only grows: no resume or rollback takes a line back."""
 
-import os
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,8 +7,8 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, PlainSerializer, PositiveFloat, PositiveInt
 
-from fedcl.core.archive import sync_folder
-from fedcl.core.errors import InputError, RunError
+from fedcl.core.errors import InputError
+from fedcl.core.journal import Journal
 from fedcl.privacy.accounting import Releases, epsilon_of
 
 RECORD = "privacy.jsonl"
@@ -35,39 +34,38 @@ class Entry(BaseModel, frozen=True):
     round: int
     clients: tuple[int, ...]
     steps: PositiveInt
+    release: str = ""
+    """At real sites, names what is released. The same name again stands for the same bytes."""
 
 
 class Spending:
     """The record in a run folder, or in a site's state folder."""
 
     def __init__(self, folder: Path) -> None:
-        self.path, self._whole_bytes = folder / RECORD, 0
+        self._journal = Journal(folder / RECORD)
+        self.entries: list[Entry] = []
         self.most: dict[Account, int] = {}
         """By account, the steps of the client that has taken most."""
-        self.rounds: set[tuple[Account, int]] = set()
         self._steps: dict[Account, Counter[int]] = defaultdict(Counter)
-        self._read()
+        for number, line in enumerate(self._journal.lines(), 1):
+            try:
+                self._enter(Entry.model_validate_json(line))
+            except ValueError:
+                raise InputError(
+                    f"{self._journal.path} is damaged at line {number}, so what has been spent is "
+                    "not known. Restore it from a backup."
+                ) from None
 
     def most_after(self, entry: Entry) -> dict[Account, int]:
         """What `most` would be with this entry."""
         account = entry.account
-        steps = entry.steps + max(self._steps[account][client] for client in entry.clients)
+        steps = entry.steps + max(self._steps[account][client] for client in self._payers(entry))
         return self.most | {account: max(self.most.get(account, 0), steps)}
 
     def append(self, entry: Entry) -> None:
         """Add an entry, and wait until the disk has it."""
-        line = entry.model_dump_json().encode() + b"\n"
-        try:
-            with self.path.open("ab") as file:
-                file.truncate(self._whole_bytes)
-                file.write(line)
-                file.flush()
-                os.fsync(file.fileno())
-            if not self._whole_bytes:
-                sync_folder(self.path.parent)
-        except OSError as error:
-            raise RunError(f"cannot write {self.path}: {error.strerror}") from error
-        self._enter(entry, len(line))
+        self._journal.append(entry.model_dump_json(exclude_defaults=True))
+        self._enter(entry)
 
     def figures(self, delta: float) -> dict[str, Any]:
         """For a summary, what has been spent on the row or client that has had most."""
@@ -76,28 +74,20 @@ class Spending:
         parts = {"parts": [own._asdict() for own in history]} if len(history) > 1 else {}
         return (history[-1]._asdict() if history else {}) | found | parts
 
-    def _enter(self, entry: Entry, size: int) -> None:
-        self.most = self.most_after(entry)
-        self._steps[entry.account].update(dict.fromkeys(entry.clients, entry.steps))
-        self.rounds.add((entry.account, entry.round))
-        self._whole_bytes += size
+    def _payers(self, entry: Entry) -> tuple[int, ...]:
+        return entry.clients
 
-    def _read(self) -> None:
-        try:
-            lines = self.path.read_bytes().split(b"\n")
-        except FileNotFoundError:
-            return
-        except OSError as error:
-            raise InputError(f"cannot read {self.path}: {error.strerror}") from None
-        # A last line without its end was cut short by a crash, before its release was made.
-        for number, line in enumerate(lines[:-1], 1):
-            try:
-                self._enter(Entry.model_validate_json(line), len(line) + 1)
-            except ValueError:
-                raise InputError(
-                    f"{self.path} is damaged at line {number}, so what has been spent is not "
-                    "known. Restore it from a backup."
-                ) from None
+    def _enter(self, entry: Entry) -> None:
+        self.most = self.most_after(entry)
+        self._steps[entry.account].update(dict.fromkeys(self._payers(entry), entry.steps))
+        self.entries.append(entry)
+
+
+class SiteSpending(Spending):
+    """A site's own record. Every entry is the site's, whatever number the server gave it then."""
+
+    def _payers(self, entry: Entry) -> tuple[int, ...]:
+        return (0,)
 
 
 def histories(most: Mapping[Account, int]) -> list[History]:

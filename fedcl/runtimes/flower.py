@@ -2,21 +2,22 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Self, TypeVar
 
 from flwr.app import Context, Message, UserConfig
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from fedcl.core.errors import InputError, RunError
 from fedcl.inference.trained import file_name
 from fedcl.network import Duration
+from fedcl.privacy.spending import RECORD
 from fedcl.runtimes.executor import choose_device
-from fedcl.runtimes.remote import protocol
 from fedcl.runtimes.remote.deployment import Deployment
+from fedcl.runtimes.remote.door import Door
 from fedcl.runtimes.remote.handler import SiteHandler
 from fedcl.runtimes.remote.rendezvous import Timeouts
 from fedcl.runtimes.remote.router import Transport
@@ -24,6 +25,8 @@ from fedcl.scenario import Scenario, located
 
 TURN_S = 3600.0
 """How long a message waits for the state folder, which an earlier message's process may hold."""
+
+_STATES = Path("fedcl-state")
 
 _log = logging.getLogger("flwr")
 
@@ -50,20 +53,10 @@ class RunConfig(BaseModel):
     wait: Annotated[Duration, Field(gt=0)] = Timeouts.wait_s
     """How long the server waits for sites before the first round."""
 
-    @contextmanager
-    def load(self, app: Path, own_copy: str = "") -> Iterator[Scenario]:
-        """Load the scenario with its settings. `own_copy` is a site's file to use in its place."""
+    def load(self, app: Path) -> AbstractContextManager[Scenario]:
+        """Load the app's scenario with the run's settings."""
         bundled = app / self.scenario
-        source = own_copy or (bundled if bundled.is_file() else self.scenario)
-        settings = [setting.strip() for setting in self.set.split(";") if setting.strip()]
-        with located(source, method=self.method or None, overrides=settings) as scenario:
-            if scenario.secure:
-                raise InputError(
-                    "a SuperNode has no certificate of `fedcl certs` to sign its keys with, and no "
-                    "memory between messages to keep them in. Use `fedcl serve` and `fedcl join`.",
-                    "secure_aggregation",
-                )
-            yield scenario
+        return _load(bundled if bundled.is_file() else self.scenario, self.method, self.set)
 
 
 class NodeConfig(BaseModel):
@@ -76,9 +69,32 @@ class NodeConfig(BaseModel):
     state: str = ""
     """The site's state folder. By default it is under `fedcl-state/`."""
     scenario: str = ""
-    """The site's own copy, with its own paths, in place of the app's."""
+    """The site's own copy, in place of the app's. The run's `method` and `set` do not touch it."""
+    method: str = ""
+    """A preset that wins over the site's own copy."""
+    set: str = ""
+    """Settings for the site's own copy, with semicolons between them."""
     device: str = "auto"
     """The site's device: `auto`, `cpu` or `cuda`."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.method or self.set) and not self.scenario:
+            raise InputError("'method' and 'set' need the site's own 'scenario'")
+        return self
+
+
+@contextmanager
+def _load(source: str | Path, method: str, settings: str) -> Iterator[Scenario]:
+    overrides = [setting.strip() for setting in settings.split(";") if setting.strip()]
+    with located(source, method=method or None, overrides=overrides) as scenario:
+        if scenario.secure:
+            raise InputError(
+                "a SuperNode has no certificate of `fedcl certs` to sign its keys with, and no "
+                "memory between messages to keep them in. Use `fedcl serve` and `fedcl join`.",
+                "secure_aggregation",
+            )
+        yield scenario
 
 
 def build_apps(app: Path) -> tuple[ServerApp, ClientApp]:
@@ -97,11 +113,14 @@ def build_apps(app: Path) -> tuple[ServerApp, ClientApp]:
     @client.train()
     @client.evaluate()
     def answer(message: Message, context: Context) -> Message:
+        run = _read(RunConfig, context.run_config, "run config")
+        node = _read(NodeConfig, context.node_config, "node config")
         try:
-            return _answer(app, message, context)
-        except (InputError, RunError) as error:
-            _log.error("%s", error)
-            return Message(protocol.site_refusal(error).records(), reply_to=message)
+            return _answer(app, message, run, node)
+        except Exception as error:
+            _log_fault(error)
+        # Flower sends the server the text of any exception, and of those that led to it.
+        raise RunError("this site cannot write its audit log. Its own log says why.")
 
     return server, client
 
@@ -118,20 +137,48 @@ def _coordinate(app: Path, grid: Grid, config: RunConfig) -> None:
     _log.info("The run is finished. Its folder is %s", out)
 
 
-def _answer(app: Path, message: Message, context: Context) -> Message:
-    run = _read(RunConfig, context.run_config, "run config")
-    node = _read(NodeConfig, context.node_config, "node config")
-    name = str(node.client)
-    # Named after the run folder, which unlike Flower's run id stays the same across a resume.
-    default = Path("fedcl-state", file_name(Path(run.out).name), file_name(name))
-    state = Path(node.state).expanduser() if node.state else default
-    with run.load(app, node.scenario) as scenario:
-        site = SiteHandler(scenario, name, state, choose_device(node.device), _FlowerLog().note)
-    with site.states.claim(TURN_S):
-        reply = site.answer(message)
+def _answer(app: Path, message: Message, run: RunConfig, node: NodeConfig) -> Message:
+    state = _state_folder(run, node)
+    private = True  # until the scenario says otherwise
+    try:
+        loading = _load(node.scenario, node.method, node.set) if node.scenario else run.load(app)
+        with loading as scenario:
+            private = scenario.privacy is not None
+            device = choose_device(node.device)
+            site = SiteHandler(scenario, str(node.client), state, device, _FlowerLog().note)
+        if private and not node.state:
+            _check_no_other_ledger(state)
+        with site.states.claim(TURN_S):
+            reply = site.answer(message)
+    except Exception as error:
+        _log_fault(error)
+        state.mkdir(parents=True, exist_ok=True)
+        return Door(state, private).refuse(error, message)
     if site.fault:
-        raise site.fault
+        _log_fault(site.fault)
     return reply
+
+
+def _state_folder(run: RunConfig, node: NodeConfig) -> Path:
+    if node.state:
+        return Path(node.state).expanduser()
+    # Named after the run folder, which unlike Flower's run id stays the same across a resume.
+    return _STATES / file_name(Path(run.out).name) / file_name(str(node.client))
+
+
+def _check_no_other_ledger(state: Path) -> None:
+    """Whoever submits the run names its folder, and must not get a new budget by a new name."""
+    for run in _STATES.iterdir() if _STATES.is_dir() else ():
+        if (other := run / state.name) != state and (other / RECORD).exists():
+            raise InputError(
+                f"this site has spent privacy in {other}. To give a new run a budget of its own, "
+                "name a new folder as `state` in the node config."
+            )
+
+
+def _log_fault(error: Exception) -> None:
+    expected = isinstance(error, InputError | RunError)
+    _log.error("%s", error, exc_info=None if expected else error)
 
 
 C = TypeVar("C", bound=BaseModel)
@@ -142,7 +189,8 @@ def _read(form: type[C], given: UserConfig, where: str) -> C:
         return form.model_validate(dict(given))
     except ValidationError as error:
         first = error.errors()[0]
-        raise InputError(f"'{first['loc'][0]}' in the {where}: {first['msg']}") from None
+        key = f"'{first['loc'][0]}' in " if first["loc"] else ""
+        raise InputError(f"{key}the {where}: {first['msg']}") from None
 
 
 class _FlowerLog:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from fedcl.core.errors import RunError
 from fedcl.evaluation.evaluator import FinalModels
-from fedcl.privacy.budget import Budget
 from fedcl.results import RunFolder, Watcher
 from fedcl.scenario.resolved import ResolvedScenario
+from fedcl.server.budget import RunBudget
 from fedcl.server.evaluation import evaluate, measure
 from fedcl.server.private import gate_for
 from fedcl.server.round import Round
@@ -33,7 +33,7 @@ class Coordinator:
         folder: RunFolder,
         watch: Watcher,
         state: CoordinatorState | None = None,
-        budget: Budget | None = None,
+        budget: RunBudget | None = None,
     ) -> None:
         self.budget = budget
         self.resolved, self.runtime, self.folder, self.watch = resolved, runtime, folder, watch

@@ -13,10 +13,10 @@ from fedcl.results.trackers import tracked
 from fedcl.scenario import portable
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server import checkpoint, rollback
+from fedcl.server.budget import open_budget
 from fedcl.server.coordinator import Coordinator
 from fedcl.server.extension import continued
 from fedcl.server.outputs import Status, unsent_parts, write_inputs, write_models, write_summary
-from fedcl.server.private import open_budget
 from fedcl.server.runtime import RoundAbandoned, RoundInterrupted, Runtime
 from fedcl.server.state import CoordinatorState
 
@@ -43,7 +43,7 @@ def reopen(
     fitted = continued(saved[0], resolved, extend)
     if saved[0].finished and not fitted.finished:
         if budget := open_budget(resolved, run):
-            budget.check_room(budget.mechanism.steps_left(fitted.state.client_table.clock))
+            budget.check_room(fitted.state.client_table.clock)
         rollback.keep(run, saved[1], saved[0].state.round)
     had = saved[0].roster.sizes
     has = resolved.roster.sizes[: len(had), : had.shape[1]]
@@ -91,6 +91,9 @@ class _Run:
     ) -> None:
         self.resolved, self.runtime, self.folder, self.watch = resolved, runtime, folder, watch
         self.every = resolved.scenario.checkpoint.every
+        if resolved.privacy and runtime.sites:
+            # A longer replay could take another course, whose uploads would be paid for anew.
+            self.every = 1
         self.trace = resolved.scenario.clients.availability.digest()
         # Whatever `every` says, a folder that has checkpoints has one of the run's end.
         self.keeps = self.every != "never" or saved is not None
@@ -140,6 +143,8 @@ class _Run:
             return coordinator.step()
         while True:
             sites.open_round(coordinator.state)
+            if self.budget:
+                self.budget.open_round(coordinator.state.weights, sites.fresh_starts())
             before, lengths = coordinator.state.copy(), self.folder.lengths()
             try:
                 if sites.has_quorum():

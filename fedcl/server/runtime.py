@@ -77,6 +77,9 @@ class Sites(Protocol):
     def play_again(self) -> None:
         """Raise RoundAbandoned, unless this round has been tried often enough."""
 
+    def fresh_starts(self) -> Mapping[int, int]:
+        """By client, how often its site has come back without its state."""
+
     def has_quorum(self) -> bool:
         """Whether enough clients are there to play the round that was opened."""
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from fedcl.client.messages import Job, Reply
 from fedcl.client.state import ClientState
 from fedcl.runtimes.executor import ClientExecutor
 from fedcl.runtimes.remote.protocol import (
@@ -14,15 +15,17 @@ from fedcl.runtimes.remote.protocol import (
 from fedcl.runtimes.remote.records import to_record
 
 
-def train(
-    executor: ClientExecutor, client: int, packet: Packet, state: ClientState
-) -> tuple[Packet, ClientState]:
-    """Run the packet's job from `state`. Returns the reply, and the state that it leads to."""
-    layout, request = executor.context.layout, packet.expect(TrainRequest)
-    job = replace(request.job, client=client, payload=packet.payload(layout.device))
-    [(reply, state)] = executor.worker.train([(job, state)])
-    parts = {name: to_record(part, layout.saved) for name, part in reply.payload.items()}
-    return Packet(TrainReply(reply=reply), parts), state
+def read_job(executor: ClientExecutor, client: int, packet: Packet) -> Job:
+    """The packet's job with its download. It is this `client`'s, whatever the server calls it."""
+    download = packet.payload(executor.context.layout.device)
+    return replace(packet.expect(TrainRequest).job, client=client, payload=download)
+
+
+def upload(executor: ClientExecutor, reply: Reply) -> Packet:
+    """A reply to a job, as a packet."""
+    order = executor.context.layout.saved
+    parts = {name: to_record(part, order) for name, part in reply.payload.items()}
+    return Packet(TrainReply(reply=reply), parts)
 
 
 def score(executor: ClientExecutor, client: int, packet: Packet, state: ClientState) -> Packet:

@@ -1,17 +1,58 @@
-"""A site's audit log: one line of JSON for each message, written before the message is sent."""
+"""The only way out of a site. A message is written to the audit log, and sent as written."""
 
 import hashlib
 import json
-import os
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from fedcl.core.errors import RunError
+from flwr.app import Message
+
+from fedcl.core.errors import InputError
+from fedcl.core.journal import Journal
 from fedcl.results.events import timestamp
 from fedcl.results.folder import strict_json
-from fedcl.runtimes.remote.protocol import Packet
+from fedcl.runtimes.remote.protocol import Packet, refusal
 
 AUDIT = "audit.jsonl"
+_QUOTABLE = "quotable"
+_CAUSES = {"data": "its data cannot be used", "model": "its model fails"}
+_UNSAID = "it cannot go on"
+
+E = TypeVar("E", bound=Exception)
+
+
+class Door:
+    """Sends the replies of the site whose state folder is `folder`."""
+
+    def __init__(self, folder: Path, private: bool) -> None:
+        self._audit = Journal(folder / AUDIT)
+        self._private = private
+
+    def send(self, packet: Packet, asked: Message, round: int | None = None) -> Message:
+        """The reply to `asked`. If it cannot be logged, RunError is raised and nothing is sent."""
+        self._audit.append(json.dumps({"time": timestamp(), "round": round} | disclosure(packet)))
+        return Message(packet.records(), reply_to=asked)
+
+    def refuse(self, error: Exception, asked: Message) -> Message:
+        """The reply of a site that `error` has stopped."""
+        return self.send(refusal(self._reason(error)), asked)
+
+    def _reason(self, error: Exception) -> str:
+        """Any error may quote a row, so its text stays here unless it is known not to."""
+        if self._private:
+            return f"{_UNSAID}. Its own log says why."
+        if getattr(error, _QUOTABLE, False):
+            return str(error)
+        key = error.key if isinstance(error, InputError) else ""
+        if isinstance(error, InputError) and key == "data.scale":  # It names only a column.
+            return error.message
+        return f"{_CAUSES.get(key.partition('.')[0], _UNSAID)}. Its own log says why."
+
+
+def quotable(error: E) -> E:
+    """Mark an error whose text cannot depend on the site's rows, so that the server is told it."""
+    setattr(error, _QUOTABLE, True)
+    return error
 
 
 def disclosure(packet: Packet) -> dict[str, Any]:
@@ -28,13 +69,3 @@ def disclosure(packet: Packet) -> dict[str, Any]:
     }
     header = strict_json(packet.header.model_dump())
     return {"kind": packet.header.kind, "header": header, "arrays": arrays}
-
-
-def log_message(folder: Path, packet: Packet, round: int | None) -> None:
-    """Append a packet to the log in a site's state folder."""
-    line = json.dumps({"time": timestamp(), "round": round} | disclosure(packet)) + "\n"
-    try:
-        with open(folder / AUDIT, "ab", opener=lambda name, f: os.open(name, f, 0o600)) as file:
-            file.write(line.encode())
-    except OSError as error:
-        raise RunError(f"cannot write {folder / AUDIT}: {error.strerror}") from error

@@ -2,7 +2,6 @@
 
 import shutil
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -14,11 +13,13 @@ from flwr.app import Message
 from fedcl.client.state import ClientState
 from fedcl.core.errors import InputError, RunError, suggest
 from fedcl.runtimes.executor import ClientExecutor, prepare
-from fedcl.runtimes.remote import answers, audit, private, protocol
+from fedcl.runtimes.remote import answers, private, protocol
 from fedcl.runtimes.remote.admission import check_deployable, hold_own_rows
+from fedcl.runtimes.remote.door import Door, disclosure, quotable
 from fedcl.runtimes.remote.introduction import Introduction
 from fedcl.runtimes.remote.protocol import Packet
 from fedcl.runtimes.remote.secure import CertifiedIdentity, SecureSite
+from fedcl.runtimes.remote.site_budget import SiteBudget
 from fedcl.runtimes.remote.state_folder import StateFolder
 from fedcl.runtimes.remote.transport.credentials import Credentials
 from fedcl.scenario import Scenario, fingerprint
@@ -45,13 +46,14 @@ class SiteHandler:
         self.fingerprint, self.states = fingerprint(scenario), StateFolder(state, name)
         self.has_own_file = hold_own_rows(scenario)
         self._introduction = Introduction(scenario, name, self.states)
+        self._door = Door(state, private=scenario.privacy is not None)
         self._agreement: dict[str, Any] | None = None
         self._last_job: tuple[Packet, Packet] | None = None
         self._secure: SecureSite | None = None
         if not self.has_own_file:  # a site's own file can be read only once the sites have agreed
             self._prepare(None)
         self.over = False
-        self.fault: InputError | RunError | None = None
+        self.fault: Exception | None = None
         """The error that stopped this site, if one did."""
 
     @cached_property
@@ -63,6 +65,11 @@ class SiteHandler:
             digests = sorted(self.resolved.catalog.record["files"].values())
         return "/".join([self.fingerprint, *digests])
 
+    @cached_property
+    def budget(self) -> SiteBudget:
+        """The site's own account of its privacy. Raises InputError if the ledger is not whole."""
+        return SiteBudget(self.states, self.scenario.privacy)
+
     def certify(self, own: Credentials) -> None:
         """Give the site its certificate and key, with which it signs its keys for secure sums."""
         if self.scenario.secure:
@@ -70,27 +77,30 @@ class SiteHandler:
             self._secure = SecureSite(identity, self.states.path, self.note)
 
     def answer(self, message: Message) -> Message:
-        """The reply to a request. An error becomes a refusal, and is kept in `fault`."""
+        """The reply to a request. An error becomes a refusal, and is kept in `fault`.
+
+        If the audit log cannot be written, there is no reply, and RunError is raised.
+        """
         try:
             asked = _read(message)
-            packet, header = self._answer(asked), asked.header
-            round = header.job.round if isinstance(header, protocol.TrainRequest) else None
-            audit.log_message(self.states.path, packet, round)
-        except (InputError, RunError) as error:
-            self.over, self.fault = True, error
-            packet = private.REFUSAL if self.scenario.privacy else protocol.site_refusal(error)
-            with suppress(RunError):
-                audit.log_message(self.states.path, packet, None)
-        return Message(packet.records(), reply_to=message)
+            packet = self._answer(asked)
+        except Exception as error:
+            self.over = True
+            self.fault = error
+            return self._door.refuse(error, message)
+        is_job = isinstance(asked.header, protocol.TrainRequest)
+        round = asked.expect(protocol.TrainRequest).job.round if is_job else None
+        return self._door.send(packet, message, round)
 
     def preview(self) -> dict[str, Any]:
         """What this site would say of its data to a server now. It writes nothing."""
         self.states.read_owner()
-        return audit.disclosure(Packet(self._introduce(self.has_own_file, self.states.agreement)))
+        return disclosure(Packet(self._introduce(self.has_own_file, self.states.agreement)))
 
     def _answer(self, packet: Packet) -> Packet:
-        if self.scenario.privacy:
-            private.check_request(packet.header)
+        if not private.answers(self.scenario, type(packet.header)):
+            kind = packet.header.kind
+            raise RunError(f"the server sent a '{kind}', whose answer privacy does not cover")
         if not isinstance(packet.header, protocol.JoinRequest | protocol.Ping | protocol.Refusal):
             self._apply_agreement()
         match packet.header:
@@ -121,6 +131,7 @@ class SiteHandler:
         return self._last_job[1]
 
     def _join(self, request: protocol.JoinRequest) -> protocol.Header:
+        budget = self.budget  # which refuses a folder whose ledger is not whole
         self.states.enter(request.run, request.agreement)
         summary = request.wants == "data_summary" or (
             self.has_own_file and request.agreement is None
@@ -128,6 +139,8 @@ class SiteHandler:
         reply = self._introduce(summary, request.agreement)
         did = "Described its data to" if summary else "Reached"
         self.note(f"{did} the server as client {self.name}.")
+        if self.scenario.privacy and not summary:
+            self.note(budget.statement())
         return reply
 
     def _introduce(self, summary: bool, agreement: dict[str, Any] | None) -> protocol.Header:
@@ -149,7 +162,7 @@ class SiteHandler:
         names = [str(own) for own in self.resolved.roster.names]
         if self.name not in names:
             hint = suggest(self.name, names[:50])
-            raise InputError(f"the scenario has no client '{self.name}'. {hint}")
+            raise quotable(InputError(f"the scenario has no client '{self.name}'. {hint}"))
         self.client, self._agreement, self._last_job = names.index(self.name), agreement, None
         self.executor = ClientExecutor(self.resolved, streams, client=self.client)
 
@@ -157,23 +170,25 @@ class SiteHandler:
         return self.states.load(version, self.resolved)
 
     def _train(self, request: protocol.TrainRequest, packet: Packet) -> Packet:
-        answer, state = answers.train(
-            self.executor, self.client, packet, self._state(request.start)
-        )
-        job, reply = request.job, answer.expect(protocol.TrainReply).reply
-        mechanism = self.resolved.privacy
-        if (
-            mechanism
-            and reply.examples
-            and not private.pay(job, self.client, mechanism, self.states.path)
-        ):
+        job = answers.read_job(self.executor, self.client, packet)
+        [(reply, state)] = self.executor.worker.train([(job, self._state(request.start))])
+        if not self.scenario.privacy:
+            done = f"trained on {reply.examples:,} rows, loss {reply.loss:.4f}."
+        elif not reply.examples:
+            done = "there is nothing new to send."
+        elif release := self.budget.release(self.resolved, job, reply, state):
+            reply = release.reply
+            state = release.state
+            how = "sent the stored upload again" if release.repeated else "trained privately"
+            done = f"{how}. {self.budget.statement()}"
+        else:
             self.note(f"Round {job.round}: nothing is sent, because the privacy budget is spent.")
             return private.NO_BUDGET
         if self.states.finished:
             self.states.mark_finished(None)
         self.states.save(job.serial, state, self.resolved, {request.start, *request.keep})
-        how = "privately" if mechanism else f"on {reply.examples:,} rows, loss {reply.loss:.4f}"
-        self.note(f"Round {job.round}: trained {how}.")
+        self.note(f"Round {job.round}: {done}")
+        answer = answers.upload(self.executor, reply)
         if not self.scenario.secure:
             return answer
         run = f"{self.states.run}/{self.fingerprint}"
@@ -207,8 +222,7 @@ def _read(message: Message) -> Packet:
     try:
         return Packet.read(message)
     except protocol.ProtocolError as error:
-        raise InputError(f"this site cannot join the server: {error}.") from None
+        raise quotable(InputError(f"this site cannot join the server: {error}.")) from None
     except ValueError as error:
-        raise RunError(
-            f"the server cannot be understood ({error}). Install the same release of fedcl on both."
-        ) from None
+        cause = f"the server cannot be understood ({error})"
+        raise quotable(RunError(f"{cause}. Install the same release of fedcl on both.")) from None

@@ -1,25 +1,23 @@
 """What a real site keeps back under `privacy`, whatever the server asks of it."""
 
-from pathlib import Path
-
-from fedcl.client.messages import Job, Reply
-from fedcl.core.errors import InputError, RunError
+from fedcl.client.messages import Reply
+from fedcl.core.errors import InputError
 from fedcl.data.own import sites
-from fedcl.privacy.budget import Budget
-from fedcl.privacy.mechanism import Mechanism
 from fedcl.runtimes.remote import protocol
 from fedcl.runtimes.remote.protocol import Packet
 from fedcl.scenario import Scenario
 from fedcl.scenario.private import check_private_choices
 
-REFUSAL = protocol.refusal("it cannot go on. Its own log says why.")
-"""All that a private site says of an error, whose text could tell of its rows."""
 NO_BUDGET = Packet(protocol.TrainReply(reply=Reply({}, 0, 0, 0.0, 0)))
 """The answer to a job that would pass the site's budget."""
 _ANSWERED = (
-    protocol.JoinRequest, protocol.Ping, protocol.TrainRequest, protocol.SumRequest,
-    protocol.Shutdown, protocol.Refusal,
-)  # fmt: skip
+    protocol.JoinRequest,
+    protocol.Ping,
+    protocol.TrainRequest,
+    protocol.SumRequest,
+    protocol.Shutdown,
+    protocol.Refusal,
+)
 
 
 def check_private_sites(scenario: Scenario) -> None:
@@ -51,14 +49,6 @@ def check_private_sites(scenario: Scenario) -> None:
         )
 
 
-def check_request(header: protocol.Header) -> None:
-    """Raise RunError unless a private site may answer this."""
-    if not isinstance(header, _ANSWERED):
-        raise RunError(f"the server sent a '{header.kind}', whose answer privacy does not cover")
-
-
-def pay(job: Job, client: int, mechanism: Mechanism, folder: Path) -> bool:
-    """Record a job's release in the site's folder, unless its own budget has no room for it."""
-    limit = mechanism.options.epsilon or mechanism.planned_epsilon
-    budget = Budget(mechanism, folder, "", limit)
-    return budget.spend(job.round, mechanism.task(client, job.position), [client])
+def answers(scenario: Scenario, request: type[protocol.Header]) -> bool:
+    """Whether a site with this scenario answers such a request at all."""
+    return scenario.privacy is None or issubclass(request, _ANSWERED)

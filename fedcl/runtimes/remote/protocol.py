@@ -25,7 +25,6 @@ from pydantic.alias_generators import to_snake
 
 from fedcl.client import messages
 from fedcl.client.messages import Count
-from fedcl.core.errors import InputError, RunError
 from fedcl.core.tensors import Tensors, map_tensors
 from fedcl.data import Catalog
 from fedcl.network import WEIGHTS
@@ -39,7 +38,7 @@ from fedcl.runtimes.remote.records import (
 )
 from fedcl.scenario.schema import LONGEST_CURVE
 
-PROTOCOL = 4
+PROTOCOL = 5
 """The protocol's version. Every packet carries it outside its JSON, where any release can read it.
 Raise it with each change to a header, because headers refuse unknown fields."""
 LONGEST_REASON = 2000
@@ -297,15 +296,6 @@ class Packet:
 def refusal(reason: object) -> Packet:
     """A `Refusal` with this reason, cut to the length that the protocol allows."""
     return Packet(Refusal(reason=str(reason)[:LONGEST_REASON]))
-
-
-def site_refusal(error: InputError | RunError) -> Packet:
-    """A site's refusal. An error about its data may quote cells, so the text of one is not sent."""
-    key = error.key if isinstance(error, InputError) else ""
-    if isinstance(error, InputError) and key == "data.scale":  # which names only a column
-        return refusal(error.message)
-    private = key.partition(".")[0] == "data"
-    return refusal("its data cannot be used. Its own log says why." if private else error)
 
 
 def pack_weights(weights: Tensors) -> dict[str, ArrayRecord]:

@@ -56,12 +56,14 @@ class RemoteRuntime(Runtime, Sites):
         self.attendance = Attendance(resolved, router, admission, self.versions)
         self.queue = self._queue = RemoteQueue(resolved, self.attendance)
         self.sites, self._extends, self._replays = self, extends, Counter[int]()
+        self._fresh_starts = Counter[int]()
         # Where rounds have a deadline, a site that is there but slow cannot hold up the rest.
         self._longest_s = max(resolved.rules.deadline_s, timeout_s)
 
     def open_round(self, state: CoordinatorState) -> None:
         self.router.monitor.round = state.round
         afresh = self.attendance.open_round(state)
+        self._fresh_starts.update(afresh)
         for pending in [pending for pending in state.in_flight if pending.client in afresh]:
             self._queue.forget(pending.job)
             state.in_flight.remove(pending)
@@ -81,6 +83,9 @@ class RemoteRuntime(Runtime, Sites):
         self._replays[self.router.monitor.round] += 1
         if self._replays[self.router.monitor.round] <= REPLAYS:
             raise RoundAbandoned
+
+    def fresh_starts(self) -> Mapping[int, int]:
+        return self._fresh_starts
 
     def has_quorum(self) -> bool:
         return self.attendance.has_quorum
@@ -164,6 +169,7 @@ class RemoteRuntime(Runtime, Sites):
             "wire": dict(self.router.wire),
             "missed": self.attendance.missed,
             "pace": self._queue.screen.pace,
+            "fresh_starts": dict(self._fresh_starts),
         }, {}
 
     def restore(self, snapshot: dict[str, Any], files: Path) -> None:
@@ -175,6 +181,7 @@ class RemoteRuntime(Runtime, Sites):
         self.router.wire.update(snapshot["wire"])
         self.attendance.missed = snapshot.get("missed", {})
         self._queue.screen.pace = snapshot.get("pace", {})
+        self._fresh_starts = Counter(snapshot.get("fresh_starts", {}))
 
     def facts(self) -> dict[str, Any]:
         scenario = self.resolved.scenario

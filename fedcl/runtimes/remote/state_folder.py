@@ -13,10 +13,12 @@ from fedcl.core.formats import SITE_FORMAT, read_versioned
 from fedcl.core.locking import locked
 from fedcl.inference.saved import FROZEN, GLOBAL
 from fedcl.results import RunFolder
+from fedcl.runtimes.remote.door import quotable
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server.added_outputs import grown_outputs, pad
 
 OWNER = "site.json"
+PAID = "paid"
 _WRITTEN = ("scenario.yaml", "data.json", GLOBAL, FROZEN, "clients", "states")
 
 
@@ -31,6 +33,8 @@ class StateFolder:
         """What the run was last seen to finish with: a site's `signature`."""
         self.agreement: dict[str, Any] | None = None
         """From the last `JoinRequest`. It is stored because Flower starts a process per message."""
+        self.payments = 0
+        """How many lines the site's privacy ledger must have at least."""
         self._recent: tuple[int, ResolvedScenario, ClientState] | None = None
 
     @contextmanager
@@ -45,20 +49,21 @@ class StateFolder:
         """Tie the folder to the server's run. A folder that holds another run's state is
         refused."""
         if self.run not in (None, run) and (self.finished or self.serials()):
-            raise InputError(
-                f"{self.path} holds the state of another run than the server's. Give each run a "
-                "state folder of its own."
-            )
+            cause = f"{self.path} holds the state of another run than the server's"
+            raise quotable(InputError(f"{cause}. Give each run a state folder of its own."))
         if (self.run, self.agreement) != (run, agreement):
             self.run, self.agreement = run, agreement
-            self.mark_finished(self.finished)
+            self._write_owner()
 
     def mark_finished(self, signature: str | None) -> None:
         """Record the signature with which the run finished, or None if it goes on."""
         self.finished = signature
-        owner = {"format": SITE_FORMAT, "run": self.run, "client": self.client}
-        self.files.write_json(OWNER, owner | {"finished": signature, "agreement": self.agreement})
-        self._restrict()
+        self._write_owner()
+
+    def mark_payments(self, payments: int) -> None:
+        """Record the length of the privacy ledger, so that an older copy of it is noticed."""
+        self.payments = payments
+        self._write_owner()
 
     def load(self, serial: int | None, resolved: ResolvedScenario) -> ClientState:
         """The state that the job `serial` led to, or a new client's state for None."""
@@ -68,10 +73,9 @@ class StateFolder:
             return self._recent[2]
         path = self._file(serial)
         if not path.is_file():
-            raise RunError(
-                f"{self.path} lacks the state that the server goes on from, {path.name}. Use the "
-                "state folder that this client had, or restore it from a backup."
-            )
+            cause = f"{self.path} lacks the state that the server goes on from, {path.name}"
+            cure = "Use the state folder that this client had, or restore it from a backup."
+            raise quotable(RunError(f"{cause}. {cure}"))
         try:
             saved = archive.read(path, STORED, resolved.layout.device)
         except archive.DamagedError as error:
@@ -88,18 +92,12 @@ class StateFolder:
         keep: Collection[int | None],
     ) -> None:
         """Write a state durably, and delete all others except those in `keep`."""
-        path = self._file(serial)
-        draft = path.with_name("partial")
         try:
-            path.parent.mkdir(mode=0o700, exist_ok=True)
             for old in set(self.serials()) - set(keep):
                 self._file(old).unlink()
-            archive.write({"state": state, "outputs": resolved.catalog.outputs}, draft)
-            _deny_others(draft)
-            draft.replace(path)
-            archive.sync_folder(path.parent)
-        except (OSError, TypeError) as error:
-            raise RunError(f"cannot write {path}: {error}") from error
+        except OSError as error:
+            raise RunError(f"cannot delete {error.filename}: {error.strerror}") from error
+        archive.replace({"state": state, "outputs": resolved.catalog.outputs}, self._file(serial))
         self._recent = serial, resolved, state
 
     def read_owner(self) -> None:
@@ -116,6 +114,7 @@ class StateFolder:
         try:
             self.run, client, self.finished = owner["run"], owner["client"], owner["finished"]
             self.agreement = owner["agreement"]
+            self.payments = owner.get("payments", 0)
         except KeyError as error:
             raise InputError(f"{path} is damaged: it has no {error}") from None
         if client != self.client and (self.finished or self.serials()):
@@ -127,6 +126,18 @@ class StateFolder:
         """The states that the folder holds."""
         files = self.path.glob("states/*.safetensors")
         return sorted(int(file.stem) for file in files if file.stem.isdecimal())
+
+    def _write_owner(self) -> None:
+        owner = {
+            "format": SITE_FORMAT,
+            "run": self.run,
+            "client": self.client,
+            "finished": self.finished,
+            "agreement": self.agreement,
+            "payments": self.payments,
+        }
+        self.files.write_json(OWNER, owner)
+        self._restrict()
 
     def _restrict(self) -> None:
         """Make the folder, and all that a site writes to it, readable by its owner alone."""

@@ -13,6 +13,7 @@ from fedcl.client.messages import EvalRequest, Job
 from fedcl.network import Encoded
 from fedcl.report import write_report
 from fedcl.runtimes.remote import protocol
+from fedcl.runtimes.remote.preview import later_messages
 from fedcl.runtimes.remote.records import to_record
 from tests.runtimes.remote.rig import Federation, finish, small
 
@@ -116,7 +117,8 @@ def test_a_site_keeps_its_own_budget_and_draws_noise_that_no_seed_repeats(federa
     def upload(serial):
         site = federation.site(scenario, 0)  # a new process each time
         download = {"weights": to_record(Encoded(site.resolved.layout.initial()))}
-        asked = protocol.TrainRequest(start=None, keep=(), job=Job(serial, 0, 1, 0, 0, False, {}))
+        job = Job(serial, 0, serial + 1, 0, 0, False, {})
+        asked = protocol.TrainRequest(start=None, keep=(), job=job)
         with site.states.claim():
             site.states.enter("run", None)
             return site._answer(protocol.Packet(asked, download)).weights(torch.device("cpu"))
@@ -128,6 +130,16 @@ def test_a_site_keeps_its_own_budget_and_draws_noise_that_no_seed_repeats(federa
     asked = protocol.ScoreRequest(start=None, request=EvalRequest(0, 1, 1, ("global",), {}, ()))
     with pytest.raises(fedcl.RunError, match="privacy does not cover"):
         federation.sites[0]._answer(protocol.Packet(asked))
+
+
+def test_a_preview_lists_only_what_a_private_site_sends_and_what_it_has_spent(federation):
+    run(federation, [90, 40, 50])
+    said = later_messages(federation.site(hospital(federation.folder, 0, 90), 0))
+    assert "no count, loss or score" in said
+    assert not any(words in said for words in ("numbers of rows", "its scores", "sizes"))
+    assert "spent epsilon 2 of its 2" in said
+    plain = later_messages(federation.site(small(), 0, federation.folder / "plain"))
+    assert all(words in plain for words in ("numbers of rows", "its scores", "sizes"))
 
 
 def test_real_sites_must_declare_what_they_would_otherwise_describe(federation, tmp_path):

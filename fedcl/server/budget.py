@@ -1,0 +1,127 @@
+"""The server's account of a private run. It pays for each round first, and for none twice."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fedcl.core import archive
+from fedcl.core.errors import RunError
+from fedcl.core.tensors import Tensors
+from fedcl.data import Indices
+from fedcl.privacy.budget import Budget
+from fedcl.privacy.mechanism import ALL_TASKS
+from fedcl.privacy.spending import Account, Entry, Spending
+from fedcl.scenario import fingerprint
+from fedcl.scenario.resolved import ResolvedScenario
+
+LAST_MERGE = "last-merge.safetensors"
+
+
+class RunBudget:
+    """The budget of the private run in a folder.
+
+    A round that is played again is free if it releases the same bytes. In a simulation it does,
+    since the noise follows from the seed. Real sites send their stored upload again if they are
+    sent the same model. A server that adds the noise itself stores its last noisy merge.
+    """
+
+    def __init__(self, resolved: ResolvedScenario, folder: Path) -> None:
+        assert resolved.privacy is not None
+        self._mechanism = resolved.privacy
+        self._device = resolved.layout.device
+        self._last_merge = folder / LAST_MERGE
+        inputs = fingerprint(resolved.filled) + resolved.catalog.record["fingerprint"]
+        scenario = hashlib.sha256(inputs.encode()).hexdigest()[:16]
+        self._spending = Spending(folder)
+        self._budget = Budget(
+            self._mechanism, self._spending, scenario, self._mechanism.options.epsilon
+        )
+        self._paid: defaultdict[tuple[Account, int, str], list[Entry]] = defaultdict(list)
+        for entry in self._spending.entries:
+            self._paid[_release_of(entry)].append(entry)
+        self._model = ""
+        self._fresh_starts: Mapping[int, int] = {}
+
+    def open_round(self, weights: Tensors, fresh_starts: Mapping[int, int]) -> None:
+        """With real sites, take note of what decides whether they have a round's uploads stored:
+        the model that it starts from, and how often each client has lost its state folder."""
+        self._model = "" if self._mechanism.once else archive.digest(weights)[:16]
+        self._fresh_starts = fresh_starts
+
+    def pay_for_uploads(self, round: int, task: str, clients: Sequence[int]) -> list[int]:
+        """Pay for a round of these clients on a task. Returns those that the budget covers."""
+        by_release = defaultdict(list)
+        for client in clients:
+            by_release[self._upload_name(client)].append(client)
+        covered = []
+        for release, group in by_release.items():
+            bill = self._budget.bill(round, task, group, release)
+            paid = {client for entry in self._paid[_release_of(bill)] for client in entry.clients}
+            due = tuple(client for client in group if client not in paid)
+            if not due or self._pay(bill.model_copy(update={"clients": due})):
+                covered += group
+            else:
+                covered += paid.intersection(group)
+        return covered
+
+    def pay_for_merge(self, round: int) -> bool:
+        """Pay for the server's noisy merge. False if the budget has no room for it."""
+        # All clients pay alike, so one stands for them.
+        bill = self._budget.bill(round, ALL_TASKS, [0], self._model)
+        repeatable = self._paid[_release_of(bill)]
+        if self._mechanism.real:
+            repeatable = self._spending.entries[-1:]
+        return bill in repeatable or self._pay(bill)
+
+    def merge_once(self, merge: Callable[[], Tensors]) -> Tensors:
+        """The noisy merge that was paid for last. It is made only if it is not stored."""
+        if not self._mechanism.real:
+            return merge()
+        payment = len(self._spending.entries)
+        if self._last_merge.exists():
+            try:
+                stored = archive.read(self._last_merge, (), self._device)
+            except archive.DamagedError as error:
+                raise RunError(f"{self._last_merge} is damaged: {error}") from None
+            if stored["payment"] == payment:
+                return dict(stored["weights"])
+        weights = merge()
+        archive.replace({"payment": payment, "weights": weights}, self._last_merge)
+        return weights
+
+    def check_room(self, clocks: Indices) -> None:
+        """Raise InputError unless the budget covers the rounds after these clients' clocks."""
+        mechanism = self._mechanism
+        repeated = {
+            entry.account
+            for entry in self._spending.entries
+            if not mechanism.real or (mechanism.unit == "example" and entry.release)
+        }
+        self._budget.check_room(mechanism.steps_left(clocks), repeated)
+
+    def summary(self) -> dict[str, Any]:
+        """The `privacy` of `summary.json`."""
+        return self._budget.summary()
+
+    def _upload_name(self, client: int) -> str:
+        if not self._mechanism.real:
+            return ""
+        return f"{self._model}/{self._fresh_starts.get(client, 0)}"
+
+    def _pay(self, bill: Entry) -> bool:
+        if not self._budget.has_room(bill):
+            return False
+        self._spending.append(bill)
+        self._paid[_release_of(bill)].append(bill)
+        return True
+
+
+def open_budget(resolved: ResolvedScenario, folder: Path) -> RunBudget | None:
+    """The budget of the run in this folder, if it is private."""
+    return RunBudget(resolved, folder) if resolved.privacy else None
+
+
+def _release_of(entry: Entry) -> tuple[Account, int, str]:
+    return entry.account, entry.round, entry.release
