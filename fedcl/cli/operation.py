@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from fedcl.cli import arguments
 from fedcl.cli.arguments import argument, option
@@ -10,6 +10,9 @@ from fedcl.cli.deployment import Address, Certs
 from fedcl.cli.terminal import show, show_table
 from fedcl.core.errors import RunError
 from fedcl.core.formatting import duration, size
+
+if TYPE_CHECKING:
+    from fedcl.scenario import Scenario
 
 RunPath = Annotated[Path, argument("DIR", "The run folder.")]
 
@@ -60,22 +63,21 @@ def health(
 
     about = reach(address, Credentials.of_anyone(certs), lambda check: show(f"{check}: ok"))
     if scenario is not None:
-        from fedcl.scenario import load_scenario, portable
+        from fedcl.scenario import load_scenario
 
-        own = load_scenario(scenario, method=method, overrides=settings or (), seed=seed)
-        _compare(portable(own), about)
+        _compare(load_scenario(scenario, method=method, overrides=settings or (), seed=seed), about)
         show("scenario: ok")
     show(f"The server at {address} answers.")
 
 
-def _compare(scenario: dict[str, Any], about: dict[str, Any]) -> None:
+def _compare(scenario: "Scenario", about: dict[str, Any]) -> None:
     from fedcl.runtimes.remote.protocol import PROTOCOL
-    from fedcl.scenario.comparison import differences
+    from fedcl.scenario.comparison import changes, in_words
 
     if about.get("protocol") != PROTOCOL:
         raise RunError("scenario: the server has another release of fedcl. Install the same one.")
-    if found := differences(scenario, about.get("scenario", {}), "the server"):
-        raise RunError(f"scenario: it is not the server's: {found}")
+    if found := changes(about.get("scenario", {}), scenario):
+        raise RunError(f"scenario: it is not the server's: {in_words(found, 'the server')}")
 
 
 def retire(
@@ -93,6 +95,7 @@ def rollback(folder: RunPath) -> None:
     """Take back a run's last extension, and return to the models and checkpoint before it."""
     from fedcl.report import try_report
     from fedcl.results import load_run
+    from fedcl.results.privacy import statement
     from fedcl.results.status import SITES
     from fedcl.server.rollback import UNDONE, roll_back
 
@@ -101,5 +104,6 @@ def rollback(folder: RunPath) -> None:
     if privacy := load_run(run).summary.get("privacy"):
         try_report(run, show)
         show(f"What it released stays spent: epsilon {privacy['epsilon']:.3g} in all.")
+        show(statement(privacy))
     if (run / SITES).is_file():
         show("The sites go back when they next join, with or without a new extension.")

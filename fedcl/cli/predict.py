@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from fedcl.cli import arguments
 from fedcl.cli.arguments import argument, data_settings, option
+from fedcl.cli.terminal import note
 from fedcl.core.errors import InputError
 
 
@@ -33,6 +34,8 @@ def command(
 
     run = TrainedRun(folder, data_settings(settings), trust_code=trust_code)
     found = predict(run, file, client, task)
+    if run.scenario.privacy and (said := _privacy_statement(run.path)):
+        note(said)
     if "targets" in run.catalog.record:
         if probabilities:
             raise InputError("--probabilities needs labels, and this model predicts numbers")
@@ -59,3 +62,14 @@ def command(
             written.write(content)
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}") from None
+
+
+def _privacy_statement(folder: Path) -> str | None:
+    """A run's summary knows what was spent. A site's state folder has only its models to ask."""
+    from fedcl.inference.saved import privacy_statement
+    from fedcl.results import load_run
+    from fedcl.results.privacy import statement
+
+    if (folder / "summary.json").is_file():
+        return statement(load_run(folder).summary["privacy"])
+    return privacy_statement(folder)

@@ -39,7 +39,7 @@ def run(
 def show_summary(name: str, summary: dict[str, Any], folder: Path) -> None:
     """Print a finished run's scores by task, its metrics, its traffic and its folder."""
     from fedcl.results.captions import withholds_scores
-    from fedcl.results.privacy import guarantee, limits
+    from fedcl.results.privacy import statement
 
     time = summary["time"]
     virtual = time["simulated_s"] and "wire" not in summary["communication"]
@@ -50,7 +50,7 @@ def show_summary(name: str, summary: dict[str, Any], folder: Path) -> None:
     if not withholds_scores(summary):
         _show_scores(summary)
     if privacy := summary.get("privacy"):
-        show(f"{guarantee(privacy)} {limits(privacy)}")
+        show(statement(privacy))
     show(f"Sent: {_traffic(summary['communication'])}")
     show_folder(folder)
 

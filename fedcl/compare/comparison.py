@@ -12,7 +12,7 @@ from fedcl.compare.folders import claim, progress_of
 from fedcl.compare.grid import Variant
 from fedcl.compare.measure import measure
 from fedcl.compare.on_ray import run_on_ray
-from fedcl.compare.planning import PlannedRun, find_baseline, plan_runs
+from fedcl.compare.planning import PlannedRun, find_baseline, find_stored, plan_runs
 from fedcl.compare.rows import Comparison, ComparisonRow, SeedResult, mark_fronts
 from fedcl.compare.worker import RunRequest
 from fedcl.core.errors import InputError
@@ -73,7 +73,7 @@ def compare(
     else:
         # Each run sizes its cohorts as if the GPU's memory were its own.
         executor = partial(run_locally, jobs=(jobs or 1) if on_gpu else jobs)
-    runs = plan_runs(source, variants, overrides, seeds, target)
+    runs = find_stored(plan_runs(source, variants, overrides, seeds, target), out, watch.note)
     baseline_row = find_baseline(runs, baseline)
     errors: Errors = {}
 

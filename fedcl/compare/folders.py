@@ -5,17 +5,18 @@ import json
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
 from fedcl.compare.grid import Variant
 from fedcl.core.errors import InputError
-from fedcl.core.formats import read_versioned
+from fedcl.core.formats import read_json, read_versioned
 from fedcl.core.locking import locked
 from fedcl.core.trust import opening
 from fedcl.results.folder import strict_json
-from fedcl.scenario import Scenario, fingerprint, load_scenario
+from fedcl.scenario import Scenario, fingerprint, load_scenario, portable
+from fedcl.scenario.comparison import as_begun_in, changes
 from fedcl.server.loop import is_finished
 
 
@@ -30,13 +31,40 @@ def folder_name(method: str, variant: Variant, scenario: Scenario, data: Any) ->
     return f"{slug[:64].strip('-._') or 'run'}_seed-{scenario.seed}_{digest[:10]}"
 
 
+def stored_run(
+    parent: Path, method: str, variant: Variant, scenario: Scenario, data: dict[str, Any]
+) -> Path | None:
+    """The folder under `parent` in which this release or an earlier one has put this run.
+
+    An earlier release hashed fewer keys, and wrote another record of the same data. So each folder
+    with the same words is tried under the name that its own release would have given this run.
+    """
+    name = folder_name(method, variant, scenario, data)
+    if (parent / name).exists():
+        return parent / name
+    words = name.rpartition("_")[0]
+    for folder in sorted(parent.glob(f"{words}_*")):
+        with suppress(InputError):  # A folder that cannot be read is no result to go on from.
+            record = read_json(folder / "data.json")
+            name_then = folder_name(method, variant, as_begun_in(scenario, folder), record)
+            if folder.name == name_then and _is_same_data(record, strict_json(data)):
+                return folder
+    return None
+
+
+def _is_same_data(stored: dict[str, Any], today: dict[str, Any]) -> bool:
+    if "agreement" in stored and today["files"]:  # A run reads a user's files as it began to.
+        return bool(stored.get("files") == today["files"])
+    return all(today.get(key) == value for key, value in stored.items())
+
+
 def progress_of(folder: Path, scenario: Scenario) -> Literal["new", "begun", "finished"]:
     """How far the run of `scenario` has come. Another scenario's folder is an `InputError`."""
     if not (folder / "scenario.yaml").exists():
         return "new"
     with opening(folder):
         stored = load_scenario(folder / "scenario.yaml")
-    if fingerprint(stored) != fingerprint(scenario):
+    if changes(portable(stored), scenario):
         raise InputError(f"{folder} holds a run of another scenario. Move it away.")
     return "finished" if is_finished(folder) else "begun"
 

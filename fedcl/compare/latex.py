@@ -24,6 +24,7 @@ _READING = (
     "Means over the finished seeds, and their standard deviation. Bold is the best of the rows "
     "that were scored alike and finished every seed."
 )
+_SIMULATED = r"\footnotesize A simulation shows what privacy costs, and gives none."
 
 
 def latex(comparison: Comparison) -> str:
@@ -52,11 +53,15 @@ def latex(comparison: Comparison) -> str:
     columns += [[_text(titles[f]), *(_figure(row, f, rows) for row in rows)] for f in shown]
     head, *body = (" & ".join(cells) + r" \\" for cells in zip(*columns, strict=True))
     comments = [comparison.name, "Needs the booktabs package.", _READING]
-    comments += [*explain_scores(comparison), *comparison.problems]
+    privacy = basis.explain_privacy([row.privacy for row in rows])
+    comments += [*explain_scores(comparison), *privacy, *comparison.problems]
+    # A reader of the paper sees no comment.
+    footnote = [rf"\multicolumn{{{len(columns)}}}{{l}}{{{_SIMULATED}}} \\"] if privacy else []
     lines = [
         *(f"% {one_line(text)}" for text in comments),
         rf"\begin{{tabular}}{{{'l' * len(names)}{'r' * len(shown)}}}",
         *(r"\toprule", head, r"\midrule", *body, r"\bottomrule"),
+        *footnote,
         r"\end{tabular}",
     ]
     return "\n".join(lines) + "\n"

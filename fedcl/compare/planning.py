@@ -2,20 +2,25 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
 import torch
 
-from fedcl.compare.folders import folder_name
+from fedcl.compare.folders import folder_name, stored_run
 from fedcl.compare.grid import Variant
 from fedcl.compare.worker import describe_failure
 from fedcl.core.errors import InputError, suggest
+from fedcl.core.formats import read_json
 from fedcl.data import Catalog, Roster, build_streams
 from fedcl.metrics.names import is_fraction
 from fedcl.results.trackers import check_trackers
 from fedcl.scenario import Scenario, ScenarioSource, load_scenario
+from fedcl.scenario.comparison import as_begun_in
 from fedcl.scenario.layers import override_layers
+from fedcl.scenario.migrations import reads_files_the_former_way
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.scenario.syntax import LocatedError
 
@@ -34,6 +39,19 @@ class PlannedRun:
     refusal: str | None = None
     common: bool = False
     """Whether it is ranked on common rows, because its rivals are scored in another way."""
+    data: dict[str, Any] = field(default_factory=dict)
+    """The record of its data, as in `data.json`."""
+
+    def found_in(self, parent: Path) -> "PlannedRun":
+        """The same run, as it was begun under `parent` if an earlier release has put it there."""
+        if self.scenario is None:
+            return self
+        folder = stored_run(parent, self.method, self.variant, self.scenario, self.data)
+        if folder is None or folder.name == self.folder:
+            return self
+        scenario = as_begun_in(self.scenario, folder)
+        data = read_json(folder / "data.json")
+        return replace(self, folder=folder.name, scenario=scenario, data=data)
 
     @property
     def label(self) -> str:
@@ -71,6 +89,24 @@ def plan_runs(
     if target is not None:
         _check_target(target, {run.score for run in runs if run.score})
     return _mark_common(runs)
+
+
+def find_stored(
+    runs: Sequence[PlannedRun], out: Path, note: Callable[[str], None]
+) -> list[PlannedRun]:
+    """The same runs, in the folders that they have in `out` already.
+
+    Runs that were tested on other rows than a new one would be are never ranked beside new ones.
+    """
+    found = [run.found_in(out) for run in runs]
+    is_former = [reads_files_the_former_way(run.data) for run in found if run.scenario]
+    if all(is_former) or not any(is_former):
+        return found
+    note(
+        f"An earlier release split the files otherwise for the runs in {out}. They are trained "
+        "again, so that the new runs can be ranked beside them."
+    )
+    return list(runs)
 
 
 def _mark_common(runs: Sequence[PlannedRun]) -> list[PlannedRun]:
@@ -179,9 +215,10 @@ class RunChecker:
         except Exception as error:  # Own code may raise anything, and the others can still run.
             return replace(run, refusal=describe_failure(error))
         filled = resolved.filled  # as the run folder will hold it, so that the fingerprints agree
-        folder = folder_name(method, variant, filled, resolved.catalog.record)
+        record = resolved.catalog.record
+        folder = folder_name(method, variant, filled, record)
         score = resolved.layout.objective.score
-        return replace(run, score=score, scenario=filled, folder=folder)
+        return replace(run, score=score, scenario=filled, folder=folder, data=record)
 
     def divide(self, scenario: Scenario) -> tuple[Catalog, Roster]:
         """The tasks and the clients' shares of the data, built once for each division."""

@@ -13,6 +13,7 @@ from fedcl.compare.measure import Figures
 from fedcl.core.formatting import count
 from fedcl.metrics.names import is_loss
 from fedcl.report.formatting import plain
+from fedcl.results.privacy import NO_PRIVACY
 
 FRONTS = {"pareto_bytes": "total_bytes", "pareto_time": "simulated_s"}
 """Each front, and the cost that it sets against the score."""
@@ -95,7 +96,8 @@ class ComparisonRow:
         """The guarantee of the seed that has spent most, as cells of the table."""
         spent = [run.privacy for run in self.finished if run.privacy]
         most = max(spent, key=lambda own: own["epsilon"], default={})
-        return {f"privacy_{key}": most.get(key) for key in ("unit", "epsilon", "delta", "trust")}
+        cells = {f"privacy_{key}": most.get(key) for key in ("unit", "epsilon", "delta", "trust")}
+        return cells | {"privacy_note": NO_PRIVACY if most else None}
 
     @property
     def label(self) -> str:

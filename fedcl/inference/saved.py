@@ -15,6 +15,8 @@ GLOBAL, FROZEN = "model.safetensors", "frozen.safetensors"
 """The frozen tensors are in the first file, or in the second if there is no global model."""
 _LEFT_OUT = "left_out"
 """The key of a file's metadata that names the tensors to take from there."""
+PRIVACY = "privacy"
+"""The key of a file's metadata that gives a private run's guarantee, or says that there is none."""
 
 
 def frozen_tensors(layout: Layout, model: Tensors) -> Tensors:
@@ -41,9 +43,22 @@ def read_model(folder: Path, file: Path) -> Tensors:
 
 def saved_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
     """The shapes of the tensors in one of the run's models. It raises as `read_model` does."""
-    files = folder / GLOBAL, *sorted(folder.glob("clients/*.safetensors"))
-    file = next(filter(Path.is_file, files), None)
+    file = _any_model(folder)
     return {name: tuple(t.shape) for name, t in _mapped(folder, file).items()} if file else {}
+
+
+def privacy_statement(folder: Path) -> str | None:
+    """What the folder's models say of privacy, if anything."""
+    if (file := _any_model(folder)) is None:
+        return None
+    with safe_open(file, "pt") as model:
+        metadata: dict[str, str] = model.metadata() or {}
+    return metadata.get(PRIVACY)
+
+
+def _any_model(folder: Path) -> Path | None:
+    files = folder / GLOBAL, *sorted(folder.glob("clients/*.safetensors"))
+    return next(filter(Path.is_file, files), None)
 
 
 def _mapped(folder: Path, file: Path) -> Tensors:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from fedcl.core.formatting import count
+from fedcl.results.privacy import NO_PRIVACY
 
 SCORE_TITLES = {
     "baseline": "naive baseline",
@@ -65,9 +66,10 @@ def privacy_cell(row: Mapping[str, Any]) -> str:
 
 
 def explain_privacy(rows: Sequence[Mapping[str, Any]]) -> list[str]:
-    """A sentence for each unit that the rows protect."""
+    """A sentence for each unit that the rows protect, and that they are only simulations."""
     trusted = {row["privacy_unit"]: row["privacy_trust"] for row in rows if row.get("privacy_unit")}
-    return [
+    lines = [
         f"Privacy for each {unit}: epsilon covers all tasks, and you must trust {who}."
         for unit, who in trusted.items()
     ]
+    return [NO_PRIVACY, *lines] if lines else []

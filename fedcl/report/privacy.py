@@ -9,7 +9,7 @@ from fedcl.report.comparison_figures import ComparisonFigures, SavedRow
 from fedcl.report.formatting import pairs
 from fedcl.report.page import Figure, HtmlTable, Tile
 from fedcl.report.saved_run import SavedRun
-from fedcl.results.privacy import guarantee, limits
+from fedcl.results.privacy import NO_PRIVACY, statement
 
 _NOISE = ("privacy", "privacy.epsilon", "privacy.noise_multiplier")
 """The varied keys that move a row along the axis of epsilon."""
@@ -20,7 +20,14 @@ def tiles(run: SavedRun) -> list[Tile]:
     if not (own := run.summary.get("privacy")):
         return []
     detail = f"for each {own['unit']}, at delta {own['delta']:g}"
+    if own["simulated"]:
+        detail += ", simulated"
     return [Tile("Epsilon", f"{own['epsilon']:.3g}", detail)]
+
+
+def alerts(run: SavedRun) -> list[str]:
+    """What the top of a private simulation's report must say."""
+    return [NO_PRIVACY] if run.summary.get("privacy", {}).get("simulated") else []
 
 
 def table(run: SavedRun) -> HtmlTable | None:
@@ -28,7 +35,8 @@ def table(run: SavedRun) -> HtmlTable | None:
     if not (own := run.summary.get("privacy")):
         return None
     numbers = {key: f"{v:.6g}" if isinstance(v, float) else v for key, v in own.items()}
-    return HtmlTable("Privacy", pairs(numbers), caption=f"{guarantee(own)} {limits(own)}")
+    numbers.pop("statement", None)
+    return HtmlTable("Privacy", pairs(numbers), caption=statement(own))
 
 
 def against_epsilon(drawn: ComparisonFigures) -> Figure | None:
@@ -67,6 +75,7 @@ def against_epsilon(drawn: ComparisonFigures) -> Figure | None:
         charts.chart([p for p in private if p["low"] is not None], "rule", x=x, **shared | ends),
     ]
     caption = "Means over seeds, with 95% confidence intervals where there are several."
+    caption += f" {NO_PRIVACY}"
     spec = {"layer": [layer for layer in layers if layer["data"]["values"]]}
     return Figure(f"privacy{drawn.suffix}", "Score against privacy", caption + drawn.basis(), spec)
 

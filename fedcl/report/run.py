@@ -65,7 +65,7 @@ def run_page(folder: Path) -> Page:
         ),
     ]
     tiles = _tiles(run, scored.last[0]) + privacy.tiles(run)
-    alerts = captions.caveats(run.summary) + absences(run.summary)
+    alerts = privacy.alerts(run) + captions.caveats(run.summary) + absences(run.summary)
     alerts += stragglers.never_merged(jobs, run.finished)
     if not run.finished:
         alerts.append(f"The figures and charts below go up to round {run.rounds:,}.")

@@ -1,25 +1,37 @@
-"""A private run's guarantee in words, for the terminal and the report."""
+"""A private run's guarantee in words, for every output that shows its results."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+if TYPE_CHECKING:
+    from fedcl.privacy.mechanism import Mechanism
+
+NO_PRIVACY = (
+    "A simulation shows what privacy costs, and gives none: its noise follows from the seed, and "
+    "its scores, losses and counts are exact."
+)
 _PROTECTED = {"example": "each training row", "client": "all of each client's data"}
 
 
-def guarantee(privacy: Mapping[str, Any]) -> str:
-    """A summary's `privacy` as a sentence."""
-    return (
-        f"Differential privacy for {_PROTECTED[privacy['unit']]}, over all tasks: epsilon "
-        f"{privacy['epsilon']:.3g} at delta {privacy['delta']:g}. You must trust "
-        f"{privacy['trust']}."
-    )
-
-
-def limits(privacy: Mapping[str, Any]) -> str:
-    """What a reader of the run's results must know beside the `guarantee`."""
+def statement(privacy: Mapping[str, Any]) -> str:
+    """What a summary's `privacy` guarantees, or that a simulation guarantees nothing."""
+    spent = f"epsilon {privacy['epsilon']:.3g} at delta {privacy['delta']:g}"
+    terms = f"{_terms(privacy['unit'], spent)} You must trust {privacy['trust']}."
     if privacy["simulated"]:
-        return (
-            "A simulation shows what privacy costs, and gives none: its noise follows from the "
-            "seed, and its scores, losses and counts are exact."
-        )
-    return "The sites have sent no score, loss or count of their rows."
+        return f"{NO_PRIVACY} Real sites would have differential privacy {terms}"
+    withheld = "The sites have sent no score, loss or count of their rows."
+    return f"Differential privacy {terms} {withheld}"
+
+
+def model_statement(mechanism: "Mechanism") -> str:
+    """What a model's file says of privacy. A site knows the limit, and not what others spent."""
+    if not mechanism.real:
+        return f"This model is from a simulation, and is not private. {NO_PRIVACY}"
+    options = mechanism.options
+    limit = f"epsilon at most {options.epsilon or mechanism.planned_epsilon:.3g}"
+    terms = _terms(options.unit, f"{limit} at delta {options.delta:g}")
+    return f"Differential privacy {terms}"
+
+
+def _terms(unit: str, spent: str) -> str:
+    return f"for {_PROTECTED[unit]}, over all tasks: {spent}."

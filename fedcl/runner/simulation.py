@@ -29,6 +29,7 @@ from fedcl.runtimes.ray import RayOptions, RayRuntime, RuntimeChoice, connect, r
 from fedcl.runtimes.ray.own_code import check_importable
 from fedcl.runtimes.reporting import reported
 from fedcl.scenario import Overrides, Scenario, ScenarioSource, dump_scenario, located
+from fedcl.scenario.comparison import as_begun_in
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server import checkpoint
 from fedcl.server.loop import is_finished, reopen, run_to_end
@@ -127,7 +128,8 @@ def relaunch(
             opening(out, trust_code or extend is not None),
             located(out / "scenario.yaml" if extend is None else extend) as scenario,
         ):
-            resolved, streams = prepare(scenario, choose_device(device), _agreement(out))
+            begun = as_begun_in(scenario, out)
+            resolved, streams = prepare(begun, choose_device(device), _agreement(out))
             saved = reopen(out, resolved, extend is not None, watch.note)
         if saved is None:
             watch.note("There is no checkpoint, so the run starts again.")

@@ -12,6 +12,7 @@ from fedcl.runtimes.remote.handler import SiteHandler
 from fedcl.runtimes.remote.protocol import PROTOCOL
 from fedcl.runtimes.remote.rendezvous import Timeouts
 from fedcl.runtimes.remote.router import Transport
+from fedcl.runtimes.remote.same_scenario import is_same_signature
 from fedcl.runtimes.remote.transport.channel import split_address
 from fedcl.runtimes.remote.transport.credentials import Credentials
 from fedcl.runtimes.remote.transport.dial import UnreachableError, answer_server
@@ -67,13 +68,20 @@ def join(
         # Other sites' files can extend a run while this one's scenario and file stay the same.
         if site.has_own_file and site.states.finished:
             note("This site's last run is finished. It waits for the server to extend that.")
-        elif site.states.finished and site.states.finished == site.signature:
+        elif _has_finished(site):
             wait_s = min(wait_s, FINISHED_WAIT_S)
         try:
             answer_server(address, own, site, note, wait_s)
         except UnreachableError:
-            if site.states.finished != site.signature:
+            if not _has_finished(site):
                 raise
             note("This run is finished already.")
     if site.fault:
         raise site.fault
+
+
+def _has_finished(site: SiteHandler) -> bool:
+    stored = site.states.finished
+    if stored is None:
+        return False
+    return is_same_signature(stored, site.signature, site.scenario, site.states.path)

@@ -16,13 +16,13 @@ _TUNING = {"tuned", "untuned"}
 _INCIDENTAL = {
     "name", "description", "base", "method", "methods", "checkpoint", "logging", *_TUNING,
 }  # fmt: skip
-OPTIONAL_KEYS = {
+_OPTIONAL_KEYS = {
     "model.weights", "model.freeze", "training.lr_schedule", "training.clip_norm",
     "training.augment", "secure_aggregation", "tasks.first", "tasks.blur", "tasks.drift",
     "privacy", "data.public",
 }  # fmt: skip
-"""Keys that `portable` leaves out while they are unset, so that runs from before they existed keep
-their fingerprints."""
+"""Keys that `portable` leaves out while they are unset. Stored fingerprints depend on this list, so
+it never changes. A new key needs no entry: see `comparison.py`."""
 
 
 def dump_scenario(scenario: Scenario) -> str:
@@ -33,7 +33,8 @@ def dump_scenario(scenario: Scenario) -> str:
     yaml.width = 1 << 20
     text = io.StringIO()
     empty = {key for key in _TUNING if not getattr(scenario, key)}
-    yaml.dump(scenario.model_dump(mode="json", exclude=empty), text)
+    values = scenario.model_dump(mode="json", exclude=empty)
+    yaml.dump(_without_later_keys(values, scenario), text)
     return text.getvalue()
 
 
@@ -43,13 +44,22 @@ def portable(scenario: Scenario) -> dict[str, Any]:
     values = scenario.model_dump(mode="json", exclude=_INCIDENTAL, context={"portable": True})
     del values["clients"]["state_memory"]
     values["model"]["weights"] = scenario.model.weights and digest(scenario.model.weights)
-    for *sections, key in (dotted.split(".") for dotted in OPTIONAL_KEYS):
+    for *sections, key in (dotted.split(".") for dotted in _OPTIONAL_KEYS):
         section = reduce(getitem, sections, values)
         if not section.get(key, True):
             del section[key]
-    return values
+    return _without_later_keys(values, scenario)
 
 
 def fingerprint(scenario: Scenario) -> str:
     """A hash of `portable(scenario)`, which is the same on every machine."""
     return hashlib.sha256(json.dumps(portable(scenario), sort_keys=True).encode()).hexdigest()
+
+
+def _without_later_keys(values: dict[str, Any], scenario: Scenario) -> dict[str, Any]:
+    for *sections, key in scenario.later_keys:
+        section: Any = values
+        for name in sections:
+            section = section[name]
+        del section[key]
+    return values

@@ -1,9 +1,10 @@
 """The scenario: every choice of a run, typed and with its default."""
 
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import ByteSize, Field, PositiveInt, field_validator, model_validator
+from pydantic import ByteSize, Field, PositiveInt, PrivateAttr, field_validator, model_validator
 
 from fedcl.core.errors import InputError, suggest
 from fedcl.core.options import LocalPath, Options, as_written
@@ -20,6 +21,8 @@ from fedcl.scenario.limits import MOST_CLIENTS
 from fedcl.schedule import SCHEDULES, Participation, RoundRules, Schedule
 
 LONGEST_CURVE = 1000
+KeyPath = tuple[str | int, ...]
+"""The way to a key: the names of sections, and places in lists."""
 
 
 STRATEGIES: Registry[BaseStrategy] = Registry(
@@ -173,6 +176,7 @@ class Scenario(Options):
     evaluation: Evaluation = as_written({})
     checkpoint: Checkpointing = as_written({})
     logging: Logging = as_written({})
+    _later_keys: frozenset[KeyPath] = PrivateAttr(default=frozenset())
 
     @field_validator("secure_aggregation", mode="before")
     @classmethod
@@ -188,6 +192,17 @@ class Scenario(Options):
         """The settings of secure aggregation, if it is on."""
         given = self.secure_aggregation
         return given if isinstance(given, SecureAggregation) else None
+
+    @property
+    def later_keys(self) -> frozenset[KeyPath]:
+        """The keys that did not exist when the run began. Its dumps and its hash leave them out."""
+        return self._later_keys
+
+    def with_later_keys(self, keys: Iterable[KeyPath]) -> Self:
+        """A copy with these `later_keys`."""
+        copy = self.model_copy()
+        copy._later_keys = frozenset(keys)
+        return copy
 
     def round_rules(self, sampled: int, clients: int) -> RoundRules:
         """The schedule's rules, with a quorum that is enough for a secure sum."""

@@ -3,7 +3,7 @@
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
-from torch import Tensor
+from torch import Size, Tensor
 
 from fedcl.core.errors import InputError
 from fedcl.core.seeding import seeded
@@ -27,10 +27,23 @@ def grown_outputs(outputs: int, resolved: ResolvedScenario) -> Grown:
     )
     grown = {n: t.shape for n, t in was.items() if n in now and t.shape != now[n].shape}
     fits = all(s[:1] == (outputs,) and now[n].shape == (rows, *s[1:]) for n, s in grown.items())
+    if not resolved.strategy.trains and (heads := _added_heads(outputs, resolved)):
+        grown = heads  # The model's last layer is never read.
     # What is not trained is not stored either, and would be drawn anew.
     if not fits or was.keys() != now.keys() or grown.keys() & layout.fixed:
         raise InputError(f"this run's model cannot grow from {outputs} outputs to {rows}", "tasks")
     return {name: (tuple(shape), rows) for name, shape in grown.items()}
+
+
+def _added_heads(outputs: int, resolved: ResolvedScenario) -> dict[str, Size]:
+    """The earlier shapes of the heads that a closed-form strategy keeps beside the model."""
+    layout = resolved.layout
+    shapes = {name: layout.initial()[name].shape for name in layout.added}
+    return {
+        name: Size((outputs, *shape[1:]))
+        for name, shape in shapes.items()
+        if name in layout.trainable and shape[:1] == (resolved.catalog.outputs,)
+    }
 
 
 def pad(node: Any, grown: Grown, name: Any = None) -> Any:

@@ -1,16 +1,14 @@
 """Going on from a checkpoint: as the run began, or with added tasks, rounds or clients."""
 
-from collections.abc import Iterator
 from dataclasses import fields, replace
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
 from fedcl.core.errors import InputError
 from fedcl.data import encoder
 from fedcl.methods.growth import out_of_bounds
-from fedcl.scenario import portable
-from fedcl.scenario.dump import OPTIONAL_KEYS
+from fedcl.scenario.comparison import Change, changes
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server.added_outputs import grown_outputs, pad
 from fedcl.server.checkpoint import Checkpoint
@@ -21,7 +19,16 @@ _MAY_GROW = (
     "tasks.count", "tasks.per_client", "tasks.order", "clients.count", "schedule.rounds_per_task",
     "schedule.boundaries.rounds",
 )  # fmt: skip
-_LISTS = ("data.names", "clients.join", "clients.leave", "network.", "clients.compute.")
+_PUBLIC_TASKS = "data.public.tasks"
+_PUBLIC_LABELS = "data.public.labels"
+_LISTS = (
+    "data.names",
+    _PUBLIC_TASKS,
+    "clients.join",
+    "clients.leave",
+    "network.",
+    "clients.compute.",
+)
 """These may gain entries at their end."""
 _UNLISTED = {"clients.join": 1, "clients.leave": None}
 """What holds for every client while there is no list."""
@@ -29,8 +36,8 @@ _UNLISTED = {"clients.join": 1, "clients.leave": None}
 
 def continued(saved: Checkpoint, resolved: ResolvedScenario, extend: bool) -> Checkpoint:
     """`saved`, fitted to `resolved`. Raises InputError unless that is the same or only adds."""
-    saved, asked = _with_todays_tensors(saved, resolved), portable(resolved.filled)
-    changed = list(_differences(saved.scenario, asked))
+    saved = _with_todays_tensors(saved, resolved)
+    changed = changes(saved.scenario, resolved.filled)
     own_files = "agreement" in resolved.catalog.record
     grew = own_files and (extend or saved.finished) and resolved.catalog != saved.catalog
     if not changed and not grew:
@@ -41,7 +48,7 @@ def continued(saved: Checkpoint, resolved: ResolvedScenario, extend: bool) -> Ch
     if not (extend or saved.finished):
         key, old, new = changed[0]
         raise InputError(f"was {old!r} and is now {new!r}, but a run resumes as it began", key)
-    check_only_grows(saved, asked)
+    check_only_grows(saved, changed)
     _check_old_data(saved, resolved)
     _check_streams(saved, resolved)
     table = _extended_table(saved, resolved)
@@ -57,9 +64,14 @@ def continued(saved: Checkpoint, resolved: ResolvedScenario, extend: bool) -> Ch
     return extended
 
 
-def check_only_grows(saved: Checkpoint, asked: dict[str, Any]) -> None:
+def check_only_grows(saved: Checkpoint, changed: list[Change]) -> None:
     """What can be refused from the scenario alone, before any data is seen."""
-    for key, old, new in _differences(saved.scenario, asked):
+    adds_tasks = any(change.key == _PUBLIC_TASKS for change in changed)
+    for key, old, new in changed:
+        if key == _PUBLIC_LABELS and set(old) < set(new):  # New ones go last, wherever they stand.
+            if not adds_tasks:
+                raise InputError("a new label may only come with a new task", key)
+            continue
         had = old
         if old is None and key in _UNLISTED:
             had = [_UNLISTED[key]] * len(saved.roster.names)
@@ -72,18 +84,6 @@ def check_only_grows(saved: Checkpoint, asked: dict[str, Any]) -> None:
 
 def _refuse(what: str, key: str) -> NoReturn:
     raise InputError(f"{what}, but an extension may only add tasks, rounds or clients", key)
-
-
-def _differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        # Flower's and users' kinds list only the options that were given. In any other, a new key
-        # is one that a later release added, and has its default as it had then.
-        for name in old | new:
-            dotted = f"{key}.{name}".lstrip(".")
-            if name in old or dotted in OPTIONAL_KEYS or ":" in str(old.get("kind")):
-                yield from _differences(old.get(name), new.get(name), dotted)
-    elif old != new:
-        yield key, old, new
 
 
 def _check_same_data(saved: Checkpoint, resolved: ResolvedScenario) -> None:

@@ -20,6 +20,7 @@ from fedcl.network import WEIGHTS
 from fedcl.results import FORMAT, RunFolder, summarise
 from fedcl.results.captions import missing_clients
 from fedcl.results.events import absences
+from fedcl.results.privacy import model_statement, statement
 from fedcl.results.tables import read_rows
 from fedcl.scenario import dump_scenario
 from fedcl.scenario.resolved import ResolvedScenario
@@ -57,7 +58,7 @@ def write_summary(
     summary["planned_rounds"], summary["time"]["wall_s"] = resolved.rounds, wall_s
     summary["task_ends"] = resolved.task_ends
     if "privacy" in facts:
-        summary["privacy"] = facts["privacy"]
+        summary["privacy"] = facts["privacy"] | {"statement": statement(facts["privacy"])}
     if "sites" in facts:
         summary["sites"] = facts["sites"]
         added += absences(summary)
@@ -133,8 +134,13 @@ def write_models(
 ) -> None:
     """Write the global model, each client's own models, and the methods' own tables."""
     layout, frozen = resolved.layout, Tensors()
+    privacy = {saved.PRIVACY: model_statement(resolved.privacy)} if resolved.privacy else {}
+
+    def write(name: str, tensors: Tensors, metadata: dict[str, str] | None = None) -> None:
+        folder.write_tensors(name, tensors, (metadata or {}) | privacy or None)
+
     if resolved.capabilities.has_global:
-        folder.write_tensors(saved.GLOBAL, model := layout.state_dict(weights))
+        write(saved.GLOBAL, model := layout.state_dict(weights))
         frozen = saved.frozen_tensors(layout, model)
     if not resolved.keeps_weights:
         return
@@ -145,12 +151,12 @@ def write_models(
         name = resolved.roster.names[client]
         stem = f"clients/{client_files[name]}"
         if not frozen and (frozen := saved.frozen_tensors(layout, own_models.model)):
-            folder.write_tensors(saved.FROZEN, frozen)
-        folder.write_tensors(f"{stem}.safetensors", *saved.without(frozen, own_models.model))
+            write(saved.FROZEN, frozen)
+        write(f"{stem}.safetensors", *saved.without(frozen, own_models.model))
         for position, model in own_models.tasks.items():
             task = resolved.catalog.tasks[resolved.roster.orders[client][position]].name
             file = f"{stem}/{task_files[task]}.safetensors"
-            folder.write_tensors(file, *saved.without(frozen, model))
+            write(file, *saved.without(frozen, model))
         for table, rows in own_models.tables.items():
             tables[table] += [{"client": name} | row for row in rows]
     for table, rows in tables.items():

@@ -11,6 +11,7 @@ from fedcl.privacy.spending import Spending
 from fedcl.results import RunFolder
 from fedcl.results.events import record_event
 from fedcl.results.folder import WRITTEN
+from fedcl.results.privacy import statement
 from fedcl.results.status import SITES
 from fedcl.results.tables import TABLES
 
@@ -57,6 +58,7 @@ def roll_back(run: Path) -> int:
             round = int(summary["rounds"])
             if privacy := summary.get("privacy"):  # What has been released cannot be taken back.
                 privacy |= Spending(run).figures(privacy["delta"])
+                privacy["statement"] = statement(privacy)
                 folder.write_json("summary.json", summary)
             if (run / SITES).is_file():
                 sites = read_json(run / SITES) | {"untold": [], "rolled_back": True}

@@ -18,6 +18,7 @@ from fedcl.core.errors import InputError, RunError
 from fedcl.core.formats import SEARCH_FORMAT
 from fedcl.metrics.names import is_loss
 from fedcl.results import Result, RunFolder, load_run
+from fedcl.results.privacy import NO_PRIVACY
 from fedcl.runtimes.executor import choose_device
 from fedcl.scenario import Scenario, ScenarioSource, dump_scenario, load_scenario, located
 from fedcl.tuning.protocol import TuningProtocol
@@ -133,6 +134,8 @@ def tune(
         _write_head(out, searches)
         for note in dict.fromkeys(note for each in searches for note in each.protocol.notes):
             watch.note(note)
+        if _privacy_note(searches):
+            watch.note(NO_PRIVACY)
         winners = []
         for each in searches:
             watch.begin(each, trial_count(each.space, trials))
@@ -188,7 +191,7 @@ class _Runs:
         self, group: str, settings: Variant, scenario: Scenario, common: bool = False
     ) -> Result:
         """Start, resume or only read the run. A refusal or a failure is a `RunError`."""
-        planned = self.checker.check(settings, scenario)
+        planned = self.checker.check(settings, scenario).found_in(self.out / group)
         if planned.scenario is None or planned.folder is None:
             raise RunError(planned.refusal)
         folder = self.out / group / planned.folder
@@ -228,6 +231,12 @@ def _attempt(search: Search, settings: Variant, runs: _Runs) -> TrialResult:
     return TrialResult(number, settings, result.summary["score"], score, folder, error_text)
 
 
+def _privacy_note(searches: Sequence[Search]) -> dict[str, str]:
+    """The further key of `search.json`, and column of the table, that a private search has."""
+    is_private = any(search.scenario.privacy for search in searches)
+    return {"privacy_note": NO_PRIVACY} if is_private else {}
+
+
 def _write_head(out: Path, searches: Sequence[Search]) -> None:
     first = searches[0]
     spaces = {each.method: {k: str(axis) for k, axis in each.space.items()} for each in searches}
@@ -237,17 +246,19 @@ def _write_head(out: Path, searches: Sequence[Search]) -> None:
         "first_tasks": first.protocol.first,
     }
     searched = {"space": spaces[first.method], "methods": spaces}
-    RunFolder(out).write_json("search.json", head | searched)
+    RunFolder(out).write_json("search.json", head | searched | _privacy_note(searches))
 
 
 def _write_table(out: Path, searches: Sequence[Search]) -> None:
     keys = list(dict.fromkeys(key for search in searches for key in search.space))
+    privacy = _privacy_note(searches)
     rows = []
     for search in searches:
         best = search.best
         for trial in search.trials:
             settings = map(dict(trial.settings.variation).get, keys)
             result = trial.scored_by, trial.score, trial is best, trial.folder
-            rows.append([trial.number, *settings, *result, trial.error, search.method])
+            row = [trial.number, *settings, *result, trial.error, search.method]
+            rows.append([*row, *privacy.values()])
     columns = ["trial", *keys, "scored_by", "validation_score", "best", "folder", "error", "method"]
-    RunFolder(out).write_table(TABLE, columns, rows)
+    RunFolder(out).write_table(TABLE, [*columns, *privacy], rows)

@@ -32,7 +32,10 @@ def declared_agreement(
     options: FileOptions, clients: Iterable[str], earlier: Agreement | None,
     files: Mapping[str, str],
 ) -> Agreement:  # fmt: skip
-    """The agreement that the scenario declares. An `earlier` one's clients keep their place."""
+    """The agreement that the scenario declares.
+
+    An `earlier` one's clients and labels keep their place, and its tasks keep their outputs.
+    """
     public = options.public
     assert public is not None
     had = [str(name) for name in earlier.clients] if earlier else []
@@ -43,7 +46,11 @@ def declared_agreement(
     inputs = [_PIXELS] * public.shape[0] if public.shape else [public.ranges[n] for n in numeric]
     mean, std = _moments(inputs)
     target_mean, target_std = _moments([ranges[column_key(name)] for name in targets])
-    labels = tuple(range(len(public.labels)))
+    # A site has `earlier` from its server, so that can only order and count the declared labels.
+    earlier_labels = [name for name in earlier.labels if name in public.labels] if earlier else []
+    labels = tuple(dict.fromkeys([*earlier_labels, *public.labels]))
+    known = {task.name: min(task.known, len(labels)) for task in earlier.tasks} if earlier else {}
+    widths = {name: known.get(name, len(labels)) for name in public.tasks or ("",)}
     return Agreement(
         defaults=2,
         shape=public.shape or (),
@@ -53,11 +60,11 @@ def declared_agreement(
         categories={} if public.shape else public.categories,
         period=None if options.period == "none" else options.period,
         files=dict(files),
-        labels=public.labels,
+        labels=labels,
         clients=tuple(map(as_name, [*had, *sorted(set(clients) - set(had), key=in_order)])),
         tasks=tuple(
-            AgreedTask(name=name, labels=labels, known=len(labels), digest=0)
-            for name in public.tasks or ("",)
+            AgreedTask(name=name, labels=tuple(range(width)), known=width, digest=0)
+            for name, width in widths.items()
         ),
         mean=mean,
         std=std,

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from fedcl.core.errors import InputError
+from fedcl.results.privacy import statement
 from fedcl.results.result import load_run
 from fedcl.results.tables import read_rows
 from fedcl.results.trackers.mlflow import MLflow
@@ -28,6 +29,9 @@ class Tracker(Protocol):
 
     def log(self, step: int, figures: Mapping[str, float]) -> None:
         """Record named values at a round."""
+
+    def describe(self, name: str, text: str) -> None:
+        """Record a sentence about the run, in place of an earlier one of that name."""
 
     def close(self, status: str) -> None:
         """End the record. `status` is `finished`, `interrupted` or `failed`."""
@@ -75,6 +79,7 @@ class _Tracking(Watcher):
             with self._surviving(name):
                 settings = _settings(self._scenario)
                 self._open[name] = _TRACKERS[name](self._scenario, settings, self._folder)
+                self._describe_privacy(self._open[name])
                 # Before a resume, the tracker may have missed rounds that the checkpoint has.
                 for number, *row in read_rows(self._folder, "rounds", "round", *_FIGURES):
                     self._open[name].log(number, _of_round(*row))
@@ -95,7 +100,12 @@ class _Tracking(Watcher):
                 if status == "finished":
                     summary = load_run(self._folder).summary
                     tracker.log(summary["rounds"], _of_summary(summary))
+                self._describe_privacy(tracker)
                 tracker.close(status)
+
+    def _describe_privacy(self, tracker: Tracker) -> None:
+        if self._scenario.privacy:
+            tracker.describe("privacy", statement(load_run(self._folder).summary["privacy"]))
 
     @contextmanager
     def _surviving(self, name: str) -> Iterator[None]:

@@ -63,6 +63,10 @@ class MLflow:
         if time.monotonic() >= self._next_send:
             self._send()
 
+    def describe(self, name: str, text: str) -> None:
+        """Set a tag."""
+        self._client.set_tag(self._id, name, text)
+
     def close(self, status: str) -> None:
         """Send what is queued, and set the MLflow run's status."""
         self._send()

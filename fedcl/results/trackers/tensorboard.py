@@ -36,6 +36,10 @@ class TensorBoard:
         for name, value in figures.items():
             self._writer.add_scalar(name, value, step)
 
+    def describe(self, name: str, text: str) -> None:
+        """Add an entry to the Text tab."""
+        self._writer.add_text(name, text)
+
     def close(self, status: str) -> None:
         """Flush and close the event file."""
         self._writer.close()

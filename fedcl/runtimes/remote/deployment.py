@@ -31,8 +31,8 @@ from fedcl.runtimes.remote.router import NodeRouter, Transport
 from fedcl.runtimes.remote.runtime import RemoteRuntime
 from fedcl.runtimes.remote.uploads import HEADROOM, largest_reply
 from fedcl.runtimes.reporting import reported
-from fedcl.scenario import Scenario, portable
-from fedcl.scenario.comparison import differences
+from fedcl.scenario import Scenario
+from fedcl.scenario.comparison import as_begun, changes, in_words
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server import checkpoint, rollback
 from fedcl.server.extension import check_only_grows
@@ -70,6 +70,8 @@ class Deployment:
         self._write_sites()  # only after `load`, which refuses the folder of a newer fedcl
         if self.saved is None and extend:
             raise InputError(f"{folder.path} has no checkpoint to extend")
+        if self.saved:
+            self.scenario = as_begun(scenario, self.saved[0].scenario)
         self.grows = self.saved is not None and self._differs(self.saved[0], extend)
         whole = self.saved is None or self.saved[0].finished
         self.finished = is_finished(folder.path) and whole and not self.grows
@@ -194,17 +196,17 @@ class Deployment:
             )
 
     def _differs(self, saved: checkpoint.Checkpoint, extend: bool) -> bool:
-        asked = portable(self.scenario)
-        scored = asked["evaluation"]["model"] or saved.scenario["evaluation"]["model"]
-        asked["evaluation"]["model"] = scored
-        found = differences(asked, saved.scenario, "the run")
+        found = changes(saved.scenario, self.scenario)
+        if self.scenario.evaluation.model is None:  # The run has filled it in, from its methods.
+            found = [change for change in found if change.key != "evaluation.model"]
         if found and not extend:
             raise InputError(
-                f"{self.folder.path} holds a run of another scenario: {found}. Choose another "
-                "folder, or add tasks, rounds or clients with --extend."
+                f"{self.folder.path} holds a run of another scenario: "
+                f"{in_words(found, 'the run')}. Choose another folder, or add tasks, rounds or "
+                "clients with --extend."
             )
         if found:
-            check_only_grows(saved, asked)
+            check_only_grows(saved, found)
         return bool(found)
 
     def _read_sites(self) -> tuple[str, list[int], bool]:

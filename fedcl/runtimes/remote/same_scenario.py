@@ -1,12 +1,27 @@
-"""Holds a site to the scenario of its server."""
+"""Holds a site to the scenario of its server, and to the one with which it has finished."""
 
+from contextlib import suppress
+from pathlib import Path
+
+from fedcl.core.errors import InputError
 from fedcl.runtimes.remote.protocol import JoinReply
-from fedcl.scenario import Scenario, portable
-from fedcl.scenario.comparison import differences
+from fedcl.scenario import Scenario, fingerprint
+from fedcl.scenario.comparison import as_begun_in, changes, in_words
 
 
-def check_same_scenario(reply: JoinReply, scenario: Scenario, own_hash: str) -> None:
+def check_same_scenario(reply: JoinReply, scenario: Scenario, server_hash: str) -> None:
     """Raise ValueError, naming the keys that differ, unless a site has the server's scenario."""
-    if reply.fingerprint != own_hash:
-        found = differences(reply.scenario, portable(scenario), "the server")
-        raise ValueError(f"its scenario is not the server's: {found or 'the hashes differ'}")
+    # The hashes also differ where the run is older than some of today's keys.
+    if reply.fingerprint != server_hash and (found := changes(reply.scenario, scenario)):
+        at_site = [(key, at_server, sent) for key, sent, at_server in found]
+        raise ValueError(f"its scenario is not the server's: {in_words(at_site, 'the server')}")
+
+
+def is_same_signature(stored: str, signature: str, scenario: Scenario, state: Path) -> bool:
+    """Whether a site has the scenario and the files with which it finished, under any release."""
+    if stored == signature:
+        return True
+    with suppress(InputError):  # Without its `scenario.yaml`, the site has only the hash to go by.
+        begun = fingerprint(as_begun_in(scenario, state))
+        return stored == signature.replace(fingerprint(scenario), begun)
+    return False

@@ -1,0 +1,217 @@
+"""Work that commits 1b508e7 and 6aaa6ce stored goes on. Their own code wrote `stored-*/`.
+
+Each folder was a project in `/srv/study`, with the user's scenarios at its top. The deployments
+were stopped after round 3 of 4. `unbroken.safetensors` is the model of one that was not stopped.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import fedcl
+from fedcl.cli import main
+from fedcl.models import MODELS
+from fedcl.runtimes.grpc import join
+from fedcl.runtimes.remote.transport import authority
+from fedcl.runtimes.remote.transport.credentials import Credentials
+from fedcl.runtimes.remote.transport.dial import UnreachableError
+from tests.runtimes.remote.conftest import federation  # noqa: F401
+from tests.runtimes.remote.rig import finish
+from tests.server.interruptions import contents
+
+RELEASES = ("1b508e7", "6aaa6ce")
+SITES = ("east", "north", "south")
+
+
+@pytest.fixture(autouse=True)
+def _a_later_release(monkeypatch):
+    """Gives the model a key that neither commit knew, as a later release would."""
+
+    class LaterMLP(MODELS.kinds["mlp"]):
+        added_later: int = 3
+
+    monkeypatch.setitem(MODELS.kinds, "mlp", LaterMLP)
+
+
+@pytest.fixture
+def study(tmp_path, monkeypatch):
+    def copy(release):
+        folder = shutil.copytree(Path(__file__).parent / f"stored-{release}", tmp_path / "study")
+        monkeypatch.chdir(folder)
+        return folder
+
+    return copy
+
+
+@pytest.fixture
+def deploy(federation):  # noqa: F811
+    """Starts the server and the sites of a stored deployment again, with the user's own file."""
+
+    def run(folder, overrides=(), **options):
+        scenario = fedcl.load_scenario(folder.with_suffix(".yaml"), overrides=overrides)
+        authority.update(federation.certs, SITES)
+        federation.out = folder / "server"
+        sites = [federation.join(federation.site(scenario, name, folder / name)) for name in SITES]
+        return finish(federation.serve(scenario, **options), *sites)
+
+    return run
+
+
+def assert_same_model(result, file, tolerance=1e-6):
+    torch.testing.assert_close(result.weights(), load_file(file), rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_stopped_deployment_ends_as_an_unbroken_one_and_can_be_extended(
+    study,
+    deploy,
+    federation,  # noqa: F811
+    release,
+):
+    folder = study(release) / "deployment"
+    assert_same_model(deploy(folder), folder / "unbroken.safetensors")
+    assert federation.log.began_at == 3
+    longer = deploy(folder, {"schedule.rounds_per_task": [2, 3]}, extend=True)
+    assert longer.summary["rounds"] == 5
+
+
+@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize("change", ["training.class_weights=balanced", "model.added_later=4"])
+def test_a_later_key_with_another_value_than_its_default_is_a_change(
+    study,
+    federation,  # noqa: F811
+    release,
+    change,
+):
+    federation.out = study(release) / "deployment" / "server"
+    server = federation.serve(fedcl.load_scenario("deployment.yaml", overrides=[change]))
+    with pytest.raises(fedcl.InputError, match=f"another scenario: {change.partition('=')[0]} is"):
+        server.result(60)
+
+
+def test_a_stopped_deployment_with_secure_sums_ends_as_an_unbroken_one(study, deploy):
+    folder = study("6aaa6ce") / "secure"
+    assert_same_model(deploy(folder), folder / "unbroken.safetensors", tolerance=1e-4)
+
+
+def test_a_stopped_private_deployment_keeps_its_ledgers_and_pays_for_one_more_round(study, deploy):
+    folder = study("6aaa6ce") / "private"
+    ledgers = [folder / party / "privacy.jsonl" for party in ("server", *SITES)]
+    before = [ledger.read_text() for ledger in ledgers]
+    result = deploy(folder)
+    for ledger, had in zip(ledgers, before, strict=True):
+        assert ledger.read_text().startswith(had)
+        (added,) = ledger.read_text().removeprefix(had).splitlines()
+        assert json.loads(added)["steps"] == 3
+    assert result.rounds["clients"].tolist() == [3] * 4
+    assert result.summary["privacy"]["steps"] == 2 * 3
+    assert result.summary["privacy"]["epsilon"] == pytest.approx(3, abs=0.02)
+
+
+def test_a_private_simulation_does_not_pay_twice_for_a_round_after_its_checkpoint(study):
+    """It was killed in round 3, which is paid for. Its checkpoint is of round 2."""
+    folder = study("6aaa6ce") / "private-simulation"
+    result = fedcl.resume(folder, device="cpu")
+    paid = [json.loads(line) for line in (folder / "privacy.jsonl").read_text().splitlines()]
+    assert [entry["round"] for entry in paid] == [1, 2, 3, 4]
+    unbroken = fedcl.run("private-simulation.yaml", "unbroken", device="cpu")
+    assert result.summary["privacy"] == unbroken.summary["privacy"]
+    assert_same_model(result, "unbroken/model.safetensors")
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_finished_site_knows_that_it_has_finished(study, federation, release):  # noqa: F811
+    state = study(release) / "finished-site"
+    authority.update(federation.certs, SITES)
+    credentials = Credentials.of_client(federation.certs, "east")
+
+    def look_for_server(*overrides):
+        notes = []
+        scenario = fedcl.load_scenario("deployment.yaml", overrides=overrides)
+        site = federation.site(scenario, "east", state)
+        join(site, credentials, federation.address, notes.append, wait_s=0.01)
+        return notes
+
+    assert "This run is finished already." in look_for_server()
+    with pytest.raises(UnreachableError):
+        look_for_server("schedule.rounds_per_task=[2, 3]")
+
+
+def runs_in(folder):
+    """The files of each run folder."""
+    return {file.parent: contents(file.parent) for file in folder.rglob("summary.json")}
+
+
+def compare(command):
+    assert main(["compare", *command.split(), "--jobs", "1", "--device", "cpu"]) == 0
+
+
+def rows_of(folder):
+    return json.loads((folder / "comparison.json").read_text())["rows"]
+
+
+@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize(
+    "command",
+    [
+        "digits.yaml --method fedavg,ewc --out comparison",
+        "table.yaml --method fedavg --out table-comparison",
+    ],
+)
+def test_the_finished_runs_of_a_comparison_are_found(study, release, command):
+    out = study(release) / command.split()[-1]
+    runs = runs_in(out)
+    scores = [row["score_mean"] for row in rows_of(out)]
+    compare(command)
+    assert runs_in(out) == runs
+    assert [row["score_mean"] for row in rows_of(out)] == scores
+
+
+@pytest.mark.parametrize("change", ["learner.strength=5", "model.added_later=4"])
+def test_a_stored_run_does_not_answer_for_other_settings(study, change):
+    out = study("1b508e7") / "comparison"
+    runs = runs_in(out)
+    compare(f"digits.yaml --method ewc --out comparison --set {change}")
+    assert len(runs_in(out)) == len(runs) + 1
+
+
+def test_a_stored_run_does_not_answer_for_other_rows(study):
+    out = study("6aaa6ce") / "table-comparison"
+    with Path("visits.csv").open("a") as file:
+        file.write("east,2026,50,5,ill\n")
+    compare("table.yaml --method fedavg --out table-comparison")
+    assert len(runs_in(out)) == 2
+
+
+def test_runs_that_split_a_table_the_former_way_are_not_ranked_beside_new_ones(study):
+    out = study("1b508e7") / "table-comparison"
+    (former,) = runs_in(out)
+    compare("table.yaml --method fedavg,fedprox --out table-comparison")
+    assert former.name not in [run["folder"] for row in rows_of(out) for run in row["runs"]]
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_the_finished_runs_of_a_tuning_are_found(study, release):
+    out = study(release) / "tuning"
+    runs = runs_in(out)
+    command = "tune digits.yaml --method ewc --trials 2 --first-tasks 1 --out tuning --device cpu"
+    assert main(command.split()) == 0
+    assert len(runs) == 3
+    assert runs_in(out) == runs
+
+
+@pytest.mark.parametrize("name", ["ewc", "ewc-density"])
+def test_ewc_goes_on_with_the_strength_that_it_began_with(study, name):
+    """The user's file gives no strength. Today's default for the density model is 600 / 64."""
+    study("1b508e7")
+
+    def extend(tasks):
+        longer = fedcl.load_scenario(f"{name}.yaml", overrides={"tasks.per_client": tasks})
+        return fedcl.resume(name, extend=longer, device="cpu")
+
+    assert_same_model(extend(3), f"{name}-extended.safetensors", tolerance=1e-5)
+    assert extend(4).scenario.learner.strength == 100
