@@ -14,7 +14,7 @@ from fedcl.methods.passes import FunctionalNet
 from fedcl.network import WEIGHTS, Encoded, dense, pack
 from fedcl.privacy.secure.messages import Message
 from fedcl.privacy.secure.primitives import digest
-from fedcl.privacy.secure.quantization import Contribution
+from fedcl.privacy.secure.quantization import Bits, Contribution
 from fedcl.privacy.secure.site import Identity, Participant, Release
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.training.single import functional_model
@@ -84,9 +84,14 @@ class SecureClients:
         task = resolved.roster.orders[job.client][job.position]
         update = Update(job.client, payload, reply.examples, 0, start, reply.loss, task)
         tensors, weight = self._strategy.contribution(server, update)
-        # The entries of one buffer, such as a running variance, can be of very different sizes.
-        wide = frozenset(name for name in tensors if name.rpartition("/")[2] in layout.buffers)
-        contribution = Contribution(tensors, weight, reply.examples, reply.loss, start, wide)
+        bits: dict[str, Bits] = {}
+        for name in tensors:
+            # The entries of one buffer, such as a running variance, can be of very different sizes.
+            if name.rpartition("/")[2] in layout.buffers:
+                bits[name] = 128
+            elif declared := self._strategy.precise_sums.get(name.partition("/")[0]):
+                bits[name] = declared
+        contribution = Contribution(tensors, weight, reply.examples, reply.loss, start, bits)
         return contribution.fault() or contribution
 
     def _decoded(self, encoded: Encoded | None) -> Tensors:

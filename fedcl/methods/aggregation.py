@@ -3,9 +3,9 @@
 import heapq
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import count
-from typing import cast
+from typing import Literal, cast
 
 from fedcl.core.errors import RunError
 from fedcl.core.tensors import Tensors
@@ -21,6 +21,12 @@ class SummingStrategy(BaseStrategy):
     The server then folds updates in as they arrive, and does not keep them. A subclass that
     writes a `merge` of its own is given all of a round's updates, like any other strategy.
     """
+
+    @property
+    def precise_sums(self) -> Mapping[str, Literal[64, 128]]:
+        """The float32 contributions that are solved or divided by, each with the most bits that a
+        secure sum may spend on a value. A key is a name, or its part before the first slash."""
+        return {}
 
     @abstractmethod
     def contribution(self, server: Server, update: Update) -> tuple[Tensors, float]:

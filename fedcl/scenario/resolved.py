@@ -102,7 +102,7 @@ class ResolvedScenario:
     def _check(self) -> None:
         check_combination(self.scenario, self.layout, self.capabilities, self.rules, self.timeline)
         if self.scenario.secure:
-            self.notes += check_secure_rounds(self.scenario, self.rules, self.roster)
+            check_secure_rounds(self.scenario, self.rules, self.roster)
         if self.privacy:
             check_private_model(self.privacy, self.layout, self.capabilities)
             self.notes += privacy_notes(self.scenario, self.privacy, self.clients)

@@ -48,27 +48,41 @@ def secure_strategy(scenario: Scenario) -> SummingStrategy:
     return summed
 
 
-def check_secure_rounds(scenario: Scenario, rules: RoundRules, roster: Roster) -> list[str]:
-    """Raise InputError unless each round can have enough clients for a sum. Returns any notes."""
-    assert scenario.secure is not None
+def check_secure_rounds(scenario: Scenario, rules: RoundRules, roster: Roster) -> None:
+    """Raise InputError unless each round can have enough clients for a sum."""
+    settings = scenario.secure
+    assert settings is not None
     if rules.rolling:
         raise InputError(
             f"{_KEY} needs clients that train on the same model and wait for each other. Use "
             "'sync'.",
             "schedule",
         )
-    if rules.goal < scenario.secure.min_clients:
+    least = settings.smallest
+    if rules.goal < least:
         raise InputError(
-            f"a sum needs {scenario.secure.min_clients} clients to hide each among the others, and "
-            f"a round has {rules.goal}",
+            f"a sum needs {least} clients to hide each among the others, and a round has "
+            f"{rules.goal}",
             _KEY,
         )
-    least, holders = scenario.secure.min_clients, (roster.sizes > 0).sum(0).tolist()
+    for size in {len(group) for group in settings.groups(list(range(rules.goal)))}:
+        # Without colluders, `needed` differs only where a threshold is within rounding of a half.
+        if settings.colluders and settings.asked(size) < (safe := settings.safe(size)):
+            raise InputError(
+                f"with {settings.colluders} colluders among the {size} clients of a sum, {safe} "
+                "must stay, or the server could have two lists of survivors signed and unmask a "
+                f"client. Set it to {100 * safe // size / 100:g} or more.",
+                f"{_KEY}.threshold",
+            )
+    # Rows that a column assigns cannot be dealt anew. `server/coverage.py` judges the tasks that
+    # are still ahead, so that a finished run with such a task can be opened and extended.
+    if scenario.clients.partition.by_column:
+        return
+    holders = (roster.sizes > 0).sum(0).tolist()
     scarce = [place for place, count in enumerate(holders) if 0 < count < least]
-    if not scarce or any(part.overrides("positions") for part in scenario.learner.parts):
-        return []
-    few = f"fewer than {least} clients have rows in their task number {scarce[0] + 1}"
-    if not scenario.clients.partition.by_column:
-        raise InputError(f"{few}, and a secure sum needs that many", "clients.partition")
-    # These rows cannot be dealt anew, and later tasks must stay open to the run.
-    return [f"No secure sum can be made where {few}, so it will not be learnt."]
+    if scarce and not any(part.overrides("positions") for part in scenario.learner.parts):
+        raise InputError(
+            f"fewer than {least} clients have rows in their task number {scarce[0] + 1}, and a "
+            "secure sum needs that many",
+            "clients.partition",
+        )

@@ -5,8 +5,8 @@ u = sum F_j and v = sum F_j (theta_j - x), where x is the model that it is sent,
 constant  lambda u (theta - x - v / u)^2.  Measuring v from x keeps rounding out of the anchor.
 """
 
-from collections.abc import Sequence
-from typing import ClassVar
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, Literal
 
 import torch
 from pydantic import NonNegativeFloat, PositiveInt
@@ -99,14 +99,17 @@ class SummedFedCurv(SummingStrategy, FedCurv):
 
     def reply(self, client: Client) -> tuple[Client, Payload]:
         client, upload = super().reply(client)
-        term = {"fisher": dense(upload, "fisher"), "theta": client.shared}
+        term = _term(dense(upload, "fisher"), client.shared)
         return client.remember(term=term), upload
 
+    @property
+    def precise_sums(self) -> Mapping[str, Literal[64, 128]]:
+        return {"fisher": 64, "pull": 64}
+
     def contribution(self, server: Server, update: Update) -> tuple[Tensors, float]:
-        weights = update.weights
-        fisher = {name: f for name, f in dense(update.payload, "fisher").items() if name in weights}
-        pull = _pull({"fisher": fisher, "theta": weights}, update.start)
-        return weights | nest("fisher", fisher) | nest("pull", pull), 1
+        term = _term(dense(update.payload, "fisher"), update.weights)
+        sums = nest("fisher", term["fisher"]) | nest("pull", _pull(term, update.start))
+        return update.weights | sums, 1
 
     def apply_total(self, server: Server, total: RunningMean) -> Server:
         sums, start = total.sums(), server.weights
@@ -118,6 +121,11 @@ class SummedFedCurv(SummingStrategy, FedCurv):
         return server.remember(u=u, v=v, round=server.round)
 
 
+def _term(fisher: Tensors, theta: Tensors) -> dict[str, Tensors]:
+    """A client's term in the sums. It leaves out the tensors that rest in the client's task."""
+    return {"fisher": {name: f for name, f in fisher.items() if name in theta}, "theta": theta}
+
+
 def _pull(term: dict[str, Tensors], x: Tensors) -> Tensors:
     return {name: (term["theta"][name] - x[name]).mul_(f) for name, f in term["fisher"].items()}
 
@@ -125,4 +133,7 @@ def _pull(term: dict[str, Tensors], x: Tensors) -> Tensors:
 def _without(
     term: dict[str, Tensors], u: Tensors, v: Tensors, x: Tensors
 ) -> tuple[Tensors, Tensors]:
-    return combine([u, term["fisher"]], [1, -1]), combine([v, _pull(term, x)], [1, -1])
+    # Clients on other tasks may have added tensors that this term lacks.
+    others_u = {name: u[name] - f for name, f in term["fisher"].items()}
+    others_v = {name: v[name] - pull for name, pull in _pull(term, x).items()}
+    return u | others_u, v | others_v

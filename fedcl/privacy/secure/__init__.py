@@ -4,7 +4,8 @@
 
 The pairwise masks cancel in the sum. Each site gives the others Shamir shares of its seed b_i and
 of the key behind its s_ij. They help the server to rebuild the seed of a site whose vector arrived,
-or else its key, and never both.
+or else its key, and never both. Before that, the sites sign the list of whose vectors arrived, and
+each checks that enough of the others were told the same.
 
 A round has two such sums. The first finds how large each tensor is, so that the second can send it
 as whole numbers with nothing clipped. `site.py` and `server.py` are the two sides.

@@ -1,13 +1,15 @@
 """The messages of a secure sum. Each is one part of a payload, which the ledger counts by name.
 
-| part       | from the server                           | the site's answer                    |
-|------------|-------------------------------------------|--------------------------------------|
-|            | a training job                            | `keys`: its public keys, signed      |
-| `keys`     | every site's keys                         | `shares`: encrypted for each peer    |
-| `shares`   | the shares that are meant for the site    | `ranges`: its tensors' sizes, masked |
-| `unmask`   | whose ranges arrived, and whose did not   | `unmask`: one share for each site    |
-| `ranges`   | each tensor's range, and who is left      | `masked`: its update, masked         |
-| `unmask`   | whose updates arrived, and whose did not  | `unmask`: one share for each site    |
+| part        | from the server                          | the site's answer                    |
+|-------------|------------------------------------------|--------------------------------------|
+|             | a training job                           | `keys`: its public keys, signed      |
+| `keys`      | every site's keys                        | `shares`: encrypted for each peer    |
+| `shares`    | the shares that are meant for the site   | `ranges`: its tensors' sizes, masked |
+| `survivors` | whose ranges arrived, and whose did not  | `survivors`: its signature of that   |
+| `unmask`    | enough sites' signatures                 | `unmask`: one share for each site    |
+| `ranges`    | each tensor's range, and who is left     | `masked`: its update, masked         |
+| `survivors` | whose updates arrived, and whose did not | `survivors`: its signature of that   |
+| `unmask`    | enough sites' signatures                 | `unmask`: one share for each site    |
 
 In place of any answer a site may send `declined`, with its reason. It is then out of the sum.
 """
@@ -22,6 +24,7 @@ from fedcl.network import Encoded
 from fedcl.privacy.secure.primitives import KEY, TAG, digest
 
 KEYS, SHARES, RANGES, MASKED, UNMASK = "keys", "shares", "ranges", "masked", "unmask"
+SURVIVORS = "survivors"
 DECLINED = "declined"
 SUMS = (RANGES, MASKED)
 """The two sums of a round, by the part in which their vectors travel."""
@@ -100,6 +103,8 @@ class PublicKeys(NamedTuple):
 
     channel: bytes
     """The key under which peers encrypt their shares for it."""
+    verifying: bytes
+    """The key with which peers check its signatures of the lists of survivors."""
     masks: dict[str, bytes]
     """By sum, the key behind its pairwise masks."""
     proof: bytes
@@ -108,19 +113,24 @@ class PublicKeys(NamedTuple):
     @classmethod
     def read(cls, data: bytes) -> Self:
         """The keys that `to_bytes` wrote. Raises ValueError if they are cut short."""
-        end = KEY * (1 + len(SUMS))
+        end = KEY * (2 + len(SUMS))
         if len(data) < end:
             raise ValueError("a site's keys are cut short")
-        channel, *masks = (data[start : start + KEY] for start in range(0, end, KEY))
-        return cls(channel, dict(zip(SUMS, masks, strict=True)), data[end:])
+        channel, verifying, *masks = (data[start : start + KEY] for start in range(0, end, KEY))
+        return cls(channel, verifying, dict(zip(SUMS, masks, strict=True)), data[end:])
+
+    @property
+    def all_keys(self) -> list[bytes]:
+        """The keys, in the order in which they travel."""
+        return [self.channel, self.verifying, *self.masks.values()]
 
     def to_bytes(self) -> bytes:
         """The keys as a field."""
-        return b"".join([self.channel, *self.masks.values(), self.proof])
+        return b"".join([*self.all_keys, self.proof])
 
     def statement(self, topic: bytes, client: int) -> bytes:
         """What the site signs: that these are its keys for a sum about this topic."""
-        return digest("fedcl secure aggregation", topic, client, self.channel, *self.masks.values())
+        return digest("fedcl secure aggregation", topic, client, *self.all_keys)
 
 
 def attempt_of(topic: bytes, cohort: Mapping[int, PublicKeys]) -> bytes:
@@ -129,7 +139,12 @@ def attempt_of(topic: bytes, cohort: Mapping[int, PublicKeys]) -> bytes:
     return digest(*(cohort[client].statement(topic, client) for client in sorted(cohort)))
 
 
-def mask_context(attempt: bytes, part: str, ranges: bytes = b"") -> bytes:
-    """What a sum's masks are derived with. They do not cancel among sites that were given
-    different ranges, so a server cannot scale one site's update up and the others' away."""
-    return digest(attempt, part, ranges)
+def mask_context(attempt: bytes, part: str, clients: Iterable[int], levels: bytes = b"") -> bytes:
+    """What a sum's masks are derived with. They do not cancel among sites that were told of other
+    clients or ranges, so a server cannot scale one site's update up and the others' away."""
+    return digest(attempt, part, client_list(clients), levels)
+
+
+def survivors_statement(context: bytes, arrived: Iterable[int]) -> bytes:
+    """What a site signs: that of the clients of this `mask_context`, these sent their vectors."""
+    return digest("fedcl survivors", context, client_list(arrived))

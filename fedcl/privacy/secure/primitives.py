@@ -1,13 +1,15 @@
-"""Key agreement, masks, and the sharing and encryption of secrets."""
+"""Key agreement, signatures, masks, and the sharing and encryption of secrets."""
 
 import hashlib
 import secrets
 from collections.abc import Mapping
+from functools import lru_cache
 
 import numpy as np
 from Crypto.Protocol.SecretSharing import Shamir
-from cryptography.exceptions import InvalidTag
+from cryptography.exceptions import InvalidSignature, InvalidTag
 from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -18,6 +20,8 @@ KEY = 32
 """The bytes of a secret, of a share of one, of a public key and of a digest."""
 TAG = 16
 """The bytes that encryption adds."""
+SIGNATURE = 64
+"""The bytes of a signature."""
 _HALF = KEY // 2
 _NONCE = bytes(12)  # Each key encrypts one message.
 
@@ -46,6 +50,26 @@ def agree(secret: bytes, public: bytes) -> bytes:
     """The secret that two parties have in common. Raises ValueError for an unsafe public key."""
     own = X25519PrivateKey.from_private_bytes(secret)
     return own.exchange(X25519PublicKey.from_public_bytes(public))
+
+
+def verifying_key(secret: bytes) -> bytes:
+    """The Ed25519 public key of a secret."""
+    return Ed25519PrivateKey.from_private_bytes(secret).public_key().public_bytes_raw()
+
+
+def sign(secret: bytes, statement: bytes) -> bytes:
+    """An Ed25519 signature."""
+    return Ed25519PrivateKey.from_private_bytes(secret).sign(statement)
+
+
+@lru_cache(maxsize=256)  # The clients of a simulation all check the same signatures.
+def is_signed(public: bytes, statement: bytes, signature: bytes) -> bool:
+    """Whether the holder of this `verifying_key` has signed the statement."""
+    try:
+        Ed25519PublicKey.from_public_bytes(public).verify(signature, statement)
+    except InvalidSignature:
+        return False
+    return True
 
 
 def derive(secret: bytes, *purpose: bytes | str | int) -> bytes:

@@ -12,16 +12,18 @@ from fedcl.privacy.secure.messages import (
     MASKED,
     RANGES,
     SHARES,
+    SURVIVORS,
     UNMASK,
     Message,
     PublicKeys,
     attempt_of,
     client_list,
     mask_context,
+    survivors_statement,
 )
 from fedcl.privacy.secure.options import SecureAggregation
-from fedcl.privacy.secure.primitives import KEY, Vector
-from fedcl.privacy.secure.quantization import Form, highest_levels
+from fedcl.privacy.secure.primitives import KEY, SIGNATURE, Vector
+from fedcl.privacy.secure.quantization import Form, Shifts, highest_levels
 
 Take = Callable[[int, Message], None]
 """Takes in a client's answer. Raises ValueError, and keeps nothing of it, if it is malformed."""
@@ -71,7 +73,7 @@ class SecureSum:
         self.silent: set[int] = set()
         """The clients that failed to answer."""
 
-    def run(self) -> tuple[Vector, list[int]]:
+    def run(self) -> tuple[Vector, Shifts]:
         """The sum of the quantised updates, and the shifts that they were quantised with."""
         self._require(len(self.clients), self._quorum)
         keys = Message.by_client(KEYS, {c: own.to_bytes() for c, own in self._cohort.items()})
@@ -89,18 +91,24 @@ class SecureSum:
             client: Message.by_client(SHARES, {c: shares[c][client] for c in self._peers(client)})
             for client in self.clients
         }
-        ranges, self.clients = self._add_up(RANGES, passed_on)
+        ranges, self.clients = self._add_up(RANGES, passed_on, self.form.ranges_size)
         self._require(len(self.clients), self._quorum)
         levels = highest_levels(ranges)
         shifts = self.form.shifts(levels, len(self.clients))
         request = Message(RANGES, {"levels": levels, "clients": client_list(self.clients)})
-        return self._add_up(MASKED, dict.fromkeys(self.clients, request), levels)[0], shifts
+        requests = dict.fromkeys(self.clients, request)
+        total, _ = self._add_up(MASKED, requests, self.form.values_size(shifts), levels)
+        return total, shifts
 
     def _add_up(
-        self, part: str, requests: Mapping[int, Message], levels: bytes = b""
+        self,
+        part: str,
+        requests: Mapping[int, Message],
+        sizes: tuple[int, int],
+        levels: bytes = b"",
     ) -> tuple[Vector, list[int]]:
         """Collect one sum's vectors and unmask it. Also returns who stayed to help with that."""
-        size, wide = self.form.vector_size(part == RANGES)
+        size, wide = sizes
         # The sites name the size, so it takes no memory until a vector of that size has come.
         running = cache(lambda: Vector(size, wide))
 
@@ -111,8 +119,9 @@ class SecureSum:
         self.clients = self._ask(requests, add)
         self._require(len(self.clients), self._quorum)
         total = running()
-        secrets, helpers = self._rebuild_secrets(list(requests))
-        context = mask_context(self._attempt, part, levels)
+        context = mask_context(self._attempt, part, requests, levels)
+        signatures = self._collect_signatures(list(requests), context)
+        secrets, helpers = self._rebuild_secrets(list(requests), signatures)
         arrived = {client: self._cohort[client].masks[part] for client in self.clients}
         for client, secret in secrets.items():
             if client in arrived:
@@ -123,16 +132,34 @@ class SecureSum:
             raise SumFailed("the masks do not cancel, so a site has sent a wrong share or vector")
         return total, helpers
 
-    def _rebuild_secrets(self, asked: list[int]) -> tuple[dict[int, bytes], list[int]]:
+    def _collect_signatures(self, asked: list[int], context: bytes) -> dict[int, bytes]:
+        """Tell the survivors who they are. Returns their signatures of that list, by client."""
+        dropped = set(asked) - set(self.clients)
+        lists = {"arrived": client_list(self.clients), "dropped": client_list(dropped)}
+        statement = survivors_statement(context, self.clients)
+        signatures: dict[int, bytes] = {}
+
+        def keep(client: int, answer: Message) -> None:
+            signature = answer.expect(SURVIVORS).field("signature", SIGNATURE)
+            if not primitives.is_signed(self._cohort[client].verifying, statement, signature):
+                raise ValueError("its signature is not of the list of survivors")
+            signatures[client] = signature
+
+        signers = self._ask(dict.fromkeys(self.clients, Message(SURVIVORS, lists)), keep)
+        self._require(len(signers), self._threshold)
+        return {client: signatures[client] for client in signers}
+
+    def _rebuild_secrets(
+        self, asked: list[int], signatures: dict[int, bytes]
+    ) -> tuple[dict[int, bytes], list[int]]:
         """Each client's seed if its vector arrived, and else its key; and who helped."""
-        lists = {"arrived": self.clients, "dropped": list(set(asked) - set(self.clients))}
-        request = Message(UNMASK, {name: client_list(own) for name, own in lists.items()})
+        request = Message.by_client(UNMASK, dict(list(signatures.items())[: self._threshold]))
         held: dict[int, bytes] = {}
 
         def keep(client: int, answer: Message) -> None:
             held[client] = answer.expect(UNMASK).field("shares", KEY * len(asked))
 
-        helpers = self._ask(dict.fromkeys(self.clients, request), keep)
+        helpers = self._ask(dict.fromkeys(signatures, request), keep)
         self._require(len(helpers), self._threshold)
         places = {list(self._cohort).index(c): held[c] for c in helpers[: self._threshold]}
         secrets = {

@@ -11,14 +11,16 @@ from fedcl.privacy.secure.messages import (
     RANGES,
     SHARES,
     SUMS,
+    SURVIVORS,
     UNMASK,
     Message,
     PublicKeys,
     attempt_of,
     mask_context,
+    survivors_statement,
 )
 from fedcl.privacy.secure.options import MOST_CLIENTS, SecureAggregation
-from fedcl.privacy.secure.primitives import KEY, Vector, new_secret, public_key
+from fedcl.privacy.secure.primitives import KEY, SIGNATURE, Vector, new_secret, public_key
 from fedcl.privacy.secure.quantization import Contribution
 
 PROOF = 768
@@ -62,10 +64,16 @@ class Participant:
         self._settings, self._client, self._topic = settings, client, topic
         self._contribution, self._identity, self._approve = contribution, identity, approve
         self._channel = new_secret()
+        self._signing = new_secret()
         self._seeds = {part: new_secret() for part in SUMS}
         self._mask_keys = {part: new_secret() for part in SUMS}
         masks = {part: public_key(secret) for part, secret in self._mask_keys.items()}
-        keys = PublicKeys(public_key(self._channel), masks, b"")
+        keys = PublicKeys(
+            channel=public_key(self._channel),
+            verifying=primitives.verifying_key(self._signing),
+            masks=masks,
+            proof=b"",
+        )
         self._keys = keys._replace(proof=identity.prove(keys.statement(topic, client)))
         self._held: dict[int, bytes] = {}
         """By client, this site's shares of that client's secrets."""
@@ -83,31 +91,45 @@ class Participant:
             return Message.declining(error)
 
     def _take_part(self) -> Generator[Message, Message, None]:
-        own = self._contribution
+        contribution = self._contribution
         greeting = {
             "keys": self._keys.to_bytes(),
             "topic": self._topic,
-            "form": own.form.to_bytes(),
+            "form": contribution.form.to_bytes(),
         }
         request = yield Message(KEYS, greeting)
         self._meet(request.expect(KEYS))
         request = yield self._share()
         clients = self._keep_shares(request.expect(SHARES))
-        request = yield self._mask(RANGES, own.ranges(), clients)
-        request = yield self._unmask(RANGES, request.expect(UNMASK), clients)
-        clients, levels = request.expect(RANGES).client_list("clients"), request.field("levels")
+        request = yield from self._add(RANGES, contribution.ranges(), clients)
+        clients = request.expect(RANGES).client_list("clients")
+        levels = request.field("levels")
         self._check_clients(clients)
-        request = yield self._mask(MASKED, own.quantize(levels, len(clients)), clients, levels)
-        yield self._unmask(MASKED, request.expect(UNMASK), clients)
+        yield from self._add(MASKED, contribution.quantize(levels, len(clients)), clients, levels)
+
+    def _add(
+        self, part: str, vector: Vector, clients: list[int], levels: bytes = b""
+    ) -> Generator[Message, Message, Message]:
+        """Take part in one sum. Returns the request that follows it."""
+        context = mask_context(self._attempt, part, clients, levels)
+        self._mask(part, vector, clients, context)
+        request = yield Message(part, {"vector": bytes(vector.data)})
+        del vector  # A simulation would hold every client's at once.
+        arrived = self._read_survivors(request.expect(SURVIVORS), clients)
+        statement = survivors_statement(context, arrived)
+        request = yield Message(SURVIVORS, {"signature": primitives.sign(self._signing, statement)})
+        self._check_signatures(request.expect(UNMASK), statement, arrived)
+        self._approve(Release(self._attempt, part, arrived, self._topic, self._contribution))
+        return (yield self._unmask(part, clients, arrived))
 
     def _meet(self, request: Message) -> None:
         """Check the cohort's keys, and settle the threshold."""
         cohort = {client: PublicKeys.read(data) for client, data in request.clients().items()}
         if cohort.get(self._client) != self._keys:
             raise ValueError("the server passed on other keys than its own")
-        if not self._settings.min_clients <= len(cohort) <= MOST_CLIENTS:
+        if not self._settings.smallest <= len(cohort) <= MOST_CLIENTS:
             raise ValueError(f"its settings allow no sum over {len(cohort)} sites")
-        public = [key for keys in cohort.values() for key in (keys.channel, *keys.masks.values())]
+        public = [key for keys in cohort.values() for key in keys.all_keys]
         if len(set(public)) < len(public):
             raise ValueError("two sites have the same key")
         for client, keys in cohort.items():
@@ -142,23 +164,39 @@ class Participant:
     def _share_key(self, peer: int, sender: int) -> bytes:
         return primitives.derive(self._common[peer], SHARES, self._attempt, sender)
 
-    def _mask(self, part: str, vector: Vector, clients: list[int], levels: bytes = b"") -> Message:
-        context = mask_context(self._attempt, part, levels)
+    def _mask(self, part: str, vector: Vector, clients: list[int], context: bytes) -> None:
         peers = {c: self._cohort[c].masks[part] for c in clients if c != self._client}
         vector.add_own_mask(self._seeds[part], context, self._client)
         vector.add_pairwise_masks(self._mask_keys[part], context, self._client, peers)
-        return Message(part, {"vector": bytes(vector.data)})
 
-    def _unmask(self, part: str, request: Message, clients: list[int]) -> Message:
-        """A share of the seed of each client whose vector arrived, and of the key of each other."""
-        arrived, dropped = request.client_list("arrived"), request.client_list("dropped")
+    def _read_survivors(self, request: Message, clients: list[int]) -> list[int]:
+        """The clients whose vectors have arrived, as the server tells this site."""
+        arrived = request.client_list("arrived")
+        dropped = request.client_list("dropped")
         if set(arrived) & set(dropped):
             raise ValueError("the server asked for both secrets of one site")
         if sorted(arrived + dropped) != clients:
             raise ValueError("the server asked about other sites than those of the sum")
         self._check_clients(arrived)
-        self._approve(Release(self._attempt, part, arrived, self._topic, self._contribution))
-        starts = {c: KEY * (2 * SUMS.index(part) + (c in dropped)) for c in clients}
+        return arrived
+
+    def _check_signatures(self, request: Message, statement: bytes, arrived: list[int]) -> None:
+        """Raise ValueError unless so many survivors were told the same as this site that no other
+        list can be unmasked. One that is said to have dropped out cannot vouch for the list."""
+        signers = sum(
+            primitives.is_signed(self._cohort[client].verifying, statement, signature)
+            for client, signature in request.clients(SIGNATURE).items()
+            if client in arrived
+        )
+        if signers < self._needed:
+            raise ValueError(
+                f"only {signers} sites have signed the list of survivors that it was told, and it "
+                f"needs {self._needed}"
+            )
+
+    def _unmask(self, part: str, clients: list[int], arrived: list[int]) -> Message:
+        """A share of the seed of each client whose vector arrived, and of the key of each other."""
+        starts = {c: KEY * (2 * SUMS.index(part) + (c not in arrived)) for c in clients}
         shares = (self._held[client][start : start + KEY] for client, start in starts.items())
         return Message(UNMASK, {"shares": b"".join(shares)})
 

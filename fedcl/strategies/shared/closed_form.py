@@ -124,6 +124,11 @@ class ClosedFormHead(ReleasesSums, SummingStrategy, ClassifierStrategy):
         outputs = layout.catalog.outputs
         return class_sums.class_sums_fault(payload, outputs, {SUMS: width}, layout.dtype)
 
+    @property
+    def precise_sums(self) -> Mapping[str, Literal[64, 128]]:
+        # Private features have length 1, and their noise is far larger than any rounding.
+        return {} if self._noise else {GRAM: 128}
+
     def contribution(self, server: Server, update: Update) -> tuple[Tensors, float]:
         sums = class_sums.all_classes(update.payload, server.model_layout.catalog.outputs)
         return sums | dense(update.payload, GRAM), 1
