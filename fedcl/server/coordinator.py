@@ -8,6 +8,7 @@ from fedcl.evaluation.evaluator import FinalModels
 from fedcl.results import RunFolder, Watcher
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server.budget import RunBudget
+from fedcl.server.coverage import Coverage
 from fedcl.server.evaluation import evaluate, measure
 from fedcl.server.private import gate_for
 from fedcl.server.round import Round
@@ -42,6 +43,7 @@ class Coordinator:
         self.state = state or CoordinatorState(
             {name: initial[name] for name in resolved.shared}, ClientTable.blank(resolved.clients)
         )
+        Coverage(resolved, self.state, runtime.queue.absent).check_plan()
         runtime.queue.now = self.state.now
         runtime.queue.send(self.state.in_flight)
 
@@ -74,6 +76,7 @@ class Coordinator:
         gate = gate_for(resolved, state.round + 1, state.client_table, self.budget, self.note)
         round, version = kind(resolved, state, self.runtime, self.note, gate), state.version
         round.play()
+        awaited = round.coverage.advance_clocks(state.version > version, self.note)
         last = self.finished
         if last:
             round.end_run()
@@ -94,6 +97,7 @@ class Coordinator:
         self.folder.append("rounds", [row])
         self.watch.round(state.round, loss, score)
         self._check_progress(round, last)
+        round.coverage.check_attempts(awaited, round.waste(), real=self.runtime.sites is not None)
 
     def _record_stages(self) -> None:
         """Note the tasks that have ended, so that each end is scored and measured only once."""

@@ -48,9 +48,10 @@ class Dispatcher:
         idle = self._present & (positions < resolved.timeline.tasks)
         busy = (pending.client for pending in state.in_flight)
         idle[[*self.benched, *self.queue.absent, *busy]] = False
-        if free <= 0 or not idle.any():
+        candidates, fewest = self.gate.candidates(idle)
+        if free <= 0 or len(candidates) < fewest:
             return
-        online = self._online(np.flatnonzero(idle))
+        online = self._online(candidates, fewest)
         chosen = self.gate.choose(online, positions, free, self._looks)
         in_flight = [
             self._pending_job(client, int(positions[client])) for client in chosen.tolist()
@@ -72,20 +73,26 @@ class Dispatcher:
                 "Once they are back, start the server again and it will resume."
             )
 
-    def _online(self, idle: Indices) -> Indices:
-        """Those who are online. With no one training, the server waits until someone is."""
+    def _online(self, idle: Indices, fewest: int) -> Indices:
+        """Those who are online. With no one training, the server waits until `fewest` are."""
         for _ in range(LOOKS):
             self._looks += 1
             draw = generator(self.resolved.seed, "availability", self.server.round, self._looks)
             waits = self.resolved.waits(idle, self.queue.now, draw)
-            if (waits == 0).any() or self.state.in_flight:
+            if (waits == 0).sum() >= fewest or self.state.in_flight:
                 return idle.compress(waits == 0)
-            if np.isinf(waits).all():
+            if len(idle) - np.isinf(waits).sum() < fewest:
                 break
             if not np.isnan(waits).any():
                 # Where rounding leaves the clock just short, the next step must still move it.
                 now = self.queue.now
-                self.queue.wait(now + max(float(waits.min()), 1e-9, math.ulp(now)))
+                self.queue.wait(now + max(float(waits[waits > 0].min()), 1e-9, math.ulp(now)))
+        if fewest > 1:
+            raise RunError(
+                f"round {self.server.round} cannot start: its secure sum needs {fewest} of the "
+                f"{len(idle)} clients that have yet to upload, and so many are not online at once "
+                f"after {self.queue.now:g} s. See clients.availability."
+            )
         raise RunError(
             f"round {self.server.round} cannot start: none of the {len(idle)} clients with work "
             f"left comes online after {self.queue.now:g} s. See clients.availability."

@@ -13,6 +13,7 @@ from fedcl.core.errors import RunError
 from fedcl.methods import Server, Update
 from fedcl.methods.aggregation import prepared
 from fedcl.scenario.resolved import ResolvedScenario
+from fedcl.server.coverage import Coverage
 from fedcl.server.dispatcher import Dispatcher
 from fedcl.server.gate import Gate
 from fedcl.server.jobs import JobOutcome, PendingJob
@@ -45,6 +46,8 @@ class Round:
     ) -> None:  # fmt: skip
         self.resolved, self.state, self.runtime, self.note = resolved, state, runtime, note
         self.gate = gate or Gate(resolved, state.round + 1, state.client_table)
+        self.coverage = Coverage(resolved, state, runtime.queue.absent)
+        self.gate.plan(self.coverage)
         self.rules, self.queue, self.number = self.gate.rules, runtime.queue, state.round + 1
         positions = resolved.timeline.finished(state.client_table.clock)
         furthest = int(positions[positions < resolved.timeline.tasks].max(initial=0))
@@ -93,8 +96,6 @@ class Round:
         else:
             self.dispatcher.check_attendance()
         state.round, state.now = self.number, self.queue.now
-        if not self.resolved.timeline.own_clock:
-            state.client_table.clock += 1
 
     def end_run(self) -> None:
         """Enter the jobs that are still under way when the run ends. They were sent for nothing."""
@@ -200,12 +201,20 @@ class Round:
         transfers = self.ledger.transfers(pending) if transfers is None else transfers
         self.ledger.enter(job.client, transfers, outcome, state.version - pending.version)
         self.runtime.settle(job, outcome == "merged")
-        if self.resolved.timeline.own_clock and outcome not in ("dropped", "unfinished"):
+        if self.resolved.timeline.own_clock and self._counts(pending, outcome):
             table.clock[job.client] += 1
         if outcome == "merged":
             table.position[job.client], table.seen[job.client] = job.position, job.round
             if self.dispatcher.down.sparsifies:
                 state.held[job.client] = pending.download
+
+    def _counts(self, pending: PendingJob, outcome: JobOutcome) -> bool:
+        """Whether a job counts towards the task of a client that keeps its own clock."""
+        if outcome in ("dropped", "unfinished"):
+            return False
+        if outcome in ("merged", "empty") or not pending.job.closes:
+            return True
+        return not self.coverage.holds_back(pending.client)
 
     def _merge(self) -> None:
         state, orders = self.state, self.resolved.roster.orders
@@ -219,4 +228,7 @@ class Round:
             met.update(orders[pending.client][: pending.job.position + 1])
             state.client_table.last_loss[pending.client] = reply.loss
             self.merged.append(reply)
+        # A merge of noise alone counts, since playing it again would tell that no one was drawn.
+        positions = {accepted.pending.job.position for accepted in self._accepted}
+        state.trained = sorted({*state.trained, *(positions or [self.server.position])})
         state.version, state.met = state.version + 1, sorted(met)

@@ -58,15 +58,23 @@ class SecureRound(Round):
         return self._accept(pending)
 
     def _complete_uploads(self) -> None:
+        postponed = self.gate.postponed([accepted.pending.client for accepted in self._accepted])
         cohorts: dict[tuple[bytes, Form], dict[int, Accepted]] = defaultdict(dict)
         for accepted in self._accepted:
-            greeting = self._greetings[accepted.pending.client]
-            cohorts[greeting.topic, greeting.form][accepted.pending.client] = accepted
-        summed, left = list[Accepted](), len(self._accepted)
+            client = accepted.pending.client
+            if client in postponed:
+                self._settle(accepted.pending, "abandoned", accepted.transfers)
+            else:
+                greeting = self._greetings[client]
+                cohorts[greeting.topic, greeting.form][client] = accepted
+        summed: list[Accepted] = []
+        left = sum(map(len, cohorts.values()))
         for cohort in cohorts.values():
             for group in self._settings.groups(list(cohort)):
                 left -= len(group)
                 quorum = self.rules.quorum - len(summed) - left
+                if self.gate.is_last_sum([*group, *(done.pending.client for done in summed)]):
+                    quorum = max(quorum, len(group))
                 summed += self._add_up({client: cohort[client] for client in group}, quorum)
         self._accepted = sorted(summed, key=lambda accepted: accepted.pending.client)
 

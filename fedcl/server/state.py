@@ -69,6 +69,10 @@ class CoordinatorState:
     """The clients that were rejected since the last update that was accepted."""
     wasted_rounds: int = 0
     """The rounds in a row in which work was sent and nothing was merged."""
+    trained: list[int] = field(default_factory=list)
+    """The positions in the task order at which a round has merged."""
+    attempts: int = 0
+    """The number of the next further round of a task that cannot end yet, and else 0."""
     classified: dict[str, Classified] = field(default_factory=dict)
     """By scored model, a classifier's confusion and baseline. Empty until the last round ends."""
 

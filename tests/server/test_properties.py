@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import fedcl
 from fedcl.core.errors import InputError, RunError
 from fedcl.network import pack
+from fedcl.server.coverage import TaskUntrained
 from fedcl.strategies.fedavg import FedAvg
 from tests.server.federation import column, recording, records, scenario
 
@@ -90,12 +91,13 @@ def test_any_run_ends_with_its_books_in_order(given):
         try:
             fedcl.run(given, out, device="cpu")
         except InputError as error:
-            assert "schedule.buffer" in str(error) or "schedule.quorum" in str(error)
+            assert str(error).startswith(("schedule.buffer", "schedule.quorum", "clients.join"))
             assert not record.in_flight
             return event("refused")
         except RunError as error:
-            assert str(error).startswith("nothing was merged in any round")
-            assert not updates
+            if not isinstance(error, TaskUntrained):
+                assert str(error).startswith("nothing was merged in any round")
+                assert not updates
             event("stopped")
         result = fedcl.load_run(out)
         rounds, messages = records(result.rounds), records(result.messages)

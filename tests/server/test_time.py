@@ -92,7 +92,7 @@ def test_a_round_under_its_quorum_changes_nothing(run):
     assert result.weights()["head.bias"].tolist() == [6] * 10
 
 
-@pytest.mark.parametrize(("rounds", "played"), [(3, 3), (80, 50)])
+@pytest.mark.parametrize(("rounds", "played"), [(3, 3 + 20), (80, 50)])
 def test_a_deadline_that_no_one_meets_stops_the_run(run, rounds, played):
     with pytest.raises(RunError, match=f"In round {played}, its jobs ended 2 late.*deadline"):
         run(clients=taking(2, 4), schedule={"deadline": 1, "rounds_per_task": rounds})

@@ -4,12 +4,14 @@ import pytest
 import torch
 from cryptography import x509
 
+from fedcl import RunError
+from fedcl.cli import main
 from fedcl.privacy.secure.quantization import Contribution
 from fedcl.privacy.secure.site import Release
 from fedcl.runtimes.remote.protocol import Packet
 from fedcl.runtimes.remote.secure import CertifiedIdentity, UnmaskRecord
 from fedcl.runtimes.remote.transport.credentials import Credentials, key_digest
-from tests.runtimes.remote.rig import finish, small, tamper
+from tests.runtimes.remote.rig import LONG_S, finish, small, tamper
 
 
 def secure(**overrides):
@@ -33,6 +35,39 @@ def test_a_site_that_falls_silent_in_the_middle_of_a_sum_is_survived(federation)
     tamper(sites[2], lose_first_update)
     result = finish(federation.serve(scenario), *map(federation.join, sites))
     assert result.rounds["clients"].tolist() == [3, 4]
+
+
+@pytest.mark.parametrize("lost", ["shares", "masked"])
+def test_an_upload_whose_sum_was_never_unmasked_goes_into_the_next(federation, lost):
+    scenario = secure(clients__count=4, method="fed3r", schedule={"rounds_per_task": 1})
+    sites = [federation.site(scenario, client) for client in range(4)]
+    due = [True]
+
+    def lose_one_answer(asked, answer):
+        if lost in answer.parts and due:
+            due.pop()
+            return Packet(answer.header)
+        return answer
+
+    tamper(sites[2], lose_one_answer)
+    result = finish(federation.serve(scenario), *map(federation.join, sites))
+    assert not due
+    assert result.rounds["clients"].tolist() == [4, 4]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("cure", "merged"), [("start", 4), ("retire", 3)])
+def test_a_site_that_is_away_stops_the_run_until_it_is_back_or_retired(federation, cure, merged):
+    scenario = secure(clients__count=4, method="fed3r", schedule={"rounds_per_task": 1})
+    sites = federation.join_all(scenario, [0, 1, 2])
+    with pytest.raises(RunError, match=r"cannot end.*Start client 3, or use `fedcl retire`"):
+        federation.serve(scenario, wait_s=5).result(LONG_S)
+    if cure == "retire":
+        assert main(["retire", str(federation.out), "3"]) == 0
+    else:
+        sites += federation.join_all(scenario, [3])
+    rounds = finish(federation.serve(scenario), *sites).rounds
+    assert rounds["clients"][rounds["clients"] > 0].tolist() == [merged, merged]
 
 
 def test_a_site_stays_out_of_a_sum_with_a_key_that_it_has_not_pinned(federation):
