@@ -112,6 +112,8 @@ class Coverage:
             if away.any():
                 cure = f"Start {self._clients(away)}, or use `fedcl retire` for any that has left."
             cure += " Start the server again and it will resume."
+        if self._resolved.scenario.privacy and not self.once:
+            cure += " A further round trains only if the privacy budget has room for it."
         raise TaskUntrained(
             f"{tasks} cannot end: nothing was merged from {self._clients(awaited)}, even in "
             f"{MOST_ATTEMPTS} further rounds. In round {state.round}, {waste}. {cure}"

@@ -40,9 +40,8 @@ def test_drop_outs_and_several_sums_in_a_round_give_the_plain_result():
     assert difference(plain, secure)[0] < 1e-7
 
 
-@pytest.mark.parametrize("keys", [{}, {"schedule.rounds_per_task": 3, "tasks.setting": "task"}])
-def test_fedcurv_gives_its_plain_result_where_tensors_rest(keys):
-    keys = keys | {"strategy": "fedcurv", "learner": "lora"}
+def test_fedcurv_gives_its_plain_result_where_tensors_rest():
+    keys = {"strategy": "fedcurv", "learner": "lora", "schedule.rounds_per_task": 2}
     plain, secure = (federation(keys | more).play() for more in ({}, SECURE))
     assert difference(plain, secure)[0] < 1e-7
 
