@@ -44,7 +44,10 @@ class Gate:
         if not coverage.once:
             return
         if self._smallest > 1:
-            self._awaited = set(np.flatnonzero(unmerged).tolist())
+            # A client in its last round cannot help to make up a later sum.
+            staying = unmerged & (self.round < self.resolved.last_round)
+            awaited = staying if staying.sum() >= self._smallest else unmerged
+            self._awaited = set(np.flatnonzero(awaited).tolist())
         rules, goal = self.rules, self.rules.goal
         if 0 < count - goal < self._smallest:
             goal = count - self._smallest if count >= 2 * self._smallest else count
@@ -64,7 +67,9 @@ class Gate:
     def postponed(self, clients: list[int]) -> list[int]:
         """Those of a round's `clients` that must wait, so that the missing have a sum to join."""
         missing = len(self._awaited.difference(clients))
-        return clients[missing - self._smallest :] if 0 < missing < self._smallest else []
+        if not 0 < missing < self._smallest:
+            return []
+        return sorted(self._awaited.intersection(clients))[missing - self._smallest :]
 
     def is_last_sum(self, clients: list[int]) -> bool:
         """Whether no awaited client is left after these, so that none of them may drop out."""

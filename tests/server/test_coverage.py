@@ -111,6 +111,12 @@ def test_a_client_that_has_left_is_named_and_not_waited_for(keys):
     assert "was merged from client 6" in run.notes
 
 
+def test_a_client_that_is_about_to_leave_is_not_counted_on_for_a_later_sum():
+    sampling = {"kind": "round-robin", "per_round": 4}
+    run = play(SECURE | {"clients.leave": [None] * 6 + [1], "clients.sampling": sampling})
+    assert merged(run) == [(position, client) for position in range(2) for client in range(6)]
+
+
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
