@@ -15,6 +15,7 @@ from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server import checkpoint, rollback
 from fedcl.server.budget import open_budget
 from fedcl.server.coordinator import Coordinator
+from fedcl.server.coverage import TaskUntrained
 from fedcl.server.extension import continued
 from fedcl.server.outputs import Status, unsent_parts, write_inputs, write_models, write_summary
 from fedcl.server.runtime import RoundAbandoned, RoundInterrupted, Runtime
@@ -126,7 +127,11 @@ class _Run:
                 self.save()
             self.watch.begin(resolved.rounds, coordinator.state.round)
             while not coordinator.finished:
-                self._step()
+                try:
+                    self._step()
+                except TaskUntrained:
+                    self.save()  # so that a resumed run does not play the merged rounds again
+                    raise
                 if stop.is_set() and not coordinator.finished:
                     self.save()
                     raise KeyboardInterrupt
