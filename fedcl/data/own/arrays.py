@@ -22,8 +22,13 @@ from fedcl.data.own.tables import Table, numbered
 _DAMAGE = (zipfile.BadZipFile, zlib.error, ValueError, EOFError, TokenError, RuntimeError)
 
 
-def read_npz(path: Path, wanted: Collection[str]) -> tuple[Table, NDArray[Any]]:
-    """The array `x`, and the `wanted` arrays as columns beside it."""
+def read_npz(
+    path: Path, wanted: Collection[str], by_row: bool = False
+) -> tuple[Table, NDArray[Any]]:
+    """The array `x`, and the `wanted` arrays as columns beside it.
+
+    `by_row` takes a one-hot array row by row, and a row that is not one-hot as missing.
+    """
     try:
         with zipfile.ZipFile(path) as archive:
             members = {m.filename.removesuffix(".npy"): m for m in archive.infolist()}
@@ -37,7 +42,8 @@ def read_npz(path: Path, wanted: Collection[str]) -> tuple[Table, NDArray[Any]]:
                 columns[name] = pa.chunked_array([pa.nulls(len(array))])
                 if column_key(name) in keys:
                     values = _read(path, archive, members[name])
-                    columns[name] = _column(values, len(array), f"{path}: array '{name}'")
+                    what = f"{path}: array '{name}'"
+                    columns[name] = _column(values, len(array), what, by_row)
     except InputError:
         raise
     except _DAMAGE as error:
@@ -76,17 +82,21 @@ def _start(path: Path, member: zipfile.ZipInfo) -> int:
         return member.header_offset + 30 + int(sum(struct.unpack("<HH", file.read(4))))
 
 
-def _column(values: NDArray[Any], rows: int, what: str) -> pa.ChunkedArray:
+def _column(values: NDArray[Any], rows: int, what: str, by_row: bool) -> pa.ChunkedArray:
     if values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
-    elif values.ndim == 2 and np.isin(values, (0, 1)).all() and (values.sum(1) == 1).all():
-        values = values.argmax(1)
+    elif values.ndim == 2 and values.dtype.kind in "biuf":
+        one_hot = np.isin(values, (0, 1)).all(1) & (values.sum(1) == 1)
+        if one_hot.all():
+            values = values.argmax(1)
+        elif by_row:
+            values = np.where(one_hot, values.argmax(1), np.nan)
     if values.shape != (rows,):
         raise InputError(
             f"{what} has the shape {values.shape}, and needs one value for each of {rows:,} rows"
         )
     if values.dtype.kind == "S":
-        values = np.char.decode(values, "utf-8")
+        values = np.char.decode(values, "utf-8", "replace" if by_row else "strict")
     if values.dtype.kind not in "biuf":
         values = values.astype(str)
     return pa.chunked_array([values.astype(values.dtype.newbyteorder("="))])

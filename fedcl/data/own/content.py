@@ -11,8 +11,16 @@ from numpy.typing import NDArray
 
 from fedcl.core.errors import InputError
 from fedcl.core.machine import memory_bytes
+from fedcl.data.catalog import Split
 from fedcl.data.own.tables import Table
 from fedcl.data.store import data_folder
+
+SPLIT_NAMES: dict[Split, tuple[str, ...]] = {
+    "train": ("train", "training"),
+    "test": ("test", "testing"),
+    "validation": ("val", "valid", "validation", "dev"),
+}
+"""What the folder or the key of each split may be called."""
 
 
 @dataclass(frozen=True)
@@ -31,12 +39,10 @@ class Content:
 
 def find_splits(names: Collection[str], validation: bool = True) -> dict[str, str]:
     """By split, which of these folders or keys holds it. Without a test split, `val` is that."""
-    spellings = {
-        "train": ("train", "training") if validation else ("train",),
-        "test": ("test", "testing") if validation else ("test",),
-        "validation": ("val", "valid", "validation", "dev") if validation else (),
+    spellings = SPLIT_NAMES if validation else {"train": ("train",), "test": ("test",)}
+    found: dict[str, str] = {
+        split: name for split, spelled in spellings.items() for name in spelled if name in names
     }
-    found = {split: name for split, own in spellings.items() for name in own if name in names}
     if "test" not in found and "validation" in found:
         found["test"] = found.pop("validation")
     return found if "train" in found else {}

@@ -58,10 +58,10 @@ def to_periods(
     serial = all(_SERIAL.fullmatch(text) for text in texts)
     monthly = False
     if form:
-        form = re.split(r"[T ,] ?%[HI]", form)[0]
+        form = _without_clock(form)
         days, monthly = [_parse(text, form) for text in texts], not re.search("%[dj]", form)
     elif serial and period:
-        days = [date(1899, 12, 30) + timedelta(int(text[:5])) for text in texts]
+        days = [_serial_day(text) for text in texts]
     elif serial and len(texts) > _MOST_DAYS:
         cause = f"'{texts[0]}' may be a spreadsheet's number for a date. If so, set data.period."
         raise DateError(0, cause, "data.period")
@@ -84,6 +84,35 @@ def to_periods(
         daily = len(set(known)) <= _MOST_DAYS and not monthly
         period = "day" if daily else "month" if few else "year"
     return [_NAMES[period](day) for day in known], period
+
+
+def one_date(text: str, form: str | None) -> date | None:
+    """The date that a text shows by itself. None if it is none, or if it could be two.
+
+    A `form` settles the order. A date that can be read one way only is read without it too, since
+    a workbook's or a Parquet file's own dates come as 2024-01-31.
+    """
+    if form and (day := _parse(text, _without_clock(form))):
+        return day
+    if spelled := _spelled(text):
+        return spelled[0]
+    if _SERIAL.fullmatch(text):
+        return _serial_day(text)
+    readings = set() if form else set(_both_ways(text)) - {None}
+    return readings.pop() if len(readings) == 1 else None
+
+
+def period_name(day: date, period: Period) -> str:
+    """The name of the task that a day falls in."""
+    return _NAMES[period](day)
+
+
+def _without_clock(form: str) -> str:
+    return re.split(r"[T ,] ?%[HI]", form)[0]
+
+
+def _serial_day(text: str) -> date:
+    return date(1899, 12, 30) + timedelta(int(text[:5]))
 
 
 def _season(day: date) -> str:

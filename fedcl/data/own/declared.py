@@ -8,6 +8,7 @@ import numpy as np
 from fedcl.core.errors import InputError
 from fedcl.data.examples import Examples
 from fedcl.data.naming import as_name, column_key, in_order
+from fedcl.data.own.by_row import read_by_row
 from fedcl.data.own.groups import recode
 from fedcl.data.own.inputs import to_examples
 from fedcl.data.own.options import FileOptions
@@ -83,8 +84,13 @@ def load_declared(
     """
     options = options.model_copy(update={"period": options.period or "none"})
     terms = declared_agreement(options, (), agreed, {})
-    records = _declared_rows(read_records(options, terms, site), terms)
+    if options.length:  # A window spans rows, so only `privacy.unit: client` allows one.
+        records = _declared_rows(read_records(options, terms, site), terms)
+    else:
+        records = read_by_row(options, terms, site)
     if site is None:
+        if not len(records):
+            raise InputError(f"{options.path} has no row that fits it", "data.public")
         terms = declared_agreement(options, records.role("client").names, agreed, records.files)
         return to_examples(records, split(records, options, seed), terms, options)
     none = np.zeros(len(records), np.bool_)
@@ -106,8 +112,6 @@ def _declared_rows(records: Records, terms: Agreement) -> Records:
     for row in np.flatnonzero(recode(labels, terms.labels or ("",)) < 0)[:1]:
         cause = f"{records.place(row)} has the label '{labels.names[labels.codes[row]]}'"
         raise InputError(f"{cause}, which it does not list", "data.public.labels")
-    if records.full_scale != terms.full_scale:
-        raise InputError("it is for images whose pixels are bytes", "data.public.shape")
     return records
 
 

@@ -18,7 +18,7 @@ from fedcl.data.own.arrays import read_npz
 from fedcl.data.own.content import Content
 from fedcl.data.own.objects import read_object
 from fedcl.data.own.options import FILE, FileOptions, is_reference
-from fedcl.data.own.tables import read_table
+from fedcl.data.own.tables import Table, read_table
 
 _OTHER_FORMATS = (
     ".pkl", ".pickle", ".pt", ".pth", ".npy", ".h5", ".feather", ".arrow",
@@ -27,11 +27,14 @@ _OTHER_FORMATS = (
 _TABLES = {".csv", ".tsv", ".parquet", ".xlsx", ".xls", ".ods", ".jsonl", ".ndjson"}
 
 
-def table_files(path: Path) -> list[Path]:
-    """The files of a glob, or of a folder of tables, in order. Empty for any other path."""
+def table_files(path: Path, beside_images: bool = False) -> list[Path]:
+    """The files of a glob, or of a folder of tables, in order. Empty for any other path.
+
+    A folder that holds an image is one of images, unless tables may lie `beside_images`.
+    """
     if path.is_dir():
         inside = [p for p in path.iterdir() if not p.name.startswith((".", "~$", "__MACOSX"))]
-        if any(p.suffix.lower() in images.SUFFIXES for p in path.rglob("*")):
+        if not beside_images and any(p.suffix.lower() in images.SUFFIXES for p in path.rglob("*")):
             return []
         found = [p for p in inside if _TABLES.intersection(map(str.lower, p.suffixes[-2:]))]
     elif not os.path.lexists(path) and glob.has_magic(str(path)):
@@ -67,13 +70,9 @@ def read_path(
             return read_object(path, options, val_folder)
         if files := table_files(path):
             return _read_files(files, options, wanted, key)
-        if not path.exists():
-            nearby = [p.name for p in path.parent.glob("*")][:50]
-            raise InputError(f"there is no {path}. {suggest(path.name, nearby)}")
-        if path.is_dir() or path.suffix.lower() in images.SUFFIXES:
+        if path.is_dir() or (path.exists() and path.suffix.lower() in images.SUFFIXES):
             return images.read_images(path, options, shape, labelled, val_folder)
-        if not path.is_file():
-            raise InputError(f"{path} is not a regular file")
+        check_file(path)
         return _read_file(path, options, wanted)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}", key) from None
@@ -83,36 +82,67 @@ def read_path(
         raise InputError(error.message, key) from error.__cause__
 
 
-def _read_file(path: Path, options: FileOptions, wanted: Collection[str]) -> Content:
+def check_file(path: Path) -> None:
+    """Raise InputError unless the path is a file, in a format that may be read."""
+    if not path.exists():
+        nearby = [p.name for p in path.parent.glob("*")][:50]
+        raise InputError(f"there is no {path}. {suggest(path.name, nearby)}")
+    if not path.is_file():
+        raise InputError(f"{path} is not a regular file")
     suffix = path.suffix.lower()
     if suffix in _OTHER_FORMATS:
         raise InputError(
             f"{path}: {suffix} files are not read. Use CSV, TSV, JSON Lines, Parquet, xlsx, .npz, "
             "a folder of images, or a module:name that returns the data."
         )
+
+
+def check_stems(files: list[Path], options: FileOptions) -> None:
+    """Raise InputError if files name a client or a task, and two have one name."""
+    stems = Counter(map(file_stem, files))
+    if FILE in options.roles().values() and max(stems.values()) > 1:
+        raise InputError(f"several files are called '{stems.most_common(1)[0][0]}'", "data.client")
+
+
+def file_sha(path: Path) -> str:
+    """The SHA-256 of a file."""
     with path.open("rb") as file:
-        sha = hashlib.file_digest(file, "sha256").hexdigest()
-    if suffix == ".npz":
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def joint_sha(files: list[Path], contents: list[Content]) -> str:
+    """One SHA-256 for several files."""
+    named = [f"{file.name} {content.sha}" for file, content in zip(files, contents, strict=True)]
+    return hashlib.sha256(json.dumps(named).encode()).hexdigest()
+
+
+def with_file_name(table: Table, path: Path, options: FileOptions) -> Table:
+    """The table with a column `file`, if the scenario uses one and the table has none."""
+    if FILE not in options.roles().values() or table.find(FILE):
+        return table
+    name = pa.chunked_array([pa.repeat(file_stem(path), table.rows)])
+    return replace(table, columns=table.columns | {FILE: name}, named_by_file=True)
+
+
+def _read_file(path: Path, options: FileOptions, wanted: Collection[str]) -> Content:
+    sha = file_sha(path)
+    if path.suffix.lower() == ".npz":
         table, array = read_npz(path, wanted)
         return Content(table, sha, array)
     form = options.model_dump(include={"separator", "encoding", "sheet", "header"})
-    table = read_table(path, wanted, **form)
-    if FILE in options.roles().values() and not table.find(FILE):
-        name = pa.chunked_array([pa.repeat(file_stem(path), table.rows)])
-        table = replace(table, columns=table.columns | {FILE: name}, named_by_file=True)
-    return Content(table, sha)
+    return Content(with_file_name(read_table(path, wanted, **form), path, options), sha)
 
 
 def _read_files(
     files: list[Path], options: FileOptions, wanted: Collection[str], key: str
 ) -> Content:
     """Several tables as one. Each must have every column that is used."""
+    for file in files:
+        check_file(file)
     contents = [_read_file(file, options, wanted) for file in files]
     if any(content.array is not None for content in contents):
         raise InputError(f"{files[0]}: only tables can be joined, not arrays")
-    stems = Counter(map(file_stem, files))
-    if FILE in options.roles().values() and max(stems.values()) > 1:
-        raise InputError(f"several files are called '{stems.most_common(1)[0][0]}'", "data.client")
+    check_stems(files, options)
     tables = [content.table for content in contents]
     needed = {*map(column_key, wanted)}
     for table in tables if options.features is None else ():
@@ -121,6 +151,4 @@ def _read_files(
         if column_key(name) in needed:
             tables[0].need(name, key)
     optional = [name for name in tables[0].columns if column_key(name) not in needed]
-    named = [f"{file.name} {own.sha}" for file, own in zip(files, contents, strict=True)]
-    sha = hashlib.sha256(json.dumps(named).encode()).hexdigest()
-    return Content(tables[0].then(tables[1:], optional, key), sha)
+    return Content(tables[0].then(tables[1:], optional, key), joint_sha(files, contents))

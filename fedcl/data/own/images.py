@@ -54,7 +54,7 @@ def read_images(
     places = [path.relative_to(root).parts for path in paths]
     depth = min(map(len, places)) - 1
     columns = {
-        f"folder{level + 1}": pa.chunked_array([[_printable(parts[level]) for parts in places]])
+        f"folder{level + 1}": pa.chunked_array([[printable(parts[level]) for parts in places]])
         for level in range(depth)
     }
     table = Table(str(root), columns, len(paths), lambda row: str(paths[row]))
@@ -65,19 +65,30 @@ def read_images(
             f"The folders from {root} down are the columns folder1, folder2 and so on.",
             "data.label",
         )
-    sha = hashlib.sha256(tidy(repr(places)).encode())
+    sha = begin_sha(places)
 
-    def decode(path: Path) -> NDArray[Any]:
-        pixels = _decode(path, shape)
+    def pixels_of(path: Path) -> NDArray[Any]:
+        pixels = decode(path, shape)
         sha.update(pixels.tobytes())
         return pixels
 
-    array = collect(map(decode, paths), (len(paths), *shape), np.uint8)
+    array = collect(map(pixels_of, paths), (len(paths), *shape), np.uint8)
     return Content(table, sha.hexdigest(), array, min(free, default=None))
 
 
-def _printable(name: str) -> str:
+def printable(name: str) -> str:
+    """A file's name as text, even if its bytes are no Unicode."""
     return os.fsencode(name).decode(errors="backslashreplace")
+
+
+def begin_sha(places: list[tuple[str, ...]]) -> "hashlib._Hash":
+    """A hash of where the images lie, to which their pixels are then added."""
+    return hashlib.sha256(tidy(repr(places)).encode())
+
+
+def walk(root: Path) -> Iterator[Path]:
+    """The visible files under a folder, in order."""
+    return _walk(root, frozenset([root.resolve()]))
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -94,7 +105,7 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
 
 
 def _find(root: Path, labelled: bool) -> list[Path]:
-    files = list(_walk(root, frozenset([root.resolve()])))
+    files = list(walk(root))
     paths = [path for path in files if path.suffix.lower() in SUFFIXES]
     if not paths:
         raise InputError(f"{root} holds no images ({', '.join(SUFFIXES)})")
@@ -134,7 +145,8 @@ def _usual_shape(paths: list[Path], size: tuple[int, int] | None) -> tuple[int, 
     return 3 if coloured else 1, *(size or sizes.most_common(1)[0][0])
 
 
-def _decode(path: Path, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+def decode(path: Path, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+    """An image's pixels in this shape: channels, height and width."""
     channels, height, width = shape
     with _opened(path) as stored:
         image = ImageOps.exif_transpose(stored)

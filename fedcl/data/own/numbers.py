@@ -115,6 +115,48 @@ def evaluate(
         mark == (numerals.mark or ".") or not pc.any(pc.match_substring(text, ".")).as_py()
     ):
         return numerals.plain
+    return _with_mark(text, mark)
+
+
+@dataclass(frozen=True)
+class Cells:
+    """A column's numbers, each read without regard to the others."""
+
+    values: NDArray[np.float64]
+    """NaN where a value is missing or unread."""
+    unread: Mask
+    """The cells that hold something, but no clear number."""
+    doubtful: Mask
+    """The cells such as 1.234, if others in the column have decimal commas."""
+
+
+def each_by_itself(
+    text: pa.ChunkedArray, markers: Collection[str], given: str | None, semicolons: bool
+) -> Cells:
+    """Reads each cell with the `given` decimal mark, or else with the one that the cell shows.
+
+    1,234 shows none, and is unread. 1.234 has a decimal point, except between `semicolons`.
+    """
+    coded = text.combine_chunks().dictionary_encode()
+    cleaned = _clean(coded.dictionary, markers)
+    point = _matches(cleaned, _pattern("."))
+    comma = _matches(cleaned, _pattern(","))
+    either = point & comma & _matches(cleaned, "[.,]")
+    doubtful = np.zeros_like(either)
+    if given is None:
+        comma &= ~point
+        point &= ~either if semicolons else ~(either & _matches(cleaned, ","))
+        doubtful = either & point & comma.any()
+    values = np.full(len(cleaned), np.nan)
+    for mark, fits in ((".", point), (",", comma)):
+        if given in (None, mark):
+            values[fits] = _with_mark(cleaned.filter(fits), mark)
+    unread = np.isnan(values) & np.asarray(cleaned.is_valid())
+    rows = np.asarray(coded.indices)
+    return Cells(values=values[rows], unread=unread[rows], doubtful=doubtful[rows])
+
+
+def _with_mark(text: pa.ChunkedArray, mark: str) -> NDArray[np.float64]:
     bare = pc.replace_substring_regex(text, rf"[{_OTHER[mark]} '\x{{2019}}]", "")
     return as_floats(pc.replace_substring(bare, mark, "."))
 

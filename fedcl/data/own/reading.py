@@ -122,7 +122,7 @@ def interpret(
         chosen = options.model_copy(update={"features": (*listed, *encoded)})
     labels = roles.get("label")
     found = read_features(table, taken, chosen, like if tabular else None, targets, labels, private)
-    values: Values = found.values if tabular else _join(arrays, table.origin, like)
+    values: Values = found.values if tabular else join_arrays(arrays, table.origin, like)
     if tabular and not found.names:
         raise InputError(f"{table.origin} has no column to learn from", "data.features")
     scale = 255 if values.dtype == np.uint8 and len(values.shape) > 2 else 1
@@ -154,7 +154,8 @@ def _with_text_features(
     return replace(table, columns=rest | added), texts, list(added)
 
 
-def _join(arrays: list[NDArray[Any] | None], origin: str, like: Agreement | None) -> Values:
+def join_arrays(arrays: list[NDArray[Any] | None], origin: str, like: Agreement | None) -> Values:
+    """The rows of these arrays, which must be alike, one after another."""
     parts = tuple(array for array in arrays if array is not None)
     shapes = [part.shape[1:] for part in parts] + ([like.shape] if like else [])
     pixels = {part.dtype == np.uint8 and part.ndim > 2 for part in parts}

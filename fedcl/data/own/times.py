@@ -6,6 +6,7 @@ A date becomes seconds since 1970. A plain number, such as a count of millisecon
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from datetime import date, timedelta
 
 import numpy as np
 import pyarrow as pa
@@ -68,7 +69,7 @@ def read_times(table: Table, names: Sequence[str], options: FileOptions) -> tupl
         raise table.fault(0, names[0], cause, _KEY)
     for name in names[1:]:
         text, unit = as_text(table.columns[name]), PARTS.get(column_key(name))
-        clock = _time_of_day(text)
+        clock = time_of_day(text)
         if unit and np.isnan(clock).all():
             clock = _numbers(table, name, options) * unit
         for row in np.flatnonzero(np.isnan(clock) & ~_blank(text))[:1]:
@@ -101,7 +102,7 @@ def _one_column(table: Table, name: str, options: FileOptions) -> tuple[Times, b
     if sample and counted and not spelled and len(re.split("[.,]", sample[0])[0]) == 5:
         return np.round((_numbers(table, name, options) - _SERIAL_OF_1970) * DAY_S), True
     if sample and not spelled and any(":" in value for value in sample):
-        times = _time_of_day(text)
+        times = time_of_day(text)
         for row in np.flatnonzero(np.isnan(times) & ~_blank(text))[:1]:
             raise table.fault(row, name, f"'{text[row]}' is not a date or a time of day", _KEY)
         return times, False
@@ -117,7 +118,7 @@ def _one_column(table: Table, name: str, options: FileOptions) -> tuple[Times, b
     starts = np.array(written, "datetime64[D]").astype(np.float64) * DAY_S
     times = np.append(starts, np.nan)[days.codes]
     if pc.any(pc.match_substring(text, ":")).as_py():
-        times += np.nan_to_num(_time_of_day(text))
+        times += np.nan_to_num(time_of_day(text))
     return times, True
 
 
@@ -145,7 +146,7 @@ def _from_parts(table: Table, names: Sequence[str], options: FileOptions) -> Tim
     return times
 
 
-def _time_of_day(text: pa.ChunkedArray) -> Times:
+def time_of_day(text: pa.ChunkedArray) -> Times:
     """The seconds since midnight at the end of each text, or NaN."""
     coded = text.combine_chunks().dictionary_encode()
     found = pc.extract_regex(pc.utf8_trim_whitespace(coded.dictionary), _CLOCK)
@@ -178,6 +179,15 @@ def _unix_scale(times: Times) -> float | None:
         if _UNIX[0] * scale < known.min() and known.max() < _UNIX[1] * scale:
             return scale
     return None
+
+
+def unix_day(text: str) -> date | None:
+    """The day of a Unix time, in seconds or a thousandth part. None for any other text."""
+    if not _is_unix(text):
+        return None
+    number = float(text.replace(",", "."))
+    seconds = number / (_unix_scale(np.array([number])) or 1)
+    return date(1970, 1, 1) + timedelta(seconds // DAY_S)
 
 
 def _is_unix(text: str) -> bool:

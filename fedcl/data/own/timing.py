@@ -42,7 +42,7 @@ def read_timing(
     if answered or ordered:
         columns = [table.need(name, "data.time") for name in options.time or ()]
     if ordered and not columns:
-        columns = [task] if task and used else _only_dates(table, options, answered)
+        columns = [task] if task and used else only_dates(table, options, answered)
     if not columns:
         return Timing([], None, tasks, used)
     found, dated = times.read_times(table, columns, options)
@@ -53,7 +53,8 @@ def read_timing(
     return Timing(columns, found, tasks, used)
 
 
-def _only_dates(table: Table, options: FileOptions, answered: bool) -> list[str]:
+def only_dates(table: Table, options: FileOptions, answered: bool) -> list[str]:
+    """The table's one column of dates that has no other use, if it has one."""
     named = (
         *options.ignore,
         *options.categorical,

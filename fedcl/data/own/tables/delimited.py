@@ -30,7 +30,7 @@ from fedcl.data.own.tables.header import (
 from fedcl.data.own.tables.table import Table
 from fedcl.data.text import decode
 
-_SEPARATORS = "\t;|,"
+SEPARATORS = "\t;|,"
 _HEAD_BYTES = 1 << 22
 _log = logging.getLogger(__name__)
 
@@ -46,11 +46,11 @@ def read_delimited(
     """Reads delimited text into columns of text, after finding its separator and its header."""
     content = as_utf8(origin, content, encoding)
     lines = _first_lines(content)
-    marks = _SEPARATORS if separator in (None, "spaces") else separator or ""
+    marks = SEPARATORS if separator in (None, "spaces") else separator or ""
     best = max(marks, key=lambda mark: _fit(_head(lines, mark)[0], wanted))
     single = separator is None and _usual_width(_head(lines, best)[0]) < 2
-    if separator == "spaces" or (single and _has_even_rows(_with_tabs("".join(lines).encode()))):
-        content, best = _with_tabs(content), "\t"
+    if separator == "spaces" or (single and _has_even_rows(with_tabs("".join(lines).encode()))):
+        content, best = with_tabs(content), "\t"
         lines = _first_lines(content)
     separator = best
     rows, ends = _head(lines, separator)
@@ -83,7 +83,7 @@ def _first_lines(content: bytes) -> list[str]:
     return list(islice(io.StringIO(top, newline=""), 4 * HEAD))
 
 
-def _with_tabs(content: bytes) -> bytes:
+def with_tabs(content: bytes) -> bytes:
     """With a tab for each run of spaces between two cells."""
     content = re.sub(rb"(?m)^[ \t]+|[ \t]+(?=\r|$)", b"", content)
     if b'"' not in content:

@@ -2,11 +2,11 @@
 
 import gzip
 import json
-import zipfile
 import zlib
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -37,19 +37,35 @@ def read_table(
     An `OSError` is left to the caller. An `InputError` has a key only where an option would settle
     it.
     """
-    with path.open("rb") as file:
-        start, suffix = file.read(4), path.suffix.lower()
+    match format_of(path):
+        case "parquet":
+            return read_parquet(path)
+        case "workbook":
+            return read_workbook(path, sheet, wanted, header)
+        case "json":
+            return _read_json(str(path), as_utf8(str(path), read_bytes(path), encoding))
+    return read_delimited(str(path), read_bytes(path), wanted, separator, encoding, header)
+
+
+def format_of(path: Path) -> Literal["parquet", "workbook", "json", "delimited"]:
+    """A table's format, from its first bytes and its name."""
+    start = _first_bytes(path)
+    suffix = path.suffix.lower()
     if start == b"PAR1" or suffix == ".parquet":
-        return _read_parquet(path)
-    if start == b"\xd0\xcf\x11\xe0" or suffix == ".xlsx" or zipfile.is_zipfile(path):
-        return read_workbook(path, sheet, wanted, header)
-    content = _read_text(path, start)
-    if JSON.intersection(map(str.lower, path.suffixes[-2:])):
-        return _read_json(str(path), as_utf8(str(path), content, encoding))
-    return read_delimited(str(path), content, wanted, separator, encoding, header)
+        return "parquet"
+    if start in (b"\xd0\xcf\x11\xe0", b"PK\x03\x04") or suffix == ".xlsx":
+        return "workbook"
+    return "json" if JSON.intersection(map(str.lower, path.suffixes[-2:])) else "delimited"
 
 
-def _read_text(path: Path, start: bytes) -> bytes:
+def _first_bytes(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(4)
+
+
+def read_bytes(path: Path) -> bytes:
+    """The content of a text file, which may be gzipped."""
+    start = _first_bytes(path)
     most = memory_bytes() // _TEXT_GROWTH
     size, content = path.stat().st_size, bytearray()
     if size <= most and not start.startswith(b"\x1f\x8b"):
@@ -83,7 +99,8 @@ def _read_json(origin: str, content: bytes) -> Table:
     return trim(origin, names, table.columns, np.arange(len(table)) + 1)
 
 
-def _read_parquet(path: Path) -> Table:
+def read_parquet(path: Path) -> Table:
+    """Reads a Parquet file, whose columns have the types that it gives them."""
     from pyarrow import parquet
 
     try:

@@ -25,6 +25,8 @@ class Table:
     """Whether semicolons separate its cells, as they do where the comma is the decimal mark."""
     named_by_file: bool = False
     """Whether its column `file` was added, and holds the name of its one file."""
+    named_by_row: bool = False
+    """Whether each row names its own columns, as in JSON, so that any row may lack any."""
 
     def find(self, name: str) -> str | None:
         """The table's own spelling of a column's name, or None if it has no such column."""

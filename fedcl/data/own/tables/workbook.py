@@ -24,6 +24,28 @@ def read_workbook(
     path: Path, sheet: str | None, wanted: Collection[str], header: bool | None
 ) -> Table:
     """Reads `sheet`, or else the one sheet whose header has most of the `wanted` names."""
+    sheets = read_sheets(path, sheet)
+    headers = {name: find_header(rows[:HEAD], wanted) for name, rows in sheets.items()}
+    most = max(hits for _, hits in headers.values())
+    name, *others = (name for name, (_, hits) in headers.items() if hits == most)
+    if others:
+        listed = ", ".join([name, *others])
+        raise InputError(f"{path} has several sheets that could be meant: {listed}", "data.sheet")
+    rows, at = sheets[name], headers[name][0]
+    origin = f"{path}, sheet '{name}'" if sheet or len(sheets) > 1 else str(path)
+    if has_header(origin, rows[:HEAD], at, most, header):
+        names = name_columns(origin, rows[at], at + 1)
+    else:
+        at, names = find_header(rows[:HEAD], ())[0] - 1, numbered_columns(len(rows[at]))
+    if at + 1 == len(rows):
+        raise InputError(f"{origin} has a header and no rows")
+    columns = [_column(cells) for cells in zip(*rows[at + 1 :], strict=True)]
+    numbers = np.arange(at + 1, len(rows)) + 1
+    return trim(origin, names, columns, numbers)
+
+
+def read_sheets(path: Path, sheet: str | None) -> dict[str, list[list[Any]]]:
+    """The cells of `sheet`, or of each sheet that has any."""
     try:
         with path.open("rb") as file:
             book = CalamineWorkbook.from_filelike(file)
@@ -39,23 +61,7 @@ def read_workbook(
         raise InputError(f"{path} cannot be read as a workbook: {error}") from None
     if not sheets:
         raise InputError(f"{path} is empty")
-    headers = {name: find_header(rows[:HEAD], wanted) for name, rows in sheets.items()}
-    most = max(hits for _, hits in headers.values())
-    name, *others = (name for name, (_, hits) in headers.items() if hits == most)
-    if others:
-        listed = ", ".join([name, *others])
-        raise InputError(f"{path} has several sheets that could be meant: {listed}", "data.sheet")
-    rows, at = sheets[name], headers[name][0]
-    origin = f"{path}, sheet '{name}'" if len(book.sheet_names) > 1 else str(path)
-    if has_header(origin, rows[:HEAD], at, most, header):
-        names = name_columns(origin, rows[at], at + 1)
-    else:
-        at, names = find_header(rows[:HEAD], ())[0] - 1, numbered_columns(len(rows[at]))
-    if at + 1 == len(rows):
-        raise InputError(f"{origin} has a header and no rows")
-    columns = [_column(cells) for cells in zip(*rows[at + 1 :], strict=True)]
-    numbers = np.arange(at + 1, len(rows)) + 1
-    return trim(origin, names, columns, numbers)
+    return sheets
 
 
 def _column(cells: Sequence[Any]) -> pa.ChunkedArray:
