@@ -186,6 +186,11 @@ def _training_rows(examples: Examples, holdings: Iterable[Holdings]) -> Indices:
     return np.flatnonzero(~scored)
 
 
+def files_fingerprint(files: dict[str, str]) -> str:
+    """One hash of the names and hashes of a run's files."""
+    return hashlib.sha256(json.dumps(list(files.items())).encode()).hexdigest()
+
+
 def _record(examples: Examples, scaling: Scaling, binarize: bool) -> dict[str, Any]:
     files, targets = dict(examples.files), examples.targets
     regression = targets and {
@@ -196,7 +201,7 @@ def _record(examples: Examples, scaling: Scaling, binarize: bool) -> dict[str, A
     }
     return {
         **({"targets": regression} if regression else {}),
-        "fingerprint": hashlib.sha256(json.dumps(list(files.items())).encode()).hexdigest(),
+        "fingerprint": files_fingerprint(files),
         "labels": list(examples.label_names),
         "columns": list(examples.columns),
         "scaling": {"binarize": binarize, **scaling.record()},

@@ -1,5 +1,6 @@
 """The whole way from a user's files to examples, in a simulation or at one site."""
 
+import logging
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,9 @@ from fedcl.core.errors import InputError
 from fedcl.data.examples import Examples
 from fedcl.data.own.agreement import agree
 from fedcl.data.own.declared import blank_summary, load_declared
+from fedcl.data.own.disclosures import Disclosures
 from fedcl.data.own.formats import table_files
+from fedcl.data.own.groups import recode
 from fedcl.data.own.inputs import to_examples
 from fedcl.data.own.options import FileOptions
 from fedcl.data.own.reading import read_records
@@ -19,6 +22,9 @@ from fedcl.data.own.scale import check_scale
 from fedcl.data.own.splits import Splits, split
 from fedcl.data.own.summary import summarise
 from fedcl.data.own.terms import Agreement, Summary
+from fedcl.data.own.withholding import withhold
+
+_log = logging.getLogger(__name__)
 
 
 def load(
@@ -40,11 +46,18 @@ def load(
     else:
         _check_unchanged(records, splits, terms, options, site)
         _check_scale(records, splits, terms, options)
+        if (known := _with_agreed_labels(records, terms)) is not records:
+            records = known
+            splits = split(records, options, seed)
     return to_examples(records, splits, terms, options)
 
 
 def summarise_site(
-    options: FileOptions, seed: int, site: str, earlier: dict[str, Any] | None
+    options: FileOptions,
+    seed: int,
+    site: str,
+    earlier: dict[str, Any] | None,
+    told: Disclosures | None,
 ) -> Summary:
     """Reads a site's files, and returns what the site tells the server about them."""
     if options.server_fraction:
@@ -59,10 +72,10 @@ def summarise_site(
     if terms is not None:
         _check_scale(records, splits, terms, options)
     summary = summarise(records, splits, options, disclosed=True)
-    if terms is None:
-        return summary
-    # A run's categories are fixed when it begins, so a site need not name any further ones.
-    return summary.model_copy(update={"categories": dict.fromkeys(summary.categories, ())})
+    if terms is not None:
+        # A run's categories are fixed when it begins, so a site need not name any further ones.
+        summary = summary.model_copy(update={"categories": dict.fromkeys(summary.categories, ())})
+    return summary if told is None else withhold(summary, records, splits, terms, told)
 
 
 def read_agreement(given: dict[str, Any] | None) -> Agreement | None:
@@ -95,16 +108,35 @@ def _agreed_rows(records: Records, terms: Agreement, site: str) -> Records:
     return records.take(rows)
 
 
+def _with_agreed_labels(records: Records, terms: Agreement) -> Records:
+    """A label that is new to a task is not disclosed for a few rows, so those rows wait."""
+    if "label" not in records.roles:
+        return records
+    agreed = np.zeros((len(terms.tasks), len(terms.labels) + 1), np.bool_)
+    for at, task in enumerate(terms.tasks):
+        agreed[at, list(task.labels)] = True
+    tasks = recode(records.role("task"), [task.name for task in terms.tasks])
+    known = agreed[tasks, recode(records.role("label"), terms.labels)]
+    if not known.all():
+        note = "%s: its task was agreed without its label, so the row is left out (%d such rows)."
+        _log.warning(note, records.place(int(known.argmin())), (~known).sum())
+    return records.take(np.flatnonzero(known))
+
+
 def _check_unchanged(
     records: Records, splits: Splits, terms: Agreement, options: FileOptions, site: str
 ) -> None:
+    if not terms.files:  # The site has no record of what it described.
+        return
     changed = [name for name, sha in records.files.items() if sha not in terms.files.values()]
     if changed and site in terms.digests:
         cells = summarise(records, splits, options, disclosed=True).parts[site].cells
-        same = {task: cell.train for task, cell in cells.items()} == terms.rows[site]
-        if same and all(
-            own in (0, cells[task].digest) for task, own in terms.digests[site].items()
-        ):
+        had = terms.rows[site]
+        same = {t: cell.train for t, cell in cells.items() if cell.train} == {
+            t: rows for t, rows in had.items() if rows
+        }
+        digests = terms.digests[site]
+        if same and all(digests.get(task) in (0, cell.digest) for task, cell in cells.items()):
             return
     if changed:
         raise InputError(

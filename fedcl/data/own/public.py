@@ -33,13 +33,13 @@ class Public(Options):
     """Roughly how many training rows a client has in one task. Every client is treated as if it had
     so many, so give a typical number, and not one that any site has counted."""
     labels: Names = ()
-    """Every label that can occur. A row with another is refused."""
+    """Every label that can occur. A row with another is left out."""
     tasks: Names = ()
     """The values of the `task` column, or its periods such as `2026-01`, in order. Rows of other
     tasks wait until an extension adds those."""
     ranges: dict[Name, tuple[float, float]] = Field(default_factory=dict)
     """For each number column and target, a low and a high value between which most values lie. They
-    set the scaling, and cut off nothing."""
+    set the scaling. Only a value that lies a million such widths outside counts as missing."""
     categories: dict[Name, Names] = Field(default_factory=dict)
     """For each column of categories, its values. Any other counts as missing."""
     shape: tuple[PositiveInt, PositiveInt, PositiveInt] | None = None

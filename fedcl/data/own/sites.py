@@ -2,11 +2,17 @@
 simulation on all their rows would have. Summaries and agreements are plain JSON."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from fedcl.core.errors import InputError
+from fedcl.data import encoder
+from fedcl.data.build import files_fingerprint
+from fedcl.data.catalog import Catalog
+from fedcl.data.naming import column_key
+from fedcl.data.own.disclosures import Disclosures
 from fedcl.data.own.source import Files
-from fedcl.data.own.terms import Summary
+from fedcl.data.own.terms import Agreement, Summary
 from fedcl.data.partitions import Partition
 from fedcl.data.sources.base import Source
 
@@ -23,12 +29,65 @@ def declares(source: Source) -> bool:
     return isinstance(source, Files) and source.public is not None
 
 
-def summarise(source: Source, seed: int, site: str, earlier: Json | None = None) -> Json:
-    """The names, counts, means and spreads of the site's rows."""
+def summarise(
+    source: Source,
+    seed: int,
+    site: str,
+    earlier: Json | None = None,
+    told: Disclosures | None = None,
+) -> Json:
+    """The names, counts, means and spreads of the site's rows.
+
+    A summary that will be sent needs what the site has `told` so far, and is entered there.
+    """
     from fedcl.data.own.loading import summarise_site
 
     assert isinstance(source, Files)
-    return summarise_site(source, seed, site, earlier).model_dump(mode="json")
+    return summarise_site(source, seed, site, earlier, told).model_dump(mode="json")
+
+
+def adopt(summary: Json, told: Disclosures) -> None:
+    """Enter a summary that an earlier release sent in what the site has `told`."""
+    from fedcl.data.own import withholding
+
+    withholding.adopt(Summary.read(summary, "a summary in the audit log"), told)
+
+
+def settle(agreement: Json | None, told: Disclosures) -> None:
+    """Note that a site has taken up an agreement, after which its tasks keep their names."""
+    if agreement is not None:
+        told.settled = sorted({*told.settled, *(task["name"] for task in agreement["tasks"])})
+        told.period = agreement["period"]
+
+
+def common_part(agreement: Json) -> Json:
+    """What every site may know of an agreement: no site's counts, digests, files or changes."""
+    common = {k: v for k, v in agreement.items() if k not in ("rows", "digests", "changes")}
+    return common | {"files": {}, "tasks": [task | {"digest": 0} for task in agreement["tasks"]]}
+
+
+def with_described_rows(agreement: Json, site: str, told: Disclosures) -> Json:
+    """The common part of an agreement, and the site's rows as they were when it described them."""
+    terms = common_part(Agreement.read(agreement, "the server's agreement").record())
+    if not told.tasks:
+        return terms
+    agreed = {task["name"] for task in terms["tasks"]}
+    tasks = {task: rows for task, rows in told.tasks.items() if task in agreed}
+    # A digest that covers a column which the run does not use could never be repeated.
+    wider = set(map(column_key, told.features)) - set(map(column_key, terms["features"]))
+    return terms | {
+        "files": {f"{site}/{name} ({sha[:8]})": sha for sha, name in told.files.items()},
+        "rows": {site: {task: rows.train for task, rows in tasks.items()}},
+        "digests": {site: {task: 0 if wider else rows.digest for task, rows in tasks.items()}},
+    }
+
+
+def with_agreement(catalog: Catalog, agreement: Json) -> Catalog:
+    """The catalog with the whole agreement in place of its common part, or the other way round."""
+    weights = {name: sha for name, sha in catalog.record["files"].items() if name == encoder.KEY}
+    files = agreement["files"] | weights
+    changed = {"fingerprint": files_fingerprint(files), "files": files, "agreement": agreement}
+    return replace(catalog, record=catalog.record | changed)
 
 
 def check(summary: Json) -> None:

@@ -68,7 +68,7 @@ def _cells(records: Records, splits: Splits, least: int) -> dict[int, dict[str, 
     test = np.bincount(cells[splits.test], minlength=count).tolist()
     train = np.bincount(cells[~splits.test], minlength=count).tolist()
     digests, member = np.zeros(count, dtype=np.uint64), np.empty(count, dtype=np.int64)
-    np.add.at(digests, cells, _row_digests(records, splits))
+    np.add.at(digests, cells, row_digests(records, splits.tickets))
     member[cells] = np.arange(len(cells))
     held: list[list[str]] = [[] for _ in range(count)]
     if "label" in records.roles:
@@ -82,9 +82,9 @@ def _cells(records: Records, splits: Splits, least: int) -> dict[int, dict[str, 
     return found
 
 
-def _row_digests(records: Records, splits: Splits) -> NDArray[np.uint64]:
+def row_digests(records: Records, tickets: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """Of values, not of their spelling. They notice an edit, and are no proof against a forger."""
-    total = splits.tickets + name_keys(records.role("label"), "label")
+    total = tickets + name_keys(records.role("label"), "label")
     for name, groups in records.categories.items():
         total += name_keys(groups, column_key(name))
     if records.texts is not None:

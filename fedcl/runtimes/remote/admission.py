@@ -26,7 +26,11 @@ class Admission:
     arrival = "has joined"
 
     def __init__(self, scenario: Scenario, run: str, agreement: dict[str, Any] | None) -> None:
-        self.scenario, self.join_request = scenario, JoinRequest(run=run, agreement=agreement)
+        self.scenario = scenario
+        self._agreement = agreement if hold_own_rows(scenario) else None
+        """It holds every site's counts, so sites are sent only its common part."""
+        common = sites.common_part(self._agreement) if self._agreement else agreement
+        self.join_request = JoinRequest(run=run, agreement=common)
         self.names: tuple[int | str, ...] = tuple(
             agreement["clients"]
             if agreement and hold_own_rows(scenario)
@@ -54,6 +58,9 @@ class Admission:
         if reply.client not in self._places:
             raise ValueError(f"the scenario has no client '{reply.client}'")
         _check_form(reply)
+        if self._agreement is not None:
+            catalog = sites.with_agreement(reply.catalog, self._agreement)
+            reply = reply.model_copy(update={"catalog": catalog})
         client = self._places[reply.client]
         if self.catalog is not None and reply.catalog != self.catalog:
             raise ValueError(
@@ -131,9 +138,10 @@ def _check_form(reply: SiteCatalog) -> None:
 def _check_rows(reply: SiteCatalog, summarised: dict[str, int]) -> None:
     """A site's rows are its weight in every average, so they must be those of its summary."""
     # Without a task column the summary has one task, and the scenario cuts it into several.
+    # A task that it lacks has no bound: the site's summary of it may have come too late.
     for task, size in zip(reply.order, reply.sizes, strict=True):
         name = str(reply.catalog.tasks[task].name)
-        if size > (most := summarised.get(name, summarised.get("", 0))):
+        if size > (most := summarised.get(name, summarised.get("", size))):
             raise ValueError(
                 f"it claims {size:,} rows of task {name}, and its summary had {most:,}"
             )

@@ -23,7 +23,8 @@ class SchemaDiscovery:
 
     def __init__(self, scenario: Scenario, run: str, earlier: dict[str, Any] | None) -> None:
         self.scenario, self.earlier = scenario, earlier
-        self.join_request = JoinRequest(run=run, wants="data_summary", agreement=earlier)
+        common = sites.common_part(earlier) if earlier else None
+        self.join_request = JoinRequest(run=run, wants="data_summary", agreement=common)
         self.names = [str(name) for name in earlier["clients"]] if earlier else []
         self._had, self._fingerprint = len(self.names), fingerprint(scenario)
         self._summaries: dict[int, dict[str, Any]] = {}

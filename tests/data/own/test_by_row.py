@@ -151,6 +151,13 @@ def test_a_date_that_could_be_two_is_declared_or_left_out_by_name(encode, caplog
         encode(text, missing="refuse")
 
 
+def test_a_row_of_another_client_is_never_left_out_in_silence(encode, caplog):
+    text = table(1, 2).replace("north", "North", 1)
+    assert len(encode(text)) == 1
+    assert "row 2, column 'site': 'North' is not 'north'" in caplog.text
+    assert len(encode(text, match_case=False)) == 2
+
+
 def test_the_types_of_a_parquet_file_do_not_matter(encode, tmp_path):
     frame = pd.DataFrame([["north", "2024-02-03", 50, 1.234, 1.5, 1, "x"]] * 2, columns=HEADER)
     expected = [(str([50.0, 1.234, 0.0, 0.0, 1.0]), 1, 1)] * 2

@@ -234,10 +234,14 @@ def test_corrected_erased_and_late_rows_are_accepted_and_recorded(finished):
     finished.run(extend=True)
     finished.export(4)  # d's March comes with its April
     finished.export(4, "a", lambda rows: [[*rows[0][:2], 99, *rows[0][3:]], *rows[1:]])
-    finished.export(4, "b", lambda rows: [row for row in rows if row[1] != "Surnameb3"])
+    erased = {"Surnameb3", "Surnameb4", "Surnameb5"}  # Each has five rows in a month.
+    finished.export(4, "b", lambda rows: [row for row in rows if row[1] not in erased])
+    finished.export(4, "c", lambda rows: [[*row[:2], row[2] + 0.5, *row[3:]] for row in rows])
     events = finished.run(extend=True).summary["sites"]["events"]
     changes = " ".join(own["detail"] for own in events if own["event"] == "data_changed")
-    assert set(re.findall(r"[Cc]lient '?(\w)\b", changes)) == {"a", "b", "d"}, changes
+    assert set(re.findall(r"[Cc]lient '?(\w)\b", changes)) == {"b", "c", "d"}, (
+        changes
+    )  # a's is one row
     assert merged(finished) == [4] * 6 + [3] * 3 + [4] * 3
 
 

@@ -103,8 +103,8 @@ def _decode(root: Path, paths: list[Path], depth: int, shape: tuple[int, ...]) -
     def pixels(path: Path) -> NDArray[Any]:
         try:
             found = images.decode(path, shape)
-        except InputError as error:
-            _log.warning("%s", error.message)
+        except Exception as error:  # Pillow's decoders raise many kinds.
+            _log.warning("%s is left out: %s", path, error)
             broken.add(path)
             return np.zeros(shape, np.uint8)
         sha.update(found.tobytes())

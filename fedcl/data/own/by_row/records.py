@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from fedcl.core.errors import InputError
 from fedcl.data.catalog import Split
 from fedcl.data.examples import Grouping, Mask
-from fedcl.data.naming import column_key, fold, tidy
+from fedcl.data.naming import column_key, fold
 from fedcl.data.own import times
 from fedcl.data.own.by_row import cells
 from fedcl.data.own.by_row.files import Opened, read_splits
 from fedcl.data.own.content import Content
-from fedcl.data.own.groups import renamed
+from fedcl.data.own.groups import lookalikes, recode, renamed
 from fedcl.data.own.marks import refuse_marks
 from fedcl.data.own.options import FILE, FileOptions, Role
 from fedcl.data.own.reading import LABELS, join_arrays
@@ -121,26 +121,28 @@ class _RowReader:
         )
 
     def _clients(self, column: str) -> Grouping:
+        table = self._table
         site = self._site
-        name = self._table.find(column)
-        if site is not None and (name is None or (column == FILE and self._table.named_by_file)):
-            return Grouping(np.zeros(self._table.rows, np.int64), (site,))
         if site is None:
-            return self._names(self._table.need(column, "data.client"))
-        assert name is not None
-        found = cells.read_names(self._table, name, self._options)
-        if self._table.named_by_row:
-            found = renamed(Grouping(found.codes + 1, ()), [site, *found.names])
-        self._lacks(found.codes < 0, name, "is missing", required=True)
-        named = [fold(text) if self._options.match_case is False else text for text in found.names]
-        self.usable &= np.array([*(text == tidy(site) for text in named), False])[found.codes]
-        return Grouping(np.zeros(self._table.rows, np.int64), (site,))
+            return self._names(table.need(column, "data.client"))
+        # A site's own file need not say in each row whose it is.
+        name = None if column == FILE and table.named_by_file else table.find(column)
+        if name is not None:
+            found = self._names(name, required=not table.named_by_row)
+            others = (recode(found, [site]) < 0) & (found.codes >= 0)
+            self._note(others, name, f"is not '{site}'. The row is left out")
+            self.usable &= ~others
+        return Grouping(np.zeros(table.rows, np.int64), (site,))
 
-    def _names(self, name: str) -> Grouping:
+    def _names(self, name: str, required: bool = True) -> Grouping:
         found = cells.read_names(self._table, name, self._options)
-        self._lacks(found.codes < 0, name, "is missing", required=True)
+        if required:
+            self._lacks(found.codes < 0, name, "is missing", required=True)
         if self._options.match_case is False:
             return renamed(found, [fold(text) for text in found.names])
+        if self._options.match_case is None and (pair := lookalikes(found.names)):
+            rows = found.codes == found.names.index(pair[1])
+            self._note(rows, name, f"is not taken for '{pair[0]}', unless data.match_case is false")
         return found
 
     def _tasks(self, name: str) -> Grouping:

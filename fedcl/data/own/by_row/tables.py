@@ -161,7 +161,8 @@ def _read_json(origin: str, lines: list[str], options: FileOptions) -> Table:
         if not isinstance(item, dict):
             return None
         values = {column_key(name): value for name, value in item.items()}
-        values.setdefault("label", values.get("y"))
+        if options.label is None:
+            values.setdefault("label", values.get("y"))
         return [_spell(values.get(key), options) for key in header]
 
     return replace(_table(origin, header, map(cells, items), 0), named_by_row=True)
@@ -169,7 +170,7 @@ def _read_json(origin: str, lines: list[str], options: FileOptions) -> Table:
 
 def _parse_json(text: str) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text, parse_int=str)
     except (ValueError, RecursionError):
         return None
 
