@@ -77,6 +77,8 @@ class Disclosures(_Record):
     """By SHA-256, the name of each file that it has described."""
     settled: list[str] = Field(default_factory=list)
     """The tasks that the sites have agreed on."""
+    unrecorded: bool = False
+    """Whether the site trained before it kept any record. Its moments may then be known."""
     period: str | None = None
     features: tuple[str, ...] = ()
     """The input columns that the digests in `tasks` cover."""

@@ -137,23 +137,33 @@ def each_by_itself(
 
     1,234 shows none, and is unread. 1.234 has a decimal point, except between `semicolons`.
     """
-    coded = text.combine_chunks().dictionary_encode()
-    cleaned = _clean(coded.dictionary, markers)
-    point = _matches(cleaned, _pattern("."))
-    comma = _matches(cleaned, _pattern(","))
-    either = point & comma & _matches(cleaned, "[.,]")
-    doubtful = np.zeros_like(either)
+    mark = given or "."
+    # Most cells need only a cast, which is far quicker than the full rules and agrees with them.
+    plain = _matches(text, rf"^-?\d+([{mark}]\d+)?$")
+    values = np.full(len(text), np.nan)
+    bare = text.filter(plain)
+    values[plain] = as_floats(bare if mark == "." else pc.replace_substring(bare, mark, "."))
+    rest = np.flatnonzero(~plain)
+    cleaned = _clean(text.take(rest).combine_chunks(), markers)
+    fits = {mark: _matches(cleaned, _pattern(mark)) for mark in _OTHER}
+    either = fits["."] & fits[","] & _matches(cleaned, "[.,]")
+    for shown, rows in fits.items():
+        if given in (None, shown):
+            values[rest[rows]] = _with_mark(cleaned.filter(rows), shown)
+    doubtful = np.zeros(len(text), np.bool_)
+    present = plain.copy()
+    present[rest] = np.asarray(cleaned.is_valid())
     if given is None:
-        comma &= ~point
-        point &= ~either if semicolons else ~(either & _matches(cleaned, ","))
-        doubtful = either & point & comma.any()
-    values = np.full(len(cleaned), np.nan)
-    for mark, fits in ((".", point), (",", comma)):
-        if given in (None, mark):
-            values[fits] = _with_mark(cleaned.filter(fits), mark)
-    unread = np.isnan(values) & np.asarray(cleaned.is_valid())
-    rows = np.asarray(coded.indices)
-    return Cells(values=values[rows], unread=unread[rows], doubtful=doubtful[rows])
+        pointed = either & _matches(cleaned, "[.]")
+        values[rest[either]] = np.nan
+        values[rest[pointed]] = _with_mark(cleaned.filter(pointed), ".")
+        if semicolons or (fits[","] & ~fits["."]).any():
+            doubtful = plain & _matches(text, _pattern(",")) & _matches(text, "[.]")
+            doubtful[rest] = pointed
+        if semicolons:
+            values[doubtful] = np.nan
+    unread = np.isnan(values) & present
+    return Cells(values=values, unread=unread, doubtful=doubtful & ~unread)
 
 
 def _with_mark(text: pa.ChunkedArray, mark: str) -> NDArray[np.float64]:

@@ -41,7 +41,7 @@ def withhold(
     changes: dict[str, Any] = dict(told.tell("file", facts))
     # A run's scaling is fixed when it begins, so an extension needs no moments.
     moments = [[0, 0.0, 0.0]] * len(part.count)
-    if terms is None:
+    if terms is None and not told.unrecorded:
         training = ~splits.test & ~splits.validation
         moments = list(_moments(true, records, training, told))
         changes["categories"] = dict(_categories(true, records, told))

@@ -106,7 +106,9 @@ class Introduction:
 
     @cached_property
     def _told(self) -> Disclosures:
-        return read_disclosures(self._states.path)
+        told = read_disclosures(self._states.path)
+        told.unrecorded |= bool(self._states.serials()) and not told.figures
+        return told
 
     def _summarise(
         self, agreement: dict[str, Any] | None, told: Disclosures | None

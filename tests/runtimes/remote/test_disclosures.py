@@ -137,6 +137,14 @@ def test_a_state_folder_without_the_record_goes_by_its_audit_log(ask, agreed, tm
         ask(JANUARY)
 
 
+def test_a_site_that_has_trained_and_has_no_record_sends_no_moments(ask, agreed, tmp_path):
+    for name in ("disclosed.json", "audit.jsonl"):
+        (tmp_path / "state" / name).unlink()
+    (tmp_path / "state" / "states").mkdir()
+    (tmp_path / "state" / "states" / "1.safetensors").touch()
+    assert [ask(JANUARY)["parts"]["north"]["count"] for _ in range(2)] == [[0, 0]] * 2
+
+
 def test_a_preview_is_not_remembered(ask, tmp_path):
     scenario = study(tmp_path / "north.csv", JANUARY)
     SiteHandler(scenario, "north", tmp_path / "state", torch.device("cpu"), str).preview()

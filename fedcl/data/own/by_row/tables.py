@@ -5,15 +5,17 @@ import csv
 import json
 import logging
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fedcl.core.errors import InputError, suggest
+from fedcl.data.examples import Mask
 from fedcl.data.naming import column_key
 from fedcl.data.own.options import FILE, FileOptions
 from fedcl.data.own.tables import Table, numbered
@@ -61,14 +63,21 @@ def _read_delimited(
     """A line is a row. If a quote could span lines, one left open would swallow the rows below."""
     separators = [options.separator] if options.separator else [*SEPARATORS, "spaces"]
     if width := _numbered_width(needed, options):
-        rows = (_first_cells(line, separators, width) for line in lines)
+        rows = _lists(_first_cells(line, separators, width) for line in lines)
         return _table(origin, numbered_columns(width), rows, 0, options.separator == ";")
     candidates = [(at, mark) for at in range(min(HEAD, len(lines))) for mark in separators]
     headers = [_split(lines[at], mark) or [] for at, mark in candidates]
     found = _find_header(origin, headers, needed)
     at, separator = candidates[found]
-    rows = (_split(line, separator) for line in lines[at + 1 :])
+    rows = _split_all(lines[at + 1 :], separator)
     return _table(origin, headers[found], rows, at + 1, separator == ";")
+
+
+def _split_all(lines: list[str], separator: str) -> pa.ListArray:
+    if separator == "spaces" or any('"' in line for line in lines):
+        return _lists(_split(line, separator) for line in lines)
+    # Without quotes `_split` does just this, far more slowly.
+    return pc.split_pattern(pa.array(lines, pa.string()), separator)
 
 
 def _split(line: str, separator: str) -> Cells | None:
@@ -139,7 +148,7 @@ def _read_workbook(path: Path, needed: Collection[str], options: FileOptions) ->
     if len(set(names)) > 1:
         listed = ", ".join(dict.fromkeys(names))
         raise InputError(f"{path} has several sheets that could be meant: {listed}", "data.sheet")
-    rows = (row[: len(header)] for row in sheets[names[0]][above:])
+    rows = _lists(row[: len(header)] for row in sheets[names[0]][above:])
     return _table(str(path), header, rows, above)
 
 
@@ -165,7 +174,7 @@ def _read_json(origin: str, lines: list[str], options: FileOptions) -> Table:
             values.setdefault("label", values.get("y"))
         return [_spell(values.get(key), options) for key in header]
 
-    return replace(_table(origin, header, map(cells, items), 0), named_by_row=True)
+    return replace(_table(origin, header, _lists(map(cells, items)), 0), named_by_row=True)
 
 
 def _parse_json(text: str) -> Any:
@@ -182,34 +191,35 @@ def _spell(cell: Any, options: FileOptions) -> str:
     return "" if cell is None else str(cell).encode(errors="replace").decode()
 
 
+def _lists(rows: Iterable[Cells | None]) -> pa.ListArray:
+    return pa.array(rows, pa.list_(pa.string()))
+
+
 def _table(
-    origin: str, header: Cells, rows: Iterable[Cells | None], above: int, semicolons: bool = False
+    origin: str, header: Cells, rows: pa.ListArray, above: int, semicolons: bool = False
 ) -> Table:
-    """The rows that fit the header. `above` counts the lines before them."""
+    """The rows that fit the header. `above` counts the lines before them, and null fits none."""
     names = name_columns(origin, header, above)
     while not names[-1]:
         names.pop()
-    numbers: list[int] = []
-    unfit: list[int] = []
-
-    def fitting() -> Iterator[Cells]:
-        for number, row in enumerate(rows, above + 1):
-            if row is not None and not "".join(row).strip(" \t\x1a\0"):
-                continue
-            if row is None or len(row) < len(names) or "".join(row[len(names) :]).strip():
-                unfit.append(number)
-            else:
-                numbers.append(number)
-                yield row
-
-    cells = pa.array(fitting(), pa.list_(pa.large_string()))
-    if unfit:
+    widths = np.asarray(pc.list_value_length(rows).fill_null(0))
+    fits = widths >= len(names)
+    longer = np.flatnonzero(widths > len(names))
+    fits[longer] = _are_blank(pc.list_slice(rows.take(longer), len(names)))
+    filled = ~_are_blank(rows)
+    if len(unfit := np.flatnonzero(filled & ~fits)):
         note = "%s, row %d does not fit the table's columns, so it is left out (%d such rows)."
-        _log.warning(note, origin, unfit[0], len(unfit))
-    starts = np.asarray(cells.offsets)[:-1]
+        _log.warning(note, origin, unfit[0] + above + 1, len(unfit))
+    kept = np.flatnonzero(filled & fits)
+    starts = np.asarray(rows.offsets)[kept]
     columns = {
-        name: pa.chunked_array([cells.values.take(starts + at).cast(pa.string())])
+        name: pa.chunked_array([rows.values.take(starts + at)])
         for at, name in enumerate(names)
         if name
     }
-    return Table(origin, columns, len(numbers), numbered(origin, np.array(numbers)), semicolons)
+    return Table(origin, columns, len(kept), numbered(origin, kept + above + 1), semicolons)
+
+
+def _are_blank(rows: pa.ListArray) -> Mask:
+    blank = pc.match_substring_regex(pc.binary_join(rows, ""), r"^[\s\x1a\x00]*$")
+    return np.asarray(blank.fill_null(False))
