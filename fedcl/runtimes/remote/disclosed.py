@@ -11,7 +11,7 @@ from fedcl.core import archive
 from fedcl.core.errors import InputError, RunError
 from fedcl.data.own import sites
 from fedcl.data.own.disclosures import Disclosures
-from fedcl.runtimes.remote.audit import AUDIT
+from fedcl.runtimes.remote.door import AUDIT
 
 DISCLOSED = "disclosed.json"
 
