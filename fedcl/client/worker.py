@@ -65,7 +65,8 @@ class Worker:
         context, layout, training = self.context, self.context.layout, self.context.training
         slots = optimizer_for(training).slot_count
         copies = 1 + slots + (slots > 1) + 4 * bool(context.capabilities.having["effective"])
-        usual = int(np.median(context.roster.sizes[context.roster.sizes > 0]))
+        sizes = context.roster.sizes[context.roster.sizes > 0]
+        usual = int(np.median(sizes)) if len(sizes) else 1
         size, rows = training.batch_rows(usual), training.examples(usual)
         values = values_per_step(context, size, rows) + (copies - 1) * layout.parameters
         activations = size * context.net.row_bytes

@@ -37,6 +37,8 @@ class Reader:
         cls, examples: Examples, targets: Indices, scaling: Scaling, transform: Transform | None
     ) -> "Reader":
         """A reader on the CPU in float32, which scales rows and applies the tasks' `transform`."""
+        if not len(examples):
+            examples = _with_blank_row(examples)
         inputs = examples.inputs
         wide = str(inputs.dtype).removeprefix("torch.") in ("float64", "int64", "int32")
         steps = [Scaled(scaling, examples.input_shape, wide), *filter(None, [transform])]
@@ -74,3 +76,14 @@ class Reader:
     def _on_device(self, indices: Indices) -> Tensor:
         # torch takes neither the reversed nor the read-only views that numpy hands out.
         return torch.from_numpy(np.array(indices, dtype=np.int64)).to(self.device)
+
+
+def _with_blank_row(examples: Examples) -> Examples:
+    """Batches are padded with row 0, so even a private site without rows must store one."""
+    targets = examples.targets
+    return replace(
+        examples,
+        inputs=np.zeros((1, *examples.input_shape), examples.inputs.dtype),
+        labels=np.zeros(1, np.int64),
+        targets=targets and replace(targets, values=np.zeros((1, len(targets.names)))),
+    )

@@ -1,6 +1,7 @@
 """The clients' common context, with the model ready to train."""
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fedcl.core.tensors import Tensors
@@ -39,4 +40,8 @@ class TrainingContext(ClientContext):
         """Eight training inputs to try the model on."""
         client, position = np.unravel_index(self.roster.sizes.argmax(), self.roster.sizes.shape)
         rows = self.rows(int(client), [int(position)], "train")
+        if not len(rows):  # A private site goes on without rows, since stopping would show that.
+            shape = (8, *self.layout.catalog.input_shape)
+            bits = torch.randint(2, shape, generator=torch.Generator().manual_seed(0))
+            return bits.to(self.layout.device, self.layout.dtype)
         return self.fetch(rows[np.arange(8) % len(rows)])[0]

@@ -100,4 +100,6 @@ class Disclosures(_Record):
             size = round(size * rows.told / rows.train) if rows.train else rows.told
         if size:
             size = self.tell(f"size/{task}", Figure(value=size, used=[size]))
+        if size and rows is None:  # A later summary must not count these rows more exactly.
+            self.tell(f"train/{task}", Figure(value=size, used=[size]))
         return size if rows is None else min(size, rows.told)

@@ -21,7 +21,7 @@ from fedcl.data.own.records import Records
 from fedcl.data.own.scale import check_scale
 from fedcl.data.own.splits import Splits, split
 from fedcl.data.own.summary import summarise
-from fedcl.data.own.terms import Agreement, Summary
+from fedcl.data.own.terms import LEAST_ROWS, NO_ROWS, Agreement, Summary
 from fedcl.data.own.withholding import withhold
 
 _log = logging.getLogger(__name__)
@@ -97,12 +97,21 @@ def as_it_began(options: FileOptions, terms: Agreement | None) -> FileOptions:
 
 
 def _agreed_rows(records: Records, terms: Agreement, site: str) -> Records:
-    """Rows of tasks that the site has not told the server of wait for the next extension."""
+    """Rows of tasks that the run lacks wait for the next extension.
+
+    So do those of a task that the site has not described, if they are too few to be counted aloud.
+    """
     if site not in map(str, terms.clients):
         raise InputError(f"the run began without client '{site}'. Extend it to add one.", "data")
     tasks = records.role("task")
-    told = terms.digests.get(site) or [task.name for task in terms.tasks]
-    known = [code for code, name in enumerate(tasks.names) if name in told]
+    agreed = {task.name for task in terms.tasks}
+    described = terms.digests.get(site) or agreed
+    sizes = np.bincount(tasks.codes, minlength=len(tasks.names))
+    known = [
+        code
+        for code, name in enumerate(tasks.names)
+        if name in described or (name in agreed and sizes[code] >= LEAST_ROWS)
+    ]
     if not len(rows := np.flatnonzero(np.isin(tasks.codes, known))):
         raise InputError("the data has changed since the run began: its tasks are gone", "data")
     return records.take(rows)
@@ -131,12 +140,9 @@ def _check_unchanged(
     changed = [name for name, sha in records.files.items() if sha not in terms.files.values()]
     if changed and site in terms.digests:
         cells = summarise(records, splits, options, disclosed=True).parts[site].cells
-        had = terms.rows[site]
-        same = {t: cell.train for t, cell in cells.items() if cell.train} == {
-            t: rows for t, rows in had.items() if rows
-        }
-        digests = terms.digests[site]
-        if same and all(digests.get(task) in (0, cell.digest) for task, cell in cells.items()):
+        now = {task: cells.get(task, NO_ROWS) for task in terms.digests[site]}
+        same = {task: cell.train for task, cell in now.items()} == terms.rows[site]
+        if same and all(terms.digests[site][task] in (0, now[task].digest) for task in now):
             return
     if changed:
         raise InputError(

@@ -39,6 +39,9 @@ class Cell(_Terms):
     digest: Count
 
 
+NO_ROWS = Cell(train=0, test=0, labels=(), digest=0)
+
+
 class Part(_Terms):
     """One client's rows. The moments are of its training rows: by number column or channel, and
     then by target."""

@@ -16,9 +16,8 @@ from fedcl.data.own.disclosures import BUCKETS, Disclosures, Figure, TaskRows, b
 from fedcl.data.own.records import Records
 from fedcl.data.own.splits import Splits, name_keys
 from fedcl.data.own.summary import row_digests
-from fedcl.data.own.terms import LEAST_ROWS, Agreement, Cell, Part, Summary
+from fedcl.data.own.terms import LEAST_ROWS, NO_ROWS, Agreement, Cell, Part, Summary
 
-_NO_ROWS = Cell(train=0, test=0, labels=(), digest=0)
 _OF_THE_FILE = {"files", "binary", "step"}
 _log = logging.getLogger(__name__)
 
@@ -92,7 +91,7 @@ def _cells(
     cells = {}
     described = {}
     for task in _tasks_to_tell(true, terms, told):
-        cell = true.get(task, _NO_ROWS)
+        cell = true.get(task, NO_ROWS)
         rows = rows_of.get(task, np.empty(0, np.int64))
         pool = [len(rows)]
         if task not in told.settled:

@@ -96,6 +96,16 @@ def test_an_erasure_between_the_summary_and_the_catalog_does_not_show(ask, tmp_p
     assert ask(JANUARY[5:], "site_catalog", agreement)[1] == (80,)
 
 
+def test_a_site_that_missed_an_extension_trains_on_its_month_if_it_has_ten_rows(ask, agreed):
+    [january] = agreed["tasks"]
+    extended = agreed | {"tasks": [january, january | {"name": "2026-02"}]}
+    february = visits(50, "2026-02")
+    assert ask(pd.concat([JANUARY, february[:9]]), "site_catalog", extended)[1] == (80, 0)
+    assert ask(pd.concat([JANUARY, february]), "site_catalog", extended)[1] == (80, 40)
+    later = ask(pd.concat([JANUARY, february[5:]]), agreement=extended)
+    assert later["parts"]["north"]["cells"]["2026-02"]["train"] == 40
+
+
 def test_ten_rows_are_told_and_the_way_back_is_hidden_too(ask):
     def counts(frame):
         return ask(frame)["parts"]["north"]["cells"]["2026-01"]["train"]
