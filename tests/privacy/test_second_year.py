@@ -7,6 +7,8 @@ import pandas as pd
 import pytest
 
 import fedcl
+from fedcl.data.own import sites
+from fedcl.scenario.resolved import load_streams
 from tests.runtimes.remote.conftest import federation  # noqa: F401
 
 ROWS = 200
@@ -95,3 +97,13 @@ def test_what_a_second_year_may_not_do(tmp_path, years, labels, cause):
     fedcl.run(first, tmp_path / "run", device="cpu")
     with pytest.raises(fedcl.InputError, match=cause):
         fedcl.resume(tmp_path / "run", extend=scenario(path, years, labels, learner="cumulative"))
+
+
+def test_a_late_row_of_an_earlier_year_with_the_new_label_is_left_out(tmp_path):
+    path = write_table(tmp_path / "rows.csv")
+    first, second = both_years(path)
+    earlier = sites.agree(first.data, {"0": sites.summarise(first.data, 0, "0")})
+    agreed = sites.agree(second.data, {"0": sites.summarise(second.data, 0, "0")}, earlier)
+    with path.open("a") as file:
+        file.write("0,2025,flu,5,9\n0,2025,ill,1,1\n")
+    assert load_streams(second, agreed, "0").roster.sizes[0].tolist() == [ROWS + 1, ROWS]

@@ -1,5 +1,6 @@
 """Reading a user's files under `data.public`, where the scenario alone settles the agreement."""
 
+import logging
 import math
 from collections.abc import Iterable, Mapping
 
@@ -17,6 +18,7 @@ from fedcl.data.own.records import Records
 from fedcl.data.own.splits import Splits, split
 from fedcl.data.own.terms import AgreedTask, Agreement, Part, Summary
 
+_log = logging.getLogger(__name__)
 _PIXELS = (0.0, 255.0)
 
 
@@ -78,7 +80,7 @@ def declared_agreement(
 def load_declared(
     options: FileOptions, seed: int, agreed: Agreement | None, site: str | None
 ) -> Examples:
-    """Read the files as the scenario declares them. Of `agreed`, only its clients count.
+    """Read the files as the scenario declares them. `agreed` only orders clients and labels.
 
     A real `site` trains on all of its rows. If it held some out, one row could decide which others.
     """
@@ -88,6 +90,7 @@ def load_declared(
         records = _declared_rows(read_records(options, terms, site), terms)
     else:
         records = read_by_row(options, terms, site)
+    records = _with_outputs(records, terms)
     if site is None:
         if not len(records):
             raise InputError(f"{options.path} has no row that fits it", "data.public")
@@ -113,6 +116,23 @@ def _declared_rows(records: Records, terms: Agreement) -> Records:
         cause = f"{records.place(row)} has the label '{labels.names[labels.codes[row]]}'"
         raise InputError(f"{cause}, which it does not list", "data.public.labels")
     return records
+
+
+def _with_outputs(records: Records, terms: Agreement) -> Records:
+    """Leaves out each row whose label was added after its task, which has no output for it.
+
+    A refusal would tell the server, which says when each label was added, that there is such a row.
+    """
+    if not terms.labels:
+        return records
+    tasks = recode(records.role("task"), [task.name for task in terms.tasks])
+    known = np.array([task.known for task in terms.tasks])
+    fits = recode(records.role("label"), terms.labels) < known[tasks]
+    if fits.all():
+        return records
+    first = records.place(np.flatnonzero(~fits)[0])
+    _log.warning("Rows whose label is newer than their task are left out. The first is %s.", first)
+    return records.take(np.flatnonzero(fits))
 
 
 def _moments(ranges: list[tuple[float, float]]) -> tuple[tuple[float, ...], tuple[float, ...]]:

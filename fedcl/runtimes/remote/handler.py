@@ -137,6 +137,7 @@ class SiteHandler:
             self.has_own_file and request.agreement is None
         )
         reply = self._introduce(summary, request.agreement)
+        self._introduction.remember()
         did = "Described its data to" if summary else "Reached"
         self.note(f"{did} the server as client {self.name}.")
         if self.scenario.privacy and not summary:
@@ -150,7 +151,7 @@ class SiteHandler:
         return self._introduction.catalog(self.resolved, self.client)
 
     def _apply_agreement(self) -> None:
-        agreement = self.states.agreement
+        agreement = self._introduction.terms(self.states.agreement)
         if agreement is None and self.has_own_file:
             raise RunError(f"{self.states.path} has lost what the sites agreed on")
         if agreement is not None and agreement != self._agreement:
@@ -188,6 +189,7 @@ class SiteHandler:
             self.states.mark_finished(None)
         self.states.save(job.serial, state, self.resolved, {request.start, *request.keep})
         self.note(f"Round {job.round}: {done}")
+        reply = self._introduction.as_told(reply, self.resolved, self.client, job.position)
         answer = answers.upload(self.executor, reply)
         if not self.scenario.secure:
             return answer
