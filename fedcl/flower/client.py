@@ -36,7 +36,7 @@ def client_app(
     training: Mapping[str, Any] | None = None,
     learner: Any = "finetune",
     compression: Mapping[str, Any] | None = None,
-    setting: Setting = "domain",
+    setting: Setting | None = None,
     seed: int = 0,
     device: str = "auto",
     mods: Sequence[Mod] = (),
@@ -47,6 +47,8 @@ def client_app(
     `model()` returns a new `nn.Module`. `tasks(context)` returns a pair of a training and a test
     data set for each of the node's tasks, as a list or as a dict by task name. `strategy`,
     `training`, `learner` and `compression` take what a scenario's keys of those names take.
+    The `setting` is by default `task` for methods that keep parameters for each task, such as
+    FedWeIT, and else `domain`.
     Flower's `mods` wrap every message, and `train_mods` the training messages alone.
     """
     if isinstance(model, nn.Module) or not callable(model):
@@ -56,7 +58,7 @@ def client_app(
     scenario = load_scenario(
         {
             "data": AppData(),
-            "tasks": {"kind": "single", "setting": setting},
+            "tasks": {"kind": "single", "setting": setting or "domain"},
             "strategy": strategy,
             "learner": learner,
             "training": training or {},
@@ -64,6 +66,11 @@ def client_app(
             "seed": seed,
         }
     )
+
+    methods = (scenario.strategy, *scenario.learner.parts)
+    if setting is None and any(method.needs_task_labels for method in methods):
+        by_task = scenario.tasks.model_copy(update={"setting": "task"})
+        scenario = scenario.model_copy(update={"tasks": by_task})
 
     def open_node(context: Context) -> Node:
         try:

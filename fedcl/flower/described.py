@@ -10,11 +10,11 @@ from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors
 from fedcl.data import Catalog, Roster, Streams
 from fedcl.flower.handshake import ALIVE, ModelSummary
-from fedcl.flower.models import MakeModel, make, model_of
 from fedcl.flower.rows import AppRows
 from fedcl.methods import BaseStrategy, Layout
 from fedcl.methods.capabilities import Capabilities
 from fedcl.metrics.names import SCORES
+from fedcl.models import Model
 from fedcl.runtimes.remote.protocol import Packet
 from fedcl.runtimes.remote.records import to_tensors
 from fedcl.scenario import Scenario
@@ -62,7 +62,7 @@ class DescribedCapabilities(Capabilities):
 
 
 def layout_from(
-    reply: Packet, initial: Tensors, model: MakeModel | None, catalog: Catalog, seed: int,
+    reply: Packet, initial: Tensors, model: Model | None, catalog: Catalog, seed: int,
     device: torch.device, dtype: torch.dtype | None,
 ) -> Layout:  # fmt: skip
     """The layout that a node's `ModelSummary` describes. Raises ValueError if that is impossible.
@@ -78,7 +78,7 @@ def layout_from(
         raise ValueError(f"it has the unknown score '{summary.score}'")
     layout: Layout = DescribedLayout(summary, initial, alive, catalog, seed, device, dtype)
     if model is not None:
-        layout = Layout(model_of(model, make(model)), catalog, seed, device, layout.dtype, initial)
+        layout = Layout(model, catalog, seed, device, layout.dtype, initial)
     roles = {name: nn.Buffer(t) if name in summary.buffers else t for name, t in added.items()}
     spans = {name: range(summary.starts.get(name, 0), end) for name, end in summary.settles.items()}
     layout.include(roles, spans)

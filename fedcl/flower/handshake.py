@@ -52,6 +52,7 @@ class Settings(BaseModel, frozen=True):
     seed: Count
     dtype: Literal["float32", "float64"]
     input_shape: tuple[Count, ...]
+    whole_inputs: bool
     outputs: Annotated[int, Field(ge=0, le=1 << 20)]
 
 

@@ -25,6 +25,7 @@ from fedcl.flower.handshake import (
     Settings,
     client_half,
 )
+from fedcl.flower.models import make, model_of
 from fedcl.flower.options import ServerOptions
 from fedcl.methods import BaseStrategy, Layout
 from fedcl.network import Compression
@@ -232,7 +233,10 @@ class Members:
         if self.model is None:
             catalog = self.catalog or Catalog((), "domain", (), (), False, {})
             seed, dtype = (settings.seed, getattr(torch, settings.dtype)) if settings else (0, None)
-            model, device = options.model if settings else None, choose_device(options.device)
+            device = choose_device(options.device)
+            model = None
+            if settings and options.model:
+                model = model_of(options.model, make(options.model), settings.whole_inputs)
             self.model = (
                 summary,
                 layout_from(reply, self.initial, model, catalog, seed, device, dtype),

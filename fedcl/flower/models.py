@@ -56,23 +56,51 @@ def make(function: MakeModel) -> nn.Module:
     return module
 
 
-def model_of(function: MakeModel, module: nn.Module) -> Model:
-    """The scenario's `model` for a function, of which `module` is one result."""
+def model_of(function: MakeModel, module: nn.Module, whole_inputs: bool) -> Model:
+    """The scenario's `model` for a function, of which `module` is one result.
+
+    fedcl holds all inputs as floats. A model that takes `whole_inputs` gets them back as integers.
+    """
     if isinstance(recipe := vars(module).get("fedcl_recipe"), Recipe):
         return recipe.model
-    members = {"factory": lambda input_shape, outputs: function(), "__module__": __name__}
-    own: Model = type("AppModel", (OwnModel,), members)(kind="model")
-    return own
+
+    def factory(input_shape: tuple[int, ...], outputs: int) -> nn.Module:
+        network = function()
+        if whole_inputs:
+            network.register_forward_pre_hook(_as_whole_numbers, prepend=True)
+        return network
+
+    members = {"factory": factory, "__module__": __name__}
+    model: Model = type("AppModel", (OwnModel,), members)(kind="model")
+    return model
 
 
-def count_outputs(module: nn.Module, inputs: Tensor) -> int:
+def takes_whole_numbers(module: nn.Module, inputs: Tensor) -> bool:
+    """Whether these inputs are integers, such as tokens, and the module runs on them as such."""
+    if inputs.dtype not in (torch.int64, torch.int32) or "fedcl_recipe" in vars(module):
+        return False
+    try:
+        with torch.no_grad(), seeded(0):
+            module.eval()(inputs.to(next(module.parameters(), inputs).device))
+    except IndexError:  # It looks them up, and `count_outputs` will say which is out of range.
+        return True
+    except Exception:  # Counts are integers too, and a dense layer takes them only as floats.
+        return False
+    return True
+
+
+def _as_whole_numbers(module: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return arguments[0].long(), *arguments[1:]
+
+
+def count_outputs(module: nn.Module, inputs: Tensor, whole_inputs: bool) -> int:
     """How many classes the module has logits for, as it shows on these inputs."""
     if isinstance(recipe := vars(module).get("fedcl_recipe"), Recipe):
         return recipe.outputs
     first = next(module.parameters(), inputs)
     try:
         with torch.no_grad(), seeded(0):
-            logits = module.eval()(inputs.to(first))
+            logits = module.eval()(inputs.to(first.device) if whole_inputs else inputs.to(first))
     except Exception as error:  # The user's own code may raise anything.
         cause = f"on inputs of the shape {tuple(inputs.shape)} it raised {type(error).__name__}"
         raise InputError(f"{cause}: {error}", "model") from error

@@ -15,7 +15,7 @@ from fedcl.core.errors import InputError, RunError
 from fedcl.core.tensors import Tensors
 from fedcl.data import Roster
 from fedcl.flower.handshake import ALIVE, ModelSummary, NodeSetup, NodeSummary, client_half
-from fedcl.flower.models import MakeModel, count_outputs, make, model_of
+from fedcl.flower.models import MakeModel, count_outputs, make, model_of, takes_whole_numbers
 from fedcl.flower.rows import AppRows
 from fedcl.models.adapters import merged
 from fedcl.network import WEIGHTS
@@ -110,13 +110,19 @@ class Node:
         if not any(self.sizes):
             raise InputError("no task has a training row", "tasks")
         module, training = make(model), scenario.training
-        self.outputs = count_outputs(module, self.rows.inputs[[0, -1]])
+        sample = self.rows.inputs[[0, -1]]
+        self.whole_inputs = takes_whole_numbers(module, sample)
+        self.outputs = count_outputs(module, sample, self.whole_inputs)
         if self.outputs:
             self.rows.check_labels(self.outputs, "tasks")
         wide = any(parameter.dtype is torch.float64 for parameter in module.parameters())
         if wide and "dtype" not in training.model_fields_set:
             training = training.model_copy(update={"dtype": "float64"})
-        changes = {"model": model_of(model, module), "training": training}
+        exact = 2 / torch.finfo(training.torch_dtype).eps
+        if self.whole_inputs and self.rows.inputs.abs().max() > exact:
+            cause = f"{training.dtype} holds whole numbers only up to {exact:,.0f}, and an input is"
+            raise InputError(f"{cause} larger. Use float64.", "training.dtype")
+        changes = {"model": model_of(model, module, self.whole_inputs), "training": training}
         self.scenario = scenario.model_copy(update=changes)
         self._setup: NodeSetup | None = None
 
@@ -129,6 +135,7 @@ class Node:
             "setting": scenario.tasks.setting,
             "dtype": scenario.training.dtype,
             "input_shape": tuple(rows.inputs.shape[1:]),
+            "whole_inputs": self.whole_inputs,
             "outputs": self.outputs,
         }
         tasks = []

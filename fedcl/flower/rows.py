@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from fedcl.core.errors import InputError
 from fedcl.core.seeding import seeded
@@ -91,8 +91,32 @@ class AppRows:
 
 
 def _batches(dataset: Any) -> list[tuple[Tensor, Any]]:
-    dataset = dataset.dataset if isinstance(dataset, DataLoader) else dataset
-    return [] if dataset is None else [_pair(b) for b in DataLoader(dataset, batch_size=1024)]
+    if dataset is None:
+        return []
+    loader = _in_order(dataset) if isinstance(dataset, DataLoader) else DataLoader(dataset, 1024)
+    return [_pair(batch) for batch in loader]
+
+
+def _in_order(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """A loader of the rows that this one gives, made as it makes them, unshuffled and whole."""
+    if isinstance(loader.dataset, IterableDataset):
+        return DataLoader(loader.dataset, loader.batch_size, collate_fn=loader.collate_fn)
+    rows = _sampled(loader)
+    if _sampled(loader) != rows:
+        raise InputError(
+            "a DataLoader's sampler draws other rows in each pass, and fedcl makes its own "
+            "batches. Pass a Subset of the rows. To balance classes, set training.class_weights."
+        )
+    size = None if loader.batch_sampler is None else loader.batch_size or 1
+    return DataLoader(loader.dataset, size, sampler=rows, collate_fn=loader.collate_fn)
+
+
+def _sampled(loader: DataLoader[Any]) -> list[Any]:
+    """The rows of one pass of a loader, with those that `drop_last` would leave out."""
+    batches = loader.batch_sampler
+    if batches is None or type(batches) is BatchSampler:
+        return sorted(getattr(batches, "sampler", loader.sampler))
+    return sorted(row for batch in batches for row in batch)
 
 
 def _pair(batch: Any) -> tuple[Tensor, Any]:
