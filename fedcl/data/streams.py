@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedcl.data.catalog import Catalog, Indices, Roster, Split
@@ -51,6 +52,17 @@ class Streams:
     def labels(self, rows: Indices) -> Indices:
         """The label of each row, as a number. It is 0 in data without labels."""
         return self._reader.labels[rows]
+
+    def targets(self, rows: Indices) -> NDArray[Any]:
+        """What is to be predicted of each row, as a line of numbers: its label, or its targets."""
+        numbers = self._reader.numbers
+        return self.labels(rows)[:, None] if numbers is None else numbers.numpy()[rows]
+
+    def with_rows(self, client: int, task: int, split: Split, rows: Indices) -> "Streams":
+        """The same streams, in which only this client holds rows in that part of the task."""
+        shares = Shares.of(rows, np.full(len(rows), client), len(self.roster.names))
+        holdings = {**self._holdings, task: self._holdings[task] | {split: shares}}
+        return replace(self, _holdings=holdings)
 
     def server_rows(self, task: int) -> Indices:
         """The task's rows that `data.server_fraction` kept from all clients. Do not write."""

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field
 
+from fedcl.data.catalog import Indices
 from fedcl.data.cuts import draw_lots
 from fedcl.data.own.terms import LEAST_ROWS
 
@@ -91,6 +92,26 @@ class Disclosures(_Record):
             return nearest.value
         earlier.append(now)
         return now.value
+
+    def rows_to_score(self, name: str, targets: NDArray[Any]) -> Indices:
+        """The places of the held-out rows that a score may cover, given their `targets`.
+
+        A score comes with counts of labels or sums of targets, and cannot be repeated for a new
+        model. So if only a few rows have changed, enough others are left out to hide them.
+        """
+        bits = targets.astype(np.float64).view(np.uint64)
+        keys = (bits ^ (bits >> np.uint64(32))).sum(1)
+        earlier = self.figures.setdefault(name, [])
+        # The server has never seen this sketch, so it cannot tell which rows are left out.
+        order = np.random.default_rng(sketch(keys)).permutation(len(keys))
+        for left_out in (0, *range(LEAST_ROWS, len(keys))):
+            now = Figure(value=None, used=sketch(keys[order[left_out:]]))
+            gaps = {now.apart(figure) for figure in earlier}
+            if not any(0 < gap < LEAST_ROWS for gap in gaps):
+                if 0 not in gaps and len(keys):
+                    earlier.append(now)
+                return np.sort(order[left_out:])
+        return order[:0]
 
     def tell_size(self, task: str, size: int) -> int:
         """The number of training rows to disclose for a task of the run, which has `size`."""

@@ -165,6 +165,7 @@ class SiteHandler:
             hint = suggest(self.name, names[:50])
             raise quotable(InputError(f"the scenario has no client '{self.name}'. {hint}"))
         self.client, self._agreement, self._last_job = names.index(self.name), agreement, None
+        streams = self._introduction.scorable(streams, self.client)
         self.executor = ClientExecutor(self.resolved, streams, client=self.client)
 
     def _state(self, version: int | None) -> ClientState:

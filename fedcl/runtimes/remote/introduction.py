@@ -8,6 +8,7 @@ from typing import Any
 
 from fedcl.client.messages import Reply
 from fedcl.core.errors import InputError
+from fedcl.data import Streams
 from fedcl.data.own import sites
 from fedcl.data.own.disclosures import Disclosures
 from fedcl.runtimes.remote.admission import hold_own_rows
@@ -81,6 +82,20 @@ class Introduction:
         if agreement is None or not self._discloses:
             return agreement
         return sites.with_described_rows(agreement, self._name, self._told)
+
+    def scorable(self, streams: Streams, client: int) -> Streams:
+        """The streams without the held-out rows whose scores would give a changed row away."""
+        if not self._discloses:
+            return streams
+        split = self._scenario.evaluation.split
+        self._unsent = self._told.model_copy(deep=True)
+        for task in set(streams.roster.orders[client]):
+            rows = streams.shares(task, split)[client]
+            name = f"scored/{streams.catalog.tasks[task].name}"
+            kept = self._unsent.rows_to_score(name, streams.targets(rows))
+            streams = streams.with_rows(client, task, split, rows[kept])
+        self.remember()
+        return streams
 
     def as_told(
         self, reply: Reply, resolved: ResolvedScenario, client: int, position: int

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import Counter
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ import torch
 from flwr.app import Message
 
 import fedcl
+from fedcl.client.messages import EvalRequest
 from fedcl.data.own import sites
 from fedcl.runtimes.remote import protocol
 from fedcl.runtimes.remote.handler import SiteHandler
@@ -187,3 +189,38 @@ def test_an_extension_hides_an_erasure_and_no_site_sees_anothers_counts(federati
         seen = json.loads((tmp_path / "site-north" / name).read_text())["agreement"]
         assert json.dumps(seen).count("south") == seen["clients"].count("south") == 1
         assert {task["digest"] for task in seen["tasks"]} == {0}
+
+
+@pytest.mark.parametrize("erased", [0, 1, 9])
+def test_scores_cover_the_same_rows_as_before_or_differ_by_ten(erased, tmp_path):
+    ensure_identity()
+    frame = visits(300)
+
+    def scored_labels(held_out):
+        held_out.to_csv(tmp_path / "test.csv", index=False)
+        values = study(tmp_path / "north.csv", JANUARY)
+        scenario = fedcl.load_scenario(
+            values, overrides={"data.test_path": str(tmp_path / "test.csv")}
+        )
+        site = SiteHandler(scenario, "north", tmp_path / "state", torch.device("cpu"), str)
+
+        def answer(header):
+            packet = protocol.Packet(header)
+            reply = site.answer(Message(packet.records(), 1, packet.message_type))
+            assert site.fault is None, site.fault
+            return protocol.Packet.read(reply).header
+
+        with site.states.claim():
+            earlier = site.states.agreement
+            greeting = protocol.JoinRequest(run="run", wants="data_summary", agreement=earlier)
+            agreement = sites.agree(scenario.data, {"north": answer(greeting).summary}, earlier)
+            answer(protocol.JoinRequest(run="run", agreement=agreement))
+            request = EvalRequest(0, 1, 1, ("global",), {}, (0,), counted=1)
+            [counts] = answer(protocol.ScoreRequest(start=None, request=request)).counts
+        return sum((Counter({label: rows}) for label, _, rows in counts.confusion), Counter())
+
+    before = scored_labels(frame)
+    assert before.total() == 300
+    after = scored_labels(frame[erased:])
+    assert (before - after).total() == (erased and erased + 10)
+    assert scored_labels(frame[erased:]) == after
