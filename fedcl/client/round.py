@@ -9,7 +9,6 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fedcl.client.messages import Reply
 from fedcl.client.state import BeforeTaskEnd, ClientState
 from fedcl.core.errors import InputError, RunError
 from fedcl.core.randomness import address, generator
@@ -21,6 +20,7 @@ from fedcl.network import Payload
 from fedcl.training.batches import BatchPlan, balanced, plan_batches, scheduled
 from fedcl.training.context import TrainingContext
 from fedcl.training.optimizers import OptimizerState
+from fedcl.training.private import PoissonBatches, PrivateSpec, plan_poisson
 from fedcl.training.trainer import TrainResult, TrainSpec
 
 Place = tuple[int, int, int]
@@ -125,7 +125,7 @@ class ClientRound:
         if lingering and self.position and len(positions) == 1:
             last = context.rows(self.id, [self.position - 1], "train")
             rows = rows.mixed(last, lingering, generator(context.seed, "drift", *place))
-        batches = self._plan(rows, positions, place)
+        batches, poisson = self._plan(rows, positions, place)
         if context.training.class_weights == "balanced":
             batches = balanced(batches, context.streams.labels(rows.index))
         if (schedule := context.training.lr_schedule) and batches.steps:
@@ -150,21 +150,25 @@ class ClientRound:
             self.weights, batches, closed, lr, penalty, inputs, self.moments, key, held, masks,
             self.attributes,
         )  # fmt: skip
+        if poisson is not None:
+            # One more row moves others in their batch, so dropout's draws must be secret too.
+            fields = vars(spec) | {"key": poisson.random.key()}
+            spec = PrivateSpec(**fields, poisson=poisson)
         return spec, len(rows)
 
-    def _plan(self, rows: Rows, positions: set[int], place: Place) -> BatchPlan:
+    def _plan(
+        self, rows: Rows, positions: set[int], place: Place
+    ) -> tuple[BatchPlan, PoissonBatches | None]:
         """The round's batches, from the `rows` of the tasks at these `positions`."""
-        context, draw = self.context, generator(self.context.seed, "batches", *place)
+        context = self.context
+        if mechanism := context.resolved.protection.gradient:
+            order = context.roster.orders[self.id]
+            tasks = len({order[position] for position in positions})
+            random = mechanism.randomness("steps", *place)
+            return plan_poisson(rows, order[self.position], tasks, mechanism, random)
+        draw = generator(context.seed, "batches", *place)
         rows = rows if self.strategy.trains else rows[:0]
-        return plan_batches(rows, context.training, context.net.least_rows, draw)
-
-    def has_work(self, rows: int) -> bool:
-        """Whether a client that has worked on so many rows has anything to upload."""
-        return rows > 0
-
-    def disclosed(self, reply: Reply) -> Reply:
-        """The reply as it may leave the client."""
-        return reply
+        return plan_batches(rows, context.training, context.net.least_rows, draw), None
 
     def finish_training(self, spec: TrainSpec, result: TrainResult) -> None:
         """Take in the trained weights, and call the methods' `end_round`."""

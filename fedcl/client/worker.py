@@ -11,7 +11,6 @@ from torch import Tensor
 
 from fedcl.client.growth import GrowingRound
 from fedcl.client.messages import Job, Reply
-from fedcl.client.private import private_round
 from fedcl.client.round import ClientRound
 from fedcl.client.state import ClientState
 from fedcl.core.errors import RunError
@@ -53,8 +52,6 @@ class Worker:
         self.round_type: type[ClientRound] = (
             ClientRound if capabilities.bounds is None else GrowingRound
         )
-        if context.resolved.privacy:
-            self.round_type = private_round(context.resolved.privacy)
         self.up, self.down = compression.channel("up"), compression.channel("down")
         batched = context.net.batched and capabilities.batchable
         self.width = (width or self._width_by_rule()) if batched else 1
@@ -141,12 +138,16 @@ class Worker:
         job, client_round, plan = started.job, started.client_round, started.spec.plan
         trains = client_round.strategy.trains
         worked_on = int(plan.counts.sum()) if trains else started.rows
-        busy = client_round.has_work(worked_on)
+        resolved = self.context.resolved
+        # Under privacy, silence would tell of having no rows.
+        busy = worked_on > 0 or resolved.privacy is not None
         if busy and job.closes:
             client_round.close()
         upload = client_round.reply() if busy else {}
         if not busy or not (trains or upload):
             return Reply({}, 0, 0, loss, plan.skipped), started.before
+        for step in resolved.protection.upload_steps:
+            upload = step(upload, started.download, resolved.layout)
         encoded, residual = {}, started.before.residual
         for part, tensors in upload.items():
             key = address(self.context.seed, "upload", job.client, job.round, job.repeat, part)
@@ -160,7 +161,18 @@ class Worker:
             state = map_tensors(_own_storage, state)
         held = started.download if self.down.sparsifies else None
         reply = Reply(encoded, started.rows, worked_on, loss, plan.skipped)
-        return client_round.disclosed(reply), replace(state, residual=residual, held=held)
+        return self._disclosed(reply), replace(state, residual=residual, held=held)
+
+    def _disclosed(self, reply: Reply) -> Reply:
+        """A private client gives the public number of rows. A real one tells no other figure."""
+        resolved = self.context.resolved
+        if resolved.privacy is None:
+            return reply
+        rows = resolved.privacy.rows
+        if resolved.tells_figures:
+            return replace(reply, examples=rows)
+        trained = self.context.training.examples(rows)
+        return Reply(reply.payload, examples=rows, trained=trained, loss=0.0, skipped=0)
 
     def _own_randomness(self, key: int) -> AbstractContextManager[None]:
         """A model that could not be batched may draw from torch's global generator."""

@@ -21,7 +21,7 @@ from fedcl.scenario import Scenario, ScenarioSource, load_scenario
 from fedcl.scenario.comparison import as_begun_in
 from fedcl.scenario.layers import override_layers
 from fedcl.scenario.migrations import reads_files_the_former_way
-from fedcl.scenario.resolved import ResolvedScenario
+from fedcl.scenario.resolved import resolve
 from fedcl.scenario.syntax import LocatedError
 
 
@@ -211,7 +211,7 @@ class RunChecker:
         run = PlannedRun(variant, method, scenario.seed)
         try:
             check_trackers(scenario)
-            resolved = ResolvedScenario(scenario, *self.divide(scenario), torch.device("cpu"))
+            resolved = resolve(scenario, *self.divide(scenario), torch.device("cpu"))
         except Exception as error:  # Own code may raise anything, and the others can still run.
             return replace(run, refusal=describe_failure(error))
         filled = resolved.filled  # as the run folder will hold it, so that the fingerprints agree

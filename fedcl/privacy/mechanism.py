@@ -27,6 +27,7 @@ class Mechanism:
         training: Training, rows: int, sampled: int, pooled: bool, once: bool, seed: int | None,
     ) -> None:  # fmt: skip
         self.options, self.unit, self.clip = options, options.unit, options.clip
+        self.clients = len(roster.names)
         self.rows = rows
         """The number of rows that each client is taken to have in each task. It is public."""
         self.real, self._seed = seed is None, seed

@@ -22,7 +22,7 @@ from fedcl.results import LogWatcher, RunFolder
 from fedcl.results.tables import REFERENCE, read_rows
 from fedcl.runtimes.local import LocalRuntime
 from fedcl.scenario import Scenario, fingerprint
-from fedcl.scenario.resolved import ResolvedScenario
+from fedcl.scenario.resolved import ResolvedScenario, resolve
 from fedcl.server.coordinator import Coordinator
 
 ReferenceRows = list[list[Any]]
@@ -39,7 +39,7 @@ def write_reference(
         return
     try:
         scenario, device = joint_scenario(resolved.filled), resolved.layout.device
-        joint = ResolvedScenario(scenario, resolved.catalog, resolved.roster, device)
+        joint = resolve(scenario, resolved.catalog, resolved.roster, device)
         with _cache(joint) as cache:
             rows = _cached(cache, joint) if cache else None
             if rows is None:

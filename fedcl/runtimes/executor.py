@@ -12,7 +12,7 @@ from fedcl.data import Streams
 from fedcl.evaluation.evaluator import Evaluator
 from fedcl.evaluation.resources import ResourceMeter
 from fedcl.scenario import Scenario
-from fedcl.scenario.resolved import ResolvedScenario, load_streams
+from fedcl.scenario.resolved import ResolvedScenario, load_streams, resolve
 from fedcl.training.context import TrainingContext
 
 
@@ -56,7 +56,7 @@ def prepare(
     """
     streams = load_streams(scenario, agreed, site)
     catalog, roster = streams.catalog, streams.roster
-    return ResolvedScenario(scenario, catalog, roster, device, streams, real=real), streams
+    return resolve(scenario, catalog, roster, device, streams, real=real), streams
 
 
 def choose_device(name: str) -> torch.device:

@@ -1,120 +1,140 @@
 """A scenario resolved against its data."""
 
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors
-from fedcl.data import Catalog, Roster, Streams, build_streams
-from fedcl.methods import Layout
+from fedcl.data import Catalog, Indices, Roster, Streams, build_streams
+from fedcl.methods import BaseStrategy, Layout, Learner, Method
 from fedcl.methods.capabilities import Capabilities
 from fedcl.metrics.names import ScoredModel
 from fedcl.network import Links
+from fedcl.privacy.mechanism import Mechanism
+from fedcl.privacy.mechanisms import protection_of
+from fedcl.privacy.protection import Protection
 from fedcl.privacy.sums import ReleasesSums
 from fedcl.scenario.compatibility import check_combination
 from fedcl.scenario.private import check_private_model, privacy_notes, resolve_privacy
 from fedcl.scenario.schema import Scenario
 from fedcl.scenario.secure import check_secure_rounds, secure_strategy
-from fedcl.schedule import Timeline
+from fedcl.schedule import RoundRules, Timeline
+from fedcl.schedule.availability import Waits
 
 
 def load_streams(
     scenario: Scenario, agreed: dict[str, Any] | None = None, site: str | None = None
 ) -> Streams:
     """Read a scenario's data, and divide it into each client's sequence of tasks."""
-    data, tasks, clients, seed = scenario.data, scenario.tasks, scenario.clients, scenario.seed
+    clients = scenario.clients
     return build_streams(
-        data, tasks, clients.partition, clients.count, seed, agreed=agreed, site=site
+        scenario.data,
+        scenario.tasks,
+        clients.partition,
+        clients.count,
+        scenario.seed,
+        agreed=agreed,
+        site=site,
     )
 
 
+class ResolvedModel(NamedTuple):
+    """A run's model, with the tensors that its methods add and what they make of it."""
+
+    layout: Layout
+    capabilities: Capabilities
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class ResolvedScenario:
     """A scenario with all that follows from its data: the model's layout, the timeline, the links.
 
-    It is the same on the server and on every client, and building it reads no example.
-
-    `streams` are the run's data, where this process holds them already. `initial` is a
-    `state_dict` to start from. `real` is true at real sites and their server.
+    It is the same on the server and on every client, and it never changes. `resolve` makes one.
     """
 
-    def __init__(
-        self,
-        scenario: Scenario,
-        catalog: Catalog,
-        roster: Roster,
-        device: torch.device,
-        streams: Streams | None = None,
-        initial: Tensors | None = None,
-        real: bool = False,
-    ) -> None:
-        self.scenario, self.catalog, self.roster = scenario, catalog, roster
-        self._streams = streams if scenario.strategy.needs_server_rows else None
-        self.strategy = secure_strategy(scenario) if scenario.secure else scenario.strategy
-        self.learner, self.seed = scenario.learner, scenario.seed
-        self.clients = len(roster.names)
-        schedule = scenario.schedule
-        self.timeline = Timeline(schedule.boundaries, schedule.rounds_per_task, roster, self.seed)
-        self.privacy = resolve_privacy(scenario, catalog, roster, self.timeline, real)
-        self.tells_figures = not (self.privacy and real)
+    scenario: Scenario
+    catalog: Catalog
+    roster: Roster
+    strategy: BaseStrategy
+    """The scenario's, in the form that privacy and secure sums need."""
+    layout: Layout
+    capabilities: Capabilities
+    models: tuple[ScoredModel, ...]
+    """The models that are scored, the one behind the headline figures first."""
+    timeline: Timeline
+    rules: RoundRules
+    first_round: Indices
+    """By client, the round in which it joins."""
+    last_round: Indices
+    """By client, the last round before it leaves."""
+    waits: Waits
+    links: Links
+    privacy: Mechanism | None
+    protection: Protection
+    notes: tuple[str, ...]
+    streams: Streams | None
+    """The data, if the strategy reads rows on the server and this process holds them already."""
+
+    @property
+    def learner(self) -> Learner:
+        """The scenario's learner, which may be a combination."""
+        return self.scenario.learner
+
+    @property
+    def methods(self) -> tuple[Method, ...]:
+        """The strategy, and then each learner."""
+        return self.strategy, *self.learner.parts
+
+    @property
+    def seed(self) -> int:
+        """The scenario's seed."""
+        return self.scenario.seed
+
+    @property
+    def clients(self) -> int:
+        """How many clients there are."""
+        return len(self.roster.names)
+
+    @property
+    def shared(self) -> tuple[str, ...]:
+        """The tensors that the strategy may send."""
+        return self.capabilities.shared
+
+    @property
+    def score(self) -> str:
+        """The name of the objective's score."""
+        return self.layout.objective.score
+
+    @property
+    def tells_figures(self) -> bool:
         """Whether clients report losses, scores and sizes. Real sites under privacy do not."""
-        if self.privacy and isinstance(self.strategy, ReleasesSums):
-            self.strategy = self.strategy.with_noise(self.privacy)
-        self.methods = (self.strategy, *self.learner.parts)
-        self._resolve_model(device, initial)
-        self.shared = self.capabilities.shared
-        self.models = self._scored_models()
-        """The models that are scored, the one behind the headline figures first."""
-        asked = scenario.clients
-        if "count" in asked.model_fields_set and asked.count != self.clients:
-            self.notes.append(
-                f"clients.count is {asked.count}, but the client column names {self.clients}, so "
-                f"there are {self.clients}. To deal the rows anew, set clients.partition too."
-            )
-        sampled = scenario.clients.sampling.size(self.clients)
-        if sampled > self.clients:
-            raise InputError(
-                f"cannot sample {sampled} of {self.clients} clients", "clients.sampling.per_round"
-            )
-        self.rules = scenario.round_rules(sampled, self.clients)
-        self.first_round, self.last_round = scenario.clients.stays(self.clients)
-        self.waits = scenario.clients.availability.waits(roster, self.seed)
-        self.links = Links.draw(scenario.network, scenario.clients.compute, self.clients, self.seed)
-        self._check()
+        return not (self.privacy and self.privacy.real)
 
-    def _resolve_model(self, device: torch.device, initial: Tensors | None) -> None:
-        """Build the model, and let the methods review it and add their tensors."""
-        model, training, methods = self.scenario.model, self.scenario.training, self.methods
-        layout = Layout(model, self.catalog, self.seed, device, training.torch_dtype, initial)
-        layout.positions = max(map(len, self.roster.orders))
-        self.notes = [note for method in methods for note in method.review(layout, training)]
-        self.notes += [
-            f"Clients are trained one at a time, because '{method.kind}' has no batched form."
-            for method in methods
-            if not method.batchable
-        ]
-        for method in methods:
-            layout.include(method.added_tensors(layout), method.settled_tensors(layout))
-        self.layout, self.score = layout, layout.objective.score
-        self.capabilities = Capabilities(self.strategy, self.learner, layout)
+    def last_rounds(self, retired: Collection[int]) -> Indices:
+        """As `last_round`, with 0 for each client that an operator has retired."""
+        if not retired:
+            return self.last_round
+        last = self.last_round.copy()
+        last[list(retired)] = 0
+        return last
 
-    def _check(self) -> None:
-        check_combination(self.scenario, self.layout, self.capabilities, self.rules, self.timeline)
-        if self.scenario.secure:
-            check_secure_rounds(self.scenario, self.rules, self.roster)
-        if self.privacy:
-            check_private_model(self.privacy, self.layout, self.capabilities)
-            self.notes += privacy_notes(self.scenario, self.privacy, self.clients)
+    def with_rows(self, sizes: Indices) -> "ResolvedScenario":
+        """The same run with other numbers of rows, as when a site that was missing has joined."""
+        return replace(self, roster=replace(self.roster, sizes=sizes))
 
     @cached_property
     def server_streams(self) -> Streams | None:
         """The data, if the strategy reads rows on the server. A deployed one loads its own copy."""
-        scenario, streams = self.scenario, self._streams
-        if not scenario.strategy.needs_server_rows:
+        if not self.scenario.strategy.needs_server_rows:
             return None
+        streams = self.streams
         if streams is None:
-            streams = load_streams(scenario)
+            streams = load_streams(self.scenario)
             if streams.catalog.record["fingerprint"] != self.catalog.record["fingerprint"]:
                 raise InputError("the server's copy of the data is not the sites'", "data")
         return streams.to(self.layout.device, self.layout.dtype)
@@ -145,14 +165,120 @@ class ResolvedScenario:
         ends = self.timeline.ends.mean(0)
         return [round(end * self.rounds / ends[-1]) for end in ends]
 
-    def _scored_models(self) -> tuple[ScoredModel, ...]:
-        evaluation = self.scenario.evaluation
-        default: ScoredModel = "local" if self.capabilities.personal else "global"
-        models = (evaluation.model or default, *evaluation.also)
-        if "global" in models and not self.capabilities.has_global:
-            raise InputError(
-                f"'{self.strategy.kind}' with '{self.learner.kind}' has no usable global model. "
-                "Score 'local'.",
-                "evaluation.model" if models[0] == "global" else "evaluation.also",
-            )
-        return tuple(dict.fromkeys(models))
+
+def resolve(
+    scenario: Scenario,
+    catalog: Catalog,
+    roster: Roster,
+    device: torch.device,
+    streams: Streams | None = None,
+    *,
+    initial: Tensors | None = None,
+    real: bool = False,
+    described: ResolvedModel | None = None,
+) -> ResolvedScenario:
+    """Work out a run, and refuse choices that cannot work together. It reads no example.
+
+    `streams` are the run's data, where this process holds them already. `initial` is a `state_dict`
+    to start from. `real` is true at real sites and their server. A server that cannot build the
+    model passes it as the clients have `described` it, and they have checked it.
+    """
+    clients = len(roster.names)
+    schedule = scenario.schedule
+    strategy: BaseStrategy = secure_strategy(scenario) if scenario.secure else scenario.strategy
+    timeline = Timeline(schedule.boundaries, schedule.rounds_per_task, roster, scenario.seed)
+    privacy = resolve_privacy(scenario, catalog, roster, timeline, real)
+    if privacy and isinstance(strategy, ReleasesSums):
+        strategy = strategy.with_noise(privacy)
+    model = described or _resolve_model(scenario, strategy, catalog, roster, device, initial)
+    models = _scored_models(scenario, model.capabilities)
+    rules = _round_rules(scenario, clients)
+    first_round, last_round = scenario.clients.stays(clients)
+    waits = scenario.clients.availability.waits(roster, scenario.seed)
+    links = Links.draw(scenario.network, scenario.clients.compute, clients, scenario.seed)
+
+    if described is None:
+        check_combination(scenario, model.layout, model.capabilities, rules, timeline)
+    if scenario.secure:
+        check_secure_rounds(scenario, rules, roster)
+    if privacy and described is None:
+        check_private_model(privacy, model.layout, model.capabilities)
+    notes = [*model.notes, *_count_notes(scenario, clients)]
+    if privacy:
+        notes += privacy_notes(scenario, privacy, clients)
+
+    return ResolvedScenario(
+        scenario=scenario,
+        catalog=catalog,
+        roster=roster,
+        strategy=strategy,
+        layout=model.layout,
+        capabilities=model.capabilities,
+        models=models,
+        timeline=timeline,
+        rules=rules,
+        first_round=first_round,
+        last_round=last_round,
+        waits=waits,
+        links=links,
+        privacy=privacy,
+        protection=protection_of(privacy),
+        notes=tuple(notes),
+        streams=streams if scenario.strategy.needs_server_rows else None,
+    )
+
+
+def _resolve_model(
+    scenario: Scenario,
+    strategy: BaseStrategy,
+    catalog: Catalog,
+    roster: Roster,
+    device: torch.device,
+    initial: Tensors | None,
+) -> ResolvedModel:
+    """Build the model, and let the methods review it and add their tensors."""
+    training = scenario.training
+    methods = (strategy, *scenario.learner.parts)
+    layout = Layout(scenario.model, catalog, scenario.seed, device, training.torch_dtype, initial)
+    layout.positions = max(map(len, roster.orders))
+    notes = [note for method in methods for note in method.review(layout, training)]
+    notes += [
+        f"Clients are trained one at a time, because '{method.kind}' has no batched form."
+        for method in methods
+        if not method.batchable
+    ]
+    for method in methods:
+        layout.include(method.added_tensors(layout), method.settled_tensors(layout))
+    return ResolvedModel(layout, Capabilities(strategy, scenario.learner, layout), tuple(notes))
+
+
+def _scored_models(scenario: Scenario, capabilities: Capabilities) -> tuple[ScoredModel, ...]:
+    evaluation = scenario.evaluation
+    default: ScoredModel = "local" if capabilities.personal else "global"
+    models = (evaluation.model or default, *evaluation.also)
+    if "global" in models and not capabilities.has_global:
+        raise InputError(
+            f"'{scenario.strategy.kind}' with '{scenario.learner.kind}' has no usable global "
+            "model. Score 'local'.",
+            "evaluation.model" if models[0] == "global" else "evaluation.also",
+        )
+    return tuple(dict.fromkeys(models))
+
+
+def _round_rules(scenario: Scenario, clients: int) -> RoundRules:
+    sampled = scenario.clients.sampling.size(clients)
+    if sampled > clients:
+        raise InputError(
+            f"cannot sample {sampled} of {clients} clients", "clients.sampling.per_round"
+        )
+    return scenario.round_rules(sampled, clients)
+
+
+def _count_notes(scenario: Scenario, clients: int) -> list[str]:
+    asked = scenario.clients
+    if "count" not in asked.model_fields_set or asked.count == clients:
+        return []
+    return [
+        f"clients.count is {asked.count}, but the client column names {clients}, so there are "
+        f"{clients}. To deal the rows anew, set clients.partition too."
+    ]

@@ -12,6 +12,7 @@ from fedcl.core.tensors import Tensors
 from fedcl.data import Indices
 from fedcl.privacy.budget import Budget
 from fedcl.privacy.mechanism import ALL_TASKS
+from fedcl.privacy.protection import Payments
 from fedcl.privacy.spending import Account, Entry, Spending
 from fedcl.scenario import fingerprint
 from fedcl.scenario.resolved import ResolvedScenario
@@ -19,7 +20,7 @@ from fedcl.scenario.resolved import ResolvedScenario
 LAST_MERGE = "last-merge.safetensors"
 
 
-class RunBudget:
+class RunBudget(Payments):
     """The budget of the private run in a folder.
 
     A round that is played again is free if it releases the same bytes. In a simulation it does,
@@ -27,8 +28,11 @@ class RunBudget:
     sent the same model. A server that adds the noise itself stores its last noisy merge.
     """
 
-    def __init__(self, resolved: ResolvedScenario, folder: Path) -> None:
+    def __init__(
+        self, resolved: ResolvedScenario, folder: Path, note: Callable[[str], None]
+    ) -> None:
         assert resolved.privacy is not None
+        self._note = note
         self._mechanism = resolved.privacy
         self._device = resolved.layout.device
         self._last_merge = folder / LAST_MERGE
@@ -51,7 +55,6 @@ class RunBudget:
         self._fresh_starts = fresh_starts
 
     def pay_for_uploads(self, round: int, task: str, clients: Sequence[int]) -> list[int]:
-        """Pay for a round of these clients on a task. Returns those that the budget covers."""
         by_release = defaultdict(list)
         for client in clients:
             by_release[self._upload_name(client)].append(client)
@@ -67,7 +70,6 @@ class RunBudget:
         return covered
 
     def pay_for_merge(self, round: int) -> bool:
-        """Pay for the server's noisy merge. False if the budget has no room for it."""
         # All clients pay alike, so one stands for them.
         bill = self._budget.bill(round, ALL_TASKS, [0], self._model)
         repeatable = self._paid[_release_of(bill)]
@@ -76,7 +78,6 @@ class RunBudget:
         return bill in repeatable or self._pay(bill)
 
     def merge_once(self, merge: Callable[[], Tensors]) -> Tensors:
-        """The noisy merge that was paid for last. It is made only if it is not stored."""
         if not self._mechanism.real:
             return merge()
         payment = len(self._spending.entries)
@@ -112,15 +113,19 @@ class RunBudget:
 
     def _pay(self, bill: Entry) -> bool:
         if not self._budget.has_room(bill):
+            rows = "" if self._mechanism.pooled else f" of task {bill.account.task}"
+            self._note(f"The privacy budget{rows} is spent, so its remaining rounds train nothing.")
             return False
         self._spending.append(bill)
         self._paid[_release_of(bill)].append(bill)
         return True
 
 
-def open_budget(resolved: ResolvedScenario, folder: Path) -> RunBudget | None:
+def open_budget(
+    resolved: ResolvedScenario, folder: Path, note: Callable[[str], None]
+) -> RunBudget | None:
     """The budget of the run in this folder, if it is private."""
-    return RunBudget(resolved, folder) if resolved.privacy else None
+    return RunBudget(resolved, folder, note) if resolved.privacy else None
 
 
 def _release_of(entry: Entry) -> tuple[Account, int, str]:

@@ -35,6 +35,7 @@ class Coverage:
         self._state = state
         self._table = state.client_table
         self._absent = absent
+        self._last_round = resolved.last_rounds(state.retired)
         self.once = not resolved.strategy.trains
         """Whether clients upload once for each task."""
         self.smallest_sum = resolved.scenario.secure.smallest if resolved.scenario.secure else 1
@@ -50,9 +51,9 @@ class Coverage:
         the next round or a later one."""
         stage = self._timeline.finished(self._table.clock)
         positions = np.minimum(stage, self._timeline.tasks - 1)
-        there = self._joins_in_time(positions) & (self._state.round < self._resolved.last_round)
+        there = self._joins_in_time(positions) & (self._state.round < self._last_round)
         unfinished = stage < self._timeline.tasks
-        unmerged: Mask = self._table.position != positions
+        unmerged = ~self._state.is_merged(positions, self._resolved.roster)
         return unmerged & there & unfinished & self._uploads(positions)
 
     def holds_back(self, client: int) -> bool:
@@ -156,8 +157,8 @@ class Coverage:
         holders = resolved.roster.sizes[:, position] > 0
         if self.once:
             holders |= self._unheard(positions)
-        holders &= self._uploads(positions) & (table.position != position)
-        staying = (resolved.first_round <= round) & (round < resolved.last_round)
+        holders &= self._uploads(positions) & ~self._state.is_merged(positions, self._resolved.roster)
+        staying = (resolved.first_round <= round) & (round < self._last_round)
         ending_later = self._timeline.ends[:, position] > table.clock + 1
         missing = holders & ending
         if not missing.any() or (not self.once and (holders & staying & ending_later).any()):

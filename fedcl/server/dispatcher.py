@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from functools import partial
 
 import numpy as np
 
@@ -12,9 +13,12 @@ from fedcl.core.tensors import Tensors
 from fedcl.data import Indices
 from fedcl.methods import Server, Visit
 from fedcl.network import WEIGHTS, Encoded, Part, dense
-from fedcl.server.gate import Gate
+from fedcl.privacy.protection import Draw, Payments
+from fedcl.scenario.resolved import ResolvedScenario
+from fedcl.schedule import Candidates
 from fedcl.server.jobs import PendingJob
-from fedcl.server.runtime import JobQueue
+from fedcl.server.plan import RoundPlan
+from fedcl.server.runtime import Runtime
 from fedcl.server.state import CoordinatorState
 
 LOOKS = 10_000
@@ -25,16 +29,23 @@ class Dispatcher:
     """Serves one round, during which the server's model does not change."""
 
     def __init__(
-        self, gate: Gate, state: CoordinatorState, server: Server, queue: JobQueue
+        self,
+        resolved: ResolvedScenario,
+        plan: RoundPlan,
+        state: CoordinatorState,
+        server: Server,
+        runtime: Runtime,
+        payments: Payments,
     ) -> None:
-        self.gate, self.state, self.server, self.queue = gate, state, server, queue
-        resolved = self.resolved = gate.resolved
+        self.resolved = resolved
+        self.plan = plan
+        self.state = state
+        self.server = server
+        self.queue = runtime.queue
+        self._payments = payments
         self.down = resolved.scenario.compression.channel("down")
         self.benched: set[int] = set()
         """Clients that are not asked again in this round."""
-        self._present = (resolved.first_round <= server.round) & (
-            server.round <= resolved.last_round
-        )
         self._repeats: Counter[int] = Counter()
         self._looks = 0
         self._cut: dict[tuple[int, frozenset[str]], tuple[Part, Part]] = {}
@@ -43,16 +54,23 @@ class Dispatcher:
     def fill(self) -> None:
         """Send work to as many clients as there are free slots."""
         resolved, state, table = self.resolved, self.state, self.state.client_table
-        free = self.gate.rules.slots - len(state.in_flight)
+        free = self.plan.rules.slots - len(state.in_flight)
         positions = resolved.timeline.finished(table.clock)
-        idle = self._present & (positions < resolved.timeline.tasks)
+        idle = self.plan.present & (positions < resolved.timeline.tasks)
         busy = (pending.client for pending in state.in_flight)
         idle[[*self.benched, *self.queue.absent, *busy]] = False
-        candidates, fewest = self.gate.candidates(idle)
+        candidates, fewest = self.plan.candidates(idle)
         if free <= 0 or len(candidates) < fewest:
             return
         online = self._online(candidates, fewest)
-        chosen = self.gate.choose(online, positions, free, self._looks)
+        draw = Draw(
+            round=self.plan.number,
+            online=online,
+            positions=positions,
+            merged=state.is_merged(positions, resolved.roster),
+            by_scenario=partial(self._sample, positions, free),
+        )
+        chosen = resolved.protection.sampler(draw, self._payments)
         in_flight = [
             self._pending_job(client, int(positions[client])) for client in chosen.tolist()
         ]
@@ -63,7 +81,7 @@ class Dispatcher:
         """A round that failed because too few clients answer must not count as played."""
         resolved = self.resolved
         positions = resolved.timeline.finished(self.state.client_table.clock)
-        wanted = self._present & (positions < resolved.timeline.tasks)
+        wanted = self.plan.present & (positions < resolved.timeline.tasks)
         missing = [str(resolved.roster.names[c]) for c in sorted(self.queue.absent) if wanted[c]]
         there = int(wanted.sum()) - len(missing)
         if missing and there < resolved.rules.quorum:
@@ -72,6 +90,17 @@ class Dispatcher:
                 f"{', '.join(missing)}: it needs {resolved.rules.quorum}, and {there} answered. "
                 "Once they are back, start the server again and it will resume."
             )
+
+    def _sample(self, positions: Indices, free: int, online: Indices) -> Indices:
+        """The scenario's choice among the `online` clients, for so many `free` slots."""
+        if len(online) <= free:
+            return online
+        resolved = self.resolved
+        table = self.state.client_table
+        rows = resolved.roster.sizes[online, positions[online]]
+        known = Candidates(online, rows, table.last_job[online], table.last_loss[online])
+        random = generator(resolved.seed, "sampling", self.plan.number, self._looks)
+        return np.unique(resolved.scenario.clients.sampling.choose(known, free, random))
 
     def _online(self, idle: Indices, fewest: int) -> Indices:
         """Those who are online. With no one training, the server waits until `fewest` are."""

@@ -1,6 +1,7 @@
 """Who is scored and measured after a round, and the table rows that come of it."""
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -10,8 +11,10 @@ from fedcl.client.messages import (
     ConfusionCounts,
     ErrorSums,
     EvalRequest,
+    EvalResults,
     FinalCounts,
     ResourceRequest,
+    TaskScore,
 )
 from fedcl.data import Catalog, Indices
 from fedcl.data.examples import Mask
@@ -40,63 +43,116 @@ class Evaluated(NamedTuple):
     """By scored model, after the last round."""
 
 
-def evaluate(
-    resolved: ResolvedScenario, state: CoordinatorState, runtime: Runtime, last: bool
-) -> Evaluated:
-    """Score the clients that are due. After the `last` round, all of them are."""
-    evaluation, timeline = resolved.scenario.evaluation, resolved.timeline
-    table, models = state.client_table, resolved.models
-    every, untrained = evaluation.every, state.round == 0
-    stage, begun = timeline.finished(table.clock), timeline.begun(table.clock)
-    boundary = (stage > table.stage) | untrained
-    regular = every == "round" or (isinstance(every, int) and state.round % every == 0)
-    due = np.full(resolved.clients, last or regular) | (boundary & (every != "end"))
-    if not (due.any() and resolved.tells_figures):
-        return Evaluated([], None, {})
+class Scoring:
+    """The scores that are due after a round. After the `last` round, every client's are.
 
-    # At a boundary the next task is scored too, and the untrained model is scored on all.
-    ahead = timeline.tasks if untrained else np.minimum(stage + 1, timeline.tasks)
-    upto = np.where(boundary, ahead, begun)
-    weights, met = (state.weights if "global" in models else {}), tuple(state.met)
-    # The confusion covers the tasks that `final` does, and so not the one that is scored ahead.
-    classifies = last and resolved.layout.objective.keeps_answers
-    counted_upto = np.where(boundary, stage, begun) * classifies
-    asked = np.flatnonzero(due & (upto > 0))
-    if len(asked) > MANY_CLIENTS and models == ("global",):
-        many = PopulationRequest(
-            asked, begun[asked], upto[asked], counted_upto[asked], weights, met
+    `among` limits it to a sample of the clients.
+    """
+
+    def __init__(
+        self,
+        resolved: ResolvedScenario,
+        state: CoordinatorState,
+        last: bool,
+        among: Mask | None = None,
+    ) -> None:
+        self._resolved = resolved
+        self._state = state
+        timeline = resolved.timeline
+        table = state.client_table
+        every = resolved.scenario.evaluation.every
+        untrained = state.round == 0
+        self._stage = timeline.finished(table.clock)
+        self._begun = timeline.begun(table.clock)
+        self._boundary = (self._stage > table.stage) | untrained
+        regular = every == "round" or (isinstance(every, int) and state.round % every == 0)
+        due = np.full(resolved.clients, last or regular) | (self._boundary & (every != "end"))
+        due &= resolved.tells_figures if among is None else among & resolved.tells_figures
+        self._everyone = bool(due.all())
+        # At a boundary the next task is scored too, and the untrained model is scored on all.
+        ahead = timeline.tasks if untrained else np.minimum(self._stage + 1, timeline.tasks)
+        self._upto = np.where(self._boundary, ahead, self._begun)
+        # The final counts cover the tasks that `final` does, and so not the one scored ahead.
+        counts = last and resolved.layout.objective.keeps_answers
+        self._counted = np.where(self._boundary, self._stage, self._begun) * counts
+        self._asked = np.flatnonzero(due & (self._upto > 0))
+        self._weights = state.weights if "global" in resolved.models else {}
+
+    def run(self, runtime: Runtime) -> Evaluated:
+        """Ask the clients, and wait for their answers."""
+        if not len(self._asked):
+            return Evaluated([], None, {})
+        if len(self._asked) > MANY_CLIENTS and self._resolved.models == ("global",):
+            many = PopulationRequest(
+                self._asked,
+                self._begun[self._asked],
+                self._upto[self._asked],
+                self._counted[self._asked],
+                self._weights,
+                tuple(self._state.met),
+            )
+            if found := runtime.score_population(many):
+                rows = _population_rows(
+                    self._resolved, self._state.round, many, found, self._stage, self._boundary
+                )
+                return _of_population(self._resolved, many, found, rows, self._everyone)
+        return self.read(runtime.evaluate(self.requests))
+
+    @cached_property
+    def requests(self) -> list[EvalRequest]:
+        """One for each client that is due."""
+        met = tuple(self._state.met)
+        return [
+            EvalRequest(
+                client=client,
+                begun=int(self._begun[client]),
+                upto=int(self._upto[client]),
+                models=self._resolved.models,
+                weights=self._weights,
+                met=met,
+                counted=int(self._counted[client]),
+            )
+            for client in self._asked.tolist()
+        ]
+
+    def read(self, results: EvalResults) -> Evaluated:
+        """What comes of the answers to `requests`."""
+        resolved = self._resolved
+        rows = []
+        headline = []
+        counted: dict[str, set[int]] = {model: set() for model in resolved.models}
+        everyone = self._everyone
+        for request, scores in zip(self.requests, results.scores, strict=True):
+            client = request.client
+            everyone &= bool(scores) or client in self._state.retired
+            for score in scores:
+                rows.append(self._row(client, score))
+                if score.model == resolved.models[0] and score.position < request.begun:
+                    headline.append((client, score.score))
+                if score.position < request.counted and score.examples:
+                    counted[score.model].add(client)
+        classified = {}
+        for model, clients in counted.items():
+            if clients:
+                counts = [each for each in results.counts if each.model == model]
+                classified[model] = _total(counts, len(clients), resolved.catalog)
+        return Evaluated(rows, mean_score(headline) if everyone else None, classified)
+
+    def _row(self, client: int, score: TaskScore) -> tuple[Any, ...]:
+        resolved = self._resolved
+        task = resolved.catalog.tasks[resolved.roster.orders[client][score.position]]
+        return (
+            self._state.round,
+            resolved.roster.names[client],
+            int(self._stage[client]),
+            int(self._boundary[client]),
+            score.position + 1,
+            task.name,
+            score.model,
+            resolved.scenario.evaluation.split,
+            score.score,
+            score.examples,
         )
-        if found := runtime.score_population(many):
-            rows_of_all = _population_rows(resolved, state.round, many, found, stage, boundary)
-            return _of_population(resolved, many, found, rows_of_all, everyone=bool(due.all()))
-    requests = [
-        EvalRequest(c, int(begun[c]), int(upto[c]), models, weights, met, int(counted_upto[c]))
-        for c in asked.tolist()
-    ]
-    results, rows, headline = runtime.evaluate(requests), [], []
-    counted: dict[str, set[int]] = {model: set() for model in models}
-    for request, scores in zip(requests, results.scores, strict=True):
-        client = request.client
-        who = state.round, resolved.roster.names[client], int(stage[client]), int(boundary[client])
-        for score in scores:
-            task = resolved.catalog.tasks[resolved.roster.orders[client][score.position]].name
-            what = score.position + 1, task, score.model, evaluation.split
-            rows.append((*who, *what, score.score, score.examples))
-            if score.model == models[0] and score.position < request.begun:
-                headline.append((client, score.score))
-            if score.position < request.counted and score.examples:
-                counted[score.model].add(client)
-    classified = {
-        model: _total(
-            [c for c in results.counts if c.model == model], len(clients), resolved.catalog
-        )
-        for model, clients in counted.items()
-        if clients
-    }
-    retired = resolved.last_round == 0
-    answered = zip(requests, results.scores, strict=True)
-    everyone = due.all() and all(scores or retired[asked.client] for asked, scores in answered)
-    return Evaluated(rows, mean_score(headline) if everyone else None, classified)
 
 
 def _of_population(

@@ -1,6 +1,6 @@
 """Going on from a checkpoint: as the run began, or with added tasks, rounds or clients."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import NoReturn
 
 import numpy as np
@@ -177,9 +177,8 @@ def _extended_table(saved: Checkpoint, resolved: ResolvedScenario) -> ClientTabl
             "longer: give a list with a number for each task.",
             "schedule.rounds_per_task",
         )
-    table, lengths = ClientTable.blank(resolved.clients), timeline.ends[:, -1]
-    for field in fields(ClientTable):
-        getattr(table, field.name)[:known] = getattr(old, field.name)
+    table = old.grown(resolved.clients)
+    lengths = timeline.ends[:, -1]
     # A client that finished early takes up its next task from its beginning.
     table.clock[:known] = np.minimum(old.clock, saved.ends[:, -1])
     if (table.clock < lengths)[:known].any() and not timeline.own_clock:

@@ -1,8 +1,7 @@
-"""The loop around the rounds: it writes the checkpoints and the summary, and handles Ctrl-C."""
+"""The loop of `fedcl run` and `fedcl serve`: it plays a run to its end, and handles Ctrl-C."""
 
 import signal
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,20 +9,14 @@ from pathlib import Path
 from fedcl.core.errors import InputError, RunError
 from fedcl.results import RunFolder, Watcher, load_run
 from fedcl.results.trackers import tracked
-from fedcl.scenario import portable
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server import checkpoint, rollback
 from fedcl.server.budget import open_budget
-from fedcl.server.coordinator import Coordinator
 from fedcl.server.coverage import TaskUntrained
 from fedcl.server.extension import continued
-from fedcl.server.outputs import Status, unsent_parts, write_inputs, write_models, write_summary
-from fedcl.server.runtime import RoundAbandoned, RoundInterrupted, Runtime
+from fedcl.server.run import Run
+from fedcl.server.runtime import RoundAbandoned, RoundInterrupted, Runtime, Sites
 from fedcl.server.state import CoordinatorState
-
-SOONEST_S = 10.0
-WORK_PER_SAVE = 25
-"""The timer waits this many times as long as the last checkpoint took."""
 
 
 def is_finished(run: Path) -> bool:
@@ -43,7 +36,7 @@ def reopen(
         return None
     fitted = continued(saved[0], resolved, extend)
     if saved[0].finished and not fitted.finished:
-        if budget := open_budget(resolved, run):
+        if budget := open_budget(resolved, run, note):
             budget.check_room(fitted.state.client_table.clock)
         rollback.keep(run, saved[1], saved[0].state.round)
     had = saved[0].roster.sizes
@@ -63,9 +56,9 @@ def run_to_end(
 ) -> CoordinatorState:
     """Run to the end in a folder that the caller has claimed, from the start or from `saved`."""
     with tracked(watch, resolved.filled, folder.path) as watch:
-        run = _Run(resolved, runtime, folder, watch, saved)
+        run = Run(resolved, runtime, folder, watch, saved)
         try:
-            run.play()
+            _play(run, watch)
         except KeyboardInterrupt:
             run.summarise("interrupted")
             raise
@@ -79,128 +72,48 @@ def run_to_end(
     return run.coordinator.state
 
 
-class _Run:
-    """One start of a run, from its folder's first file or from a checkpoint."""
-
-    def __init__(
-        self,
-        resolved: ResolvedScenario,
-        runtime: Runtime,
-        folder: RunFolder,
-        watch: Watcher,
-        saved: tuple[checkpoint.Checkpoint, Path] | None,
-    ) -> None:
-        self.resolved, self.runtime, self.folder, self.watch = resolved, runtime, folder, watch
-        self.every = resolved.scenario.checkpoint.every
-        if resolved.privacy and runtime.sites:
-            # A longer replay could take another course, whose uploads would be paid for anew.
-            self.every = 1
-        self.trace = resolved.scenario.clients.availability.digest()
-        # Whatever `every` says, a folder that has checkpoints has one of the run's end.
-        self.keeps = self.every != "never" or saved is not None
-        self.started = time.perf_counter()
-        self.next_save = self.started + SOONEST_S
-        self.budget = open_budget(resolved, folder.path)
-        if saved is None:
-            folder.clear_tables()
-            self.coordinator = Coordinator(resolved, runtime, folder, watch, None, self.budget)
-        else:
-            kept, files = saved
-            folder.rewind(kept.marks)
-            checkpoint.set_aside_newer(files)
-            runtime.restore(kept.clients, files)
-            self.coordinator = Coordinator(
-                resolved, runtime, folder, watch, kept.state, self.budget
-            )
-            self.coordinator.notes = dict.fromkeys(kept.notes)
-            self.started -= kept.wall_s
-
-    def play(self) -> None:
-        resolved, coordinator = self.resolved, self.coordinator
-        # First, so that an extension's scenario never stands beside a summary that says finished.
-        self.summarise("provisional")
-        write_inputs(self.folder, resolved)
-        for note in (*resolved.notes, *self.runtime.facts()["notes"]):
-            coordinator.note(note)
-        with _deferred_stop(self.watch.note, self.runtime.queue.hurry) as stop:
-            if self.keeps:
-                self.save()
-            self.watch.begin(resolved.rounds, coordinator.state.round)
-            while not coordinator.finished:
-                try:
-                    self._step()
-                except TaskUntrained:
-                    self.save()  # so that a resumed run does not play the merged rounds again
-                    raise
-                if stop.is_set() and not coordinator.finished:
-                    self.save()
-                    raise KeyboardInterrupt
-                if self._due():
-                    self.save()
-        write_models(self.folder, resolved, coordinator.state.weights, coordinator.final_models())
-        for note in unsent_parts(self.folder, resolved):
-            coordinator.note(note)
-
-    def _step(self) -> None:
-        """Play one round. With real sites, one that cannot be finished is taken back whole."""
-        coordinator, sites = self.coordinator, self.runtime.sites
-        if sites is None:
-            return coordinator.step()
-        while True:
-            sites.open_round(coordinator.state)
-            if self.budget:
-                self.budget.open_round(coordinator.state.weights, sites.fresh_starts())
-            before, lengths = coordinator.state.copy(), self.folder.lengths()
+def _play(run: Run, watch: Watcher) -> None:
+    coordinator = run.coordinator
+    sites = run.runtime.sites
+    run.begin()
+    with _deferred_stop(watch.note, run.runtime.queue.hurry) as stop:
+        run.save_if_kept()
+        watch.begin(run.resolved.rounds, coordinator.state.round)
+        while not coordinator.finished:
             try:
+                if sites:
+                    _step_with_sites(run, sites)
+                else:
+                    coordinator.step()
+            except TaskUntrained:
+                run.save()  # so that a resumed run does not play the merged rounds again
+                raise
+            if stop.is_set() and not coordinator.finished:
+                run.save()
+                raise KeyboardInterrupt
+            run.save_if_due()
+    run.write_models()
+
+
+def _step_with_sites(run: Run, sites: Sites) -> None:
+    """Play one round. If it cannot be finished, take it back whole, and play it again."""
+    coordinator = run.coordinator
+    while True:
+        run.mark_round(sites)
+        try:
+            with suppress(RoundAbandoned):
                 if sites.has_quorum():
                     coordinator.step()
                     return sites.close_round(coordinator.state)
-            except (RoundAbandoned, RoundInterrupted) as reason:
-                coordinator.state = before
-                self.folder.rewind(lengths)
-                if isinstance(reason, RoundInterrupted):
-                    sites.undo_round()
-                    self.save()
-                    raise
-            sites.undo_round()
-            if not sites.has_quorum():
-                self.save()
-                sites.await_quorum()
-            self.runtime.queue.send(coordinator.state.in_flight)
-
-    def _due(self) -> bool:
-        if self.coordinator.finished:
-            return self.keeps
-        if self.every == "never":
-            return False
-        if self.every == "auto":
-            return time.perf_counter() >= self.next_save
-        return self.coordinator.state.round % self.every == 0
-
-    def save(self) -> None:
-        began, resolved, coordinator = time.perf_counter(), self.resolved, self.coordinator
-        clients, files = self.runtime.snapshot()
-        kept = checkpoint.Checkpoint(
-            portable(resolved.filled), resolved.catalog, resolved.roster, resolved.timeline.ends,
-            self.trace, coordinator.finished, coordinator.state, clients, self.folder.marks(),
-            began - self.started, list(coordinator.notes),
-            {"device": resolved.layout.device.type} | self.runtime.facts(),
-        )  # fmt: skip
-        checkpoint.save(self.folder.path, kept, files)
-        ended = time.perf_counter()
-        self.next_save = ended + max(SOONEST_S, WORK_PER_SAVE * (ended - began))
-
-    def summarise(self, status: Status, error: str | None = None) -> list[str]:
-        """Write the summary, and return its own notes. No checkpoint keeps those."""
-        wall_s, notes = time.perf_counter() - self.started, self.coordinator.notes
-        facts, classified = self.runtime.facts(), self.coordinator.state.classified
-        if self.runtime.sites:
-            facts["sites"] = self.runtime.sites.record()
-        if self.budget:
-            facts["privacy"] = self.budget.summary()
-        return write_summary(
-            self.folder, self.resolved, status, wall_s, facts, notes, classified, error
-        )
+        except RoundInterrupted:
+            run.take_back_round(sites)
+            run.save()
+            raise
+        run.take_back_round(sites)
+        if not sites.has_quorum():
+            run.save()
+            sites.await_quorum()
+        run.runtime.queue.send(coordinator.state.in_flight)
 
 
 @contextmanager

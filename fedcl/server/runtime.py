@@ -12,8 +12,10 @@ from fedcl.client.messages import (
     ResourceRequest,
     ResourceUsage,
 )
+from fedcl.data import Indices
 from fedcl.evaluation.evaluator import FinalModels
 from fedcl.evaluation.population import PopulationRequest, PopulationScores
+from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server.jobs import PendingJob
 from fedcl.server.state import CoordinatorState
 
@@ -53,17 +55,15 @@ class JobQueue(Protocol):
         """The user wants to stop. Rather than wait for long, raise RoundInterrupted."""
 
 
-class Trainers(Protocol):
-    """The clients as a round sees them: it sends them jobs, and accepts or drops the results."""
-
-    queue: JobQueue
-
-    def settle(self, job: Job, accepted: bool) -> None:
-        """Keep the state that this job led to, or go back to the one before it."""
-
-
 class Sites(Protocol):
     """Clients that can leave at any moment, so that a round may have to be taken back."""
+
+    @property
+    def sizes(self) -> Indices:
+        """The rows by client and position, as far as sites have told them by now."""
+
+    def replan(self, resolved: ResolvedScenario) -> None:
+        """Go on under this plan, which has all the clients and tasks of the last one."""
 
     def open_round(self, state: CoordinatorState) -> None:
         """Bring `state` up to date with who has come and gone, and remember the clients' states."""
@@ -90,11 +90,15 @@ class Sites(Protocol):
         """Who was absent and what has happened, for the summary's `sites`."""
 
 
-class Runtime(Trainers, Protocol):
+class Runtime(Protocol):
     """The place where clients run. It holds their data and their states."""
 
+    queue: JobQueue
     sites: Sites | None = None
     """None in a simulation, where every round can be finished."""
+
+    def settle(self, job: Job, accepted: bool) -> None:
+        """Keep the state that this job led to, or go back to the one before it."""
 
     def exchange(
         self, requests: Mapping[int, EncodedPayload], take: Callable[[int, EncodedPayload], None]

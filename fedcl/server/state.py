@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from fedcl.core.archive import stored_as
 from fedcl.core.tensors import Tensors
-from fedcl.data import Indices
+from fedcl.data import Indices, Roster
+from fedcl.data.examples import Mask
 from fedcl.methods import State
 from fedcl.metrics.classification import Classified
 from fedcl.server.jobs import PendingJob
@@ -34,6 +35,13 @@ class ClientTable:
     def blank(cls, clients: int) -> "ClientTable":
         """The table of clients that have not trained yet."""
         return cls(*(np.full(clients, first) for first in (0, 0, -1, np.inf, -1, 0)))
+
+    def grown(self, clients: int) -> "ClientTable":
+        """A copy for so many clients, of which the added ones have not trained yet."""
+        table = ClientTable.blank(clients)
+        for name, column in vars(self).items():
+            getattr(table, name)[: len(column)] = column
+        return table
 
 
 @stored_as(
@@ -73,6 +81,10 @@ class CoordinatorState:
     """The positions in the task order at which a round has merged."""
     attempts: int = 0
     """The number of the next further round of a task that cannot end yet, and else 0."""
+    uploaded: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    """Where clients upload once for each task: by client, the tasks whose uploads are merged."""
+    retired: list[int] = field(default_factory=list)
+    """The clients that an operator had retired when the last round began."""
     classified: dict[str, Classified] = field(default_factory=dict)
     """By scored model, a classifier's confusion and baseline. Empty until the last round ends."""
 
@@ -84,9 +96,21 @@ class CoordinatorState:
             in_flight=[replace(pending) for pending in self.in_flight],
             arrived=[replace(pending) for pending in self.arrived],
             held=dict(self.held),
+            uploaded=dict(self.uploaded),
         )
+
+    def is_merged(self, positions: Indices, roster: Roster) -> Mask:
+        """The clients of which an update has been merged in their tasks at these `positions`."""
+        merged: Mask = self.client_table.position == positions
+        # The table forgets a client that has lost its state, but its one upload stays merged.
+        for client, tasks in self.uploaded.items():
+            order = roster.orders[client]
+            if self.client_table.position[client] < 0 and positions[client] < len(order):
+                merged[client] = order[positions[client]] in tasks
+        return merged
 
     def start_afresh(self, client: int) -> None:
         """Treat a client that has lost its state as one that has never had a download."""
         self.held.pop(client, None)
-        self.client_table.position[client], self.client_table.seen[client] = -1, 0
+        self.client_table.position[client] = -1
+        self.client_table.seen[client] = 0

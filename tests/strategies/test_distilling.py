@@ -16,7 +16,7 @@ from fedcl.client.state import ClientState
 from fedcl.core.tensors import nest
 from fedcl.learners.shared.memory import COUNT
 from fedcl.methods import Server, Step, Update, Visit
-from fedcl.scenario.resolved import ResolvedScenario
+from fedcl.scenario.resolved import resolve
 from fedcl.strategies import GLFC, TARGET, FedDF, FedSpace
 from fedcl.strategies.glfc import prototypes
 from fedcl.strategies.shared.gradient_encoder import Encoder
@@ -182,11 +182,11 @@ def test_no_client_holds_a_row_of_the_servers(linear):
 
 def test_a_server_refuses_a_copy_of_the_data_that_is_not_the_sites(linear):
     plan, cpu = linear.resolved, torch.device("cpu")
-    own = ResolvedScenario(plan.scenario, plan.catalog, plan.roster, cpu).server_streams
+    own = resolve(plan.scenario, plan.catalog, plan.roster, cpu).server_streams
     assert own.server_rows(1).tolist() == plan.server_streams.server_rows(1).tolist()
     other = replace(plan.catalog, record=plan.catalog.record | {"fingerprint": "other"})
     with pytest.raises(InputError, match="not the sites'"):
-        ResolvedScenario(plan.scenario, other, plan.roster, cpu).server_streams  # noqa: B018
+        resolve(plan.scenario, other, plan.roster, cpu).server_streams  # noqa: B018
 
 
 # TARGET

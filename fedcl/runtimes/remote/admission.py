@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
 
 from fedcl.core.errors import InputError
-from fedcl.data import Catalog, Roster
+from fedcl.data import Catalog, Indices, Roster
 from fedcl.data.orders import draw_orders
 from fedcl.data.own import sites
 from fedcl.runtimes.remote.private import check_private_sites
@@ -46,6 +46,12 @@ class Admission:
         """The data that every site must have, once that is settled."""
         self.roster: Roster | None = None
 
+    @property
+    def sizes(self) -> Indices:
+        """The training rows by client and position, once the run has its roster."""
+        assert self.roster is not None
+        return self.roster.sizes
+
     def check(self, reply: JoinReply) -> None:
         """Raise ValueError unless the site has the run's scenario."""
         check_same_scenario(reply, self.scenario, self._fingerprint)
@@ -73,7 +79,10 @@ class Admission:
             moved = self._rows is None and row.any() and tuple(row.tolist()) != reply.sizes
             if reply.order != self.roster.orders[client] or moved:
                 raise ValueError("its tasks or its numbers of rows are not those that the run has")
-            row[:] = reply.sizes  # this is new only if the run began without this site
+            if tuple(row.tolist()) != reply.sizes:  # The run began without this site.
+                sizes = self.roster.sizes.copy()
+                sizes[client, : len(reply.sizes)] = reply.sizes
+                self.roster = replace(self.roster, sizes=sizes)
         self.replies[client] = reply
         return client
 

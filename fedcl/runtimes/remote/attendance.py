@@ -3,10 +3,11 @@
 import math
 import time
 from collections.abc import Callable, Collection
+from typing import Protocol
 
 import numpy as np
 
-from fedcl.runtimes.remote.admission import Admission
+from fedcl.data import Indices
 from fedcl.runtimes.remote.protocol import SiteCatalog
 from fedcl.runtimes.remote.rendezvous import quorum_of, wait_with_reminders
 from fedcl.runtimes.remote.router import NodeRouter
@@ -19,6 +20,17 @@ GATHER_S = 10.0
 """How long the rest get once a quorum is back. Sites that left together often return together."""
 
 
+class Membership(Protocol):
+    """What the handshake has settled about a run's sites."""
+
+    replies: dict[int, SiteCatalog]
+    """By client, its site's latest account of itself."""
+
+    @property
+    def sizes(self) -> Indices:
+        """The training rows by client and position. It is a new array whenever they change."""
+
+
 class Attendance:
     """Knows which sites a round needs, and which of them are missing."""
 
@@ -26,7 +38,7 @@ class Attendance:
         self,
         resolved: ResolvedScenario,
         router: NodeRouter,
-        admission: Admission,
+        admission: Membership,
         versions: StateVersions,
     ) -> None:
         self.resolved, self.router, self.versions = resolved, router, versions
@@ -34,7 +46,8 @@ class Attendance:
         """By client, the first and last round of each absence."""
         self.absent_at_start: set[int] = set()
         self._replies, self._checked = admission.replies, dict[int, SiteCatalog]()
-        self._last_round, self._active = resolved.last_round.copy(), set[int]()
+        self.admission = admission
+        self._active: set[int] = set()
 
     @property
     def members(self) -> set[int]:
@@ -56,10 +69,9 @@ class Attendance:
         """
         resolved, table, number = self.resolved, state.client_table, state.round + 1
         unfinished = resolved.timeline.finished(table.clock) < resolved.timeline.tasks
-        active = unfinished & (resolved.first_round <= number) & (number <= self._last_round)
+        active = unfinished & (resolved.first_round <= number) & (number <= resolved.last_round)
         self._active = set(np.flatnonzero(active).tolist())
-        resolved.last_round[:] = self._last_round
-        resolved.last_round[sorted(self.router.retired)] = 0
+        state.retired = sorted(self.router.retired)
         self.absent_at_start = self.members & self.router.absent
         for client in (lacking := self.lacking_state()):
             name = resolved.roster.names[client]

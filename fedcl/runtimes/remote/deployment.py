@@ -33,7 +33,7 @@ from fedcl.runtimes.remote.uploads import HEADROOM, largest_reply
 from fedcl.runtimes.reporting import reported
 from fedcl.scenario import Scenario
 from fedcl.scenario.comparison import as_begun, changes, in_words
-from fedcl.scenario.resolved import ResolvedScenario
+from fedcl.scenario.resolved import ResolvedScenario, resolve
 from fedcl.server import checkpoint, rollback
 from fedcl.server.extension import check_only_grows
 from fedcl.server.loop import is_finished, reopen, run_to_end
@@ -111,7 +111,7 @@ class Deployment:
         elif self.may_have_new_rows and self.finished:
             note("This run is finished already, and the sites' files add nothing to it.")
         self.saved = None  # `reopen` reads it again, and a model should not be held twice
-        resolved = ResolvedScenario(self.scenario, catalog, roster, self.device, real=True)
+        resolved = resolve(self.scenario, catalog, roster, self.device, real=True)
         transport.limit_replies(largest_reply(resolved))
         runtime = RemoteRuntime(resolved, router, admission, timeouts.timeout_s, self.grows)
         saved = reopen(out, resolved, self.grows, note)

@@ -12,8 +12,9 @@ from fedcl.runtimes.remote.records import to_record
 from fedcl.runtimes.remote.router import Request
 from fedcl.runtimes.remote.uploads import HeldReply
 from fedcl.runtimes.remote.validation import read_reply
-from fedcl.runtimes.remote.versions import StateVersions as StateVersions
+from fedcl.runtimes.remote.versions import StateVersions
 from fedcl.scenario.resolved import ResolvedScenario
+from fedcl.schedule import RoundRules
 from fedcl.server.jobs import PendingJob
 from fedcl.server.runtime import JobQueue, RoundAbandoned
 
@@ -42,8 +43,8 @@ class RemoteQueue(JobQueue):
     time in client order, so that a sum folds each in at once and memory does not grow with sites.
     """
 
-    def __init__(self, resolved: ResolvedScenario, attendance: Attendance) -> None:
-        self.resolved, self.attendance, self.rules = resolved, attendance, resolved.rules
+    def __init__(self, attendance: Attendance) -> None:
+        self.attendance = attendance
         self.router, self.versions = attendance.router, attendance.versions
         self.absent, self.screen = self.router.absent, OutlierScreen()
         self.answered: set[int] = set()
@@ -55,6 +56,16 @@ class RemoteQueue(JobQueue):
         self._screened: list[int] = []
         self._accepted: dict[int, UpdateSize] = {}
         """By client, its latest update that passed the screen. Under `sync`, in this round."""
+
+    @property
+    def resolved(self) -> ResolvedScenario:
+        """The run's present plan."""
+        return self.attendance.resolved
+
+    @property
+    def rules(self) -> RoundRules:
+        """The schedule's rules."""
+        return self.resolved.rules
 
     def open_round(self) -> None:
         """Begin to count a new round's answers."""
@@ -75,7 +86,7 @@ class RemoteQueue(JobQueue):
         packets = train_requests(self.resolved, in_flight, self.versions)
         for pending, packet in zip(in_flight, packets, strict=True):
             job = pending.job
-            rows = int(self.resolved.roster.sizes[job.client, job.position])
+            rows = int(self.attendance.admission.sizes[job.client, job.position])
             request = Request(job.client, packet, partial(self._hold, pending), rows)
             self._under_way[job.serial] = pending, request
             self.router.post(request)
@@ -114,7 +125,9 @@ class RemoteQueue(JobQueue):
             self.forget(pending.job)
 
     def _hold(self, pending: PendingJob, packet: Packet) -> HeldReply:
-        reply = read_reply(self.resolved, pending.client, packet)
+        reply = read_reply(
+            self.resolved, int(self.attendance.admission.sizes[pending.client].sum()), packet
+        )
         return HeldReply(self.resolved, reply, pending.download, self.router.monitor.folder.path)
 
     def _ended(self) -> list[tuple[PendingJob, UpdateSize | None]]:

@@ -18,13 +18,13 @@ from fedcl.client.messages import (
     ResourceUsage,
 )
 from fedcl.core.tensors import Tensors
+from fedcl.data import Indices
 from fedcl.evaluation.evaluator import FinalModels
 from fedcl.network import Compute, Network
 from fedcl.privacy.secure.messages import RANGES
 from fedcl.results.events import read_events
 from fedcl.runtimes.remote import protocol
-from fedcl.runtimes.remote.admission import Admission
-from fedcl.runtimes.remote.attendance import Attendance
+from fedcl.runtimes.remote.attendance import Attendance, Membership
 from fedcl.runtimes.remote.protocol import Packet, pack_weights
 from fedcl.runtimes.remote.queue import RemoteQueue
 from fedcl.runtimes.remote.records import to_record
@@ -48,17 +48,25 @@ class RemoteRuntime(Runtime, Sites):
         self,
         resolved: ResolvedScenario,
         router: NodeRouter,
-        admission: Admission,
+        admission: Membership,
         timeout_s: float,
         extends: bool,
     ) -> None:
         self.resolved, self.router, self.versions = resolved, router, StateVersions()
         self.attendance = Attendance(resolved, router, admission, self.versions)
-        self.queue = self._queue = RemoteQueue(resolved, self.attendance)
+        self.queue = self._queue = RemoteQueue(self.attendance)
         self.sites, self._extends, self._replays = self, extends, Counter[int]()
         self._fresh_starts = Counter[int]()
         # Where rounds have a deadline, a site that is there but slow cannot hold up the rest.
         self._longest_s = max(resolved.rules.deadline_s, timeout_s)
+
+    @property
+    def sizes(self) -> Indices:
+        return self.attendance.admission.sizes
+
+    def replan(self, resolved: ResolvedScenario) -> None:
+        self.resolved = resolved
+        self.attendance.resolved = resolved
 
     def open_round(self, state: CoordinatorState) -> None:
         self.router.monitor.round = state.round
@@ -121,18 +129,29 @@ class RemoteRuntime(Runtime, Sites):
             header = protocol.UploadRequest() if RANGES in payload else protocol.SumRequest()
             packet = Packet(header, {name: to_record(part) for name, part in payload.items()})
             sent.append(Request(client, packet, partial(read, client)))
-        self._complete(sent, self.attendance.wait)
+        self._await(self._post(sent), self.attendance.wait)
         return arrivals
 
     def evaluate(self, requests: Sequence[EvalRequest]) -> EvalResults:
-        packed, accepted, sent = _packed_models(requests), self.versions.accepted, []
+        return self.collect_scores(self.ask_for_scores(requests))
+
+    def ask_for_scores(self, requests: Sequence[EvalRequest]) -> list[Request]:
+        """The first half of `evaluate`, for a caller that carries the messages itself."""
+        packed = _packed_models(requests)
+        sent = []
         for asked in requests:
-            header = protocol.ScoreRequest(start=accepted.get(asked.client), request=asked)
+            start = self.versions.accepted.get(asked.client)
+            packet = Packet(
+                protocol.ScoreRequest(start=start, request=asked), packed[id(asked.weights)]
+            )
             read = partial(read_scores, self.resolved, asked)
-            rows = int(self.resolved.roster.sizes[asked.client, : asked.upto].sum())
-            packet = Packet(header, packed[id(asked.weights)])
+            rows = int(self.sizes[asked.client, : asked.upto].sum())
             sent.append(Request(asked.client, packet, read, rows))
-        self._complete(sent, self.attendance.wait)
+        return self._post(sent)
+
+    def collect_scores(self, sent: list[Request]) -> EvalResults:
+        """The second half of `evaluate`."""
+        self._await(sent, self.attendance.wait)
         return EvalResults.join([request.result or EvalResults([[]], []) for request in sent])
 
     def measure(self, requests: Sequence[ResourceRequest]) -> list[ResourceUsage | None]:
@@ -142,9 +161,8 @@ class RemoteRuntime(Runtime, Sites):
         for asked in requests:
             header = protocol.MeasureRequest(start=accepted.get(asked.client), request=asked)
             sent.append(Request(asked.client, Packet(header, packed[id(asked.weights)]), _usage))
-        self._complete(
-            [request for request in sent if request.client not in skipped], self.attendance.wait
-        )
+        asked_for = [request for request in sent if request.client not in skipped]
+        self._await(self._post(asked_for), self.attendance.wait)
         return [request.result for request in sent]
 
     def final_models(self, begun: Sequence[int]) -> Iterator[tuple[int, FinalModels]]:
@@ -158,7 +176,7 @@ class RemoteRuntime(Runtime, Sites):
             start = None if client in lacking else accepted.get(client)
             header = protocol.Shutdown(start=start, begun=begun[client])
             requests.append(Request(client, Packet(header, parts), partial(self._receipt, client)))
-        self._complete(requests, self.router.wait)
+        self._await(self._post(requests), self.router.wait)
         return [request.client for request in requests if request.result]
 
     def snapshot(self) -> tuple[dict[str, Any], dict[str, Path]]:
@@ -198,11 +216,14 @@ class RemoteRuntime(Runtime, Sites):
             "notes": notes if keys else [],
         }
 
-    def _complete(
-        self, requests: list[Request], wait: Callable[[Callable[[], bool], float], None]
-    ) -> None:
+    def _post(self, requests: list[Request]) -> list[Request]:
         for request in requests:
             self.router.post(request)
+        return requests
+
+    def _await(
+        self, requests: list[Request], wait: Callable[[Callable[[], bool], float], None]
+    ) -> None:
         try:
             wait(lambda: all(r.ended_at is not None for r in requests), self._longest_s)
         finally:

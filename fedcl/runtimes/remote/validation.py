@@ -16,9 +16,9 @@ from fedcl.runtimes.remote.protocol import Packet, ScoreReply, TrainReply
 from fedcl.scenario.resolved import ResolvedScenario
 
 
-def read_reply(resolved: ResolvedScenario, client: int, packet: Packet) -> Reply:
-    """A site's reply to a training job, with its upload."""
-    reply, rows = packet.expect(TrainReply).reply, int(resolved.roster.sizes[client].sum())
+def read_reply(resolved: ResolvedScenario, rows: int, packet: Packet) -> Reply:
+    """The reply to a training job, with its upload, of a site that has joined with so many rows."""
+    reply = packet.expect(TrainReply).reply
     if reply.examples > rows:
         raise ValueError(f"it claims {reply.examples} examples, and joined with {rows}")
     return replace(reply, payload=packet.payload(resolved.layout.device))

@@ -1,14 +1,46 @@
 """DP-FedAvg (McMahan et al. 2018): x += (sum of clipped updates + noise) / expected clients."""
 
-from collections.abc import Callable
+from dataclasses import replace
 
+import numpy as np
 import torch
 from torch.linalg import vector_norm
 
 from fedcl.core.tensors import Tensors
-from fedcl.methods import BaseStrategy, Server, Update
+from fedcl.data import Indices
+from fedcl.methods import BaseStrategy, Layout, Server, Update
 from fedcl.methods.aggregation import Aggregator
+from fedcl.network import WEIGHTS, Payload, dense
 from fedcl.privacy.mechanism import Mechanism
+from fedcl.privacy.protection import Draw, Payments, Protection
+from fedcl.schedule import RoundRules
+
+
+def protection(mechanism: Mechanism) -> Protection:
+    """Each client is drawn independently and clips its change. The server adds the noise."""
+
+    def rules(usual: RoundRules, round: int, payments: Payments) -> RoundRules:
+        if not payments.pay_for_merge(round):
+            return replace(usual, slots=0)
+        # The merge is made whoever answers, or it would tell that no one did.
+        return replace(usual, slots=mechanism.clients, goal=mechanism.clients, quorum=0)
+
+    def sampler(draw: Draw, payments: Payments) -> Indices:
+        random = mechanism.randomness("sampling", draw.round)
+        drawn = random.poisson_sample(mechanism.clients, mechanism.sampling_rate)
+        return np.intersect1d(drawn, draw.online, assume_unique=True)
+
+    def clip(upload: Payload, start: Tensors, layout: Layout) -> Payload:
+        weights = dense(upload, WEIGHTS)
+        trained = {name: value for name, value in weights.items() if name not in layout.buffers}
+        change = clipped_change(trained, start, mechanism.clip)
+        moved = {name: start[name] + value for name, value in change.items()}
+        return {WEIGHTS: {name: moved.get(name, start[name]) for name in weights}}
+
+    def aggregator(strategy: BaseStrategy, server: Server, payments: Payments) -> Aggregator:
+        return NoisyAverage(strategy, server, mechanism, payments)
+
+    return Protection(rules=rules, sampler=sampler, upload_steps=(clip,), aggregator=aggregator)
 
 
 def clipped_change(weights: Tensors, start: Tensors, most: float) -> Tensors:
@@ -20,20 +52,13 @@ def clipped_change(weights: Tensors, start: Tensors, most: float) -> Tensors:
 
 
 class NoisyAverage(Aggregator):
-    """Merges whatever came with equal weights and noise, even if nothing did.
-
-    `release` is given the function that draws the noise, and returns the weights to publish.
-    """
+    """Merges whatever came with equal weights and noise, even if nothing did."""
 
     def __init__(
-        self,
-        strategy: BaseStrategy,
-        server: Server,
-        mechanism: Mechanism,
-        release: Callable[[Callable[[], Tensors]], Tensors],
+        self, strategy: BaseStrategy, server: Server, mechanism: Mechanism, payments: Payments
     ) -> None:
         super().__init__(strategy, server)
-        self._release = release
+        self._payments = payments
         self._mechanism = mechanism
         self._sum = {name: torch.zeros_like(t) for name, t in server.parameters.items()}
 
@@ -50,7 +75,7 @@ class NoisyAverage(Aggregator):
 
     def merged(self) -> Server:
         """The server after its noisy step."""
-        return self._server.with_weights(self._release(self._noisy_step))
+        return self._server.with_weights(self._payments.merge_once(self._noisy_step))
 
     def _noisy_step(self) -> Tensors:
         mechanism = self._mechanism
