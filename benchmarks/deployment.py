@@ -26,8 +26,8 @@ import fedcl
 from benchmarks.contenders.ours import Ticker
 from benchmarks.speed import Stopwatch
 from fedcl.runtimes.grpc import join, serve
-from fedcl.runtimes.remote.handler import SiteHandler
 from fedcl.runtimes.remote.rendezvous import Timeouts
+from fedcl.runtimes.remote.site import open_site
 from fedcl.runtimes.remote.transport import authority
 from fedcl.runtimes.remote.transport.credentials import Credentials
 from fedcl.scenario import Scenario
@@ -51,7 +51,7 @@ def scenario(model: str, sites: int, rounds: int) -> Scenario:
 
 def run_site(work: list[Any], name: str, folder: str, address: str) -> list[float]:
     """Be one site. Returns the seconds of each round's training."""
-    site = SiteHandler(scenario(*work), name, Path(folder, name), torch.device("cpu"), str)
+    site = open_site(scenario(*work), name, Path(folder, name), torch.device("cpu"), str)
     train, seconds = site.executor.worker.train, []
 
     def timed(assignments: Any) -> Any:

@@ -17,7 +17,7 @@ from fedcl.cli.terminal import show, tell
 from fedcl.core.errors import InputError
 
 if TYPE_CHECKING:
-    from fedcl.runtimes.remote.handler import SiteHandler
+    from fedcl.runtimes.remote.site import Site
 
 _CERTS = option("DIR", "The folder of `fedcl certs`, or your own folder in it.")
 _ADDRESS = option("HOST:PORT", "The address at which `fedcl serve` listens.")
@@ -160,13 +160,13 @@ def join(
     """
     log = TimedLog()
 
-    def handler(folder: Path) -> "SiteHandler":
+    def handler(folder: Path) -> "Site":
         from fedcl.runtimes.executor import choose_device
-        from fedcl.runtimes.remote.handler import SiteHandler
+        from fedcl.runtimes.remote.site import open_site
         from fedcl.scenario import located
 
         with located(scenario, method=method, overrides=settings or (), seed=seed) as checked:
-            return SiteHandler(checked, client, folder, choose_device(device), log.note)
+            return open_site(checked, client, folder, choose_device(device), log.note)
 
     if preview:
         with TemporaryDirectory() as unused:
@@ -192,7 +192,7 @@ def join(
         show(site.budget.statement())
 
 
-def _show_preview(site: "SiteHandler") -> None:
+def _show_preview(site: "Site") -> None:
     from fedcl.runtimes.remote.preview import later_messages
 
     print(json.dumps(site.preview(), indent=2))

@@ -1,26 +1,40 @@
 """A Flower `ClientApp` that trains a user's own model on their own data sets."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+import torch
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
+from pydantic import ValidationError
 from torch import nn
 
-from fedcl.core.errors import InputError, RunError
+from fedcl.core.errors import InputError
 from fedcl.data.catalog import Setting
-from fedcl.flower import handshake
+from fedcl.flower import memory
+from fedcl.flower.handshake import NAMELESS
 from fedcl.flower.models import MakeModel
-from fedcl.flower.node import Node, NodeMemory
+from fedcl.flower.node import NodeData
 from fedcl.flower.rows import AppData
+from fedcl.inference.trained import file_name
 from fedcl.methods import BaseStrategy
+from fedcl.models.adapters import merged
+from fedcl.network import WEIGHTS
 from fedcl.runtimes.executor import choose_device
-from fedcl.runtimes.remote import answers, protocol
-from fedcl.runtimes.remote.protocol import Packet
-from fedcl.scenario import load_scenario
+from fedcl.runtimes.remote.protocol import JoinRequest, Packet
+from fedcl.runtimes.remote.site import Site
+from fedcl.runtimes.remote.state_folder import StateFolder
+from fedcl.runtimes.remote.supernode import TURN_S, answer_or_refuse
+from fedcl.scenario import Scenario, load_scenario
+from fedcl.scenario.errors import explain
+from fedcl.scenario.private import check_private_choices
 
 LoadTasks = Callable[[Context], Sequence[Sequence[Any]] | Mapping[Any, Sequence[Any]]]
 KEPT_NODES = 32
@@ -37,6 +51,9 @@ def client_app(
     learner: Any = "finetune",
     compression: Mapping[str, Any] | None = None,
     setting: Setting | None = None,
+    privacy: Mapping[str, Any] | None = None,
+    public: Mapping[str, Any] | None = None,
+    state: str | os.PathLike[str] | None = None,
     seed: int = 0,
     device: str = "auto",
     mods: Sequence[Mod] = (),
@@ -46,18 +63,24 @@ def client_app(
 
     `model()` returns a new `nn.Module`. `tasks(context)` returns a pair of a training and a test
     data set for each of the node's tasks, as a list or as a dict by task name. `strategy`,
-    `training`, `learner` and `compression` take what a scenario's keys of those names take.
-    The `setting` is by default `task` for methods that keep parameters for each task, such as
-    FedWeIT, and else `domain`.
-    Flower's `mods` wrap every message, and `train_mods` the training messages alone.
+    `training`, `learner`, `compression` and `privacy` take what a scenario's keys of those names
+    take. The `setting` is by default `task` for methods that keep parameters for each task, such
+    as FedWeIT, and else `domain`. `state` is a folder in which each node keeps a state folder, and
+    `public` is what a private node declares of its rows. Flower's `mods` wrap every message, and
+    `train_mods` the training messages alone.
     """
     if isinstance(model, nn.Module) or not callable(model):
         raise InputError("pass a function that returns a new nn.Module", "model")
     if not callable(tasks):
         raise InputError("pass a function that takes Flower's Context", "tasks")
+    try:
+        data = AppData.model_validate({"public": public})
+    except ValidationError as error:
+        raise explain(error, {"public": public}) from None
     scenario = load_scenario(
         {
-            "data": AppData(),
+            "data": data,
+            "privacy": privacy,
             "tasks": {"kind": "single", "setting": setting or "domain"},
             "strategy": strategy,
             "learner": learner,
@@ -72,33 +95,68 @@ def client_app(
         by_task = scenario.tasks.model_copy(update={"setting": "task"})
         scenario = scenario.model_copy(update={"tasks": by_task})
 
-    def open_node(context: Context) -> Node:
-        try:
-            loaded = tasks(context)
-        except Exception as error:  # The user's own code may raise anything.
-            cause = f"its function raised {type(error).__name__}: {error}"
-            raise InputError(cause, "tasks") from error
-        return Node(scenario, model, loaded, choose_device(device))
-
-    return ContinualClientApp(open_node, mods, train_mods)
+    _check_privacy(scenario, declared=public is not None, has_folder=state is not None)
+    folder = None if state is None else Path(state).expanduser()
+    return ContinualClientApp(
+        _Recipe(scenario, model, tasks, device, folder), mods=mods, train_mods=train_mods
+    )
 
 
-@dataclass
+def _check_privacy(scenario: Scenario, declared: bool, has_folder: bool) -> None:
+    if scenario.privacy is None:
+        if declared:
+            raise InputError("it is only for a node with `privacy`", "public")
+        return
+    check_private_choices(scenario, scenario.clients.count)
+    if scenario.privacy.epsilon is None:
+        cause = "the server says how many rounds there are, so a node needs a limit of its own"
+        raise InputError(cause, "privacy.epsilon")
+    if not declared:
+        cause = "a private node cannot tell its number of rows. Declare a typical one"
+        raise InputError(f"{cause}, as in {{'rows': 500}}.", "public")
+    if not has_folder:
+        cause = "a private node needs a folder for its ledger, which must outlive a restart"
+        raise InputError(cause, "state")
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """How an app makes the site of one of its nodes."""
+
+    scenario: Scenario
+    model: MakeModel
+    tasks: LoadTasks
+    device: str
+    state: Path | None
+
+    def folder(self, context: Context) -> Path | None:
+        return self.state and self.state / file_name(_name(context))
+
+    def data(self, context: Context, device: torch.device) -> NodeData:
+        return NodeData(
+            self.scenario,
+            _name(context),
+            device,
+            self.model,
+            tasks=partial(self.tasks, context),
+            initial=partial(memory.initial_weights, context.state),
+        )
+
+
+@dataclass(frozen=True)
 class _OpenNode:
-    """A node whose rows are loaded, and the fedcl run that it was loaded for."""
+    """A node's site, and the greeting since which its rows have been loaded."""
 
-    run: str
-    node: Node
+    greeting: str | None
+    site: Site
 
 
 class ContinualClientApp(ClientApp):
-    """Answers `train` and `evaluate` messages, and keeps each node's state in its `Context`."""
+    """Answers `train` and `evaluate` messages. Each node is a site, as under `fedcl join`."""
 
-    def __init__(
-        self, open_node: Callable[[Context], Node], mods: Sequence[Mod], train_mods: Sequence[Mod]
-    ) -> None:
+    def __init__(self, recipe: _Recipe, mods: Sequence[Mod], train_mods: Sequence[Mod]) -> None:
         super().__init__(mods=list(mods))
-        self._open_node = open_node
+        self._recipe = recipe
         self._nodes: dict[int, _OpenNode] = {}
         self.train(mods=list(train_mods))(self._answer)
         self.evaluate()(self._answer)
@@ -108,58 +166,58 @@ class ContinualClientApp(ClientApp):
 
         Under FedWeIT and other personal methods these are the models that are scored.
         """
-        memory = NodeMemory(context)
-        return self._ready(context, memory).local_model(memory, position)
+        with self._site(context) as site:
+            resolved = site.apply_agreement().resolved
+            if not (serials := site.store.serials()):
+                raise InputError("this node has not trained yet")
+            state = site.store.load(serials[-1], resolved)
+        if not resolved.keeps_weights:
+            raise InputError("nodes have no models of their own. Load the result's `arrays`.")
+        if resolved.capabilities.predict or resolved.capabilities.bounds:
+            raise InputError("this learner's model is not the bare module. Run it from a scenario.")
+        position = state.position if position is None else position
+        if not 0 <= position <= state.position:
+            raise InputError(f"this node has trained on tasks 0 to {state.position}", "position")
+        models = site.executor.evaluator.final_models(site.client, state, state.position + 1)
+        return resolved.layout.load(merged(models.tasks.get(position, models.model)))
 
     def _answer(self, message: Message, context: Context) -> Message:
-        try:
-            packet = self._reply(_read(message), context)
-        except (InputError, RunError) as error:
-            _log.error("%s", error, exc_info=error.__cause__)
-            packet = protocol.refusal(error)
-        return Message(packet.records(), reply_to=message)
+        with suppress(
+            ValueError
+        ):  # The site says what is wrong with a message that it cannot read.
+            packet = Packet.read(message)
+            if isinstance(packet.header, JoinRequest) and WEIGHTS in packet.parts:
+                memory.remember_greeting(context.state, packet.parts[WEIGHTS])
+        private = self._recipe.scenario.privacy is not None
+        return answer_or_refuse(message, self._site(context), self._recipe.folder(context), private)
 
-    def _reply(self, packet: Packet, context: Context) -> Packet:
-        memory, header = NodeMemory(context), packet.header
-        if isinstance(header, handshake.NodeQuery):
-            memory.enter(header.run, packet)
-            name = context.node_config.get("partition-id")
-            return Packet(self._node(context, memory).summary(name, memory.serials))
-        if isinstance(header, handshake.NodeSetup):
-            memory.setup = header
-            return self._ready(context, memory).describe_model()
-        node = self._ready(context, memory)
-        if isinstance(header, protocol.TrainRequest):
-            job = answers.read_job(node.executor, node.client, packet)
-            start = memory.load(header.start, node.device)
-            [(reply, state)] = node.executor.worker.train([(job, start)])
-            memory.save(job.serial, state)
-            return answers.upload(node.executor, reply)
-        if isinstance(header, protocol.ScoreRequest):
-            state = memory.load(header.start, node.device)
-            return answers.score(node.executor, node.client, packet, state)
-        raise RunError(f"client_app does not answer a '{header.kind}'. Use a strategy's `start`.")
+    @contextmanager
+    def _site(self, context: Context) -> Iterator[Site]:
+        """The node's site, with its store ready for one message."""
+        node = self._open(context)
+        site = node.site
+        site.fault = None
+        if isinstance(site.store, memory.ContextStore):
+            site.store.attach(context.state)
+            yield site
+        else:
+            with site.folder.claim(TURN_S):
+                yield site
 
-    def _node(self, context: Context, memory: NodeMemory) -> Node:
-        known = self._nodes.pop(context.node_id, None)
-        if known is None or known.run != memory.run:
-            known = _OpenNode(memory.run, self._open_node(context))
-        self._nodes[context.node_id] = known
+    def _open(self, context: Context) -> _OpenNode:
+        greeting = memory.last_greeting(context.state)
+        node = self._nodes.pop(context.node_id, None)
+        if node is None or node.greeting != greeting:
+            data = self._recipe.data(context, choose_device(self._recipe.device))
+            folder = self._recipe.folder(context)
+            store = StateFolder(folder, data.name) if folder else memory.ContextStore()
+            note = _log.info if data.scenario.privacy else _log.debug  # It tells of its epsilon.
+            node = _OpenNode(greeting, Site(data, store, note))
+        self._nodes[context.node_id] = node
         if len(self._nodes) > KEPT_NODES:
             del self._nodes[next(iter(self._nodes))]
-        return known.node
-
-    def _ready(self, context: Context, memory: NodeMemory) -> Node:
-        node = self._node(context, memory)
-        node.set_up(memory)
         return node
 
 
-def _read(message: Message) -> Packet:
-    try:
-        return Packet.read(message)
-    except ValueError as error:
-        raise RunError(
-            f"client_app cannot read the server's message: {error}. Its ServerApp must start a "
-            "strategy from fedcl.strategies."
-        ) from None
+def _name(context: Context) -> str:
+    return str(context.node_config.get("partition-id", f"{NAMELESS}{context.node_id}"))

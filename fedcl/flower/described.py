@@ -1,37 +1,113 @@
-"""A run as a server knows it when the model and the data are on its nodes alone."""
+"""A model as a server knows it when the network and the data are on its nodes alone."""
 
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import nn
 
 from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors
-from fedcl.data import Catalog, Roster, Streams
-from fedcl.flower.handshake import ALIVE, ModelSummary
-from fedcl.flower.rows import AppRows
+from fedcl.data import Catalog
+from fedcl.flower.handshake import ALIVE, ModelSummary, read
 from fedcl.methods import BaseStrategy, Layout
-from fedcl.methods.capabilities import Capabilities
-from fedcl.metrics.names import SCORES
+from fedcl.methods.capabilities import Capabilities, Sharing
+from fedcl.methods.roles import TensorRoles
 from fedcl.models import Model
-from fedcl.runtimes.remote.protocol import Packet
+from fedcl.objectives.base import Objective
+from fedcl.objectives.classification import Classification
+from fedcl.objectives.density import BinaryDensity, Bound
+from fedcl.runtimes.remote.protocol import Packet, SiteCatalog
 from fedcl.runtimes.remote.records import to_tensors
-from fedcl.scenario import Scenario
-from fedcl.scenario.resolved import ResolvedScenario
+from fedcl.scenario.resolved import ResolvedModel
+
+_OBJECTIVES: dict[str, Objective] = {
+    objective.score: objective
+    for objective in (Bound("probe"), Bound("cluster"), Bound(), BinaryDensity(), Classification())
+}
 
 
-class DescribedLayout(Layout):
-    """The tensors of a model that the server cannot build, with the roles that a node gave them."""
+class NodesModel(Model):
+    """Stands for a scenario's `model` where the nodes build the network."""
 
-    runnable = False
+    kind: str = "flower-app"
+
+    def build(self, input_shape: tuple[int, ...], outputs: int) -> nn.Module:
+        raise InputError("a Flower app's nodes build it. Load the weights into your own.", "model")
+
+
+@dataclass(frozen=True)
+class DescribedModel:
+    """What a node has said of its model."""
+
+    summary: ModelSummary
+    added: Tensors
+    """The first values of the shared tensors that methods add."""
+    alive: Tensors
+
+    @classmethod
+    def sent(cls, reply: Packet, initial: Tensors) -> "DescribedModel":
+        """The model in a node's `SiteCatalog`. Raises ValueError if it cannot be the run's."""
+        summary = read(ModelSummary, reply.expect(SiteCatalog).model)
+        added = reply.weights(torch.device("cpu"))
+        alive = to_tensors(reply.parts[ALIVE]) if ALIVE in reply.parts else {}
+        named = {*summary.shared, *summary.kernels, *summary.canonical.values(), *alive}
+        if unknown := named - initial.keys() - added.keys():
+            raise ValueError(
+                f"its model has a tensor '{min(unknown)}', which the initial arrays lack"
+            )
+        if summary.score not in _OBJECTIVES:
+            raise ValueError(f"it has the unknown score '{summary.score}'")
+        return cls(summary, added, alive)
+
+    @classmethod
+    def of_plain_clients(cls, initial: Tensors) -> "DescribedModel":
+        """Plain clients describe nothing. All of their arrays travel."""
+        floats = tuple(name for name, tensor in initial.items() if tensor.is_floating_point())
+        counters = tuple(name for name in initial if name not in floats)
+        summary = ModelSummary(trainable=floats, buffers=counters, shared=floats + counters)
+        return cls(summary, {}, {})
+
+    def resolved(self, strategy: BaseStrategy, layout: TensorRoles) -> ResolvedModel:
+        """The model in this `layout`, which is given the tensors that methods add."""
+        summary = self.summary
+        added = {
+            name: nn.Buffer(first) if name in summary.buffers else first
+            for name, first in self.added.items()
+        }
+        spans = {
+            name: range(summary.starts.get(name, 0), end) for name, end in summary.settles.items()
+        }
+        layout.include(added, spans)
+        sharing = Sharing(
+            strategy=strategy,
+            shared=summary.shared,
+            personal=summary.personal,
+            has_global=summary.has_global,
+            bounds=summary.bounds,
+        )
+        # A coordinator uses nothing else of either. A strategy that does is told to pass `model=`.
+        return ResolvedModel(cast(Layout, layout), cast(Capabilities, sharing))
+
+
+class DescribedLayout(TensorRoles):
+    """The tensors of a model that the server cannot build, with the roles that a node gave them.
+
+    A `dtype` of None keeps each tensor's own.
+    """
 
     def __init__(
-        self, summary: ModelSummary, initial: Tensors, alive: Tensors, catalog: Catalog, seed: int,
-        device: torch.device, dtype: torch.dtype | None,
-    ) -> None:  # fmt: skip
-        self.catalog, self.seed, self.device = catalog, seed, device
-        self.saved, self.dtype = tuple(initial), dtype or torch.float32
+        self,
+        model: DescribedModel,
+        initial: Tensors,
+        catalog: Catalog,
+        seed: int,
+        device: torch.device,
+        dtype: torch.dtype | None,
+    ) -> None:
+        summary = model.summary
+        super().__init__(_OBJECTIVES[summary.score], catalog, seed, device, dtype or torch.float32)
+        self.saved = tuple(initial)
         self.canonical = {name: summary.canonical.get(name, name) for name in initial}
         self._initial = {
             name: tensor.to(device, dtype if tensor.is_floating_point() else None)
@@ -41,8 +117,8 @@ class DescribedLayout(Layout):
         self.trainable = tuple(name for name in summary.trainable if name in initial)
         self.buffers = tuple(name for name in summary.buffers if name in initial)
         self.fixed = frozenset(self._initial) - {*self.trainable, *self.buffers}
-        self.kernels, self.alive = summary.kernels, {n: t.to(device) for n, t in alive.items()}
-        self.added, self.settles, self.starts, self._personal = (), {}, {}, {}
+        self.kernels = summary.kernels
+        self.alive = {name: mask.to(device) for name, mask in model.alive.items()}
 
     if not TYPE_CHECKING:
 
@@ -50,62 +126,3 @@ class DescribedLayout(Layout):
             if name.startswith("__"):
                 raise AttributeError(name)
             raise InputError("its server must run the model. Pass `model=` to `start`.", "strategy")
-
-
-class DescribedCapabilities(Capabilities):
-    """What a round must know of methods that run on the nodes."""
-
-    def __init__(self, strategy: BaseStrategy, summary: ModelSummary) -> None:
-        self.strategy, self.topology = strategy, strategy.topology
-        self.shared, self.bounds = summary.shared, summary.bounds
-        self.personal, self.has_global = summary.personal, summary.has_global
-
-
-def layout_from(
-    reply: Packet, initial: Tensors, model: Model | None, catalog: Catalog, seed: int,
-    device: torch.device, dtype: torch.dtype | None,
-) -> Layout:  # fmt: skip
-    """The layout that a node's `ModelSummary` describes. Raises ValueError if that is impossible.
-
-    With a `model` the server can run the network too. A `dtype` of None keeps each tensor's own.
-    """
-    summary, added = reply.expect(ModelSummary), reply.weights(device)
-    alive = to_tensors(reply.parts[ALIVE]) if ALIVE in reply.parts else {}
-    named = {*summary.shared, *summary.kernels, *summary.canonical.values(), *alive}
-    if unknown := named - initial.keys() - added.keys():
-        raise ValueError(f"its model has a tensor '{min(unknown)}', which the initial arrays lack")
-    if summary.score not in SCORES:
-        raise ValueError(f"it has the unknown score '{summary.score}'")
-    layout: Layout = DescribedLayout(summary, initial, alive, catalog, seed, device, dtype)
-    if model is not None:
-        layout = Layout(model, catalog, seed, device, layout.dtype, initial)
-    roles = {name: nn.Buffer(t) if name in summary.buffers else t for name, t in added.items()}
-    spans = {name: range(summary.starts.get(name, 0), end) for name, end in summary.settles.items()}
-    layout.include(roles, spans)
-    return layout
-
-
-class DescribedScenario(ResolvedScenario):
-    """Takes the model and the methods as nodes describe them. The nodes have checked both."""
-
-    def __init__(
-        self, scenario: Scenario, roster: Roster, layout: Layout, summary: ModelSummary,
-        server_rows: AppRows | None,
-    ) -> None:  # fmt: skip
-        self.layout, self._summary, self._server_rows = layout, summary, server_rows
-        super().__init__(scenario, layout.catalog, roster, layout.device)
-
-    def _resolve_model(self, device: torch.device, initial: Tensors | None) -> None:
-        self.notes, self.score = [], self._summary.score
-        self.capabilities = DescribedCapabilities(self.strategy, self._summary)
-
-    def _check(self) -> None:
-        return
-
-    @cached_property
-    def server_streams(self) -> Streams | None:
-        """The rows that were passed to `start`, if any."""
-        if self._server_rows is None:
-            return None
-        streams = self._server_rows.server_streams(self.catalog, self.roster)
-        return streams.to(self.layout.device, self.layout.dtype)

@@ -1,45 +1,40 @@
-"""The two exchanges in which a server learns what a scenario file would have told it.
+"""What a Flower app's nodes and server tell each other in place of a scenario file.
 
-First each node describes its data. The server then settles the tasks, and each node describes the
-model's tensors. Both requests are `evaluate` messages, which a plain Flower client can survive.
+The messages are those of every site. A node's `DataSummary` holds its `Settings` and its
+`NodeSummary`. The server answers with the `Terms`, and the node's `SiteCatalog` then holds the
+`ModelSummary`.
 """
 
 from inspect import isfunction
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from flwr.app import MessageType
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 
 from fedcl.client.messages import Count
 from fedcl.data import Catalog
 from fedcl.data.catalog import Setting
 from fedcl.data.orders import MOST_TASKS
+from fedcl.flower.rows import AppPublic
 from fedcl.methods import BaseStrategy
-from fedcl.runtimes.remote.protocol import Header, Name
+from fedcl.privacy.options import Privacy
+from fedcl.runtimes.remote.protocol import Name
 
+NAMELESS = "node-"
+"""Begins the name of a client whose node has no `partition-id`."""
 ALIVE = "alive"
 """The part in which a node sends the connectivity masks of a MADE."""
 _SERVER_HOOKS = {
-    "prepare", "send", "recipients", "fault", "merge", "contribution", "apply_total",
+    "prepare",
+    "send",
+    "recipients",
+    "fault",
+    "merge",
+    "contribution",
+    "apply_total",
     "flower_config",
-}  # fmt: skip
+}
 
-
-class NodeQuery(Header):
-    """Asks a node to describe its data. The packet's part is the initial `state_dict`."""
-
-    message_type: ClassVar[str] = MessageType.EVALUATE
-
-    run: Name
-
-
-class TaskSummary(BaseModel, frozen=True):
-    """One of a node's tasks."""
-
-    name: Count | Name
-    rows: Count
-    labels: tuple[Count, ...]
-    """Its classes. They are sent only in the settings that mask the other classes."""
+M = TypeVar("M", bound=BaseModel)
 
 
 class Settings(BaseModel, frozen=True):
@@ -48,6 +43,8 @@ class Settings(BaseModel, frozen=True):
     strategy: dict[str, Any]
     learner: Any
     compression: dict[str, Any]
+    privacy: Privacy | None
+    public: AppPublic | None
     setting: Setting
     seed: Count
     dtype: Literal["float32", "float64"]
@@ -56,34 +53,39 @@ class Settings(BaseModel, frozen=True):
     outputs: Annotated[int, Field(ge=0, le=1 << 20)]
 
 
-class NodeSummary(Header):
-    """A node's answer to a `NodeQuery`."""
+class TaskSummary(BaseModel, frozen=True):
+    """One of a node's tasks."""
 
-    name: int | Name | None
-    """Its `partition-id`, if it has one."""
-    settings: Settings
+    name: Count | Name
+    labels: tuple[Count, ...]
+    """The outputs that it uses."""
+
+
+class NodeSummary(BaseModel, frozen=True):
+    """A node's description of its data."""
+
     tasks: Annotated[tuple[TaskSummary, ...], Field(min_length=1, max_length=MOST_TASKS)]
     binary: bool
     """Whether every input is 0 or 1."""
     bounded: bool
     """Whether every input lies between 0 and 1."""
-    states: tuple[Count, ...]
-    """The jobs of this run whose resulting states it still has."""
+    training: dict[str, Any]
+    """Nodes may differ in this, unless they are private."""
 
 
-class NodeSetup(Header):
-    """Tells a node its client number, and the tasks of the whole federation."""
-
-    message_type: ClassVar[str] = MessageType.EVALUATE
+class Terms(BaseModel, frozen=True):
+    """A node's place in the federation: the `agreement` that its server sends it."""
 
     client: Count
     clients: Count
     catalog: Catalog
     order: tuple[Count, ...]
+    rounds: tuple[Count, ...] | None
+    """For a private node, the rounds of each of its tasks, over which it spreads its budget."""
 
 
-class ModelSummary(Header):
-    """The roles of a model's tensors. Its parts are the tensors that methods add, and `ALIVE`."""
+class ModelSummary(BaseModel, frozen=True):
+    """The roles of a model's tensors. Beside it travel those that methods add, and `ALIVE`."""
 
     trainable: tuple[str, ...]
     buffers: tuple[str, ...]
@@ -99,6 +101,23 @@ class ModelSummary(Header):
     score: str = "accuracy"
 
 
+def read(form: type[M], sent: Any) -> M:
+    """What another party has sent, checked. Raises ValueError with its first fault."""
+    try:
+        return form.model_validate(sent)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"][:3])) or form.__name__
+        raise ValueError(f"{where}: {first['msg']}"[:300]) from None
+
+
+def names_code(settings: Any) -> bool:
+    """Whether any text in a tree of settings could be a `module:name`, which would be imported."""
+    if isinstance(settings, dict | list):
+        return any(map(names_code, settings.values() if isinstance(settings, dict) else settings))
+    return isinstance(settings, str) and ":" in settings
+
+
 def client_half(strategy: BaseStrategy) -> dict[str, Any]:
     """The class and the options of the code that a strategy runs on clients.
 
@@ -107,8 +126,8 @@ def client_half(strategy: BaseStrategy) -> dict[str, Any]:
     for cls in type(strategy).__mro__:
         if cls.__module__.startswith(("fedcl.flower.strategy", "fedcl.methods")):
             break
-        own = {name for name, value in vars(cls).items() if isfunction(value)}
-        if {name for name in own if not name.startswith(("_", "model_"))} - _SERVER_HOOKS:
+        written = {name for name, value in vars(cls).items() if isfunction(value)}
+        if {name for name in written if not name.startswith(("_", "model_"))} - _SERVER_HOOKS:
             options = set(getattr(cls, "model_fields", ())) - {"kind"}
             return {"class": cls.__name__} | strategy.model_dump(mode="json", include=options)
     return {"class": "FedAvg"}

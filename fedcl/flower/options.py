@@ -1,6 +1,7 @@
 """The options of a strategy that matter only in a Flower app."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PositiveInt, SkipValidation, ValidationError
@@ -34,6 +35,10 @@ class ServerOptions(NodeSampling):
     """A data set for each task, for a strategy whose server trains on rows of its own."""
     compression: Mapping[str, Any] | None = None
     """The clients' codecs. The server needs to be told only if one is your own code."""
+    quorum: PositiveInt | None = None
+    """The fewest updates that a round merges. By default, a majority of the nodes must answer."""
+    out: Path | None = None
+    """A run folder, with checkpoints and a report. A new server goes on from what it holds."""
     device: str = "cpu"
     """Where the server merges: `cpu`, `cuda` or `auto`."""
 

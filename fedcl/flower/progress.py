@@ -1,53 +1,100 @@
-"""Which task each round of a Flower app trains on."""
+"""How long each task of a Flower app lasts, as its calls of `start` say."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from fedcl.core.errors import InputError
-from fedcl.schedule.boundaries import Over
 
-ROUNDS_PER_TASK, POSITION = "rounds-per-task", "position"
+ROUNDS_PER_TASK = "rounds-per-task"
+POSITION = "position"
+OPEN = 1_000_000
+"""Stands for the length of a task that lasts one call, where a wrapper does not tell how long."""
 
 
 @dataclass(frozen=True)
-class TaskProgress:
-    """The task that the federation is on, after the last round that was played."""
+class Call:
+    """What is known, before a round, of the call of `start` that it belongs to."""
 
-    position: int = 0
-    rounds: int = 0
-    """How many rounds that task has had."""
-    closes: bool = False
-    """Whether that round was known to be the task's last."""
-    length: int = 0
-    """How many rounds that task is meant to have; 0 if that is not known."""
+    opens: bool
+    """Whether this is the call's first round."""
+    rounds: int | None
+    """The rounds that the call has left, this one included. A wrapper's loop does not tell."""
+    length: int | None
+    """Its `rounds-per-task`."""
+    position: int | None
+    """The task that it asks for."""
 
-    def rounds_over(self, tasks: int) -> tuple[Over, Over]:
-        """How far the last round began into its task, and into a run of `tasks` as long as that."""
-        done = max(min(self.rounds, self.length) - 1, 0)
-        return (done, self.length), (self.position * self.length + done, tasks * self.length)
+    @classmethod
+    def of(cls, config: Mapping[str, Any], opens: bool, rounds: int | None) -> "Call":
+        """The call with this `train_config`."""
+        length = setting(config, ROUNDS_PER_TASK, 1)
+        return cls(opens, rounds, length, setting(config, POSITION, 0))
 
-    def next(
-        self, config: Mapping[str, Any], opens_call: bool, left: int | None, tasks: int | None
-    ) -> "TaskProgress":
-        """The progress after one more round, which may be the first of a call of `start`. That
-        call has `left` rounds after it, if the number is known.
 
-        A task lasts `rounds-per-task` rounds, or else one call. `position` names the task to train
-        on. Rounds that come after the last of the `tasks` go on with that one.
+@dataclass(frozen=True)
+class TaskPlan:
+    """The rounds of each task, and how many of them are over."""
+
+    lengths: tuple[int, ...] = ()
+    clock: int = 0
+
+    @property
+    def position(self) -> int:
+        """The task of the next round."""
+        return sum(end <= self.clock for end in accumulate(self.lengths))
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the length of some task is not known."""
+        return any(length >= OPEN for length in self.lengths)
+
+    def fitted(self, call: Call, tasks: int | None) -> "TaskPlan":
+        """The plan for a round of this call, where clients have so many `tasks`, if they say.
+
+        A task lasts `rounds-per-task` rounds, or else one call. Rounds that come after the last
+        task go on with that one.
         """
-        length, asked = setting(config, ROUNDS_PER_TASK, 1), setting(config, POSITION, 0)
-        over = self.rounds >= length if length else opens_call and self.rounds > 0
-        position = min(self.position + over, tasks - 1) if tasks else self.position + over
-        if asked is not None and (opens_call or not length):
-            if tasks and asked >= tasks:
-                raise InputError(f"it counts from 0, and the nodes have {tasks} tasks", POSITION)
-            if asked < self.position:
-                raise InputError(f"the nodes have gone on to task {self.position}", POSITION)
-            position = asked
-        rounds = 1 + self.rounds * (position == self.position)
-        length = length or (0 if left is None else rounds + left)
-        return TaskProgress(position, rounds, rounds >= length > 0, length)
+        asked = call.position if call.opens or not call.length else None
+        has_rounds = self.clock < sum(self.lengths) and len(self.lengths) >= (tasks or 0)
+        if not call.opens and has_rounds and asked in (None, self.position):
+            return self
+        past = list(self.lengths[: self.position])
+        done = self.clock - sum(past)
+        if call.opens and done and self.lengths[self.position] >= OPEN:
+            past.append(done)
+            done = 0
+        if asked is not None:
+            past, done = _gone_to(asked, past, done, tasks)
+        if tasks and len(past) >= tasks:
+            done = past.pop()
+        usual = call.length or call.rounds or OPEN
+        lengths = [*past, max(usual, done + 1) if call.length else done + usual]
+        clock = sum(past) + done
+        lengths += [usual] * ((tasks or 0) - len(lengths))
+        while (short := clock + (call.rounds or 1) - sum(lengths)) > 0:
+            if tasks:
+                lengths[-1] += short
+            else:
+                lengths.append(usual)
+        return TaskPlan(tuple(lengths), clock)
+
+
+def _gone_to(asked: int, past: list[int], done: int, tasks: int | None) -> tuple[list[int], int]:
+    """The lengths of the tasks before the one that is `asked` for, and its rounds so far."""
+    latest = len(past) if done or not past else len(past) - 1
+    if tasks and asked >= tasks:
+        raise InputError(f"it counts from 0, and the nodes have {tasks} tasks", POSITION)
+    if tasks and asked and not (past or done):
+        raise InputError("start at task 0, and use one strategy object for all", POSITION)
+    if asked < latest:
+        raise InputError(f"the nodes have gone on to task {latest}", POSITION)
+    if asked < len(past):
+        return past[:-1], past[-1]
+    if asked == len(past):
+        return past, done
+    return [*past, max(done, 1), *[1] * (asked - len(past) - 1)], 0
 
 
 def setting(config: Mapping[str, Any], key: str, least: int) -> int | None:

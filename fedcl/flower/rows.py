@@ -1,15 +1,17 @@
 """A node's torch data sets, as the streams that fedcl trains on."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+from pydantic import PositiveInt
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from fedcl.core.errors import InputError
+from fedcl.core.options import Options
 from fedcl.core.seeding import seeded
 from fedcl.data import Catalog, Indices, Roster, Source, Split, Streams
 from fedcl.data.holdings import Shares
@@ -18,12 +20,30 @@ from fedcl.data.reader import Reader
 _LABELS = ("label", "y")
 
 
+class AppPublic(Options):
+    """What a private node declares of its rows, since it cannot describe them."""
+
+    rows: PositiveInt
+    """A typical number of training rows in one task. It sets the sampling rate."""
+    disjoint_tasks: bool = False
+    """Whether no row is in two tasks. Each task then has the whole budget."""
+
+
 class AppData(Source):
     """Stands for a scenario's `data` where a Flower app brings its own rows."""
 
     kind: str = "flower-app"
     server_fraction: float = 0.5
     """Above 0, so that a strategy which needs the server's rows is not refused on a client."""
+    public: AppPublic | None = None
+
+    @property
+    def declared_rows(self) -> int | None:
+        return self.public.rows if self.public else None
+
+    @property
+    def repeats_rows(self) -> bool:
+        return not (self.public and self.public.disjoint_tasks)
 
 
 @dataclass(frozen=True)
@@ -55,6 +75,10 @@ class AppRows:
             raise InputError("an input is NaN or infinite", key)
         ends = np.cumsum([sum(len(x) for x, _ in own) for own in read])
         return cls(inputs, labels, tuple(np.split(np.arange(len(inputs)), ends[:-1])))
+
+    def first(self, count: int) -> "AppRows":
+        """The first so many of the data sets."""
+        return replace(self, parts=self.parts[:count])
 
     def check_labels(self, outputs: int, key: str) -> None:
         """Refuse labels that are not the numbers of a model's `outputs`."""

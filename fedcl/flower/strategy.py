@@ -1,7 +1,7 @@
 """Flower's `Strategy` interface, on top of a strategy's hooks."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
@@ -10,15 +10,20 @@ from flwr.serverapp.strategy import Result
 from flwr.serverapp.strategy import Strategy as FlowerStrategy
 from pydantic import ModelWrapValidatorHandler, PrivateAttr, model_validator
 
-from fedcl.core.errors import RunError
-from fedcl.flower.options import NodeSampling, ServerOptions
-from fedcl.flower.progress import POSITION, setting
 from fedcl.methods import BaseStrategy
 
 if TYPE_CHECKING:
-    from fedcl.flower.server import FlowerServer
+    from fedcl.flower.door import FlowerDoor
 
 TIMEOUT_S = 3600.0
+_NODE_SAMPLING = {
+    "fraction_train",
+    "fraction_evaluate",
+    "min_train_nodes",
+    "min_evaluate_nodes",
+    "min_available_nodes",
+}
+"""Flower's usual options, which a strategy takes when it is made."""
 _log = logging.getLogger("flwr")
 
 
@@ -29,10 +34,7 @@ class Strategy(BaseStrategy, FlowerStrategy):
     one federation, and each call of `start` goes on from the last.
     """
 
-    _options: ServerOptions = PrivateAttr(default_factory=ServerOptions)
-    _server: "FlowerServer | None" = PrivateAttr(None)
-    _last_round: int | None = PrivateAttr(None)
-    _timeout_s: float = PrivateAttr(TIMEOUT_S)
+    _door: "FlowerDoor | None" = PrivateAttr(None)
 
     @model_validator(mode="wrap")
     @classmethod
@@ -40,9 +42,10 @@ class Strategy(BaseStrategy, FlowerStrategy):
         """They are no fields, because a scenario, which always gives `kind`, has its own."""
         if not isinstance(given, dict) or "kind" in given:
             return build(given)
-        theirs = given.keys() & NodeSampling.model_fields.keys() - cls.model_fields.keys()
+        theirs = given.keys() & _NODE_SAMPLING - cls.model_fields.keys()
         strategy = build({key: value for key, value in given.items() if key not in theirs})
-        strategy._options = strategy._options.changed({key: given[key] for key in theirs})
+        if theirs:
+            strategy._flower({key: given[key] for key in theirs})
         return strategy
 
     def flower_config(self) -> dict[str, float]:
@@ -64,64 +67,49 @@ class Strategy(BaseStrategy, FlowerStrategy):
 
         `train_config["rounds-per-task"]` says how long a task lasts; by default it is one call.
         """
-        self._options = self._options.changed(options)
-        self._last_round, self._timeout_s = num_rounds, timeout
-        try:
-            result = super().start(
-                grid, initial_arrays, num_rounds, timeout, train_config, evaluate_config,
-                evaluate_fn,
-            )  # fmt: skip
-        finally:
-            self._last_round = None
-        result.arrays = result.arrays or initial_arrays
-        return result
+        return self._flower().start(
+            grid,
+            initial_arrays,
+            num_rounds,
+            timeout,
+            options,
+            train_config=train_config,
+            evaluate_config=evaluate_config,
+            evaluate_fn=evaluate_fn,
+        )
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """Greet new nodes, sample clients, and build the message of each one's job."""
-        # Imported here, so that naming a strategy does not load the coordinator and the trainer.
-        from fedcl.flower.server import FlowerServer
-
-        opens, server = server_round == 1, self._server
-        left = None if self._last_round is None else self._last_round - server_round
-        again = opens and setting(config, POSITION, 0) == 0 and server and server.progress.position
-        if server is None or again or not server.members.model:
-            server = self._server = FlowerServer(self, arrays)
-        settings = {**config, **self.flower_config(), "server-round": server_round}
-        return server.configure_train(
-            arrays, settings, grid, self._options, opens, left, self._timeout_s
-        )
+        return self._flower().configure_train(server_round, arrays, config, grid)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         """Merge the usable replies. Returns the `state_dict`, and the round's loss and bytes."""
-        return self._running().aggregate_train(replies)
+        return self._flower().aggregate_train(replies)
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """Build the messages that ask clients to score their tasks so far."""
-        server, settings = self._running(), {**config, "server-round": server_round}
-        server.adopt(arrays)
-        position = server.progress.position
-        return server.scorer.messages(
-            server.resolved, server.state, position, arrays, settings, self._options
-        )
+        return self._flower().configure_evaluate(server_round, arrays, config)
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
         """The clients' mean score on their tasks so far, and their mean forgetting."""
-        server = self._running()
-        return server.scorer.metrics(server.resolved, replies)
+        return self._flower().aggregate_evaluate(replies)
 
     def summary(self) -> None:
         """Log the strategy and its options."""
         _log.info("\t%r", self)
 
-    def _running(self) -> "FlowerServer":
-        if self._server is None:
-            raise RunError("a round must begin with `configure_train`")
-        return self._server
+    def _flower(self, options: Mapping[str, Any] | None = None) -> "FlowerDoor":
+        # The one import that points up the layers. A strategy is only ever started from above.
+        from fedcl.flower.door import FlowerDoor
+
+        if self._door is None:
+            self._door = FlowerDoor(self, options or {})
+        return self._door

@@ -21,6 +21,8 @@ PRIVACY = "privacy"
 
 def frozen_tensors(layout: Layout, model: Tensors) -> Tensors:
     """The parameters of a saved `model` that are frozen, from the start or after some task."""
+    if not layout.runnable:  # This server writes no client's model that could leave them out.
+        return {}
     names = (name for name, _ in layout.module.named_parameters(remove_duplicate=False))
     frozen = layout.fixed.union(layout.settles)
     return {name: model[name] for name in names if layout.canonical[name] in frozen}

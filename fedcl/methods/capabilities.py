@@ -1,7 +1,7 @@
 """What a run's methods need and do. Shared code reads this record, and inspects no method."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from fedcl.core.errors import InputError
 from fedcl.methods.growth import Growing, out_of_bounds
@@ -10,20 +10,49 @@ from fedcl.methods.method import Learner, Method, hook_names
 from fedcl.methods.passes import Forward
 from fedcl.methods.server import Server
 from fedcl.methods.strategy import BaseStrategy
+from fedcl.methods.topology import Topology
 from fedcl.network import WEIGHTS, Payload, dense
 
 STEP_HOOKS = ("effective", "forward", "loss", "gradient", "after_step")
 """The hooks that run in every training step."""
 
 
-class Capabilities:
+@dataclass(eq=False)
+class Sharing:
+    """What a server must know of the methods that its clients run."""
+
+    strategy: BaseStrategy
+    shared: tuple[str, ...]
+    """The tensors that the strategy may send."""
+    personal: bool
+    """Whether each client has a model of its own."""
+    has_global: bool
+    """Whether there is one model to score and save. Among peers it is the mean of theirs."""
+    bounds: Mapping[str, tuple[int, ...]] | None
+    """For a network that grows, every tensor that may be sent, with its largest shape."""
+
+    @property
+    def topology(self) -> Topology:
+        """Whether uploads go to a server or to other clients."""
+        return self.strategy.topology
+
+    def fault(self, server: Server, payload: Payload) -> str | None:
+        """What is wrong with the form of an upload, if anything."""
+        if self.bounds is None or WEIGHTS not in payload or server.layout is None:
+            return self.strategy.fault(server, payload)
+        # The bounds say what shapes the weights may have, and the strategy checks all the rest.
+        if found := out_of_bounds(payload[WEIGHTS], self.bounds, server.layout.dtype):
+            return f"in its '{WEIGHTS}', {found}"
+        return self.strategy.fault(replace(server, weights=dense(payload, WEIGHTS)), payload)
+
+
+class Capabilities(Sharing):
     """The facts about a run's strategy and learners, worked out once before the first round.
 
     `layout` must already hold the tensors that the methods add.
     """
 
     def __init__(self, strategy: BaseStrategy, learner: Learner, layout: Layout) -> None:
-        self.strategy, self.topology = strategy, strategy.topology
         methods = self.methods = (strategy, *learner.parts)
         """The strategy, which is number 0, and then each learner."""
         self.having = {
@@ -45,26 +74,18 @@ class Capabilities:
         self.masks_past_classes = any(method.masks_past_classes for method in methods)
 
         private = {name for method in methods for name in method.private(layout)}
-        self.shared = tuple(n for n in (*layout.trainable, *layout.buffers) if n not in private)
-        """The tensors that the strategy may send."""
-        own_model = bool(private) or any(map(keeps_own_model, methods))
-        own_model |= any(part.personal for part in learner.parts)
-        self.personal = strategy.personal or own_model
-        """Whether each client has a model of its own."""
-        self.has_global = not self.personal or not (own_model or self.topology.has_server)
-        """Whether there is one model to score and save. Among peers it is the mean of theirs."""
+        has_private_model = bool(private) or any(map(keeps_own_model, methods))
+        has_private_model |= any(part.personal for part in learner.parts)
+        personal = strategy.personal or has_private_model
         grower = next((method for method in methods if isinstance(method, Growing)), None)
-        self.bounds = grower.bounds(layout) if grower else None
-        """For a network that grows, every tensor that may be sent, with its largest shape."""
-
-    def fault(self, server: Server, payload: Payload) -> str | None:
-        """What is wrong with the form of an upload, if anything."""
-        if self.bounds is None or WEIGHTS not in payload or server.layout is None:
-            return self.strategy.fault(server, payload)
-        # The bounds say what shapes the weights may have, and the strategy checks all the rest.
-        if found := out_of_bounds(payload[WEIGHTS], self.bounds, server.layout.dtype):
-            return f"in its '{WEIGHTS}', {found}"
-        return self.strategy.fault(replace(server, weights=dense(payload, WEIGHTS)), payload)
+        tensors = (*layout.trainable, *layout.buffers)
+        super().__init__(
+            strategy=strategy,
+            shared=tuple(name for name in tensors if name not in private),
+            personal=personal,
+            has_global=not personal or not (has_private_model or strategy.topology.has_server),
+            bounds=grower.bounds(layout) if grower else None,
+        )
 
 
 def predictor(methods: Sequence[Method]) -> Forward | None:

@@ -1,7 +1,5 @@
 """A network's tensors: their names, their roles and their first values."""
 
-from collections.abc import Iterable, Mapping
-
 import torch
 from torch import Tensor, nn
 
@@ -10,6 +8,7 @@ from fedcl.core.randomness import address
 from fedcl.core.seeding import seeded
 from fedcl.core.tensors import Tensors
 from fedcl.data import Catalog
+from fedcl.methods.roles import TensorRoles
 from fedcl.models import MaskedLinear, Model
 from fedcl.models.binding import Binding, qualified
 from fedcl.models.tracing import KERNEL_LAYERS, trace
@@ -19,7 +18,7 @@ RANDOM_LAYERS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, Noise)
 """The layers whose random numbers fedcl draws itself, from each client's key."""
 
 
-class Layout:
+class Layout(TensorRoles):
     """Describes the model's tensors. The server and every client build the same one from the seed.
 
     Weights are dicts under `state_dict` names, in which a tied tensor has its first name only.
@@ -27,7 +26,6 @@ class Layout:
     """
 
     runnable = True
-    """False on a server that knows the tensors of a model, and cannot build it."""
 
     def __init__(
         self,
@@ -39,10 +37,9 @@ class Layout:
         initial: Tensors | None = None,
     ) -> None:
         model = model.for_data(catalog)
-        self.objective = model.objective_for(catalog)
+        super().__init__(model.objective_for(catalog), catalog, seed, device, dtype)
         self.objective.check_data(catalog, model.kind)
-        self.model, self.catalog, self.seed = model, catalog, seed
-        self.device, self.dtype = device, dtype
+        self.model = model
         with seeded(address(seed, "initial weights")):
             module = model.create(catalog.input_shape, catalog.outputs)
         constants = model.constants(catalog.input_shape, seed, None)
@@ -62,17 +59,14 @@ class Layout:
         extra = {name: value.to(device) for name, value in binding.extra_state().items()}
         self.canonical = binding.canonical | {name: name for name in extra}
         self.saved = (*binding.persistent, *extra)
-        """The names in a saved model: those of the `state_dict`, with extra state as tensors."""
         self._initial = {name: t.detach() for name, t in binding.tensors().items()} | extra
         self.held = tuple(self._initial)
         """The tensors that the module itself holds, each under its first name."""
-        self._personal: dict[int, Tensors] = {}
         spare = self.copy(copied=model.own).module
         self.trace = trace(spare, catalog.input_shape, catalog.outputs, model.own)
 
         parameters = dict(module.named_parameters())
         self.trainable = tuple(name for name, p in parameters.items() if p.requires_grad)
-        """Parameters that the optimiser steps."""
         self.buffers = tuple(
             name
             for name, first in self._initial.items()
@@ -80,9 +74,7 @@ class Layout:
             # A frozen parameter or a mask with infinities is constant unless training writes it.
             if name in self.trace.written or (name not in parameters and first.isfinite().all())
         )
-        """Statistics that training changes without a gradient."""
         self.fixed = frozenset(self._initial) - {*self.trainable, *self.buffers}
-        """Frozen parameters and constants. They are neither sent nor stored."""
         if not self.trainable:
             raise InputError("the model has no parameter to train", "model")
 
@@ -101,24 +93,14 @@ class Layout:
         """The weights of the linear and convolution layers in their order of use, frozen ones too,
         without a classifier's head."""
         self.kernels = tuple(name for name in self.hidden_weights if name in self.trainable)
-        """Those of `hidden_weights` that are trained."""
         self.alive = {
             name: layer.mask.bool().any(0)
             for name, layer in weights.items()
             if isinstance(layer, MaskedLinear)
         }
-        """For each masked kernel, the entries that any of the shared masks leaves alive."""
         self.drops = any(isinstance(layer, RANDOM_LAYERS) for layer in module.modules())
         self.drops |= model.own
         """Whether a pass in training may draw random numbers."""
-        self.added: tuple[str, ...] = ()
-        """The tensors that methods have added. The module does not hold them."""
-        self.settles: dict[str, int] = {}
-        """For a tensor that stops changing, the position of the first task in which it is final."""
-        self.starts: dict[str, int] = {}
-        """For a tensor that waits for a later task, the position of that task."""
-        self.positions = len(catalog.tasks)
-        """The most tasks that a client goes through."""
 
     def copy(self, tensors: Tensors | None = None, copied: bool = False) -> Binding:
         """A new real module that holds `tensors`, and the initial values of any others. It shares
@@ -142,48 +124,9 @@ class Layout:
         module.train(False)
         return module
 
-    def include(self, added: Tensors, settles: Mapping[str, int | range]) -> None:
-        """Take in a method's added and settled tensors, before anything is built on this."""
-        for name, first in added.items():
-            if name in self._initial or name in self.canonical:
-                raise InputError(f"it adds a tensor '{name}', and that name is taken", "learner")
-            if isinstance(first, nn.Buffer) or not first.is_floating_point():
-                self.buffers += (name,)
-            else:
-                self.trainable += (name,)
-            dtype = self.dtype if first.is_floating_point() else first.dtype
-            self._initial[name] = first.detach().to(self.device, dtype)
-        self.added += tuple(added)
-        for name, span in settles.items():
-            self.settles[name] = span if isinstance(span, int) else span.stop
-            if isinstance(span, range) and span.start:
-                self.starts[name] = span.start
-        # A parameter that is final from the start is frozen, and so is held once for all clients.
-        self.fixed |= {name for name in self.trainable if self.settles.get(name) == 0}
-        self.trainable = tuple(name for name in self.trainable if name not in self.fixed)
-        self._personal.clear()
-
     def variant_of(self, keys: Tensor) -> Tensor | int:
         """Which of the model's sets of masks each client trains with, given its step's key."""
         return keys % self.model.variants if self.model.variants > 1 else 0
-
-    def outputs_of(self, tasks: Iterable[int]) -> Tensor:
-        """Which of a classifier's outputs these tasks use, as a boolean mask."""
-        used = torch.zeros(self.catalog.outputs, dtype=torch.bool)
-        used[[output for task in tasks for output in self.catalog.tasks[task].outputs]] = True
-        return used.to(self.device)
-
-    def settled(self, position: int) -> frozenset[str]:
-        """The tensors that are final in the task at `position`."""
-        return frozenset(name for name, since in self.settles.items() if since <= position)
-
-    def waiting(self, position: int) -> frozenset[str]:
-        """The tensors that still have their first values in the task at `position`."""
-        return frozenset(name for name, start in self.starts.items() if start > position)
-
-    def resting(self, position: int) -> frozenset[str]:
-        """The tensors that are neither trained nor uploaded in the task at `position`."""
-        return self.settled(position) | self.waiting(position)
 
     def initial(self, client: int | None = None) -> Tensors:
         """The untrained weights. Like all weights they are shared, and never changed in place."""
@@ -195,13 +138,3 @@ class Layout:
                 name: value.to(self._initial[name]) for name, value in own.items()
             }
         return self._personal[client]
-
-    def state_dict(self, weights: Tensors, client: int | None = None) -> Tensors:
-        """`weights` completed to what the module's `load_state_dict` takes, and the `added`."""
-        whole = self.initial(client) | weights
-        return {name: whole[self.canonical.get(name, name)] for name in (*self.saved, *self.added)}
-
-    @property
-    def parameters(self) -> int:
-        """How many values are trained."""
-        return sum(self._initial[name].numel() for name in self.trainable)

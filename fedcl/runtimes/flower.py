@@ -17,14 +17,11 @@ from fedcl.network import Duration
 from fedcl.privacy.spending import RECORD
 from fedcl.runtimes.executor import choose_device
 from fedcl.runtimes.remote.deployment import Deployment
-from fedcl.runtimes.remote.door import Door
-from fedcl.runtimes.remote.handler import SiteHandler
+from fedcl.runtimes.remote.link import GridLink
 from fedcl.runtimes.remote.rendezvous import Timeouts
-from fedcl.runtimes.remote.router import Transport
+from fedcl.runtimes.remote.site import Site, open_site
+from fedcl.runtimes.remote.supernode import TURN_S, answer_or_refuse
 from fedcl.scenario import Scenario, located
-
-TURN_S = 3600.0
-"""How long a message waits for the state folder, which an earlier message's process may hold."""
 
 _STATES = Path("fedcl-state")
 
@@ -115,12 +112,9 @@ def build_apps(app: Path) -> tuple[ServerApp, ClientApp]:
     def answer(message: Message, context: Context) -> Message:
         run = _read(RunConfig, context.run_config, "run config")
         node = _read(NodeConfig, context.node_config, "node config")
-        try:
-            return _answer(app, message, run, node)
-        except Exception as error:
-            _log_fault(error)
-        # Flower sends the server the text of any exception, and of those that led to it.
-        raise RunError("this site cannot write its audit log. Its own log says why.")
+        state = _state_folder(run, node)
+        # Until its scenario is loaded, a site cannot know that it is not private.
+        return answer_or_refuse(message, _site(app, run, node, state), state, private=True)
 
     return server, client
 
@@ -133,30 +127,20 @@ def _coordinate(app: Path, grid: Grid, config: RunConfig) -> None:
     ):
         if deployment.needs_sites:
             timeouts = Timeouts(config.timeout, config.wait, linger_s=config.timeout)
-            deployment.coordinate(Transport("flower", grid), timeouts)
+            deployment.coordinate(GridLink("flower", grid), timeouts)
     _log.info("The run is finished. Its folder is %s", out)
 
 
-def _answer(app: Path, message: Message, run: RunConfig, node: NodeConfig) -> Message:
-    state = _state_folder(run, node)
-    private = True  # until the scenario says otherwise
-    try:
-        loading = _load(node.scenario, node.method, node.set) if node.scenario else run.load(app)
-        with loading as scenario:
-            private = scenario.privacy is not None
-            device = choose_device(node.device)
-            site = SiteHandler(scenario, str(node.client), state, device, _FlowerLog().note)
-        if private and not node.state:
-            _check_no_other_ledger(state)
-        with site.states.claim(TURN_S):
-            reply = site.answer(message)
-    except Exception as error:
-        _log_fault(error)
-        state.mkdir(parents=True, exist_ok=True)
-        return Door(state, private).refuse(error, message)
-    if site.fault:
-        _log_fault(site.fault)
-    return reply
+@contextmanager
+def _site(app: Path, run: RunConfig, node: NodeConfig, state: Path) -> Iterator[Site]:
+    loading = _load(node.scenario, node.method, node.set) if node.scenario else run.load(app)
+    with loading as scenario:
+        device = choose_device(node.device)
+        site = open_site(scenario, str(node.client), state, device, _FlowerLog().note)
+    if scenario.privacy and not node.state:
+        _check_no_other_ledger(state)
+    with site.folder.claim(TURN_S):
+        yield site
 
 
 def _state_folder(run: RunConfig, node: NodeConfig) -> Path:
@@ -174,11 +158,6 @@ def _check_no_other_ledger(state: Path) -> None:
                 f"this site has spent privacy in {other}. To give a new run a budget of its own, "
                 "name a new folder as `state` in the node config."
             )
-
-
-def _log_fault(error: Exception) -> None:
-    expected = isinstance(error, InputError | RunError)
-    _log.error("%s", error, exc_info=None if expected else error)
 
 
 C = TypeVar("C", bound=BaseModel)

@@ -8,11 +8,11 @@ from pathlib import Path
 from fedcl.results import Result, Watcher, load_run
 from fedcl.runtimes.executor import choose_device
 from fedcl.runtimes.remote.deployment import Deployment
-from fedcl.runtimes.remote.handler import SiteHandler
+from fedcl.runtimes.remote.link import GridLink
 from fedcl.runtimes.remote.protocol import PROTOCOL
 from fedcl.runtimes.remote.rendezvous import Timeouts
-from fedcl.runtimes.remote.router import Transport
 from fedcl.runtimes.remote.same_scenario import is_same_signature
+from fedcl.runtimes.remote.site import Site
 from fedcl.runtimes.remote.transport.channel import split_address
 from fedcl.runtimes.remote.transport.credentials import Credentials
 from fedcl.runtimes.remote.transport.dial import UnreachableError, answer_server
@@ -21,6 +21,28 @@ from fedcl.scenario import Scenario, portable
 
 FINISHED_WAIT_S = 10.0
 """How long a site whose run is finished looks for a server, in case the run was extended."""
+
+
+class _GrpcLink(GridLink):
+    """fedcl's own Grid, which checks certificates and limits replies."""
+
+    certifies = True
+
+    def __init__(self, grid: GrpcGrid) -> None:
+        super().__init__("grpc", grid)
+        self._grpc = grid
+
+    def pause(self, seconds: float) -> None:
+        self._grpc.pause(seconds)
+
+    def certified_name(self, node: int) -> str | None:
+        return self._grpc.certified_name(node)
+
+    def why_closed(self, node: int) -> str | None:
+        return self._grpc.why_closed(node)
+
+    def limit_replies(self, size: int) -> None:
+        self._grpc.limit_replies(size)
 
 
 def serve(
@@ -43,20 +65,12 @@ def serve(
             sites = scenario.clients.count
             with GrpcGrid(address, own, sites, watch.note, limit, out, about) as grid:
                 watch.note(f"Listening on {grid.address}.")
-                transport = Transport(
-                    "grpc",
-                    grid,
-                    grid.pause,
-                    grid.certified_name,
-                    grid.why_closed,
-                    grid.limit_replies,
-                )
-                deployment.coordinate(transport, timeouts or Timeouts())
+                deployment.coordinate(_GrpcLink(grid), timeouts or Timeouts())
     return load_run(out)
 
 
 def join(
-    site: SiteHandler,
+    site: Site,
     own: Credentials,
     address: str,
     note: Callable[[str], None],
@@ -64,9 +78,9 @@ def join(
 ) -> None:
     """Take part in a run as one site, until the run is finished."""
     site.certify(own)
-    with site.states.claim():
+    with site.folder.claim():
         # Other sites' files can extend a run while this one's scenario and file stay the same.
-        if site.has_own_file and site.states.finished:
+        if site.data.needs_agreement and site.folder.finished:
             note("This site's last run is finished. It waits for the server to extend that.")
         elif _has_finished(site):
             wait_s = min(wait_s, FINISHED_WAIT_S)
@@ -80,8 +94,8 @@ def join(
         raise site.fault
 
 
-def _has_finished(site: SiteHandler) -> bool:
-    stored = site.states.finished
+def _has_finished(site: Site) -> bool:
+    stored = site.folder.finished
     if stored is None:
         return False
-    return is_same_signature(stored, site.signature, site.scenario, site.states.path)
+    return is_same_signature(stored, site.signature, site.scenario, site.folder.path)

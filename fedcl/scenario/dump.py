@@ -53,7 +53,12 @@ def portable(scenario: Scenario) -> dict[str, Any]:
 
 def fingerprint(scenario: Scenario) -> str:
     """A hash of `portable(scenario)`, which is the same on every machine."""
-    return hashlib.sha256(json.dumps(portable(scenario), sort_keys=True).encode()).hexdigest()
+    return hash_of(portable(scenario))
+
+
+def hash_of(settings: dict[str, Any]) -> str:
+    """A hash of some settings, whatever the order of their keys."""
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
 
 
 def _without_later_keys(values: dict[str, Any], scenario: Scenario) -> dict[str, Any]:

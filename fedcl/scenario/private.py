@@ -51,7 +51,7 @@ def resolve_privacy(
     if (privacy := scenario.privacy) is None:
         return None
     check_private_choices(scenario, len(roster.names))
-    shares_rows = type(scenario.tasks) not in _DISJOINT
+    shares_rows = type(scenario.tasks) not in _DISJOINT or scenario.data.repeats_rows
     revisits = any(part.overrides("positions") for part in scenario.learner.parts)
     if privacy.unit == "example" and shares_rows and revisits:
         raise InputError(
@@ -59,8 +59,7 @@ def resolve_privacy(
             "could draw it twice for one batch, which privacy does not allow for. Use 'lwf'.",
             "learner",
         )
-    public = scenario.data.public if isinstance(scenario.data, Files) else None
-    rows = public.rows if public else round(float(np.mean(roster.sizes[roster.sizes > 0])))
+    rows = scenario.data.declared_rows or round(float(np.mean(roster.sizes[roster.sizes > 0])))
     return Mechanism(
         privacy, catalog, roster, timeline, training=scenario.training, rows=rows,
         sampled=scenario.clients.sampling.size(len(roster.names)), pooled=shares_rows or revisits,

@@ -157,7 +157,9 @@ class Coverage:
         holders = resolved.roster.sizes[:, position] > 0
         if self.once:
             holders |= self._unheard(positions)
-        holders &= self._uploads(positions) & ~self._state.is_merged(positions, self._resolved.roster)
+        holders &= self._uploads(positions) & ~self._state.is_merged(
+            positions, self._resolved.roster
+        )
         staying = (resolved.first_round <= round) & (round < self._last_round)
         ending_later = self._timeline.ends[:, position] > table.clock + 1
         missing = holders & ending

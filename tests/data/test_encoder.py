@@ -13,7 +13,7 @@ import fedcl
 from fedcl.backbones.vit import VisionTransformer
 from fedcl.data.encoder import Encoder, cache, options
 from fedcl.runner.simulation import describe
-from fedcl.runtimes.remote.handler import SiteHandler
+from fedcl.runtimes.remote.site import open_site
 from fedcl.scenario import load_scenario
 
 PIXELS = np.random.default_rng(0).integers(60, 200, (6, 3, 8, 8), np.uint8)
@@ -116,7 +116,7 @@ def test_a_stopped_pass_goes_on_and_other_orders_and_subsets_share_it(vit, passe
 
 def test_a_site_encodes_its_own_rows_only(vit, passed, tmp_path):
     scenario = {"data": {"kind": "digits", "encoder": str(vit)}, "clients": {"count": 10}}
-    site = SiteHandler(load_scenario(scenario), "3", tmp_path / "site", torch.device("cpu"), print)
+    site = open_site(load_scenario(scenario), "3", tmp_path / "site", torch.device("cpu"), print)
     [own] = site.executor.context.streams.describe()["clients"][3]["tasks"]
     assert 0 < sum(passed) - own["train"] - own["test"] < 10  # A few rows try out the model.
 

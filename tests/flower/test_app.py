@@ -194,7 +194,7 @@ def test_a_lost_reply_is_rolled_back(initial):
             reply = node(message, context) if trains or not lost else None
             return None if lost else reply
 
-        return flat(FedWeIT().start(Grid(node, unlucky), initial, num_rounds=3).arrays)
+        return flat(FedWeIT().start(Grid(node, unlucky), initial, num_rounds=3, quorum=1).arrays)
 
     assert play(trains=True).equal(play(trains=False))
 
@@ -211,11 +211,11 @@ def labelled(y):
     ("options", "cause"),
     [
         ({"strategy": FedProx(mu=0.5)}, 'class is "FedProx", and the server has "FedAvg"'),
-        ({"tasks": failing}, "FileNotFoundError: rows.csv"),
+        ({"tasks": failing}, "tasks fail with FileNotFoundError. Its own log"),
         ({"tasks": lambda context: tasks(context)[0]}, r"one \(train, test\) pair for each task"),
         ({"tasks": labelled([0, 3])}, "a label 3, and the model has 3 outputs"),
         ({"tasks": labelled([0, 0.5])}, "whole number"),
-        ({"model": lambda: nn.Linear(5, 3)}, r"inputs of the shape \(2, 4\)"),
+        ({"model": lambda: nn.Linear(5, 3)}, "model fails with RuntimeError"),
         ({"model": lambda: nn.Linear(4, 3)}, "initial weights do not fit"),
         ({"training": {"lr": 1e30}}, "NaN or inf"),
     ],

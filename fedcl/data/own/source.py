@@ -25,6 +25,10 @@ class Files(FileOptions):
             implied["clients"] = {"partition": "column"}
         return implied
 
+    @property
+    def declared_rows(self) -> int | None:
+        return self.public.rows if self.public else None
+
     def load(
         self, seed: int, agreed: dict[str, Any] | None = None, site: str | None = None
     ) -> Examples:

@@ -51,6 +51,16 @@ class Source(Component):
         """Whether the encoder's features take the place of whole rows."""
         return self.encoder is not None
 
+    @property
+    def declared_rows(self) -> int | None:
+        """For privacy, the public number of rows of a client in a task, where one is declared."""
+        return None
+
+    @property
+    def repeats_rows(self) -> bool:
+        """Whether a row may be in several tasks, whatever the scenario's `tasks`."""
+        return False
+
     def read(self) -> Examples:
         """The data as its publisher split it."""
         raise NotImplementedError

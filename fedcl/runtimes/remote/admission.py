@@ -12,7 +12,7 @@ from fedcl.data import Catalog, Indices, Roster
 from fedcl.data.orders import draw_orders
 from fedcl.data.own import sites
 from fedcl.runtimes.remote.private import check_private_sites
-from fedcl.runtimes.remote.protocol import JoinReply, JoinRequest, SiteCatalog
+from fedcl.runtimes.remote.protocol import JoinReply, JoinRequest, Packet, SiteCatalog
 from fedcl.runtimes.remote.same_scenario import check_same_scenario
 from fedcl.scenario import Scenario, fingerprint
 
@@ -30,7 +30,7 @@ class Admission:
         self._agreement = agreement if hold_own_rows(scenario) else None
         """It holds every site's counts, so sites are sent only its common part."""
         common = sites.common_part(self._agreement) if self._agreement else agreement
-        self.join_request = JoinRequest(run=run, agreement=common)
+        self.greeting = Packet(JoinRequest(run=run, agreement=common))
         self.names: tuple[int | str, ...] = tuple(
             agreement["clients"]
             if agreement and hold_own_rows(scenario)
@@ -51,6 +51,10 @@ class Admission:
         """The training rows by client and position, once the run has its roster."""
         assert self.roster is not None
         return self.roster.sizes
+
+    def most_rows(self, client: int) -> float:
+        """The rows that a client has joined with."""
+        return int(self.sizes[client].sum())
 
     def check(self, reply: JoinReply) -> None:
         """Raise ValueError unless the site has the run's scenario."""

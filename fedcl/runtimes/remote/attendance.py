@@ -30,6 +30,9 @@ class Membership(Protocol):
     def sizes(self) -> Indices:
         """The training rows by client and position. It is a new array whenever they change."""
 
+    def most_rows(self, client: int) -> float:
+        """The most rows that a client may claim to have trained on."""
+
 
 class Attendance:
     """Knows which sites a round needs, and which of them are missing."""
@@ -52,14 +55,18 @@ class Attendance:
     @property
     def members(self) -> set[int]:
         """The clients that have work left in this round, and are not retired."""
-        return self._active - self.router.retired
+        return self._active - self.router.presence.retired
 
     @property
     def has_quorum(self) -> bool:
         """Whether enough members are connected, or are still waited for."""
         members, router = self.members, self.router
         # `async` waits for no one, so its rounds would be used up while sites are cut off.
-        there = members & router.present if self.resolved.rules.rolling else members - router.absent
+        there = (
+            members & router.presence.present
+            if self.resolved.rules.rolling
+            else members - router.presence.absent
+        )
         return there == members or len(there) >= quorum_of(self.resolved.rules, len(members))
 
     def open_round(self, state: CoordinatorState) -> list[int]:
@@ -71,15 +78,15 @@ class Attendance:
         unfinished = resolved.timeline.finished(table.clock) < resolved.timeline.tasks
         active = unfinished & (resolved.first_round <= number) & (number <= resolved.last_round)
         self._active = set(np.flatnonzero(active).tolist())
-        state.retired = sorted(self.router.retired)
-        self.absent_at_start = self.members & self.router.absent
+        state.retired = sorted(self.router.presence.retired)
+        self.absent_at_start = self.members & self.router.presence.absent
         for client in (lacking := self.lacking_state()):
             name = resolved.roster.names[client]
             self.router.monitor.record(
                 "started_afresh",
                 name,
-                f"Client {name} lacks the state that the run goes on from, so it starts afresh "
-                "from the global model. What its methods remembered is lost.",
+                f"Client {name} has lost its state, and starts afresh from the global "
+                "model. What its methods remembered is lost.",
             )
             del self.versions.accepted[client]
             state.start_afresh(client)
@@ -120,13 +127,14 @@ class Attendance:
         router = self.router
 
         def missing() -> set[int]:
-            return self.members - router.present
+            return self.members - router.presence.present
 
         members = len(self.members)
+        label = router.presence.label(missing())
         router.monitor.record(
             "waiting",
             "",
-            f"Round {router.monitor.round + 1} waits for {router.label(missing())}: it needs "
+            f"Round {router.monitor.round + 1} waits for {label}: it needs "
             f"{quorum_of(self.resolved.rules, members)} of {members} sites. Start them, or retire "
             "those that have left with `fedcl retire`.",
         )

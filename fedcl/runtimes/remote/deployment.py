@@ -4,7 +4,6 @@ import json
 import math
 import secrets
 import time
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +19,7 @@ from fedcl.results import RunFolder, Watcher
 from fedcl.results.status import SITES
 from fedcl.runtimes.remote.admission import Admission, check_deployable, hold_own_rows
 from fedcl.runtimes.remote.discovery import SchemaDiscovery
+from fedcl.runtimes.remote.link import Link
 from fedcl.runtimes.remote.monitor import Monitor
 from fedcl.runtimes.remote.rendezvous import (
     Timeouts,
@@ -27,7 +27,7 @@ from fedcl.runtimes.remote.rendezvous import (
     await_new_sites,
     wait_with_reminders,
 )
-from fedcl.runtimes.remote.router import NodeRouter, Transport
+from fedcl.runtimes.remote.router import NodeRouter
 from fedcl.runtimes.remote.runtime import RemoteRuntime
 from fedcl.runtimes.remote.uploads import HEADROOM, largest_reply
 from fedcl.runtimes.reporting import reported
@@ -93,16 +93,18 @@ class Deployment:
         to_tell = self.untold or self.rolled_back or hold_own_rows(self.scenario)
         return not self.finished or self.may_have_new_rows or bool(to_tell and self.saved)
 
-    def coordinate(self, transport: Transport, timeouts: Timeouts) -> None:
+    def coordinate(self, link: Link, timeouts: Timeouts) -> None:
         """Wait for the sites, run the remaining rounds, and hand over the final models."""
         out, note = self.folder.path, self.watch.note
         before = (self.saved[0].catalog, self.saved[0].roster) if self.saved else None
         fresh = before is None or self.grows or self.may_have_new_rows
-        transport.limit_replies(HEADROOM)
-        router, admission, excused = self._open_router(transport, timeouts, fresh)
+        link.limit_replies(HEADROOM)
+        router, admission, excused = self._open_router(link, timeouts, fresh)
         if before is None or fresh:
             catalog = await_new_sites(router, admission, self.rules, timeouts, excused)
-            roster = admission.draw_roster(catalog, router.present, before[1] if before else None)
+            roster = admission.draw_roster(
+                catalog, router.presence.present, before[1] if before else None
+            )
         else:
             catalog, roster = before
         admission.catalog, admission.roster = catalog, roster
@@ -112,7 +114,7 @@ class Deployment:
             note("This run is finished already, and the sites' files add nothing to it.")
         self.saved = None  # `reopen` reads it again, and a model should not be held twice
         resolved = resolve(self.scenario, catalog, roster, self.device, real=True)
-        transport.limit_replies(largest_reply(resolved))
+        link.limit_replies(largest_reply(resolved))
         runtime = RemoteRuntime(resolved, router, admission, timeouts.timeout_s, self.grows)
         saved = reopen(out, resolved, self.grows, note)
         if self.finished and saved:
@@ -135,20 +137,22 @@ class Deployment:
         router.publish()
 
     def _open_router(
-        self, transport: Transport, timeouts: Timeouts, fresh: bool
+        self, link: Link, timeouts: Timeouts, fresh: bool
     ) -> tuple[NodeRouter, Admission, set[int]]:
         """Also returns the clients that have been waited for in vain already."""
         deadline_s = self.rules.deadline_s
         timeout_s = deadline_s if math.isfinite(deadline_s) else timeouts.timeout_s
-        agreement, spent, away = self.agreement, Counter[str](), set[str]()
+        agreement = self.agreement
+        away: set[str] = set()
         if fresh and hold_own_rows(self.scenario):
             discovery = SchemaDiscovery(self.scenario, self.run, agreement)
-            first = NodeRouter(transport, discovery, timeout_s, self.monitor)
-            agreement, spent = discovery.agree(first, self.rules, timeouts.wait_s), first.wire
-            away = {name for c, name in enumerate(discovery.names) if c not in first.present}
+            first = NodeRouter(link, discovery, timeout_s, self.monitor)
+            agreement = discovery.agree(first, self.rules, timeouts.wait_s)
+            away = {
+                name for c, name in enumerate(discovery.names) if c not in first.presence.present
+            }
         admission = Admission(self.scenario, self.run, agreement)
-        router = NodeRouter(transport, admission, timeout_s, self.monitor)
-        router.wire.update(spent)
+        router = NodeRouter(link, admission, timeout_s, self.monitor)
         return router, admission, {c for c, name in enumerate(admission.names) if str(name) in away}
 
     def _record_extension(self, catalog: Catalog, roster: Roster, now: ResolvedScenario) -> None:
@@ -172,12 +176,17 @@ class Deployment:
         expected = everyone if hold_own_rows(self.scenario) else set(self.untold)
 
         def missing() -> set[int]:
-            return expected - router.present - router.retired - router.stopped
+            return (
+                expected
+                - router.presence.present
+                - router.presence.retired
+                - router.presence.stopped
+            )
 
         seconds = 0 if waited else timeouts.wait_s if self.rolled_back else timeouts.linger_s
         wait_with_reminders(router, lambda: not missing(), time.monotonic() + seconds, missing)
         self.rolled_back = False
-        for client in everyone - router.present:
+        for client in everyone - router.presence.present:
             router.give_up(client)
 
     def _shut_down(self, runtime: RemoteRuntime, begun: list[int]) -> None:
@@ -186,12 +195,15 @@ class Deployment:
         resolved, file = runtime.resolved, self.folder.path / "model.safetensors"
         model = load_file(file) if resolved.capabilities.has_global else {}
         weights = {name: model[name] for name in resolved.shared if name in model}
-        told = runtime.shut_down(sorted({*self.untold, *runtime.router.present}), weights, begun)
-        self.untold = sorted(set(self.untold) - set(told) - runtime.router.retired)
+        told = runtime.shut_down(
+            sorted({*self.untold, *runtime.router.presence.present}), weights, begun
+        )
+        self.untold = sorted(set(self.untold) - set(told) - runtime.router.presence.retired)
         self._write_sites()
         if self.untold:
+            label = runtime.router.presence.label(self.untold)
             self.watch.note(
-                f"The final models have not reached {runtime.router.label(self.untold)}. To hand "
+                f"The final models have not reached {label}. To hand "
                 "them over, start this server again while they are trying to join."
             )
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from fedcl.core.errors import InputError, RunError
 from fedcl.data.own import sites
-from fedcl.runtimes.remote.protocol import DataSummary, JoinReply, JoinRequest
+from fedcl.runtimes.remote.protocol import DataSummary, JoinReply, JoinRequest, Packet
 from fedcl.runtimes.remote.rendezvous import require_quorum, still_awaited, wait_with_reminders
 from fedcl.runtimes.remote.router import NodeRouter
 from fedcl.runtimes.remote.same_scenario import check_same_scenario
@@ -24,7 +24,7 @@ class SchemaDiscovery:
     def __init__(self, scenario: Scenario, run: str, earlier: dict[str, Any] | None) -> None:
         self.scenario, self.earlier = scenario, earlier
         common = sites.common_part(earlier) if earlier else None
-        self.join_request = JoinRequest(run=run, wants="data_summary", agreement=common)
+        self.greeting = Packet(JoinRequest(run=run, wants="data_summary", agreement=common))
         self.names = [str(name) for name in earlier["clients"]] if earlier else []
         self._had, self._fingerprint = len(self.names), fingerprint(scenario)
         self._summaries: dict[int, dict[str, Any]] = {}
@@ -64,14 +64,14 @@ class SchemaDiscovery:
             )
 
         def unknown() -> int:
-            return max(0, count - self._had - len(router.present - earlier))
+            return max(0, count - self._had - len(router.presence.present - earlier))
 
         def missing() -> set[int]:
             return still_awaited(router, earlier, rules)
 
         def words() -> str:
             more = [f"{unknown()} more site{'s' * (unknown() > 1)}"] if unknown() else []
-            return " and ".join([router.label(missing()), *more] if missing() else more)
+            return " and ".join([router.presence.label(missing()), *more] if missing() else more)
 
         until = time.monotonic() + wait_s
         wait_with_reminders(router, lambda: not words(), until, missing, words)
@@ -81,8 +81,8 @@ class SchemaDiscovery:
                 "be there at the beginning. Start them, and then this server again."
             )
         if earlier:
-            require_quorum(router, earlier | router.present, rules, wait_s)
-        new = sorted(router.present - earlier)[: count - self._had]
-        there = sorted(router.present & earlier) + new
+            require_quorum(router, earlier | router.presence.present, rules, wait_s)
+        new = sorted(router.presence.present - earlier)[: count - self._had]
+        there = sorted(router.presence.present & earlier) + new
         summaries = {self.names[client]: self._summaries[client] for client in there}
         return sites.agree(self.scenario.data, summaries, self.earlier)

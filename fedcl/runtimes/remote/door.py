@@ -15,22 +15,31 @@ from fedcl.runtimes.remote.protocol import Packet, refusal
 
 AUDIT = "audit.jsonl"
 _QUOTABLE = "quotable"
-_CAUSES = {"data": "its data cannot be used", "model": "its model fails"}
+_CAUSES = {
+    "data": "its data cannot be used",
+    "model": "its model fails",
+    "tasks": "its tasks fail",
+}
 _UNSAID = "it cannot go on"
 
 E = TypeVar("E", bound=Exception)
 
 
 class Door:
-    """Sends the replies of the site whose state folder is `folder`."""
+    """Sends the replies of the site whose state folder is `folder`.
 
-    def __init__(self, folder: Path, private: bool) -> None:
-        self._audit = Journal(folder / AUDIT)
+    A node of a Flower app may have no folder, and then keeps no audit log.
+    """
+
+    def __init__(self, folder: Path | None, private: bool) -> None:
+        self._audit = Journal(folder / AUDIT) if folder else None
         self._private = private
 
     def send(self, packet: Packet, asked: Message, round: int | None = None) -> Message:
         """The reply to `asked`. If it cannot be logged, RunError is raised and nothing is sent."""
-        self._audit.append(json.dumps({"time": timestamp(), "round": round} | disclosure(packet)))
+        if self._audit:
+            line = {"time": timestamp(), "round": round} | disclosure(packet)
+            self._audit.append(json.dumps(line))
         return Message(packet.records(), reply_to=asked)
 
     def refuse(self, error: Exception, asked: Message) -> Message:
@@ -46,7 +55,11 @@ class Door:
         key = error.key if isinstance(error, InputError) else ""
         if isinstance(error, InputError) and key == "data.scale":  # It names only a column.
             return error.message
-        return f"{_CAUSES.get(key.partition('.')[0], _UNSAID)}. Its own log says why."
+        section = key.partition(".")[0]
+        cause = _CAUSES.get(section, _UNSAID)
+        if section != "data" and error.__cause__:  # which the user's own code has raised
+            cause += f" with {type(error.__cause__).__name__}"
+        return f"{cause}. Its own log says why."
 
 
 def quotable(error: E) -> E:

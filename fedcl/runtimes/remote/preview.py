@@ -2,7 +2,7 @@
 
 from fedcl.runtimes.remote import private, protocol
 from fedcl.runtimes.remote.door import AUDIT
-from fedcl.runtimes.remote.handler import SiteHandler
+from fedcl.runtimes.remote.site import Site
 from fedcl.scenario import Scenario
 
 _ANSWERS: dict[type[protocol.Header], str] = {
@@ -15,7 +15,7 @@ _PRIVATE_UPLOADS = {
 }
 
 
-def later_messages(site: SiteHandler) -> str:
+def later_messages(site: Site) -> str:
     """All else that the site would send in a run, and what it has spent of its privacy."""
     scenario = site.scenario
     sent = [_uploads(scenario)]

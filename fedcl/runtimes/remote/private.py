@@ -10,14 +10,6 @@ from fedcl.scenario.private import check_private_choices
 
 NO_BUDGET = Packet(protocol.TrainReply(reply=Reply({}, 0, 0, 0.0, 0)))
 """The answer to a job that would pass the site's budget."""
-_ANSWERED = (
-    protocol.JoinRequest,
-    protocol.Ping,
-    protocol.TrainRequest,
-    protocol.SumRequest,
-    protocol.Shutdown,
-    protocol.Refusal,
-)
 
 
 def check_private_sites(scenario: Scenario) -> None:
@@ -51,4 +43,4 @@ def check_private_sites(scenario: Scenario) -> None:
 
 def answers(scenario: Scenario, request: type[protocol.Header]) -> bool:
     """Whether a site with this scenario answers such a request at all."""
-    return scenario.privacy is None or issubclass(request, _ANSWERED)
+    return scenario.privacy is None or request.safe_under_privacy

@@ -2,15 +2,14 @@
 
 The server sends each request, and the site answers it with one reply or with a `Refusal`.
 
-To add a message to a site:
+A new message touches three files:
 
-1. Subclass `Header` here, once for the request and once for the reply. Tensors travel beside the
-   header, in `Packet.parts`.
-2. Answer the request in a new case of `SiteHandler._answer` (handler.py).
-3. Write a function that checks the reply (validation.py), since a site may send anything.
-4. Send the request from a method of `RemoteRuntime` (runtime.py), as `measure` does. If the
-   coordinator calls that method, add it to `fedcl.server.runtime.Runtime` and to `LocalRuntime`.
-5. Raise `PROTOCOL`, so that a site of an older release is told to upgrade.
+1. Here, subclass `Header` for the request and for the reply, and raise `PROTOCOL`, so that a site
+   of an older release is told to upgrade. Tensors travel beside the header, in `Packet.parts`.
+2. In `site.py`, answer the request in a new case of `Site._answer`. A private site refuses it
+   unless its header says that it is `safe_under_privacy`.
+3. In `runtime.py`, send it from a method of `RemoteRuntime`, as `measure` does, and check the
+   reply there, since a site may send anything.
 """
 
 import json
@@ -68,6 +67,8 @@ class Header(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", frozen=True)
     kind: ClassVar[str]
     message_type: ClassVar[str] = MessageType.QUERY
+    safe_under_privacy: ClassVar[bool] = False
+    """Whether a private site answers this request: its answer is paid for, or tells of no row."""
 
     def __init_subclass__(cls) -> None:
         cls.kind = to_snake(cls.__name__)
@@ -76,6 +77,8 @@ class Header(BaseModel):
 
 class JoinRequest(Header):
     """The server's first message to a new node. It asks which client the node is."""
+
+    safe_under_privacy: ClassVar[bool] = True
 
     run: Name
     wants: Literal["site_catalog", "data_summary"] = "site_catalog"
@@ -109,16 +112,21 @@ class SiteCatalog(JoinReply):
     sizes: tuple[Count, ...]
     states: tuple[Count, ...]
     """The saved states that the site holds, by the serial numbers of their jobs."""
+    model: dict[str, Any] | None = None
+    """In a Flower app, the roles of the model's tensors. The parts are those that methods add."""
 
 
 class Ping(Header):
     """Asks whether a site is still there. It answers with a `Receipt`."""
+
+    safe_under_privacy: ClassVar[bool] = True
 
 
 class TrainRequest(Header):
     """Asks a site to run a training job. The packet's parts are the download."""
 
     message_type: ClassVar[str] = MessageType.TRAIN
+    safe_under_privacy: ClassVar[bool] = True
 
     start: Count | None
     """The serial number of the job whose resulting state to start from. None for a new client."""
@@ -137,6 +145,7 @@ class SumRequest(Header):
     """A step of a secure sum. The packet's part is a message of `fedcl.privacy.secure`."""
 
     message_type: ClassVar[str] = MessageType.TRAIN
+    safe_under_privacy: ClassVar[bool] = True
 
 
 class UploadRequest(SumRequest):
@@ -190,12 +199,16 @@ class MeasureReply(Header):
 class Shutdown(Header):
     """Tells a site that the run is finished. The packet's part is the final global model."""
 
+    safe_under_privacy: ClassVar[bool] = True
+
     start: Count | None
     begun: Count
 
 
 class Refusal(Header):
     """From the server, why a site is turned away. From a site, why it cannot go on."""
+
+    safe_under_privacy: ClassVar[bool] = True
 
     reason: Reason
 

@@ -46,7 +46,7 @@ class RemoteQueue(JobQueue):
     def __init__(self, attendance: Attendance) -> None:
         self.attendance = attendance
         self.router, self.versions = attendance.router, attendance.versions
-        self.absent, self.screen = self.router.absent, OutlierScreen()
+        self.absent, self.screen = self.router.presence.absent, OutlierScreen()
         self.answered: set[int] = set()
         """The clients that have answered a job in this round."""
         self.lost: set[int] = set()
@@ -103,7 +103,7 @@ class RemoteQueue(JobQueue):
 
     def recall(self, in_flight: Sequence[PendingJob]) -> None:
         for pending in in_flight:
-            if pending.client not in self.router.present:
+            if pending.client not in self.router.presence.present:
                 self.router.give_up(pending.client)
             self._collect(pending.job.serial)
         if self.lost and self._lacks_majority():
@@ -125,9 +125,8 @@ class RemoteQueue(JobQueue):
             self.forget(pending.job)
 
     def _hold(self, pending: PendingJob, packet: Packet) -> HeldReply:
-        reply = read_reply(
-            self.resolved, int(self.attendance.admission.sizes[pending.client].sum()), packet
-        )
+        rows = self.attendance.admission.most_rows(pending.client)
+        reply = read_reply(self.resolved, rows, packet)
         return HeldReply(self.resolved, reply, pending.download, self.router.monitor.folder.path)
 
     def _ended(self) -> list[tuple[PendingJob, UpdateSize | None]]:
@@ -175,7 +174,7 @@ class RemoteQueue(JobQueue):
         asked = {pending.client: request for pending, request in self._under_way.values()}
         answers = len(self.answered) + sum(bool(request.result) for request in asked.values())
         wanted = {*asked, *self.answered, *self.lost, *self.attendance.absent_at_start}
-        return 2 * answers <= min(len(wanted - self.router.retired), self.rules.goal)
+        return 2 * answers <= min(len(wanted - self.router.presence.retired), self.rules.goal)
 
     def _collect(self, serial: int) -> PendingJob:
         pending, request = self._under_way[serial]

@@ -34,10 +34,10 @@ def quorum_of(rules: RoundRules, members: int) -> int:
 def still_awaited(router: NodeRouter, clients: set[int], rules: RoundRules) -> set[int]:
     """Those of these clients that are missing. A site that has found its own file unusable is
     waited for only if there is no quorum without it."""
-    members = clients - router.retired
-    missing = members - router.present
+    members = clients - router.presence.retired
+    missing = members - router.presence.present
     spare = len(members - missing) >= quorum_of(rules, len(members))
-    return missing - router.stopped if spare else missing
+    return missing - router.presence.stopped if spare else missing
 
 
 def await_new_sites(
@@ -57,16 +57,16 @@ def await_new_sites(
     def missing() -> set[int]:
         if hold_own_rows(admission.scenario):
             return still_awaited(router, everyone, rules) - excused
-        return everyone - router.present - router.retired
+        return everyone - router.presence.present - router.presence.retired
 
     def decided() -> bool:
         return not missing() or 2 * len(_largest_group(router, admission)) > len(everyone)
 
     wait_with_reminders(router, decided, until, missing)
-    if not router.present:
+    if not router.presence.present:
         require_quorum(router, everyone, rules, timeouts.wait_s)
     catalog = admission.catalog = admission.replies[_largest_group(router, admission)[0]].catalog
-    for client in sorted(router.present):
+    for client in sorted(router.presence.present):
         try:
             admission.admit(admission.replies[client])
         except ValueError as error:
@@ -87,11 +87,13 @@ def await_known_sites(
     """
 
     def missing() -> set[int]:
-        return expected - router.retired - router.present
+        return expected - router.presence.retired - router.presence.present
 
     def enough() -> bool:
-        members = expected - router.retired
-        return not missing() or len(members & router.present) >= quorum_of(rules, len(members))
+        members = expected - router.presence.retired
+        return not missing() or len(members & router.presence.present) >= quorum_of(
+            rules, len(members)
+        )
 
     wait_with_reminders(router, enough, math.inf, missing)
     until = time.monotonic() + min(timeouts.timeout_s, timeouts.wait_s)
@@ -110,32 +112,35 @@ def wait_with_reminders(
 
     `words` names them where the server does not know every name yet.
     """
-    router.awaited = missing
+    router.presence.awaited = missing
     try:
         router.wait(done, min(1.0, until - time.monotonic()))
         while not done() and (left := until - time.monotonic()) > 0:
             limit = f" up to {left:.0f} s" if math.isfinite(left) else ""
-            router.note(f"Waiting{limit} for {words() if words else router.label(missing())}.")
+            router.monitor.note(
+                f"Waiting{limit} for {words() if words else router.presence.label(missing())}."
+            )
             router.wait(done, min(REMINDER_S, left))
     finally:
-        router.awaited = None
+        router.presence.awaited = None
 
 
 def require_quorum(router: NodeRouter, clients: set[int], rules: RoundRules, wait_s: float) -> None:
     """Raise RunError unless a quorum of these clients is there, not counting the retired."""
-    members = clients - router.retired
-    needed, missing = quorum_of(rules, len(members)), members - router.present
+    members = clients - router.presence.retired
+    needed, missing = quorum_of(rules, len(members)), members - router.presence.present
     if len(members) - len(missing) < needed and (missing or not members):
+        label = router.presence.label(missing)
         raise RunError(
-            f"waited {wait_s:g} s for {router.label(missing)}. The run needs {needed} to begin, "
+            f"waited {wait_s:g} s for {label}. The run needs {needed} to begin, "
             f"and has {len(members) - len(missing)}. Start them, and then this server again."
         )
 
 
 def _begin_without(router: NodeRouter, expected: set[int]) -> None:
-    for client in sorted(set(range(len(router.policy.names))) - router.present):
-        if client in expected - router.retired:
-            name = router.policy.names[client]
+    for client in sorted(set(range(len(router.presence.names))) - router.presence.present):
+        if client in expected - router.presence.retired:
+            name = router.presence.names[client]
             said = f"Beginning without client {name}, who can still join."
             router.monitor.record("left_out", name, said)
         router.give_up(client)
@@ -144,7 +149,7 @@ def _begin_without(router: NodeRouter, expected: set[int]) -> None:
 def _largest_group(router: NodeRouter, admission: Admission) -> list[int]:
     """The largest group of clients with the same data; of equal ones, that of the first client."""
     groups: list[list[int]] = []
-    for client in sorted(router.present):
+    for client in sorted(router.presence.present):
         own = admission.replies[client].catalog
         same = next((g for g in groups if admission.replies[g[0]].catalog == own), None)
         if same is None:

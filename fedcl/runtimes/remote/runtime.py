@@ -149,9 +149,9 @@ class RemoteRuntime(Runtime, Sites):
             sent.append(Request(asked.client, packet, read, rows))
         return self._post(sent)
 
-    def collect_scores(self, sent: list[Request]) -> EvalResults:
+    def collect_scores(self, sent: list[Request], needs_quorum: bool = True) -> EvalResults:
         """The second half of `evaluate`."""
-        self._await(sent, self.attendance.wait)
+        self._await(sent, self.attendance.wait if needs_quorum else self.router.wait)
         return EvalResults.join([request.result or EvalResults([[]], []) for request in sent])
 
     def measure(self, requests: Sequence[ResourceRequest]) -> list[ResourceUsage | None]:
@@ -184,7 +184,7 @@ class RemoteRuntime(Runtime, Sites):
         return {
             "checkpoints": self.versions.checkpoints,
             "endings": self.versions.endings,
-            "wire": dict(self.router.wire),
+            "wire": dict(self.router.link.wire),
             "missed": self.attendance.missed,
             "pace": self._queue.screen.pace,
             "fresh_starts": dict(self._fresh_starts),
@@ -196,7 +196,7 @@ class RemoteRuntime(Runtime, Sites):
         self.versions.endings = [*snapshot.get("endings", ())]
         if self._extends:
             self.versions.endings.append(dict(self.versions.accepted))
-        self.router.wire.update(snapshot["wire"])
+        self.router.link.wire.update(snapshot["wire"])
         self.attendance.missed = snapshot.get("missed", {})
         self._queue.screen.pace = snapshot.get("pace", {})
         self._fresh_starts = Counter(snapshot.get("fresh_starts", {}))
@@ -211,8 +211,8 @@ class RemoteRuntime(Runtime, Sites):
         keys = ", ".join(key for key, given in simulated.items() if given)
         notes = [f"Real sites run on the real clock, so these do not apply: {keys}."]
         return {
-            "runtime": self.router.transport.name,
-            "wire": dict(self.router.wire),
+            "runtime": self.router.link.name,
+            "wire": dict(self.router.link.wire),
             "notes": notes if keys else [],
         }
 
@@ -230,10 +230,12 @@ class RemoteRuntime(Runtime, Sites):
             for request in requests:
                 self.router.withdraw(request)
         if late := [request.client for request in requests if request.ended_at is None]:
-            self.router.note(f"No answer in {self._longest_s:g} s from {self.router.label(late)}.")
+            self.router.monitor.note(
+                f"No answer in {self._longest_s:g} s from {self.router.presence.label(late)}."
+            )
 
     def _receipt(self, client: int, packet: Packet) -> bool:
-        self.router.release(client)
+        self.router.presence.released.add(client)
         return isinstance(packet.header, protocol.Receipt)
 
 
@@ -245,5 +247,7 @@ def _packed_models(
     return {key: pack_weights(weights) for key, weights in models.items()}
 
 
-def _usage(packet: Packet) -> ResourceUsage:
+def _usage(packet: Packet) -> ResourceUsage | None:
+    if isinstance(packet.header, protocol.Receipt):  # A plain Flower client measures nothing.
+        return None
     return packet.expect(protocol.MeasureReply).usage

@@ -11,9 +11,12 @@ from fedcl.core import archive
 from fedcl.core.errors import InputError, RunError
 from fedcl.core.formats import SITE_FORMAT, read_versioned
 from fedcl.core.locking import locked
+from fedcl.data.own.disclosures import Disclosures
 from fedcl.inference.saved import FROZEN, GLOBAL
 from fedcl.results import RunFolder
+from fedcl.runtimes.remote.disclosed import read_disclosures, write_disclosures
 from fedcl.runtimes.remote.door import quotable
+from fedcl.runtimes.remote.store import SiteStore
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server.added_outputs import grown_outputs, pad
 
@@ -22,7 +25,7 @@ PAID = "paid"
 _WRITTEN = ("scenario.yaml", "data.json", GLOBAL, FROZEN, "clients", "states")
 
 
-class StateFolder:
+class StateFolder(SiteStore):
     """Stores one client's states on a site's disk, by the serial number of their job."""
 
     def __init__(self, path: Path, client: str) -> None:
@@ -32,7 +35,6 @@ class StateFolder:
         self.finished: str | None = None
         """What the run was last seen to finish with: a site's `signature`."""
         self.agreement: dict[str, Any] | None = None
-        """From the last `JoinRequest`. It is stored because Flower starts a process per message."""
         self.payments = 0
         """How many lines the site's privacy ledger must have at least."""
         self._recent: tuple[int, ResolvedScenario, ClientState] | None = None
@@ -92,6 +94,8 @@ class StateFolder:
         keep: Collection[int | None],
     ) -> None:
         """Write a state durably, and delete all others except those in `keep`."""
+        if self.finished:
+            self.mark_finished(None)
         try:
             for old in set(self.serials()) - set(keep):
                 self._file(old).unlink()
@@ -126,6 +130,12 @@ class StateFolder:
         """The states that the folder holds."""
         files = self.path.glob("states/*.safetensors")
         return sorted(int(file.stem) for file in files if file.stem.isdecimal())
+
+    def read_disclosures(self) -> Disclosures:
+        return read_disclosures(self.path)
+
+    def write_disclosures(self, told: Disclosures) -> None:
+        write_disclosures(self.path, told)
 
     def _write_owner(self) -> None:
         owner = {

@@ -16,7 +16,7 @@ from fedcl.runtimes.remote.protocol import Packet, ScoreReply, TrainReply
 from fedcl.scenario.resolved import ResolvedScenario
 
 
-def read_reply(resolved: ResolvedScenario, rows: int, packet: Packet) -> Reply:
+def read_reply(resolved: ResolvedScenario, rows: float, packet: Packet) -> Reply:
     """The reply to a training job, with its upload, of a site that has joined with so many rows."""
     reply = packet.expect(TrainReply).reply
     if reply.examples > rows:

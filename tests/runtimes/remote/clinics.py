@@ -15,9 +15,9 @@ import fedcl
 from fedcl.client.messages import Job
 from fedcl.data.own.declared import declared_agreement
 from fedcl.runtimes.remote import protocol
-from fedcl.runtimes.remote.handler import SiteHandler
 from fedcl.runtimes.remote.protocol import Packet, pack_weights
 from fedcl.runtimes.remote.records import ensure_identity
+from fedcl.runtimes.remote.site import open_site
 from tests.runtimes.remote.processes import script
 
 YEARS = (2024, 2025, 2026)
@@ -75,10 +75,10 @@ class LoneSite:
 
     def restart(self):
         cpu = torch.device("cpu")
-        self.site = SiteHandler(self.scenario, "north", self.state, cpu, self.notes.append)
+        self.site = open_site(self.scenario, "north", self.state, cpu, self.notes.append)
 
     def ask(self, packet):
-        with self.site.states.claim():
+        with self.site.folder.claim():
             return Packet.read(self.site.answer(as_message(packet)))
 
     def greet(self, roster=("north", "south", "west")):
@@ -88,7 +88,7 @@ class LoneSite:
         """Returns the bytes of the upload, which are empty if there is none."""
         self.serial += 1
         weights = {"head.weight": torch.zeros(2, 1), "head.bias": torch.full((2,), bias)}
-        keep = tuple(self.site.states.serials())
+        keep = tuple(self.site.folder.serials())
         reply = self.ask(training(self.serial, round, position, weights, start, keep))
         assert self.site.fault is None, self.site.fault
         return b"".join(array.data for part in reply.parts.values() for array in part.values())

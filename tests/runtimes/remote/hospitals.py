@@ -43,10 +43,10 @@ def visits(name: str, month: int, seed: int = 0) -> list[list]:
 
 def misbehave(how: str, round: int, *command):
     """`fedcl join`, with one fault in this round's answer, or else in the handshake."""
-    from fedcl.runtimes.remote.handler import SiteHandler
     from fedcl.runtimes.remote.protocol import pack_weights
+    from fedcl.runtimes.remote.site import Site
 
-    honest = SiteHandler._answer
+    honest = Site._answer
 
     def answer(site, asked):
         packet = honest(site, asked)
@@ -73,7 +73,7 @@ def misbehave(how: str, round: int, *command):
             return replace(packet, parts=packet.parts | {"knowledge": known})
         return packet
 
-    SiteHandler._answer = answer
+    Site._answer = answer
     script(*command)
 
 

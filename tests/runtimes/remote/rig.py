@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 
 import fedcl
 from fedcl.runtimes.grpc import join, serve
-from fedcl.runtimes.remote.handler import SiteHandler
 from fedcl.runtimes.remote.rendezvous import Timeouts
+from fedcl.runtimes.remote.site import Site, open_site
 from fedcl.runtimes.remote.transport import authority
 from fedcl.runtimes.remote.transport.credentials import Credentials
 from tests.server.interruptions import Watch, assert_same_confusion, table
@@ -72,7 +72,7 @@ class Federation:
         self.folder, self.certs, self.out = folder, folder / "certs", folder / "out"
         self.port = free_port()
         self.address = f"127.0.0.1:{self.port}"
-        self.sites: list[SiteHandler] = []
+        self.sites: list[Site] = []
         authority.update(self.certs, ["0", "1", "2", "3"])
 
     def serve(self, scenario, log=None, *, timeout_s=LONG_S, wait_s=LONG_S, **options) -> Future:
@@ -80,9 +80,9 @@ class Federation:
         options |= {"device": "cpu", "timeouts": Timeouts(timeout_s, wait_s, LONG_S)}
         return start(lambda: serve(scenario, self.out, own, self.address, self.log, **options))
 
-    def site(self, scenario, client, state=None) -> SiteHandler:
+    def site(self, scenario, client, state=None) -> Site:
         state = state or self.folder / f"site-{client}"
-        self.sites.append(SiteHandler(scenario, str(client), state, torch.device("cpu"), str))
+        self.sites.append(open_site(scenario, str(client), state, torch.device("cpu"), str))
         return self.sites[-1]
 
     def join(self, site, certs=None, address=None) -> Future:
@@ -110,7 +110,7 @@ def finish(server: Future, *sites: Future):
     return result
 
 
-def tamper(site: SiteHandler, change) -> SiteHandler:
+def tamper(site: Site, change) -> Site:
     """`change(asked, answer)` gives the packet that the site sends in place of its answer."""
     honest = site._answer
     site._answer = lambda asked: change(asked, honest(asked))

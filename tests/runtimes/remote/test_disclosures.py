@@ -14,8 +14,8 @@ import fedcl
 from fedcl.client.messages import EvalRequest
 from fedcl.data.own import sites
 from fedcl.runtimes.remote import protocol
-from fedcl.runtimes.remote.handler import SiteHandler
 from fedcl.runtimes.remote.records import ensure_identity
+from fedcl.runtimes.remote.site import open_site
 from fedcl.runtimes.remote.transport import authority
 from tests.runtimes.remote.rig import finish
 
@@ -60,9 +60,9 @@ def ask(tmp_path):
 
     def ask(frame, wants="data_summary", agreement=None):
         scenario = study(tmp_path / "north.csv", frame)
-        site = SiteHandler(scenario, "north", tmp_path / "state", torch.device("cpu"), str)
+        site = open_site(scenario, "north", tmp_path / "state", torch.device("cpu"), str)
         asked = protocol.Packet(protocol.JoinRequest(run="run", wants=wants, agreement=agreement))
-        with site.states.claim():
+        with site.folder.claim():
             reply = site.answer(Message(asked.records(), 1, asked.message_type))
         if site.fault:
             raise site.fault
@@ -159,7 +159,7 @@ def test_a_site_that_has_trained_and_has_no_record_sends_no_moments(ask, agreed,
 
 def test_a_preview_is_not_remembered(ask, tmp_path):
     scenario = study(tmp_path / "north.csv", JANUARY)
-    SiteHandler(scenario, "north", tmp_path / "state", torch.device("cpu"), str).preview()
+    open_site(scenario, "north", tmp_path / "state", torch.device("cpu"), str).preview()
     assert not (tmp_path / "state").exists()
     assert ask(JANUARY[5:])["parts"]["north"]["cells"]["2026-01"]["train"] == 76
 
@@ -202,7 +202,7 @@ def test_scores_cover_the_same_rows_as_before_or_differ_by_ten(erased, tmp_path)
         scenario = fedcl.load_scenario(
             values, overrides={"data.test_path": str(tmp_path / "test.csv")}
         )
-        site = SiteHandler(scenario, "north", tmp_path / "state", torch.device("cpu"), str)
+        site = open_site(scenario, "north", tmp_path / "state", torch.device("cpu"), str)
 
         def answer(header):
             packet = protocol.Packet(header)
@@ -210,8 +210,8 @@ def test_scores_cover_the_same_rows_as_before_or_differ_by_ten(erased, tmp_path)
             assert site.fault is None, site.fault
             return protocol.Packet.read(reply).header
 
-        with site.states.claim():
-            earlier = site.states.agreement
+        with site.folder.claim():
+            earlier = site.folder.agreement
             greeting = protocol.JoinRequest(run="run", wants="data_summary", agreement=earlier)
             agreement = sites.agree(scenario.data, {"north": answer(greeting).summary}, earlier)
             answer(protocol.JoinRequest(run="run", agreement=agreement))

@@ -10,8 +10,8 @@ import fedcl
 from fedcl.runtimes.flower import build_apps
 from fedcl.runtimes.remote import protocol
 from fedcl.runtimes.remote.door import disclosure
-from fedcl.runtimes.remote.handler import SiteHandler
 from fedcl.runtimes.remote.protocol import Packet
+from fedcl.runtimes.remote.site import Site
 from tests.runtimes.remote.clinics import LoneSite, as_message, clinic, greeting, lines, training
 
 SECRET = "4711"
@@ -62,7 +62,7 @@ def test_no_error_takes_its_text_out(where, error, private, tmp_path, monkeypatc
     def fail(*_):
         raise error
 
-    monkeypatch.setattr(SiteHandler, where, fail)
+    monkeypatch.setattr(Site, where, fail)
     values = clinic(tmp_path, "north")
     node = SuperNode(tmp_path, values if private else without_privacy(values))
     sent = node.ask(DESCRIBE)

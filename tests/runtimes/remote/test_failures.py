@@ -145,7 +145,7 @@ def test_a_run_begins_without_a_missing_site_which_can_join_later(federation, mo
     monkeypatch.setattr(
         rendezvous,
         "wait_with_reminders",
-        lambda router, _, *rest: wait(router, lambda: len(router.present) == 2, *rest),
+        lambda router, _, *rest: wait(router, lambda: len(router.presence.present) == 2, *rest),
     )
 
     def let_in():

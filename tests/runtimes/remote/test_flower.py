@@ -10,7 +10,7 @@ from flwr.app import Context, Error, Message, RecordDict
 import fedcl
 from fedcl.core.errors import RunError
 from fedcl.runtimes.flower import build_apps
-from fedcl.runtimes.remote import router
+from fedcl.runtimes.remote import reception
 from tests.runtimes.remote.rig import assert_same_run
 from tests.runtimes.remote.superlink import flwr_run
 from tests.server.interruptions import table
@@ -76,7 +76,7 @@ class Nodes:
 
 
 def test_the_app_gives_the_local_run_despite_nodes_that_fail(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(router, "REJOIN_S", 0)
+    monkeypatch.setattr(reception, "REJOIN_S", 0)
     grid = Nodes(tmp_path, {"client": 0}, {"partition-id": 1}, {"client": 7}, {})
     client, jobs = grid.client, []
 

@@ -8,7 +8,7 @@ from fedcl.network import Encoded
 from fedcl.runtimes.executor import prepare
 from fedcl.runtimes.remote import uploads
 from fedcl.runtimes.remote.outliers import OutlierScreen, UpdateSize, measure
-from fedcl.runtimes.remote.pace import Pace
+from fedcl.runtimes.remote.overdue import Pace
 from tests.runtimes.remote.rig import small
 
 

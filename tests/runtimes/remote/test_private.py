@@ -119,8 +119,8 @@ def test_a_site_keeps_its_own_budget_and_draws_noise_that_no_seed_repeats(federa
         download = {"weights": to_record(Encoded(site.resolved.layout.initial()))}
         job = Job(serial, 0, serial + 1, 0, 0, False, {})
         asked = protocol.TrainRequest(start=None, keep=(), job=job)
-        with site.states.claim():
-            site.states.enter("run", None)
+        with site.folder.claim():
+            site.folder.enter("run", None)
             return site._answer(protocol.Packet(asked, download)).weights(torch.device("cpu"))
 
     uploads = [upload(serial) for serial in range(5)]  # The scenario has four rounds.

@@ -9,6 +9,7 @@ from opacus.accountants import RDPAccountant
 
 import fedcl
 from fedcl.data import Streams
+from fedcl.runtimes.remote.site import open_site
 from tests.runtimes.remote.clinics import BATCH, EPSILON, ROUNDS, ROWS, YEARS, LoneSite, lines
 
 METHODS = {
@@ -51,7 +52,7 @@ def test_no_sequence_of_messages_gets_more_than_the_budget_out_of_a_site(
         upload = north.train(
             round=draw.randint(1, 8),
             position=draw.randrange(len(YEARS)),
-            start=draw.choice([None, None, *north.site.states.serials()[-2:]]),
+            start=draw.choice([None, None, *north.site.folder.serials()[-2:]]),
             bias=draw.choice([0.0, 1.0]),
         )
         refused += not upload
@@ -117,6 +118,6 @@ def test_the_folder_of_a_private_run_is_not_used_without_privacy(tmp_path):
     north.greet()
     north.train(round=1)
     north.scenario = fedcl.load_scenario({"data": "digits", "clients": {"count": 3}})
-    north.site = type(north.site)(north.scenario, "0", north.state, north.site.device, str)
+    north.site = open_site(north.scenario, "0", north.state, north.site.data.device, str)
     with pytest.raises(fedcl.InputError, match="state folder of a private run"):
         _ = north.site.budget
