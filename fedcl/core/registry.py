@@ -13,6 +13,8 @@ from fedcl.core.errors import InputError, suggest
 from fedcl.core.importing import admit_options, import_entry_point, import_object, record_class
 from fedcl.core.options import Component, base_folder
 
+IN_AN_APP = "flower-app"
+"""The kind that a Flower app's run folder gives its data and its model. No scenario can use it."""
 C = TypeVar("C", bound=Component)
 
 
@@ -99,6 +101,10 @@ class Registry(Generic[C]):
             found = self._adapt(kind, folder) or import_object(kind, folder)
         elif installed := entry_points(group=f"fedcl.{self.group}", name=kind):
             found = import_entry_point(installed[kind].value)
+        elif kind == IN_AN_APP:
+            cause = "this is a Flower app's run, whose rows and model are on its nodes"
+            cure = "Load its weights into your own model, or go on with `start(out=...)`."
+            raise InputError(f"{cause}. {cure}", "kind")
         else:
             raise InputError(f"unknown kind '{kind}'. {suggest(kind, self.names())}", "kind")
         if not (isinstance(found, type) and issubclass(found, self.base)):

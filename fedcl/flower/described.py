@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from fedcl.core.errors import InputError
+from fedcl.core.registry import IN_AN_APP
 from fedcl.core.tensors import Tensors
 from fedcl.data import Catalog
 from fedcl.flower.handshake import ALIVE, ModelSummary, read
@@ -30,7 +31,7 @@ _OBJECTIVES: dict[str, Objective] = {
 class NodesModel(Model):
     """Stands for a scenario's `model` where the nodes build the network."""
 
-    kind: str = "flower-app"
+    kind: str = IN_AN_APP
 
     def build(self, input_shape: tuple[int, ...], outputs: int) -> nn.Module:
         raise InputError("a Flower app's nodes build it. Load the weights into your own.", "model")

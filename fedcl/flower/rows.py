@@ -12,6 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from fedcl.core.errors import InputError
 from fedcl.core.options import Options
+from fedcl.core.registry import IN_AN_APP
 from fedcl.core.seeding import seeded
 from fedcl.data import Catalog, Indices, Roster, Source, Split, Streams
 from fedcl.data.holdings import Shares
@@ -32,7 +33,7 @@ class AppPublic(Options):
 class AppData(Source):
     """Stands for a scenario's `data` where a Flower app brings its own rows."""
 
-    kind: str = "flower-app"
+    kind: str = IN_AN_APP
     server_fraction: float = 0.5
     """Above 0, so that a strategy which needs the server's rows is not refused on a client."""
     public: AppPublic | None = None

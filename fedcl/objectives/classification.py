@@ -124,7 +124,9 @@ def checked_outputs(
 
 def head_masks(catalog: Catalog) -> Tensor | None:
     """In the `task` setting, the mask of each task that closes the other tasks' outputs."""
-    if catalog.setting != "task" or len(catalog.tasks) == 1:
+    # A Flower app's only task so far may use just some of the outputs.
+    uses_all = len(catalog.tasks) == 1 and len(catalog.tasks[0].outputs) == catalog.outputs
+    if catalog.setting != "task" or uses_all:
         return None
     return torch.stack([_mask(catalog, [task]) for task in range(len(catalog.tasks))])
 

@@ -11,7 +11,7 @@ from flwr.serverapp import strategy as flower
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from fedcl import InputError, RunError, load_scenario
+from fedcl import InputError, RunError, load_run, load_scenario
 from fedcl.flower import client_app
 from fedcl.strategies import STRATEGIES, TARGET, FedAvg, FedCurv, FedProx, FedWeIT
 from tests.flower.rig import Grid
@@ -260,3 +260,49 @@ def test_mistakes_on_the_server_are_named(initial):
         load_scenario({"data": "digits", "strategy": {"kind": "fedavg", "fraction_train": 0.5}})
     with pytest.raises(InputError, match=r"training\.lrr"):
         app(training={"lrr": 1})
+
+
+def test_a_round_that_most_nodes_failed_is_played_again_and_never_merged_from_one(initial):
+    failures = {1: 2, 2: 2}
+
+    def flaky(message, context):
+        node = context.node_config["partition-id"]
+        if message.metadata.message_type == "train" and failures.get(node):
+            failures[node] -= 1
+            raise OSError("the disk is full")
+        return node_app(message, context)
+
+    node_app = app()
+    result = FedAvg().start(Grid(flaky, flaky, flaky), initial, num_rounds=2)
+    unbroken = FedAvg().start(Grid(app(), app(), app()), initial, num_rounds=2)
+    assert flat(result.arrays).equal(flat(unbroken.arrays))
+    failures.update({1: 99, 2: 99})
+    with pytest.raises(RunError, match=r"needs 2 of its 3 clients.*the disk is full"):
+        FedAvg().start(Grid(flaky, flaky, flaky), initial, num_rounds=2)
+
+
+def test_with_a_folder_a_new_server_and_restarted_nodes_end_as_unbroken_ones(initial, tmp_path):
+    def play(folder, evaluate_fn=None):
+        node = app("fedcurv", state=folder / "state")
+        config = ConfigRecord({"rounds-per-task": 2})
+        options = {"train_config": config, "evaluate_fn": evaluate_fn, "out": folder / "out"}
+        return FedCurv().start(Grid(node, node), initial, 4, **options)
+
+    def power_cut(round, arrays):
+        if round == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        play(tmp_path / "cut", power_cut)
+    resumed = play(tmp_path / "cut")
+    whole = play(tmp_path / "whole")
+    assert flat(resumed.arrays).equal(flat(whole.arrays))
+    assert resumed.evaluate_metrics_clientapp[1] == whole.evaluate_metrics_clientapp[4]
+    run = load_run(tmp_path / "cut" / "out")
+    assert (run.summary["status"], run.summary["rounds"]) == ("finished", 4)
+    assert run.metrics["final"] == pytest.approx(whole.evaluate_metrics_clientapp[4]["accuracy"])
+    assert "fedcurv" in (run.path / "report.html").read_text("utf-8")
+    with pytest.raises(InputError, match=r"holds another run: strategy\.kind"):
+        FedAvg().start(Grid(app(), app()), initial, out=run.path)
+    with pytest.raises(InputError, match="Flower app"):
+        run.model()

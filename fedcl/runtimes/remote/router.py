@@ -152,7 +152,7 @@ class NodeRouter:
     def _next_requests(self) -> Iterator[_Outgoing]:
         busy = {sent.node for sent in self._sent.values()}
         contested = self._reception.contested
-        for client, node in self.presence.nodes.items():
+        for client, node in sorted(self.presence.nodes.items()):
             # The caller first gets to see which states a site that has just joined holds.
             if node in busy or client in self._just_admitted:
                 continue
