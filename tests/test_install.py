@@ -19,6 +19,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["
 EXTRAS = {
     "datasets": "data/flower_datasets.py",
     "transformers": "data/encoder",
+    "sentence_transformers": "data/encoder",
     "ray": "runtimes/ray",
     "mlflow": "results/trackers",
     "tensorboard": "results/trackers",
@@ -156,7 +157,7 @@ def test_every_import_is_declared():
             declared = PROJECT["dependencies"]
             if module in EXTRAS and file.is_relative_to(ROOT / "fedcl" / EXTRAS[module]):
                 declared = PROJECT["optional-dependencies"][
-                    module.replace("transformers", "encoders")
+                    "encoders" if module.endswith("transformers") else module
                 ]
             if not names(providers.get(module, [module])) & names(declared):
                 undeclared.add((file.relative_to(ROOT).as_posix(), module))

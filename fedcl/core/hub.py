@@ -7,15 +7,39 @@ from pathlib import Path
 from fedcl.core.errors import InputError
 
 
-@cache
 def hub_file(model: str, name: str, key: str) -> Path:
     """A file of `owner/name[@revision]` on the hub. `key` is the scenario key that names it."""
-    from huggingface_hub import hf_hub_download
+    path = find_hub_file(model, name, key)
+    if path is None:
+        raise InputError(
+            f"cannot get {name} of '{model}' from the Hugging Face hub, which has no such file. "
+            "Check the name, or give the path of a local copy.",
+            key,
+        )
+    return path
+
+
+@cache
+def find_hub_file(model: str, name: str, key: str) -> Path | None:
+    """As `hub_file`, with None if the hub says that there is no such file.
+
+    A hub that does not answer is an error, since the file may exist and change the result.
+    """
+    from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import LocalEntryNotFoundError
 
     repository, _, revision = model.partition("@")
     try:
         return Path(hf_hub_download(repository, name, revision=revision or None))
     except Exception as error:  # The hub's versions raise the errors of different HTTP clients.
+        # A mirror's 404 comes as the cause of another error.
+        responses = [getattr(each, "response", None) for each in (error, error.__cause__)]
+        if any(getattr(response, "status_code", None) == 404 for response in responses):
+            return None
+        if isinstance(error, LocalEntryNotFoundError):
+            known = try_to_load_from_cache(repository, name, revision=revision or None)
+            if known is _CACHED_NO_EXIST:
+                return None
         reason = " ".join(str(error).split()[:40])
         raise InputError(
             f"cannot get {name} of '{model}' from the Hugging Face hub. Check the name, or give "

@@ -91,11 +91,11 @@ def build_streams(
 def _encoded(examples: Examples, source: Source) -> tuple[Examples, dict[str, Any]]:
     """The examples as the source's encoder shows them, and what `data.json` says of that.
 
-    The encoder's weights count as one of the data's files, so a change to them is noticed.
+    The encoder's weights and settings count as one of the data's files, so a change is noticed.
     """
     if source.encoder is None:
         return examples, {}
-    examples = replace(examples, files={**examples.files, KEY: source.encoder.checkpoint.digest()})
+    examples = replace(examples, files={**examples.files, KEY: source.encoder.digest()})
     if not source.encodes_rows:
         return examples, {}
     raw = {"shape": list(examples.input_shape), "divisor": examples.full_scale}

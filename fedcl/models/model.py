@@ -44,6 +44,10 @@ class Model(Component):
 
     _saved_shapes: dict[str, Shape] = PrivateAttr({})
 
+    def settled(self) -> Self:
+        """The recipe with the defaults filled in that follow from the files of `weights`."""
+        return self
+
     def for_data(self, catalog: Catalog) -> Self:
         """The recipe for this data, where `build` needs more of it than its shape."""
         return self

@@ -1,34 +1,30 @@
 """A vision transformer as a classifier, whose shape follows from its pretrained weights."""
 
 import math
-from typing import Annotated, Self
+from typing import Annotated, ClassVar
 
 import torch
-from pydantic import Field, PositiveFloat, PositiveInt, PrivateAttr
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
 from fedcl.backbones.vit import Prompts, VisionTransformer
 from fedcl.core.errors import InputError
-from fedcl.data import Catalog
-from fedcl.data.scaling import Scaling
-from fedcl.models.model import Model, Shape, image_shape
+from fedcl.models.model import Shape, image_shape
+from fedcl.models.pretrained import PretrainedImageModel
 
 _HEAD_WIDTH = 64
 _UNTRAINED = {"patch": 4, "width": 192, "depth": 6}
 
 
-class ViT(Model):
+class ViT(PretrainedImageModel):
     """A vision transformer with timm's tensor names. It resizes and normalises images itself."""
+
+    usual_scale: ClassVar[float | None] = 0.5
 
     size: Annotated[int, Field(ge=1, le=2048)] | None = None
     """The side in pixels to which images are resized: by default that of `weights`, or else of the
     data. Half the side takes about a quarter of the time, and costs accuracy."""
-    mean: float | tuple[float, float, float] = 0.5
-    """What is taken from pixels between 0 and 1, for all channels or for each. Use the value that
-    `weights` were trained with. The default is that of the AugReg weights."""
-    std: PositiveFloat | tuple[PositiveFloat, PositiveFloat, PositiveFloat] = 0.5
-    """What pixels are then divided by. Choose it as you do `mean`."""
     patch: PositiveInt | None = None
     """The side of a patch in pixels: that of `weights`, or else 4. Larger patches are faster."""
     width: PositiveInt | None = None
@@ -38,14 +34,6 @@ class ViT(Model):
     heads: PositiveInt | None = None
     """The attention heads: by default one for each 64 of `width`, as in ViT-Ti, S, B and L. A
     weights file does not record this, so set it for others, such as 16 for ViT-H."""
-
-    _scaling: Scaling = PrivateAttr(Scaling(1))
-
-    def for_data(self, catalog: Catalog) -> Self:
-        fitted = self.model_copy()
-        if "scaling" in catalog.record:
-            fitted._scaling = Scaling.from_record(catalog.record["scaling"])
-        return fitted
 
     def build(self, input_shape: Shape, outputs: int) -> nn.Module:
         channels, *sides = image_shape(input_shape, "vit")
@@ -70,7 +58,9 @@ class ViT(Model):
         if width % heads:
             raise InputError(f"a width of {width} cannot be cut into {heads} heads", "model.heads")
         net = Classifier(sizes.get("size", size), patch, width, sizes["depth"], heads)
-        net.prepare(sides, size, *self._normalisation())
+        normalisation = self.normalisation()
+        assert normalisation is not None  # since there is a `usual_scale`
+        net.prepare(sides, size, *normalisation)
         net.head = nn.Linear(width, outputs)
         self._refuse_other_variants(net)
         return net
@@ -101,14 +91,6 @@ class ViT(Model):
                     "model.weights",
                 )
 
-    def _normalisation(self) -> tuple[Tensor, Tensor]:
-        """The gain and the shift of each channel. They also undo `data.standardize`."""
-        data_mean, data_std, mean, std = (
-            torch.tensor(values, dtype=torch.float64).view(-1, 1, 1)
-            for values in (self._scaling.mean or 0, self._scaling.std or 1, self.mean, self.std)
-        )
-        return (data_std / std).expand(3, 1, 1).float(), ((data_mean - mean) / std).float()
-
 
 class Classifier(VisionTransformer):
     """The transformer, after the resizing and normalising of images and before a linear head."""
@@ -118,7 +100,7 @@ class Classifier(VisionTransformer):
     def prepare(self, sides: list[int], size: int, gain: Tensor, shift: Tensor) -> None:
         """Take images with these `sides`, and run them at `size`."""
         grid, patch = math.isqrt(self.pos_embed.shape[1] - 1), self.patch
-        self.gain = nn.Buffer(gain.contiguous(), persistent=False)
+        self.gain = nn.Buffer(gain.expand(3, 1, 1).contiguous(), persistent=False)
         self.shift = nn.Buffer(shift, persistent=False)
         self.resize_rows = nn.Buffer(_bicubic(sides[0], size), persistent=False)
         self.resize_columns = nn.Buffer(_bicubic(sides[1], size), persistent=False)

@@ -1,6 +1,7 @@
 """Images through a frozen encoder: a tiny ViT in timm's format, which the tests make."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,8 +12,9 @@ from torch import nn
 
 import fedcl
 from fedcl.backbones.vit import VisionTransformer
-from fedcl.data.encoder import Encoder, cache, options
+from fedcl.data.encoder import Encoder, cache, device, options
 from fedcl.runner.simulation import describe
+from fedcl.runtimes.executor import prepare
 from fedcl.runtimes.remote.handler import SiteHandler
 from fedcl.scenario import load_scenario
 
@@ -173,6 +175,34 @@ def test_choices_that_would_change_features_in_place_of_pixels_are_refused(vit, 
 
 def test_bfloat16_gives_nearly_the_same_features(vit, monkeypatch):
     exact = Encoder(weights=str(vit)).encode_images(PIXELS, ALL, 255)
-    monkeypatch.setattr(options, "_has_bfloat16", lambda device: True)
+    monkeypatch.setattr(options, "_has_bfloat16", lambda _: True)
     lower = Encoder(weights=str(vit), precision="bfloat16").encode_images(PIXELS, ALL, 255)
     assert 1e-5 < np.abs(lower - exact).max() < 0.05
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [
+        {"architecture": "resnetaa50"},
+        {"architecture": "resnetblur50"},
+        {"architecture": "vit_base_patch16_clip_quickgelu_224"},
+        {"architecture": "vit_base_patch16_224", "global_pool": "avg"},
+    ],
+)
+def test_an_architecture_that_fedcl_lacks_is_refused_by_name(vit, stated):
+    config = json.loads((vit / "config.json").read_text())
+    (vit / "config.json").write_text(json.dumps(config | stated))
+    with pytest.raises(fedcl.InputError, match=stated["architecture"]):
+        Encoder(weights=str(vit)).encode_images(PIXELS, ALL, 255)
+
+
+def test_a_run_on_the_cpu_encodes_there_although_there_is_a_gpu(vit, monkeypatch):
+    scenario = load_scenario({"data": {"kind": "digits", "encoder": str(vit)}})
+    with monkeypatch.context() as patch:
+        gpu_machine = SimpleNamespace(
+            device=torch.device, cuda=SimpleNamespace(is_available=lambda: True)
+        )
+        patch.setattr(device, "torch", gpu_machine)
+        assert device.encoding_device().type == "cuda"
+        _, streams = prepare(scenario, torch.device("cpu"))
+        assert streams.fetch(ALL, ALL * 0)[0].shape == (6, 16)

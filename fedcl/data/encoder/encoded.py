@@ -7,6 +7,7 @@ import numpy as np
 
 from fedcl.data.catalog import Indices
 from fedcl.data.encoder.cache import Features
+from fedcl.data.encoder.device import encoding_device, encoding_on
 from fedcl.data.encoder.options import Encoder
 
 
@@ -17,6 +18,7 @@ class Encoded:
 
     def __init__(self, encoder: Encoder, raw: Any, white: int) -> None:
         self._encoder, self._raw, self._white = encoder, raw, white
+        self._device = encoding_device()
         blank = np.zeros((1, *raw.shape[1:]), raw.dtype)
         self.shape = (len(raw), self._encode(blank, np.arange(1)).shape[1])
         self._features = np.zeros(self.shape, self.dtype)
@@ -38,6 +40,7 @@ class Encoded:
                 self._known[lacking] = True
 
     def _encode(self, raw: Any, rows: Indices) -> Features:
-        if raw.dtype.kind == "U":
-            return self._encoder.encode_texts(raw[rows].tolist())
-        return self._encoder.encode_images(raw, rows, self._white)
+        with encoding_on(self._device):
+            if raw.dtype.kind == "U":
+                return self._encoder.encode_texts(raw[rows].tolist())
+            return self._encoder.encode_images(raw, rows, self._white)

@@ -1,11 +1,13 @@
 """Encoders of images: a ViT or a ResNet saved by timm, or a model saved by transformers."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 import torch
+from PIL import Image
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -19,6 +21,50 @@ from fedcl.data.encoder.checkpoint import WEIGHTS, Checkpoint
 _FROM_TRANSFORMERS = ("vit", "deit", "dinov2", "dinov2_with_registers", "resnet")
 _BICUBIC = 3
 """Pillow's number for that filter, which is how transformers stores it."""
+_FROM_TIMM = re.compile(
+    r"resnet(18|26|34|50|101|152|200)|(vit|deit)_(tiny|small|base|large|huge)_patch\d+_\d+(_in21k)?"
+)
+"""The architectures that `fedcl.backbones` has. Others may have the same tensors, and differ."""
+_PROCESSOR = "preprocessor_config.json"
+Scale = tuple[tuple[float, ...], tuple[float, ...]]
+
+
+def check_architecture(checkpoint: Checkpoint) -> None:
+    """Refuses weights that timm saved from a network which fedcl would run otherwise."""
+    config = _config(checkpoint)
+    if "pretrained_cfg" not in config or "architecture" not in config:
+        return
+    name = str(config["architecture"])
+    pooling = "avg" if name.startswith("resnet") else "token"
+    changed = dict(config.get("model_args") or {})
+    if config.get("global_pool", pooling) != pooling:
+        changed["global_pool"] = config["global_pool"]
+    if changed or not _FROM_TIMM.fullmatch(name):
+        variant = f"'{name}' with {changed}" if changed else f"'{name}'"
+        raise checkpoint.unusable(
+            f"it is timm's {variant}, and fedcl has only the plain ViT and ResNet. For DINOv2, "
+            "use facebook/dinov2-small as data.encoder."
+        )
+
+
+def pixel_scale(checkpoint: Checkpoint) -> Scale | None:
+    """The mean and the deviation of pixels between 0 and 1, if the files state them."""
+    try:
+        if stated := _config(checkpoint).get("pretrained_cfg"):
+            return tuple(stated["mean"]), tuple(stated["std"])
+        if not checkpoint.find(_PROCESSOR):
+            return None
+        stated = checkpoint.settings(_PROCESSOR)
+        if not stated.get("do_normalize", True):
+            return (0,), (1,)
+        return tuple(stated["image_mean"]), tuple(stated["image_std"])
+    except (LookupError, TypeError, AttributeError) as error:
+        raise checkpoint.unusable(f"its settings are incomplete ({error!r})") from None
+
+
+def _config(checkpoint: Checkpoint) -> dict[str, Any]:
+    config = checkpoint.settings("config.json") if checkpoint.find("config.json") else {}
+    return config if isinstance(config, dict) else {}
 
 
 @dataclass(frozen=True)
@@ -36,34 +82,56 @@ class Preprocessing:
     def of(cls, checkpoint: Checkpoint) -> "Preprocessing":
         """Reads it from the files of timm or of transformers."""
         config = checkpoint.settings("config.json")
+        scale = pixel_scale(checkpoint) or ((0,), (1,))
         try:
-            if own := config.get("pretrained_cfg"):
-                crop = None if own.get("crop_mode") == "squash" else own["crop_pct"]
-                scale = tuple(own["mean"]), tuple(own["std"])
-                return cls(own["input_size"][-1], crop, own["interpolation"], *scale)
+            if stated := config.get("pretrained_cfg"):
+                crop = None if stated.get("crop_mode") == "squash" else stated["crop_pct"]
+                return cls(stated["input_size"][-1], crop, stated["interpolation"], *scale)
             if (kind := config["model_type"]) not in _FROM_TRANSFORMERS:
                 raise checkpoint.unusable(
                     f"the rows are images, and it is a '{kind}'. Use a ViT, DINOv2 or a ResNet."
                 )
-            return cls._of_transformers(checkpoint.settings("preprocessor_config.json"))
+            return cls._of_transformers(checkpoint.settings(_PROCESSOR), scale)
         except (LookupError, TypeError, AttributeError) as error:
             raise checkpoint.unusable(f"its settings are incomplete ({error!r})") from None
 
     @classmethod
-    def _of_transformers(cls, own: dict[str, Any]) -> "Preprocessing":
-        side, crop = _side(own["size"]), own.get("crop_pct")
-        if own.get("do_center_crop"):
-            side, crop = _side(own["crop_size"]), _side(own["crop_size"]) / side
-        interpolation = "bicubic" if own.get("resample") == _BICUBIC else "bilinear"
-        scale = own["image_mean"], own["image_std"]
-        mean, std = map(tuple, scale if own.get("do_normalize", True) else ([0], [1]))
-        return cls(side, crop, interpolation, mean, std)
+    def _of_transformers(cls, stated: dict[str, Any], scale: Scale) -> "Preprocessing":
+        side = _side(stated["size"])
+        crop = stated.get("crop_pct")
+        if stated.get("do_center_crop"):
+            crop = _side(stated["crop_size"]) / side
+            side = _side(stated["crop_size"])
+        interpolation = "bicubic" if stated.get("resample") == _BICUBIC else "bilinear"
+        return cls(side, crop, interpolation, *scale)
+
+    @property
+    def resized_side(self) -> int:
+        """The length of an image's shorter side before the crop."""
+        return self.side if self.crop is None else int(self.side / self.crop + 1e-6)
+
+    def fit(self, image: Image.Image, height: int, width: int) -> Image.Image:
+        """The photo at this size, squeezed only if the model's authors squeezed theirs.
+
+        A square of `resized_side` is not resized again, so the model sees what they showed it.
+        """
+        resampling = Image.Resampling[self.interpolation.upper()]
+        if self.crop is None:
+            return image.resize((width, height), resampling)
+        covering = (
+            max(width, image.width * height // image.height),
+            max(height, image.height * width // image.width),
+        )
+        # The offsets of the two crops, this one and the model's, add up to that of a single one.
+        left = (covering[0] - self.side) // 2 - (width - self.side) // 2
+        top = (covering[1] - self.side) // 2 - (height - self.side) // 2
+        return image.resize(covering, resampling).crop((left, top, left + width, top + height))
 
     def __call__(self, images: Tensor) -> Tensor:
         """The model's inputs for grey or coloured images whose values lie between 0 and 1."""
         sides = [self.side] * 2
         if self.crop is not None:
-            shorter = int(self.side / self.crop + 1e-6)
+            shorter = self.resized_side
             sides = [shorter * own // min(images.shape[2:]) for own in images.shape[2:]]
         images = functional.interpolate(images, sides, mode=self.interpolation, antialias=True)
         top, left = ((own - self.side) // 2 for own in sides)

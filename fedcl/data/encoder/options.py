@@ -2,27 +2,39 @@
 
 import hashlib
 import json
+import logging
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import torch
-from pydantic import Field, SerializationInfo, ValidationInfo, field_serializer, model_validator
+from pydantic import (
+    Field,
+    SerializationInfo,
+    SerializerFunctionWrapHandler,
+    ValidationInfo,
+    field_serializer,
+    model_serializer,
+    model_validator,
+)
 from torch import Tensor
 
 from fedcl.core.errors import InputError
+from fedcl.core.hub import file_digest
 from fedcl.core.options import Options, base_folder
 from fedcl.data.catalog import Indices
 from fedcl.data.encoder.cache import Features, cached, row_key
 from fedcl.data.encoder.checkpoint import KEY, Checkpoint
-from fedcl.data.encoder.images import Preprocessing, image_model
-from fedcl.data.encoder.text import pools_first_token, text_model
+from fedcl.data.encoder.device import encoding_device
+from fedcl.data.encoder.images import Preprocessing, check_architecture, image_model
+from fedcl.data.encoder.text import recipe_files, text_model
 from fedcl.data.store import data_folder
 
 _IMAGES_AT_ONCE, _TEXTS_AT_ONCE = 16, 64
+_log = logging.getLogger(__name__)
 
 
 class Encoder(Options):
@@ -32,8 +44,9 @@ class Encoder(Options):
     """A model's name on the Hugging Face hub, or a folder that holds one with safetensors weights.
     For images take a ViT, DINOv2 or a ResNet. For text that is not English take a multilingual
     sentence encoder."""
-    max_tokens: Annotated[int, Field(ge=2)] = 256
-    """Longer texts are cut off. Raise it for long texts, as far as the model allows."""
+    max_tokens: Annotated[int, Field(ge=2)] | None = None
+    """Longer texts are cut off, with a warning. By default it is the model's `max_seq_length`.
+    Raise it for long texts. It counts only as far as the model has positions."""
     crop: bool = True
     """Whether an image is cropped to its centre as the model's authors did. Turn it off where the
     edges matter, as in CIFAR. The whole image is then resized to the model's square."""
@@ -43,6 +56,9 @@ class Encoder(Options):
     precision: Literal["float32", "bfloat16"] = "float32"
     """What the model computes in. `bfloat16` is several times faster on a GPU or a CPU that has it.
     Other CPUs would be slower with it, so they keep to float32."""
+    recipe: Annotated[int, Field(ge=1, le=2)] = 2
+    """2 follows all of the model's files. 1 is for runs that began with it: it squeezes photos to
+    one size first, and takes a text's first token or its mean, at length 1."""
 
     @model_validator(mode="before")
     @classmethod
@@ -59,19 +75,45 @@ class Encoder(Options):
         portable = (info.context or {}).get("portable")
         return "" if portable and Path(weights).is_absolute() else weights
 
+    @model_serializer(mode="wrap")
+    def _write_all(self, write: SerializerFunctionWrapHandler, info: SerializationInfo) -> Any:
+        """A run of recipe 1 keeps the fingerprint that it had without that key."""
+        values = write(self)
+        if (info.context or {}).get("portable") and self.recipe == 1:
+            del values["recipe"]
+        return values
+
     @property
     def checkpoint(self) -> Checkpoint:
         """The model's files."""
         return Checkpoint(self.weights)
 
+    def digest(self) -> str:
+        """A hash of all that the model's files decide, which is the same wherever they lie."""
+        checkpoint = self.checkpoint
+        if self.recipe == 1:
+            return checkpoint.digest()
+        if "vocab_size" in checkpoint.settings("config.json"):
+            return _hash(recipe_files(checkpoint))
+        config = file_digest(checkpoint.file("config.json"))
+        return _hash([checkpoint.digest(), config, astuple(Preprocessing.of(checkpoint))])
+
+    def as_recorded(self, digest: str | None) -> Self:
+        """The encoder under the recipe of the run that recorded this `digest`."""
+        for encoder in (self.model_copy(update={"recipe": 1}), self):
+            if encoder.digest() == digest:
+                return encoder
+        cause = f"'{self.weights}' has other weights than it had in the run, or other settings"
+        raise InputError(cause, KEY)
+
     def encode_texts(self, texts: Sequence[str], keep: bool = True) -> Features:
         """The features of each text. With `keep` they come from the cache, and go into it."""
-        identity = self.checkpoint.digest(), self.max_tokens, pools_first_token(self.checkpoint)
+        identity = _hash(recipe_files(self.checkpoint)), self.max_tokens, self.recipe
         order = np.argsort([len(text) for text in texts], kind="stable")  # So little is padded.
         ordered = [texts[place] for place in order]
 
         def encode(places: Indices) -> Features:
-            model = text_model(self.checkpoint, *identity, _device())
+            model = text_model(self.checkpoint, *identity, encoding_device())
             return self._in_batches(
                 lambda batch: model([ordered[place] for place in batch]), places, _TEXTS_AT_ONCE
             )
@@ -81,7 +123,14 @@ class Encoder(Options):
             features = cached(self._folder(*identity), keys, encode)
         else:
             features = encode(np.arange(len(texts)))
-        return features[np.argsort(order)]
+        if cut := int(features[:, -1].sum()):
+            _log.warning(
+                "%d of %d texts are too long for the encoder, which does not read their ends. "
+                "Raise data.encoder.max_tokens, or take a model for longer texts.",
+                cut,
+                len(texts),
+            )
+        return features[np.argsort(order), :-1]
 
     def encode_images(self, images: Any, rows: Indices, white: int, keep: bool = True) -> Features:
         """The features of those `rows` of `images`, in which the value `white` is the brightest."""
@@ -91,7 +140,9 @@ class Encoder(Options):
                 f"have the shape {tuple(images.shape[1:])}.",
                 KEY,
             )
-        prepare, digest, device = self._preprocessing(), self.checkpoint.digest(), _device()
+        prepare = self.preprocessing()
+        digest = self.digest()
+        device = encoding_device()
 
         def pixels(places: Indices) -> Tensor:
             shares = torch.from_numpy(images[rows[places]].astype(np.float32)).to(device) / white
@@ -109,20 +160,23 @@ class Encoder(Options):
         form = [*images.shape[1:], str(images.dtype), white]
         return cached(self._folder(digest, astuple(prepare), form), keys, encode)
 
-    def _preprocessing(self) -> Preprocessing:
-        own = Preprocessing.of(self.checkpoint)
-        own = own if self.crop else replace(own, crop=None)
-        return own if self.normalize else replace(own, mean=(0,), std=(1,))
+    def preprocessing(self) -> Preprocessing:
+        """How an image becomes the model's input."""
+        if self.recipe > 1:
+            check_architecture(self.checkpoint)
+        steps = Preprocessing.of(self.checkpoint)
+        steps = steps if self.crop else replace(steps, crop=None)
+        return steps if self.normalize else replace(steps, mean=(0,), std=(1,))
 
     def _folder(self, *identity: Any) -> Path:
-        name = hashlib.sha256(json.dumps([*identity, self.precision]).encode()).hexdigest()[:32]
-        return data_folder("features") / name
+        return data_folder("features") / _hash([*identity, self.precision])[:32]
 
     def _in_batches(
         self, model: Callable[[Indices], Tensor], places: Indices, size: int
     ) -> Features:
-        lower = self.precision == "bfloat16" and _has_bfloat16(_device())
-        with torch.inference_mode(), torch.autocast(_device().type, torch.bfloat16, lower):
+        device = encoding_device()
+        lower = self.precision == "bfloat16" and _has_bfloat16(device)
+        with torch.inference_mode(), torch.autocast(device.type, torch.bfloat16, lower):
             parts = [model(places[at : at + size]) for at in range(0, len(places), size)]
             features: Features = torch.cat(parts).float().cpu().numpy()
         if not np.isfinite(features).all():
@@ -134,5 +188,5 @@ def _has_bfloat16(device: torch.device) -> bool:
     return device.type == "cuda" or bool(torch.cpu._is_avx512_bf16_supported())
 
 
-def _device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+def _hash(values: Any) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()

@@ -251,7 +251,9 @@ def _moments(sites: Mapping[str, Summary], check: bool) -> dict[str | int, tuple
         if both := _pooled(np.concatenate([b for site, b in blocks.items() if site not in odd])):
             # A constant column is only centred. Rounding may leave it a spread that is not 0.
             mean, std = both
-            moments[key] = mean, std if std > 1e-13 * abs(mean) else summary.full_scale
+            is_target = isinstance(key, int)
+            unit = 1 if is_target else summary.full_scale
+            moments[key] = mean, std if std > 1e-13 * abs(mean) else unit
     return moments
 
 

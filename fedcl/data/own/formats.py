@@ -59,11 +59,13 @@ def read_path(
     labelled: bool = True,
     key: str = "data.path",
     val_folder: bool = True,
+    deep: bool | None = None,
 ) -> Content:
     """Reads a table, an `.npz`, images or a `module:name`, whichever the path is.
 
     `wanted` are names that the header should have, and images are resized to `shape`. Errors that
-    name no scenario key get `key`. `val_folder` says whether a folder `val` of images is a split.
+    name no scenario key get `key`. `val_folder` says whether a folder `val` of images is a split,
+    and `deep` whether images keep 16 bits.
     """
     try:
         if is_reference(path):
@@ -71,7 +73,7 @@ def read_path(
         if files := table_files(path):
             return _read_files(files, options, wanted, key)
         if path.is_dir() or (path.exists() and path.suffix.lower() in images.SUFFIXES):
-            return images.read_images(path, options, shape, labelled, val_folder)
+            return images.read_images(path, options, shape, labelled, val_folder, deep)
         check_file(path)
         return _read_file(path, options, wanted)
     except OSError as error:

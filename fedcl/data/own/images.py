@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 
 from fedcl.core.errors import InputError
+from fedcl.data.encoder.images import Preprocessing
 from fedcl.data.naming import column_key, in_sequence, tidy
 from fedcl.data.own.content import Content, collect, find_splits
 from fedcl.data.own.options import FileOptions
@@ -23,6 +24,7 @@ from fedcl.data.own.tables import Table
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_DEEP_WHITE = 65535
 _log = logging.getLogger(__name__)
 
 
@@ -32,10 +34,13 @@ def read_images(
     shape: tuple[int, ...] | None,
     labelled: bool,
     val_folder: bool = True,
+    deep: bool | None = None,
 ) -> Content:
     """Reads a folder of images. `shape` is that of images read before, which these must match.
 
     Top folders `train`, `val` and `test` are the splits. Without `test`, `val` takes its place.
+    `deep` pixels are floats between 0 and 1, and others are bytes. By default they are deep if an
+    image has 16 bits.
     """
     if shape is not None and (len(shape) != 3 or shape[0] not in (1, 3)):
         raise InputError(f"{root} holds images, and the inputs must have the shape {shape}", "data")
@@ -44,13 +49,22 @@ def read_images(
     if labelled and len(names) > 1:
         for name in inside.keys() - set(names.values()):
             _log.warning("%s is left out, as it is none of the splits.", inside[name])
-        train = read_images(inside[names.pop("train")], options, shape, labelled)
+        train = read_images(inside[names.pop("train")], options, shape, labelled, deep=deep)
         assert train.array is not None
         shape = train.array.shape[1:]
-        held = {split: read_images(inside[n], options, shape, True) for split, n in names.items()}
+        deep = train.array.dtype != np.uint8
+        held = {
+            split: read_images(inside[n], options, shape, True, deep=deep)
+            for split, n in names.items()
+        }
         return replace(train, test=held["test"], validation=held.get("validation"))
     paths = _find(root, labelled) if root.is_dir() else [root]
+    preprocessing = encoders_preprocessing(options)
+    if shape is None and preprocessing and options.image_size is None:
+        shape = 3, preprocessing.resized_side, preprocessing.resized_side
     shape = shape or _usual_shape(paths, options.image_size)
+    if deep is None:
+        deep = not options.binarize and any(map(_has_16_bits, paths))
     places = [path.relative_to(root).parts for path in paths]
     depth = min(map(len, places)) - 1
     columns = {
@@ -68,12 +82,19 @@ def read_images(
     sha = begin_sha(places)
 
     def pixels_of(path: Path) -> NDArray[Any]:
-        pixels = decode(path, shape)
+        pixels = decode(path, shape, preprocessing, deep)
         sha.update(pixels.tobytes())
         return pixels
 
-    array = collect(map(pixels_of, paths), (len(paths), *shape), np.uint8)
+    array = collect(map(pixels_of, paths), (len(paths), *shape), np.float32 if deep else np.uint8)
     return Content(table, sha.hexdigest(), array, min(free, default=None))
+
+
+def encoders_preprocessing(options: FileOptions) -> Preprocessing | None:
+    """The preprocessing of the encoder that decides how photos are resized, if there is one."""
+    if options.encoder is None or not options.encodes_rows or options.encoder.recipe == 1:
+        return None
+    return options.encoder.preprocessing()
 
 
 def printable(name: str) -> str:
@@ -145,18 +166,48 @@ def _usual_shape(paths: list[Path], size: tuple[int, int] | None) -> tuple[int, 
     return 3 if coloured else 1, *(size or sizes.most_common(1)[0][0])
 
 
-def decode(path: Path, shape: tuple[int, ...]) -> NDArray[np.uint8]:
-    """An image's pixels in this shape: channels, height and width."""
+def _has_16_bits(path: Path) -> bool:
+    with _opened(path) as image:
+        return image.mode.startswith("I")
+
+
+def decode(
+    path: Path,
+    shape: tuple[int, ...],
+    preprocessing: Preprocessing | None = None,
+    deep: bool = False,
+) -> NDArray[Any]:
+    """An image's pixels as (channels, height, width). `read_images` explains `deep`."""
     channels, height, width = shape
     with _opened(path) as stored:
         image = ImageOps.exif_transpose(stored)
         if image.mode == "F":
             raise ValueError("its pixels are fractions of an unknown range; use an .npz")
-        if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, not scale them.
-            image = Image.fromarray((np.asarray(image) // 257).astype(np.uint8))
-        if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
-        image = image.convert("L" if channels == 1 else "RGB")
-        pixels = np.asarray(image.resize((width, height), Image.Resampling.BILINEAR))
-    return pixels.reshape(height, width, channels).transpose(2, 0, 1)
+        if deep and image.mode.startswith("I"):
+            image = _as_fractions(image)
+        else:
+            image = _as_bytes(image, channels)
+        if preprocessing:
+            image = preprocessing.fit(image, height, width)
+        else:
+            image = image.resize((width, height), Image.Resampling.BILINEAR)
+        pixels = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+    if image.mode == "F":
+        return pixels.clip(0, 1).repeat(channels, axis=0)  # A bicubic filter overshoots.
+    return pixels.astype(np.float32) / 255 if deep else pixels
+
+
+def _as_fractions(image: Image.Image) -> Image.Image:
+    counts = np.asarray(image)
+    if counts.min() < 0 or counts.max() > _DEEP_WHITE:
+        raise ValueError(f"its pixels do not lie between 0 and {_DEEP_WHITE:,}; use an .npz")
+    return Image.fromarray(counts.astype(np.float32) / _DEEP_WHITE)
+
+
+def _as_bytes(image: Image.Image, channels: int) -> Image.Image:
+    if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, not scale them.
+        image = Image.fromarray((np.asarray(image) // 257).astype(np.uint8))
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image.convert("L" if channels == 1 else "RGB")

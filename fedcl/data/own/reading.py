@@ -33,11 +33,13 @@ def read_records(options: FileOptions, like: Agreement | None, site: str | None)
     answers = options.target or (() if options.label else LABELS)
     wanted = [*named.values(), *answers, *other_columns(options), *(options.features or ())]
     shape = like.shape or None if like else None
-    content = read_path(options.path, options, wanted, shape, val_folder=newer)
+    deep = None if like is None else like.full_scale == 1 and not options.binarize
+    content = read_path(options.path, options, wanted, shape, val_folder=newer, deep=deep)
     files, test = {options.path.name: content.sha}, content.test
     if options.test_path is not None:
         shape = None if content.array is None else content.array.shape[1:]
-        test = read_path(options.test_path, options, wanted, shape, key="data.test_path")
+        deep = None if content.array is None else content.array.dtype.kind == "f"
+        test = read_path(options.test_path, options, wanted, shape, key="data.test_path", deep=deep)
         if test.sha == content.sha:
             _log.warning(
                 "%s is the training data again, so scores will flatter.", options.test_path

@@ -41,8 +41,9 @@ class Unseen:
 def read_unseen(source: Source, catalog: Catalog, data: Any, roles: Collection[Role]) -> Unseen:
     """Reads a path or a data frame into the model's inputs, before scaling."""
     encoder, raw = source.encoder, catalog.record.get("encoded")
-    if encoder and encoder.checkpoint.digest() != catalog.record["files"].get(KEY):
-        raise InputError(f"'{encoder.weights}' has other weights than it had in the run", KEY)
+    if encoder:
+        encoder = encoder.as_recorded(catalog.record["files"].get(KEY))
+        source = source.model_copy(update={"encoder": encoder})
     scale = (raw or catalog.record["scaling"])["divisor"]
     shape = tuple(raw["shape"]) if raw else catalog.input_shape
     if isinstance(source, FileOptions):
@@ -58,7 +59,8 @@ def read_unseen(source: Source, catalog: Catalog, data: Any, roles: Collection[R
         path = Path(data).expanduser()
         wanted = [*like.features, *other_columns(options)]
         wanted += [name for role, name in options.roles().items() if role in roles]
-        content = read_path(path, options, wanted, like.shape, labelled=False, key="")
+        deep = scale == 1 and not source.binarize
+        content = read_path(path, options, wanted, like.shape, labelled=False, key="", deep=deep)
         pictures = path.is_dir() or path.suffix.lower() in images.SUFFIXES
     else:
         content = from_object("the data", data, options)
@@ -66,6 +68,8 @@ def read_unseen(source: Source, catalog: Catalog, data: Any, roles: Collection[R
         roles = {*roles, "client", "group"}  # They tell the series apart.
     if content.array is not None and (1, *content.array.shape[1:]) == like.shape:
         content = replace(content, array=content.array[:, None])
+    if raw and shape and content.array is not None and content.array.ndim == 4:
+        like = like.model_copy(update={"shape": content.array.shape[1:]})  # The encoder resizes.
     records = _read_inputs(content, options, like, roles)
     values = to_inputs(records, like) if like.features else records.values
     origin = content.table.origin

@@ -40,6 +40,14 @@ class LoRA(ParameterIsolation):
                 "model with hidden layers.",
                 "model",
             )
+        if layout.model.own and _first_adapted(layout):
+            initial = layout.initial()
+            megabytes = sum(initial[name].nbytes for name in _base(layout)) / 1e6
+            notes.append(
+                f"'{self.kind}' trains the base in the first task, and sends its {megabytes:,.1f} "
+                "MB in each message. If your model loads a pretrained base itself, name that "
+                "base in model.freeze. Then only the adapters and the head are trained and sent."
+            )
         return notes
 
     def added_tensors(self, layout: Layout) -> Tensors:

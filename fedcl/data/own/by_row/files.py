@@ -89,20 +89,23 @@ def _read_images(root: Path, shape: tuple[int, ...], options: FileOptions) -> Op
     if "validation" in paths and "test" not in paths:
         paths["test"] = paths.pop("validation")
     parts = [
-        (split, replace(_decode(root, found, depth, shape), label=f"folder{label_level}"))
+        (split, replace(_decode(root, found, depth, shape, options), label=f"folder{label_level}"))
         for split, found in paths.items()
     ]
     return Opened(parts, parts[0][1].sha)
 
 
-def _decode(root: Path, paths: list[Path], depth: int, shape: tuple[int, ...]) -> Content:
+def _decode(
+    root: Path, paths: list[Path], depth: int, shape: tuple[int, ...], options: FileOptions
+) -> Content:
     """An image that cannot be read is in no folder, and so is left out as a row without a label."""
     sha = images.begin_sha([path.parts[len(path.parts) - depth - 1 :] for path in paths])
     broken = set()
+    preprocessing = images.encoders_preprocessing(options)
 
     def pixels(path: Path) -> NDArray[Any]:
         try:
-            found = images.decode(path, shape)
+            found = images.decode(path, shape, preprocessing)
         except Exception as error:  # Pillow's decoders raise many kinds.
             _log.warning("%s is left out: %s", path, error)
             broken.add(path)
