@@ -5,6 +5,7 @@ import pytest
 import torch
 from datasets import ClassLabel, Dataset, Features, Image, Value
 from PIL.Image import fromarray
+from pyarrow import parquet
 
 import fedcl
 from fedcl.data.sources.hub import Femnist, TinyImageNet
@@ -55,3 +56,14 @@ def test_the_writers_of_femnist_are_its_clients(folder):
     for client, writer in enumerate([0, 2]):
         rows = streams.rows(client, 0, "train")
         assert (255 * streams.fetch(rows, 0 * rows)[0]).round().unique().tolist() == [writer]
+
+
+@pytest.mark.parametrize("metadata", [None, {"huggingface": '{"info": {"features": {}}}'}])
+def test_files_that_name_no_classes_have_numbered_ones(folder, metadata):
+    for name in TinyImageNet.files:
+        path = folder / "tiny-imagenet" / name
+        write(path, np.zeros((2, 64, 64, 3), np.uint8), "label", [2, 0])
+        parquet.write_table(parquet.read_table(path).replace_schema_metadata(metadata), path)
+    examples = fedcl.load_scenario({"data": "tiny-imagenet"}).data.read()
+    assert examples.labels.tolist() == [2, 0, 2, 0]
+    assert examples.label_names == tuple(str(number) for number in range(200))

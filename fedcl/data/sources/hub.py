@@ -27,6 +27,7 @@ class _HubPictures(Source):
     files: ClassVar[tuple[str, ...]]
     """The file of training rows, and that of test rows if there is one."""
     label: ClassVar[str]
+    classes: ClassVar[int]
     shape: ClassVar[tuple[int, int, int]]
     client: ClassVar[str | None] = None
     """The column that names each row's client, if there is one."""
@@ -52,6 +53,7 @@ class TinyImageNet(_HubPictures):
         "valid-00000-of-00001-70d52db3c749a935.parquet",
     )
     label, shape = "label", (3, 64, 64)
+    classes = 200
 
 
 class Femnist(_HubPictures):
@@ -60,6 +62,7 @@ class Femnist(_HubPictures):
     url = "https://huggingface.co/datasets/flwrlabs/femnist/resolve/main/data"
     files = ("train-00000-of-00001.parquet",)
     label, shape, client = "character", (1, 28, 28), "writer_id"
+    classes = 62
 
     test_fraction: float = Field(default=0.1, gt=0, lt=1)
     """The share of the rows that is cut off for testing. The publisher made no split."""
@@ -98,8 +101,7 @@ class _Parser:
         source, groupings = self.source, {}
         try:
             table = parquet.read_table(path)
-            features = json.loads(table.schema.metadata[b"huggingface"])["info"]["features"]
-            names = tuple(features[source.label]["names"])
+            names = self._label_names(table.schema.metadata or {})
             if source.client:
                 kept, groupings["client"] = self._clients(table[source.client].to_pylist())
                 table = table.filter(kept)
@@ -107,9 +109,24 @@ class _Parser:
             if not 0 <= labels.min() <= labels.max() < len(names):
                 raise ValueError("it has labels that it does not name")
             pictures = [_decode(own["bytes"], source.shape) for own in table["image"].to_pylist()]
-        except (ArrowException, LookupError, OSError, TypeError, ValueError) as error:
+        except (
+            ArrowException,
+            AttributeError,
+            LookupError,
+            OSError,
+            TypeError,
+            ValueError,
+        ) as error:
             raise damaged(path, f"it is not the hub's file ({error!r})") from None
         return np.stack(pictures), labels, names, groupings
+
+    def _label_names(self, metadata: dict[bytes, bytes]) -> tuple[str, ...]:
+        """The hub's older files name no classes, so these go by their numbers."""
+        features = (
+            json.loads(metadata.get(b"huggingface", "{}")).get("info", {}).get("features", {})
+        )
+        names = features.get(self.source.label, {}).get("names")
+        return tuple(names or map(str, range(self.source.classes)))
 
     def _clients(self, owners: list[str]) -> tuple[Mask, Grouping]:
         """Which rows are kept, and whose those are."""
