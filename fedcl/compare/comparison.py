@@ -18,6 +18,7 @@ from fedcl.compare.worker import RunRequest
 from fedcl.core.errors import InputError
 from fedcl.core.formats import COMPARISON_FORMAT
 from fedcl.core.formatting import count
+from fedcl.data.encoder import encoding_on
 from fedcl.report import try_report
 from fedcl.report.basis import ON_COMMON_ROWS
 from fedcl.results import load_run
@@ -73,7 +74,8 @@ def compare(
     else:
         # Each run sizes its cohorts as if the GPU's memory were its own.
         executor = partial(run_locally, jobs=(jobs or 1) if on_gpu else jobs)
-    runs = find_stored(plan_runs(source, variants, overrides, seeds, target), out, watch.note)
+    with encoding_on(choose_device(device)):
+        runs = find_stored(plan_runs(source, variants, overrides, seeds, target), out, watch.note)
     baseline_row = find_baseline(runs, baseline)
     errors: Errors = {}
 

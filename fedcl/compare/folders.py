@@ -17,6 +17,7 @@ from fedcl.core.trust import opening
 from fedcl.results.folder import strict_json
 from fedcl.scenario import Scenario, fingerprint, load_scenario, portable
 from fedcl.scenario.comparison import as_begun_in, changes
+from fedcl.scenario.migrations import with_former_digest
 from fedcl.server.loop import is_finished
 
 
@@ -46,8 +47,9 @@ def stored_run(
     for folder in sorted(parent.glob(f"{words}_*")):
         with suppress(InputError):  # A folder that cannot be read is no result to go on from.
             record = read_json(folder / "data.json")
-            name_then = folder_name(method, variant, as_begun_in(scenario, folder), record)
-            if folder.name == name_then and _is_same_data(record, strict_json(data)):
+            begun = as_begun_in(scenario, folder)
+            is_named_so = folder.name == folder_name(method, variant, begun, record)
+            if is_named_so and _is_same_data(record, with_former_digest(strict_json(data), begun)):
                 return folder
     return None
 
@@ -64,7 +66,7 @@ def progress_of(folder: Path, scenario: Scenario) -> Literal["new", "begun", "fi
         return "new"
     with opening(folder):
         stored = load_scenario(folder / "scenario.yaml")
-    if changes(portable(stored), scenario):
+    if changes(portable(as_begun_in(stored, folder)), scenario):
         raise InputError(f"{folder} holds a run of another scenario. Move it away.")
     return "finished" if is_finished(folder) else "begun"
 

@@ -20,7 +20,7 @@ from fedcl.results.trackers import check_trackers
 from fedcl.scenario import Scenario, ScenarioSource, load_scenario
 from fedcl.scenario.comparison import as_begun_in
 from fedcl.scenario.layers import override_layers
-from fedcl.scenario.migrations import reads_files_the_former_way
+from fedcl.scenario.migrations import has_former_recipe, reads_files_the_former_way
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.scenario.syntax import LocatedError
 
@@ -99,12 +99,17 @@ def find_stored(
     Runs that were tested on other rows than a new one would be are never ranked beside new ones.
     """
     found = [run.found_in(out) for run in runs]
-    is_former = [reads_files_the_former_way(run.data) for run in found if run.scenario]
+    is_former = [
+        reads_files_the_former_way(run.data) or has_former_recipe(run.scenario)
+        for run in found
+        if run.scenario
+    ]
     if all(is_former) or not any(is_former):
         return found
     note(
-        f"An earlier release split the files otherwise for the runs in {out}. They are trained "
-        "again, so that the new runs can be ranked beside them."
+        f"An earlier release split the files otherwise for the runs in {out}, or prepared a "
+        "pretrained model's inputs otherwise. They are trained again, so "
+        "that the new runs can be ranked beside them."
     )
     return list(runs)
 

@@ -9,6 +9,7 @@ from fedcl.client.worker import Worker
 from fedcl.core.errors import InputError
 from fedcl.core.gpu import why_unusable
 from fedcl.data import Streams
+from fedcl.data.encoder import encoding_on
 from fedcl.evaluation.evaluator import Evaluator
 from fedcl.evaluation.resources import ResourceMeter
 from fedcl.scenario import Scenario
@@ -54,7 +55,8 @@ def prepare(
     `agreed` holds the columns and scaling that were settled earlier for a user's own files. `site`
     names the one client whose rows are on this machine. `real` is true at any real site.
     """
-    streams = load_streams(scenario, agreed, site)
+    with encoding_on(device):
+        streams = load_streams(scenario, agreed, site)
     catalog, roster = streams.catalog, streams.roster
     return ResolvedScenario(scenario, catalog, roster, device, streams, real=real), streams
 

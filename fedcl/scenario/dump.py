@@ -41,7 +41,8 @@ def dump_scenario(scenario: Scenario) -> str:
 def portable(scenario: Scenario) -> dict[str, Any]:
     """The settings that decide a run's result, without names, local paths or this machine's
     limits."""
-    values = scenario.model_dump(mode="json", exclude=_INCIDENTAL, context={"portable": True})
+    settled = scenario.model_copy(update={"model": scenario.model.settled()})
+    values = settled.model_dump(mode="json", exclude=_INCIDENTAL, context={"portable": True})
     del values["clients"]["state_memory"]
     values["model"]["weights"] = scenario.model.weights and digest(scenario.model.weights)
     for *sections, key in (dotted.split(".") for dotted in _OPTIONAL_KEYS):

@@ -8,6 +8,7 @@ import torch
 from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors
 from fedcl.data import Catalog, Roster, Streams, build_streams
+from fedcl.data.encoder import encoding_on
 from fedcl.methods import Layout
 from fedcl.methods.capabilities import Capabilities
 from fedcl.metrics.names import ScoredModel
@@ -114,7 +115,8 @@ class ResolvedScenario:
         if not scenario.strategy.needs_server_rows:
             return None
         if streams is None:
-            streams = load_streams(scenario)
+            with encoding_on(self.layout.device):
+                streams = load_streams(scenario)
             if streams.catalog.record["fingerprint"] != self.catalog.record["fingerprint"]:
                 raise InputError("the server's copy of the data is not the sites'", "data")
         return streams.to(self.layout.device, self.layout.dtype)
@@ -124,7 +126,9 @@ class ResolvedScenario:
         """The scenario with the defaults that depend on its methods and data filled in."""
         evaluation = self.scenario.evaluation.model_copy(update={"model": self.models[0]})
         clients = self.scenario.clients.model_copy(update={"count": self.clients})
-        return self.scenario.model_copy(update={"evaluation": evaluation, "clients": clients})
+        model = self.scenario.model.settled()
+        filled = {"evaluation": evaluation, "clients": clients, "model": model}
+        return self.scenario.model_copy(update=filled)
 
     @property
     def keeps_weights(self) -> bool:

@@ -16,6 +16,7 @@ from fedcl.compare.planning import RunChecker, method_label, scored_as, sets_met
 from fedcl.compare.worker import RunRequest
 from fedcl.core.errors import InputError, RunError
 from fedcl.core.formats import SEARCH_FORMAT
+from fedcl.data.encoder import encoding_on
 from fedcl.metrics.names import is_loss
 from fedcl.results import Result, RunFolder, load_run
 from fedcl.results.privacy import NO_PRIVACY
@@ -191,7 +192,8 @@ class _Runs:
         self, group: str, settings: Variant, scenario: Scenario, common: bool = False
     ) -> Result:
         """Start, resume or only read the run. A refusal or a failure is a `RunError`."""
-        planned = self.checker.check(settings, scenario).found_in(self.out / group)
+        with encoding_on(choose_device(self._device)):
+            planned = self.checker.check(settings, scenario).found_in(self.out / group)
         if planned.scenario is None or planned.folder is None:
             raise RunError(planned.refusal)
         folder = self.out / group / planned.folder

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +13,7 @@ from flwr.app import Message
 
 from fedcl.client.state import ClientState
 from fedcl.core.errors import InputError, RunError, suggest
+from fedcl.data.encoder import encoding_on
 from fedcl.runtimes.executor import ClientExecutor, prepare
 from fedcl.runtimes.remote import answers, private, protocol
 from fedcl.runtimes.remote.admission import check_deployable, hold_own_rows
@@ -23,6 +25,7 @@ from fedcl.runtimes.remote.site_budget import SiteBudget
 from fedcl.runtimes.remote.state_folder import StateFolder
 from fedcl.runtimes.remote.transport.credentials import Credentials
 from fedcl.scenario import Scenario, fingerprint
+from fedcl.scenario.migrations import under_recipe_1
 from fedcl.server.outputs import write_inputs, write_models
 
 
@@ -42,8 +45,13 @@ class SiteHandler:
         note: Callable[[str], None],
     ) -> None:
         check_deployable(scenario)
+        self.states = StateFolder(state, name)
+        with suppress(InputError):  # Claiming the folder reports it.
+            self.states.read_owner()
+        if self.states.recipe == 1:
+            scenario = under_recipe_1(scenario)
         self.scenario, self.name, self.device, self.note = scenario, name, device, note
-        self.fingerprint, self.states = fingerprint(scenario), StateFolder(state, name)
+        self.fingerprint = fingerprint(scenario)
         self.has_own_file = hold_own_rows(scenario)
         self._introduction = Introduction(scenario, name, self.states)
         self._door = Door(state, private=scenario.privacy is not None)
@@ -146,7 +154,8 @@ class SiteHandler:
 
     def _introduce(self, summary: bool, agreement: dict[str, Any] | None) -> protocol.Header:
         if summary:
-            return self._introduction.summary(agreement)
+            with encoding_on(self.device):
+                return self._introduction.summary(agreement)
         self._apply_agreement()
         return self._introduction.catalog(self.resolved, self.client)
 

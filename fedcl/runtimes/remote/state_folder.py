@@ -35,6 +35,8 @@ class StateFolder:
         """From the last `JoinRequest`. It is stored because Flower starts a process per message."""
         self.payments = 0
         """How many lines the site's privacy ledger must have at least."""
+        self.recipe = 2
+        """The default `recipe` of pretrained models when the site began its run."""
         self._recent: tuple[int, ResolvedScenario, ClientState] | None = None
 
     @contextmanager
@@ -115,6 +117,7 @@ class StateFolder:
             self.run, client, self.finished = owner["run"], owner["client"], owner["finished"]
             self.agreement = owner["agreement"]
             self.payments = owner.get("payments", 0)
+            self.recipe = owner.get("recipe", 1 if self.finished or self.serials() else 2)
         except KeyError as error:
             raise InputError(f"{path} is damaged: it has no {error}") from None
         if client != self.client and (self.finished or self.serials()):
@@ -135,6 +138,7 @@ class StateFolder:
             "finished": self.finished,
             "agreement": self.agreement,
             "payments": self.payments,
+            "recipe": self.recipe,
         }
         self.files.write_json(OWNER, owner)
         self._restrict()
