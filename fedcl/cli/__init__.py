@@ -26,6 +26,7 @@ from fedcl.cli import (
 )
 from fedcl.cli.terminal import Notes, tell
 from fedcl.core.errors import InputError, RunError
+from fedcl.core.out_of_memory import explaining_out_of_memory
 
 app = typer.Typer(
     add_completion=False,
@@ -75,7 +76,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logger, notes = logging.getLogger("fedcl"), Notes(logging.WARNING)
     logger.addHandler(notes)
     try:
-        app(arguments, prog_name="fedcl")
+        with explaining_out_of_memory():
+            app(arguments, prog_name="fedcl")
     except SystemExit as stop:
         if stop.code == 130:
             tell("Interrupted.")

@@ -16,6 +16,7 @@ from fedcl.client.round import ClientRound
 from fedcl.client.state import ClientState
 from fedcl.core.errors import RunError
 from fedcl.core.machine import reuse_freed_memory
+from fedcl.core.out_of_memory import memory_cure
 from fedcl.core.randomness import address
 from fedcl.core.seeding import seeded
 from fedcl.core.tensors import Tensors, map_tensors
@@ -79,12 +80,11 @@ class Worker:
             try:
                 with self.context.training.switches(self.context.layout.device):
                     return self._train_all(assignments)
-            except torch.OutOfMemoryError:
+            except (RuntimeError, MemoryError) as error:
+                if (cure := memory_cure(error)) is None:
+                    raise
                 if min(self.width, len(assignments)) == 1:
-                    raise RunError(
-                        "the device's memory is too small for even one client. Lower "
-                        "training.batch_size or clients.sampling, or use --device cpu."
-                    ) from None
+                    raise RunError(f"the memory is too small for even one client: {cure}") from None
             # Nothing has been changed in place, so the same work can simply be tried again.
             self.width = min(self.width, len(assignments)) // 2
             torch.cuda.empty_cache()

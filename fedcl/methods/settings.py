@@ -1,7 +1,6 @@
 """The scenario's `training` section: how a client trains in a round."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Annotated, Any, Literal, Self
 
 import torch
@@ -15,6 +14,7 @@ from pydantic import (
 )
 
 from fedcl.core.errors import InputError
+from fedcl.core.gpu import repeatable_kernels
 from fedcl.core.options import Options
 from fedcl.methods.augmentation import AUGMENTATIONS, Augmentation
 from fedcl.methods.lr_schedules import LR_SCHEDULES, LrSchedule
@@ -96,20 +96,11 @@ class Training(Options):
             return nullcontext()
         return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
 
-    @contextmanager
-    def switches(self, device: torch.device) -> Iterator[None]:
+    def switches(self, device: torch.device) -> AbstractContextManager[None]:
         """A context in which a GPU computes repeatably, and in TF32 only if that was chosen."""
         if device.type != "cuda":
-            yield
-            return
-        cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-        before = cudnn.deterministic, cudnn.allow_tf32, matmul.allow_tf32
-        cudnn.deterministic = True
-        cudnn.allow_tf32 = matmul.allow_tf32 = self.precision != "full"
-        try:
-            yield
-        finally:
-            cudnn.deterministic, cudnn.allow_tf32, matmul.allow_tf32 = before
+            return nullcontext()
+        return repeatable_kernels(tf32=self.precision != "full")
 
     def batch_rows(self, rows: int) -> int:
         """The size of a full batch for a client with so many rows."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fedcl.core.errors import InputError, RunError
+from fedcl.core.out_of_memory import memory_cure
 
 _LIBRARIES = tuple(str(Path(file).parent) for file in (torch.__file__, Path(__file__).parent))
 
@@ -18,9 +19,11 @@ def blaming_the_model(x: Tensor) -> Iterator[None]:
     """A context in which an exception becomes an InputError that names the user's line."""
     try:
         yield
-    except (InputError, RunError, torch.OutOfMemoryError):
+    except (InputError, RunError):
         raise
     except Exception as error:
+        if memory_cure(error):
+            raise
         frames = traceback.extract_tb(error.__traceback__)
         own = [f for f in frames if not f.filename.startswith(_LIBRARIES) and f.name != "__exit__"]
         where = f" at {Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""

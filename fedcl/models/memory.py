@@ -15,6 +15,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from fedcl.core.errors import InputError
+from fedcl.core.gpu import gpu_bytes
 from fedcl.core.machine import memory_bytes
 
 _SMALL = 256 << 20
@@ -70,13 +71,17 @@ def build_if_it_fits(build: Callable[[], nn.Module], trained: bool = True) -> nn
 
 def check_round_fits(update_bytes: int, updates: int, device: torch.device) -> None:
     """The server holds a round's `updates`, decoded, until it merges them."""
-    needed, room, holder = (updates + _COPIES - 1) * update_bytes, memory_bytes(), "machine"
+    needed = (updates + _COPIES - 1) * update_bytes
     if device.type == "cuda":
-        room, holder = torch.cuda.get_device_properties(device).total_memory, "GPU"
+        room = gpu_bytes(device)
+        offered = f"This GPU has {_amount(room)} free."
+    else:
+        room = memory_bytes()
+        offered = f"This machine has {_amount(room)}."
     if needed > room:
         raise InputError(
             f"a round holds {updates:,} updates of {_amount(update_bytes)} and needs at least "
-            f"{_amount(needed)}. This {holder} has {_amount(room)}. Sample fewer clients "
+            f"{_amount(needed)}. {offered} Sample fewer clients "
             "(clients.sampling.per_round), or use a smaller or partly frozen model.",
             "clients.sampling",
         )

@@ -6,13 +6,15 @@ The inputs are made up, so that a server without data finds the same as its clie
 import math
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fedcl.core.gpu import checking_indices
+from fedcl.core.out_of_memory import memory_cure
 from fedcl.core.seeding import random_state, seeded
 from fedcl.core.tensors import Tensors
 from fedcl.models.binding import Binding
@@ -45,11 +47,11 @@ def trace(module: nn.Module, input_shape: tuple[int, ...], outputs: int, own: bo
     """Run `module`, which must be a spare copy. Only a user's `own` model is run in training."""
     binding = Binding(module)
     like = next((t for t in binding.tensors().values() if t.is_floating_point()), torch.zeros(()))
-    with seeded(0, like.device), torch.enable_grad():
+    with seeded(0, like.device), torch.enable_grad(), checking_indices(like.device):
         # A model of tokens or of counts may refuse fractions.
         for make in (torch.rand, torch.ones, torch.zeros):
             x = make(_ROWS, *input_shape).to(like)
-            with suppress(Exception):  # The first real batch reports a model that cannot run.
+            with _ignoring_failure():  # The first real batch reports a model that cannot run.
                 before = random_state(like.device)
                 found = _structure(binding, x, outputs)
                 random = random_state(like.device) != before
@@ -70,6 +72,16 @@ def perturbed(tensor: Tensor) -> Tensor:
 def differ(one: Tensor, other: Tensor) -> bool:
     """Whether two tensors have other shapes or values. NaN equals NaN."""
     return one.shape != other.shape or not bool(((one == other) | (one != one)).all())
+
+
+@contextmanager
+def _ignoring_failure() -> Iterator[None]:
+    """Running out of memory is not ignored, or the structure would depend on what was free."""
+    try:
+        yield
+    except Exception as error:
+        if memory_cure(error):
+            raise
 
 
 def _structure(binding: Binding, x: Tensor, outputs: int) -> Trace:
@@ -139,7 +151,7 @@ def _written(binding: Binding, x: Tensor) -> frozenset[str]:
             parameter.data = perturbed(parameter)
     before: Tensors = {name: t.detach().clone() for name, t in binding.tensors().items()}
     binding.module.train(True)
-    with suppress(Exception):
+    with _ignoring_failure():
         for _ in range(2):
             binding.module(x.clone())
     return frozenset(n for n, t in binding.tensors().items() if t is None or differ(t, before[n]))

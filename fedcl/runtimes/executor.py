@@ -1,13 +1,15 @@
 """From a scenario to clients that can train, on a device. Every runtime starts here."""
 
 import logging
+import os
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from fedcl.client.worker import Worker
 from fedcl.core.errors import InputError
-from fedcl.core.gpu import why_unusable
+from fedcl.core.out_of_memory import memory_cure
 from fedcl.data import Streams
 from fedcl.data.encoder import encoding_on
 from fedcl.evaluation.evaluator import Evaluator
@@ -15,6 +17,11 @@ from fedcl.evaluation.resources import ResourceMeter
 from fedcl.scenario import Scenario
 from fedcl.scenario.resolved import ResolvedScenario, load_streams
 from fedcl.training.context import TrainingContext
+
+GPU_FILES = (Path("/dev/nvidiactl"), Path("/dev/dxg"))
+"""A container has one of these if it was given a GPU, on Linux or on Windows."""
+_NO_MPS = "fedcl does not use Apple's GPU (MPS), which lacks the float64 that fedcl needs."
+_log = logging.getLogger(__name__)
 
 
 class ClientExecutor:
@@ -63,17 +70,43 @@ def prepare(
 
 def choose_device(name: str) -> torch.device:
     """The device that `auto`, `cpu` or `cuda` stands for on this machine."""
+    if name == "mps":
+        raise InputError(f"{_NO_MPS} Use --device cpu.")
     if name not in ("auto", "cpu", "cuda"):
         raise InputError(f"unknown device '{name}'. Choose from: auto, cpu, cuda.")
-    if name == "cuda" and not torch.cuda.is_available():
-        raise InputError("--device cuda was asked for, but torch finds no CUDA device")
-    if name == "cpu" or not torch.cuda.is_available():
+    if name == "cpu":
         return torch.device("cpu")
-    card = torch.device("cuda", torch.cuda.current_device())
-    if (cause := why_unusable(card)) is None:
-        return card
-    advice = f"this build of torch cannot use the GPU ({cause}). Install a build for your card."
-    if name == "cuda":
-        raise InputError(advice)
-    logging.getLogger(__name__).warning("Running on the CPU, because %s", advice)
-    return torch.device("cpu")
+    given = _container_was_given_a_gpu()
+    if not given and not torch.cuda.is_available():
+        if name == "cuda":
+            raise InputError("--device cuda was asked for, but torch finds no CUDA device")
+        if torch.backends.mps.is_available():
+            _log.warning("Running on the CPU. %s Pass --device cpu to hide this note.", _NO_MPS)
+        return torch.device("cpu")
+    try:
+        card = torch.device("cuda", torch.cuda.current_device())
+        torch.ones(1, device=card).add(1).item()
+    except (RuntimeError, AssertionError) as error:  # A build without CUDA fails an assertion.
+        advice = memory_cure(error) or _advice_for_unusable_gpu(error, given)
+        if name == "cuda" or given:
+            raise InputError(advice) from None
+        _log.warning("Running on the CPU, because %s", advice)
+        return torch.device("cpu")
+    return card
+
+
+def _container_was_given_a_gpu() -> bool:
+    """Whether this is fedcl's image, with a GPU that nobody has hidden from this process."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return "FEDCL_IN_IMAGE" in os.environ and not hidden and any(map(Path.exists, GPU_FILES))
+
+
+def _advice_for_unusable_gpu(error: Exception, in_container: bool) -> str:
+    cause = str(error).partition("\n")[0]
+    if not in_container:
+        return f"this build of torch cannot use the GPU ({cause}). Install a build for your card."
+    return (
+        f"this container was given a GPU, and its torch cannot use it ({cause}). Build the image "
+        "with a TORCH that suits the host's driver and card, such as `--build-arg TORCH=cu126`, "
+        "or update the driver. To train without the GPU, pass --device cpu."
+    )

@@ -8,6 +8,7 @@ from functools import cache
 import torch
 
 from fedcl.core.gpu import gpu_bytes
+from fedcl.core.out_of_memory import memory_cure
 from fedcl.core.tensors import map_tensors, tensors_in
 from fedcl.training.batches import Batch
 
@@ -62,9 +63,9 @@ def record_graph(action: Action) -> Action | None:
                 action()
         finally:
             graph.capture_end()
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError:
+    except Exception as error:  # In a user's code, torch's refusal has become an InputError.
+        if memory_cure(error):
+            raise
         return None
     return graph.replay
 

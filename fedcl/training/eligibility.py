@@ -16,6 +16,8 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.overrides import TorchFunctionMode
 
 from fedcl.core.errors import InputError
+from fedcl.core.gpu import checking_indices, without_cudnn
+from fedcl.core.out_of_memory import memory_cure
 from fedcl.core.seeding import random_state, seeded
 from fedcl.core.tensors import Tensors, nbytes
 from fedcl.methods import Layout
@@ -57,7 +59,7 @@ class _Client:
 def choose_path(layout: Layout, sample: Tensor, row_bytes: int) -> PathChoice:
     """Choose the path of a user's model. Raises InputError if the model cannot be trained."""
     on_gpu = layout.device.type == "cuda"
-    exact = torch.backends.cudnn.flags(enabled=False) if on_gpu else nullcontext()
+    exact = without_cudnn() if on_gpu else nullcontext()
     with seeded(0, layout.device), torch.enable_grad(), exact:
         first = _Client(_random_weights(layout), sample)
         _require_trainable_outputs(layout, first)
@@ -198,6 +200,8 @@ def _mapping_obstacle(layout: Layout, mapped: VmapPath, clients: Sequence[_Clien
             try:
                 same = _matches(layout, mapped, clients, training)
             except (InputError, RuntimeError) as error:
+                if memory_cure(error):
+                    return "the model needs too much memory for several clients at once"
                 cause = error.__cause__ or error
                 path = failing_layer(cause, mapped.single.binding(training).module)
                 if "data-dependent control flow" in str(cause) or ".item()" in str(cause):
@@ -253,7 +257,8 @@ def _reference(
     """A real module's outputs, and by name its gradients and its statistics afterwards."""
     binding = _real(layout, client, training, keyed)
     ctx = _context([client], training, key)
-    outputs = run(layout, binding.module, ctx, client.x.clone())
+    with checking_indices(layout.device):
+        outputs = run(layout, binding.module, ctx, client.x.clone())
     if outputs.requires_grad:
         with blaming_the_model(client.x), nullcontext() if training else suppress(RuntimeError):
             _loss(outputs).backward()

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedcl.core.gpu import without_cudnn
 from fedcl.core.tensors import Tensors
 from fedcl.methods.context import ClientContext, GradientSize, ImportanceQuery
 from fedcl.training.forward_context import ForwardContext
@@ -69,7 +70,7 @@ def _single(cohort: Tensors) -> Tensors:
 def _differentiable(model: CohortModel) -> AbstractContextManager[None]:
     """cuDNN refuses to differentiate a recurrent layer in evaluation mode."""
     if model.layout.device.type == "cuda" and model.live:
-        return torch.backends.cudnn.flags(enabled=False)
+        return without_cudnn()
     return nullcontext()
 
 

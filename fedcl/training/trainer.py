@@ -112,8 +112,8 @@ def _record(context: TrainingContext, action: Action) -> Action | None:
     if (play := record_graph(action)) is None:
         context.replayable = False
         logging.getLogger(__name__).warning(
-            "A training step waits for the GPU, as a hook does that reads a tensor's value. So "
-            "steps cannot be replayed as CUDA graphs, which is slower."
+            "A training step waits for the GPU, as code does that reads a tensor's value or makes "
+            "a tensor from a list. So steps cannot be replayed as CUDA graphs, which is slower."
         )
     return play
 

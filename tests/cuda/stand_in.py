@@ -5,8 +5,12 @@ storage says "on the GPU". A TorchFunctionMode answers `.device`, `.is_cuda`, `.
 `.numpy` and `device=`. A TorchDispatchMode applies CUDA's rules to each aten call and hands the
 mark on. `torch.cuda.CUDAGraph` records aten calls, undoes their effects and replays them with
 Python scalars baked in. Modes are per thread and per process.
+
+An index that is out of range ends the context, so every later call fails. Fused attention cannot
+be differentiated under vmap. Other programs may hold a part of the memory.
 """
 
+import re
 import sys
 import threading
 import weakref
@@ -31,14 +35,16 @@ class _State(threading.local):
     ambient = False  # the Python-level call has a GPU argument, so its C++ temporaries are there
     graph = None
     quiet = False
+    asserted = False  # a kernel's assertion has ended the context
 
 
 S = _State()
-MEMORY = SimpleNamespace(used=0, peak=0, total=0)
+MEMORY = SimpleNamespace(used=0, peak=0, total=0, card=0)
 SYNC_MODE, RNG = [0], torch.Generator().manual_seed(1234)
 
 MOVES = {"copy_", "_to_copy", "set_", "is_same_size", "_has_compatible_shallow_copy_type"}
 INDEXED = {"index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index"}
+ASSERTS = INDEXED | {"embedding", "_embedding_bag", "index_select", "gather", "scatter", "scatter_"}
 TAKES_HOST_SCALAR = {"fill_", "masked_fill", "masked_fill_", "where", "index_fill_", "index_fill"}
 SYNCS = {
     "_local_scalar_dense", "nonzero", "masked_select", "equal", "allclose", "_unique2", "bincount",
@@ -50,6 +56,7 @@ UNORDERED = {  # see torch.use_deterministic_algorithms
     "index_reduce_", "cumsum", "cumsum_", "bincount", "histc", "put_", "kthvalue", "median",
     "_adaptive_avg_pool2d_backward", "adaptive_max_pool2d_backward", "avg_pool3d_backward",
     "upsample_bilinear2d_backward", "reflection_pad2d_backward", "nll_loss2d_forward",
+    "_scaled_dot_product_flash_attention_for_cpu_backward",
 }  # fmt: skip
 
 
@@ -93,15 +100,16 @@ def _mark(tree):
         if not getattr(storage, "gpu", False):
             storage.gpu, size = True, storage.nbytes()
             MEMORY.used += size
-            weakref.finalize(storage, _free, size)
+            weakref.finalize(storage, _free, size, MEMORY.card)
             if MEMORY.used > MEMORY.total:
                 _fail("CUDA out of memory", torch.OutOfMemoryError)
             MEMORY.peak = max(MEMORY.peak, MEMORY.used)
     return tree
 
 
-def _free(size):
-    MEMORY.used -= size
+def _free(size, card):
+    if card == MEMORY.card:  # What an earlier test has left does not count on this card.
+        MEMORY.used -= size
 
 
 def _wait(what):
@@ -137,6 +145,19 @@ def _form(t):
     return t.dtype, [s for s, n in zip(t.stride(), t.shape, strict=True) if n != 1]
 
 
+def _check_attention(inputs):
+    """Under vmap a fused kernel does not see that gradients are wanted, and keeps no log-sum-exp.
+    CUDA raises in the backward pass (pytorch pull request 191085). It fuses no float64."""
+    fused = torch.backends.cuda.mem_efficient_sdp_enabled() and inputs[0].dtype != torch.float64
+    if not (fused and torch.is_grad_enabled()):
+        return
+    for t in filter(_functorch.is_batchedtensor, inputs):
+        while _functorch.is_batchedtensor(t):
+            t = _functorch.get_unwrapped(t)
+        if t.requires_grad:
+            _fail("fused attention has kept no log-sum-exp under vmap")
+
+
 class Placement(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
@@ -156,6 +177,8 @@ class Placement(TorchFunctionMode):
             _fail("can't convert cuda:0 device type tensor to numpy", TypeError)
         if there and name == "tolist":
             _wait(name)
+        if there and name == "scaled_dot_product_attention":
+            _check_attention(_tensors((args, kwargs)))
         making = None if kwargs.get("device") is None else _is_gpu(kwargs["device"])
         if making is not None and name in ("as_tensor", "asarray") and isinstance(args[0], Tensor):
             return self._move("to", args[0], [], kwargs)
@@ -195,6 +218,8 @@ class Rules(TorchDispatchMode):
         given = _tensors((args, kwargs))
         places = [on_gpu(t) for t in given]
         there = S.making if S.making is not None else any(places) if given else S.ambient
+        if S.asserted and (there or any(places)):
+            _fail("CUDA error: device-side assert triggered")
         if any(places):
             self._check(func, name, args, kwargs, given, places)
         random = torch.Tag.nondeterministic_seeded in func.tags and there
@@ -202,8 +227,14 @@ class Rules(TorchDispatchMode):
             _fail("Expected a 'cuda' device type for generator but found 'cpu'")
         if S.graph is not None:
             S.graph.touch([t for t, place in zip(given, places, strict=True) if place])
-        with _device_generator() if random else nullcontext():
-            out = func(*args, **kwargs)
+        try:
+            with _device_generator() if random else nullcontext():
+                out = func(*args, **kwargs)
+        except (IndexError, RuntimeError) as error:
+            if any(places) and name in ASSERTS and re.search("out of (range|bounds)", str(error)):
+                S.asserted = True
+                _fail("CUDA error: device-side assert triggered")
+            raise
         old = {id(_storage(t)) for t in given}
         new = [t for t in _tensors(out) if id(_storage(t)) not in old]
         if there:
@@ -339,8 +370,12 @@ class Graph:
 
 
 @contextmanager
-def fake_cuda(memory=16 << 30):
-    MEMORY.total, MEMORY.peak = memory, 0
+def fake_cuda(memory=16 << 30, taken=0):
+    """A card with so many bytes of `memory`, of which other programs have `taken` some."""
+    MEMORY.total = memory - taken
+    MEMORY.used = MEMORY.peak = 0
+    MEMORY.card += 1
+    S.asserted = False
     stream = SimpleNamespace(wait_stream=lambda other: None)
     answers = {
         "is_available": lambda: True,
@@ -348,7 +383,7 @@ def fake_cuda(memory=16 << 30):
         "current_device": lambda: 0,
         "get_device_name": lambda *_: "stand-in",
         "get_device_properties": lambda *_: SimpleNamespace(total_memory=memory),
-        "mem_get_info": lambda *_: (memory, memory),
+        "mem_get_info": lambda *_: (MEMORY.total - MEMORY.used, memory),
         "get_per_process_memory_fraction": lambda *_: 1.0,
         "memory_reserved": lambda *_: MEMORY.used,
         "empty_cache": lambda: None,
