@@ -25,12 +25,16 @@ RunExecutor = Callable[[Sequence[RunRequest], OnDone], None]
 
 GRACE_S = 30
 """How long interrupted workers have to save their runs."""
+MOST_WORKERS_ON_WINDOWS = 31
+"""Windows waits for at most 63 objects at once, and each worker has a pipe and a process."""
 
 
 def run_locally(requests: Sequence[RunRequest], done: OnDone, jobs: int | None = None) -> None:
     """A `RunExecutor` that performs up to `jobs` runs at once, by default one for each CPU."""
     cpus, threads = usable_cpus(), torch.get_num_threads()
     jobs = min(jobs or cpus, cpus)
+    if sys.platform == "win32":
+        jobs = min(jobs, MOST_WORKERS_ON_WINDOWS)
     # A last run still gets a worker: it may be the one whose process died the time before.
     if jobs > 1 and requests:
         workers = min(jobs, len(requests))

@@ -20,6 +20,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, load_file, save, save_file
 from torch import Tensor
 
+from fedcl.core.disk import flush_to_disk
 from fedcl.core.errors import RunError
 from fedcl.core.tensors import Sparse, Tensors
 
@@ -80,7 +81,7 @@ def write(tree: Any, path: Path, durable: bool = True, types: Iterable[type] | N
         raise OSError(str(error)) from error
     if durable:
         with path.open("ab") as file:
-            os.fsync(file.fileno())
+            flush_to_disk(file.fileno())
 
 
 def replace(tree: Any, path: Path) -> None:
@@ -101,7 +102,7 @@ def sync_folder(folder: Path) -> None:
     with suppress(OSError):  # Windows and some network file systems cannot sync a folder
         descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            flush_to_disk(descriptor)
         finally:
             os.close(descriptor)
 

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from fedcl.core.archive import sync_folder
+from fedcl.core.disk import flush_to_disk
 from fedcl.core.errors import InputError, RunError
 
 
@@ -35,7 +36,7 @@ class Journal:
                 file.truncate(length)
                 file.write(line.encode() + b"\n")
                 file.flush()
-                os.fsync(file.fileno())
+                flush_to_disk(file.fileno())
             if not length:
                 sync_folder(self.path.parent)
         except OSError as error:

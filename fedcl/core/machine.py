@@ -9,25 +9,24 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-_ASSUMED = 8 << 30
+import psutil
+
 _FAST_BINS, _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = 1, -1, -4, -8
 
 
 def memory_bytes() -> int:
     """Physical memory, or a container's limit if that is lower."""
-    limits = []
-    with suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    limits: list[int] = [psutil.virtual_memory().total]
     for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
             limits.append(int(Path(file).read_text()))
-    return min(limits, default=_ASSUMED)
+    return min(limits)
 
 
 def peak_memory_bytes() -> int:
-    """The most memory that this process has held so far, or 0 where the system does not say."""
+    """The most memory that this process has held so far."""
     if sys.platform == "win32":
-        return 0
+        return psutil.Process().memory_info().peak_wset
     import resource
 
     unit = 1 if sys.platform == "darwin" else 1024

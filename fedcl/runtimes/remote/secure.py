@@ -15,8 +15,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from fedcl.client.messages import EncodedPayload
 from fedcl.client.secure import SecureClients
-from fedcl.core import archive
 from fedcl.core.errors import InputError, RunError
+from fedcl.core.journal import Journal
 from fedcl.privacy.secure.messages import DECLINED, MASKED, Message
 from fedcl.privacy.secure.site import PROOF, Identity, Release
 from fedcl.results.events import timestamp
@@ -144,7 +144,7 @@ class UnmaskRecord:
     """
 
     def __init__(self, folder: Path) -> None:
-        self._path = folder / UNMASKED
+        self._journal = Journal(folder / UNMASKED)
 
     def approve(self, release: Release) -> None:
         """Write a sum down durably. Raises ValueError if the site must not help with it."""
@@ -161,25 +161,14 @@ class UnmaskRecord:
                 "would give those away"
             )
         entry = {"time": timestamp(), "attempt": attempt, "update": update, "clients": clients}
-        try:
-            with open(self._path, "ab", opener=lambda name, f: os.open(name, f, 0o600)) as file:
-                file.write(json.dumps(entry).encode() + b"\n")
-                file.flush()
-                os.fsync(file.fileno())
-            archive.sync_folder(self._path.parent)
-        except OSError as error:
-            raise RunError(f"cannot write {self._path}: {error.strerror}") from error
+        self._journal.append(json.dumps(entry))
         self._known.update(dict.fromkeys([attempt, *update], clients))
 
     @cached_property
     def _known(self) -> dict[str, list[int]]:
         """The clients of each sum, by its attempt and by each digest of the site's update."""
-        if not self._path.exists():
-            return {}
         try:
-            whole, end, _ = self._path.read_bytes().rpartition(b"\n")
-            os.truncate(self._path, len(whole + end))  # A line that was cut short got no answer.
-            entries = [json.loads(line) for line in whole.splitlines()]
+            entries = [json.loads(line) for line in self._journal.lines()]
             return {key: e["clients"] for e in entries for key in (e["attempt"], *e["update"])}
-        except (OSError, ValueError, LookupError, TypeError) as error:
-            raise RunError(f"{self._path} cannot be read: {error}") from None
+        except (ValueError, LookupError, TypeError) as error:
+            raise RunError(f"{self._journal.path} cannot be read: {error}") from None

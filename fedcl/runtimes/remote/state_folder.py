@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from fedcl.client.state import STORED, ClientState
 from fedcl.core import archive
+from fedcl.core.disk import deny_others
 from fedcl.core.errors import InputError, RunError
 from fedcl.core.formats import SITE_FORMAT, read_versioned
 from fedcl.core.locking import locked
@@ -145,15 +146,8 @@ class StateFolder:
 
     def _restrict(self) -> None:
         """Make the folder, and all that a site writes to it, readable by its owner alone."""
-        own = [self.path / name for name in (".lock", OWNER, *_WRITTEN)]
-        for path in (self.path, *own, *(inner for top in own for inner in top.rglob("*"))):
-            _deny_others(path)
+        written = [self.path / name for name in (".lock", OWNER, *_WRITTEN)]
+        deny_others(self.path, *written, *(inner for top in written for inner in top.rglob("*")))
 
     def _file(self, serial: int) -> Path:
         return self.path / "states" / f"{serial}.safetensors"
-
-
-def _deny_others(path: Path) -> None:
-    with suppress(OSError):  # It may not be there yet, and some file systems have no modes.
-        if (mode := path.stat().st_mode) & 0o077:
-            path.chmod(mode & 0o7700)

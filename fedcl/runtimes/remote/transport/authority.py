@@ -14,6 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from filelock import FileLock
 
+from fedcl.core.disk import deny_others
 from fedcl.core.errors import InputError, suggest
 from fedcl.runtimes.remote.transport.credentials import (
     AUTHORITY,
@@ -268,7 +269,7 @@ def _address(host: str) -> x509.GeneralName:
 def _new_key(path: Path) -> ec.EllipticCurvePrivateKey:
     key = ec.generate_private_key(ec.SECP256R1())
     text = key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    _write(path, text, 0o600)
+    _write(path, text, private=True)
     return key
 
 
@@ -283,11 +284,14 @@ def _read_key(path: Path) -> ec.EllipticCurvePrivateKey:
     return key
 
 
-def _write(path: Path, data: bytes, mode: int = 0o644) -> None:
+def _write(path: Path, data: bytes, private: bool = False) -> None:
     """Whole or not at all, and a key is never readable by others on the way."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.partial")
     draft.unlink(missing_ok=True)
+    mode = 0o600 if private else 0o644
     with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        if private:
+            deny_others(draft)
         file.write(data)
     draft.replace(path)
