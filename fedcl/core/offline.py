@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+RAY_UV_SWITCH = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
+
 
 def silence_flower() -> None:
     """Turn off Flower's telemetry and update check, and the count of loads that Flower Datasets
@@ -15,6 +17,8 @@ def silence_flower() -> None:
 def quiet_ray() -> dict[str, str]:
     """The environment in which Ray reports to no one, and looks up no address of its own."""
     return {
+        # Under `uv run`, Ray would pack the working folder and install every package again.
+        RAY_UV_SWITCH: os.environ.get(RAY_UV_SWITCH, "0"),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",

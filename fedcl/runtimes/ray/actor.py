@@ -1,6 +1,7 @@
 """A Ray worker. It holds the data and no client's state, so another can take its place."""
 
 import json
+import sys
 import tempfile
 import traceback
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from fedcl.client.messages import (
 from fedcl.client.state import STORED
 from fedcl.core import archive
 from fedcl.core.errors import InputError, RunError
+from fedcl.core.out_of_memory import memory_cure
 from fedcl.runtimes.executor import ClientExecutor, choose_device, prepare
 from fedcl.runtimes.ray import own_code
 from fedcl.runtimes.ray.session import adopt
@@ -68,8 +70,9 @@ class Actor:
             return archive.to_bytes({"result": result})
         except (InputError, RunError) as error:
             return archive.to_bytes({"error": str(error)})
-        except Exception:  # in own code, most likely, whose author needs to see where
-            return archive.to_bytes({"error": traceback.format_exc().rstrip()})
+        except Exception as error:  # in own code, most likely, whose author needs to see where
+            told = memory_cure(error) or traceback.format_exc().rstrip()
+            return archive.to_bytes({"error": told})
 
     @cached_property
     def _executor(self) -> ClientExecutor:
@@ -87,6 +90,7 @@ class Actor:
             # Only where it is needed, because a worker is killed and cannot remove it.
             self._scratch = tempfile.TemporaryDirectory(prefix="fedcl-")
             own_code.write(Path(self._scratch.name), config.sources)
+            sys.path.append(self._scratch.name)  # for a module that is imported inside a function
             values = values | {"base": self._scratch.name}
         scenario = load_scenario(values)
         resolved, streams = prepare(scenario, choose_device(config.device), config.agreed)

@@ -20,7 +20,7 @@ from typing import Any
 
 from fedcl.core.errors import InputError
 from fedcl.core.machine import usable_cpus
-from fedcl.core.offline import confine_ray, quiet_ray
+from fedcl.core.offline import RAY_UV_SWITCH, confine_ray, quiet_ray
 from fedcl.data.store import data_folder
 from fedcl.runtimes.ray.options import RayOptions
 
@@ -147,10 +147,12 @@ def _started(switches: dict[str, str], settings: dict[str, Any]) -> Iterator[Any
         with _changed_environment(switches), _keeping_sigterm(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Tip: In future versions of Ray")
             ray = import_module("ray")
-            # Ray reads this switch when it is imported, which may have been long before.
+            # Ray reads these switches when it is imported, which may have been long before.
             constants: Any = import_module("ray._private.ray_constants")
-            stack.callback(setattr, constants, "ENABLE_RAY_CLUSTER", constants.ENABLE_RAY_CLUSTER)
-            constants.ENABLE_RAY_CLUSTER = False
+            uses_uv = switches[RAY_UV_SWITCH].lower() in ("1", "true")
+            for name, value in {"ENABLE_RAY_CLUSTER": False, RAY_UV_SWITCH: uses_uv}.items():
+                stack.callback(setattr, constants, name, getattr(constants, name))
+                setattr(constants, name, value)
             stack.callback(ray.shutdown)
             try:
                 ray.init(logging_level=logging.ERROR, log_to_driver=False, **settings)

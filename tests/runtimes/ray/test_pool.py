@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import sys
 import tempfile
 from contextlib import nullcontext
 from pathlib import Path
@@ -12,6 +13,7 @@ import pytest
 from fedcl.core.errors import InputError, RunError
 from fedcl.runner.simulation import launch, relaunch
 from fedcl.runtimes.ray import RaySession
+from fedcl.scenario import portable
 from tests.server.interruptions import Watch, assert_same, stateful
 
 
@@ -130,3 +132,23 @@ def test_a_worker_that_differs_is_refused_before_the_run(changed_config, message
     with pytest.raises(InputError, match=message):
         run(tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+LATE = """
+from fedcl import Learner
+
+class Late(Learner):
+    def loss(self, step):
+        from imported_late import FACTOR
+        return FACTOR * step.loss
+"""
+
+
+def test_a_node_without_the_folder_finds_what_a_function_imports(ray, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "late.py").write_text(LATE)
+    (tmp_path / "imported_late.py").write_text("FACTOR = 0")
+    scenario = exact(base=str(tmp_path), learner="late:Late")
+    ray.changed_config = {"scenario": portable(scenario) | {"base": str(tmp_path / "missing")}}
+    assert run(tmp_path / "out", scenario=scenario, workers=1).summary["status"] == "finished"
+    assert not sys.modules.pop("imported_late").__file__.startswith(str(tmp_path))
