@@ -20,6 +20,9 @@ ARRAYS, CONFIG, METRICS, EXAMPLES = "arrays", "config", "metrics", "num-examples
 """Flower's usual names for a message's records, and for a reply's number of rows."""
 PACKED = "#packed"
 """Ends the name of an array that holds a sparse or compressed tensor in fedcl's wire format."""
+TTL_S = 365 * 24 * 3600.0
+"""How long Flower keeps a message. Its default of 12 hours would end a long job, whatever the
+user's own time limits say."""
 _TYPES = {dtype_name(dtype) for dtype in DTYPES} - {"bfloat16"}
 
 

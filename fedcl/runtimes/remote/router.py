@@ -14,7 +14,7 @@ from flwr.serverapp import Grid
 from fedcl.runtimes.remote.monitor import Monitor, SiteState
 from fedcl.runtimes.remote.pace import Pace
 from fedcl.runtimes.remote.protocol import JoinReply, JoinRequest, Packet, Ping, Refusal, refusal
-from fedcl.runtimes.remote.records import ensure_identity
+from fedcl.runtimes.remote.records import TTL_S, ensure_identity
 from fedcl.server.runtime import RoundInterrupted
 
 ATTEMPTS = 5
@@ -95,6 +95,8 @@ class _Sent:
     at: float = field(default_factory=time.monotonic)
     named: bool = False
     """Whether the log has said that the answer is overdue."""
+    certified: str | None = None
+    """The name in the node's certificate. The node may be gone by the time its reply is read."""
 
 
 class NodeRouter:
@@ -289,7 +291,12 @@ class NodeRouter:
                     self._end(request, None)
 
     def _send(self, batch: list[_Sent]) -> None:
-        messages = [Message(s.packet.records(), s.node, s.packet.message_type) for s in batch]
+        for sent in batch:
+            sent.certified = self._certified_name(sent.node)
+        messages = [
+            Message(sent.packet.records(), sent.node, sent.packet.message_type, ttl=TTL_S)
+            for sent in batch
+        ]
         names = list(self.transport.grid.push_messages(messages)) if batch else []
         for place, (sent, message) in enumerate(zip(batch, messages, strict=True)):
             if place < len(names) and names[place]:
@@ -309,9 +316,8 @@ class NodeRouter:
         if reply.has_error():
             self._retry_later(node, reply.error.reason or f"error {reply.error.code}")
             return
-        certified = self.transport.certified_name(node) if self.transport.certified_name else None
         client = self._client(node)
-        name = certified if client is None else str(self.policy.names[client])
+        name = sent.certified if client is None else str(self.policy.names[client])
         if name:
             self.monitor.heard(name)
         try:
@@ -319,7 +325,7 @@ class NodeRouter:
             if isinstance(answer.header, Refusal):
                 self._hear_refusal(node, name, answer.header.reason)
             elif client is None:
-                self._greet(node, answer.expect(JoinReply), certified)
+                self._greet(node, answer.expect(JoinReply))
             else:
                 self._hear_answer(client, sent, answer)
         except ValueError as error:
@@ -347,7 +353,8 @@ class NodeRouter:
         if request in self._requests[client]:
             self._end(request, request.read(answer))
 
-    def _greet(self, node: int, reply: JoinReply, certified: str | None) -> None:
+    def _greet(self, node: int, reply: JoinReply) -> None:
+        certified = self._certified_name(node)
         if self.transport.certified_name and certified != reply.client:
             if certified is None:
                 return
@@ -408,6 +415,9 @@ class NodeRouter:
             self._away_since[client], name = time.monotonic(), self.policy.names[client]
             said = f"Waiting {self.timeout_s:g} s for client {name}, who is cut off."
             self.monitor.record("cut_off", name, said)
+
+    def _certified_name(self, node: int) -> str | None:
+        return self.transport.certified_name(node) if self.transport.certified_name else None
 
     def _client(self, node: int) -> int | None:
         return next((client for client, own in self._nodes.items() if own == node), None)

@@ -1,12 +1,12 @@
 """The gRPC channel to a server: its address, and the settings of both ends."""
 
-import ipaddress
 import re
 
 import grpc
 
 from fedcl.core.errors import InputError
 from fedcl.runtimes.remote.transport.credentials import AUTHORITY, Credentials
+from fedcl.runtimes.remote.transport.proxy import is_loopback, proxy_for
 
 SERVICE = "fedcl.Link"
 DESCRIBE = "Describe"
@@ -34,7 +34,7 @@ def open_channel(address: str, own: Credentials) -> grpc.Channel:
     host, _ = split_address(address)
     options = (
         *KEEPALIVE,
-        ("grpc.enable_http_proxy", int(not _is_loopback(host))),
+        ("grpc.enable_http_proxy", int(not is_loopback(host))),
         ("grpc.service_config_disable_resolution", 1),
         # A shared pool would remember an earlier failure, and add its own back-off to ours.
         ("grpc.use_local_subchannel_pool", 1),
@@ -46,22 +46,18 @@ def open_channel(address: str, own: Credentials) -> grpc.Channel:
 def explain_tls_error(error: grpc.RpcError, address: str, own: Credentials) -> str | None:
     """Why TLS failed, or None if trying again may help. gRPC tells this only in its wording."""
     details = error.details() or ""
+    host, _ = split_address(address)
     if re.search(r"not in peer certificate|hostname verification", details, re.IGNORECASE):
-        host = split_address(address)[0]
         return (
             f"the server's certificate is not for '{host}'. Its operator can add that with "
             f"`fedcl certs DIR --host {host}`."
         )
     if "CERTIFICATE_VERIFY_FAILED" in details:
-        return (
+        reason = (
             f"the server at {address} does not have a valid certificate from the CA in "
             f"{own.folder / AUTHORITY}. These certificates may belong to another CA."
         )
+        if proxy := proxy_for(host):
+            reason += f" Or the proxy at {proxy} inspects TLS, and must leave this server out."
+        return reason
     return None
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"

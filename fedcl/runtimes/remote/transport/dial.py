@@ -14,8 +14,9 @@ from flwr.app import Message
 
 from fedcl.core.errors import InputError, RunError
 from fedcl.runtimes.remote.transport import stream
-from fedcl.runtimes.remote.transport.channel import explain_tls_error, open_channel
+from fedcl.runtimes.remote.transport.channel import explain_tls_error, open_channel, split_address
 from fedcl.runtimes.remote.transport.credentials import Credentials
+from fedcl.runtimes.remote.transport.proxy import explain_refusal, proxy_for
 
 FIRST_RETRY_S, LONGEST_RETRY_S = 0.1, 4.0
 LAST_REPLY_S = 10.0
@@ -49,6 +50,8 @@ def answer_server(
     """Answer the server until `responder` is over. Raises InputError if the site is turned away."""
     delay, heard, said = FIRST_RETRY_S, time.monotonic(), False
     jitter = random.Random()  # so that sites do not all come back at one instant
+    proxy = proxy_for(split_address(address)[0])
+    server = f"{address}, through the proxy at {proxy}," if proxy else address
     while True:
         try:
             for _ in _answer_connection(address, own, responder):
@@ -56,15 +59,15 @@ def answer_server(
         except grpc.RpcError as error:
             if error.code() in _FINAL:
                 raise InputError(f"the server turned this site away: {error.details()}") from None
-            if reason := explain_tls_error(error, address, own):
+            if reason := explain_refusal(error, address) or explain_tls_error(error, address, own):
                 raise InputError(reason) from None
         if responder.over:
             return
         if not said:
-            note(f"The server at {address} does not answer. Trying again until it does.")
+            note(f"The server at {server} does not answer. Trying again until it does.")
             heard, said = time.monotonic(), True
         if time.monotonic() - heard >= wait_s:
-            raise UnreachableError(f"the server at {address} has not answered for {wait_s:g} s")
+            raise UnreachableError(f"the server at {server} has not answered for {wait_s:g} s")
         time.sleep(delay * jitter.uniform(0.5, 1))
         delay = min(2 * delay, LONGEST_RETRY_S)
 
