@@ -2,7 +2,7 @@
 #   docker compose -f docker-compose.yml -f docker-compose.gpu.yml up --build
 x-gpu: &gpu
   build:
-    args: {TORCH: cuda}
+    args: {TORCH: "${FEDCL_TORCH:-cuda}"} # such as cu126, for an older driver or card
   deploy:
     resources:
       reservations:

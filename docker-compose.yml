@@ -10,7 +10,9 @@ x-party: &party
   init: true
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
-  environment: &one-thread {OMP_NUM_THREADS: "${OMP_NUM_THREADS:-1}"} # they share the cores
+  environment:
+    OMP_NUM_THREADS: &threads ${OMP_NUM_THREADS:-1} # they share the cores
+    no_grpc_proxy: server # Docker may give containers a proxy, which serves only for downloads.
   healthcheck:
     test: [CMD, fedcl, health, --certs=/certs, "--address=server:9092"]
     interval: 30s
@@ -42,7 +44,8 @@ x-flower: &flower
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   environment:
-    <<: *one-thread
+    OMP_NUM_THREADS: *threads
+    no_proxy: superlink,localhost,127.0.0.1
     FLWR_HOME: /tmp
     FLWR_TELEMETRY_ENABLED: "0"
     FLWR_DISABLE_UPDATE_CHECK: "1"
@@ -91,6 +94,7 @@ services:
     volumes:
       - keys-server:/certs:ro
       - ./server/scenario:/scenario:ro
+      - data-server:/data
       - runs:/runs
 
   client-0:
@@ -168,6 +172,7 @@ volumes:
   keys-1:
   keys-2:
   runs:
+  data-server:
   data-0:
   data-1:
   data-2:

@@ -20,6 +20,7 @@ services:
 
   client:
     <<: *container
+    env_file: [{path: .env, required: false}] # for a proxy
     entrypoint:
       - fedcl
       - join

@@ -27,7 +27,7 @@ COPY strategies strategies
 COPY fedcl fedcl
 # No run uses the libraries' own tests, their C++ headers, or the installer that Flower brings.
 # Bytecode is written last, because the image's user cannot write it and imports would be slow.
-RUN python -m pip install --no-compile --constraint constraints.txt . \
+RUN python -m pip install --no-compile --constraint constraints.txt ".[encoders]" \
     && cd /opt/fedcl/lib/python*/site-packages \
     && rm -rf torch/include torch/test pyarrow/include /opt/fedcl/bin/uv /opt/fedcl/bin/uvx \
     && find torch/bin -type f ! -name torch_shm_manager -delete \
@@ -41,11 +41,14 @@ RUN useradd --uid 1000 --user-group --no-create-home --home-dir /tmp fedcl \
     && install -d -o fedcl -g fedcl /certs /data /runs /state
 COPY --from=build /opt/fedcl /opt/fedcl
 # HOME and USER serve a container that runs under its operator's uid, which has no account here.
+# With FEDCL_IN_IMAGE, a container that was given a GPU does not fall back to the CPU.
 ENV PATH=/opt/fedcl/bin:$PATH \
     HOME=/tmp \
     USER=fedcl \
     PYTHONUNBUFFERED=1 \
     FEDCL_DATA=/data \
+    HF_HOME=/data/huggingface \
+    FEDCL_IN_IMAGE=1 \
     FLWR_TELEMETRY_ENABLED=0 \
     FLWR_DISABLE_UPDATE_CHECK=1
 USER 1000:1000

@@ -21,6 +21,7 @@ services:
 
   server:
     <<: *container
+    env_file: [{path: .env, required: false}] # for a proxy
     entrypoint:
       - fedcl
       - serve
@@ -33,6 +34,7 @@ services:
     volumes:
       - {type: bind, source: ./certs/server, target: /certs, read_only: true, bind: {create_host_path: false}}
       - {type: bind, source: ./scenario, target: /scenario, read_only: true, bind: {create_host_path: false}}
+      - {type: bind, source: ./data, target: /data, bind: {create_host_path: false}}
       - {type: bind, source: ./runs, target: /runs, bind: {create_host_path: false}}
     healthcheck:
       test: [CMD, fedcl, health, --certs=/certs, "--address=localhost:9092"]

@@ -19,7 +19,8 @@ import fedcl
 from tests.docker.dockerfile import REPOSITORY
 from tests.runtimes.remote.rig import free_port
 
-pytestmark = pytest.mark.docker
+# The time limit of a test leaves out the building of the image, which has a limit of its own.
+pytestmark = [pytest.mark.docker, pytest.mark.timeout(func_only=True, timeout=900)]
 
 LONG_S = 240
 """Only a test that is failing waits this long."""
@@ -123,6 +124,12 @@ def test_the_image_runs_the_quickstart_and_draws_its_figures(image):
     script = "fedcl run quickstart --out run && fedcl report run --figures svg && ls run/figures"
     shown = call("docker", "run", "--rm", "--network=none", "--entrypoint=sh", image, "-c", script)
     assert "report.html" in shown and ".svg" in shown
+
+
+def test_the_image_has_the_encoders(image):
+    script = "import transformers; print(transformers.AutoModel.__name__)"
+    command = ["docker", "run", "--rm", "--network=none", "--entrypoint=python", image]
+    assert call(*command, "-c", script) == "AutoModel"
 
 
 def test_up_keeps_keys_apart_and_restarts_a_killed_client_and_server(project, checkout, tmp_path):

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from pathlib import PurePosixPath
 
 import pytest
 
@@ -97,7 +98,7 @@ def test_an_operators_server_does_not_see_the_authoritys_key(compose, checkout):
     services = compose(checkout / "server")["services"]
     assert list(services) == ["server"]
     sources = {target: mount["source"] for target, mount in mounts(services["server"]).items()}
-    folders = {"/certs": "certs/server", "/scenario": "scenario", "/runs": "runs"}
+    folders = {"/certs": "certs/server", "/scenario": "scenario", "/data": "data", "/runs": "runs"}
     assert sources == {target: str(checkout / "server" / name) for target, name in folders.items()}
 
 
@@ -106,6 +107,23 @@ def test_the_example_settings_are_the_ones_that_the_compose_file_reads(role):
     used = re.findall(r"\$\{(\w+)", (REPOSITORY / role / "compose.yaml").read_text())
     shown = re.findall(r"^(\w+)=", (REPOSITORY / role / ".env.example").read_text(), re.MULTILINE)
     assert set(shown) == set(used)
+
+
+def test_weights_from_the_hub_land_in_a_volume_of_every_party(project, compose, checkout):
+    parties = [project["services"][name] for name in ("server", *CLIENTS)]
+    parties += [compose(checkout / role)["services"][role] for role in ("server", "client")]
+    cache = PurePosixPath(dockerfile.environment("runtime")["HF_HOME"])
+    for party in parties:
+        writable = [target for target, mount in mounts(party).items() if not mount.get("read_only")]
+        assert any(map(cache.is_relative_to, writable))
+
+
+@pytest.mark.parametrize("role", ["server", "client"])
+def test_a_proxy_in_the_settings_reaches_the_container(role, compose, checkout):
+    example = (checkout / role / ".env.example").read_text()
+    (checkout / role / ".env").write_text(example.replace("#https_proxy", "https_proxy"))
+    environment = compose(checkout / role)["services"][role]["environment"]
+    assert environment["https_proxy"] == "http://proxy.example.org:3128"
 
 
 def test_server_and_site_ship_the_same_scenario():
