@@ -4,14 +4,23 @@ BIN := $(VENV)/bin
 # RUNNABLE marks that fedcl is installed, and READY that the tools for development are too.
 RUNNABLE := $(VENV)/.runnable
 READY := $(VENV)/.installed
+LOWEST ?= $(VENV)/lowest
 
 SUITABLE := import sys; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for p in python3 python3.11 python3.12 python3.13 python3.14 python; do \
 	$$p -c '$(SUITABLE)' 2>/dev/null && echo $$p && break; done)
 
-PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+PARALLEL := -n auto --maxprocesses 4 --dist loadfile
+PYTEST := $(BIN)/python -m pytest $(PARALLEL)
+PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
+# A quick subset that reaches the libraries with a lower bound.
+LOWEST_TESTS := tests/cli/test_commands.py tests/core tests/data/own/test_arrays.py \
+	tests/data/own/test_tables.py tests/data/test_sources.py tests/privacy/test_accounting.py \
+	tests/privacy/test_secure_sum.py tests/report/test_bundle.py tests/report/test_command.py \
+	tests/results/test_trackers.py tests/runtimes/remote/test_prometheus.py \
+	tests/runtimes/remote/transport tests/scenario tests/tuning/test_search.py
 
-.PHONY: demo install test test-slow test-docker gpu-check lint
+.PHONY: demo install test test-slow test-lowest test-docker gpu-check lint
 
 demo: $(RUNNABLE)
 	$(BIN)/fedcl run quickstart
@@ -23,6 +32,15 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(PYTEST) -m slow
+
+# An environment that has the lowest versions itself, and finds all else, torch too, in the usual one.
+# pytest would look there for plugins of newer versions, so its two are named.
+test-lowest: $(READY)
+	$(BIN)/python -m venv --clear --without-pip $(LOWEST)
+	{ pwd; $(BIN)/python -c '$(PACKAGES)'; } > "$$($(LOWEST)/bin/python -c '$(PACKAGES)')/usual.pth"
+	$(BIN)/python .ci/lowest.py > $(LOWEST)/requirements.txt
+	$(LOWEST)/bin/python -m pip install --quiet --no-compile --no-warn-conflicts -r $(LOWEST)/requirements.txt
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(LOWEST)/bin/python -m pytest -p timeout -p xdist $(PARALLEL) $(LOWEST_TESTS)
 
 test-docker: $(READY)
 	$(BIN)/python -m pytest -x -m docker tests/docker

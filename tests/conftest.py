@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from tests.skips import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
+
 # Tiny models gain nothing from more, and results depend on the count in their last bits.
 torch.set_num_threads(1)
 

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs a command against a Docker engine of its own, on a Debian machine that has neither an engine
-# nor a registry of images. It needs root. It exits 77, with the reason, where it cannot do that.
+# nor a registry of images. It needs root. It exits 77, with the reason, on a machine that can have
+# no engine. A download that fails, or an engine that hangs, is an error like any other.
 #
 #   tests/docker/private-engine.sh make test-docker
 #
@@ -11,6 +12,7 @@ set -euo pipefail
 cd "$(dirname "$0")/../.."
 
 skip() { echo "No Docker engine can be started here: $1" >&2; exit 77; }
+fail() { echo "The private engine has failed: $1" >&2; exit 1; }
 [[ $(id -u) == 0 ]] || skip "that needs root"
 command -v apt-get >/dev/null || skip "this is not Debian"
 
@@ -38,13 +40,13 @@ install_programs() {
         # Unpacked and not installed, so that no service starts.
         for package in ./*.deb; do dpkg -x "$package" "$cache/programs" || return; done
 }
-[[ -d $cache/programs ]] || (quietly install_programs) || skip "its packages cannot be installed"
+[[ -d $cache/programs ]] || (quietly install_programs) || fail "its packages cannot be installed"
 export PATH=$cache/programs/usr/sbin:$cache/programs/usr/bin:$PATH
 if ! docker compose version >/dev/null 2>&1 && ! command -v docker-compose >/dev/null; then
     command -v micromamba >/dev/null || skip "Docker Compose is missing"
     [[ -d $cache/compose ]] ||
         quietly micromamba create -y -q -p "$cache/compose" -c conda-forge docker-compose ||
-        skip "Docker Compose cannot be installed"
+        fail "Docker Compose cannot be installed"
     export PATH=$PATH:$cache/compose/bin
 fi
 
@@ -58,8 +60,12 @@ nsenter --net="/run/netns/$namespace" dockerd --host "$DOCKER_HOST" --dns 127.0.
     --pidfile "$scratch/pid" --init-path "$cache/programs/usr/bin/tini-static" \
     >"$scratch/engine.log" 2>&1 &
 engine=$!
-for _ in {1..60}; do docker info >/dev/null 2>&1 && break || sleep 0.5; done
-docker info >/dev/null 2>&1 || skip "dockerd says: $(tail -n 1 "$scratch/engine.log")"
+deadline=$((SECONDS + 120))
+until timeout 20 docker info >/dev/null 2>&1; do
+    kill -0 "$engine" 2>/dev/null || skip "dockerd says: $(tail -n 1 "$scratch/engine.log")"
+    ((SECONDS < deadline)) || fail "dockerd runs and does not answer"
+    sleep 0.5
+done
 
 export BUILDAH_ISOLATION=chroot
 buildah() { command buildah --root "$cache/layers" --runroot "$cache/run" "$@"; }
@@ -73,7 +79,7 @@ make_base() {
 }
 step "Making a base image"
 buildah inspect --type image base >/dev/null 2>&1 || quietly make_base ||
-    skip "no base image can be made"
+    fail "no base image can be made"
 
 step "Building the image"
 options=()

@@ -27,6 +27,29 @@ PARTNERS = {
     "strategy": ["local", "fedprox", "fedcurv", "scaffold", "gossip", "fedweit", "flower:FedAdam"],
     "learner": ["ewc", "online-ewc", "cumulative", "stable-sgd", "apd"],
 }
+REFUSED = {
+    ("den", "flower:FedAdam"),
+    ("fed3r", "online-ewc"),
+    ("feddf-gradmax", "flower:FedAdam"),
+    ("fedncm", "cumulative"),
+    ("fedspace", "apd"),
+    ("fedweit-made", "apd"),
+    ("firefly", "gossip"),
+    ("gradmax", "fedweit"),
+    ("lorm", "ewc"),
+    ("pilora", "ewc"),
+    ("random-growth", "gossip"),
+    ("ranpac", "cumulative"),
+    ("senn", "flower:FedAdam"),
+    ("single-task", "fedprox"),
+    ("splitting", "fedweit"),
+}
+"""The drawn pairs that cannot work. Every other pair must run."""
+
+
+def drawn_partner(name):
+    section = "learner" if CASES[name].learner == "finetune" else "strategy"
+    return section, random.Random(name).choice(PARTNERS[section])
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -35,16 +58,20 @@ def test_the_contract(name):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_with_a_drawn_partner_it_runs_or_is_refused_up_front(name):
-    section = "learner" if CASES[name].learner == "finetune" else "strategy"
-    partner = {section: random.Random(name).choice(PARTNERS[section])}
-    try:
-        run = Federation(CASES[name].scenario({"schedule.rounds_per_task": 1}, partner))
-    except InputError as refusal:
-        assert refusal.key
+def test_with_a_drawn_partner_it_runs_unless_the_pair_is_listed(name):
+    section, partner = drawn_partner(name)
+    keys = {"schedule.rounds_per_task": 1}, {section: partner}
+    if (name, partner) in REFUSED:
+        with pytest.raises(InputError, match=f"^learner: .*'{partner}'.*Use "):
+            Federation(CASES[name].scenario(*keys))
         return
+    run = Federation(CASES[name].scenario(*keys))
     assert "rejected" not in run.play().notes
     assert all(t.isfinite().all() for model in run.models().values() for t in model.values())
+
+
+def test_each_listed_pair_is_one_that_is_drawn():
+    assert {(name, drawn_partner(name)[1]) for name in CASES} >= REFUSED
 
 
 @pytest.mark.parametrize("name", ["fedcurv", "fedweit", "ewc"])
