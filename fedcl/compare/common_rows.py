@@ -14,6 +14,7 @@ import numpy as np
 
 from fedcl.core.errors import InputError, RunError
 from fedcl.core.formats import read_json
+from fedcl.core.out_of_memory import explaining_out_of_memory
 from fedcl.core.randomness import generator
 from fedcl.evaluation.confusion import add_up, count_confusion
 from fedcl.evaluation.scoring import Predicted
@@ -47,6 +48,7 @@ def read_common(folder: Path) -> dict[str, Any]:
         return {"error": str(error)}
 
 
+@explaining_out_of_memory()
 def score_on_common_rows(
     folder: Path, scenario: Scenario, device: str, cohort: int | None
 ) -> dict[str, Any]:

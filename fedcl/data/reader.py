@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedcl.core.gpu import moved_if_it_fits
 from fedcl.data.catalog import Indices
 from fedcl.data.encoder import Encoded
 from fedcl.data.examples import Examples
@@ -52,7 +53,9 @@ class Reader:
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Reader":
         """The same reader, fetching onto `device` in `dtype`."""
-        stored = self.stored.to(device) if isinstance(self.stored, Tensor) else self.stored
+        stored = self.stored
+        if isinstance(stored, Tensor):
+            stored = moved_if_it_fits(stored, device)
         transforms = tuple(transform.to(device, dtype) for transform in self.transforms)
         return replace(self, stored=stored, transforms=transforms, device=device, dtype=dtype)
 
@@ -63,7 +66,8 @@ class Reader:
             raise ValueError(f"need one task per row, not shapes {rows.shape} and {tasks.shape}")
         # Both ways copy, so a transform that works in place never reaches the stored rows.
         if isinstance(self.stored, Tensor):
-            inputs = self.stored.index_select(0, self._on_device(rows))
+            places = torch.from_numpy(np.array(rows, dtype=np.int64)).to(self.stored.device)
+            inputs = self.stored.index_select(0, places).to(self.device)
         else:
             inputs = torch.from_numpy(self.stored[rows]).to(self.device)
         for transform in self.transforms:

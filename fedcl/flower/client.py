@@ -11,6 +11,7 @@ from flwr.clientapp.typing import Mod
 from torch import nn
 
 from fedcl.core.errors import InputError, RunError
+from fedcl.core.out_of_memory import explaining_out_of_memory
 from fedcl.data.catalog import Setting
 from fedcl.flower import handshake
 from fedcl.flower.models import MakeModel
@@ -119,6 +120,7 @@ class ContinualClientApp(ClientApp):
             packet = protocol.refusal(error)
         return Message(packet.records(), reply_to=message)
 
+    @explaining_out_of_memory()
     def _reply(self, packet: Packet, context: Context) -> Packet:
         memory, header = NodeMemory(context), packet.header
         if isinstance(header, handshake.NodeQuery):

@@ -31,6 +31,7 @@ from fedcl.methods import BaseStrategy, Layout
 from fedcl.network import Compression
 from fedcl.runtimes.executor import choose_device
 from fedcl.runtimes.remote.protocol import Packet, Refusal, is_packet, pack_weights
+from fedcl.runtimes.remote.records import TTL_S
 from fedcl.scenario.comparison import differences
 
 POLL_S = 0.5
@@ -83,7 +84,9 @@ class Members:
             member.node = member.node if member.node in nodes else None
 
         def ask(packets: Mapping[int, Packet]) -> dict[int, Message]:
-            sent = [Message(p.records(config), n, p.message_type) for n, p in packets.items()]
+            sent = [
+                Message(p.records(config), n, p.message_type, ttl=TTL_S) for n, p in packets.items()
+            ]
             replies = grid.send_and_receive(sent, timeout=timeout_s) if sent else ()
             return by_node(sent, replies)
 

@@ -15,6 +15,7 @@ from fedcl.metrics.continual import forgetting, mean, mean_score
 from fedcl.metrics.names import is_loss
 from fedcl.runtimes.remote.protocol import Packet, ScoreRequest, pack_weights
 from fedcl.runtimes.remote.queue import StateVersions
+from fedcl.runtimes.remote.records import TTL_S
 from fedcl.runtimes.remote.validation import read_scores
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server.state import CoordinatorState
@@ -52,7 +53,7 @@ class Scorer:
                 header = ScoreRequest(start=self.versions.accepted.get(client), request=request)
                 content = Packet(header, weights).records(config)
             self._asked[member.node or 0] = client, request
-            self._sent.append(Message(content, member.node or 0, MessageType.EVALUATE))
+            self._sent.append(Message(content, member.node or 0, MessageType.EVALUATE, ttl=TTL_S))
         return self._sent
 
     def metrics(

@@ -26,7 +26,7 @@ from fedcl.methods.growth import overlay
 from fedcl.network import WEIGHTS
 from fedcl.runtimes.remote.protocol import is_packet
 from fedcl.runtimes.remote.queue import StateVersions, train_requests
-from fedcl.runtimes.remote.records import ensure_identity, to_record, to_tensors
+from fedcl.runtimes.remote.records import TTL_S, ensure_identity, to_record, to_tensors
 from fedcl.runtimes.remote.validation import read_reply
 from fedcl.scenario import load_scenario
 from fedcl.server.jobs import PendingJob
@@ -211,7 +211,7 @@ class FlowerServer:
                 if id(pending.download) not in whole:
                     whole[id(pending.download)] = self.arrays(pending.download)
                 content = plain.request(whole[id(pending.download)], config)
-            messages.append(Message(content, member.node or 0, MessageType.TRAIN))
+            messages.append(Message(content, member.node or 0, MessageType.TRAIN, ttl=TTL_S))
         return messages
 
     def _receive(self, pending: PendingJob, answer: Message | None) -> None:

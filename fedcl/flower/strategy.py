@@ -11,6 +11,7 @@ from flwr.serverapp.strategy import Strategy as FlowerStrategy
 from pydantic import ModelWrapValidatorHandler, PrivateAttr, model_validator
 
 from fedcl.core.errors import RunError
+from fedcl.core.out_of_memory import explaining_out_of_memory
 from fedcl.flower.options import NodeSampling, ServerOptions
 from fedcl.flower.progress import POSITION, setting
 from fedcl.methods import BaseStrategy
@@ -49,6 +50,7 @@ class Strategy(BaseStrategy, FlowerStrategy):
         """The settings that a plain Flower client needs in order to follow this strategy."""
         return {}
 
+    @explaining_out_of_memory()
     def start(
         self,
         grid: Grid,

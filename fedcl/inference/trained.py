@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from fedcl.core.errors import InputError, suggest
 from fedcl.core.formats import FORMAT, SITE_FORMAT, read_json, read_versioned
+from fedcl.core.out_of_memory import explaining_out_of_memory
 from fedcl.core.tensors import Tensors
 from fedcl.core.trust import opening
 from fedcl.data import Catalog, Indices
@@ -87,6 +88,7 @@ class TrainedModel(nn.Module):
         self._run.layout.objective.require_classes(f"the model in {self._run.path} has no labels")
         return self._answers(data)[0]
 
+    @explaining_out_of_memory()
     def _answers(self, data: Any) -> tuple[Tensor, Tensor]:
         from fedcl.data.own.unseen import read_unseen
 
@@ -180,6 +182,7 @@ class TrainedRun:
             f"the model in {self.path} is a density model, and predicts no label"
         )
 
+    @explaining_out_of_memory()
     def model(
         self, client: Name | None, task: Name | None, scored: ScoredModel | None = None
     ) -> TrainedModel:

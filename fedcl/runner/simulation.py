@@ -15,6 +15,7 @@ import torch
 from fedcl.client.worker import Worker
 from fedcl.core.errors import InputError
 from fedcl.core.formats import read_json
+from fedcl.core.out_of_memory import explaining_out_of_memory
 from fedcl.core.trust import opening
 from fedcl.data import Streams
 from fedcl.models.memory import check_round_fits
@@ -61,6 +62,7 @@ def run(
         return launch(checked, folder, device=device, runtime=runtime, cohort=cohort)
 
 
+@explaining_out_of_memory()
 def launch(
     scenario: Scenario,
     out: Path,
@@ -102,6 +104,7 @@ def resume(
     return relaunch(Path(path), LogWatcher(), extend, device, runtime, cohort, trust_code)
 
 
+@explaining_out_of_memory()
 def relaunch(
     path: Path,
     watch: Watcher,

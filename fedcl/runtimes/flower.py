@@ -12,6 +12,7 @@ from flwr.serverapp import Grid, ServerApp
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from fedcl.core.errors import InputError, RunError
+from fedcl.core.out_of_memory import explaining_out_of_memory
 from fedcl.inference.trained import file_name
 from fedcl.network import Duration
 from fedcl.privacy.spending import RECORD
@@ -125,6 +126,7 @@ def build_apps(app: Path) -> tuple[ServerApp, ClientApp]:
     return server, client
 
 
+@explaining_out_of_memory()
 def _coordinate(app: Path, grid: Grid, config: RunConfig) -> None:
     out, device = Path(config.out).expanduser().resolve(), choose_device(config.device)
     with (

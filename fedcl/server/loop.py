@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fedcl.core.errors import InputError, RunError
+from fedcl.core.out_of_memory import explaining_out_of_memory
 from fedcl.results import RunFolder, Watcher, load_run
 from fedcl.results.trackers import tracked
 from fedcl.scenario import portable
@@ -65,7 +66,8 @@ def run_to_end(
     with tracked(watch, resolved.filled, folder.path) as watch:
         run = _Run(resolved, runtime, folder, watch, saved)
         try:
-            run.play()
+            with explaining_out_of_memory():
+                run.play()
         except KeyboardInterrupt:
             run.summarise("interrupted")
             raise

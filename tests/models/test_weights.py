@@ -103,10 +103,7 @@ def test_published_weights_load_into_resnet18():
     from huggingface_hub import hf_hub_download
 
     name = "timm/resnet18.a1_in1k"
-    try:
-        published = load_file(hf_hub_download(name, "model.safetensors"))
-    except Exception as error:
-        pytest.skip(f"the hub cannot be reached: {error}")
+    published = load_file(hf_hub_download(name, "model.safetensors"))
     module = MODELS.build({"kind": "resnet18", "weights": name}).create((3, 32, 32), 10)
     assert isinstance(module.maxpool, nn.MaxPool2d)
     assert module.state_dict().keys() == published.keys()

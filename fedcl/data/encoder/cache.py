@@ -17,6 +17,7 @@ from rich.progress import track
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
+from fedcl.core.disk import deny_others
 from fedcl.data.catalog import Indices
 from fedcl.data.download import staging
 
@@ -36,7 +37,7 @@ def cached(folder: Path, keys: Sequence[bytes], encode: Callable[[Indices], Feat
     found = _read(folder, set(places))
     if len(found) < len(places):
         with staging(folder):
-            folder.chmod(0o700)  # Features tell much about the rows behind them.
+            deny_others(folder)  # Features tell much about the rows behind them.
         with FileLock(folder / "lock"):  # Runs that start together compute each row once.
             found |= _read(folder, places.keys() - found.keys())
             lacking = np.array([place for key, place in places.items() if key not in found])

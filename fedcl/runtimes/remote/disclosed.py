@@ -8,6 +8,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from fedcl.core import archive
+from fedcl.core.disk import flush_to_disk
 from fedcl.core.errors import InputError, RunError
 from fedcl.data.own import sites
 from fedcl.data.own.disclosures import Disclosures
@@ -40,7 +41,7 @@ def write_disclosures(folder: Path, told: Disclosures) -> None:
         with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(told.model_dump_json().encode())
             file.flush()
-            os.fsync(file.fileno())
+            flush_to_disk(file.fileno())
         draft.replace(path)
         archive.sync_folder(folder)
     except OSError as error:

@@ -14,6 +14,7 @@ from flwr.app import Message
 from fedcl.client.state import ClientState
 from fedcl.core.errors import InputError, RunError, suggest
 from fedcl.data.encoder import encoding_on
+from fedcl.core.out_of_memory import explaining_out_of_memory
 from fedcl.runtimes.executor import ClientExecutor, prepare
 from fedcl.runtimes.remote import answers, private, protocol
 from fedcl.runtimes.remote.admission import check_deployable, hold_own_rows
@@ -105,6 +106,7 @@ class SiteHandler:
         self.states.read_owner()
         return disclosure(Packet(self._introduce(self.has_own_file, self.states.agreement)))
 
+    @explaining_out_of_memory()
     def _answer(self, packet: Packet) -> Packet:
         if not private.answers(self.scenario, type(packet.header)):
             kind = packet.header.kind
