@@ -4,7 +4,7 @@ import inspect
 import logging
 import random
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -34,7 +34,9 @@ STOCK: dict[str, type[flower.FedAvg]] = {
 }
 _OF_THE_MEAN = ("FedAvg", "FedAvgM", "FedProx", "FedAdagrad", "FedAdam", "FedYogi")
 """Those that read nothing of the updates but their mean."""
-_OF_THE_WEIGHTS = (*_OF_THE_MEAN, "FedMedian", "FedTrimmedAvg", "Krum", "MultiKrum", "Bulyan")
+_ROBUST = ("FedMedian", "FedTrimmedAvg", "Krum", "MultiKrum", "Bulyan")
+"""Those that are there to shut faulty updates out."""
+_OF_THE_WEIGHTS = (*_OF_THE_MEAN, *_ROBUST)
 """Those that read nothing of the updates but their weights."""
 # The schedule decides who trains, and the records' names are ours.
 _RESERVED = re.compile("fraction_|min_|weighted_by|arrayrecord|configrecord|train_|evaluate_")
@@ -43,7 +45,8 @@ _RESERVED = re.compile("fraction_|min_|weighted_by|arrayrecord|configrecord|trai
 class Stock(HasSummedForm, Strategy):
     """Runs one of Flower's strategies, with that class's options.
 
-    Flower's class merges the parameters. Buffers are averaged by examples.
+    Flower's class merges the parameters. A robust one merges buffers with them, since one client's
+    faulty statistics would ruin the model. Under any other, buffers are averaged by examples.
     """
 
     model_config = ConfigDict(extra="allow")
@@ -75,26 +78,35 @@ class Stock(HasSummedForm, Strategy):
 
     def merge(self, server: Server, updates: Sequence[Update]) -> Server:
         # Flower's object is rebuilt for each merge from its saved arrays, so that state stays data.
-        strategy, parameters = self._build(len(updates)), server.parameters
+        strategy = self._build(len(updates))
+        is_robust = self._class().__name__ in _ROBUST
+        given = server.parameters
+        if is_robust:
+            sent_back = {name: server.weights[name] for name in updates[0].weights}
+            given = given | {name: t for name, t in sent_back.items() if t.is_floating_point()}
         vars(strategy).update({name: _to_flower(value) for name, value in server.state.items()})
         records.ensure_identity()
         # Listing the nodes is all that `configure_train` asks of a grid.
         grid = cast(Grid, SimpleNamespace(get_node_ids=lambda: range(len(updates))))
         try:
             with _contained():
-                current = records.to_record(parameters)
+                current = records.to_record(given)
                 sent = strategy.configure_train(server.round, current, ConfigRecord(), grid)
                 by_node = {message.metadata.dst_node_id: message for message in sent}
-                replies = [_reply(by_node[n], update, server) for n, update in enumerate(updates)]
+                replies = [_reply(by_node[n], update, given) for n, update in enumerate(updates)]
                 arrays, _ = strategy.aggregate_train(server.round, replies)
         except Exception as error:
             raise RunError(f"{self.kind} failed in round {server.round}: {error}") from error
         if arrays is None:
             raise RunError(f"{self.kind} cannot merge {len(updates)} updates. Sample more clients.")
-        merged = {n: t.to(parameters[n]) for n, t in records.to_tensors(arrays).items()}
+        merged = {n: t.to(given[n]) for n, t in records.to_tensors(arrays).items()}
         total = sum(update.examples for update in updates)
-        buffers = [{n: t for n, t in u.weights.items() if n not in parameters} for u in updates]
+        buffers = [{n: t for n, t in u.weights.items() if n not in given} for u in updates]
         merged |= mix(buffers, [update.examples / total for update in updates])
+        for name in buffers[0] if is_robust else ():
+            if name.endswith("num_batches_tracked"):  # The largest count may be the faulty one.
+                counts = torch.stack([counters[name] for counters in buffers])
+                merged[name] = counts.median()
         kept = {name: _from_flower(value) for name, value in vars(strategy).items()}
         return server.with_weights(merged).remember(**{n: v for n, v in kept.items() if v})
 
@@ -132,9 +144,9 @@ def adapt(kind: str, folder: Path) -> type[Strategy] | None:
     return Stock
 
 
-def _reply(message: Message, update: Update, server: Server) -> Message:
+def _reply(message: Message, update: Update, names: Iterable[str]) -> Message:
     weights = update.weights
-    arrays = records.to_record({name: weights[name] for name in server.parameters})
+    arrays = records.to_record({name: weights[name] for name in names})
     metrics = MetricRecord({records.EXAMPLES: update.examples, "train_loss": update.loss})
     return Message(RecordDict({records.ARRAYS: arrays, "metrics": metrics}), reply_to=message)
 

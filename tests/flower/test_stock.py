@@ -3,8 +3,11 @@
 import math
 
 import pytest
+import torch
 
 from fedcl import InputError
+from fedcl.methods import Server, Update
+from fedcl.network import WEIGHTS
 from tests.training.rig import Federation, assert_agree, counted, play, scenario
 
 
@@ -29,6 +32,34 @@ def test_stock_fedadam_keeps_its_moments_between_rounds():
 def test_stock_krum_takes_the_update_nearest_to_its_neighbours():
     run = adding({"kind": "flower:Krum", "num_malicious_nodes": 1}, [1, 2, 3, 7, 1000])
     assert run.play(1).weights["weight"].unique().tolist() == pytest.approx([2])
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "variance"),
+    [
+        ("FedMedian", {}, 4),
+        ("FedTrimmedAvg", {"beta": 0.2}, (2 + 3 + 4 + 5 + 6) / 5),
+        ("Krum", {"num_malicious_nodes": 1}, 3.5),
+        ("MultiKrum", {"num_malicious_nodes": 1, "num_nodes_to_select": 6}, 3.5),
+        ("Bulyan", {"num_malicious_nodes": 1}, 3.5),
+    ],
+)
+def test_a_robust_merge_shuts_out_faulty_statistics(kind, options, variance):
+    model = {"kind": "mlp", "hidden": [4], "batch_norm": True}
+    run = Federation(scenario(strategy={"kind": f"flower:{kind}", **options}, model=model))
+    [name] = [name for name in run.weights if name.endswith("running_var")]
+    counter = name.replace("running_var", "num_batches_tracked")
+    uploads = [
+        run.weights | {name: run.weights[name] * value, counter: torch.tensor(value)}
+        for value in (10**6, 1, 2, 3, 4, 5, 6)
+    ]
+    updates = [Update(n, {WEIGHTS: weights}, examples=1) for n, weights in enumerate(uploads)]
+    server = Server(run.weights, clients=7, layout=run.resolved.layout)
+    merged = run.resolved.strategy.merge(server, updates).weights
+    # Krum and Bulyan may break the tie between 3 and 4 either way.
+    slack = 0.5 if kind in ("Krum", "Bulyan") else 1e-9
+    assert merged[name].tolist() == pytest.approx([variance] * 4, abs=slack)
+    assert merged[counter] == 4
 
 
 def test_stock_fedavg_is_ours():
