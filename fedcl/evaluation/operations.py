@@ -4,12 +4,14 @@ Each job is done a second time, alone and with torch's own layers, and that resu
 So the run keeps its bits, and a count does not depend on the cohort or its fast paths.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 from torch.utils.module_tracker import ModuleTracker
 
@@ -19,6 +21,7 @@ from fedcl.client.state import ClientState
 from fedcl.client.worker import Assignment, Done, Worker, _Started
 from fedcl.core.seeding import seeded
 from fedcl.evaluation.scoring import ScoringJob, mean_scores
+from fedcl.methods import Layout
 from fedcl.network import Part
 from fedcl.training.context import TrainingContext
 from fedcl.training.trainer import train
@@ -70,7 +73,7 @@ class MeteredWorker(Worker):
         earlier = before.measurements or {}
         own = dict(earlier.get(job.position, {}))
         if self.counts:
-            spent = _operations(partial(self._double.train, [(job, before)]))
+            spent = _operations(partial(self._double.train, [(job, before)]), self.context.layout)
             rows = int(self.context.roster.sizes[job.client, job.position])
             own["operations"] = own.get("operations", 0) + spent
             own["pass_operations"] = rows * self._row_operations
@@ -110,12 +113,11 @@ class MeteredWorker(Worker):
         weights = {name: value.clone() for name, value in layout.initial().items()}
         leaves = [weights[name].requires_grad_() for name in layout.trainable]
         net, x = context.passes().train(), context.sample_inputs()
-        y = x.new_zeros(len(x), dtype=torch.int64)
 
         def there_and_back() -> None:
-            torch.autograd.grad(net.losses(net(weights, x), x, y).sum(), leaves, allow_unused=True)
+            torch.autograd.grad(net(weights, x).sum(), leaves, allow_unused=True)
 
-        return _operations(there_and_back) // len(x)
+        return _operations(there_and_back, layout) // len(x)
 
 
 @torch.no_grad()
@@ -123,12 +125,29 @@ def _scored(client_round: ClientRound) -> dict[str, torch.Tensor]:
     return client_round.latest() | (client_round.task_weights(client_round.position) or {})
 
 
-def _operations(work: Callable[[], object]) -> int:
+def _operations(work: Callable[[], object], layout: Layout) -> int:
     counter = FlopCounterMode(display=False)
     counter.mod_tracker = _NoModules()
-    with counter:
+    with _unfused(layout), counter:
         work()
     return int(counter.get_total_flops())
+
+
+@contextmanager
+def _unfused(layout: Layout) -> Iterator[None]:
+    """Have attention and recurrent layers run as plain products. The counter has no formula for
+    most of torch's fused kernels, and would count them as 0."""
+    backends = torch.backends
+    with sdpa_kernel(SDPBackend.MATH), ExitStack() as restore:
+        restore.callback(backends.mha.set_fastpath_enabled, backends.mha.get_fastpath_enabled())
+        backends.mha.set_fastpath_enabled(False)
+        # Convolutions are counted either way, and are slow without these libraries.
+        if any(isinstance(layer, torch.nn.RNNBase) for layer in layout.module.modules()):
+            libraries: list[Any] = [backends.mkldnn, backends.cudnn]
+            for library in libraries:
+                restore.callback(setattr, library, "enabled", library.enabled)
+                library.enabled = False
+        yield
 
 
 class _NoModules(ModuleTracker):
