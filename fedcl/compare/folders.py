@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fedcl.compare.grid import Variant
+from fedcl.compare.own_code import code_digests, own_files
 from fedcl.core.errors import InputError
 from fedcl.core.formats import read_json, read_versioned
 from fedcl.core.locking import locked
@@ -23,9 +24,13 @@ from fedcl.server.loop import is_finished
 
 def folder_name(method: str, variant: Variant, scenario: Scenario, data: Any) -> str:
     """A run folder's name: readable words, then a hash of all that decides the result."""
+    return _name(method, variant, scenario, data, code_digests(scenario))
+
+
+def _name(method: str, variant: Variant, scenario: Scenario, data: Any, code: list[str]) -> str:
     # A fingerprint leaves paths out, so the files behind them are told apart by their content.
     traced = scenario.clients.availability.digest()
-    identity = [fingerprint(scenario), variant.variation, strict_json(data), traced]
+    identity = [fingerprint(scenario), variant.variation, strict_json(data), traced, *code]
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
     words = [method, *(f"{key.rpartition('.')[2]}-{value}" for key, value in variant.variation)]
     slug = "_".join(re.sub(r"[^a-z0-9.]+", "-", word.lower()).strip("-.") for word in words)
@@ -48,10 +53,19 @@ def stored_run(
         with suppress(InputError):  # A folder that cannot be read is no result to go on from.
             record = read_json(folder / "data.json")
             begun = as_begun_in(scenario, folder)
-            is_named_so = folder.name == folder_name(method, variant, begun, record)
+            names_then = {folder_name(method, variant, begun, record)}
+            if not _is_edited_since(scenario, folder):
+                names_then.add(_name(method, variant, begun, record, code=[]))
+            is_named_so = folder.name in names_then
             if is_named_so and _is_same_data(record, with_former_digest(strict_json(data), begun)):
                 return folder
     return None
+
+
+def _is_edited_since(scenario: Scenario, folder: Path) -> bool:
+    """Earlier releases hashed no own code, so for their runs only the files' times can tell."""
+    begun = (folder / "data.json").stat().st_mtime
+    return any(file.stat().st_mtime > begun for file in own_files(scenario))
 
 
 def _is_same_data(stored: dict[str, Any], today: dict[str, Any]) -> bool:

@@ -3,7 +3,9 @@ import json
 import multiprocessing
 import os
 import signal
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -12,6 +14,7 @@ from fedcl.cli import main
 from fedcl.compare import executor
 from fedcl.compare.folders import folder_name
 from fedcl.compare.grid import Variant
+from fedcl.compare.planning import plan_runs
 from fedcl.compare.worker import _Silent
 
 SCENARIO = """\
@@ -34,6 +37,15 @@ def dies(input_shape, outputs):
     if multiprocessing.parent_process():
         os._exit(7)
     return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, outputs))
+"""
+EDITED = """\
+def net(input_shape, outputs):
+    layers = torch.nn.Linear(64, 3), torch.nn.Tanh(), torch.nn.Linear(3, outputs)
+    return torch.nn.Sequential(torch.nn.Flatten(), *layers)
+
+def units():
+    from sizes import hidden
+    return hidden.UNITS
 """
 
 
@@ -95,6 +107,38 @@ def test_only_new_runs_are_done_and_old_ones_are_kept(compare):
     assert compare("--method fedavg,local")[0] == 1
     assert "another scenario" in table()[0]["error"]
     assert (first / "scenario.yaml").read_text() == "data: digits\n"
+
+
+def test_runs_are_made_again_when_own_code_or_what_it_imports_is_edited(compare):
+    Path("edited.py").write_text(OWN.split("def ")[0] + EDITED)
+    Path("sizes").mkdir()
+    Path("sizes/hidden.py").write_text("UNITS = 3\n")
+    line = "--method fedavg --set model=edited:net"
+    assert compare(line)[0] == 0
+    [first] = Path("out").glob("fedavg*")
+    planned = partial(plan_runs, "mine.yaml", [Variant("fedavg")], ["model=edited:net"], 1, None)
+
+    def found():
+        return planned()[0].found_in(Path("out")).folder
+
+    Path("unrelated.py").write_text("")
+    assert found() == first.name
+    Path("sizes/hidden.py").write_text("UNITS = 30\n")
+    second = found()
+    Path("edited.py").write_text(Path("edited.py").read_text().replace("Tanh", "ReLU"))
+    assert len({first.name, second, found()}) == 3
+
+
+def test_a_run_whose_name_has_no_hash_of_its_code_is_found_until_the_code_is_edited(tmp_path):
+    (code := tmp_path / "own.py").write_text(OWN)
+    (file := tmp_path / "mine.yaml").write_text(SCENARIO)
+    [run] = plan_runs(file, [Variant("dies")], [], 1, None)
+    with patch("fedcl.compare.folders.code_digests", return_value=[]):
+        former = folder_name(run.method, run.variant, run.scenario, run.data)
+    fedcl.run(run.scenario, tmp_path / former)
+    assert run.found_in(tmp_path).folder == former != run.folder
+    os.utime(code, (0, (tmp_path / former / "data.json").stat().st_mtime + 1))
+    assert run.found_in(tmp_path).folder == run.folder
 
 
 def test_folder_names_are_safe_and_tell_apart_what_a_fingerprint_cannot():
