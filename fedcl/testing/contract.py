@@ -37,6 +37,7 @@ _MOMENTUM: Keys = {
     "training": {"lr": 0.02, "momentum": 0.9, "dtype": "float32"},
     "schedule.rounds_per_task": 1,
 }
+_PADDED: Keys = {**_MOMENTUM, "training.dtype": "float64"}
 _LONGER: Keys = {
     "tasks.order": [[0, 1]] * 3,
     "training": {"optimizer": "adam", "lr": 0.02, "steps": 6, "dtype": "float32"},
@@ -190,6 +191,10 @@ def _batches(trial: _Trial) -> None:
     _agree(together, apart, 1e-8, "in float64, one at a time")
     apart = _finish(Federation(trial.contract.scenario(_MOMENTUM), cohort=1))
     _agree(_finish(trial.start(_MOMENTUM)), apart, 1e-4, "in float32, one at a time")
+    if together.resolved.capabilities.hooks_steps:
+        # A small term that counts the padding would hide in the rounding of float32.
+        apart = _finish(Federation(trial.contract.scenario(_PADDED), cohort=1))
+        _agree(_finish(trial.start(_PADDED)), apart, 1e-10, "without padding (see step.mean), it")
 
 
 def _repeats(trial: _Trial) -> None:

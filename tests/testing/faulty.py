@@ -21,6 +21,11 @@ class CountsPadding(Learner):
         return step.loss + step.net.eval()(step.weights, step.x).square().mean()
 
 
+class CountsPaddingSlightly(Learner):
+    def loss(self, step):
+        return step.loss + 1e-5 * step.net.eval()(step.weights, step.x).square().mean()
+
+
 class Unseeded(Learner):
     def learning_rate(self, client, lr):
         return lr * (1 + torch.rand(()).item())

@@ -21,6 +21,7 @@ HERE = Path(__file__).parent
     [
         ("learner", "Uphill", "learns", "it scores 0"),
         ("learner", "CountsPadding", "batches", "in float32, one at a time differs"),
+        ("learner", "CountsPaddingSlightly", "batches", "see step.mean"),
         ("learner", "Unseeded", "repeats", "a rerun differs"),
         ("strategy", "KeepsToItself", "resumes", "a resumed run differs"),
         ("learner", "KeepsASet", "resumes", "state cannot hold a set"),
