@@ -1,6 +1,8 @@
 """`fedcl predict`: a trained model's answers for new rows, as CSV."""
 
 import sys
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,6 +10,8 @@ from fedcl.cli import arguments
 from fedcl.cli.arguments import argument, data_settings, option
 from fedcl.cli.terminal import note
 from fedcl.core.errors import InputError
+
+_CELLS_AT_ONCE = 1 << 17
 
 
 def command(
@@ -30,7 +34,6 @@ def command(
     """Predict the label or target of each row of FILE with the model trained in DIR. Prints CSV."""
     from fedcl.inference.predictions import predict
     from fedcl.inference.trained import TrainedRun
-    from fedcl.results.tables import encode_rows
 
     run = TrainedRun(folder, data_settings(settings), trust_code=trust_code)
     found = predict(run, file, client, task)
@@ -40,28 +43,48 @@ def command(
         if probabilities:
             raise InputError("--probabilities needs labels, and this model predicts numbers")
         header = ["row", *(found.names if len(found.names) > 1 else ["prediction"])]
-        cells: Any = ([float(f"{value:.8g}") for value in each] for each in found.values)
+        cells: Any = (
+            [float(f"{value:.8g}") for value in each] for block in found.blocks for each in block
+        )
     else:
         header = ["row", "prediction", "probability"]
         header += [f"probability of {label}" for label in found.names] if probabilities else []
         cells = (
             (found.names[at], *(f"{p:.6f}" for p in (each[at], *(each if probabilities else ()))))
-            for at, each in zip(found.values.argmax(1).tolist(), found.values, strict=True)
+            for block in found.blocks
+            for at, each in zip(block.argmax(1).tolist(), block, strict=True)
         )
     rows = (
         (row, *(own if known else [None] * len(own)))
         for row, known, own in zip(found.rows, found.known, cells, strict=True)
     )
-    content = encode_rows([header], len(header)) + encode_rows(rows, len(header))
     if out is None:
         sys.stdout.flush()
-        sys.stdout.buffer.write(content)
+        sys.stdout.buffer.writelines(_encoded(header, rows))
         return
     try:
-        with out.open("xb") as written:
-            written.write(content)
+        _write_whole(out, _encoded(header, rows))
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}") from None
+
+
+def _encoded(header: list[str], rows: Iterator[tuple[Any, ...]]) -> Iterator[bytes]:
+    from fedcl.results.tables import encode_rows
+
+    yield encode_rows([header], len(header))
+    while some := list(islice(rows, max(1, _CELLS_AT_ONCE // len(header)))):
+        yield encode_rows(some, len(header))
+
+
+def _write_whole(out: Path, content: Iterator[bytes]) -> None:
+    """Write a new file. One that is cut short is removed, so that it cannot pass for whole."""
+    file = out.open("xb")
+    try:
+        with file:
+            file.writelines(content)
+    except BaseException:
+        out.unlink()
+        raise
 
 
 def _privacy_statement(folder: Path) -> str | None:

@@ -23,6 +23,7 @@ from fedcl.scenario.layers import override_layers
 from fedcl.scenario.migrations import has_former_recipe, reads_files_the_former_way
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.scenario.syntax import LocatedError
+from fedcl.server.coverage import check_new_run
 
 
 @dataclass(frozen=True)
@@ -217,6 +218,7 @@ class RunChecker:
         try:
             check_trackers(scenario)
             resolved = ResolvedScenario(scenario, *self.divide(scenario), torch.device("cpu"))
+            check_new_run(resolved)
         except Exception as error:  # Own code may raise anything, and the others can still run.
             return replace(run, refusal=describe_failure(error))
         filled = resolved.filled  # as the run folder will hold it, so that the fingerprints agree

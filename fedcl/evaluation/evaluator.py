@@ -19,6 +19,7 @@ from fedcl.evaluation.population import PopulationRequest, PopulationScores, sco
 from fedcl.evaluation.scoring import ScoringJob, score_rows
 from fedcl.metrics.names import ScoredModel
 from fedcl.models.adapters import adapters_in
+from fedcl.training.context import TrainingContext
 from fedcl.training.threads import cohorts, map_in_threads
 
 EvalAssignment = tuple[EvalRequest, ClientState]
@@ -36,6 +37,14 @@ class FinalModels:
     tasks: dict[int, Tensors]
     """By position, the model of each task that has tensors of its own."""
     tables: dict[str, list[dict[str, Any]]]
+
+
+def as_scored(context: TrainingContext, client: int, state: ClientState, begun: int) -> ClientRound:
+    """The client as it is scored once it has begun so many tasks."""
+    client_round = ClientRound(context, client, state)
+    if context.capabilities.has_task_weights:
+        client_round.advance(begun - 1)  # A task that it was away for is scored as it would start.
+    return client_round
 
 
 class Evaluator:
@@ -67,7 +76,7 @@ class Evaluator:
     @torch.no_grad()
     def final_models(self, client: int, state: ClientState, begun: int) -> FinalModels:
         """The client's models, as they are scored once it has begun so many tasks."""
-        own, layout = self._as_scored(client, state, begun), self.context.layout
+        own, layout = as_scored(self.context, client, state, begun), self.context.layout
 
         def saved(weights: Tensors) -> Tensors:
             added = {n: t for n, t in weights.items() if n not in layout.canonical}
@@ -75,15 +84,12 @@ class Evaluator:
             return layout.state_dict(weights, client) | needed
 
         latest = own.latest()
-        by_task = {p: own.task_weights(p) for p in range(own.position + 1)}
+        # A task that recurs is scored as it was last learned.
+        order = self.context.roster.orders[client]
+        last_positions = {order[p]: p for p in range(own.position + 1)}.values()
+        by_task = {p: own.task_weights(p) for p in last_positions}
         tasks = {p: saved(latest | changes) for p, changes in by_task.items() if changes}
         return FinalModels(saved(latest), tasks, own.tables())
-
-    def _as_scored(self, client: int, state: ClientState, begun: int) -> ClientRound:
-        own = ClientRound(self.context, client, state)
-        if self.capabilities.has_task_weights:
-            own.advance(begun - 1)  # A task that it was away for is scored as it would start.
-        return own
 
     def _score(self, assignments: Sequence[EvalAssignment]) -> EvalResults:
         global_models: dict[tuple[int, int], Tensors] = {}
@@ -129,7 +135,7 @@ class Evaluator:
                     shared[key] = initial | request.weights
                 latest = shared[key]
             else:
-                own = self._as_scored(client, state, request.begun)
+                own = as_scored(context, client, state, request.begun)
                 latest = own.latest()
             predict = self.capabilities.predict if own is None or own.position >= 0 else None
             for position in positions:

@@ -1,18 +1,25 @@
 """Predictions for a file, each row by the model of its own client and task."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedcl.core.errors import InputError
+from fedcl.core.tensors import nbytes
+from fedcl.data import Indices
 from fedcl.data.examples import Grouping, Mask
 from fedcl.data.holdings import Shares
 from fedcl.data.own.options import Role
 from fedcl.data.own.records import Records
-from fedcl.data.own.unseen import read_unseen
-from fedcl.inference.trained import TrainedRun, answer
+from fedcl.data.own.unseen import Unseen, read_unseen
+from fedcl.inference.trained import TrainedModel, TrainedRun, answer
+
+_VALUES_IN_A_BLOCK = 1 << 22
+_BYTES_OF_LOADED_MODELS = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -22,8 +29,9 @@ class Predictions:
     rows: list[str]
     """Where in the file each row is: its number, its index, or the path of its image."""
     names: list[str]
-    values: NDArray[np.float64]
-    """Of the shape (rows, names)."""
+    blocks: Iterator[NDArray[np.float64]]
+    """The values of successive rows, of the shape (rows, names). Each is computed when it is
+    asked for, because a long file with many labels has more values than fit in memory."""
     known: Mask
     """False for a row that has too few rows before it for a window."""
 
@@ -44,37 +52,51 @@ def predict(run: TrainedRun, file: Path, client: str | None, task: str | None) -
     pairs, groups = np.unique(
         ((clients.codes + 1) << 32 | (tasks.codes + 1))[unseen.rows], return_inverse=True
     )
-    shares = Shares.of(np.arange(len(groups)), groups, len(pairs))
+    first_rows = unseen.rows[np.unique(groups, return_index=True)[1]]
 
-    labels = list(dict.fromkeys(run.catalog.record["labels"]))
-    answers = []
-    for inputs in map(shares.__getitem__, range(len(pairs))):
-        rows = unseen.rows[inputs]
-        own, when = _name(clients, rows[0]), _name(tasks, rows[0])
+    @lru_cache(max(1, _BYTES_OF_LOADED_MODELS // nbytes(run.layout.initial())))
+    def model_of(group: int) -> TrainedModel:
+        row = first_rows[group]
+        when = _name(tasks, row)
         if task is None and not run.needs_task and when not in run.tasks:
             when = None  # A period that came after the run gets the latest model.
         try:
-            model = run.model(own, when)
+            return run.model(_name(clients, row), when)
         except InputError as error:
-            where = f"{records.place(rows[0])}: " if records.roles else ""
+            where = f"{records.place(row)}: " if records.roles else ""
             raise InputError(where + error.message) from None
-        answers.append(
-            (
-                rows,
-                model.labels or model.targets,
-                answer(model, unseen.inputs, inputs).double().numpy(),
-            )
-        )
-    given = dict.fromkeys(name for _, names, _ in answers for name in names)
+
+    # Every model is loaded here, so that a mistake is reported before any row is written.
+    models = map(model_of, range(len(pairs)))
+    given = dict.fromkeys(name for model in models for name in model.labels or model.targets)
+    labels = list(dict.fromkeys(run.catalog.record["labels"]))
     if not given.keys() <= set(labels):  # Shared outputs, each for a label of every task.
         labels = list(given)
+    known = np.zeros(len(records), dtype=np.bool_)
+    known[unseen.rows] = True
+    return Predictions(row_names, labels, _blocks(unseen, groups, model_of, labels), known)
+
+
+def _blocks(
+    unseen: Unseen, groups: Indices, model_of: Callable[[int], TrainedModel], labels: list[str]
+) -> Iterator[NDArray[np.float64]]:
+    """`groups` says which model answers each of the inputs."""
     places = {label: at for at, label in enumerate(labels)}
-    values, known = np.zeros((len(records), len(labels))), np.zeros(len(records), dtype=np.bool_)
-    for rows, names, chances in answers:
-        known[rows] = True
-        for output in np.flatnonzero(chances.any(0)):
-            values[rows, places[names[output]]] += chances[:, output]
-    return Predictions(row_names, labels, values, known)
+    step = max(1, _VALUES_IN_A_BLOCK // len(labels))
+    for start in range(0, len(unseen.records), step):
+        values = np.zeros((min(step, len(unseen.records) - start), len(labels)))
+        inputs = np.flatnonzero((unseen.rows >= start) & (unseen.rows < start + step))
+        present, members = np.unique(groups[inputs], return_inverse=True)
+        shares = Shares.of(inputs, members, len(present))
+        for share, group in enumerate(present.tolist()):
+            model = model_of(group)
+            names = model.labels or model.targets
+            for answered, block in answer(model, unseen.inputs, shares[share]):
+                rows = unseen.rows[answered] - start
+                outputs = block.double().numpy()
+                for output in np.flatnonzero(outputs.any(0)):
+                    values[rows, places[names[output]]] += outputs[:, output]
+        yield values
 
 
 def _given(records: Records, role: Role, name: str | None) -> Grouping:

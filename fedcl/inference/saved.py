@@ -1,6 +1,7 @@
 """A run's model files. Clients' files leave out the frozen tensors, which are saved once."""
 
 import json
+import logging
 from pathlib import Path
 
 import torch
@@ -17,6 +18,26 @@ _LEFT_OUT = "left_out"
 """The key of a file's metadata that names the tensors to take from there."""
 PRIVACY = "privacy"
 """The key of a file's metadata that gives a private run's guarantee, or says that there is none."""
+EARLIER = "earlier"
+"""The folder that keeps a run as it was before each extension, under the number of its round."""
+
+
+def kept_endings(run: Path) -> dict[int, Path]:
+    """By round, the copies of the run from before each of its extensions."""
+    return {int(path.name): path for path in (run / EARLIER).glob("*") if path.name.isdecimal()}
+
+
+def last_ending(run: Path) -> Path:
+    """The folder whose models answer for a run that has not finished.
+
+    An extension rewrites the scenario and the labels when it starts, and the models when it ends.
+    Until then only the copy from before it has files that belong together.
+    """
+    if not (kept := kept_endings(run)):
+        return run
+    note = "%s has not finished its extension, so the model of round %d answers."
+    logging.getLogger("fedcl").warning(note, run, max(kept))
+    return kept[max(kept)]
 
 
 def frozen_tensors(layout: Layout, model: Tensors) -> Tensors:

@@ -4,9 +4,9 @@ import hashlib
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 import numpy as np
@@ -22,11 +22,15 @@ from fedcl.core.trust import opening
 from fedcl.data import Catalog, Indices
 from fedcl.data.orders import draw_orders
 from fedcl.data.scaling import Scaling
+from fedcl.inference.pixels import stored_pixels
 from fedcl.inference.predictor import Predictor
-from fedcl.inference.saved import read_model, saved_shapes
+from fedcl.inference.saved import last_ending, read_model, saved_shapes
 from fedcl.methods import Layout
 from fedcl.metrics.names import ScoredModel
 from fedcl.scenario import Overrides, Scenario, load_scenario
+
+if TYPE_CHECKING:
+    from fedcl.data.own.unseen import Unseen
 
 Name = int | str
 _CPU = torch.device("cpu")
@@ -38,9 +42,9 @@ _LONGEST_NAME = 120
 class TrainedModel(nn.Module):
     """A trained model together with its run's input scaling and logit mask.
 
-    It takes unscaled values, in the order of `columns`, and gives a logit for each of `labels`. The
-    logits of classes that its task or client does not have are minus infinity. A regression gives
-    each of its `targets` instead, in the user's units.
+    It takes unscaled values in the order of `columns`, or pixels as floats from 0 to 1 or as
+    `uint8`. It gives a logit for each of `labels`, which is minus infinity for a class that was
+    closed in scoring. A regression gives each of its `targets` instead, in the user's units.
     """
 
     def __init__(
@@ -64,51 +68,65 @@ class TrainedModel(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """For a batch of unscaled inputs, the logits, the targets or a density model's outputs."""
+        run = self._run
+        binarize = run.scenario.data.binarize and len(run.catalog.input_shape) == 3
+        if binarize or run.scaling.divisor != 1:
+            x = stored_pixels(x, run.scaling.divisor, binarize)
+        return self.from_stored(x)
+
+    def from_stored(self, x: Tensor) -> Tensor:
+        """As `forward`, for values in the units in which the run stored its own rows."""
         scaler = self._run.scaling.on(self._run.catalog.input_shape, x.device, torch.float64)
         scaled = scaler(x.to(torch.float64, copy=True))
         outputs: Tensor = self._predictor(scaled.to(self._closed.dtype))
         masked = outputs + self._closed if len(self._closed) else outputs
         return self._run.layout.objective.in_user_units(masked)
 
+    @explaining_out_of_memory()
     def predict(self, data: Any) -> list[Any]:
         """The label or target of each row of a file, a folder of images or a data frame.
 
         Several targets come as a list. A row that has too few rows before it for a window gets
         None.
         """
-        answers, known = self._answers(data)
-        if self.targets:
-            found = answers.squeeze(1).tolist()
-        else:
-            found = [self.labels[at] for at in answers.nan_to_num().argmax(1).tolist()]
-        return [own if there else None for own, there in zip(found, known.tolist(), strict=True)]
+        unseen = self._read(data)
+        found: list[Any] = [None] * len(unseen.records)
+        for inputs, block in answer(self, unseen.inputs, np.arange(len(unseen.rows))):
+            if self.targets:
+                predicted = block.squeeze(1).tolist()
+            else:
+                predicted = [self.labels[at] for at in block.nan_to_num().argmax(1).tolist()]
+            for row, prediction in zip(unseen.rows[inputs].tolist(), predicted, strict=True):
+                found[row] = prediction
+        return found
 
+    @explaining_out_of_memory()
     def probabilities(self, data: Any) -> Tensor:
         """The probabilities, of shape (rows, labels), for the same kinds of `data` as `predict`."""
         self._run.layout.objective.require_classes(f"the model in {self._run.path} has no labels")
-        return self._answers(data)[0]
+        unseen = self._read(data)
+        shape = len(unseen.records), len(self.labels)
+        found = torch.full(shape, torch.nan, dtype=self._closed.dtype)
+        for inputs, block in answer(self, unseen.inputs, np.arange(len(unseen.rows))):
+            found[unseen.rows[inputs]] = block
+        return found
 
-    @explaining_out_of_memory()
-    def _answers(self, data: Any) -> tuple[Tensor, Tensor]:
+    def _read(self, data: Any) -> "Unseen":
         from fedcl.data.own.unseen import read_unseen
 
         self._run.need_labels()
-        unseen = read_unseen(self._run.scenario.data, self._run.catalog, data, ())
-        found = answer(self, unseen.inputs, np.arange(len(unseen.rows)))
-        answers = found.new_full((len(unseen.records), found.shape[1]), torch.nan)
-        known = torch.zeros(len(answers), dtype=torch.bool)
-        answers[unseen.rows], known[unseen.rows] = found, True
-        return answers, known
+        return read_unseen(self._run.scenario.data, self._run.catalog, data, ())
 
 
 @torch.no_grad()
-def answer(model: TrainedModel, values: Any, rows: Indices) -> Tensor:
-    """The model's class probabilities or targets for those rows of `values`, a block at a time."""
+def answer(model: TrainedModel, values: Any, rows: Indices) -> Iterator[tuple[Indices, Tensor]]:
+    """Those rows of `values` a block at a time, each with its class probabilities or targets."""
     step = min(max(_VALUES_AT_ONCE // int(np.prod(values.shape[1:])), 1), 4096)
-    blocks = (values[rows[start : start + step]] for start in range(0, len(rows), step))
-    device = model._closed.device
-    outputs = torch.cat([model(torch.from_numpy(block).to(device)).cpu() for block in blocks])
-    return outputs if model.targets else outputs.softmax(1)
+    for start in range(0, len(rows), step):
+        block = rows[start : start + step]
+        stored = torch.from_numpy(values[block]).to(model._closed.device)
+        outputs = model.from_stored(stored).cpu()
+        yield block, outputs if model.targets else outputs.softmax(1)
 
 
 class TrainedRun:
@@ -126,9 +144,11 @@ class TrainedRun:
         trust_code: bool = False,
         scenario: Scenario | None = None,
     ) -> None:
-        self.path = path = Path(path).expanduser()
-        if (path / "summary.json").is_file():
-            read_versioned(path / "summary.json", FORMAT)
+        path = Path(path).expanduser()
+        summary = path / "summary.json"
+        if summary.is_file() and read_versioned(summary, FORMAT).get("status") != "finished":
+            path = last_ending(path)
+        self.path = path
         owner = path / "site.json"
         self.site = read_versioned(owner, SITE_FORMAT).get("client") if owner.is_file() else None
         """The client whose state folder this is."""
@@ -200,16 +220,18 @@ class TrainedRun:
         if len(chosen) == 1 and labels:
             own = self.catalog.record["model"]["tasks"][chosen[0]].get("labels", [])
             labels[: len(own)] = own
-        # In the class setting a row is scored against the classes of other tasks too.
-        if self.catalog.setting == "class" and (scored or self.has_task_models()):
-            chosen = self._tasks_met(None) if scored == "global" else met
-        outputs = {output for at in chosen for output in self.catalog.tasks[at].outputs}
-        predicts = labels or "targets" in self.catalog.record
         file = self._file(client, None if task is None else str(task), scored)
+        # Only in the task setting is a model told a row's task when it is scored.
+        if self.catalog.setting == "class":
+            chosen = self._tasks_met(None) if file.parent == self.path else met
+        outputs = {output for at in chosen for output in self.catalog.tasks[at].outputs}
+        if self.catalog.setting == "domain":
+            outputs = set(range(self.catalog.outputs))
+        predicts = labels or "targets" in self.catalog.record
         try:
             methods = self.scenario.strategy, *self.scenario.learner.parts
             predictor = Predictor(self.layout, methods, self._read(file, client))
-        except (OSError, SafetensorError, KeyError) as error:
+        except (OSError, SafetensorError, KeyError, RuntimeError) as error:
             raise InputError(f"{file} is damaged, or is not this model's: {error}") from None
         return TrainedModel(self, predictor, labels, sorted(outputs) if predicts else [])
 

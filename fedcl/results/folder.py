@@ -22,7 +22,15 @@ if TYPE_CHECKING:
 _ALL_TABLES = (*TABLES, "holdings", "metrics", "confusion", "reference")
 _MODELS = ("model.safetensors", "frozen.safetensors")
 _FILES = ("summary.json", "scenario.yaml", *_MODELS, "data.json", "predictions.json", "report.html")
-WRITTEN = (*_FILES, *(f"{table}.csv" for table in _ALL_TABLES), "clients", "checkpoint")
+METHOD_TABLES = "tables.json"
+"""The list of the tables that the run's methods have written."""
+WRITTEN = (
+    *_FILES,
+    *(f"{table}.csv" for table in _ALL_TABLES),
+    METHOD_TABLES,
+    "clients",
+    "checkpoint",
+)
 """The files and folders that any run may write."""
 
 

@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+from fedcl.client.state import ClientState
 from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors
+from fedcl.evaluation.evaluator import as_scored
 from fedcl.evaluation.scoring import Predicted, ScoringJob, score_rows
 from fedcl.inference.saved import read_model
 from fedcl.inference.trained import file_names, own_model_files
@@ -28,13 +30,21 @@ class SavedModels:
 
         `known` is the positions that the client has begun.
         """
-        weights, closed = self._weights(client, position), self.context.closed(client, known)
-        job = ScoringJob(weights, rows, closed, self.resolved.capabilities.predict, client, known)
+        file, predict = self._file(client, position), self.resolved.capabilities.predict
+        if not file.is_file() and self.personal and (self.folder / "clients").is_dir():
+            # A client with no merged update has no file, and was scored as it would have started.
+            untrained = as_scored(self.context, client, ClientState(), len(known))
+            changes = untrained.task_weights(position) if self.resolved.models[0] == "local" else {}
+            weights = untrained.latest() | (changes or {})
+            predict = predict if untrained.position >= 0 else None
+        else:
+            weights = self._weights(client, file)
+        job = ScoringJob(weights, rows, self.context.closed(client, known), predict, client, known)
         (score,), predicted = score_rows(self.context, [job], 1, keep_answers)
         return score, predicted
 
-    def _weights(self, client: int, position: int) -> Tensors:
-        resolved, layout = self.resolved, self.resolved.layout
+    def _file(self, client: int, position: int) -> Path:
+        resolved = self.resolved
         file = self.folder / "model.safetensors"
         if self.personal:
             task = resolved.catalog.tasks[resolved.roster.orders[client][position]]
@@ -42,6 +52,10 @@ class SavedModels:
             owner = self._client_files[resolved.roster.names[client]]
             files = own_model_files(self.folder, owner, stem)
             file = next(filter(Path.is_file, files), files[-1])
+        return file
+
+    def _weights(self, client: int, file: Path) -> Tensors:
+        layout = self.resolved.layout
         if not file.is_file():
             raise InputError(f"its folder has no {file.relative_to(self.folder).as_posix()}")
         if self._loaded is None or self._loaded[0] != file:

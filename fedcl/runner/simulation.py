@@ -33,6 +33,7 @@ from fedcl.scenario import Overrides, Scenario, ScenarioSource, dump_scenario, l
 from fedcl.scenario.comparison import as_begun_in
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server import checkpoint
+from fedcl.server.coverage import check_new_run
 from fedcl.server.loop import is_finished, reopen, run_to_end
 from fedcl.training.context import TrainingContext
 
@@ -76,6 +77,7 @@ def launch(
     check_trackers(scenario)
     ray, watch = ray_options(runtime), watch or LogWatcher()
     resolved, streams = prepare(scenario, choose_device(device))
+    check_new_run(resolved)  # now, so that a refusal leaves no folder in the way of the next try
     with (
         _open_runtime(resolved, streams, out, cohort, ray, watch.note) as clients,
         RunFolder(out).claim(scenario=dump_scenario(scenario)) as folder,

@@ -20,6 +20,7 @@ from fedcl.network import WEIGHTS
 from fedcl.results import FORMAT, RunFolder, summarise
 from fedcl.results.captions import missing_clients
 from fedcl.results.events import absences
+from fedcl.results.method_tables import write_method_tables
 from fedcl.results.privacy import model_statement, statement
 from fedcl.results.tables import read_rows
 from fedcl.scenario import dump_scenario
@@ -149,15 +150,20 @@ def write_models(
     task_files = file_names(task.name for task in resolved.catalog.tasks)
     for client, own_models in final_models:
         name = resolved.roster.names[client]
+        for table, rows in own_models.tables.items():
+            tables[table] += [{"client": name} | row for row in rows]
+        if not resolved.has_client_models:
+            continue
         stem = f"clients/{client_files[name]}"
         if not frozen and (frozen := saved.frozen_tensors(layout, own_models.model)):
             write(saved.FROZEN, frozen)
         write(f"{stem}.safetensors", *saved.without(frozen, own_models.model))
-        for position, model in own_models.tasks.items():
-            task = resolved.catalog.tasks[resolved.roster.orders[client][position]].name
-            file = f"{stem}/{task_files[task]}.safetensors"
-            write(file, *saved.without(frozen, model))
-        for table, rows in own_models.tables.items():
-            tables[table] += [{"client": name} | row for row in rows]
-    for table, rows in tables.items():
-        folder.write_table(f"{table}.csv", list(rows[0]), [list(row.values()) for row in rows])
+        order = resolved.roster.orders[client]
+        by_task = {order[position]: model for position, model in own_models.tasks.items()}
+        for task in set(order) if resolved.capabilities.has_task_weights else ():
+            file = f"{stem}/{task_files[resolved.catalog.tasks[task].name]}.safetensors"
+            if task in by_task:
+                write(file, *saved.without(frozen, by_task[task]))
+            else:  # The task may have had a model of its own before an extension brought it back.
+                folder.remove(file)
+    write_method_tables(folder, tables)

@@ -7,18 +7,20 @@ from pathlib import Path
 from fedcl.client.store import link
 from fedcl.core.errors import InputError, RunError
 from fedcl.core.formats import read_json
+from fedcl.inference.saved import EARLIER, kept_endings
 from fedcl.privacy.spending import Spending
 from fedcl.results import RunFolder
 from fedcl.results.events import record_event
 from fedcl.results.folder import WRITTEN
+from fedcl.results.method_tables import method_tables
 from fedcl.results.privacy import statement
 from fedcl.results.status import SITES
 from fedcl.results.tables import TABLES
 
-EARLIER, UNDONE = "earlier", "rolled-back"
+UNDONE = "rolled-back"
 _RESTORING = "restoring"
-_METHODS_TABLES = ("attention", "components", "environments", "growth", "routing")
-_OWN = (*WRITTEN, *(f"{table}.csv" for table in _METHODS_TABLES))
+_BUILT_IN_TABLES = ("attention", "components", "environments", "growth", "routing")
+"""The run folder of an earlier release has no list of its methods' tables."""
 _GROWING = {f"{table}.csv" for table in TABLES}
 
 
@@ -29,7 +31,7 @@ def keep(run: Path, checkpoint: Path, round: int) -> None:
         return
     try:
         shutil.rmtree(draft, ignore_errors=True)
-        _copy(run, draft, [name for name in _OWN if name != "checkpoint"])
+        _copy(run, draft, [name for name in _files_of(run) if name != "checkpoint"])
         _copy(checkpoint.parent, draft / "checkpoint", [checkpoint.name])
         draft.rename(target)
     except OSError as error:
@@ -49,11 +51,12 @@ def roll_back(run: Path) -> int:
             if not source.exists():
                 latest = _before_last_extension(run)
                 shutil.rmtree(run / UNDONE, ignore_errors=True)
-                _copy(run, run / UNDONE, [name for name in _OWN if name != "checkpoint"])
+                _copy(run, run / UNDONE, [name for name in _files_of(run) if name != "checkpoint"])
                 latest.rename(source)  # From here on, a rollback that is cut short must be redone.
-            for path in (run / name for name in _OWN):
+            # The tables go before their list, so that a rollback which is redone still finds them.
+            for path in (run / name for name in reversed(_files_of(run))):
                 shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
-            _copy(source, run, list(_OWN))
+            _copy(source, run, _files_of(source))
             summary = read_json(run / "summary.json")
             round = int(summary["rounds"])
             if privacy := summary.get("privacy"):  # What has been released cannot be taken back.
@@ -78,9 +81,15 @@ def check_whole(run: Path) -> None:
         raise InputError(f"a rollback of {run} was cut short. Run `fedcl rollback` again.")
 
 
+def _files_of(run: Path) -> list[str]:
+    """The names of all that the run may have written, with its methods' tables last."""
+    tables = {*method_tables(run), *(f"{table}.csv" for table in _BUILT_IN_TABLES)}
+    return [*WRITTEN, *sorted(tables)]
+
+
 def _before_last_extension(run: Path) -> Path:
     summary = read_json(run / "summary.json") if (run / "summary.json").is_file() else {}
-    kept = {int(path.name): path for path in (run / EARLIER).glob("*") if path.name.isdecimal()}
+    kept = kept_endings(run)
     if summary.get("status") == "finished" and summary["rounds"] in kept:
         shutil.rmtree(kept.pop(summary["rounds"]))  # Its extension never began.
     if not kept:

@@ -103,7 +103,8 @@ class Federation:
         models = {}
         if resolved.capabilities.has_global:
             models["global"] = resolved.layout.state_dict(self.weights)
-        for client, own_models in self.coordinator.final_models() if resolved.keeps_weights else ():
+        final_models = self.coordinator.final_models() if resolved.has_client_models else ()
+        for client, own_models in final_models:
             models[f"{client}"] = own_models.model
             models |= {f"{client}/{position}": own for position, own in own_models.tasks.items()}
         return {name: merged(model) for name, model in models.items()}

@@ -54,16 +54,16 @@ def _score(
     if not context.objective.probe:
         # The model must close the outputs of other tasks by itself.
         x, y, _ = context.fetch(job.rows)
-        outputs, objective = model(_unscaled(scaling, x)), context.objective
+        outputs, objective = model.from_stored(_unscaled(scaling, x)), context.objective
         if isinstance(objective, Regression):
             return float((outputs - objective.in_user_units(y)).square().mean().sqrt())
         return float(objective.scores([outputs], x, y).double().mean())
-    asked = replace(job, predict=lambda net, weights, x: model(_unscaled(scaling, x)))
+    asked = replace(job, predict=lambda net, weights, x: model.from_stored(_unscaled(scaling, x)))
     return mean_scores(context, [asked], 1)[0]
 
 
 def _unscaled(scaling: Scaling, x: Tensor) -> Tensor:
-    """The values that a user would give for the scaled inputs `x`."""
+    """The stored values behind the scaled inputs `x`."""
     scaler, x = scaling.on(x.shape[1:], x.device, torch.float64), x.double()
     x = x if scaler.divisor is None else x * scaler.divisor
     return x if scaler.shift is None else x + scaler.shift

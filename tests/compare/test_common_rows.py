@@ -126,3 +126,10 @@ def test_a_stored_table_that_ranked_unlike_rows_opens_without_its_ranks(compared
     assert any("These methods are not ranked" in text for text in report.text)
     assert report.rows("score-global", "row") == [("fedavg",)]
     assert report.rows("score-personal", "row") == [("local",)]
+
+
+def test_a_client_that_never_trained_is_scored_with_its_untrained_model(compared, tmp_path):
+    line = "--method fedavg local --set clients.sampling.per_round=1"
+    _, local = compare(compared[0], f"{line} --set schedule.rounds_per_task=1", tmp_path / "out")
+    assert len(list(tmp_path.glob("out/local*/clients/*"))) == 1
+    assert 0 < float(local["score_mean"]) < 1

@@ -87,7 +87,7 @@ def test_a_saved_ranpac_predicts_by_its_projection_and_head(tmp_path):
     run = play(strategy)
     (x, y), projection = pooled_rows(run), run.resolved.layout.initial()["ranpac.projection"]
     h = np.maximum(x @ projection.numpy(), 0)
-    found = result.model()(torch.from_numpy(16 * x).view(-1, 1, 8, 8))
+    found = result.model()(torch.from_numpy(x).view(-1, 1, 8, 8))
     assert found.detach().numpy() == pytest.approx(h @ ridge(h, y).T, abs=1e-8)
 
 

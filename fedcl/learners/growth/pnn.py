@@ -28,7 +28,7 @@ class PNN(DenseGrowth):
 
     def bounds(self, layout: Layout) -> Bounds:
         shapes = {name: tuple(first.shape) for name, first in layout.initial().items()}
-        for k in range(1, len(layout.catalog.tasks)):
+        for k in range(1, layout.positions):
             shapes |= {f"column{k}/{name}": own for name, own in self._shapes(layout, k).items()}
         return shapes
 

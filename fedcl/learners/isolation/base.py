@@ -95,7 +95,7 @@ class CapacityAllocation(ParameterIsolation):
                 "none. Use a model with hidden layers, or 'lora'.",
                 "model",
             )
-        if len(layout.catalog.tasks) > MAX_TASKS:
+        if layout.positions > MAX_TASKS:
             raise InputError(f"'{self.kind}' handles at most {MAX_TASKS} tasks", "tasks.count")
         return notes
 
