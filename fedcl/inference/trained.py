@@ -69,9 +69,15 @@ class TrainedModel(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """For a batch of unscaled inputs, the logits, the targets or a density model's outputs."""
         run = self._run
-        binarize = run.scenario.data.binarize and len(run.catalog.input_shape) == 3
+        takes_images = len(run.catalog.input_shape) == 3
+        binarize = run.scenario.data.binarize and takes_images
         if binarize or run.scaling.divisor != 1:
             x = stored_pixels(x, run.scaling.divisor, binarize)
+        elif takes_images and not run.catalog.binary and x.dtype in (torch.uint8, torch.uint16):
+            raise InputError(
+                f"the model was trained on floats, and these pixels are {x.dtype}. Give floats: "
+                "from 0 to 1 for a run on image files, or else in the units of its arrays."
+            )
         return self.from_stored(x)
 
     def from_stored(self, x: Tensor) -> Tensor:
