@@ -219,7 +219,11 @@ class ClientRound:
 
     def tables(self) -> dict[str, list[dict[str, Any]]]:
         """By table name, the rows that the methods want in the run folder."""
-        return {k: v for method, client in self.views() for k, v in method.tables(client).items()}
+        tables: dict[str, list[dict[str, Any]]] = {}
+        for method, client in self.views():
+            for name, rows in method.tables(client).items():
+                tables.setdefault(name, []).extend(rows)
+        return tables
 
     def view(self, m: int) -> Client:
         """What the method numbered `m` sees. The strategy is number 0."""

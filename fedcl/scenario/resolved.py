@@ -131,9 +131,14 @@ class ResolvedScenario:
         return self.scenario.model_copy(update=filled)
 
     @property
-    def keeps_weights(self) -> bool:
-        """Whether a client stores the tensors that it is also sent."""
+    def has_client_models(self) -> bool:
+        """Whether each client's own model is scored and saved."""
         return self.capabilities.personal or self.models != ("global",)
+
+    @property
+    def keeps_weights(self) -> bool:
+        """Whether a client stores the tensors that it is also sent. `tables` may read them."""
+        return self.has_client_models or bool(self.capabilities.having["tables"])
 
     @property
     def rounds(self) -> int:

@@ -13,7 +13,7 @@ from fedcl.core.errors import InputError, RunError
 from fedcl.data import Indices
 from fedcl.data.examples import Mask
 from fedcl.scenario.resolved import ResolvedScenario
-from fedcl.server.state import CoordinatorState
+from fedcl.server.state import ClientTable, CoordinatorState
 
 MOST_ATTEMPTS = 20
 """A run is stopped when so many further rounds of a task in a row have not brought it nearer."""
@@ -22,6 +22,12 @@ MOST_NAMES = 10
 
 class TaskUntrained(RunError):
     """A task cannot end. The coordinator's state is whole, and a resumed run tries again."""
+
+
+def check_new_run(resolved: ResolvedScenario) -> None:
+    """Raise InputError if a run from the start has a task that can never be trained."""
+    start = CoordinatorState({}, ClientTable.blank(resolved.clients))
+    Coverage(resolved, start, absent=()).check_plan()
 
 
 class Coverage:
