@@ -180,3 +180,16 @@ def test_a_regression_ends_well_with_a_client_that_never_trained(tmp_path):
     result = fedcl.run({"data": data, "strategy": "local"}, tmp_path / "run", overrides=keys)
     assert len(list(result.path.glob("clients/*"))) == 1
     assert json.loads((result.path / "predictions.json").read_text())["clients"] == 3
+
+
+def test_an_array_of_digits_may_hold_their_own_pixels_or_floats_up_to_one(tmp_path):
+    from sklearn.datasets import load_digits
+
+    scenario = {"data": "digits", "tasks": "single", "clients": {"count": 1}, "model": "linear"}
+    model = fedcl.run(scenario | {"schedule": {"rounds_per_task": 2}}, tmp_path / "run").model()
+    pixels = load_digits().images[:40]
+    np.savez(tmp_path / "raw.npz", x=pixels)
+    np.savez(tmp_path / "unit.npz", x=pixels / 16)
+    expected = model(torch.tensor(pixels[:, None] / 16).float()).softmax(1)
+    for name in ("raw.npz", "unit.npz"):
+        torch.testing.assert_close(model.probabilities(tmp_path / name), expected)

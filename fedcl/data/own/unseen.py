@@ -83,6 +83,11 @@ def read_unseen(source: Source, catalog: Catalog, data: Any, roles: Collection[R
         values = values[np.arange(len(values))] * (scale / records.full_scale)
     elif scale == 255 and records.full_scale != scale:
         raise InputError(f"{origin}: the model takes uint8 pixels, and these are {values.dtype}")
+    elif scale != 1 and records.full_scale == 1 and content.array is not None:
+        # Pixels of another depth, such as the digits' 0 to 16, may also be floats from 0 to 1.
+        values = values[np.arange(len(values))]
+        if values.dtype.kind == "f" and values.max() <= 1:
+            values = values * scale
     if encoder and raw and shape:
         values = encoder.encode_images(values, np.arange(len(values)), scale, keep=False)
     if not options.length:

@@ -13,8 +13,8 @@ from flwr.app import Message
 
 from fedcl.client.state import ClientState
 from fedcl.core.errors import InputError, RunError, suggest
-from fedcl.data.encoder import encoding_on
 from fedcl.core.out_of_memory import explaining_out_of_memory
+from fedcl.data.encoder import encoding_on
 from fedcl.runtimes.executor import ClientExecutor, prepare
 from fedcl.runtimes.remote import answers, private, protocol
 from fedcl.runtimes.remote.admission import check_deployable, hold_own_rows
