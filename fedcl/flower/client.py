@@ -171,7 +171,7 @@ class ContinualClientApp(ClientApp):
             if not (serials := site.store.serials()):
                 raise InputError("this node has not trained yet")
             state = site.store.load(serials[-1], resolved)
-        if not resolved.keeps_weights:
+        if not resolved.has_client_models:
             raise InputError("nodes have no models of their own. Load the result's `arrays`.")
         if resolved.capabilities.predict or resolved.capabilities.bounds:
             raise InputError("this learner's model is not the bare module. Run it from a scenario.")

@@ -10,6 +10,7 @@ from flwr.serverapp.strategy import Result
 from flwr.serverapp.strategy import Strategy as FlowerStrategy
 
 from fedcl.core.errors import InputError, RunError
+from fedcl.core.out_of_memory import explaining_out_of_memory
 from fedcl.flower.options import ServerOptions
 from fedcl.flower.progress import Call
 from fedcl.flower.server import FlowerServer, MajorityLost
@@ -31,6 +32,7 @@ class FlowerDoor:
         """The number of rounds of the call of `start` that is under way."""
         self._send_again: Callable[[], Iterable[Message]] | None = None
 
+    @explaining_out_of_memory()
     def start(
         self,
         grid: Grid,

@@ -15,6 +15,7 @@ import torch
 from fedcl.client.worker import Worker
 from fedcl.core.errors import InputError
 from fedcl.core.formats import read_json
+from fedcl.core.out_of_memory import explaining_out_of_memory
 from fedcl.core.trust import opening
 from fedcl.data import Streams
 from fedcl.models.memory import check_round_fits
@@ -32,6 +33,7 @@ from fedcl.scenario import Overrides, Scenario, ScenarioSource, dump_scenario, l
 from fedcl.scenario.comparison import as_begun_in
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server import checkpoint
+from fedcl.server.coverage import check_new_run
 from fedcl.server.loop import is_finished, reopen, run_to_end
 from fedcl.training.context import TrainingContext
 
@@ -61,6 +63,7 @@ def run(
         return launch(checked, folder, device=device, runtime=runtime, cohort=cohort)
 
 
+@explaining_out_of_memory()
 def launch(
     scenario: Scenario,
     out: Path,
@@ -74,6 +77,7 @@ def launch(
     check_trackers(scenario)
     ray, watch = ray_options(runtime), watch or LogWatcher()
     resolved, streams = prepare(scenario, choose_device(device))
+    check_new_run(resolved)  # now, so that a refusal leaves no folder in the way of the next try
     with (
         _open_runtime(resolved, streams, out, cohort, ray, watch.note) as clients,
         RunFolder(out).claim(scenario=dump_scenario(scenario)) as folder,
@@ -102,6 +106,7 @@ def resume(
     return relaunch(Path(path), LogWatcher(), extend, device, runtime, cohort, trust_code)
 
 
+@explaining_out_of_memory()
 def relaunch(
     path: Path,
     watch: Watcher,

@@ -10,6 +10,7 @@ import torch
 from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors
 from fedcl.data import Catalog, Indices, Roster, Streams, build_streams
+from fedcl.data.encoder import encoding_on
 from fedcl.methods import BaseStrategy, Layout, Learner, Method
 from fedcl.methods.capabilities import Capabilities
 from fedcl.metrics.names import ScoredModel
@@ -134,7 +135,8 @@ class ResolvedScenario:
             return None
         streams = self.streams
         if streams is None:
-            streams = load_streams(self.scenario)
+            with encoding_on(self.layout.device):
+                streams = load_streams(self.scenario)
             if streams.catalog.record["fingerprint"] != self.catalog.record["fingerprint"]:
                 raise InputError("the server's copy of the data is not the sites'", "data")
         return streams.to(self.layout.device, self.layout.dtype)
@@ -144,12 +146,19 @@ class ResolvedScenario:
         """The scenario with the defaults that depend on its methods and data filled in."""
         evaluation = self.scenario.evaluation.model_copy(update={"model": self.models[0]})
         clients = self.scenario.clients.model_copy(update={"count": self.clients})
-        return self.scenario.model_copy(update={"evaluation": evaluation, "clients": clients})
+        model = self.scenario.model.settled()
+        filled = {"evaluation": evaluation, "clients": clients, "model": model}
+        return self.scenario.model_copy(update=filled)
+
+    @property
+    def has_client_models(self) -> bool:
+        """Whether each client's own model is scored and saved."""
+        return self.capabilities.personal or self.models != ("global",)
 
     @property
     def keeps_weights(self) -> bool:
-        """Whether a client stores the tensors that it is also sent."""
-        return self.capabilities.personal or self.models != ("global",)
+        """Whether a client stores the tensors that it is also sent. `tables` may read them."""
+        return self.has_client_models or any(method.overrides("tables") for method in self.methods)
 
     @property
     def rounds(self) -> int:

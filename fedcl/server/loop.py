@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fedcl.core.errors import InputError, RunError
+from fedcl.core.out_of_memory import explaining_out_of_memory
 from fedcl.results import RunFolder, Watcher, load_run
 from fedcl.results.trackers import tracked
 from fedcl.scenario.resolved import ResolvedScenario
@@ -58,7 +59,8 @@ def run_to_end(
     with tracked(watch, resolved.filled, folder.path) as watch:
         run = Run(resolved, runtime, folder, watch, saved)
         try:
-            _play(run, watch)
+            with explaining_out_of_memory():
+                _play(run, watch)
         except KeyboardInterrupt:
             run.summarise("interrupted")
             raise

@@ -11,7 +11,7 @@ from fedcl.core.errors import InputError
 from fedcl.data import Catalog, Indices, Roster
 from fedcl.data.orders import draw_orders
 from fedcl.data.own import sites
-from fedcl.runtimes.remote.private import check_private_sites
+from fedcl.sites.deployable import hold_own_rows
 from fedcl.runtimes.remote.protocol import JoinReply, JoinRequest, Packet, SiteCatalog
 from fedcl.runtimes.remote.same_scenario import check_same_scenario
 from fedcl.scenario import Scenario, fingerprint
@@ -110,28 +110,6 @@ class Admission:
         for client, reply in replies.items():
             sizes[client, : len(reply.sizes)] = reply.sizes
         return Roster(self.names, orders, sizes)
-
-
-def hold_own_rows(scenario: Scenario) -> bool:
-    """Whether each site holds only its own file, and not a copy of the whole data set."""
-    return sites.hold_own_rows(scenario.data, scenario.clients.partition)
-
-
-def check_deployable(scenario: Scenario) -> None:
-    """Raise InputError if the scenario can only be simulated."""
-    if hold_own_rows(scenario) and "count" not in scenario.clients.model_fields_set:
-        raise InputError(
-            "the server has no file to count the clients in. Say how many sites there are.",
-            "clients.count",
-        )
-    if hold_own_rows(scenario) and scenario.strategy.needs_server_rows:
-        raise InputError(
-            f"'{scenario.strategy.kind}' needs rows on the server, and here each site holds only "
-            "its own file. Use 'fedavg'.",
-            "strategy",
-        )
-    check_private_sites(scenario)
-    scenario.strategy.topology.check_deployable(scenario.strategy.kind)
 
 
 def _check_form(reply: SiteCatalog) -> None:

@@ -17,7 +17,8 @@ from fedcl.core.errors import InputError
 from fedcl.data import Catalog, Roster
 from fedcl.results import RunFolder, Watcher
 from fedcl.results.status import SITES
-from fedcl.runtimes.remote.admission import Admission, check_deployable, hold_own_rows
+from fedcl.sites.deployable import check_deployable, hold_own_rows
+from fedcl.runtimes.remote.admission import Admission
 from fedcl.runtimes.remote.discovery import SchemaDiscovery
 from fedcl.runtimes.remote.link import Link
 from fedcl.runtimes.remote.monitor import Monitor

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from fedcl.core.errors import RunError
 from fedcl.data import Catalog
-from fedcl.runtimes.remote.admission import Admission, hold_own_rows
+from fedcl.sites.deployable import hold_own_rows
+from fedcl.runtimes.remote.admission import Admission
 from fedcl.runtimes.remote.router import NodeRouter
 from fedcl.schedule.schedules import RoundRules
 

@@ -12,6 +12,9 @@ from flwr.app import Message
 
 from fedcl.client.state import ClientState
 from fedcl.core.errors import InputError, RunError
+from fedcl.core.out_of_memory import explaining_out_of_memory
+from fedcl.scenario.migrations import under_recipe_1
+from contextlib import suppress
 from fedcl.runtimes.executor import ClientExecutor
 from fedcl.runtimes.remote import private, protocol
 from fedcl.runtimes.remote.door import Door, disclosure, quotable
@@ -113,6 +116,7 @@ class Site:
             return self._prepare(agreement)
         return self._prepared
 
+    @explaining_out_of_memory()
     def _answer(self, packet: Packet) -> Packet:
         header = packet.header
         if not private.answers(self.scenario, type(header)):
@@ -252,7 +256,12 @@ def open_site(
     scenario: Scenario, name: str, state: Path, device: torch.device, note: Callable[[str], None]
 ) -> Site:
     """The site of a scenario's client, which keeps its state in the folder `state`."""
-    return Site(ScenarioData(scenario, name, device), StateFolder(state, name), note)
+    folder = StateFolder(state, name)
+    with suppress(InputError):  # Claiming the folder reports it.
+        folder.read_owner()
+    if folder.recipe == 1:
+        scenario = under_recipe_1(scenario)
+    return Site(ScenarioData(scenario, name, device), folder, note)
 
 
 def _read(message: Message) -> Packet:

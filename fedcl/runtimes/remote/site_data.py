@@ -10,10 +10,11 @@ from flwr.app import ArrayRecord
 
 from fedcl.core.errors import InputError, suggest
 from fedcl.data import Catalog, Streams
+from fedcl.data.encoder import encoding_on
 from fedcl.data.own import sites
 from fedcl.data.own.disclosures import Disclosures
 from fedcl.runtimes.executor import prepare
-from fedcl.runtimes.remote.admission import check_deployable, hold_own_rows
+from fedcl.sites.deployable import check_deployable, hold_own_rows
 from fedcl.runtimes.remote.door import quotable
 from fedcl.scenario import Scenario, portable
 from fedcl.scenario.resolved import ResolvedScenario
@@ -86,7 +87,9 @@ class ScenarioData(SiteData):
         # A site with another scenario says who it is all the same, and is told what differs.
         if not self.needs_agreement:
             return {}
-        return sites.summarise(self.scenario.data, self.scenario.seed, self.name, agreement, told)
+        scenario = self.scenario
+        with encoding_on(self.device):
+            return sites.summarise(scenario.data, scenario.seed, self.name, agreement, told)
 
     def prepare(self, agreement: Agreement | None, told: Disclosures | None) -> Prepared:
         if agreement is not None and told is not None:

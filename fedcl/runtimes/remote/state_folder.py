@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from fedcl.client.state import STORED, ClientState
 from fedcl.core import archive
+from fedcl.core.disk import deny_others
 from fedcl.core.errors import InputError, RunError
 from fedcl.core.formats import SITE_FORMAT, read_versioned
 from fedcl.core.locking import locked
@@ -37,6 +38,8 @@ class StateFolder(SiteStore):
         self.agreement: dict[str, Any] | None = None
         self.payments = 0
         """How many lines the site's privacy ledger must have at least."""
+        self.recipe = 2
+        """The default `recipe` of pretrained models when the site began its run."""
         self._recent: tuple[int, ResolvedScenario, ClientState] | None = None
 
     @contextmanager
@@ -119,6 +122,7 @@ class StateFolder(SiteStore):
             self.run, client, self.finished = owner["run"], owner["client"], owner["finished"]
             self.agreement = owner["agreement"]
             self.payments = owner.get("payments", 0)
+            self.recipe = owner.get("recipe", 1 if self.finished or self.serials() else 2)
         except KeyError as error:
             raise InputError(f"{path} is damaged: it has no {error}") from None
         if client != self.client and (self.finished or self.serials()):
@@ -145,21 +149,15 @@ class StateFolder(SiteStore):
             "finished": self.finished,
             "agreement": self.agreement,
             "payments": self.payments,
+            "recipe": self.recipe,
         }
         self.files.write_json(OWNER, owner)
         self._restrict()
 
     def _restrict(self) -> None:
         """Make the folder, and all that a site writes to it, readable by its owner alone."""
-        own = [self.path / name for name in (".lock", OWNER, *_WRITTEN)]
-        for path in (self.path, *own, *(inner for top in own for inner in top.rglob("*"))):
-            _deny_others(path)
+        written = [self.path / name for name in (".lock", OWNER, *_WRITTEN)]
+        deny_others(self.path, *written, *(inner for top in written for inner in top.rglob("*")))
 
     def _file(self, serial: int) -> Path:
         return self.path / "states" / f"{serial}.safetensors"
-
-
-def _deny_others(path: Path) -> None:
-    with suppress(OSError):  # It may not be there yet, and some file systems have no modes.
-        if (mode := path.stat().st_mode) & 0o077:
-            path.chmod(mode & 0o7700)

@@ -1,0 +1,59 @@
+"""Which scenarios can run among real sites, and with whose rows."""
+
+from fedcl.core.errors import InputError
+from fedcl.data.own import sites
+from fedcl.scenario import Scenario
+from fedcl.scenario.private import check_private_choices
+
+
+def hold_own_rows(scenario: Scenario) -> bool:
+    """Whether each site holds only its own file, and not a copy of the whole data set."""
+    return sites.hold_own_rows(scenario.data, scenario.clients.partition)
+
+
+def check_deployable(scenario: Scenario) -> None:
+    """Raise InputError if the scenario can only be simulated."""
+    if hold_own_rows(scenario) and "count" not in scenario.clients.model_fields_set:
+        raise InputError(
+            "the server has no file to count the clients in. Say how many sites there are.",
+            "clients.count",
+        )
+    if hold_own_rows(scenario) and scenario.strategy.needs_server_rows:
+        raise InputError(
+            f"'{scenario.strategy.kind}' needs rows on the server, and here each site holds only "
+            "its own file. Use 'fedavg'.",
+            "strategy",
+        )
+    _check_private_sites(scenario)
+    scenario.strategy.topology.check_deployable(scenario.strategy.kind)
+
+
+def _check_private_sites(scenario: Scenario) -> None:
+    """Raise InputError if real sites could not keep the scenario's guarantee."""
+    data, privacy, clients = scenario.data, scenario.privacy, scenario.clients
+    own_rows, declared = sites.hold_own_rows(data, clients.partition), sites.declares(data)
+    if privacy is None:
+        if declared and own_rows:
+            raise InputError("at real sites it is only for a run with `privacy`", "data.public")
+        return
+    check_private_choices(scenario, clients.count)
+    if own_rows and not declared:
+        raise InputError(
+            "a private site cannot describe its rows to the server, so declare their labels, "
+            "columns and tasks here. docs/privacy.md shows how.",
+            "data.public",
+        )
+    if not own_rows and not type(data).__module__.startswith("fedcl.data.sources."):
+        raise InputError(
+            "every site would hold all of these rows, and would send their hash. Under privacy, "
+            "give each site a file of its own, and name its column of clients.",
+            "data.client",
+        )
+    if privacy.unit == "client" and clients.sampling.size(clients.count) < clients.count:
+        raise InputError(
+            "sampling adds privacy only if no one sees who takes part, and with real sites the "
+            "network does. Let all sites train in each round.",
+            "clients.sampling",
+        )
+
+
