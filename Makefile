@@ -17,8 +17,8 @@ PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 LOWEST_TESTS := tests/cli/test_commands.py tests/core tests/data/own/test_arrays.py \
 	tests/data/own/test_tables.py tests/data/test_sources.py tests/privacy/test_accounting.py \
 	tests/privacy/test_secure_sum.py tests/report/test_bundle.py tests/report/test_command.py \
-	tests/results/test_trackers.py tests/runtimes/remote/test_prometheus.py \
-	tests/runtimes/remote/transport tests/scenario tests/tuning/test_search.py
+	tests/results/test_trackers.py tests/sites/test_prometheus.py \
+	tests/sites/transport tests/scenario tests/tuning/test_search.py
 
 .PHONY: demo install test test-slow test-lowest test-docker gpu-check lint
 

@@ -26,11 +26,11 @@ import fedcl
 from benchmarks.contenders.ours import Ticker
 from benchmarks.speed import Stopwatch
 from fedcl.runtimes.grpc import join, serve
-from fedcl.runtimes.remote.rendezvous import Timeouts
-from fedcl.runtimes.remote.site import open_site
-from fedcl.runtimes.remote.transport import authority
-from fedcl.runtimes.remote.transport.credentials import Credentials
 from fedcl.scenario import Scenario
+from fedcl.sites.client.site import open_site
+from fedcl.sites.server.rendezvous import Timeouts
+from fedcl.sites.transport import authority
+from fedcl.sites.transport.credentials import Credentials
 
 HIDDEN = {"small": [100], "medium": [1000, 1000], "large": [3000, 3000]}
 WAIT_S = 120

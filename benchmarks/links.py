@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import fedcl
-from fedcl.runtimes.remote.transport import authority
+from fedcl.sites.transport import authority
 
 SITES, PORT, LONGEST_S = 3, 9092, 300
 SCHEDULES = {

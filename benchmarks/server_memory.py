@@ -15,9 +15,9 @@ from contextlib import closing
 from pathlib import Path
 
 import fedcl
-from fedcl.runtimes.remote.transport import authority
-from tests.runtimes.remote.processes import Processes
-from tests.runtimes.remote.rig import free_port
+from fedcl.sites.transport import authority
+from tests.sites.processes import Processes
+from tests.sites.rig import free_port
 
 
 def measure(hidden: list[int], sites: int, processes: Processes) -> tuple[int, float]:

@@ -21,9 +21,9 @@ import numpy as np
 
 import fedcl
 from fedcl.cli import main as command
-from tests.runtimes.remote.hospitals import BEST_ACCURACY, COLUMNS, Hospitals, visits
-from tests.runtimes.remote.processes import Processes
-from tests.runtimes.remote.rig import Proxy
+from tests.sites.hospitals import BEST_ACCURACY, COLUMNS, Hospitals, visits
+from tests.sites.processes import Processes
+from tests.sites.rig import Proxy
 
 ROUNDS = 3
 Expected = list[tuple[str, str]]

@@ -12,9 +12,9 @@ from fedcl import InputError
 from fedcl.testing import Contract
 from fedcl.testing.federation import Federation, difference
 from fedcl.testing.reloading import reloaded_scores
-from tests.runtimes.remote.conftest import federation, matches_simulation  # noqa: F401
-from tests.runtimes.remote.rig import LONG_S, finish
 from tests.server.interruptions import Crash, Watch, crash, table
+from tests.sites.conftest import federation, matches_simulation  # noqa: F401
+from tests.sites.rig import LONG_S, finish
 from tests.strategies.test_contract import CASES
 
 DRAWS = int(os.environ.get("FEDCL_DRAWS", "50"))

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import fedcl
-from fedcl.runtimes import reporting
+from fedcl.report import reporting
 from tests.strategies.test_contract import CASES
 from tests.test_combinations import CODECS, IN_TURN, LEARNERS, STRATEGIES, TIMED, TRAININGS
 

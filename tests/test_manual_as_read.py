@@ -78,7 +78,7 @@ def clinic(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _no_reports(monkeypatch):
     """They take longer than these runs. The run of `clinic` has one."""
-    monkeypatch.setattr("fedcl.runtimes.reporting.try_report", lambda *_: None)
+    monkeypatch.setattr("fedcl.report.reporting.try_report", lambda *_: None)
 
 
 def last_scores(result, model):

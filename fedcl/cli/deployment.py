@@ -17,7 +17,7 @@ from fedcl.cli.terminal import show, tell
 from fedcl.core.errors import InputError
 
 if TYPE_CHECKING:
-    from fedcl.runtimes.remote.site import Site
+    from fedcl.sites.client.site import Site
 
 _CERTS = option("DIR", "The folder of `fedcl certs`, or your own folder in it.")
 _ADDRESS = option("HOST:PORT", "The address at which `fedcl serve` listens.")
@@ -64,7 +64,7 @@ def certs(
     ] = None,
 ) -> None:
     """Make the certificates for `serve` and `join`. Run it again to add or revoke clients."""
-    from fedcl.runtimes.remote.transport import authority
+    from fedcl.sites.transport import authority
 
     names = [*map(str, range(clients)), *(client or ())]
     if request is None:
@@ -102,14 +102,14 @@ def serve(
 ) -> None:
     """Coordinate SCENARIO among real sites, over gRPC. Run it again to resume."""
     with terminable():
-        from fedcl.runtimes.remote.transport.credentials import Credentials
+        from fedcl.sites.transport.credentials import Credentials
 
         own, limit = Credentials.of_server(certs), _size(max_message) if max_message else None
 
         from fedcl.runtimes import grpc
-        from fedcl.runtimes.remote.prometheus import exported
-        from fedcl.runtimes.remote.rendezvous import Timeouts
         from fedcl.scenario import located
+        from fedcl.sites.server.prometheus import exported
+        from fedcl.sites.server.rendezvous import Timeouts
 
         timeouts = Timeouts(seconds(timeout, "--timeout"), seconds(wait, "--wait"))
         loading = located(extend or scenario, method=method, overrides=settings or (), seed=seed)
@@ -124,7 +124,7 @@ def serve(
 def _size(text: str) -> int:
     from pydantic import ByteSize, TypeAdapter, ValidationError
 
-    from fedcl.runtimes.remote.transport.stream import CEILING
+    from fedcl.sites.transport.stream import CEILING
 
     try:
         size = int(TypeAdapter(ByteSize).validate_python(text))
@@ -161,9 +161,9 @@ def join(
     log = TimedLog()
 
     def handler(folder: Path) -> "Site":
-        from fedcl.runtimes.executor import choose_device
-        from fedcl.runtimes.remote.site import open_site
+        from fedcl.executor import choose_device
         from fedcl.scenario import located
+        from fedcl.sites.client.site import open_site
 
         with located(scenario, method=method, overrides=settings or (), seed=seed) as checked:
             return open_site(checked, client, folder, choose_device(device), log.note)
@@ -176,8 +176,8 @@ def join(
         given = {"--certs": certs, "--address": address, "--state": state}
         raise InputError(f"join needs {', '.join(k for k, v in given.items() if v is None)}")
     with terminable():
-        from fedcl.runtimes.remote.transport.channel import split_address
-        from fedcl.runtimes.remote.transport.credentials import Credentials
+        from fedcl.sites.transport.channel import split_address
+        from fedcl.sites.transport.credentials import Credentials
 
         split_address(address)
         own = Credentials.of_client(certs, client)
@@ -193,7 +193,7 @@ def join(
 
 
 def _show_preview(site: "Site") -> None:
-    from fedcl.runtimes.remote.preview import later_messages
+    from fedcl.sites.client.preview import later_messages
 
     print(json.dumps(site.preview(), indent=2))
     tell(f"That is this site's first message. {later_messages(site)}")

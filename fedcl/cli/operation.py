@@ -58,8 +58,8 @@ def health(
     seed: arguments.Seed = None,
 ) -> None:
     """Check name lookup, port, certificates and scenario in turn. Exits 0 if all pass, else 1."""
-    from fedcl.runtimes.remote.transport.credentials import Credentials
-    from fedcl.runtimes.remote.transport.health import reach
+    from fedcl.sites.transport.credentials import Credentials
+    from fedcl.sites.transport.health import reach
 
     about = reach(address, Credentials.of_anyone(certs), lambda check: show(f"{check}: ok"))
     if scenario is not None:
@@ -71,8 +71,8 @@ def health(
 
 
 def _compare(scenario: "Scenario", about: dict[str, Any]) -> None:
-    from fedcl.runtimes.remote.protocol import PROTOCOL
     from fedcl.scenario.comparison import changes, in_words
+    from fedcl.sites.protocol import PROTOCOL
 
     if about.get("protocol") != PROTOCOL:
         raise RunError("scenario: the server has another release of fedcl. Install the same one.")

@@ -152,7 +152,7 @@ class ClientRound:
         )  # fmt: skip
         if poisson is not None:
             # One more row moves others in their batch, so dropout's draws must be secret too.
-            fields = vars(spec) | {"key": poisson.random.key()}
+            fields: dict[str, Any] = vars(spec) | {"key": poisson.random.key()}
             spec = PrivateSpec(**fields, poisson=poisson)
         return spec, len(rows)
 

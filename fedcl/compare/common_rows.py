@@ -18,6 +18,7 @@ from fedcl.core.out_of_memory import explaining_out_of_memory
 from fedcl.core.randomness import generator
 from fedcl.evaluation.confusion import add_up, count_confusion
 from fedcl.evaluation.scoring import Predicted
+from fedcl.executor import choose_device, prepare
 from fedcl.methods.context import Rows
 from fedcl.metrics.classification import balanced_accuracy, macro_f1
 from fedcl.metrics.continual import mean, mean_score, pooled
@@ -25,7 +26,6 @@ from fedcl.metrics.names import is_root
 from fedcl.results import load_run
 from fedcl.results.tables import read_rows
 from fedcl.runner.saved_models import SavedModels
-from fedcl.runtimes.executor import choose_device, prepare
 from fedcl.scenario import Scenario
 from fedcl.training.context import TrainingContext
 

@@ -19,10 +19,10 @@ from fedcl.core.errors import InputError
 from fedcl.core.formats import COMPARISON_FORMAT
 from fedcl.core.formatting import count
 from fedcl.data.encoder import encoding_on
+from fedcl.executor import choose_device
 from fedcl.report import try_report
 from fedcl.report.basis import ON_COMMON_ROWS
 from fedcl.results import load_run
-from fedcl.runtimes.executor import choose_device
 from fedcl.runtimes.ray import RuntimeChoice, ray_options
 from fedcl.scenario import ScenarioSource, fingerprint
 from fedcl.server.loop import is_finished

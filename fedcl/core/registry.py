@@ -1,8 +1,6 @@
 """Names for components: the built-in ones, installed ones, and a user's `module:name`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
-from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -25,30 +23,20 @@ class Registry(Generic[C]):
     may claim a `module:name` that is not a subclass of `base`, by returning the class to wrap it.
     With `combine`, the field also takes a list. It makes one component of several, which gives
     them back as its `parts`.
-
-    `kinds` may be the name of a module, which is imported on first use. Its `KINDS` and its `adapt`
-    then take the place of these arguments.
     """
 
     def __init__(
         self,
         group: str,
         base: type[C],
-        kinds: Mapping[str, type[C]] | str,
+        kinds: Mapping[str, type[C]],
         adapt: Callable[[str, Path], type[C] | None] = lambda kind, folder: None,
         combine: Callable[[Sequence[C]], C] | None = None,
     ) -> None:
         self.group, self.base, self.combine = group, base, combine
-        self._kinds, self._adapt = kinds, adapt
-
-    @cached_property
-    def kinds(self) -> dict[str, type[C]]:
+        self.kinds = dict(kinds)
         """The built-in classes, by kind."""
-        if not isinstance(self._kinds, str):
-            return dict(self._kinds)
-        module = import_module(self._kinds)
-        self._adapt = module.adapt
-        return dict(module.KINDS)
+        self._adapt = adapt
 
     def names(self) -> list[str]:
         """The built-in kinds, and those that installed packages add."""

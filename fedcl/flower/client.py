@@ -18,6 +18,7 @@ from torch import nn
 
 from fedcl.core.errors import InputError
 from fedcl.data.catalog import Setting
+from fedcl.executor import choose_device
 from fedcl.flower import memory
 from fedcl.flower.handshake import NAMELESS
 from fedcl.flower.models import MakeModel
@@ -27,14 +28,13 @@ from fedcl.inference.trained import file_name
 from fedcl.methods import BaseStrategy
 from fedcl.models.adapters import merged
 from fedcl.network import WEIGHTS
-from fedcl.runtimes.executor import choose_device
-from fedcl.runtimes.remote.protocol import JoinRequest, Packet
-from fedcl.runtimes.remote.site import Site
-from fedcl.runtimes.remote.state_folder import StateFolder
-from fedcl.runtimes.remote.supernode import TURN_S, answer_or_refuse
 from fedcl.scenario import Scenario, load_scenario
 from fedcl.scenario.errors import explain
 from fedcl.scenario.private import check_private_choices
+from fedcl.sites.client.site import Site
+from fedcl.sites.client.state_folder import StateFolder
+from fedcl.sites.client.supernode import TURN_S, answer_or_refuse
+from fedcl.sites.protocol import JoinRequest, Packet
 
 LoadTasks = Callable[[Context], Sequence[Sequence[Any]] | Mapping[Any, Sequence[Any]]]
 KEPT_NODES = 32

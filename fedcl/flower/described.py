@@ -15,12 +15,12 @@ from fedcl.methods import BaseStrategy, Layout
 from fedcl.methods.capabilities import Capabilities, Sharing
 from fedcl.methods.roles import TensorRoles
 from fedcl.models import Model
+from fedcl.network.records import to_tensors
 from fedcl.objectives.base import Objective
 from fedcl.objectives.classification import Classification
 from fedcl.objectives.density import BinaryDensity, Bound
-from fedcl.runtimes.remote.protocol import Packet, SiteCatalog
-from fedcl.runtimes.remote.records import to_tensors
 from fedcl.scenario.resolved import ResolvedModel
+from fedcl.sites.protocol import Packet, SiteCatalog
 
 _OBJECTIVES: dict[str, Objective] = {
     objective.score: objective

@@ -14,8 +14,8 @@ from fedcl.core.out_of_memory import explaining_out_of_memory
 from fedcl.flower.options import ServerOptions
 from fedcl.flower.progress import Call
 from fedcl.flower.server import FlowerServer, MajorityLost
-from fedcl.flower.strategy import TIMEOUT_S, Strategy
-from fedcl.runtimes.remote.runtime import REPLAYS
+from fedcl.sites.server.runtime import REPLAYS
+from fedcl.strategies.base import TIMEOUT_S, Strategy
 
 _log = logging.getLogger("flwr")
 

@@ -17,12 +17,12 @@ from fedcl.flower.planning import resolve_app
 from fedcl.flower.progress import Call, TaskPlan
 from fedcl.methods import BaseStrategy
 from fedcl.results import Watcher
-from fedcl.runtimes.remote.monitor import Monitor
-from fedcl.runtimes.remote.router import NodeRouter, Request
-from fedcl.runtimes.remote.runtime import RemoteRuntime
 from fedcl.scenario.comparison import changes, in_words
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server.run import Run
+from fedcl.sites.server.monitor import Monitor
+from fedcl.sites.server.router import NodeRouter, Request
+from fedcl.sites.server.runtime import RemoteRuntime
 
 POLL_S = 0.5
 MOST_CAUSES = 5

@@ -17,7 +17,7 @@ from fedcl.data.orders import MOST_TASKS
 from fedcl.flower.rows import AppPublic
 from fedcl.methods import BaseStrategy
 from fedcl.privacy.options import Privacy
-from fedcl.runtimes.remote.protocol import Name
+from fedcl.sites.protocol import Name
 
 NAMELESS = "node-"
 """Begins the name of a client whose node has no `partition-id`."""
@@ -124,7 +124,7 @@ def client_half(strategy: BaseStrategy) -> dict[str, Any]:
     A server and its clients must agree on these. They may differ in what only the server runs.
     """
     for cls in type(strategy).__mro__:
-        if cls.__module__.startswith(("fedcl.flower.strategy", "fedcl.methods")):
+        if cls.__module__.startswith(("fedcl.strategies.base", "fedcl.methods")):
             break
         written = {name for name, value in vars(cls).items() if isfunction(value)}
         if {name for name in written if not name.startswith(("_", "model_"))} - _SERVER_HOOKS:

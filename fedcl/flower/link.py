@@ -12,10 +12,10 @@ from flwr.serverapp import Grid
 
 from fedcl.data.naming import in_order
 from fedcl.flower.plain import PlainClients
-from fedcl.runtimes.remote import protocol
-from fedcl.runtimes.remote.link import Answer, Link, NodeFailed, count_bytes, no_bytes, read_answer
-from fedcl.runtimes.remote.protocol import Packet
-from fedcl.runtimes.remote.records import TTL_S, ensure_identity
+from fedcl.network.records import TTL_S, ensure_identity
+from fedcl.sites import protocol
+from fedcl.sites.protocol import Packet
+from fedcl.sites.server.link import Answer, Link, NodeFailed, count_bytes, no_bytes, read_answer
 
 _log = logging.getLogger("flwr")
 

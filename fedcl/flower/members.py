@@ -25,8 +25,8 @@ from fedcl.flower.handshake import (
 from fedcl.flower.options import ServerOptions
 from fedcl.methods import BaseStrategy
 from fedcl.network import Compression
-from fedcl.runtimes.remote.attendance import Membership
-from fedcl.runtimes.remote.protocol import (
+from fedcl.scenario.comparison import differences
+from fedcl.sites.protocol import (
     DataSummary,
     JoinReply,
     JoinRequest,
@@ -34,9 +34,9 @@ from fedcl.runtimes.remote.protocol import (
     SiteCatalog,
     pack_weights,
 )
-from fedcl.runtimes.remote.reception import JoinPolicy
-from fedcl.runtimes.remote.router import Request
-from fedcl.scenario.comparison import differences
+from fedcl.sites.server.attendance import Membership
+from fedcl.sites.server.reception import JoinPolicy
+from fedcl.sites.server.router import Request
 
 
 @dataclass

@@ -12,10 +12,10 @@ from fedcl.core import archive
 from fedcl.core.errors import RunError
 from fedcl.core.tensors import Tensors
 from fedcl.data.own.disclosures import Disclosures
-from fedcl.runtimes.remote.door import quotable
-from fedcl.runtimes.remote.records import to_tensors
-from fedcl.runtimes.remote.store import SiteStore
+from fedcl.network.records import to_tensors
 from fedcl.scenario.resolved import ResolvedScenario
+from fedcl.sites.client.door import quotable
+from fedcl.sites.client.store import SiteStore
 
 _RUN = "fedcl-run"
 _STATES = "fedcl-states"
@@ -47,8 +47,8 @@ class ContextStore(SiteStore):
     """The store of a node that has no state folder. A SuperNode loses it when it restarts."""
 
     def __init__(self) -> None:
-        self.run = None
-        self.agreement = None
+        self.run: str | None = None
+        self.agreement: dict[str, Any] | None = None
         self._records = RecordDict()
 
     def attach(self, records: RecordDict) -> None:

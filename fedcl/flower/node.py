@@ -17,11 +17,11 @@ from fedcl.flower.handshake import ALIVE, ModelSummary, NodeSummary, Terms, clie
 from fedcl.flower.models import MakeModel, count_outputs, make, model_of, takes_whole_numbers
 from fedcl.flower.rows import AppData, AppRows
 from fedcl.network import WEIGHTS
-from fedcl.runtimes.remote.door import quotable
-from fedcl.runtimes.remote.records import to_record
-from fedcl.runtimes.remote.site_data import Agreement, Description, Prepared, SiteData
+from fedcl.network.records import to_record
 from fedcl.scenario import Scenario
 from fedcl.scenario.resolved import ResolvedScenario, resolve
+from fedcl.sites.client.door import quotable
+from fedcl.sites.client.site_data import Agreement, Description, Prepared, SiteData
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,11 @@ from fedcl.flower.handshake import NAMELESS
 from fedcl.methods import BaseStrategy, Layout
 from fedcl.methods.growth import overlay
 from fedcl.network import WEIGHTS
-from fedcl.runtimes.remote import protocol
-from fedcl.runtimes.remote.link import NodeFailed
-from fedcl.runtimes.remote.protocol import Packet
-from fedcl.runtimes.remote.records import ARRAYS, CONFIG, EXAMPLES, to_record, to_tensors
+from fedcl.network.records import ARRAYS, CONFIG, EXAMPLES, to_record, to_tensors
 from fedcl.scenario.resolved import ResolvedScenario
+from fedcl.sites import protocol
+from fedcl.sites.protocol import Packet
+from fedcl.sites.server.link import NodeFailed
 
 
 def only_weights_travel(strategy: BaseStrategy) -> bool:

@@ -6,6 +6,7 @@ import torch
 
 from fedcl.core.errors import InputError
 from fedcl.data import Catalog, Roster, Streams, Task
+from fedcl.executor import choose_device
 from fedcl.flower.described import DescribedLayout, DescribedModel, NodesModel
 from fedcl.flower.handshake import names_code
 from fedcl.flower.members import Members, app_record
@@ -14,7 +15,6 @@ from fedcl.flower.progress import ROUNDS_PER_TASK, TaskPlan
 from fedcl.flower.rows import AppData, AppRows
 from fedcl.methods import BaseStrategy, Layout
 from fedcl.methods.roles import TensorRoles
-from fedcl.runtimes.executor import choose_device
 from fedcl.scenario import Scenario, load_scenario
 from fedcl.scenario.resolved import ResolvedScenario, resolve
 

@@ -1,7 +1,7 @@
 """Gives a round's scores as Flower's metrics."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,7 @@ class ScoreHistory:
         self._scores: defaultdict[str, dict[int, list[float | None]]] = defaultdict(dict)
         """By client and position, the client's latest scores while it was on that task."""
 
-    def enter(self, rows: Iterable[tuple[Any, ...]]) -> dict[str, int]:
+    def enter(self, rows: Iterable[Sequence[Any]]) -> dict[str, int]:
         """Take in rows of `evaluations.csv`. Returns how many tasks each of their clients began."""
         begun = {}
         for _, client, stage, boundary, position, _, _, _, score, _ in rows:
@@ -45,7 +45,7 @@ class ScoreHistory:
                 )
         return begun
 
-    def metrics(self, score_name: str, rows: Iterable[tuple[Any, ...]]) -> MetricRecord:
+    def metrics(self, score_name: str, rows: Iterable[Sequence[Any]]) -> MetricRecord:
         """The mean score on the tasks so far and the mean forgetting, after a round's `rows`."""
         scores = []
         forgotten = []

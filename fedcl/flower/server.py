@@ -11,6 +11,7 @@ from flwr.serverapp import Grid
 
 from fedcl.core.errors import InputError, RunError
 from fedcl.core.tensors import Tensors
+from fedcl.executor import choose_device
 from fedcl.flower import plain
 from fedcl.flower.folder import AppFolder
 from fedcl.flower.gathering import MOST_CAUSES, Gathering
@@ -19,16 +20,15 @@ from fedcl.flower.progress import POSITION, Call
 from fedcl.flower.scoring import ScoreHistory, sample_to_score
 from fedcl.methods import BaseStrategy
 from fedcl.methods.growth import overlay
+from fedcl.network.records import to_record, to_tensors
 from fedcl.report import try_report
 from fedcl.results import write_holdings
 from fedcl.results.tables import TABLES, read_rows
-from fedcl.runtimes.executor import choose_device
-from fedcl.runtimes.remote.protocol import ScoreRequest, TrainRequest
-from fedcl.runtimes.remote.records import to_record, to_tensors
-from fedcl.runtimes.remote.router import Request
 from fedcl.server.evaluation import Evaluated, Scoring
 from fedcl.server.round import Round
 from fedcl.server.runtime import RoundAbandoned
+from fedcl.sites.protocol import ScoreRequest, TrainRequest
+from fedcl.sites.server.router import Request
 
 _log = logging.getLogger("flwr")
 

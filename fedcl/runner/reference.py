@@ -7,6 +7,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -30,13 +31,14 @@ ReferenceRows = list[list[Any]]
 
 def write_reference(
     folder: RunFolder, resolved: ResolvedScenario, streams: Streams, note: Callable[[str], None]
-) -> None:
+) -> ResolvedScenario:
     """Write `reference.csv`, if a metric that was asked for needs it.
 
     This comes before the run's first round, so that an interruption has no results to lose.
+    Returns the run, with a note if its reference could not be trained.
     """
     if not set(NEED_REFERENCE) & set(resolved.scenario.evaluation.asked):
-        return
+        return resolved
     try:
         scenario, device = joint_scenario(resolved.filled), resolved.layout.device
         joint = resolve(scenario, resolved.catalog, resolved.roster, device)
@@ -49,10 +51,11 @@ def write_reference(
                     if cache:
                         _write(RunFolder(cache), rows)
     except (InputError, RunError) as error:
-        resolved.notes.append(f"The reference could not be trained: {error}")
         (folder.path / "reference.csv").unlink(missing_ok=True)
-        return
+        failure = f"The reference could not be trained: {error}"
+        return replace(resolved, notes=(*resolved.notes, failure))
     _write(folder, rows)
+    return resolved
 
 
 def joint_scenario(scenario: Scenario) -> Scenario:

@@ -18,17 +18,17 @@ from fedcl.core.formats import read_json
 from fedcl.core.out_of_memory import explaining_out_of_memory
 from fedcl.core.trust import opening
 from fedcl.data import Streams
+from fedcl.executor import choose_device, prepare
 from fedcl.models.memory import check_round_fits
+from fedcl.report.reporting import reported
 from fedcl.results import LogWatcher, Result, RunFolder, Watcher, load_run
 from fedcl.results.trackers import check_trackers
 from fedcl.runner.estimate import estimate
 from fedcl.runner.predictions import write_predictions
 from fedcl.runner.reference import write_reference
-from fedcl.runtimes.executor import choose_device, prepare
 from fedcl.runtimes.local import LocalRuntime
 from fedcl.runtimes.ray import RayOptions, RayRuntime, RuntimeChoice, connect, ray_options
 from fedcl.runtimes.ray.own_code import check_importable
-from fedcl.runtimes.reporting import reported
 from fedcl.scenario import Overrides, Scenario, ScenarioSource, dump_scenario, located
 from fedcl.scenario.comparison import as_begun_in
 from fedcl.scenario.resolved import ResolvedScenario
@@ -84,7 +84,7 @@ def launch(
         closing(clients),  # only once the folder is ours, because this deletes spilled states
         reported(folder, resolved, streams, watch) as watch,
     ):
-        write_reference(folder, resolved, streams, watch.note)
+        resolved = write_reference(folder, resolved, streams, watch.note)
         write_predictions(folder, resolved, streams, run_to_end(resolved, clients, folder, watch))
     return load_run(out)
 
@@ -152,7 +152,7 @@ def relaunch(
                 if key in before and key in now and before[key] != now[key]:
                     change = f"{key.replace('_', ' ')} changed from {before[key]} to {now[key]}"
                     watch.note(f"The {change}, so rounding may differ.")
-            write_reference(folder, resolved, streams, watch.note)
+            resolved = write_reference(folder, resolved, streams, watch.note)
             with reported(folder, resolved, streams, watch) as live:
                 state = run_to_end(resolved, clients, folder, live, saved)
                 write_predictions(folder, resolved, streams, state)

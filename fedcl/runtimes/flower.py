@@ -13,16 +13,16 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from fedcl.core.errors import InputError, RunError
 from fedcl.core.out_of_memory import explaining_out_of_memory
+from fedcl.executor import choose_device
 from fedcl.inference.trained import file_name
 from fedcl.network import Duration
 from fedcl.privacy.spending import RECORD
-from fedcl.runtimes.executor import choose_device
-from fedcl.runtimes.remote.deployment import Deployment
-from fedcl.runtimes.remote.link import GridLink
-from fedcl.runtimes.remote.rendezvous import Timeouts
-from fedcl.runtimes.remote.site import Site, open_site
-from fedcl.runtimes.remote.supernode import TURN_S, answer_or_refuse
 from fedcl.scenario import Scenario, located
+from fedcl.sites.client.site import Site, open_site
+from fedcl.sites.client.supernode import TURN_S, answer_or_refuse
+from fedcl.sites.server.deployment import Deployment
+from fedcl.sites.server.link import GridLink
+from fedcl.sites.server.rendezvous import Timeouts
 
 _STATES = Path("fedcl-state")
 

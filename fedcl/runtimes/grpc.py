@@ -5,19 +5,19 @@ import math
 from collections.abc import Callable
 from pathlib import Path
 
+from fedcl.executor import choose_device
 from fedcl.results import Result, Watcher, load_run
-from fedcl.runtimes.executor import choose_device
-from fedcl.runtimes.remote.deployment import Deployment
-from fedcl.runtimes.remote.link import GridLink
-from fedcl.runtimes.remote.protocol import PROTOCOL
-from fedcl.runtimes.remote.rendezvous import Timeouts
-from fedcl.runtimes.remote.same_scenario import is_same_signature
-from fedcl.runtimes.remote.site import Site
-from fedcl.runtimes.remote.transport.channel import split_address
-from fedcl.runtimes.remote.transport.credentials import Credentials
-from fedcl.runtimes.remote.transport.dial import UnreachableError, answer_server
-from fedcl.runtimes.remote.transport.grid import GrpcGrid
 from fedcl.scenario import Scenario, portable
+from fedcl.sites.client.site import Site
+from fedcl.sites.protocol import PROTOCOL
+from fedcl.sites.same_scenario import is_same_signature
+from fedcl.sites.server.deployment import Deployment
+from fedcl.sites.server.link import GridLink
+from fedcl.sites.server.rendezvous import Timeouts
+from fedcl.sites.transport.channel import split_address
+from fedcl.sites.transport.credentials import Credentials
+from fedcl.sites.transport.dial import UnreachableError, answer_server
+from fedcl.sites.transport.grid import GrpcGrid
 
 FINISHED_WAIT_S = 10.0
 """How long a site whose run is finished looks for a server, in case the run was extended."""

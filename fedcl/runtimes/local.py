@@ -24,7 +24,7 @@ from fedcl.core.machine import memory_bytes
 from fedcl.data import Streams
 from fedcl.evaluation.evaluator import EvalAssignment, FinalModels
 from fedcl.evaluation.population import PopulationRequest, PopulationScores
-from fedcl.runtimes.executor import ClientExecutor
+from fedcl.executor import ClientExecutor
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server.added_outputs import pad
 from fedcl.server.runtime import Arrivals, Runtime

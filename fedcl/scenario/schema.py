@@ -8,7 +8,6 @@ from pydantic import ByteSize, Field, PositiveInt, PrivateAttr, field_validator,
 
 from fedcl.core.errors import InputError, suggest
 from fedcl.core.options import LocalPath, Options, as_written
-from fedcl.core.registry import Registry
 from fedcl.data import PARTITIONS, SOURCES, TASKS, Partition, Source, Tasks
 from fedcl.learners import LEARNERS
 from fedcl.methods import BaseStrategy, Learner, Training
@@ -19,17 +18,11 @@ from fedcl.privacy.options import Privacy
 from fedcl.privacy.secure.options import SecureAggregation
 from fedcl.scenario.limits import MOST_CLIENTS
 from fedcl.schedule import SCHEDULES, Participation, RoundRules, Schedule
+from fedcl.strategies import STRATEGIES
 
 LONGEST_CURVE = 1000
 KeyPath = tuple[str | int, ...]
 """The way to a key: the names of sections, and places in lists."""
-
-
-STRATEGIES: Registry[BaseStrategy] = Registry(
-    "strategies",
-    BaseStrategy,  # type: ignore[type-abstract]
-    "fedcl.strategies",  # It plugs in by name, because a strategy's `start` runs whole scenarios.
-)
 
 
 class Clients(Participation):

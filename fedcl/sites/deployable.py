@@ -55,5 +55,3 @@ def _check_private_sites(scenario: Scenario) -> None:
             "network does. Let all sites train in each round.",
             "clients.sampling",
         )
-
-

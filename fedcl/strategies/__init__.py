@@ -1,8 +1,8 @@
 """The strategies that a scenario can name. Each is also a Flower `Strategy`."""
 
-from fedcl.flower.stock import adapt as adapt
-from fedcl.flower.strategy import Strategy
-from fedcl.scenario.schema import STRATEGIES as STRATEGIES
+from fedcl.core.registry import Registry
+from fedcl.methods import BaseStrategy
+from fedcl.strategies.base import Strategy
 from fedcl.strategies.ccvr import CCVR
 from fedcl.strategies.confedmade import ConFedMADE, FedWeITMADE, FedWeITMADEStar
 from fedcl.strategies.fed3r import Fed3R
@@ -23,6 +23,7 @@ from fedcl.strategies.lorm import LoRM
 from fedcl.strategies.pilora import PILoRA
 from fedcl.strategies.ranpac import RanPAC
 from fedcl.strategies.scaffold import Scaffold
+from fedcl.strategies.stock import adapt
 from fedcl.strategies.target import TARGET
 
 KINDS: dict[str, type[Strategy]] = {
@@ -50,11 +51,18 @@ KINDS: dict[str, type[Strategy]] = {
     "pilora": PILoRA,
     "lorm": LoRM,
 }
+STRATEGIES: Registry[BaseStrategy] = Registry(
+    "strategies",
+    BaseStrategy,  # type: ignore[type-abstract]
+    KINDS,
+    adapt,
+)
 
 __all__ = [
     "CCVR",
     "FOT",
     "GLFC",
+    "STRATEGIES",
     "TARGET",
     "ConFedMADE",
     "Fed3R",

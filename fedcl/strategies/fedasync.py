@@ -8,9 +8,9 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from fedcl.flower.strategy import Strategy
 from fedcl.methods import Server, Update
 from fedcl.methods.averaging import mix
+from fedcl.strategies.base import Strategy
 
 
 class FedAsync(Strategy):

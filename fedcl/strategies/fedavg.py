@@ -3,11 +3,11 @@
 from typing import ClassVar, Literal
 
 from fedcl.core.tensors import Tensors
-from fedcl.flower.strategy import Strategy
 from fedcl.methods import Server, Update
 from fedcl.methods.aggregation import SummingStrategy
 from fedcl.methods.averaging import RunningMean, discounted
 from fedcl.methods.strategy import Growth
+from fedcl.strategies.base import Strategy
 
 
 class FedAvg(SummingStrategy, Strategy):

@@ -10,10 +10,10 @@ from typing import ClassVar
 from pydantic import PositiveFloat
 
 from fedcl.core.tensors import Tensors
-from fedcl.flower.strategy import Strategy
 from fedcl.methods import Server, Update
 from fedcl.methods.aggregation import SummingStrategy
 from fedcl.methods.averaging import RunningMean, rebased, stepped
+from fedcl.strategies.base import Strategy
 
 
 class FedBuff(SummingStrategy, Strategy):

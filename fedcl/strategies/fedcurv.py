@@ -12,11 +12,11 @@ import torch
 from pydantic import NonNegativeFloat, PositiveInt
 
 from fedcl.core.tensors import Tensors, nest, unnest
-from fedcl.flower.strategy import Strategy
 from fedcl.methods import Client, Penalty, Server, Update, Visit
 from fedcl.methods.aggregation import HasSummedForm, SummingStrategy
 from fedcl.methods.averaging import RunningMean, average, combine
 from fedcl.network import WEIGHTS, Payload, dense
+from fedcl.strategies.base import Strategy
 
 
 class FedCurv(HasSummedForm, Strategy):

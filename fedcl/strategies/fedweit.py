@@ -14,11 +14,11 @@ from torch import Tensor
 
 from fedcl.core.randomness import generator
 from fedcl.core.tensors import Sparse
-from fedcl.flower.strategy import Strategy
 from fedcl.learners.shared.decomposition import Decomposition, Knowledge
 from fedcl.learners.shared.gates import by_unit
 from fedcl.methods import Client, Layout, Server, Update, Visit
 from fedcl.network import WEIGHTS, Part, Payload
+from fedcl.strategies.base import Strategy
 
 KNOWLEDGE = "knowledge"
 

@@ -16,13 +16,13 @@ from torch.nn.functional import pad, unfold
 
 from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors, nest, unnest
-from fedcl.flower.strategy import Strategy
 from fedcl.methods import Client, Layout, Method, Server, Training, Update
 from fedcl.methods.aggregation import SummingStrategy
 from fedcl.methods.averaging import RunningMean
 from fedcl.methods.growth import Growing
 from fedcl.methods.strategy import mismatch
 from fedcl.network import WEIGHTS, Payload, dense
+from fedcl.strategies.base import Strategy
 from fedcl.strategies.shared.distilling import personal_model_conflict
 
 SKETCH = "sketch"

@@ -15,11 +15,11 @@ from pydantic import PositiveInt
 
 from fedcl.core.randomness import generator
 from fedcl.core.tensors import Tensors
-from fedcl.flower.strategy import Strategy
 from fedcl.methods import Client, Server, Update, Visit
 from fedcl.methods.averaging import mix
 from fedcl.methods.topology import PeerToPeer, Topology
 from fedcl.network import WEIGHTS, Payload, dense
+from fedcl.strategies.base import Strategy
 
 Graph = Literal["ring", "torus", "random", "complete"]
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from fedcl.flower.strategy import Strategy
 from fedcl.methods import Client, Server, Update, Visit
 from fedcl.network import Payload
+from fedcl.strategies.base import Strategy
 
 
 class Local(Strategy):

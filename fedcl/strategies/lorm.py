@@ -20,7 +20,6 @@ from torch import Tensor, nn
 
 from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors, nest, unnest
-from fedcl.flower.strategy import Strategy
 from fedcl.learners.shared.backbone import PartPerTask, by_task, current, part, uniform
 from fedcl.methods import Client, Frozen, Layout, Passes, Server, Training, Update
 from fedcl.methods.aggregation import SummingStrategy
@@ -28,6 +27,7 @@ from fedcl.methods.averaging import RunningMean
 from fedcl.methods.strategy import mismatch
 from fedcl.models.adapters import adapter
 from fedcl.network import WEIGHTS, Payload, dense
+from fedcl.strategies.base import Strategy
 
 GRAMS = "grams"
 """The part that holds, by layer and per row, the diagonal of G or the head's upper triangle."""

@@ -19,7 +19,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fedcl.core.tensors import Tensors
-from fedcl.flower.strategy import Strategy
 from fedcl.learners.shared import backbone
 from fedcl.learners.shared.backbone import Blocks, PartPerTask, by_task, token_width, uniform
 from fedcl.learners.shared.distillation import one_hot
@@ -28,6 +27,7 @@ from fedcl.methods.averaging import average
 from fedcl.methods.strategy import mismatch
 from fedcl.models.adapters import adapter
 from fedcl.network import WEIGHTS, Payload, dense
+from fedcl.strategies.base import Strategy
 
 MEANS = "means"
 """The part that holds a client's mean features, each under the number of its class."""

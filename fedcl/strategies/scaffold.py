@@ -13,11 +13,11 @@ import torch
 from pydantic import PositiveFloat
 
 from fedcl.core.tensors import Tensors, nest, unnest
-from fedcl.flower.strategy import Strategy
 from fedcl.methods import Client, Penalty, Server, Step, Update, Visit
 from fedcl.methods.aggregation import SummingStrategy
 from fedcl.methods.averaging import RunningMean, combine, rebased, stepped
 from fedcl.network import WEIGHTS, Payload, dense
+from fedcl.strategies.base import Strategy
 
 
 class Scaffold(SummingStrategy, Strategy):

@@ -12,10 +12,10 @@ from fedcl.client.messages import Job, Reply
 from fedcl.core import archive
 from fedcl.core.tensors import Tensors
 from fedcl.data import Streams
+from fedcl.executor import choose_device, prepare
 from fedcl.models.adapters import merged
 from fedcl.results import LogWatcher, RunFolder
 from fedcl.results.tables import TABLES
-from fedcl.runtimes.executor import choose_device, prepare
 from fedcl.runtimes.local import LocalRuntime
 from fedcl.scenario import Scenario
 from fedcl.scenario.resolved import ResolvedScenario

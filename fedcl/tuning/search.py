@@ -17,10 +17,10 @@ from fedcl.compare.worker import RunRequest
 from fedcl.core.errors import InputError, RunError
 from fedcl.core.formats import SEARCH_FORMAT
 from fedcl.data.encoder import encoding_on
+from fedcl.executor import choose_device
 from fedcl.metrics.names import is_loss
 from fedcl.results import Result, RunFolder, load_run
 from fedcl.results.privacy import NO_PRIVACY
-from fedcl.runtimes.executor import choose_device
 from fedcl.scenario import Scenario, ScenarioSource, dump_scenario, load_scenario, located
 from fedcl.tuning.protocol import TuningProtocol
 from fedcl.tuning.sampling import explore, trial_count

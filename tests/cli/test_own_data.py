@@ -15,8 +15,8 @@ from PIL import Image
 
 import fedcl
 from fedcl.cli import main
+from fedcl.executor import prepare
 from fedcl.runner.simulation import describe
-from fedcl.runtimes.executor import prepare
 
 SENSORS = Path(__file__).parents[2] / "examples" / "sensors"
 SHORT = "--set schedule.rounds_per_task=4 --set training.lr=0.5 --set model.hidden=[16]"

@@ -15,9 +15,9 @@ from fedcl.core.errors import RunError
 from fedcl.core.journal import Journal
 from fedcl.privacy.secure.quantization import Contribution
 from fedcl.privacy.secure.site import Release
-from fedcl.runtimes.remote.secure import UnmaskRecord
-from fedcl.runtimes.remote.state_folder import StateFolder
-from fedcl.runtimes.remote.transport import authority
+from fedcl.sites.client.secure import UnmaskRecord
+from fedcl.sites.client.state_folder import StateFolder
+from fedcl.sites.transport import authority
 
 FULL_FSYNC = 51
 

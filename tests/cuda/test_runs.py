@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import fedcl
+from fedcl.executor import choose_device
 from fedcl.methods import Learner
-from fedcl.runtimes.executor import choose_device
 from fedcl.strategies import FedAvg
 from fedcl.testing import Contract
 from fedcl.testing.federation import Federation, difference

@@ -13,10 +13,10 @@ from torch import nn
 import fedcl
 from fedcl.backbones.vit import VisionTransformer
 from fedcl.data.encoder import Encoder, cache, device, options
+from fedcl.executor import prepare
 from fedcl.runner.simulation import describe
-from fedcl.runtimes.executor import prepare
-from fedcl.runtimes.remote.site import open_site
 from fedcl.scenario import load_scenario
+from fedcl.sites.client.site import open_site
 
 PIXELS = np.random.default_rng(0).integers(60, 200, (6, 3, 8, 8), np.uint8)
 ALL = np.arange(len(PIXELS))

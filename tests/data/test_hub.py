@@ -9,7 +9,7 @@ from pyarrow import parquet
 
 import fedcl
 from fedcl.data.sources.hub import Femnist, TinyImageNet
-from fedcl.runtimes.executor import prepare
+from fedcl.executor import prepare
 
 
 @pytest.fixture(autouse=True)

@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 
 import fedcl
 from tests.docker.dockerfile import REPOSITORY
-from tests.runtimes.remote.rig import free_port
+from tests.sites.rig import free_port
 
 # The time limit of a test leaves out the building of the image, which has a limit of its own.
 pytestmark = [pytest.mark.docker, pytest.mark.timeout(func_only=True, timeout=900)]

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.runtimes.remote.processes import Processes
-from tests.runtimes.remote.superlink import flwr_run
+from tests.sites.processes import Processes
+from tests.sites.superlink import flwr_run
 
 APP = Path(__file__).parents[2] / "examples" / "flower"
 

@@ -10,10 +10,10 @@ import torch
 
 import fedcl
 from fedcl.cli import main
+from fedcl.executor import prepare
 from fedcl.inference.predictions import predict
 from fedcl.inference.trained import TrainedRun
 from fedcl.runner.simulation import relaunch
-from fedcl.runtimes.executor import prepare
 from fedcl.testing import Contract
 from tests.server.interruptions import Crash, Watch, crash
 

@@ -11,13 +11,13 @@ from safetensors.torch import save_file
 from torch import nn
 
 import fedcl
+from fedcl.executor import prepare
 from fedcl.models import MODELS
-from fedcl.runtimes.executor import prepare
-from fedcl.runtimes.remote.site import Site, open_site
-from fedcl.runtimes.remote.same_scenario import check_same_scenario
 from fedcl.scenario import fingerprint, load_scenario
 from fedcl.scenario.comparison import as_begun, changes
 from fedcl.scenario.dump import portable
+from fedcl.sites.client.site import open_site
+from fedcl.sites.same_scenario import check_same_scenario
 
 MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.3, 0.4]
 TINY_VIT = {"kind": "vit", "width": 8, "depth": 1}

@@ -9,7 +9,7 @@ import pytest
 import fedcl
 from fedcl.data.own import sites
 from fedcl.scenario.resolved import load_streams
-from tests.runtimes.remote.conftest import federation  # noqa: F401
+from tests.sites.conftest import federation  # noqa: F401
 
 ROWS = 200
 METHODS = [

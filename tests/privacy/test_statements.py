@@ -7,7 +7,7 @@ import fedcl
 from fedcl.cli import main
 from fedcl.scenario import dump_scenario
 from tests.privacy.test_second_year import scenario, write_table
-from tests.runtimes.remote.conftest import federation  # noqa: F401
+from tests.sites.conftest import federation  # noqa: F401
 
 NONE = "A simulation shows what privacy costs, and gives none"
 

@@ -16,12 +16,12 @@ import fedcl
 from fedcl.cli import main
 from fedcl.models import MODELS
 from fedcl.runtimes.grpc import join
-from fedcl.runtimes.remote.transport import authority
-from fedcl.runtimes.remote.transport.credentials import Credentials
-from fedcl.runtimes.remote.transport.dial import UnreachableError
-from tests.runtimes.remote.conftest import federation  # noqa: F401
-from tests.runtimes.remote.rig import finish
+from fedcl.sites.transport import authority
+from fedcl.sites.transport.credentials import Credentials
+from fedcl.sites.transport.dial import UnreachableError
 from tests.server.interruptions import contents
+from tests.sites.conftest import federation  # noqa: F401
+from tests.sites.rig import finish
 
 RELEASES = ("1b508e7", "6aaa6ce")
 SITES = ("east", "north", "south")

@@ -9,10 +9,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from fedcl.executor import prepare
 from fedcl.report import read_page, try_report, write_report
 from fedcl.results import RunFolder, write_holdings
 from fedcl.results.tables import read_rows
-from fedcl.runtimes.executor import prepare
 from fedcl.scenario import load_scenario
 from tests.report.folders import HOSTILE, Report, a_round, crowd, hostile, two_clients, write_run
 

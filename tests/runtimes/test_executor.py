@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from fedcl import InputError
-from fedcl.runtimes import executor
-from fedcl.runtimes.executor import choose_device
+from fedcl import InputError, executor
+from fedcl.executor import choose_device
 from tests.docker import dockerfile
 
 OLD_DRIVER = "The NVIDIA driver on your system is too old"

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import fedcl
+from fedcl.executor import prepare
 from fedcl.runner.simulation import launch
-from fedcl.runtimes.executor import prepare
 from tests.server.federation import column, holdings, scenario
 from tests.server.interruptions import Crash, Watch, assert_same, crash, stateful, table
 

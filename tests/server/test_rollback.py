@@ -8,8 +8,8 @@ import pytest
 import fedcl
 from fedcl.cli import main
 from fedcl.core.errors import InputError, RunError
+from fedcl.report import reporting
 from fedcl.results import RunFolder
-from fedcl.runtimes import reporting
 from fedcl.server import rollback
 from tests.server.interruptions import contents
 

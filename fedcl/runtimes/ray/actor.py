@@ -25,7 +25,7 @@ from fedcl.client.state import STORED
 from fedcl.core import archive
 from fedcl.core.errors import InputError, RunError
 from fedcl.core.out_of_memory import memory_cure
-from fedcl.runtimes.executor import ClientExecutor, choose_device, prepare
+from fedcl.executor import ClientExecutor, choose_device, prepare
 from fedcl.runtimes.ray import own_code
 from fedcl.runtimes.ray.session import adopt
 from fedcl.scenario import load_scenario

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors
-from fedcl.flower.strategy import Strategy
 from fedcl.learners.shared.requirements import require_head
 from fedcl.methods import Client, Layout, Learner, Method, Server, Training, Update, Visit
 from fedcl.methods.aggregation import SummingStrategy
 from fedcl.methods.averaging import RunningMean, discounted
 from fedcl.methods.capabilities import alters_network, has, keeps_own_model
 from fedcl.network import Payload, dense
+from fedcl.strategies.base import Strategy
 
 TEACHER, CLASSES = "teacher", "classes"
 

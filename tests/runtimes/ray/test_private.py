@@ -9,8 +9,8 @@ import pytest
 import fedcl
 from fedcl.cli import main
 from fedcl.core.errors import InputError
+from fedcl.report import reporting
 from fedcl.runner.simulation import launch
-from fedcl.runtimes import reporting
 from fedcl.runtimes.ray import RayOptions, connect
 from fedcl.runtimes.ray.pool import ActorPool
 from fedcl.scenario import dump_scenario

@@ -1,0 +1,123 @@
+"""What a site says of itself and of its data when it joins a run."""
+
+import secrets
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from fedcl.client.messages import Reply
+from fedcl.data.own.disclosures import Disclosures
+from fedcl.scenario.dump import hash_of
+from fedcl.scenario.resolved import ResolvedScenario
+from fedcl.sites.client.site_data import Agreement, Prepared, SiteData
+from fedcl.sites.client.store import SiteStore
+from fedcl.sites.protocol import DataSummary, Packet, SiteCatalog
+
+
+class Introduction:
+    """Makes a site's two answers to a `JoinRequest`, and keeps its figures ten rows apart.
+
+    Making an answer writes nothing, so that it can be previewed. Call `remember` before it is sent.
+    """
+
+    def __init__(self, data: SiteData, store: SiteStore) -> None:
+        self._data = data
+        self._store = store
+        self._unsent: Disclosures | None = None
+
+    def summary(self, agreement: Agreement | None) -> Packet:
+        """Describe the site's rows, under the `agreement` of the run so far if it has one."""
+        told = self._draft()
+        summary = self._data.summary(agreement, told)
+        self._unsent = told
+        return Packet(DataSummary(**self._who, summary=summary))
+
+    def catalog(self, prepared: Prepared) -> Packet:
+        """Describe the data and the model as the site has them in this run."""
+        resolved = prepared.resolved
+        told = self._draft()
+        description = self._data.describe(resolved, told)
+        order = resolved.roster.orders[prepared.client]
+        sizes = resolved.roster.sizes[prepared.client, : len(order)].tolist()
+        if resolved.privacy:
+            sizes = [resolved.privacy.rows] * len(order)
+        elif told is not None:
+            sizes = _tell_sizes(resolved, prepared.client, told)
+        self._unsent = told
+        header = SiteCatalog(
+            **self._who,
+            catalog=description.catalog,
+            order=order,
+            sizes=tuple(sizes),
+            states=tuple(self._store.serials()),
+            model=description.model,
+        )
+        return Packet(header, dict(description.tensors))
+
+    def remember(self) -> None:
+        """Enter the answer that was made last in the site's record of what it has disclosed."""
+        if self._unsent is not None and self._unsent != self._told:
+            self._store.write_disclosures(self._unsent)
+            self._told = self._unsent
+        self._unsent = None
+
+    def prepare(self, agreement: Agreement | None) -> Prepared:
+        """Read the rows, without the held-out ones whose scores would give a changed row away."""
+        told = self._draft()
+        prepared = self._data.prepare(agreement, told)
+        if told is None:
+            return prepared
+        streams = prepared.streams
+        client = prepared.client
+        split = self._data.scenario.evaluation.split
+        for task in set(streams.roster.orders[client]):
+            rows = streams.shares(task, split)[client]
+            name = f"scored/{streams.catalog.tasks[task].name}"
+            kept = told.rows_to_score(name, streams.targets(rows))
+            streams = streams.with_rows(client, task, split, rows[kept])
+        self._unsent = told
+        self.remember()
+        return replace(prepared, streams=streams)
+
+    def as_told(
+        self, reply: Reply, resolved: ResolvedScenario, client: int, position: int
+    ) -> Reply:
+        """A training job's reply, with the numbers of rows that the site's catalog gave."""
+        if not (self._data.discloses and reply.examples):
+            return reply
+        true = resolved.roster.sizes[client].tolist()
+        told = _tell_sizes(resolved, client, self._told)
+        # A learner draws on its task, on all tasks so far, or on every task.
+        spans = (slice(position, position + 1), slice(position + 1), slice(None))
+        span = next((span for span in spans if sum(true[span]) >= reply.examples), spans[-1])
+        rows = round(reply.examples * sum(told[span]) / sum(true[span])) or reply.examples
+        if rows == reply.examples:
+            return reply
+        return replace(reply, examples=rows, trained=resolved.scenario.training.examples(rows))
+
+    @cached_property
+    def _who(self) -> dict[str, Any]:
+        settings = self._data.settings()
+        return {
+            "client": self._data.name,
+            "fingerprint": hash_of(settings),
+            "scenario": settings,
+            "process": secrets.token_hex(8),
+        }
+
+    @cached_property
+    def _told(self) -> Disclosures:
+        told = self._store.read_disclosures()
+        told.unrecorded |= bool(self._store.serials()) and not told.figures
+        return told
+
+    def _draft(self) -> Disclosures | None:
+        """A copy of the site's record to enter new figures in, if it needs to keep one."""
+        return self._told.model_copy(deep=True) if self._data.discloses else None
+
+
+def _tell_sizes(resolved: ResolvedScenario, client: int, told: Disclosures) -> list[int]:
+    order = resolved.roster.orders[client]
+    sizes = resolved.roster.sizes[client].tolist()
+    names = (str(resolved.catalog.tasks[task].name) for task in order)
+    return [told.tell_size(name, size) for name, size in zip(names, sizes, strict=False)]

@@ -1,0 +1,163 @@
+"""A site's state folder: whose it is, and the states that its server may name."""
+
+import os
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fedcl.client.state import STORED, ClientState
+from fedcl.core import archive
+from fedcl.core.disk import deny_others
+from fedcl.core.errors import InputError, RunError
+from fedcl.core.formats import SITE_FORMAT, read_versioned
+from fedcl.core.locking import locked
+from fedcl.data.own.disclosures import Disclosures
+from fedcl.inference.saved import FROZEN, GLOBAL
+from fedcl.results import RunFolder
+from fedcl.scenario.resolved import ResolvedScenario
+from fedcl.server.added_outputs import grown_outputs, pad
+from fedcl.sites.client.disclosed import read_disclosures, write_disclosures
+from fedcl.sites.client.door import quotable
+from fedcl.sites.client.store import SiteStore
+
+OWNER = "site.json"
+PAID = "paid"
+_WRITTEN = ("scenario.yaml", "data.json", GLOBAL, FROZEN, "clients", "states")
+
+
+class StateFolder(SiteStore):
+    """Stores one client's states on a site's disk, by the serial number of their job."""
+
+    def __init__(self, path: Path, client: str) -> None:
+        self.path, self.client = path, client
+        self.files = RunFolder(path)
+        self.run: str | None = None
+        self.finished: str | None = None
+        """What the run was last seen to finish with: a site's `signature`."""
+        self.agreement: dict[str, Any] | None = None
+        self.payments = 0
+        """How many lines the site's privacy ledger must have at least."""
+        self.recipe = 2
+        """The default `recipe` of pretrained models when the site began its run."""
+        self._recent: tuple[int, ResolvedScenario, ClientState] | None = None
+
+    @contextmanager
+    def claim(self, wait_s: float = 0) -> Iterator[None]:
+        """Lock the folder for this process, and check that it belongs to this client."""
+        with locked(self.path, "state folder", "another process is using", wait_s):
+            self.read_owner()
+            self._restrict()
+            yield
+
+    def enter(self, run: str, agreement: dict[str, Any] | None) -> None:
+        """Tie the folder to the server's run. A folder that holds another run's state is
+        refused."""
+        if self.run not in (None, run) and (self.finished or self.serials()):
+            cause = f"{self.path} holds the state of another run than the server's"
+            raise quotable(InputError(f"{cause}. Give each run a state folder of its own."))
+        if (self.run, self.agreement) != (run, agreement):
+            self.run, self.agreement = run, agreement
+            self._write_owner()
+
+    def mark_finished(self, signature: str | None) -> None:
+        """Record the signature with which the run finished, or None if it goes on."""
+        self.finished = signature
+        self._write_owner()
+
+    def mark_payments(self, payments: int) -> None:
+        """Record the length of the privacy ledger, so that an older copy of it is noticed."""
+        self.payments = payments
+        self._write_owner()
+
+    def load(self, serial: int | None, resolved: ResolvedScenario) -> ClientState:
+        """The state that the job `serial` led to, or a new client's state for None."""
+        if serial is None:
+            return ClientState()
+        if self._recent and self._recent[:2] == (serial, resolved):
+            return self._recent[2]
+        path = self._file(serial)
+        if not path.is_file():
+            cause = f"{self.path} lacks the state that the server goes on from, {path.name}"
+            cure = "Use the state folder that this client had, or restore it from a backup."
+            raise quotable(RunError(f"{cause}. {cure}"))
+        try:
+            saved = archive.read(path, STORED, resolved.layout.device)
+        except archive.DamagedError as error:
+            raise RunError(f"{path} is damaged: {error}") from None
+        # An extension may have added classes since this was saved.
+        state: ClientState = pad(saved["state"], grown_outputs(saved["outputs"], resolved))
+        return state
+
+    def save(
+        self,
+        serial: int,
+        state: ClientState,
+        resolved: ResolvedScenario,
+        keep: Collection[int | None],
+    ) -> None:
+        """Write a state durably, and delete all others except those in `keep`."""
+        if self.finished:
+            self.mark_finished(None)
+        try:
+            for old in set(self.serials()) - set(keep):
+                self._file(old).unlink()
+        except OSError as error:
+            raise RunError(f"cannot delete {error.filename}: {error.strerror}") from error
+        archive.replace({"state": state, "outputs": resolved.catalog.outputs}, self._file(serial))
+        self._recent = serial, resolved, state
+
+    def read_owner(self) -> None:
+        """Learn the folder's run and agreement, and check that it belongs to this client."""
+        path = self.path / OWNER
+        if not path.exists():
+            if found := [name for name in _WRITTEN if os.path.lexists(self.path / name)]:
+                raise InputError(
+                    f"a site would overwrite {', '.join(found)} in {self.path}. Choose another "
+                    "state folder."
+                )
+            return
+        owner = read_versioned(path, SITE_FORMAT)
+        try:
+            self.run, client, self.finished = owner["run"], owner["client"], owner["finished"]
+            self.agreement = owner["agreement"]
+            self.payments = owner.get("payments", 0)
+            self.recipe = owner.get("recipe", 1 if self.finished or self.serials() else 2)
+        except KeyError as error:
+            raise InputError(f"{path} is damaged: it has no {error}") from None
+        if client != self.client and (self.finished or self.serials()):
+            raise InputError(f"{self.path} holds the state of client {client}, not {self.client}")
+        if client != self.client:
+            self.run = None
+
+    def serials(self) -> list[int]:
+        """The states that the folder holds."""
+        files = self.path.glob("states/*.safetensors")
+        return sorted(int(file.stem) for file in files if file.stem.isdecimal())
+
+    def read_disclosures(self) -> Disclosures:
+        return read_disclosures(self.path)
+
+    def write_disclosures(self, told: Disclosures) -> None:
+        write_disclosures(self.path, told)
+
+    def _write_owner(self) -> None:
+        owner = {
+            "format": SITE_FORMAT,
+            "run": self.run,
+            "client": self.client,
+            "finished": self.finished,
+            "agreement": self.agreement,
+            "payments": self.payments,
+            "recipe": self.recipe,
+        }
+        self.files.write_json(OWNER, owner)
+        self._restrict()
+
+    def _restrict(self) -> None:
+        """Make the folder, and all that a site writes to it, readable by its owner alone."""
+        written = [self.path / name for name in (".lock", OWNER, *_WRITTEN)]
+        deny_others(self.path, *written, *(inner for top in written for inner in top.rglob("*")))
+
+    def _file(self, serial: int) -> Path:
+        return self.path / "states" / f"{serial}.safetensors"

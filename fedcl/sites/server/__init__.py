@@ -1,0 +1,1 @@
+"""A server's dealings with its sites: the handshake, who is there, and each round's requests."""

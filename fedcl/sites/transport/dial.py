@@ -1,0 +1,103 @@
+"""A site's end: it dials out, answers what it is sent, and dials again when the link breaks."""
+
+import math
+import queue
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Protocol
+
+import grpc
+from flwr.app import Message
+
+from fedcl.core.errors import InputError, RunError
+from fedcl.sites.transport import stream
+from fedcl.sites.transport.channel import explain_tls_error, open_channel, split_address
+from fedcl.sites.transport.credentials import Credentials
+from fedcl.sites.transport.proxy import explain_refusal, proxy_for
+
+FIRST_RETRY_S, LONGEST_RETRY_S = 0.1, 4.0
+LAST_REPLY_S = 10.0
+"""How long a site that is leaving waits for its last reply to get through."""
+
+_FINAL = (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.INVALID_ARGUMENT)
+
+
+class UnreachableError(RunError):
+    """The server did not answer for as long as the site would wait."""
+
+
+class Responder(Protocol):
+    """Answers the server's messages at a site."""
+
+    @property
+    def over(self) -> bool:
+        """Whether it has given its last reply."""
+
+    def answer(self, message: Message) -> Message:
+        """The reply to one message."""
+
+
+def answer_server(
+    address: str,
+    own: Credentials,
+    responder: Responder,
+    note: Callable[[str], None],
+    wait_s: float = math.inf,
+) -> None:
+    """Answer the server until `responder` is over. Raises InputError if the site is turned away."""
+    delay, heard, said = FIRST_RETRY_S, time.monotonic(), False
+    jitter = random.Random()  # so that sites do not all come back at one instant
+    proxy = proxy_for(split_address(address)[0])
+    server = f"{address}, through the proxy at {proxy}," if proxy else address
+    while True:
+        try:
+            for _ in _answer_connection(address, own, responder):
+                delay, heard, said = FIRST_RETRY_S, time.monotonic(), False
+        except grpc.RpcError as error:
+            if error.code() in _FINAL:
+                raise InputError(f"the server turned this site away: {error.details()}") from None
+            if reason := explain_refusal(error, address) or explain_tls_error(error, address, own):
+                raise InputError(reason) from None
+        if responder.over:
+            return
+        if not said:
+            note(f"The server at {server} does not answer. Trying again until it does.")
+            heard, said = time.monotonic(), True
+        if time.monotonic() - heard >= wait_s:
+            raise UnreachableError(f"the server at {server} has not answered for {wait_s:g} s")
+        time.sleep(delay * jitter.uniform(0.5, 1))
+        delay = min(2 * delay, LONGEST_RETRY_S)
+
+
+def _answer_connection(address: str, own: Credentials, responder: Responder) -> Iterator[None]:
+    """One connection. It yields after each reply."""
+    outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+    chunks = (chunk for data in iter(outbox.get, None) for chunk in stream.frames(data))
+    with open_channel(address, own) as channel:
+        call = channel.stream_stream(f"/{stream.SERVICE}/{stream.METHOD}")(chunks)
+        try:
+            for message in _readable(call):
+                outbox.put(stream.serialise(responder.answer(message), stream.CEILING))
+                if responder.over:
+                    break
+                yield
+        finally:
+            outbox.put(None)
+        # The server hangs up once it has read everything.
+        timer = threading.Timer(LAST_REPLY_S, call.cancel)
+        timer.daemon = True
+        timer.start()
+        with suppress(grpc.RpcError):
+            for _ in call:
+                pass
+        timer.cancel()
+
+
+def _readable(call: Iterator[bytes]) -> Iterator[Message]:
+    try:
+        yield from stream.messages(call, stream.CEILING)
+    except ValueError as error:
+        raise RunError(f"the server cannot be understood: {error}") from None
