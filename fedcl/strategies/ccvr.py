@@ -53,16 +53,18 @@ class CCVR(SummingStrategy, ClassifierStrategy):
 
     @torch.no_grad()
     def reply(self, client: Client) -> tuple[Client, Payload]:
-        rows, net, outputs = client.examples(), client.net(), client.layout.catalog.outputs
+        rows = client.examples()
+        net = client.net()
+        outputs = client.layout.catalog.outputs
         features = torch.cat([net.features(client.weights, part.x)[1] for part in rows.chunks()])
-        sums = class_sums.held_classes(
-            {SUMS: class_sums.by_class(features, rows.y, outputs)}, rows.y
-        )
+        feature_sums = class_sums.by_class(features, rows.y, outputs)
+        sums = class_sums.held_classes({SUMS: feature_sums}, rows.y)
         groups = (features[rows.y == label] for label in sums[class_sums.OUTPUTS])
-        full = self.covariance == "full"
-        sums[SQUARES] = torch.stack(
-            [(f.T @ f).flatten() if full else (f * f).sum(0) for f in groups]
-        )
+        if self.covariance == "full":
+            squares = [(group.T @ group).flatten() for group in groups]
+        else:
+            squares = [(group * group).sum(0) for group in groups]
+        sums[SQUARES] = torch.stack(squares)
         return client, {WEIGHTS: client.shared, CLASS_SUMS: sums}
 
     def fault(self, server: Server, payload: Payload) -> str | None:
@@ -74,32 +76,35 @@ class CCVR(SummingStrategy, ClassifierStrategy):
 
     def contribution(self, server: Server, update: Update) -> tuple[Tensors, float]:
         sums = class_sums.all_classes(update.payload, server.model_layout.catalog.outputs)
-        per_row = {name: own / update.examples for name, own in sums.items()}
+        per_row = {name: summed / update.examples for name, summed in sums.items()}
         return nest(WEIGHTS, update.weights) | nest(CLASS_SUMS, per_row), update.examples
 
     def apply_total(self, server: Server, total: RunningMean) -> Server:
         """A class's newest sums replace those of earlier rounds in the task, whose features are
         out of date. Those of earlier tasks are kept."""
         new = unnest(CLASS_SUMS, total.sums())
-        empty = {name: torch.zeros_like(own) for name, own in new.items()}
-        past, current = (
-            class_sums.added(server.state.get(key, {}), empty) for key in ("past", "current")
-        )
+        empty = {name: torch.zeros_like(sums) for name, sums in new.items()}
+        past = class_sums.added(server.state.get("past", {}), empty)
+        current = class_sums.added(server.state.get("current", {}), empty)
         if server.position != server.state.get("position"):
-            past, current = class_sums.added(past, current), empty
+            past = class_sums.added(past, current)
+            current = empty
         sent = new[ROWS] > 0.5
-        for name, own in new.items():
-            current[name][sent] = own[sent]
+        for name, sums in new.items():
+            current[name][sent] = sums[sent]
         server = server.with_weights(unnest(WEIGHTS, total.result({})))
         server = server.remember(past=past, current=current, position=server.position)
         return server.with_weights(self._calibrated(server, class_sums.added(past, current)))
 
     def _calibrated(self, server: Server, totals: Tensors) -> Tensors:
         """The head after training on draws. It is trained on standardised features."""
-        layout, known = server.model_layout, (totals[ROWS] > 0.5).nonzero().squeeze(1)
-        means, roots = gaussians({name: own[known] for name, own in totals.items()})
-        means, roots = means.to(layout.dtype), roots.to(layout.dtype)
-        centre, within = means.mean(0), roots.square().flatten(1).sum(1).mean() / means.shape[1]
+        layout = server.model_layout
+        known = (totals[ROWS] > 0.5).nonzero().squeeze(1)
+        means, roots = gaussians({name: sums[known] for name, sums in totals.items()})
+        means = means.to(layout.dtype)
+        roots = roots.to(layout.dtype)
+        centre = means.mean(0)
+        within = roots.square().flatten(1).sum(1).mean() / means.shape[1]
         scale = (within + means.var(0, correction=0).mean()).sqrt().clamp_min(1e-12)
         labels = torch.arange(len(known), device=known.device).repeat_interleave(self.draws)
         draw = server.generator("features")
@@ -125,7 +130,8 @@ class CCVR(SummingStrategy, ClassifierStrategy):
 def gaussians(totals: Tensors) -> tuple[Tensor, Tensor]:
     """Each class's mean, and a root of its unbiased covariance: a matrix, or else its diagonal."""
     rows = totals[ROWS][:, None]
-    means, width = totals[SUMS] / rows, totals[SUMS].shape[1]
+    means = totals[SUMS] / rows
+    width = totals[SUMS].shape[1]
     full = totals[SQUARES].shape[1] > width
     outer = (means[:, :, None] * means[:, None]).flatten(1) if full else means.square()
     covariances = (totals[SQUARES] - rows * outer) / (rows - 1).clamp_min(1)

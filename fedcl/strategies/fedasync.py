@@ -28,8 +28,13 @@ class FedAsync(Strategy):
 
     def merge(self, server: Server, updates: Sequence[Update]) -> Server:
         for update in updates:
-            hinge = 1 / (10 * max(update.staleness - 4, 0) + 1)
-            s = {"polynomial": update.freshness, "constant": 1, "hinge": hinge}[self.discount]
-            a = self.alpha * s
-            server = server.with_weights(mix([server.weights, update.weights], [1 - a, a]))
+            share = self.alpha * self._discount_of(update)
+            server = server.with_weights(mix([server.weights, update.weights], [1 - share, share]))
         return server
+
+    def _discount_of(self, update: Update) -> float:
+        if self.discount == "polynomial":
+            return update.freshness
+        if self.discount == "hinge":
+            return 1 / (10 * max(update.staleness - 4, 0) + 1)
+        return 1

@@ -21,7 +21,8 @@ class FedAvg(SummingStrategy, Strategy):
     clients should not dominate."""
 
     def contribution(self, server: Server, update: Update) -> tuple[Tensors, float]:
-        return discounted(server, update), update.examples if self.weighting == "examples" else 1
+        weight = update.examples if self.weighting == "examples" else 1
+        return discounted(server, update), weight
 
     def apply_total(self, server: Server, total: RunningMean) -> Server:
         return server.with_weights(total.result(server.weights))

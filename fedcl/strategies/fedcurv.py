@@ -36,13 +36,15 @@ class FedCurv(HasSummedForm, Strategy):
     def send(self, server: Server, visit: Visit) -> Payload:
         if not server.state:
             return {WEIGHTS: server.weights}
-        u, v = server.state["u"], server.state["v"]
-        if own := server.state["terms"].get(str(visit.client)):
-            u, v = _without(own, u, v, server.weights)
+        u = server.state["u"]
+        v = server.state["v"]
+        if last_term := server.state["terms"].get(str(visit.client)):
+            u, v = _without(last_term, u, v, server.weights)
         return {WEIGHTS: server.weights, "fisher": u, "pull": v}
 
     def receive(self, client: Client, payload: Payload) -> Client:
-        u, v = dense(payload, "fisher"), dense(payload, "pull")
+        u = dense(payload, "fisher")
+        v = dense(payload, "pull")
         return super().receive(client, payload).remember(u=u, v=v)
 
     def penalty(self, client: Client) -> Penalty:
@@ -67,7 +69,8 @@ class FedCurv(HasSummedForm, Strategy):
         # An asynchronous merge may hold a single update, so there the last round is taken to be
         # the latest update of each of the last `concurrency` clients.
         older = [item for item in server.state.get("terms", {}).items() if item[0] not in new]
-        terms = dict([*older, *new.items()][-max(len(new), server.concurrency or 0) :])
+        count = max(len(new), server.concurrency or 0)
+        terms = dict([*older, *new.items()][-count:])
         u = combine([term["fisher"] for term in terms.values()], [1] * len(terms))
         v = combine([_pull(term, server.weights) for term in terms.values()], [1] * len(terms))
         return server.remember(terms=terms, u=u, v=v)
@@ -112,7 +115,8 @@ class SummedFedCurv(SummingStrategy, FedCurv):
         return update.weights | sums, 1
 
     def apply_total(self, server: Server, total: RunningMean) -> Server:
-        sums, start = total.sums(), server.weights
+        sums = total.sums()
+        start = server.weights
         server = server.with_weights({n: t for n, t in total.result({}).items() if n in start})
         # The clients have measured v from the last model, and the next ones need it from this one.
         u = unnest("fisher", sums)

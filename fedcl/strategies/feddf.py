@@ -71,19 +71,19 @@ class FedDF(ClassifierStrategy):
         return "its layers do not fit each other"
 
     def merge(self, server: Server, updates: Sequence[Update]) -> Server:
-        net, first = server.net("distillation"), _architecture(server.weights)
+        net = server.net("distillation")
+        first = _architecture(server.weights)
         groups: dict[str, list[Update]] = defaultdict(list)
         for update in updates:
             groups[_architecture(update.weights)].append(update)
         students = {first: server.weights} | server.state.get("students", {})
         soft, held_out = self._soft_targets(server, net, updates)
         for form, group in groups.items():
-            own = replace(server, weights=students.get(form, group[0].weights))
-            own = own.with_weights(average(own, group, [update.examples for update in group]))
-            students[form] = self._distil(own, net, soft, held_out)
-        forms = server.state.get("forms", {}) | {
-            str(u.client): _architecture(u.weights) for u in updates
-        }
+            group_server = replace(server, weights=students.get(form, group[0].weights))
+            mean = average(group_server, group, [update.examples for update in group])
+            students[form] = self._distil(group_server.with_weights(mean), net, soft, held_out)
+        uploaded = {str(update.client): _architecture(update.weights) for update in updates}
+        forms = server.state.get("forms", {}) | uploaded
         forms = {client: form for client, form in forms.items() if form != first}
         grown = {form: students[form] for form in forms.values()}
         return server.with_weights(students[first]).remember(forms=forms, students=grown)
@@ -96,24 +96,28 @@ class FedDF(ClassifierStrategy):
         # The same rows validate in every round.
         order = torch.from_numpy(generator(server.seed, "validating").permutation(len(rows)))
         held = int(self.validation * len(rows))
-        held_out, rows = rows[order[:held]], rows[order[held:]]
+        held_out = rows[order[:held]]
+        rows = rows[order[held:]]
         if len(rows) < 2:  # BatchNorm cannot train on one
             return rows[:0], held_out
         ensemble = torch.stack([_outputs(net, update.weights, rows) for update in updates]).mean(0)
-        return Sample(rows.x, ensemble, rows.closed), held_out
+        return Sample(x=rows.x, y=ensemble, closed=rows.closed), held_out
 
     @torch.enable_grad()
     def _distil(self, server: Server, net: Passes, soft: Sample, held_out: Sample) -> Tensors:
         student = {name: value.clone() for name, value in server.weights.items()}
         trained = [student[name].requires_grad_() for name in server.parameters]
-        adam = torch.optim.Adam(trained, self.lr, fused=True)
-        best, most, waited = server.weights, _correct(net, student, held_out), 0
+        adam = torch.optim.Adam(trained, lr=self.lr, fused=True)
+        best = server.weights
+        most = _correct(net, student, held_out)
+        waited = 0
         batches = soft.batches(self.batch_size, self.steps, server.generator("batches"))
         for done, batch in enumerate(batches, 1):
             cosine = (1 + math.cos(math.pi * (done - 1) / self.steps)) / 2
             adam.param_groups[0]["lr"] = self.lr * cosine
             adam.zero_grad()
-            outputs, among = net.train()(student, batch.x), batch.closed == 0
+            outputs = net.train()(student, batch.x)
+            among = batch.closed == 0
             loss = net.layout.objective.divergence(outputs, batch.y, among, 1).mean()
             loss.backward()
             torch.nn.utils.clip_grad_norm_(trained, _CLIP)
@@ -121,9 +125,13 @@ class FedDF(ClassifierStrategy):
             if done % self.every and done < self.steps:
                 continue
             correct = _correct(net, student, held_out)
-            waited = 0 if correct > most else waited + bool(len(held_out))
+            if correct > most:
+                waited = 0
+            elif len(held_out):
+                waited += 1
             if correct >= most:
-                best, most = {name: t.detach().clone() for name, t in student.items()}, correct
+                best = {name: t.detach().clone() for name, t in student.items()}
+                most = correct
             if waited == self.patience:
                 break
         return best
@@ -136,7 +144,8 @@ def _architecture(weights: Tensors) -> str:
 
 def _runs(net: Passes, weights: Tensors) -> bool:
     """Whether a network that may have grown is whole, and gives the outputs of a classifier."""
-    layout, initial = net.layout, net.layout.initial()
+    layout = net.layout
+    initial = net.layout.initial()
     if weights.keys() != initial.keys() - layout.fixed:
         return False
     if all(tensor.shape == initial[name].shape for name, tensor in weights.items()):
@@ -158,7 +167,6 @@ def _correct(net: Passes, weights: Tensors, rows: Sample) -> float:
     if not len(rows):
         return 0
     objective = net.layout.objective
-    total = float(
-        objective.scores([_outputs(net, weights, rows) + rows.closed], rows.x, rows.y).sum()
-    )
+    outputs = _outputs(net, weights, rows) + rows.closed
+    total = float(objective.scores([outputs], rows.x, rows.y).sum())
     return -total if is_loss(objective.score) else total

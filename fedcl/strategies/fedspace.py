@@ -25,7 +25,8 @@ from fedcl.methods.averaging import RunningMean, discounted, mix
 from fedcl.network import WEIGHTS, Payload, dense
 from fedcl.strategies.shared import distilling
 
-PROTOTYPES, RADIUS = "prototypes", "radius"
+PROTOTYPES = "prototypes"
+RADIUS = "radius"
 Rate = Annotated[float, Field(gt=0, le=1)]
 
 
@@ -62,8 +63,10 @@ class FedSpace(SummingStrategy, distilling.ClassifierStrategy):
         return super().receive(client, payload).remember(prototypes=dense(payload, PROTOTYPES))
 
     def step_inputs(self, client: Client) -> Tensors:
-        given, head = client.state[PROTOTYPES], client.weights[str(client.layout.head)]
-        means, by_class = torch.zeros_like(head), unnest("mean", given)
+        given = client.state[PROTOTYPES]
+        head = client.weights[str(client.layout.head)]
+        means = torch.zeros_like(head)
+        by_class = unnest("mean", given)
         for label, mean in by_class.items():
             means[int(label)] = mean
         drawn = distilling.as_mask(client, [int(label) for label in by_class])
@@ -77,12 +80,15 @@ class FedSpace(SummingStrategy, distilling.ClassifierStrategy):
         }
 
     def loss(self, step: Step) -> Tensor:
-        given, head = step.inputs, str(step.net.layout.head)
+        given = step.inputs
+        head = str(step.net.layout.head)
         features = step.net.features(weights_for_extra_pass(step), step.x)[1]
-        count, draws = given["drawn"].sum(), len(given["batch"])
+        count = given["drawn"].sum()
+        draws = len(given["batch"])
         labels = given["choices"][step.random.integers(count.clamp_min(1), draws)]
         noise = step.random.normal(draws, features.shape[1])
-        points, real = given["means"][labels] + given["radius"] * noise, count > 0
+        points = given["means"][labels] + given["radius"] * noise
+        real = count > 0
 
         usual = cross_entropy(step.outputs, step.y, reduction="none")
         tempered = cross_entropy(step.outputs / self.temperature, step.y, reduction="none")
@@ -99,12 +105,14 @@ class FedSpace(SummingStrategy, distilling.ClassifierStrategy):
 
     @torch.no_grad()
     def reply(self, client: Client) -> tuple[Client, Payload]:
-        rows, net = client.examples(), client.net()
+        rows = client.examples()
+        net = client.net()
         features = torch.cat([net.features(client.weights, part.x)[1] for part in rows.chunks()])
         groups = {str(label): features[rows.y == label] for label in rows.y.unique().tolist()}
-        spreads = [own.var(0).mean() for own in groups.values() if len(own) > 1]
-        part = nest("mean", {label: own.mean(0) for label, own in groups.items()})
-        part |= {f"rows/{label}": rows.y.new_tensor([len(own)]) for label, own in groups.items()}
+        spreads = [group.var(0).mean() for group in groups.values() if len(group) > 1]
+        part = nest("mean", {label: group.mean(0) for label, group in groups.items()})
+        for label, group in groups.items():
+            part[f"rows/{label}"] = rows.y.new_tensor([len(group)])
         if spreads and RADIUS not in client.state:
             client = client.remember(radius=torch.stack(spreads).mean(0, keepdim=True).sqrt())
         if RADIUS in client.state:
@@ -118,12 +126,14 @@ class FedSpace(SummingStrategy, distilling.ClassifierStrategy):
         return super().send(server, visit) | ({PROTOTYPES: kept} if kept else {})
 
     def fault(self, server: Server, payload: Payload) -> str | None:
-        layout, part = server.model_layout, dense(payload, PROTOTYPES)
+        layout = server.model_layout
+        part = dense(payload, PROTOTYPES)
         outputs, width = layout.initial()[str(layout.head)].shape
         labels = unnest("mean", part).keys() & map(str, range(outputs))
         wanted = {f"mean/{label}": ((width,), layout.dtype) for label in labels}
         wanted |= {f"rows/{label}": ((1,), torch.int64) for label in labels}
-        wanted |= {RADIUS: ((1,), layout.dtype)} if RADIUS in part else {}
+        if RADIUS in part:
+            wanted[RADIUS] = ((1,), layout.dtype)
         form = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in part.items()}
         if not labels or form != wanted or len(part) != len(payload[PROTOTYPES]):
             return f"it does not hold a prototype of {width} features for each of some classes"
@@ -134,26 +144,32 @@ class FedSpace(SummingStrategy, distilling.ClassifierStrategy):
     def contribution(self, server: Server, update: Update) -> tuple[Tensors, float]:
         """Beside the weights: each class's share of the client's rows, alone and times its mean.
         Classes that the client lacks have zeros, and so has a radius that it could not measure."""
-        part, head = dense(update.payload, PROTOTYPES), str(server.model_layout.head)
+        part = dense(update.payload, PROTOTYPES)
+        head = str(server.model_layout.head)
         means = torch.zeros_like(server.weights[head], dtype=torch.float64)
-        shares, radius = means.new_zeros(len(means), 1), means.new_zeros(2)
+        shares = means.new_zeros(len(means), 1)
+        radius = means.new_zeros(2)
         for label, mean in unnest("mean", part).items():
-            means[int(label)], shares[int(label)] = mean, part[f"rows/{label}"]
+            means[int(label)] = mean
+            shares[int(label)] = part[f"rows/{label}"]
         shares /= update.examples
         if RADIUS in part:
-            radius[0], radius[1] = part[RADIUS][0], 1
+            radius[0] = part[RADIUS][0]
+            radius[1] = 1
         sums = nest(PROTOTYPES, {"shares": shares, "means": shares * means, RADIUS: radius})
         return discounted(server, update) | sums, update.examples
 
     def apply_total(self, server: Server, total: RunningMean) -> Server:
-        sums, kept = unnest(PROTOTYPES, total.sums()), dict(server.state.get(PROTOTYPES, {}))
-        (radii, measured), dtype = sums[RADIUS], server.model_layout.dtype
+        sums = unnest(PROTOTYPES, total.sums())
+        kept = dict(server.state.get(PROTOTYPES, {}))
+        radii, measured = sums[RADIUS]
+        dtype = server.model_layout.dtype
         for label in (sums["shares"][:, 0] > 0.5).nonzero().flatten().tolist():
             new = (sums["means"][label] / sums["shares"][label]).to(dtype)
             kept[f"mean/{label}"] = kept.get(f"mean/{label}", new).lerp(new, self.prototype_rate)
         if measured > 0.5:
             kept[RADIUS] = (radii / measured).to(dtype)[None]
-        mean = {name: own for name, own in total.result({}).items() if name in server.weights}
+        mean = {name: tensor for name, tensor in total.result({}).items() if name in server.weights}
         weights = mix([mean, server.weights], [self.rate, 1 - self.rate])
         return server.with_weights(weights).remember(prototypes=kept)
 

@@ -59,7 +59,8 @@ class FedWeIT(Decomposition, Strategy):
         return client.with_weights(base).remember(inbox=_by_source(payload.get(KNOWLEDGE, {})))
 
     def start_task(self, client: Client) -> Client:
-        knowledge, tasks = dict(client.state.get("inbox", {})), client.state.get("tasks", [])
+        knowledge = dict(client.state.get("inbox", {}))
+        tasks = client.state.get("tasks", [])
         if self.own_knowledge and tasks and tasks[-1]["practised"]:
             knowledge[f"{client.id}/{len(tasks) - 1}"] = tasks[-1]["adaptive"]
         return self.attend_to(super().start_task(client), knowledge, self.attention_start)
@@ -67,7 +68,8 @@ class FedWeIT(Decomposition, Strategy):
     def reply(self, client: Client) -> tuple[Client, Payload]:
         base = {}
         for kernel in client.layout.kernels:
-            mask, b = client.weights[f"{kernel}:mask"], client.weights[kernel]
+            mask = client.weights[f"{kernel}:mask"]
+            b = client.weights[kernel]
             ranked = mask.argsort(descending=True, stable=True)
             units = ranked[: max(1, round(self.fraction * len(mask)))].sort().values
             if self.average == "all":
@@ -95,20 +97,27 @@ class FedWeIT(Decomposition, Strategy):
 
     def _sample_knowledge(self, server: Server, visit: Visit) -> Part:
         base: dict[str, Knowledge] = server.state.get(KNOWLEDGE, {})
+        first = -1 if self.knowledge == "latest" else 0
         offered = [
             (sender, position)
             for sender in sorted(base, key=int)
             if sender != str(visit.client)
-            for position in list(base[sender])[-1 if self.knowledge == "latest" else 0 :]
+            for position in list(base[sender])[first:]
         ]
         draw = generator(server.seed, KNOWLEDGE, visit.client, visit.position)
         drawn = [offered[n] for n in sorted(draw.permutation(len(offered))[: self.sources])]
-        return {f"{c}/{p}/{kernel}": a for c, p in drawn for kernel, a in base[c][p].items()}
+        return {
+            f"{sender}/{position}/{kernel}": adaptive
+            for sender, position in drawn
+            for kernel, adaptive in base[sender][position].items()
+        }
 
     def merge(self, server: Server, updates: Sequence[Update]) -> Server:
-        weights, merged = {}, {}
+        weights = {}
+        merged = {}
         for kernel, b in server.weights.items():
-            mean, senders = b.clone(), b.new_zeros(len(b), *[1] * (b.ndim - 1))
+            mean = b.clone()
+            senders = b.new_zeros(len(b), *[1] * (b.ndim - 1))
             for update in updates:
                 rows = _sparse(update.payload[WEIGHTS])[kernel]
                 sent = self._rows(server.layout, kernel, b, rows)
@@ -130,8 +139,9 @@ class FedWeIT(Decomposition, Strategy):
         return server.with_weights(weights).remember(merged=merged, knowledge=base)
 
     def fault(self, server: Server, payload: Payload) -> str | None:
-        base, sources = _sparse(payload.get(WEIGHTS, {})), _by_source(payload.get(KNOWLEDGE, {}))
-        if any(own.keys() != server.weights.keys() for own in (base, *sources.values())):
+        base = _sparse(payload.get(WEIGHTS, {}))
+        sources = _by_source(payload.get(KNOWLEDGE, {}))
+        if any(part.keys() != server.weights.keys() for part in (base, *sources.values())):
             return "it does not hold one sparse tensor for each kernel"
         if not sources.keys() <= set(map(str, range(server.position + 1))):
             return "its knowledge is not named by the position of a task that it has reached"
@@ -141,7 +151,7 @@ class FedWeIT(Decomposition, Strategy):
                 return f"'{kernel}' does not have {len(b)} units of {b.dtype}"
             if len(rows.values) != len(self._pack(server.layout, kernel, b, rows.index).values):
                 return f"'{kernel}' has the wrong number of values for its units"
-            for a in (own[kernel] for own in sources.values()):
+            for a in (source[kernel] for source in sources.values()):
                 if (a.shape, a.values.dtype, len(a.values)) != (b.shape, b.dtype, len(a.index)):
                     return f"its knowledge of '{kernel}' does not fit the kernel"
         return None
@@ -151,7 +161,7 @@ class FedWeIT(Decomposition, Strategy):
     def _pack(self, layout: Layout | None, kernel: str, b: Tensor, units: Tensor) -> Sparse:
         alive = self.alive(layout, kernel) if layout else None
         values = b[units].flatten() if alive is None else b[units][alive[units]]
-        return Sparse((len(b),), units, values)
+        return Sparse(shape=(len(b),), index=units, values=values)
 
     def _rows(self, layout: Layout | None, kernel: str, b: Tensor, rows: Sparse) -> Tensor:
         """The rows that were sent, with `b`'s own values where an entry does not travel."""

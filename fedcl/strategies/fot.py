@@ -67,8 +67,9 @@ class FOT(SummingStrategy, Strategy):
 
     @torch.no_grad()
     def end_task(self, client: Client) -> Client:
-        layout, draw = client.layout, client.generator("sketch")
-        sketches = {kernel: torch.zeros_like(own) for kernel, own in _sketches(layout).items()}
+        layout = client.layout
+        draw = client.generator("sketch")
+        sketches = {kernel: torch.zeros_like(form) for kernel, form in _sketches(layout).items()}
 
         def add(kernel: str, given: Tensor, output: Tensor) -> Tensor:
             if kernel in sketches:
@@ -77,8 +78,9 @@ class FOT(SummingStrategy, Strategy):
                 sketches[kernel].addmm_(x.T, omega)
             return output
 
-        for x in client.examples(self.samples).x.split(32) if client.practised else ():
-            client.net()(client.received, x, add)
+        if client.practised:
+            for x in client.examples(self.samples).x.split(32):
+                client.net()(client.received, x, add)
         return client.remember(sketch=sketches, position=client.position)
 
     def reply(self, client: Client) -> tuple[Client, Payload]:
@@ -91,32 +93,38 @@ class FOT(SummingStrategy, Strategy):
 
     def prepare(self, server: Server) -> Server:
         """The bases grow only when the next task begins, so that a run can still be extended."""
-        state, ended = server.state, server.state.get("position", server.position)
+        state = server.state
+        ended = server.state.get("position", server.position)
         if ended >= server.position or not state[SKETCH]:
             return server
-        share, bases = min(1, self.threshold + self.increment * ended), state.get("bases", {})
+        share = min(1, self.threshold + self.increment * ended)
+        bases = state.get("bases", {})
         grown = {
-            k: widened(bases.get(k, own[:, :0]), own, share) for k, own in state[SKETCH].items()
+            kernel: widened(bases.get(kernel, sketch[:, :0]), sketch, share)
+            for kernel, sketch in state[SKETCH].items()
         }
         return server.remember(bases=grown, sketch={})
 
     def fault(self, server: Server, payload: Payload) -> str | None:
-        if SKETCH in payload and (
-            found := mismatch(payload[SKETCH], _sketches(server.model_layout))
-        ):
-            return f"in its '{SKETCH}', {found}"
+        if SKETCH in payload:
+            found = mismatch(payload[SKETCH], _sketches(server.model_layout))
+            if found:
+                return f"in its '{SKETCH}', {found}"
         return super().fault(server, payload)
 
     def contribution(self, server: Server, update: Update) -> tuple[Tensors, float]:
-        per_row = {k: own / update.examples for k, own in dense(update.payload, SKETCH).items()}
+        sketches = dense(update.payload, SKETCH)
+        per_row = {kernel: sketch / update.examples for kernel, sketch in sketches.items()}
         return update.weights | nest(SKETCH, per_row), update.examples
 
     def apply_total(self, server: Server, total: RunningMean) -> Server:
-        layout, old, bases = server.model_layout, server.weights, server.state.get("bases", {})
-        mean = {name: own for name, own in total.result({}).items() if name in old}
+        layout = server.model_layout
+        old = server.weights
+        bases = server.state.get("bases", {})
+        mean = {name: tensor for name, tensor in total.result({}).items() if name in old}
         if bases:  # What has no basis, such as a normalisation layer's scale, stays as it is.
-            own_heads = _names(layout, layout.head) if layout.head not in (None, *bases) else []
-            held = {name: old[name] for name in server.parameters if name not in own_heads}
+            task_heads = _names(layout, layout.head) if layout.head not in (None, *bases) else []
+            held = {name: old[name] for name in server.parameters if name not in task_heads}
             for kernel, basis in bases.items():
                 held |= _projected(old, mean, _names(layout, kernel), basis)
             mean |= held
@@ -127,7 +135,8 @@ class FOT(SummingStrategy, Strategy):
 
 def widened(basis: Tensor, sketch: Tensor, share: float) -> Tensor:
     """The basis with as few more columns as make it hold that share of the sketch's energy."""
-    known, whole = basis.double(), sketch.double()
+    known = basis.double()
+    whole = sketch.double()
     vectors, values, _ = torch.linalg.svd(whole - known @ (known.T @ whole))
     left_out = values.square().flip(0).cumsum(0).flip(0)
     # The floor keeps rounding errors from being taken for directions.
@@ -140,13 +149,21 @@ def _projected(old: Tensors, new: Tensors, names: list[str], basis: Tensor) -> T
     parts = [(new[name] - old[name]).reshape(len(old[name]), -1) for name in names]
     change = torch.cat(parts, 1)
     free = (change - change @ basis @ basis.T).split([part.shape[1] for part in parts], 1)
-    return {n: old[n] + own.reshape_as(old[n]) for n, own in zip(names, free, strict=True)}
+    return {
+        name: old[name] + part.reshape_as(old[name]) for name, part in zip(names, free, strict=True)
+    }
 
 
 def _inputs(layer: nn.Module, given: Tensor, width: int) -> Tensor:
     """One row for each use of the layer's weights. A convolution is used once for each patch."""
     if isinstance(layer, nn.Conv2d):
-        given = unfold(given, layer.kernel_size, layer.dilation, layer.padding, layer.stride).mT  # type: ignore[arg-type]
+        given = unfold(
+            given,
+            kernel_size=layer.kernel_size,
+            dilation=layer.dilation,
+            padding=layer.padding,  # type: ignore[arg-type]
+            stride=layer.stride,
+        ).mT
     return pad(given.flatten(0, -2), (0, width - given.shape[-1]), value=1)
 
 

@@ -65,7 +65,8 @@ class GLFC(distilling.TeacherStrategy):
         return client.remember(introduces=not client.practised)
 
     def step_inputs(self, client: Client) -> Tensors:
-        state, memory = client.state, Memory.kept(client)
+        state = client.state
+        memory = Memory.kept(client)
         old = distilling.as_mask(client, state.get("old", []))
         known = old | client.outputs(range(client.position + 1))
         inputs = {"known": known}
@@ -77,12 +78,13 @@ class GLFC(distilling.TeacherStrategy):
     def loss(self, step: Step) -> Tensor:
         # The step's outputs are closed for the classes that only other clients have met.
         known = step.inputs["known"] & step.outputs[0].isfinite()
-        new = _loss(step, step.outputs, step.x, step.y, step.share, known)
+        new = _loss(step, step.outputs, x=step.x, y=step.y, share=step.share, known=known)
         if COUNT not in step.inputs:
             return new
         rows = recall(step)
         even = torch.full_like(rows.y, 1 / len(rows), dtype=new.dtype)
-        old = _loss(step, step.run(rows.x), rows.x, rows.y, even, step.inputs["known"])
+        outputs = step.run(rows.x)
+        old = _loss(step, outputs, x=rows.x, y=rows.y, share=even, known=step.inputs["known"])
         return torch.lerp(new, old, step.inputs[SHARE])
 
     def end_task(self, client: Client) -> Client:
@@ -97,7 +99,8 @@ class GLFC(distilling.TeacherStrategy):
 
     @torch.enable_grad()
     def _perturbed(self, client: Client, x: Tensor, y: Tensor) -> Tensor:
-        net, known = client.net(), client.outputs(range(client.position + 1))
+        net = client.net()
+        known = client.outputs(range(client.position + 1))
         for _ in range(self.perturbation):
             x = x.detach().requires_grad_()
             outputs = net(client.weights, x)
@@ -115,9 +118,11 @@ class GLFC(distilling.TeacherStrategy):
 
     def fault(self, server: Server, payload: Payload) -> str | None:
         if GRADIENTS in payload:
-            given, layout = payload[GRADIENTS], server.model_layout
+            given = payload[GRADIENTS]
+            layout = server.model_layout
             rows = max(len(task.outputs) for task in layout.catalog.tasks)
-            weights, tensors = Encoder(layout).weights, dense(payload, GRADIENTS)
+            weights = Encoder(layout).weights
+            tensors = dense(payload, GRADIENTS)
             form = {n: (t.shape[1:], t.dtype) for n, t in tensors.items()}
             wanted = {n: (w.shape, w.dtype) for n, w in weights.items()}
             if given.keys() != form.keys() or form != wanted:
@@ -129,12 +134,14 @@ class GLFC(distilling.TeacherStrategy):
 
     def merge(self, server: Server, updates: Sequence[Update]) -> Server:
         server = super().merge(server, updates)
-        net, monitor = server.net(), server.state.get("monitor", {})
+        net = server.net()
+        monitor = server.state.get("monitor", {})
         if sent := [dense(u.payload, GRADIENTS) for u in updates if GRADIENTS in u.payload]:
-            gradients = {name: torch.cat([own[name] for own in sent]) for name in sent[0]}
+            gradients = {name: torch.cat([upload[name] for upload in sent]) for name in sent[0]}
             x, y = Encoder(net.layout).decode(gradients, self.iterations)
             if monitor:
-                x, y = torch.cat([monitor["x"], x]), torch.cat([monitor["y"], y])
+                x = torch.cat([monitor["x"], x])
+                y = torch.cat([monitor["y"], y])
             monitor = {"x": x, "y": y}
         if not monitor:
             return server
@@ -150,17 +157,19 @@ class GLFC(distilling.TeacherStrategy):
 
 def prototypes(client: Client) -> tuple[Tensor, Tensor]:
     """For each class of the client's rows, the row whose features are nearest to their mean."""
-    rows, chosen = client.examples(), []
+    rows = client.examples()
+    chosen = []
     points = features(client, rows.x)
     for label in rows.y.unique():
-        own = (rows.y == label).nonzero().squeeze(1)
-        chosen.append(own[(points[own] - points[own].mean(0)).norm(dim=1).argmin()])
+        members = (rows.y == label).nonzero().squeeze(1)
+        distances = (points[members] - points[members].mean(0)).norm(dim=1)
+        chosen.append(members[distances.argmin()])
     nearest = rows[torch.stack(chosen)]
     return nearest.x, nearest.y
 
 
 def _loss(
-    step: Step, outputs: Tensor, x: Tensor, y: Tensor, share: Tensor, known: Tensor
+    step: Step, outputs: Tensor, *, x: Tensor, y: Tensor, share: Tensor, known: Tensor
 ) -> Tensor:
     """Over one group of rows: the new ones, or the exemplars."""
     target = one_hot(outputs, y)

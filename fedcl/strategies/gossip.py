@@ -36,8 +36,8 @@ class Gossip(Strategy):
     """Who is whose neighbour. A torus is as near to square as the number of clients allows. A
     denser graph mixes faster, and sends more."""
     degree: PositiveInt = 4
-    """How many neighbours a client has at most in a `random` graph, which is half this many random
-    rings and so always connected. Raise it to mix faster."""
+    """How many neighbours a client has at most in a `random` graph, rounded up to an even number.
+    The graph is made of random rings, so it is always connected. Raise it to mix faster."""
 
     def recipients(self, server: Server, client: int) -> int:
         return len(self.peers(server, client))
@@ -52,13 +52,14 @@ class Gossip(Strategy):
             return {}
         shares = [1 / (1 + max(len(peers), len(self.peers(server, j)))) for j in peers]
         others = mix([_mailbox(server, j) for j in peers], shares)
-        own_share = next(iter(server.parameters.values())).new_tensor(1 - sum(shares))
-        return {WEIGHTS: others, "share": {"own": own_share}}
+        kept_share = next(iter(server.parameters.values())).new_tensor(1 - sum(shares))
+        return {WEIGHTS: others, "share": {"own": kept_share}}
 
     def receive(self, client: Client, payload: Payload) -> Client:
         if not payload:
             return client
-        share, others = float(dense(payload, "share")["own"]), dense(payload, WEIGHTS)
+        share = float(dense(payload, "share")["own"])
+        others = dense(payload, WEIGHTS)
         return client.with_weights(mix([client.shared, others], [share, 1 - share]))
 
     def merge(self, server: Server, updates: Sequence[Update]) -> Server:
@@ -92,4 +93,4 @@ def neighbours(graph: Graph, clients: int, degree: int, seed: int) -> list[list[
         for i, j in zip(ring, ring[1:] + ring[:1], strict=True):
             linked[i].add(j)
             linked[j].add(i)
-    return [sorted(own - {i}) for i, own in enumerate(linked)]
+    return [sorted(peers - {i}) for i, peers in enumerate(linked)]

@@ -87,11 +87,11 @@ class LoRM(PartPerTask, SummingStrategy, Strategy):
 
     @torch.no_grad()
     def reply(self, client: Client) -> tuple[Client, Payload]:
-        layout, rows, net = client.layout, client.examples(), client.net()
-        weights, kernels = (
-            client.weights | _current_adapters(layout, client.weights),
-            _dense_layers(layout),
-        )
+        layout = client.layout
+        rows = client.examples()
+        net = client.net()
+        weights = client.weights | _current_adapters(layout, client.weights)
+        kernels = _dense_layers(layout)
         grams: Tensors = {}
 
         def add(kernel: str, given: Tensor, output: Tensor) -> Tensor:
@@ -115,7 +115,8 @@ class LoRM(PartPerTask, SummingStrategy, Strategy):
     # The server
 
     def fault(self, server: Server, payload: Payload) -> str | None:
-        head, grams = str(server.model_layout.head), payload.get(GRAMS, {})
+        head = str(server.model_layout.head)
+        grams = payload.get(GRAMS, {})
         width = server.weights[head].shape[1]
         wanted = unnest(f"{part(server.position)}/gram", server.weights)
         triangle = server.weights[head].new_empty(width * (width + 1) // 2)
@@ -123,22 +124,22 @@ class LoRM(PartPerTask, SummingStrategy, Strategy):
             return f"in its '{GRAMS}', {found}"
         given = dense(payload, GRAMS)
         squares = [*(given[kernel] for kernel in wanted), _symmetric(given[head], width).diagonal()]
-        if any((own < 0).any() for own in squares):
+        if any((square < 0).any() for square in squares):
             return f"its '{GRAMS}' hold a negative square"
-        return super().fault(
-            replace(server, weights=_uploaded(server.weights, server.position)), payload
-        )
+        expected = _uploaded(server.weights, server.position)
+        return super().fault(replace(server, weights=expected), payload)
 
     def contribution(self, server: Server, update: Update) -> tuple[Tensors, float]:
         """For each merged matrix, its change times G, and G. The other tensors are averaged."""
-        layout, task, start = server.model_layout, part(server.position), server.weights
-        head, turn, resting = (
-            str(layout.head),
-            _turn(start, server.position),
-            layout.resting(server.position),
-        )
+        layout = server.model_layout
+        task = part(server.position)
+        start = server.weights
+        head = str(layout.head)
+        turn = _turn(start, server.position)
+        resting = layout.resting(server.position)
         weights = {name: t for name, t in update.weights.items() if name not in resting}
-        diagonals = {kernel: own.double() for kernel, own in dense(update.payload, GRAMS).items()}
+        sent = dense(update.payload, GRAMS)
+        diagonals = {kernel: values.double() for kernel, values in sent.items()}
         gram = _symmetric(diagonals.pop(head), start[head].shape[1])
         grams = {head: gram.diagonal().diag().lerp(gram, self.off_diagonal)}
         for kernel, diagonal in diagonals.items():
@@ -147,12 +148,12 @@ class LoRM(PartPerTask, SummingStrategy, Strategy):
         changes = {name: (weights.pop(name) - start[name]).double() for name in grams}
         products = {n: changes[n] @ g if g.ndim == 2 else changes[n] * g for n, g in grams.items()}
         weights |= nest(f"{task}/gram", diagonals)
-        return nest("mean", weights) | nest("gram", grams) | nest(
-            "product", products
-        ), update.examples
+        terms = nest("mean", weights) | nest("gram", grams) | nest("product", products)
+        return terms, update.examples
 
     def apply_total(self, server: Server, total: RunningMean) -> Server:
-        sums, start = total.result({}), server.weights
+        sums = total.result({})
+        start = server.weights
         merged = {name: mean.to(start[name]) for name, mean in unnest("mean", sums).items()}
         for name, gram in unnest("gram", sums).items():
             product = sums[f"product/{name}"]
@@ -171,7 +172,8 @@ def _dense_layers(layout: Layout) -> list[str]:
 
 def _turn(weights: Tensors, position: int) -> str:
     """The factor that this round trains. B comes first, since it starts at 0."""
-    return "ba"[int(weights[f"{part(position)}/{_MERGES}"]) % 2]
+    merges = int(weights[f"{part(position)}/{_MERGES}"])
+    return "a" if merges % 2 else "b"
 
 
 def _uploaded(weights: Tensors, position: int) -> Tensors:
@@ -182,7 +184,8 @@ def _uploaded(weights: Tensors, position: int) -> Tensors:
 
 
 def _current_adapters(layout: Layout, weights: Tensors) -> Tensors:
-    adapters, now = Tensors(), current(weights)
+    adapters: Tensors = {}
+    now = current(weights)
     for kernel in _dense_layers(layout):
         a, b = (by_task(weights, f"{factor}/{kernel}")[now][0] for factor in "ab")
         adapters |= adapter(kernel, a, b)

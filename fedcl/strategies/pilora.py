@@ -65,33 +65,39 @@ class PILoRA(PartPerTask, Strategy):
 
     def new_part(self, layout: Layout, draw: np.random.Generator) -> Tensors:
         """Their first axes are the block, and then 0 for its queries and 1 for its values."""
-        blocks, width = len(self.blocks), token_width(layout)
+        blocks = len(self.blocks)
+        width = token_width(layout)
         a = uniform(draw, width**-0.5, blocks, 2, self.rank, width)
         return {"a": a, "b": torch.zeros(blocks, 2, width, self.rank)}
 
     # The client. The rows of the head's weight are the prototypes.
 
     def forward(self, net: Passes, weights: Tensors, x: Tensor) -> Tensor:
-        a, b = by_task(weights, "a"), by_task(weights, "b")
+        a = by_task(weights, "a")
+        b = by_task(weights, "b")
         counted = backbone.begun(weights, len(a)).to(a.dtype)
-        a, b = torch.tensordot(counted, a, 1), torch.tensordot(counted, b, 1)
+        a = torch.tensordot(counted, a, 1)
+        b = torch.tensordot(counted, b, 1)
         for n, block in enumerate(self.blocks):
             # One layer makes the queries, the keys and the values, in that order.
-            queries, values = pad(b[n, 0], (0, self.rank)), pad(b[n, 1], (self.rank, 0))
+            queries = pad(b[n, 0], (0, self.rank))
+            values = pad(b[n, 1], (self.rank, 0))
             joined = torch.cat([queries, torch.zeros_like(queries), values])
-            weights = weights | adapter(
-                f"blocks.{block}.attn.qkv.weight", a[n].flatten(0, 1), joined
-            )
-        features = net.kept["features"] = net.features(weights, x)[1]
+            kernel = f"blocks.{block}.attn.qkv.weight"
+            weights = weights | adapter(kernel, a[n].flatten(0, 1), joined)
+        features = net.features(weights, x)[1]
+        net.kept["features"] = features
         gaps = features[:, None] - weights[str(net.layout.head)]
         return -gaps.square().mean(2).clamp_min(1e-24).sqrt()
 
     def loss(self, step: Step) -> Tensor:
-        a, now = by_task(step.weights, "a"), backbone.current(step.weights)
-        own, earlier = a[now], torch.arange(len(a), device=now.device) < now
-        overlaps = (a @ own.mT).abs().flatten(1).sum(1)
+        a = by_task(step.weights, "a")
+        now = backbone.current(step.weights)
+        task_a = a[now]
+        earlier = torch.arange(len(a), device=now.device) < now
+        overlaps = (a @ task_a.mT).abs().flatten(1).sum(1)
         distance = -step.outputs.gather(1, step.y[:, None]).squeeze(1)
-        loss = step.loss + self.pull * step.mean(distance) + self.sparsity * own.abs().sum()
+        loss = step.loss + self.pull * step.mean(distance) + self.sparsity * task_a.abs().sum()
         return loss + self.orthogonality * (overlaps * earlier).sum()
 
     def step_inputs(self, client: Client) -> Tensors:
@@ -100,17 +106,20 @@ class PILoRA(PartPerTask, Strategy):
 
     def after_step(self, step: Step, gradients: Tensors, moved: Tensors) -> Tensors:
         members = one_hot(step.outputs, step.y).T * (step.share > 0)
-        return {
+        totals = {
             "sums": step.inputs["sums"] + members @ step.kept["features"],
             "rows": step.inputs["rows"] + members.sum(1),
-        } | {
+        }
+        slowed = {
             name: step.weights[name].lerp(moved[name], self.adapter_rate)
             for name in gradients
             if name in step.net.layout.added
         }
+        return totals | slowed
 
     def end_round(self, client: Client, inputs: Tensors) -> Client:
-        sums, rows = inputs["sums"], inputs["rows"]
+        sums = inputs["sums"]
+        rows = inputs["rows"]
         present = rows.nonzero().flatten().tolist()
         return client.remember(means={str(label): sums[label] / rows[label] for label in present})
 
@@ -120,8 +129,9 @@ class PILoRA(PartPerTask, Strategy):
     # The server
 
     def fault(self, server: Server, payload: Payload) -> str | None:
-        prototypes, means = server.weights[str(server.model_layout.head)], payload.get(MEANS, {})
-        wanted = {str(n): own for n, own in enumerate(prototypes) if str(n) in means}
+        prototypes = server.weights[str(server.model_layout.head)]
+        means = payload.get(MEANS, {})
+        wanted = {str(n): prototype for n, prototype in enumerate(prototypes) if str(n) in means}
         if found := mismatch(means, wanted):
             return f"in its '{MEANS}', {found}"
         return super().fault(server, payload)
@@ -130,9 +140,9 @@ class PILoRA(PartPerTask, Strategy):
         head = str(server.model_layout.head)
         mean = average(server, updates, [update.examples for update in updates])
         sent = [dense(update.payload, MEANS) for update in updates]
-        for label in {label for own in sent for label in own}:
+        for label in {label for upload in sent for label in upload}:
             prototypes = torch.stack([update.weights[head][int(label)] for update in updates])
-            means = torch.stack([own[label] for own in sent if label in own])
+            means = torch.stack([upload[label] for upload in sent if label in upload])
             distances = (prototypes[:, None] - means).norm(dim=2).sum(1)
             closeness = 1 / distances.clamp_min(1e-12)
             closeness -= closeness.min()

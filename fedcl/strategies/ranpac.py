@@ -15,7 +15,8 @@ from fedcl.core.tensors import Tensors
 from fedcl.methods import Layout, Passes
 from fedcl.strategies.shared.closed_form import RidgeHead
 
-PROJECTION, HEAD = "ranpac.projection", "ranpac.head"
+PROJECTION = "ranpac.projection"
+HEAD = "ranpac.head"
 
 
 class RanPAC(RidgeHead):
@@ -41,8 +42,8 @@ class RanPAC(RidgeHead):
 
     def settled_tensors(self, layout: Layout) -> Mapping[str, int]:
         """Only its own head travels. The projection follows from the seed."""
-        own = [PROJECTION] if self.projection else []
-        return dict.fromkeys((*layout.trainable, *layout.buffers, *own), 0)
+        seeded = [PROJECTION] if self.projection else []
+        return dict.fromkeys((*layout.trainable, *layout.buffers, *seeded), 0)
 
     def expand(self, weights: Tensors, features: Tensor) -> Tensor:
         return (features @ weights[PROJECTION]).relu() if self.projection else features

@@ -36,8 +36,8 @@ class Scaffold(SummingStrategy, Strategy):
 
     def receive(self, client: Client, payload: Payload) -> Client:
         c = dense(payload, "control")
-        own = client.state.get("own") or _zeros(c)
-        return super().receive(client, payload).remember(server=c, own=own)
+        c_i = client.state.get("own") or _zeros(c)
+        return super().receive(client, payload).remember(server=c, own=c_i)
 
     def penalty(self, client: Client) -> Penalty:
         return Penalty.linear(combine([client.state["server"], client.state["own"]], [1, -1]))
@@ -51,8 +51,8 @@ class Scaffold(SummingStrategy, Strategy):
 
     def end_round(self, client: Client, inputs: Tensors) -> Client:
         change = combine([inputs, client.state["server"]], [1 / client.steps, -1])
-        own = combine([client.state["own"], change], [1, 1])
-        return client.remember(server={}, own=own, change=change)
+        c_i = combine([client.state["own"], change], [1, 1])
+        return client.remember(server={}, own=c_i, change=change)
 
     def reply(self, client: Client) -> tuple[Client, Payload]:
         upload: Payload = {WEIGHTS: client.shared, "control": client.state["change"]}

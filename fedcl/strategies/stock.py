@@ -102,8 +102,9 @@ class Stock(HasSummedForm, Strategy):
         total = sum(update.examples for update in updates)
         buffers = [{n: t for n, t in u.weights.items() if n not in given} for u in updates]
         merged |= mix(buffers, [update.examples / total for update in updates])
-        for name in buffers[0] if is_robust else ():
-            if name.endswith("num_batches_tracked"):  # The largest count may be the faulty one.
+        for name in buffers[0]:
+            # The largest count may be the faulty one.
+            if is_robust and name.endswith("num_batches_tracked"):
                 counts = torch.stack([counters[name] for counters in buffers])
                 merged[name] = counts.median()
         kept = {name: _from_flower(value) for name, value in vars(strategy).items()}
@@ -129,7 +130,7 @@ class SummedStock(SummingStrategy, Stock):
         return update.weights, update.examples
 
     def apply_total(self, server: Server, total: RunningMean) -> Server:
-        mean = Update(0, {WEIGHTS: server.weights | total.result({})}, examples=1)
+        mean = Update(client=0, payload={WEIGHTS: server.weights | total.result({})}, examples=1)
         return Stock.merge(self, server, [mean])
 
 
@@ -153,7 +154,8 @@ def _reply(message: Message, update: Update, names: Iterable[str]) -> Message:
 @contextmanager
 def _contained() -> Iterator[None]:
     """Silence Flower's log, and restore Python's global generator, from which Flower samples."""
-    logger, state = logging.getLogger("flwr"), random.getstate()
+    logger = logging.getLogger("flwr")
+    state = random.getstate()
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:

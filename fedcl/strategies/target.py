@@ -60,7 +60,8 @@ class TARGET(distilling.TeacherStrategy):
     def receive(self, client: Client, payload: Payload) -> Client:
         if SYNTHETIC in payload:
             # The rows never change, so the teacher is run once and need not be kept.
-            (teacher, old), x = distilling.read_teacher(payload), dense(payload, SYNTHETIC)["x"]
+            teacher, old = distilling.read_teacher(payload)
+            x = dense(payload, SYNTHETIC)["x"]
             outputs = torch.cat([client.net()(teacher, part) for part in x.split(512)])
             client = client.remember(x=x, answers=outputs[:, old], old=old)
         return super().receive(client, payload)
@@ -69,7 +70,8 @@ class TARGET(distilling.TeacherStrategy):
         state = client.state
         if not state:
             return {}
-        old, new = distilling.as_mask(client, state["old"]), client.outputs([client.position])
+        old = distilling.as_mask(client, state["old"])
+        new = client.outputs([client.position])
         answers = state["answers"].new_zeros(len(state["x"]), len(old))
         answers[:, state["old"]] = state["answers"]
         batch = old.new_zeros(replay_rows(client))  # only its length is read
@@ -82,6 +84,7 @@ class TARGET(distilling.TeacherStrategy):
         usual = cross_entropy(step.outputs, step.y, reduction="none")
         new = cross_entropy(close(step.outputs, given["new"]), step.y, reduction="none")
         rows = step.random.integers(len(given["x"]), len(given["batch"]))
-        outputs, answers = step.run(given["x"][rows]), given["answers"][rows]
+        outputs = step.run(given["x"][rows])
+        answers = given["answers"][rows]
         kl = divergence(outputs, answers, given["old"], self.temperature)
         return step.loss + step.mean(new - usual) + self.strength * kl.mean()

@@ -41,7 +41,7 @@ def test_fedprox_weighs_clients_as_chosen(weighting, mean):
 
 
 @pytest.mark.parametrize("clients", [30, 31])
-@pytest.mark.parametrize(("degree", "most"), [(1, 2), (2, 2), (4, 4)])
+@pytest.mark.parametrize(("degree", "most"), [(1, 2), (2, 2), (3, 4), (4, 4)])
 def test_a_random_graph_is_connected_and_keeps_to_its_degree(clients, degree, most):
     method = strategy("gossip", graph="random", degree=degree)
     graph = [method.peers(Server({}, clients), client) for client in range(clients)]

@@ -8,7 +8,9 @@ from torch import Tensor
 from fedcl.core.tensors import Tensors
 from fedcl.network import Payload, dense
 
-CLASS_SUMS, OUTPUTS, ROWS = "class_sums", "outputs", "rows"
+CLASS_SUMS = "class_sums"
+OUTPUTS = "outputs"
+ROWS = "rows"
 
 
 def by_class(values: Tensor, y: Tensor, outputs: int) -> Tensor:
@@ -19,7 +21,8 @@ def by_class(values: Tensor, y: Tensor, outputs: int) -> Tensor:
 def held_classes(sums: Tensors, y: Tensor) -> Tensors:
     """`sums` for the classes in `y` alone, with each one's output and its number of rows."""
     outputs, rows = y.unique(return_counts=True)
-    return {OUTPUTS: outputs, ROWS: rows, **{name: own[outputs] for name, own in sums.items()}}
+    held = {name: values[outputs] for name, values in sums.items()}
+    return {OUTPUTS: outputs, ROWS: rows, **held}
 
 
 def all_classes(payload: Payload, outputs: int) -> Tensors:
@@ -27,8 +30,8 @@ def all_classes(payload: Payload, outputs: int) -> Tensors:
     part = dict(dense(payload, CLASS_SUMS))
     held = part.pop(OUTPUTS)
     return {
-        name: own.new_zeros(outputs, *own.shape[1:]).index_copy(0, held, own).double()
-        for name, own in part.items()
+        name: sums.new_zeros(outputs, *sums.shape[1:]).index_copy(0, held, sums).double()
+        for name, sums in part.items()
     }
 
 
@@ -40,7 +43,7 @@ def class_sums_fault(
     count = part[OUTPUTS].numel() if OUTPUTS in part else 0
     wanted: dict[str, object] = {name: ((count, width), dtype) for name, width in widths.items()}
     wanted |= dict.fromkeys((OUTPUTS, ROWS), ((count,), torch.int64))
-    if {name: (tuple(own.shape), own.dtype) for name, own in part.items()} != wanted:
+    if {name: (tuple(sums.shape), sums.dtype) for name, sums in part.items()} != wanted:
         return f"its '{CLASS_SUMS}' are not of the model's features"
     held = part[OUTPUTS].tolist()
     if not count or len(set(held) & set(range(outputs))) < count or part[ROWS].min() < 1:
@@ -50,7 +53,7 @@ def class_sums_fault(
 
 def added(earlier: Tensors, new: Tensors) -> Tensors:
     """The sum of both in float64. `new` may have further classes, from an extended run."""
-    total = {name: own.to(torch.float64, copy=True) for name, own in new.items()}
-    for name, own in earlier.items():
-        total[name][: len(own)] += own
+    total = {name: sums.to(torch.float64, copy=True) for name, sums in new.items()}
+    for name, sums in earlier.items():
+        total[name][: len(sums)] += sums
     return total

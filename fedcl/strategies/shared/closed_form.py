@@ -27,7 +27,8 @@ from fedcl.strategies.shared import class_sums, triangle
 from fedcl.strategies.shared.class_sums import CLASS_SUMS, ROWS
 from fedcl.strategies.shared.distilling import ClassifierStrategy
 
-GRAM, SUMS = "gram", "sums"
+GRAM = "gram"
+SUMS = "sums"
 _USUAL_RIDGE = 0.1
 
 
@@ -84,13 +85,18 @@ class ClosedFormHead(ReleasesSums, SummingStrategy, ClassifierStrategy):
 
     @torch.no_grad()
     def reply(self, client: Client) -> tuple[Client, Payload]:
-        task, sent = client.context.roster.orders[client.id][client.position], _sent(client)
+        task = client.context.roster.orders[client.id][client.position]
+        sent = _sent(client)
         if task in sent:
             return client, {}
-        rows, net, layout = client.examples(), client.net(), client.layout
-        outputs, width = layout.catalog.outputs, self.width(layout)
+        rows = client.examples()
+        net = client.net()
+        layout = client.layout
+        outputs = layout.catalog.outputs
+        width = self.width(layout)
         sums = torch.zeros(outputs, width, dtype=layout.dtype, device=layout.device)
-        gram = torch.zeros(triangle.triangle_size(width) * (GRAM in self.uploads), dtype=sums.dtype)
+        gram_size = triangle.triangle_size(width) if GRAM in self.uploads else 0
+        gram = torch.zeros(gram_size, dtype=sums.dtype)
         for part in rows.chunks():
             features = self._features(net, client.weights, part.x)
             sums += class_sums.by_class(features, part.y, outputs)
@@ -116,9 +122,10 @@ class ClosedFormHead(ReleasesSums, SummingStrategy, ClassifierStrategy):
 
     def fault(self, server: Server, payload: Payload) -> str | None:
         layout = server.model_layout
-        width, gram = self.width(layout), dense(payload, GRAM)
+        width = self.width(layout)
+        gram = dense(payload, GRAM)
         wanted = {GRAM: ((triangle.triangle_size(width),), layout.dtype)}
-        form = {name: (tuple(own.shape), own.dtype) for name, own in gram.items()}
+        form = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in gram.items()}
         if form != (wanted if GRAM in self.uploads else {}):
             return f"its '{GRAM}' is not of the model's features"
         outputs = layout.catalog.outputs
@@ -136,9 +143,8 @@ class ClosedFormHead(ReleasesSums, SummingStrategy, ClassifierStrategy):
     def apply_total(self, server: Server, total: RunningMean) -> Server:
         layout = server.model_layout
         totals = class_sums.added(server.state.get("totals", {}), total.sums())
-        head = {
-            n: own.to(layout.dtype).contiguous() for n, own in self.head(layout, totals).items()
-        }
+        solved = self.head(layout, totals)
+        head = {name: tensor.to(layout.dtype).contiguous() for name, tensor in solved.items()}
         return server.with_weights(head).remember(totals=totals)
 
 
@@ -153,7 +159,8 @@ class RidgeHead(ClosedFormHead):
     features' mean squared length, and so suits any scale. Raise it if the head overfits."""
 
     def review(self, layout: Layout, training: Training) -> list[str]:
-        notes, width = super().review(layout, training), self.width(layout)
+        notes = super().review(layout, training)
+        width = self.width(layout)
         if (size := 4 * 8 * triangle.triangle_size(width)) > memory_bytes():
             raise InputError(
                 f"the Gram matrix of {width:,} features needs {size / 1e9:,.0f} GB to be solved. "
@@ -164,7 +171,8 @@ class RidgeHead(ClosedFormHead):
 
     def regress(self, totals: Tensors) -> Tensor:
         """W, of the shape (outputs, features)."""
-        gram, ridge = totals[GRAM], self.ridge
+        gram = totals[GRAM]
+        ridge = self.ridge
         if self._noise:  # The noise must not leave the matrix indefinite.
             noise = self._noise.largest_eigenvalue(totals[SUMS].shape[1], float(totals[ROWS].max()))
             ridge = noise + (noise if ridge == "auto" else ridge)

@@ -15,7 +15,8 @@ from fedcl.methods.capabilities import alters_network, has, keeps_own_model
 from fedcl.network import Payload, dense
 from fedcl.strategies.base import Strategy
 
-TEACHER, CLASSES = "teacher", "classes"
+TEACHER = "teacher"
+CLASSES = "classes"
 
 
 class ClassifierStrategy(Strategy):

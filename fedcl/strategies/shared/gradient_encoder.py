@@ -12,14 +12,16 @@ from fedcl.core.randomness import generator
 from fedcl.core.tensors import Tensors
 from fedcl.methods import Layout
 
-_CHANNELS, _UNITS = 12, 32
+_CHANNELS = 12
+_UNITS = 32
 
 
 class Encoder:
     """The same on the server and on every client, from the seed. It is never trained."""
 
     def __init__(self, layout: Layout) -> None:
-        self._shape, draw = layout.catalog.input_shape, generator(layout.seed, "gradient encoder")
+        self._shape = layout.catalog.input_shape
+        draw = generator(layout.seed, "gradient encoder")
         with torch.device("meta"):
             self._module = _network(self._shape, layout.catalog.outputs)
         self.weights: Tensors = {}
@@ -35,7 +37,7 @@ class Encoder:
         def loss(weights: Tensors, row: Tensor, label: Tensor) -> Tensor:
             return cross_entropy(functional_call(self._module, weights, row[None]), label[None])
 
-        gradients: Tensors = vmap(grad(loss), (None, 0, 0))(self.weights, x, y)
+        gradients: Tensors = vmap(grad(loss), in_dims=(None, 0, 0))(self.weights, x, y)
         return gradients
 
     @torch.enable_grad()
@@ -49,8 +51,9 @@ class Encoder:
         )
 
         def mismatch() -> Tensor:
-            own = self.encode(x, y)
-            total = torch.stack([(own[n] - g).square().sum() for n, g in gradients.items()]).sum()
+            guessed = self.encode(x, y)
+            errors = [(guessed[name] - sent).square().sum() for name, sent in gradients.items()]
+            total = torch.stack(errors).sum()
             (x.grad,) = torch.autograd.grad(total, x)
             x.grad = x.grad.contiguous()
             return total.detach()
@@ -66,6 +69,7 @@ def _network(shape: tuple[int, ...], outputs: int) -> nn.Sequential:
         return nn.Sequential(*first, nn.Linear(_UNITS, outputs))
     layers = nn.Sequential()
     for channels, stride in ((shape[0], 2), (_CHANNELS, 2), (_CHANNELS, 1)):
-        layers.extend([nn.Conv2d(channels, _CHANNELS, 5, stride, 2), nn.Sigmoid()])
-    size = _CHANNELS * math.prod(-(-side // 4) for side in shape[1:])
+        convolution = nn.Conv2d(channels, _CHANNELS, kernel_size=5, stride=stride, padding=2)
+        layers.extend([convolution, nn.Sigmoid()])
+    size = _CHANNELS * math.prod(math.ceil(side / 4) for side in shape[1:])
     return layers.extend([nn.Flatten(), nn.Linear(size, outputs)])

@@ -22,7 +22,10 @@ from fedcl.methods import Layout, Passes, Server, fit
 from fedcl.objectives.classification import divergence
 
 NOISE = 256
-_GENERATOR_LR, _NOISE_LR, _STUDENT_LR, _STUDENT_TEMPERATURE = 0.002, 0.01, 0.001, 20
+_GENERATOR_LR = 0.002
+_NOISE_LR = 0.01
+_STUDENT_LR = 0.001
+_STUDENT_TEMPERATURE = 20
 
 
 class Inversion(Options):
@@ -58,23 +61,36 @@ class Inversion(Options):
     @torch.enable_grad()
     def synthesize(self, server: Server) -> Tensor:
         """Inputs for the classes that the global model has met, scaled as the model takes them."""
-        net, draw = server.net("student"), server.generator("synthesis")
-        layout, known = net.layout, server.outputs(server.met)
+        net = server.net("student")
+        draw = server.generator("synthesis")
+        layout = net.layout
+        known = server.outputs(server.met)
         with seeded(int(draw.integers(2**62))):
             generator = Generator(layout, self.generator).to(layout.device, layout.dtype)
-        teacher, student = Teacher(layout, server.weights), layout.initial()
-        classes, pool = known.nonzero().squeeze(1), list[Tensor]()
+        teacher = Teacher(layout, server.weights)
+        student = layout.initial()
+        classes = known.nonzero().squeeze(1)
+        pool: list[Tensor] = []
         for turn in range(self.rounds):
             noise = torch.from_numpy(draw.standard_normal((self.batch_size, NOISE)))
             noise = noise.to(layout.device, layout.dtype).requires_grad_()
             labels = classes[torch.from_numpy(draw.integers(len(classes), size=self.batch_size))]
-            adam = torch.optim.Adam(generator.parameters(), _GENERATOR_LR, (0.5, 0.999), fused=True)
+            adam = torch.optim.Adam(
+                generator.parameters(), lr=_GENERATOR_LR, betas=(0.5, 0.999), fused=True
+            )
             adam.add_param_group({"params": [noise], "lr": _NOISE_LR})
             tried: list[tuple[float, Tensor]] = []
             for _ in range(self.steps):
                 x = generator(noise)
                 student_outputs = net(student, x) if turn >= self.warmup else None
-                loss = self.loss(*teacher(x), student_outputs, labels, known)
+                teacher_outputs, mismatch = teacher(x)
+                loss = self.loss(
+                    teacher=teacher_outputs,
+                    mismatch=mismatch,
+                    student=student_outputs,
+                    y=labels,
+                    known=known,
+                )
                 tried = [min([*tried, (loss.item(), x.detach())], key=lambda one: one[0])]
                 adam.zero_grad()
                 loss.backward()
@@ -82,7 +98,8 @@ class Inversion(Options):
             pool.append(tried[0][1])
             if self.warmup <= turn < self.rounds - 1:
                 picks = draw.integers(len(pool), size=self.student_steps)
-                student = _train_student(net, student, teacher, [pool[n] for n in picks], known)
+                batches = [pool[n] for n in picks]
+                student = _train_student(net, student, teacher, batches=batches, known=known)
         return torch.cat(pool)
 
     def loss(
@@ -124,7 +141,8 @@ class Generator(nn.Module):
 
     def __init__(self, layout: Layout, kind: str) -> None:
         super().__init__()
-        catalog, shape = layout.catalog, layout.catalog.input_shape
+        catalog = layout.catalog
+        shape = layout.catalog.input_shape
         convolves = any(isinstance(layer, nn.Conv2d) for layer in layout.module.modules())
         if len(shape) == 3 and (kind == "convolutional" or (kind == "auto" and convolves)):
             self.body = _convolutional(*shape)
@@ -139,24 +157,24 @@ class Generator(nn.Module):
         x: Tensor = self.body(noise)
         if not self._bounded:
             return x
-        mean, std = (
-            x.new_tensor(self._scaling[key] or [plain]).view(-1, *[1] * (x.ndim - 2))
-            for key, plain in (("mean", 0), ("std", 1))
-        )
+        by_channel = (-1, *[1] * (x.ndim - 2))
+        mean = x.new_tensor(self._scaling["mean"] or [0]).view(by_channel)
+        std = x.new_tensor(self._scaling["std"] or [1]).view(by_channel)
         return (x.sigmoid() - mean) / std
 
 
 def _convolutional(channels: int, height: int, width: int) -> nn.Sequential:
-    small, half = ((-(-height // n), -(-width // n)) for n in (4, 2))
+    small = (math.ceil(height / 4), math.ceil(width / 4))
+    half = (math.ceil(height / 2), math.ceil(width / 2))
     layers = nn.Sequential(
         nn.Linear(NOISE, 128 * math.prod(small)),
         nn.Unflatten(1, (128, *small)),
         nn.BatchNorm2d(128),
     )
     for size, made in ((half, 128), ((height, width), 64)):
-        convolution = nn.Conv2d(128, made, 3, padding=1, bias=False)
+        convolution = nn.Conv2d(128, made, kernel_size=3, padding=1, bias=False)
         layers.extend([nn.Upsample(size), convolution, nn.BatchNorm2d(made), nn.LeakyReLU(0.2)])
-    return layers.append(nn.Conv2d(64, channels, 3, padding=1))
+    return layers.append(nn.Conv2d(64, channels, kernel_size=3, padding=1))
 
 
 def _train_student(

@@ -17,7 +17,8 @@ def triangle_size(side: int) -> int:
 
 def add_gram(triangle: Tensor, rows: Tensor) -> None:
     """Add rows^T rows to a triangle on the CPU, in place."""
-    given, total = rows.cpu().contiguous().numpy().T, triangle.numpy()
+    given = rows.cpu().contiguous().numpy().T
+    total = triangle.numpy()
     _lapack("sfrk", triangle)(*given.shape, 1, given, 1, total, uplo="L", overwrite_c=True)
 
 
@@ -26,15 +27,18 @@ def diagonal(triangle: Tensor) -> Tensor:
     side = math.isqrt(2 * len(triangle))
     even = 1 - side % 2
     height = side + even
-    first, second = torch.arange((side + 1) // 2), torch.arange(side // 2)
+    first = torch.arange((side + 1) // 2)
+    second = torch.arange(side // 2)
     return torch.cat([first * (height + 1) + even, second * (height + 1) + height * (1 - even)])
 
 
 def solve(triangle: Tensor, ridge: float, targets: Tensor) -> Tensor | None:
     """The rows of targets (matrix + ridge I)^-1. None unless that sum is positive definite."""
-    shifted, side = triangle.to("cpu", copy=True), targets.shape[1]
+    shifted = triangle.to("cpu", copy=True)
+    side = targets.shape[1]
     shifted[diagonal(shifted)] += ridge
-    factorize, substitute = _lapack("pftrf", shifted), _lapack("pftrs", shifted)
+    factorize = _lapack("pftrf", shifted)
+    substitute = _lapack("pftrs", shifted)
     factor, failed = factorize(side, shifted.numpy(), uplo="L", overwrite_a=True)
     if failed:
         return None
