@@ -18,6 +18,7 @@ from fedcl.inference.trained import file_name
 from fedcl.network import Duration
 from fedcl.privacy.spending import RECORD
 from fedcl.scenario import Scenario, located
+from fedcl.sites.client.door import Door, quotable
 from fedcl.sites.client.site import Site, open_site
 from fedcl.sites.client.supernode import TURN_S, answer_or_refuse
 from fedcl.sites.server.deployment import Deployment
@@ -111,8 +112,12 @@ def build_apps(app: Path) -> tuple[ServerApp, ClientApp]:
     @client.train()
     @client.evaluate()
     def answer(message: Message, context: Context) -> Message:
-        run = _read(RunConfig, context.run_config, "run config")
-        node = _read(NodeConfig, context.node_config, "node config")
+        try:
+            run = _read(RunConfig, context.run_config, "run config")
+            node = _read(NodeConfig, context.node_config, "node config")
+        except InputError as error:  # There is no site yet, and so no row and no audit log.
+            _log.error("%s", error)
+            return Door(None, private=False).refuse(quotable(error), message)
         state = _state_folder(run, node)
         # Until its scenario is loaded, a site cannot know that it is not private.
         return answer_or_refuse(message, _site(app, run, node, state), state, private=True)

@@ -77,7 +77,7 @@ class Coordinator:
     def advance(self, round: Round) -> None:
         """Count a round that has been played towards the clients' tasks."""
         self._follow_sites()
-        self._awaited = self._coverage().advance_clocks(round.has_merged, self.note)
+        self._awaited = self._coverage().advance_clocks(round.has_merged, round.unable, self.note)
         if self.finished:
             round.end_run()
         if used := measure(self.resolved, self.state, self.runtime):

@@ -82,9 +82,14 @@ class Coverage:
         for position in range(int(begun.min() if self.once else begun.max()), len(timeline.ends.T)):
             self._check_task(position, begun <= position)
 
-    def advance_clocks(self, merged: bool, note: Callable[[str], None]) -> Mask:
+    def advance_clocks(
+        self, merged: bool, unable: Collection[int], note: Callable[[str], None]
+    ) -> Mask:
         """Count the round that was just played towards the clients' tasks, unless that would end
-        one too early. Returns the clients that are waited for."""
+        one too early. Returns the clients that are waited for.
+
+        The `unable` clients have answered that their rows are too few to take a step on.
+        """
         state, table, timeline = self._state, self._table, self._timeline
         awaited = np.zeros(self._resolved.clients, bool)
         if timeline.own_clock:  # Each job has moved its client's clock.
@@ -93,6 +98,9 @@ class Coverage:
         ending = timeline.finished(table.clock + 1) > stage
         for position in np.unique(stage[ending]).tolist():
             awaited |= self._awaited(position, ending & (stage == position), note)
+        if awaited.any() and awaited.sum() == awaited[list(unable)].sum():
+            note(f"No client has enough rows of {self._tasks(awaited, stage)} to train on it.")
+            awaited[:] = False
         if awaited.any():
             state.attempts = 1 if merged and self.once else state.attempts + 1
             tasks = self._tasks(awaited, stage)

@@ -78,6 +78,8 @@ class Round:
         self.rejections: list[Rejection] = []
         self.merged: list[int] = []
         """The clients whose updates were merged, in order."""
+        self.unable: list[int] = []
+        """The clients that could take no step, because BatchNorm cannot train on their one row."""
         self.has_merged = False
         """Whether there is a new global model. Under privacy, noise alone can make one."""
         self.loss: float | None = None
@@ -210,6 +212,8 @@ class Round:
             self._note(
                 "Rows that would have been alone in a batch are skipped: BatchNorm needs two."
             )
+            if not reply.examples:
+                self.unable.append(pending.client)
         # A site that has lost its state no longer knows that it has made its one upload.
         if not reply.examples or self._task_of(pending) in state.uploaded.get(pending.client, ()):
             self._dispatcher.benched.add(pending.client)

@@ -62,7 +62,6 @@ __all__ = [
     "CCVR",
     "FOT",
     "GLFC",
-    "STRATEGIES",
     "TARGET",
     "ConFedMADE",
     "Fed3R",

@@ -94,7 +94,9 @@ def test_a_site_follows_the_recipe_that_it_began_with_and_must_have_the_servers(
         (state / "site.json").write_text(json.dumps(owner | written))
         site = open_site(today, "0", state, torch.device("cpu"), print)
         assert site.resolved.layout.model.mean == mean
-    reply = SimpleNamespace(fingerprint=site.fingerprint, scenario=portable(site.scenario))
+    reply = SimpleNamespace(
+        fingerprint=fingerprint(site.scenario), scenario=portable(site.scenario)
+    )
     with pytest.raises(ValueError, match="has recipe 1"):
         check_same_scenario(reply, today, fingerprint(today))
 

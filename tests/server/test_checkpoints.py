@@ -118,7 +118,7 @@ def test_how_often(every, round, unbroken, tmp_path, monkeypatch):
 
 
 def conducting():
-    return importlib.import_module("fedcl.server.loop")
+    return importlib.import_module("fedcl.server.run")
 
 
 def test_the_timer_waits_25_times_as_long_as_a_checkpoint_takes(tmp_path, monkeypatch):

@@ -6,9 +6,10 @@ import pytest
 from flwr.app import Message
 
 from fedcl.results import RunFolder
-from fedcl.sites.protocol import JoinRequest, refusal
+from fedcl.sites.protocol import JoinRequest, Packet, refusal
+from fedcl.sites.server.link import GridLink
 from fedcl.sites.server.monitor import Monitor
-from fedcl.sites.server.router import NodeRouter, Transport
+from fedcl.sites.server.router import NodeRouter
 
 
 class OneNode:
@@ -42,9 +43,10 @@ def notes():
 
 @pytest.fixture
 def router(grid, notes, tmp_path):
-    policy = SimpleNamespace(join_request=JoinRequest(run="trial"), names=["west", "east"])
-    transport = Transport("test", grid, certified_name=grid.names.get)
-    return NodeRouter(transport, policy, 60, Monitor(RunFolder(tmp_path), notes.append))
+    policy = SimpleNamespace(greeting=Packet(JoinRequest(run="trial")), names=["west", "east"])
+    link = GridLink("test", grid)
+    link.certified_name = grid.names.get
+    return NodeRouter(link, policy, 60, Monitor(RunFolder(tmp_path), notes.append))
 
 
 def test_a_refusal_that_is_read_after_its_link_has_closed_stops_that_client(router, grid, notes):
@@ -53,7 +55,7 @@ def test_a_refusal_that_is_read_after_its_link_has_closed_stops_that_client(rout
     grid.names.clear()
     router.poll()
     assert notes == ["The site of client east cannot take part: its disk is full"]
-    assert router.stopped == router.absent == {1}
+    assert router.presence.stopped == router.presence.absent == {1}
 
 
 def test_flower_keeps_a_message_for_a_job_of_a_month(router, grid):

@@ -4,10 +4,9 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from PIL import Image
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -17,6 +16,9 @@ from fedcl.backbones.resnet import Block, Bottleneck, resnet
 from fedcl.backbones.vit import VisionTransformer
 from fedcl.core.tensors import Tensors
 from fedcl.data.encoder.checkpoint import WEIGHTS, Checkpoint
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 _FROM_TRANSFORMERS = ("vit", "deit", "dinov2", "dinov2_with_registers", "resnet")
 _BICUBIC = 3
@@ -110,12 +112,14 @@ class Preprocessing:
         """The length of an image's shorter side before the crop."""
         return self.side if self.crop is None else int(self.side / self.crop + 1e-6)
 
-    def fit(self, image: Image.Image, height: int, width: int) -> Image.Image:
+    def fit(self, image: "Image", height: int, width: int) -> "Image":
         """The photo at this size, squeezed only if the model's authors squeezed theirs.
 
         A square of `resized_side` is not resized again, so the model sees what they showed it.
         """
-        resampling = Image.Resampling[self.interpolation.upper()]
+        from PIL.Image import Resampling  # Only a folder of pictures pays for the import.
+
+        resampling = Resampling[self.interpolation.upper()]
         if self.crop is None:
             return image.resize((width, height), resampling)
         covering = (
