@@ -2,12 +2,13 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fedcl.client.worker import Worker
+from fedcl.client.worker import Assignment, Done, Worker
 from fedcl.core.errors import InputError
 from fedcl.core.out_of_memory import memory_cure
 from fedcl.data import Streams
@@ -40,14 +41,20 @@ class ClientExecutor:
     ) -> None:
         streams.encode(client)
         self.context = TrainingContext(resolved, streams, reference=cohort == 1)
-        worker_type: type[Worker] = Worker
+        self.worker = Worker(self.context, cohort)
+        self.evaluator = Evaluator(self.worker)
+        self.meter = ResourceMeter(self.context)
+        self._job_meter = None
         if {"compute_efficiency", "learning_curve_area"} & set(resolved.scenario.evaluation.asked):
             # Imported here, because torch's counter of operations imports Triton, which is slow.
-            from fedcl.evaluation.operations import MeteredWorker
+            from fedcl.evaluation.operations import JobMeter
 
-            worker_type = MeteredWorker
-        self.worker = worker_type(self.context, cohort)
-        self.evaluator, self.meter = Evaluator(self.worker), ResourceMeter(self.context)
+            self._job_meter = JobMeter(self.context)
+
+    def train(self, assignments: Sequence[Assignment]) -> list[Done]:
+        """Each job's reply and the client's new state, in the order of `assignments`."""
+        done = self.worker.train(assignments)
+        return self._job_meter.measured(assignments, done) if self._job_meter else done
 
 
 def prepare(

@@ -16,14 +16,14 @@ class GrowingRound(ClientRound):
     def receive(self, payload: Payload, position: int) -> None:
         download = dense(payload, WEIGHTS)
         if not download:
-            return super().receive(payload, position)
+            super().receive(payload, position)
+            return
         self._settle_task(position)
         before = self.weights
         self._download({**payload, WEIGHTS: laid_over(before, self._travelling(), download)})
         self._begin(position)
         grown = caught_up(before, self.weights, self._travelling(), download)
         self.received = self.weights = self.weights | grown
-        return None
 
     def reply(self) -> Payload:
         """The upload, cut down to the part of the network that may be merged."""
@@ -31,21 +31,22 @@ class GrowingRound(ClientRound):
         if WEIGHTS not in payload:
             return payload
         sent = dense(payload, WEIGHTS)
-        cut = {name: sent[name][corner(t.shape)] for name, t in self._travelling().items()}
-        return {**payload, WEIGHTS: {name: t.contiguous() for name, t in cut.items()}}
+        cut = {
+            name: sent[name][corner(tensor.shape)] for name, tensor in self._travelling().items()
+        }
+        return {**payload, WEIGHTS: {name: tensor.contiguous() for name, tensor in cut.items()}}
 
-    def view(self, m: int) -> Client:
-        if m:
-            return super().view(m)
-        context = copy.copy(
-            self.context
-        )  # to the strategy, those that travel are the shared tensors
+    def view(self, slot: int) -> Client:
+        if slot != 0:
+            return super().view(slot)
+        # To the strategy, the shared tensors are those that travel.
+        context = copy.copy(self.context)
         context.shared = tuple(self._travelling())
-        return replace(super().view(m), context=context)
+        return replace(super().view(slot), context=context)
 
     def _travelling(self) -> Tensors:
         if growth_of(self.strategy) != "whole":
-            for m, method in enumerate(self.methods):
+            for slot, method in enumerate(self.methods):
                 if isinstance(method, Growing):
-                    return method.common(self.view(m))
+                    return method.common(self.view(slot))
         return self.weights

@@ -27,13 +27,19 @@ class SecureClients:
     """
 
     def __init__(
-        self, resolved: ResolvedScenario, run: str = "", identity: Identity | None = None,
+        self,
+        resolved: ResolvedScenario,
+        run: str = "",
+        identity: Identity | None = None,
         approve: Callable[[Release], None] = lambda release: None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         assert resolved.scenario.secure and isinstance(resolved.strategy, SummingStrategy)
-        self._resolved, self._run = resolved, run
-        self._settings, self._strategy = resolved.scenario.secure, resolved.strategy
-        self._identity, self._approve = identity or Identity(), approve
+        self._resolved = resolved
+        self._run = run
+        self._settings = resolved.scenario.secure
+        self._strategy = resolved.strategy
+        self._identity = identity or Identity()
+        self._approve = approve
         self._participants: dict[int, Participant] = {}
         self._download: tuple[Encoded | None, Tensors] = None, {}
         self._digest: tuple[Tensors, bytes] = {}, b""
@@ -51,15 +57,20 @@ class SecureClients:
         topic = digest(
             self._run, job.round, contribution.form.to_bytes(), self._hash(contribution.reference)
         )
-        own = self._participants[job.client] = Participant(
-            self._settings, job.client, topic, contribution, self._identity, self._approve
+        participant = self._participants[job.client] = Participant(
+            settings=self._settings,
+            client=job.client,
+            topic=topic,
+            contribution=contribution,
+            identity=self._identity,
+            approve=self._approve,
         )
-        return replace(sealed, payload=own.greeting.payload(), loss=0.0)
+        return replace(sealed, payload=participant.greeting.payload(), loss=0.0)
 
     def answer(self, client: int, request: EncodedPayload) -> EncodedPayload:
         """A client's answer to a message of the sum. It is empty if the client is in no sum."""
-        own = self._participants.get(client)
-        return own.answer(Message.read(request)).payload() if own else {}
+        participant = self._participants.get(client)
+        return participant.answer(Message.read(request)).payload() if participant else {}
 
     def forget(self, client: int) -> None:
         """Drop a client's secrets and its update."""
@@ -67,8 +78,10 @@ class SecureClients:
 
     def _contribution(self, job: Job, reply: Reply) -> Contribution | str:
         """What the strategy would take from this reply, or else what is wrong with it."""
-        resolved, start = self._resolved, self._decoded(job.payload.get(WEIGHTS))
-        layout, channel = resolved.layout, resolved.scenario.compression.channel("up")
+        resolved = self._resolved
+        start = self._decoded(job.payload.get(WEIGHTS))
+        layout = resolved.layout
+        channel = resolved.scenario.compression.channel("up")
         resting = layout.resting(job.position)  # which only some clients are still sent
         start = {name: value for name, value in start.items() if name not in resting}
         payload = {name: channel.decode(name, part) for name, part in reply.payload.items()}
@@ -76,13 +89,26 @@ class SecureClients:
         rest = {name: layout.initial()[name] for name in resting.intersection(resolved.shared)}
         whole = {WEIGHTS: {**payload[WEIGHTS], **rest}} if WEIGHTS in payload else {}
         server = Server(
-            start | rest, resolved.clients, _Unknown(), job.round, resolved.seed, layout=layout,
-            position=job.position, _model=self._model,
-        )  # fmt: skip
+            weights=start | rest,
+            clients=resolved.clients,
+            state=_Unknown(),
+            round=job.round,
+            seed=resolved.seed,
+            layout=layout,
+            position=job.position,
+            _model=self._model,
+        )
         if fault := resolved.capabilities.fault(server, payload | whole):
             return fault
         task = resolved.roster.orders[job.client][job.position]
-        update = Update(job.client, payload, reply.examples, 0, start, reply.loss, task)
+        update = Update(
+            client=job.client,
+            payload=payload,
+            examples=reply.examples,
+            start=start,
+            loss=reply.loss,
+            task=task,
+        )
         tensors, weight = self._strategy.contribution(server, update)
         bits: dict[str, Bits] = {}
         for name in tensors:
@@ -91,7 +117,14 @@ class SecureClients:
                 bits[name] = 128
             elif declared := self._strategy.precise_sums.get(name.partition("/")[0]):
                 bits[name] = declared
-        contribution = Contribution(tensors, weight, reply.examples, reply.loss, start, bits)
+        contribution = Contribution(
+            tensors=tensors,
+            weight=weight,
+            rows=reply.examples,
+            loss=reply.loss,
+            reference=start,
+            bits=bits,
+        )
         return contribution.fault() or contribution
 
     def _decoded(self, encoded: Encoded | None) -> Tensors:
@@ -104,7 +137,9 @@ class SecureClients:
 
     def _hash(self, weights: Tensors) -> bytes:
         known = self._digest[0]
-        if weights.keys() != known.keys() or any(t is not known[n] for n, t in weights.items()):
+        if weights.keys() != known.keys() or any(
+            tensor is not known[name] for name, tensor in weights.items()
+        ):
             self._digest = weights, digest(pack(Encoded(dict(sorted(weights.items())))))
         return self._digest[1]
 

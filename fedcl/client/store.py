@@ -36,7 +36,8 @@ class ClientStore:
     """
 
     def __init__(self, device: torch.device, room: MemoryLimits, folder: Path) -> None:
-        self.device, self.folder = device, folder
+        self.device = device
+        self.folder = folder
         self._room = (room.device if device != _HOST else 0, room.host)
         self._tiers: tuple[dict[int, tuple[ClientState, int]], ...] = ({}, {})
         self._used = [0, 0]
@@ -87,7 +88,9 @@ class ClientStore:
 
     def snapshot(self) -> tuple[dict[str, Any], dict[str, Path]]:
         """A tree, and the files that go with it."""
-        accepted = self._bare | {c: state for tier in self._tiers for c, (state, _) in tier.items()}
+        accepted = self._bare | {
+            client: state for tier in self._tiers for client, (state, _) in tier.items()
+        }
         spilled = sorted(self._spilled)
         tree = {"accepted": accepted, "pending": self._pending, "spilled": spilled}
         return tree, {self._file(client).name: self._file(client) for client in spilled}
@@ -97,7 +100,7 @@ class ClientStore:
         self.close()  # what a killed run left
         for client, state in tree["accepted"].items():
             self.put(client, _moved(state, self.device))
-        self._pending = {job: _moved(own, self.device) for job, own in tree["pending"].items()}
+        self._pending = {job: _moved(state, self.device) for job, state in tree["pending"].items()}
         for client in tree["spilled"]:
             with self._writing(client) as path:
                 link(files / path.name, path)

@@ -18,86 +18,76 @@ from torch.utils.module_tracker import ModuleTracker
 from fedcl.client.messages import Job
 from fedcl.client.round import ClientRound
 from fedcl.client.state import ClientState
-from fedcl.client.worker import Assignment, Done, Worker, _Started
+from fedcl.client.worker import Assignment, Done, Worker
 from fedcl.core.seeding import seeded
 from fedcl.evaluation.scoring import ScoringJob, mean_scores
 from fedcl.methods import Layout
-from fedcl.network import Part
 from fedcl.training.context import TrainingContext
 from fedcl.training.trainer import train
 
 
-class _Double(Worker):
-    """The worker that repeats each job."""
+class JobMeter:
+    """Adds each job's operations and learning curve to the client's state."""
 
-    host: Worker | None = None
-    """The worker whose context the hooks between steps see, if not this one's."""
-
-    def _begin(
-        self, job: Job, state: ClientState, decoded: dict[tuple[int, int], Part]
-    ) -> _Started:
-        return Worker._begin(self.host or self, job, state, decoded)
-
-
-class MeteredWorker(Worker):
-    """A worker that adds each job's operations and learning curve to the client's state."""
-
-    def __init__(self, context: TrainingContext, width: int | None) -> None:
-        super().__init__(context, width)
+    def __init__(self, context: TrainingContext) -> None:
+        self.context = context
         evaluation = context.resolved.scenario.evaluation
-        self.counts, self.split = "compute_efficiency" in evaluation.asked, evaluation.split
+        self.counts = "compute_efficiency" in evaluation.asked
+        self.split = evaluation.split
         self.batches = (
             evaluation.curve_batches if "learning_curve_area" in evaluation.asked else None
         )
         """The step at which a learning curve ends, or None for no curves."""
-        self._double = _Double(TrainingContext(context.resolved, context.streams, reference=True))
+        reference = TrainingContext(context.resolved, context.streams, reference=True)
         # A Fisher of dense layers has the same products in either form, and is far quicker in
         # the batched one. A batched convolution may go through transforms that are not counted.
         dense = all(weight.ndim <= 2 for weight in context.layout.initial().values())
-        self._double.host = self if dense else None
+        self._double = Worker(reference, hook_context=context if dense else reference)
+        """The worker that repeats each job."""
 
-    def train(self, assignments: Sequence[Assignment]) -> list[Done]:
-        done, device = super().train(assignments), self.context.layout.device
-        with seeded(0, device):
-            return [
-                (
-                    reply,
-                    replace(after, measurements=self._measure(job, before))
-                    if reply.examples
-                    else after,
-                )
-                for (job, before), (reply, after) in zip(assignments, done, strict=True)
-            ]
+    def measured(self, assignments: Sequence[Assignment], done: Sequence[Done]) -> list[Done]:
+        """What a worker has `done` for these assignments, with the measurements added."""
+        measured = []
+        with seeded(0, self.context.layout.device):
+            for (job, before), (reply, after) in zip(assignments, done, strict=True):
+                if reply.examples:
+                    after = replace(after, measurements=self._measure(job, before))
+                measured.append((reply, after))
+        return measured
 
     def _measure(self, job: Job, before: ClientState) -> dict[int, dict[str, Any]]:
         earlier = before.measurements or {}
-        own = dict(earlier.get(job.position, {}))
+        of_task = dict(earlier.get(job.position, {}))
         if self.counts:
             spent = _operations(partial(self._double.train, [(job, before)]), self.context.layout)
             rows = int(self.context.roster.sizes[job.client, job.position])
-            own["operations"] = own.get("operations", 0) + spent
-            own["pass_operations"] = rows * self._row_operations
-        curve = own.get("curve", [])
+            of_task["operations"] = of_task.get("operations", 0) + spent
+            of_task["pass_operations"] = rows * self._row_operations
+        curve = of_task.get("curve", [])
         if self.batches is not None and len(curve) <= self.batches:
-            own["curve"] = [*curve, *self._curve(job, before, len(curve), self.batches)]
-        return earlier | {job.position: own}
+            of_task["curve"] = [*curve, *self._curve(job, before, len(curve), self.batches)]
+        return earlier | {job.position: of_task}
 
     def _curve(self, job: Job, before: ClientState, known: int, batches: int) -> list[float]:
         """The points after the `known` ones that this round reaches."""
-        double, context = self._double, self._double.context
+        double = self._double
+        context = self._double.context
         rows = context.rows(job.client, [job.position], self.split)
         if not len(rows):
             return []
-        visit = double._begin(job, before, {})
-        spec, plan, points = visit.spec, visit.spec.plan, []
-        begun, predict = range(job.position + 1), context.capabilities.predict
+        visit = double.begin(job, before, {})
+        spec = visit.spec
+        plan = visit.spec.plan
+        points = []
+        begun = range(job.position + 1)
+        predict = context.capabilities.predict
         closed = context.closed(job.client, begun)
         # In a later round, the point after 0 steps is the last one of the round before.
         first = 1 if known else 0
         for steps in range(first, min(plan.steps, first + batches - known) + 1):
             if steps:
                 start = replace(spec, plan=plan.first(steps))
-                with double._own_randomness(spec.key):
+                with double.seeded_model(spec.key):
                     [outcome] = train(context, [start])
                 visit.client_round.weights = outcome.weights
             scoring = ScoringJob(
@@ -109,10 +99,12 @@ class MeteredWorker(Worker):
     @cached_property
     def _row_operations(self) -> int:
         """One row through the bare model, forward and backward."""
-        context, layout = self._double.context, self.context.layout
+        context = self._double.context
+        layout = self.context.layout
         weights = {name: value.clone() for name, value in layout.initial().items()}
         leaves = [weights[name].requires_grad_() for name in layout.trainable]
-        net, x = context.passes().train(), context.sample_inputs()
+        net = context.passes().train()
+        x = context.sample_inputs()
 
         def there_and_back() -> None:
             torch.autograd.grad(net(weights, x).sum(), leaves, allow_unused=True)

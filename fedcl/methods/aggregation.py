@@ -74,7 +74,8 @@ class Aggregator:
     """
 
     def __init__(self, strategy: BaseStrategy, server: Server) -> None:
-        self._strategy, self._server = strategy, server
+        self._strategy = strategy
+        self._server = server
         self._summing = cast(SummingStrategy, strategy) if merges_as_sum(strategy) else None
         self._total = RunningMean()
         self._held: list[tuple[int, int, Update]] = []

@@ -138,7 +138,8 @@ class Augmenter:
     @classmethod
     def of(cls, augmentations: Sequence[Augmentation], catalog: Catalog) -> "Augmenter":
         """The augmenter for rows of this data, on the CPU in float64."""
-        shape, black = catalog.input_shape, torch.zeros((), dtype=torch.float64)
+        shape = catalog.input_shape
+        black = torch.zeros((), dtype=torch.float64)
         if augmentations and len(shape) == 3:
             scaler = Scaling.from_record(catalog.record["scaling"]).on(
                 shape, black.device, black.dtype
@@ -171,7 +172,8 @@ class Augmenter:
         """Raise InputError unless each augmentation turns a row of this shape into another."""
         rows = self.black.new_zeros(2, *shape)
         for place, augmentation in enumerate(self.augmentations):
-            key, kind = f"training.augment.{place}", augmentation.kind
+            key = f"training.augment.{place}"
+            kind = augmentation.kind
             if augmentation.spatial and len(shape) != 3:
                 cause = f"'{kind}' needs images, and the model's inputs have the shape {shape}"
                 raise InputError(cause, key)

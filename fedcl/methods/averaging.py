@@ -29,7 +29,9 @@ def average(server: Server, updates: Sequence[Update], weights: Sequence[float])
     as it is: x + sum_i p_i freshness_i (x_i - x)."""
     total = sum(weights)
     models = [update.weights for update in updates]
-    shares = [w / total * update.freshness for w, update in zip(weights, updates, strict=True)]
+    shares = [
+        weight / total * update.freshness for weight, update in zip(weights, updates, strict=True)
+    ]
     if any(update.staleness for update in updates):
         return mix([*models, server.weights], [*shares, 1 - sum(shares)])
     return mix(models, shares)
@@ -40,14 +42,17 @@ def discounted(server: Server, update: Update) -> Tensors:
     model = update.weights
     if not update.staleness:
         return model
-    held = {name: overlay(own, server.weights.get(name, own)) for name, own in model.items()}
+    held = {
+        name: overlay(tensor, server.weights.get(name, tensor)) for name, tensor in model.items()
+    }
     return mix([model, held], [update.freshness, 1 - update.freshness])
 
 
 def rebased(server: Server, update: Update) -> Tensors:
     """The global model with an update's change: x + freshness (x_i - start_i). Buffers are only
     `discounted`, because a sum of changes could take a variance below 0."""
-    model, end = dict(discounted(server, update)), update.weights
+    model = dict(discounted(server, update))
+    end = update.weights
     for name, value in server.parameters.items():
         if name in end and (update.staleness or update.start[name] is not value):
             change = end[name] - update.start[name]
@@ -57,8 +62,13 @@ def rebased(server: Server, update: Update) -> Tensors:
 
 def stepped(server: Server, mean: Tensors, rate: float) -> Server:
     """The server at x + rate (mean - x). Its buffers take their values in `mean`."""
-    model, parameters = {n: t for n, t in mean.items() if n in server.weights}, server.parameters
-    moved = {n: parameters[n].lerp(t, rate) for n, t in model.items() if n in parameters}
+    model = {name: tensor for name, tensor in mean.items() if name in server.weights}
+    parameters = server.parameters
+    moved = {
+        name: parameters[name].lerp(tensor, rate)
+        for name, tensor in model.items()
+        if name in parameters
+    }
     return server.with_weights(model | moved)
 
 
@@ -78,9 +88,11 @@ class RunningMean:
         """Fold one model into the mean."""
         alike: dict[float, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
         for name, tensor in model.items():
-            mean, total = self._means.get(name), self._weights.get(name, 0)
+            mean = self._means.get(name)
+            total = self._weights.get(name, 0)
             if mean is None:
-                self._means[name], self._weights[name] = tensor.clone(), weight
+                self._means[name] = tensor.clone()
+                self._weights[name] = weight
             elif not mean.is_floating_point():
                 torch.maximum(mean, tensor, out=mean)
             elif mean.shape == tensor.shape and not isinstance(total, Tensor):
@@ -90,9 +102,9 @@ class RunningMean:
                 tensors.append(tensor)
             else:
                 mean, totals = self._widen(name, tensor)
-                own = corner(tensor.shape)
-                totals[own] += weight
-                mean[own] = mean[own].lerp(tensor, weight / totals[own])
+                covered = corner(tensor.shape)
+                totals[covered] += weight
+                mean[covered] = mean[covered].lerp(tensor, weight / totals[covered])
         for share, (means, tensors) in alike.items():
             torch._foreach_lerp_(means, tensors, share)
 
@@ -114,5 +126,6 @@ class RunningMean:
         mean = self._means[name]
         shape = [max(sizes) for sizes in zip(mean.shape, other.shape, strict=True)]
         totals = overlay(mean.new_zeros(shape), torch.zeros_like(mean) + self._weights[name])
-        self._means[name], self._weights[name] = overlay(mean.new_zeros(shape), mean), totals
+        self._means[name] = overlay(mean.new_zeros(shape), mean)
+        self._weights[name] = totals
         return self._means[name], totals

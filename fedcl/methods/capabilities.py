@@ -56,7 +56,7 @@ class Capabilities(Sharing):
         methods = self.methods = (strategy, *learner.parts)
         """The strategy, which is number 0, and then each learner."""
         self.having = {
-            hook: [m for m, method in enumerate(methods) if method.overrides(hook)]
+            hook: [slot for slot, method in enumerate(methods) if method.overrides(hook)]
             for hook in hook_names()
         }
         """By hook, the numbers of the methods that have it. The others cost a round nothing."""
@@ -64,7 +64,7 @@ class Capabilities(Sharing):
         """Whether any method takes part in a training step."""
         self.batchable = all(method.batchable for method in methods)
         """Whether several clients may train as one batch."""
-        self.forward = next((methods[m].forward for m in self.having["forward"]), None)
+        self.forward = next((methods[slot].forward for slot in self.having["forward"]), None)
         """How training computes the outputs, if not by the bare model."""
         self.predict = predictor(methods)
         """How scoring computes the outputs, if not by the bare model."""
@@ -90,7 +90,9 @@ class Capabilities(Sharing):
 
 def predictor(methods: Sequence[Method]) -> Forward | None:
     """The function that gives the outputs to score, if one of the methods has its own."""
-    having = [m for hook in ("predict", "forward") for m in methods if m.overrides(hook)]
+    having = [
+        method for hook in ("predict", "forward") for method in methods if method.overrides(hook)
+    ]
     return having[0].predict if having else None
 
 

@@ -78,7 +78,9 @@ class Client:
 
     def shared_parameters(self, tensors: Tensors) -> Tensors:
         """Those of `tensors` that are named after a parameter which is trained and uploaded."""
-        return {n: tensors[n] for n in self.context.shared if n not in self.layout.buffers}
+        return {
+            name: tensors[name] for name in self.context.shared if name not in self.layout.buffers
+        }
 
     def remember(self, **state: Any) -> "Client":
         """A copy whose state has these entries too."""
@@ -127,5 +129,12 @@ class Client:
     def importance(self, rows: Rows, terms: RowTerms, size: GradientSize) -> Tensors:
         """For each trained tensor, the mean over `rows` of the `size` of each term's gradient."""
         closed = self.context.closed(self.id, range(self.position + 1))
-        query = ImportanceQuery(rows, closed, terms, size, self.effective(), self.forward)
+        query = ImportanceQuery(
+            rows=rows,
+            closed=closed,
+            terms=terms,
+            size=size,
+            effective=self.effective(),
+            forward=self.forward,
+        )
         return self.context.importance(self.weights, query)

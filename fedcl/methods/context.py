@@ -45,9 +45,9 @@ class Rows:
 
     def mixed(self, other: "Rows", share: float, draw: np.random.Generator) -> "Rows":
         """That share of the `other` rows, in place of that share of these."""
-        own = self.sample(len(self) - round(share * len(self)), draw)
+        kept = self.sample(len(self) - round(share * len(self)), draw)
         other = other.sample(round(share * len(other)), draw)
-        return Rows(np.append(own.index, other.index), np.append(own.task, other.task))
+        return Rows(np.append(kept.index, other.index), np.append(kept.task, other.task))
 
 
 @dataclass(frozen=True)
@@ -69,9 +69,13 @@ class ClientContext(ABC):
         self, streams: Streams, layout: Layout, training: Training, shared: tuple[str, ...]
     ) -> None:
         self.streams = streams.to(layout.device, layout.dtype)
-        self.catalog, self.roster = streams.catalog, streams.roster
-        self.layout, self.training, self.shared = layout, training, shared
-        self.seed, self.objective = layout.seed, layout.objective
+        self.catalog = streams.catalog
+        self.roster = streams.roster
+        self.layout = layout
+        self.training = training
+        self.shared = shared
+        self.seed = layout.seed
+        self.objective = layout.objective
         self.augmenter = Augmenter.of(training.augment, self.catalog).to(
             layout.device, layout.dtype
         )
@@ -90,7 +94,9 @@ class ClientContext(ABC):
         """The client's rows in the tasks at these positions of its order, each task's once."""
         order = self.roster.orders[client]
         places = {order[position]: position for position in positions}
-        parts = [(self.streams.rows(client, p, split), task) for task, p in places.items()]
+        parts = [
+            (self.streams.rows(client, position, split), task) for task, position in places.items()
+        ]
         if len(parts) == 1:
             return Rows(parts[0][0], np.full(len(parts[0][0]), parts[0][1]))
         return Rows(
@@ -118,7 +124,7 @@ class ClientContext(ABC):
         It has met the client's tasks at `positions`, and the tasks `met`.
         """
         order = self.roster.orders[client]
-        tasks = frozenset((*(order[p] for p in positions), *met))
+        tasks = frozenset((*(order[position] for position in positions), *met))
         if tasks not in self._class_masks:
             self._class_masks[tasks] = self._placed(self.objective.class_mask(self.catalog, tasks))
         return self._class_masks[tasks]

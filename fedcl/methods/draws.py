@@ -14,7 +14,9 @@ class Draws:
     """One client's random numbers. Each call gives new ones."""
 
     def __init__(self, key: Tensor, dtype: torch.dtype, first: int = 0) -> None:
-        self._key, self._dtype, self._count = key, dtype, first
+        self._key = key
+        self._dtype = dtype
+        self._count = first
 
     def key(self) -> Tensor:
         """A key for further draws."""

@@ -36,7 +36,8 @@ class Sample:
 
     def batches(self, size: int, steps: int, draw: np.random.Generator) -> Iterator["Sample"]:
         """Full batches, shuffled anew for each pass. There are none if there are no rows."""
-        size, left = min(size, len(self)), torch.zeros(0, dtype=torch.int64)
+        size = min(size, len(self))
+        left = torch.zeros(0, dtype=torch.int64)
         for _ in range(steps if size else 0):
             if len(left) < size:
                 left = torch.from_numpy(draw.permutation(len(self))).to(self.x.device)
@@ -48,11 +49,11 @@ def fit(
     weights: Tensors, loss: Callable[[Tensors, T], Tensor], batches: Iterable[T], lr: float
 ) -> Tensors:
     """A copy of `weights` after a step of Adam on `loss(weights, batch)` for each batch."""
-    own = {name: value.detach().clone().requires_grad_() for name, value in weights.items()}
-    adam = torch.optim.Adam(own.values(), lr, fused=True)
+    fitted = {name: value.detach().clone().requires_grad_() for name, value in weights.items()}
+    adam = torch.optim.Adam(fitted.values(), lr, fused=True)
     with torch.enable_grad():
         for batch in batches:
             adam.zero_grad()
-            loss(own, batch).backward()
+            loss(fitted, batch).backward()
             adam.step()
-    return {name: value.detach() for name, value in own.items()}
+    return {name: value.detach() for name, value in fitted.items()}

@@ -46,7 +46,8 @@ class Growing(Learner):
 
     def refuses(self, other: Method) -> str | None:
         if isinstance(other, BaseStrategy):
-            sends, growth = other.uploads, growth_of(other)
+            sends = other.uploads
+            growth = growth_of(other)
             if sends and (growth is None or (growth == "whole" and self.needs_task_labels)):
                 return "it cannot merge networks that grow so. Use 'fedavg', 'fedprox' or 'local'."
             return None
@@ -73,15 +74,16 @@ def overlay(below: Tensor, above: Tensor) -> Tensor:
     """A tensor of the shape of `below`, with the values of `above` wherever that has any."""
     if below.shape == above.shape:
         return above
-    both, laid = corner(below.shape, above.shape), below.clone()
+    both = corner(below.shape, above.shape)
+    laid = below.clone()
     laid[both] = above[both]
     return laid
 
 
-def laid_over(own: Tensors, common: Tensors, download: Tensors) -> Tensors:
+def laid_over(present: Tensors, common: Tensors, download: Tensors) -> Tensors:
     """A download in the shapes of a client's `own` tensors. It reaches their `common` part only."""
     return {
-        name: overlay(own[name], sent[corner(sent.shape, common[name].shape)])
+        name: overlay(present[name], sent[corner(sent.shape, common[name].shape)])
         for name, sent in download.items()
         if name in common
     }
@@ -106,8 +108,11 @@ def out_of_bounds(part: Part, bounds: Bounds, dtype: torch.dtype) -> str | None:
     for name, given in part.items():
         if name not in bounds:
             return f"the tensor '{name}' is unknown"
-        shape, most = tuple(given.shape), bounds[name]
-        fits = len(shape) == len(most) and all(0 < a <= b for a, b in zip(shape, most, strict=True))
+        shape = tuple(given.shape)
+        most = bounds[name]
+        fits = len(shape) == len(most) and all(
+            0 < size <= limit for size, limit in zip(shape, most, strict=True)
+        )
         if not isinstance(given, Tensor) or not fits:
             return f"'{name}' has the shape {shape}, not a dense one within {most}"
         if given.dtype != dtype:

@@ -59,14 +59,18 @@ class Layout(TensorRoles):
         extra = {name: value.to(device) for name, value in binding.extra_state().items()}
         self.canonical = binding.canonical | {name: name for name in extra}
         self.saved = (*binding.persistent, *extra)
-        self._initial = {name: t.detach() for name, t in binding.tensors().items()} | extra
+        self._initial = {
+            name: tensor.detach() for name, tensor in binding.tensors().items()
+        } | extra
         self.held = tuple(self._initial)
         """The tensors that the module itself holds, each under its first name."""
         spare = self.copy(copied=model.own).module
         self.trace = trace(spare, catalog.input_shape, catalog.outputs, model.own)
 
         parameters = dict(module.named_parameters())
-        self.trainable = tuple(name for name, p in parameters.items() if p.requires_grad)
+        self.trainable = tuple(
+            name for name, parameter in parameters.items() if parameter.requires_grad
+        )
         self.buffers = tuple(
             name
             for name, first in self._initial.items()
@@ -105,22 +109,26 @@ class Layout(TensorRoles):
     def copy(self, tensors: Tensors | None = None, copied: bool = False) -> Binding:
         """A new real module that holds `tensors`, and the initial values of any others. It shares
         their memory unless they are `copied`."""
-        model, catalog = self.model, self.catalog
+        model = self.model
+        catalog = self.catalog
         with seeded(address(self.seed, "initial weights")):
             module = model.another(self.module, catalog.input_shape, catalog.outputs)
         module.to(self.device, self.dtype)
-        binding, whole = Binding(module), self._initial | (tensors or {})
+        binding = Binding(module)
+        whole = self._initial | (tensors or {})
         if unknown := set(binding.names) - whole.keys():
             raise InputError(
                 f"it is built differently each time: '{min(unknown)}' was not there before", "model"
             )
-        binding.adopt({name: t.clone() for name, t in whole.items()} if copied else whole)
+        binding.adopt({name: tensor.clone() for name, tensor in whole.items()} if copied else whole)
         return binding
 
     def load(self, tensors: Tensors) -> nn.Module:
         """A new real module with a saved model's `tensors`. Raises KeyError if one is missing."""
-        names = [n for n in self.saved if n in tensors or "_extra_state" not in n]
-        module = self.copy({n: tensors[n].to(self.device) for n in names}, copied=True).module
+        names = [name for name in self.saved if name in tensors or "_extra_state" not in name]
+        module = self.copy(
+            {name: tensors[name].to(self.device) for name in names}, copied=True
+        ).module
         module.train(False)
         return module
 
@@ -133,8 +141,8 @@ class Layout(TensorRoles):
         if client is None or not self.model.personal_constants:
             return self._initial
         if client not in self._personal:
-            own = self.model.constants(self.catalog.input_shape, self.seed, client)
+            constants = self.model.constants(self.catalog.input_shape, self.seed, client)
             self._personal[client] = self._initial | {
-                name: value.to(self._initial[name]) for name, value in own.items()
+                name: value.to(self._initial[name]) for name, value in constants.items()
             }
         return self._personal[client]

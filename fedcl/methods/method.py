@@ -175,7 +175,11 @@ class Method(Component):
 
 def hook_names() -> dict[str, Any]:
     """Every hook by name, with its default function."""
-    return {name: own for name, own in vars(Method).items() if isfunction(own) and name[0] != "_"}
+    return {
+        name: member
+        for name, member in vars(Method).items()
+        if isfunction(member) and name[0] != "_"
+    }
 
 
 @cache

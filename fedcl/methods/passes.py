@@ -27,9 +27,15 @@ class FunctionalNet(Protocol):
         """Build whatever this thread needs to run the network under such a transform."""
 
     def outputs(
-        self, weights: Tensors, x: Tensor, training: bool, key: Tensor | None,
-        variant: Tensor | int, edit: Edit | None, arguments: Mapping[str, Any],
-    ) -> Tensor:  # fmt: skip
+        self,
+        weights: Tensors,
+        x: Tensor,
+        training: bool,
+        key: Tensor | None,
+        variant: Tensor | int,
+        edit: Edit | None,
+        arguments: Mapping[str, Any],
+    ) -> Tensor:
         """One forward pass. Dropout draws from `key`, and a masked layer uses its `variant`."""
 
 
@@ -86,7 +92,13 @@ class Passes:
         """
         key = self.random.key() if self.training and self.layout.drops else None
         outputs = self._single.outputs(
-            weights, x, self.training, key, self._variant, edit, self._arguments
+            weights,
+            x,
+            training=self.training,
+            key=key,
+            variant=self._variant,
+            edit=edit,
+            arguments=self._arguments,
         )
         return outputs.to(self.layout.dtype)  # The products may be in bfloat16.
 

@@ -31,8 +31,13 @@ class Penalty:
         if strength == 0:
             return cls()
         if weight is None:
-            return cls({n: _scalar(strength, a) for n, a in anchor.items()}, dict(anchor))
-        return cls({n: strength * w for n, w in weight.items()}, {n: anchor[n] for n in weight})
+            return cls(
+                {name: _scalar(strength, target) for name, target in anchor.items()}, dict(anchor)
+            )
+        return cls(
+            {name: strength * stiffness for name, stiffness in weight.items()},
+            {name: anchor[name] for name in weight},
+        )
 
     @classmethod
     def linear(cls, slope: Tensors) -> "Penalty":
@@ -46,7 +51,8 @@ class Penalty:
 
     def __add__(self, other: "Penalty") -> "Penalty":
         """Up to a constant: two parabolas are one, anchored at their weighted mean."""
-        weight, anchor = _add(self.weight, other.weight), self.anchor | other.anchor
+        weight = _add(self.weight, other.weight)
+        anchor = self.anchor | other.anchor
         for name in self.weight.keys() & other.weight.keys():
             share = other.weight[name] / weight[name].clamp_min(
                 torch.finfo(weight[name].dtype).tiny
@@ -56,13 +62,19 @@ class Penalty:
 
     def capped(self, most: float) -> "Penalty":
         """The same penalty, with no quadratic weight above `most`."""
-        return replace(self, weight={n: w.clamp_max(most) for n, w in self.weight.items()})
+        return replace(
+            self,
+            weight={name: stiffness.clamp_max(most) for name, stiffness in self.weight.items()},
+        )
 
     def value(self, weights: Tensors) -> Tensor:
         """The penalty at these weights. Training needs only its gradient."""
-        terms = [(w * (weights[n] - self.anchor[n]).square()).sum() for n, w in self.weight.items()]
-        terms += [(slope * weights[n]).sum() for n, slope in self.slope.items()]
-        terms += [(l1 * weights[n].abs()).sum() for n, l1 in self.l1.items()]
+        terms = [
+            (stiffness * (weights[name] - self.anchor[name]).square()).sum()
+            for name, stiffness in self.weight.items()
+        ]
+        terms += [(slope * weights[name]).sum() for name, slope in self.slope.items()]
+        terms += [(l1 * weights[name].abs()).sum() for name, l1 in self.l1.items()]
         return torch.stack(terms).sum() if terms else torch.zeros(())
 
     def add_gradient(self, name: str, theta: Tensor, gradient: Tensor) -> Tensor:
@@ -82,4 +94,6 @@ def _scalar(value: float, like: Tensor) -> Tensor:
 
 
 def _add(left: Tensors, right: Tensors) -> Tensors:
-    return left | {n: left[n] + value if n in left else value for n, value in right.items()}
+    return left | {
+        name: left[name] + value if name in left else value for name, value in right.items()
+    }

@@ -58,7 +58,11 @@ class Server:
     def parameters(self) -> Tensors:
         """The shared tensors that gradients move."""
         buffers = self.layout.buffers if self.layout else ()
-        return {n: t for n, t in self.weights.items() if t.is_floating_point() and n not in buffers}
+        return {
+            name: tensor
+            for name, tensor in self.weights.items()
+            if tensor.is_floating_point() and name not in buffers
+        }
 
     def generator(self, purpose: str) -> np.random.Generator:
         """A NumPy generator that follows from the seed, `purpose` and the round."""
@@ -80,11 +84,13 @@ class Server:
 
     def examples(self, tasks: Iterable[int]) -> Sample:
         """These tasks' rows of `data.server_fraction`, for a strategy that `needs_server_rows`."""
-        layout, streams, tasks = _known(self.layout), self._streams, sorted(tasks)
+        layout = _known(self.layout)
+        streams = self._streams
+        tasks = sorted(tasks)
         if streams is None:
             raise InputError("it reads the server's rows without `needs_server_rows`", "strategy")
         rows = [streams.server_rows(task) for task in tasks]
-        place = np.repeat(np.arange(len(tasks)), [len(own) for own in rows])
+        place = np.repeat(np.arange(len(tasks)), [len(of_task) for of_task in rows])
         x, y = streams.fetch(np.concatenate(rows), np.array(tasks)[place])
         apart = layout.catalog.setting == "task"
         heads = [self.outputs([task] if apart else [*self.met, *tasks]) for task in tasks]

@@ -17,7 +17,8 @@ from fedcl.methods import Server, Visit
 from fedcl.methods.aggregation import prepared
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.training.single import functional_model
-from fedcl.training.trainer import TrainSpec, train
+from fedcl.training.spec import TrainSpec
+from fedcl.training.trainer import train
 
 _STEPS = 8
 _SCORED_ROWS = 256

@@ -92,7 +92,7 @@ class LocalRuntime(Runtime):
         return [meter.usage(asked, self.store.get(asked.client)) for asked in requests]
 
     def _train(self, assignments: Sequence[Assignment]) -> list[Done]:
-        return self.executor.worker.train(assignments)
+        return self.executor.train(assignments)
 
     def _score(self, assignments: Sequence[EvalAssignment]) -> EvalResults:
         return self.executor.evaluator.score(assignments)

@@ -18,19 +18,26 @@ def is_supported(layer: nn.Module) -> TypeGuard[nn.MultiheadAttention]:
 
 
 def attend(
-    drop: Callable[[Tensor, float], Tensor], layer: nn.MultiheadAttention, query: Tensor,
-    key: Tensor, value: Tensor, key_padding_mask: Tensor | None = None, need_weights: bool = True,
-    attn_mask: Tensor | None = None, average_attn_weights: bool = True, is_causal: bool = False,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    drop: Callable[[Tensor, float], Tensor],
+    layer: nn.MultiheadAttention,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    key_padding_mask: Tensor | None = None,
+    need_weights: bool = True,
+    attn_mask: Tensor | None = None,
+    average_attn_weights: bool = True,
+    is_causal: bool = False,
+) -> tuple[Tensor, Tensor | None]:
     """The layer's `forward`, with `drop` for its dropout. `is_causal` is only a hint."""
     rows_second = query.ndim == 3 and not layer.batch_first
-    q, k, v = (
-        (own.transpose(0, 1) if rows_second else own)
+    queries, keys, values = (
+        (projected.transpose(0, 1) if rows_second else projected)
         .unflatten(-1, (layer.num_heads, -1))
         .transpose(-2, -3)
-        for own in _projected(layer, query, key, value)
+        for projected in _projected(layer, query, key, value)
     )
-    scores = q @ k.mT / math.sqrt(layer.head_dim)
+    scores = queries @ keys.mT / math.sqrt(layer.head_dim)
     if attn_mask is not None:
         mask = _additive(attn_mask, scores)
         scores = scores + (mask if mask.ndim == 2 else mask.view(scores.shape))
@@ -43,7 +50,7 @@ def attend(
         shares = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
     if layer.training and layer.dropout:
         shares = drop(shares, layer.dropout)
-    mixed = (shares @ v).transpose(-2, -3).flatten(-2)
+    mixed = (shares @ values).transpose(-2, -3).flatten(-2)
     out = functional.linear(mixed, layer.out_proj.weight, layer.out_proj.bias)
     weights = (shares.mean(-3) if average_attn_weights else shares) if need_weights else None
     return out.transpose(0, 1) if rows_second else out, weights
@@ -52,7 +59,8 @@ def attend(
 def _projected(
     layer: nn.MultiheadAttention, query: Tensor, key: Tensor, value: Tensor
 ) -> Sequence[Tensor]:
-    joined, bias = layer.in_proj_weight, layer.in_proj_bias
+    joined = layer.in_proj_weight
+    bias = layer.in_proj_bias
     if query is key is value and joined is not None:
         return functional.linear(query, joined, bias).chunk(3, -1)
     apart = layer.q_proj_weight, layer.k_proj_weight, layer.v_proj_weight

@@ -34,7 +34,9 @@ class BatchedLayer(nn.Module):
         weights = current.ctx.weights
         tensor = weights[self.names[name]]
         width = (
-            len(tensor) if len(tensor) > 1 else max(len(weights[n]) for n in self.names.values())
+            len(tensor)
+            if len(tensor) > 1
+            else max(len(weights[name]) for name in self.names.values())
         )
         return tensor if len(tensor) == width else tensor.expand(width, *tensor.shape[1:])
 
@@ -48,8 +50,11 @@ class Dense(BatchedLayer):
 
     def forward(self, x: Tensor) -> Tensor:
         """Each client's rows times its own weight."""
-        ctx, name, bias = current.ctx, self.names["weight"], self.optional("bias")
-        weight, mask = self.tensor("weight"), self.optional("mask")
+        ctx = current.ctx
+        name = self.names["weight"]
+        bias = self.optional("bias")
+        weight = self.tensor("weight")
+        mask = self.optional("mask")
         if mask is not None:
             mask = _variant(mask, ctx.variant)
             weight = weight * mask
@@ -64,7 +69,15 @@ class Dense(BatchedLayer):
             else:
                 out = torch.baddbmm(bias, rows, weight.mT)
             edge = get_gradient_edge(out)
-            ctx.taps.append(Tap(name, self.names.get("bias"), rows.detach(), edge, mask))
+            ctx.taps.append(
+                Tap(
+                    weight=name,
+                    bias=self.names.get("bias"),
+                    inputs=rows.detach(),
+                    edge=edge,
+                    mask=mask,
+                )
+            )
         elif width == 1:
             return functional.linear(
                 x, weight.squeeze(0), bias if bias is None else bias.squeeze(0)
@@ -107,18 +120,31 @@ class BatchNorm(BatchedLayer):
 
     def forward(self, x: Tensor) -> Tensor:
         """Each client's rows, normalised by its own statistics."""
-        ctx, layer, training = current.ctx, self.layer, self.layer.training
-        scale, shift = self.optional("weight"), self.optional("bias")
-        mean, variance = self.optional("running_mean"), self.optional("running_var")
+        ctx = current.ctx
+        layer = self.layer
+        training = self.layer.training
+        scale = self.optional("weight")
+        shift = self.optional("bias")
+        mean = self.optional("running_mean")
+        variance = self.optional("running_var")
         width = max(len(self.tensor(name)) for name in self.names)
         if width == 1 and ctx.real is None and layer.momentum is not None:
             if training and mean is not None:
                 self.tensor("num_batches_tracked").add_(1)
-            own = [t if t is None else t.squeeze(0) for t in (mean, variance, scale, shift)]
+            mean, variance, scale, shift = (
+                None if tensor is None else tensor.squeeze(0)
+                for tensor in (mean, variance, scale, shift)
+            )
             return functional.batch_norm(
-                x, own[0], own[1], own[2], own[3], training or mean is None,
-                layer.momentum, layer.eps,
-            )  # fmt: skip
+                x,
+                running_mean=mean,
+                running_var=variance,
+                weight=scale,
+                bias=shift,
+                training=training or mean is None,
+                momentum=layer.momentum,
+                eps=layer.eps,
+            )
         rows = x.movedim(1, -1)
         exact = torch.promote_types(x.dtype, torch.float32)  # statistics need more than bfloat16
         flat = rows.reshape(width, -1, x.shape[1]).to(exact)
@@ -152,7 +178,8 @@ class Embedding(BatchedLayer):
 
     def forward(self, x: Tensor) -> Tensor:
         """Each client's indices, looked up in its own table."""
-        weight, padding = self.tensor("weight"), self.layer.padding_idx
+        weight = self.tensor("weight")
+        padding = self.layer.padding_idx
         if weight.stride(0) == 0 and not weight.requires_grad:
             return functional.embedding(x, weight[0])
         firsts = torch.arange(len(weight), device=x.device)[:, None] * weight.shape[1]
@@ -170,6 +197,6 @@ class Mapped(BatchedLayer):
         """The layer itself on each client's rows, with that client's tensors."""
         tensors = {name: self.tensor(name) for name in self.names}
         width = len(next(iter(tensors.values())))
-        run = vmap(lambda own, rows: functional_call(self.layer, own, (rows,)))
+        run = vmap(lambda tensors, rows: functional_call(self.layer, tensors, (rows,)))
         out: Tensor = run(tensors, x.contiguous().unflatten(0, (width, -1)))
         return out.flatten(0, 1)

@@ -51,7 +51,8 @@ def plan_batches(
     rows: Rows, training: Training, least: int, draw: np.random.Generator
 ) -> BatchPlan:
     """Shuffle a client's rows into one round's batches, none with fewer than `least` rows."""
-    total, size = len(rows), training.batch_rows(len(rows))
+    total = len(rows)
+    size = training.batch_rows(len(rows))
     if size < least:
         return BatchPlan(rows[:0], np.zeros(0, np.int64), total)
     if training.steps:
@@ -114,37 +115,40 @@ def batches(
     cohort and is not touched again. `block_rows` asks for blocks of so many rows for each client.
     """
     layout = context.layout
-    steps, size = plans[0].steps, max(p.rows.index.shape[1] for p in plans)
+    steps = plans[0].steps
+    size = max(plan.rows.index.shape[1] for plan in plans)
     index = np.full((steps, len(plans), size), plans[0].rows.index[0, 0])
     task = np.full_like(index, plans[0].rows.task[0, 0])
     counts = np.zeros(index.shape[:2], np.int64)
-    for c, own in enumerate(plans):
-        columns = own.rows.index.shape[1]
+    for client, plan in enumerate(plans):
+        columns = plan.rows.index.shape[1]
         wide = np.s_[:] if columns == size else np.arange(size) % columns
-        index[: own.steps, c], task[: own.steps, c] = (
-            own.rows.index[:, wide],
-            own.rows.task[:, wide],
-        )
-        counts[: own.steps, c] = own.counts
+        index[: plan.steps, client] = plan.rows.index[:, wide]
+        task[: plan.steps, client] = plan.rows.task[:, wide]
+        counts[: plan.steps, client] = plan.counts
     real = np.arange(size) < counts[..., None]
     shares = real / np.maximum(counts, 1)[..., None]
-    for c, own in enumerate(plans):
-        if own.label_weights is not None:
-            shares[: own.steps, c] *= own.label_weights[
-                context.streams.labels(index[: own.steps, c])
+    for client, plan in enumerate(plans):
+        if plan.label_weights is not None:
+            shares[: plan.steps, client] *= plan.label_weights[
+                context.streams.labels(index[: plan.steps, client])
             ]
     share = torch.from_numpy(shares).to(layout.device, layout.dtype)
-    widths, tallest = (counts > 0).sum(1).tolist(), counts.max(1).tolist()
+    widths = (counts > 0).sum(1).tolist()
+    tallest = counts.max(1).tolist()
     shortest = np.where(counts > 0, counts, size).min(1).tolist()
     uneven = [
         tuple(counts[step, : widths[step]].tolist()) if shortest[step] < tallest[step] else None
         for step in range(steps)
     ]
     # Where padding is cut off before a pass, the clients' own counts shape the step.
-    padding = [own is not None for own in uneven] if context.net.takes_padding else uneven
+    padding = (
+        [row_counts is not None for row_counts in uneven] if context.net.takes_padding else uneven
+    )
     runs = [len(list(run)) for _, run in groupby(zip(widths, tallest, padding, strict=True))]
     alike = [left for length in runs for left in reversed(range(length))]
-    classes, factors = _stack_closed(closed), _stack_factors(plans, share)
+    classes = _stack_closed(closed)
+    factors = _stack_factors(plans, share)
     step_keys = (np.arange(steps)[:, None] << 32 ^ np.array(keys))[..., None] ^ np.arange(size)
 
     row_bytes = math.prod(context.catalog.input_shape) * layout.dtype.itemsize
@@ -156,31 +160,35 @@ def batches(
         fetched = Rows(index[which].ravel(), task[which].ravel())
         x, y, others = context.fetch(fetched, step_keys[which].ravel())
         grid = index[which].shape
-        x, y = x.unflatten(0, grid), y.unflatten(0, grid)
+        x = x.unflatten(0, grid)
+        y = y.unflatten(0, grid)
         for step in range(start, start + grid[0]):
-            width, rows = widths[step], tallest[step]
+            width = widths[step]
+            rows = tallest[step]
             here = step - start, slice(width), slice(rows)
             bias = None if classes is None else classes[:width]
             yield Batch(
-                width,
-                x[here].flatten(0, 1),
-                y[here].flatten(0, 1),
-                bias if others is None else others.unflatten(0, grid)[here],
-                share[step, :width, :rows],
-                uneven[step],
-                alike[step],
-                x if block_rows and step == start else None,
-                None if factors is None else factors[step, :width],
+                width=width,
+                x=x[here].flatten(0, 1),
+                y=y[here].flatten(0, 1),
+                closed=bias if others is None else others.unflatten(0, grid)[here],
+                share=share[step, :width, :rows],
+                counts=uneven[step],
+                alike=alike[step],
+                block=x if block_rows and step == start else None,
+                lr_factors=None if factors is None else factors[step, :width],
             )
 
 
 def _stack_factors(plans: Sequence[BatchPlan], like: Tensor) -> Tensor | None:
-    own = [torch.from_numpy(plan.lr_factors) for plan in plans if plan.lr_factors is not None]
-    return pad_sequence(own).to(like) if own else None
+    factors = [torch.from_numpy(plan.lr_factors) for plan in plans if plan.lr_factors is not None]
+    return pad_sequence(factors).to(like) if factors else None
 
 
 def _stack_closed(closed: Sequence[Tensor | None]) -> Tensor | None:
     some = next((bias for bias in closed if bias is not None), None)
     if some is None:
         return None
-    return torch.stack([torch.zeros_like(some) if b is None else b for b in closed])[:, None]
+    return torch.stack([torch.zeros_like(some) if bias is None else bias for bias in closed])[
+        :, None
+    ]

@@ -22,7 +22,8 @@ class TrainingContext(ClientContext):
     def __init__(
         self, resolved: ResolvedScenario, streams: Streams, reference: bool = False
     ) -> None:
-        self.resolved, self.capabilities = resolved, resolved.capabilities
+        self.resolved = resolved
+        self.capabilities = resolved.capabilities
         super().__init__(streams, resolved.layout, resolved.scenario.training, resolved.shared)
         with self.training.switches(self.layout.device):
             self.net = CohortModel(self.layout, self.sample_inputs(), reference)

@@ -31,7 +31,8 @@ class ConvolutionTap(Tap):
 
     def row_gradients(self, delta: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's gradients of the kernel and of the bias: its deltas times its patches."""
-        layer, (top, left) = self.layer, self.layer.padding
+        layer = self.layer
+        top, left = self.layer.padding
         delta = _one_after_another(delta, len(self.inputs) // len(delta)).flatten(2)
         x = functional.pad(self.inputs, (left, left, top, top)) if top or left else self.inputs
         patches = x.to(memory_format=torch.channels_last)
@@ -40,8 +41,14 @@ class ConvolutionTap(Tap):
         patches = patches.permute(0, 2, 3, 4, 5, 1)  # with the channels last, as they lie in memory
         kernels = delta.new_empty(*delta.shape[:2], *patches.shape[3:])
         rows = max(1, PATCH_BYTES[x.device.type] // patches[0].nbytes)
-        for d, own, out in zip(*(t.split(rows) for t in (delta, patches, kernels)), strict=True):
-            torch.bmm(d, own.reshape(len(d), d.shape[2], -1), out=out.flatten(2))
+        for some_deltas, some_patches, out in zip(
+            *(tensor.split(rows) for tensor in (delta, patches, kernels)), strict=True
+        ):
+            torch.bmm(
+                some_deltas,
+                some_patches.reshape(len(some_deltas), some_deltas.shape[2], -1),
+                out=out.flatten(2),
+            )
         return kernels.permute(0, 1, 4, 2, 3), delta.sum(2)
 
 
@@ -54,8 +61,11 @@ class Convolution(BatchedLayer):
 
     def forward(self, x: Tensor) -> Tensor:
         """Each client's images convolved with its own kernels, and pooled if a pooling follows."""
-        layer, weight, bias = self.layer, self.tensor("weight"), self.optional("bias")
-        width, name = len(weight), self.names["weight"]
+        layer = self.layer
+        weight = self.tensor("weight")
+        bias = self.optional("bias")
+        width = len(weight)
+        name = self.names["weight"]
         tapped = name in current.ctx.tapped
         if tapped:  # The bias joins the graph only so that the layer's output is part of it.
             bias = weight.new_zeros(weight.shape[:2]) if bias is None else bias
@@ -64,14 +74,21 @@ class Convolution(BatchedLayer):
             _moved(x, width, _side_by_side, _one_after_another),
             weight.flatten(0, 1).to(memory_format=torch.channels_last),
             None if bias is None else bias.flatten(),
-            layer.stride,
-            layer.padding,
-            layer.dilation,
-            layer.groups * width,
+            stride=layer.stride,
+            padding=layer.padding,
+            dilation=layer.dilation,
+            groups=layer.groups * width,
         )
         if tapped:
-            edge, bias_name = get_gradient_edge(out), self.names.get("bias")
-            current.ctx.taps.append(ConvolutionTap(name, bias_name, x.detach(), edge, None, layer))
+            tap = ConvolutionTap(
+                weight=name,
+                bias=self.names.get("bias"),
+                inputs=x.detach(),
+                edge=get_gradient_edge(out),
+                mask=None,
+                layer=layer,
+            )
+            current.ctx.taps.append(tap)
         return _moved(self._pooled(out), width, _one_after_another, _side_by_side)
 
     def _pooled(self, x: Tensor) -> Tensor:
@@ -85,7 +102,8 @@ class _Move(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, width: int, there: Move, back: Move) -> Tensor:
-        ctx.width, ctx.back = width, back
+        ctx.width = width
+        ctx.back = back
         return there(x, width).detach()  # not a view, so that a ReLU may work in place
 
     @staticmethod

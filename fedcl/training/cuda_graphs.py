@@ -29,7 +29,8 @@ class GraphedStep:
     def __init__(
         self, step: Callable[[Batch], None], record: Callable[[Action], Action | None]
     ) -> None:
-        self.step, self.record = step, record
+        self.step = step
+        self.record = record
         self._fixed: Batch | None = None
         self._play: Action | None = None
 
@@ -87,7 +88,8 @@ def _never_waiting() -> Iterator[None]:
 @contextmanager
 def recordable(device: torch.device) -> Iterator[None]:
     """Work on a stream other than the default one, which CUDA cannot record."""
-    usual, side = torch.cuda.current_stream(device), _side_stream(device)
+    usual = torch.cuda.current_stream(device)
+    side = _side_stream(device)
     side.wait_stream(usual)
     try:
         with torch.cuda.stream(side):

@@ -34,7 +34,8 @@ class DeferredWeight(Factored):
     """A `Factored` weight that all clients start from, with room for `rows` rows of steps."""
 
     def __init__(self, start: Tensor, clients: int, rows: int) -> None:
-        self.start, self.rows = start, 0
+        self.start = start
+        self.rows = 0
         self.inputs = start.new_zeros(clients, rows, start.shape[1])
         self.steps = start.new_zeros(clients, rows, start.shape[0])
         """-lr times the deltas."""

@@ -35,18 +35,18 @@ def _dropout(layer: _DropoutNd, x: Tensor) -> Tensor:
     return x.mul_(factors) if layer.inplace else x * factors
 
 
-def _dropped(x: Tensor, p: float) -> Tensor:
-    return x * _factors(x, x.shape, p)
+def _dropped(x: Tensor, rate: float) -> Tensor:
+    return x * _factors(x, x.shape, rate)
 
 
-def _factors(like: Tensor, shape: tuple[int, ...], p: float) -> Tensor:
+def _factors(like: Tensor, shape: tuple[int, ...], rate: float) -> Tensor:
     """The next draw of the current pass: 0 with the probability `p`, and else 1 / (1 - p)."""
     ctx = current.ctx
     assert ctx.keys is not None
     ctx.draws += 1
     bits = hashed(draw_keys(ctx.keys, ctx.draws), math.prod(shape) // len(ctx.keys))
-    keep = (bits >> 8 >= round((p - 0.5) * 2**24)).view(shape)
-    return keep.to(like.dtype).mul_(1 / (1 - p) if p < 1 else 0)
+    keep = (bits >> 8 >= round((rate - 0.5) * 2**24)).view(shape)
+    return keep.to(like.dtype).mul_(1 / (1 - rate) if rate < 1 else 0)
 
 
 def _noise(layer: Noise, x: Tensor) -> Tensor:

@@ -68,7 +68,7 @@ def choose_path(layout: Layout, sample: Tensor, row_bytes: int) -> PathChoice:
         obstacle = _built_obstacle(layout.module) or _running_obstacle(layout, first)
         if obstacle:
             return PathChoice(None, obstacle)
-        clients = [_Client(_random_weights(layout), _rows(sample, n)) for n in _COUNTS]
+        clients = [_Client(_random_weights(layout), _rows(sample, rows)) for rows in _COUNTS]
         mapped = VmapPath(FunctionalModel(layout))
         if obstacle := _mapping_obstacle(layout, mapped, clients):
             return PathChoice(None, obstacle)
@@ -130,26 +130,29 @@ def _running_obstacle(layout: Layout, client: _Client) -> str | None:
     """What a pass does beside computing outputs."""
     for training in (True, False):
         binding = _real(layout, client, training, keyed=True)
-        module, x, attributes = binding.module, client.x.clone(), Attributes(binding.module)
+        module = binding.module
+        x = client.x.clone()
+        attributes = Attributes(binding.module)
         if not training and layout.trace.random_in_scoring:
             binding = _real(layout, client, training, keyed=False)
-            module, attributes = binding.module, Attributes(binding.module)
+            module = binding.module
+            attributes = Attributes(binding.module)
         with _watched(module, layout.device) as causes:
             run(layout, module, _context([client], training), x)
         if causes:
             return causes[0]
         for name, tensor in binding.tensors().items():
-            path, _, own = name.rpartition(".")
+            path, _, attribute = name.rpartition(".")
             statistic = training and isinstance(module.get_submodule(path), _NormBase)
             if not statistic and (tensor is None or differ(tensor, client.weights[name])):
-                return f"{_subject(path)} changes its tensor `{own}` as it runs"
-        for path, own in attributes.changed():
-            return f"{_subject(path)} changes its attribute `{own}` as it runs"
+                return f"{_subject(path)} changes its tensor `{attribute}` as it runs"
+        for path, attribute in attributes.changed():
+            return f"{_subject(path)} changes its attribute `{attribute}` as it runs"
         if differ(x, client.x):
             return "the model changes its input in place"
     if written := layout.trace.written.difference(_statistics(layout)):
-        path, _, own = min(written).rpartition(".")
-        return f"{_subject(path)} changes its tensor `{own}` as it runs"
+        path, _, attribute = min(written).rpartition(".")
+        return f"{_subject(path)} changes its tensor `{attribute}` as it runs"
     return None
 
 
@@ -162,7 +165,9 @@ def _statistics(layout: Layout) -> Iterator[str]:
 @contextmanager
 def _watched(module: nn.Module, device: torch.device) -> Iterator[list[str]]:
     """Lists the layers that draw random numbers, or put a hook on a gradient, in a pass."""
-    causes, running, state = list[str](), [""], [random_state(device)]
+    causes = list[str]()
+    running = [""]
+    state = [random_state(device)]
 
     def cross(path: str | None, *_: Any) -> None:
         state.append(random_state(device))
@@ -218,7 +223,7 @@ def _batched_layers_hold(
     if not all(_matches(layout, batched, clients, training) for training in (True, False)):
         return False
     with torch.no_grad():  # A model may cut a large batch into pieces, across the clients.
-        large = [replace(c, x=_rows(c.x, max(many, 2))) for c in clients]
+        large = [replace(client, x=_rows(client.x, max(many, 2))) for client in clients]
         if not all(_matches(layout, batched, large, training) for training in (True, False)):
             return False
     # A leak that is too faint for a tolerance, or begins at large values, still changes bits.
@@ -228,23 +233,30 @@ def _batched_layers_hold(
         wild = louder
     calm = _together(layout, batched, clients, True)
     stormy = _together(layout, batched, [clients[0], wild, clients[2]], True, padding=1)
-    return not any(differ(t, stormy[c][name]) for c in (0, 2) for name, t in calm[c].items())
+    return not any(
+        differ(tensor, stormy[place][name])
+        for place in (0, 2)
+        for name, tensor in calm[place].items()
+    )
 
 
 def _matches(layout: Layout, path: CohortPath, clients: Sequence[_Client], training: bool) -> bool:
     found = _together(layout, path, clients, training)
     return all(
-        _agree(own, _reference(layout, client, training, key=key))
-        for key, (own, client) in enumerate(zip(found, clients, strict=True))
+        _agree(together, _reference(layout, client, training, key=key))
+        for key, (together, client) in enumerate(zip(found, clients, strict=True))
     )
 
 
 def _agree(found: Tensors, wanted: Tensors) -> bool:
     """Within rounding. A gradient that cancels to nearly 0 is held to the size of the others."""
-    if found.keys() != wanted.keys() or not all(t.isfinite().all() for t in wanted.values()):
+    if found.keys() != wanted.keys() or not all(
+        tensor.isfinite().all() for tensor in wanted.values()
+    ):
         return False
-    sizes = {name: float(t.abs().max()) for name, t in wanted.items() if t.numel()}
-    tolerance, floor = torch.finfo(wanted["outputs"].dtype).eps ** 0.5, max(sizes.values()) / 100
+    sizes = {name: float(tensor.abs().max()) for name, tensor in wanted.items() if tensor.numel()}
+    tolerance = torch.finfo(wanted["outputs"].dtype).eps ** 0.5
+    floor = max(sizes.values()) / 100
     return all(
         float((found[name] - wanted[name]).abs().max()) <= tolerance * (size + floor)
         for name, size in sizes.items()
@@ -265,27 +277,36 @@ def _reference(
     held = binding.tensors()
     gradients = {name: held[name].grad for name in layout.trainable if name in held}
     found = {name: grad.to_dense() for name, grad in gradients.items() if grad is not None}
-    return found | {n: held[n] for n in layout.buffers if n in held} | {"outputs": outputs.detach()}
+    return (
+        found
+        | {name: held[name] for name in layout.buffers if name in held}
+        | {"outputs": outputs.detach()}
+    )
 
 
 def _together(
     layout: Layout, path: CohortPath, clients: Sequence[_Client], training: bool, padding: int = 0
 ) -> list[Tensors]:
     """What `_reference` gives for each client, from one pass. Row `padding` fills short batches."""
-    ctx, size = _context(clients, training), max(len(client.x) for client in clients)
+    ctx = _context(clients, training)
+    size = max(len(client.x) for client in clients)
     names = [name for name in layout.trainable if name in layout.held]
     leaves = [ctx.weights[name].requires_grad_() for name in names]
-    x = torch.cat([torch.cat([c.x, c.x[[padding] * (size - len(c.x))]]) for c in clients])
+    x = torch.cat(
+        [torch.cat([client.x, client.x[[padding] * (size - len(client.x))]]) for client in clients]
+    )
     stacked = path(ctx, x).unflatten(0, (len(clients), size))
-    outputs = [own[: len(client.x)] for own, client in zip(stacked, clients, strict=True)]
+    outputs = [padded[: len(client.x)] for padded, client in zip(stacked, clients, strict=True)]
     found = {name: ctx.weights[name] for name in layout.buffers if name in layout.held}
     if stacked.requires_grad:
-        loss = torch.stack([_loss(own) for own in outputs]).sum()
+        loss = torch.stack([_loss(of_client) for of_client in outputs]).sum()
         gradients = torch.autograd.grad(loss, leaves, allow_unused=True)
-        found |= {n: grad for n, grad in zip(names, gradients, strict=True) if grad is not None}
+        found |= {
+            name: grad for name, grad in zip(names, gradients, strict=True) if grad is not None
+        }
     return [
-        {name: t[c] for name, t in found.items()} | {"outputs": own.detach()}
-        for c, own in enumerate(outputs)
+        {name: tensor[place] for name, tensor in found.items()} | {"outputs": of_client.detach()}
+        for place, of_client in enumerate(outputs)
     ]
 
 
@@ -304,8 +325,12 @@ def _real(layout: Layout, client: _Client, training: bool, keyed: bool) -> Bindi
 
 
 def _context(clients: Sequence[_Client], training: bool, first_key: int = 0) -> ForwardContext:
-    weights = {name: torch.stack([c.weights[name] for c in clients]) for name in clients[0].weights}
-    counts, x = tuple(len(client.x) for client in clients), clients[0].x
+    weights = {
+        name: torch.stack([client.weights[name] for client in clients])
+        for name in clients[0].weights
+    }
+    counts = tuple(len(client.x) for client in clients)
+    x = clients[0].x
     keys = torch.arange(first_key, first_key + len(clients), dtype=torch.int32, device=x.device)
     if len(set(counts)) == 1 or not training:
         return ForwardContext(weights, training, keys=keys)
@@ -317,8 +342,14 @@ def _random_weights(layout: Layout) -> Tensors:
     weights = {name: layout.initial()[name] for name in layout.held}
     moved = {name: perturbed(weights[name]) for name in layout.trainable if name in weights}
     # Clients' statistics differ too. A variance must stay positive.
-    running = [n for n in layout.buffers if n in weights and n.endswith(("_mean", "_var"))]
-    return weights | moved | {n: weights[n] + torch.rand_like(weights[n]) / 4 for n in running}
+    running = [
+        name for name in layout.buffers if name in weights and name.endswith(("_mean", "_var"))
+    ]
+    return (
+        weights
+        | moved
+        | {name: weights[name] + torch.rand_like(weights[name]) / 4 for name in running}
+    )
 
 
 def _scaled(layout: Layout, weights: Tensors) -> Tensors:

@@ -18,8 +18,11 @@ from fedcl.training.stacking import for_each_client, padded_to, without_padding
 _DRAWS_PER_HOOK = 1 << 16
 _BY_ROW = ("x", "y", "share", "outputs", "kept")
 
+FurtherPass = Callable[[Tensors, list[Tensors], Tensors], Forward]
+"""From one client's weights, inputs and rows, to what `Step.run` does in that step."""
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class StepBatch:
     """What all hooks of one step are given. Each tensor has a leading client axis."""
 
@@ -30,6 +33,7 @@ class StepBatch:
     `forward` hook has left under `kept/`."""
     counts: tuple[int, ...] | None
     """Each client's real rows, if the padding must be cut off before a hook sees the batch."""
+    further_pass: FurtherPass
 
     def with_rows(self, **rows: Tensor) -> "StepBatch":
         """A copy with these entries of `rows` added or replaced."""
@@ -37,21 +41,28 @@ class StepBatch:
 
 
 class StepHooks:
-    """Calls each hook of a step for all clients of a cohort at once."""
+    """Calls each hook of a step for all clients of a cohort at once.
+
+    A `slot` is a method's place among the run's methods. The strategy has the slot 0.
+    """
 
     def __init__(self, context: TrainingContext) -> None:
         capabilities = context.capabilities
-        self.context, self.methods = context, capabilities.methods
+        self.context = context
+        self.methods = capabilities.methods
         # The strategy comes last, so that its term is not scaled by a learner's weighting.
-        self.having = {h: sorted(capabilities.having[h], key=lambda m: m == 0) for h in STEP_HOOKS}
+        self.having = {
+            hook: sorted(capabilities.having[hook], key=lambda slot: slot == 0)
+            for hook in STEP_HOOKS
+        }
         self.having["effective"] = capabilities.having["effective"]
         self.any = capabilities.hooks_steps
 
     def effective(self, weights: Tensors, inputs: list[Tensors], width: int) -> Tensors:
         """The tensors that the cohort's model runs with, after every method's `effective`."""
-        for m in self.having["effective"]:
+        for slot in self.having["effective"]:
             weights = weights | for_each_client(
-                self.methods[m].effective, width, weights, inputs[m]
+                self.methods[slot].effective, width, weights, inputs[slot]
             )
         return weights
 
@@ -68,22 +79,35 @@ class StepHooks:
         found: Tensors = _joined(map_tensors(pad, _each(one, step_batch)))
         return found.pop("outputs").flatten(0, 1), step_batch.with_rows(**found)
 
-    def call(self, hook: str, m: int, step_batch: StepBatch, *further: Tensors) -> Any:
-        """`methods[m].hook(step, *further)`, stacked."""
-        turn = 1 + m * len(STEP_HOOKS) + STEP_HOOKS.index(hook)
+    def call(self, hook: str, slot: int, step_batch: StepBatch, *further: Tensors) -> Any:
+        """`methods[slot].hook(step, *further)`, stacked."""
+        turn = 1 + slot * len(STEP_HOOKS) + STEP_HOOKS.index(hook)
 
-        def one(weights: Tensors, inputs: list[Tensors], rows: Tensors, *own: Tensors) -> Any:
+        def one(weights: Tensors, inputs: list[Tensors], rows: Tensors, *arguments: Tensors) -> Any:
             step = Step(
-                weights, inputs[m], rows["x"], rows["y"], rows["outputs"], rows["share"],
-                rows["loss"], rows["number"], self._net(rows, turn),
-                self._further_pass(weights, inputs, rows), self.context.augmenter,
-            )  # fmt: skip
-            return getattr(self.methods[m], hook)(step, *own)
+                weights=weights,
+                inputs=inputs[slot],
+                x=rows["x"],
+                y=rows["y"],
+                outputs=rows["outputs"],
+                share=rows["share"],
+                loss=rows["loss"],
+                number=rows["number"],
+                net=self._net(rows, turn),
+                _whole=step_batch.further_pass(weights, inputs, rows),
+                _augmenter=self.context.augmenter,
+            )
+            return getattr(self.methods[slot], hook)(step, *arguments)
 
         return _joined(_each(one, step_batch, *further))
 
+    def whole_pass(self, weights: Tensors, inputs: list[Tensors], rows: Tensors) -> Forward:
+        """The usual `FurtherPass`: the model, under the methods' `effective` and `forward`."""
+        return self._whole(inputs)
+
     def _net(self, rows: Tensors, turn: int) -> Passes:
-        layout, key = self.context.layout, rows["key"]
+        layout = self.context.layout
+        key = rows["key"]
         draws = Draws(key, layout.dtype, turn * _DRAWS_PER_HOOK)
         return Passes(
             self.context.net.single,
@@ -93,16 +117,12 @@ class StepHooks:
             kept=unnest("kept", rows),
         )
 
-    def _further_pass(self, weights: Tensors, inputs: list[Tensors], rows: Tensors) -> Forward:
-        """What `Step.run` does in the step with these weights and rows."""
-        return self._whole(inputs)
-
     def _whole(self, inputs: list[Tensors]) -> Forward:
         def run(net: Passes, weights: Tensors, x: Tensor) -> Tensor:
-            for m in self.having["effective"]:
-                weights = weights | self.methods[m].effective(weights, inputs[m])
-            for m in self.having["forward"]:
-                return self.methods[m].forward(net, weights, x)
+            for slot in self.having["effective"]:
+                weights = weights | self.methods[slot].effective(weights, inputs[slot])
+            for slot in self.having["forward"]:
+                return self.methods[slot].forward(net, weights, x)
             return net(weights, x)
 
         return run
@@ -112,11 +132,11 @@ def _each(hook: Callable[..., Any], step_batch: StepBatch, *further: Tensors) ->
     """The hook's stacked results, for each run of clients whose batches are equally long."""
     results = []
     given: tuple[Any, ...] = step_batch.rows, step_batch.weights, step_batch.inputs, *further
-    for count, (rows, weights, inputs, *own) in without_padding(step_batch.counts, given):
+    for count, (rows, weights, inputs, *arguments) in without_padding(step_batch.counts, given):
         if count is not None:
             by_row = [name for name in rows if name.partition("/")[0] in _BY_ROW]
             rows = rows | {name: rows[name][:, :count] for name in by_row}
-        results.append(for_each_client(hook, len(rows["x"]), weights, inputs, rows, *own))
+        results.append(for_each_client(hook, len(rows["x"]), weights, inputs, rows, *arguments))
     return results
 
 

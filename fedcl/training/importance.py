@@ -28,14 +28,18 @@ def mean_gradient_size(
     context: ClientContext, model: CohortModel, weights: Tensors, query: ImportanceQuery
 ) -> Tensors:
     """For each trained tensor, the mean over the query's rows of the size of their gradients."""
-    rows, effective, forward = query.rows, query.effective, query.forward
+    rows = query.rows
+    effective = query.effective
+    forward = query.forward
     trainable = context.layout.trainable
     total = {name: torch.zeros_like(weights[name]) for name in trainable}
     if not len(rows):
         return total
     together = model.batched and effective is None and forward is None
     dense = model.simple_dense if together else {}
-    spread = [name for name in trainable if not any(name in own for own in dense.values())]
+    spread = [
+        name for name in trainable if not any(name in of_layer for of_layer in dense.values())
+    ]
     each = model.row_bytes + sum(weights[name].nbytes for name in spread)
     chunk = max(1, CHUNK_BYTES // each) if together else 1
     variants = context.layout.model.variants

@@ -27,12 +27,15 @@ class LiveModule:
     def __init__(
         self, layout: Layout, weights: Tensors, changing: Tensors, attributes: Tensors, keyed: bool
     ) -> None:
-        self.layout, self._start = layout, weights
+        self.layout = layout
+        self._start = weights
         self._changing = {name: changing[name] for name in layout.held if name in changing}
         self._parameters = [name for name in self._changing if name not in layout.buffers]
         self._statistics = [name for name in self._changing if name in layout.buffers]
-        own = {name: weights[name].clone() for name in layout.held if name not in self._parameters}
-        self.binding = layout.copy(own | {name: changing[name] for name in self._parameters})
+        copies = {
+            name: weights[name].clone() for name in layout.held if name not in self._parameters
+        }
+        self.binding = layout.copy(copies | {name: changing[name] for name in self._parameters})
         self.binding.module.train(True)
         if keyed:
             dropout.address_draws(self.binding.module)
@@ -59,8 +62,9 @@ class LiveModule:
 
     def gradients(self, loss: Tensor, leaves: Tensors, x: Tensor) -> list[Tensor | None]:
         """The gradient of each of `leaves`, through `backward` and so through the user's hooks."""
-        own = leaves | self.parameters()
-        outer, current.ctx = current.ctx, self._context  # for recomputed layers
+        tensors = leaves | self.parameters()
+        outer = current.ctx
+        current.ctx = self._context  # for recomputed layers
         try:
             with blaming_the_model(x):
                 if loss.requires_grad:
@@ -68,10 +72,12 @@ class LiveModule:
         finally:
             current.ctx = outer
         found = [
-            None if own[name].grad is None else own[name].grad.to_dense().reshape(leaf.shape)  # type: ignore[union-attr]
+            None
+            if tensors[name].grad is None
+            else tensors[name].grad.to_dense().reshape(leaf.shape)  # type: ignore[union-attr]
             for name, leaf in leaves.items()
         ]
-        for tensor in (*own.values(), *self.binding.module.parameters()):
+        for tensor in (*tensors.values(), *self.binding.module.parameters()):
             tensor.grad = None
         if self._written:
             self._keep_statistics()

@@ -48,12 +48,16 @@ class LookaheadWeight(Factored):
             self.outputs = _product(inputs, self.starts[0])
         else:
             self.outputs = torch.bmm(inputs, self.weights()[:width].mT)
-        self.inputs, self.overlaps = inputs, torch.bmm(inputs, inputs.mT)
-        self.steps, self.done = torch.zeros_like(self.outputs), 0
+        self.inputs = inputs
+        self.overlaps = torch.bmm(inputs, inputs.mT)
+        self.steps = torch.zeros_like(self.outputs)
+        self.done = 0
 
     def apply(self, x: Tensor, bias: Tensor) -> Tensor:
         """x W^T + bias, where `x` is the block's next step."""
-        width, new, old = len(x), slice(self.done, self.done + x.shape[1]), slice(self.done)
+        width = len(x)
+        new = slice(self.done, self.done + x.shape[1])
+        old = slice(self.done)
         out = self.outputs[:width, new]
         if self.done:
             out = torch.baddbmm(out, self.overlaps[:width, new, old], self.steps[:width, old])

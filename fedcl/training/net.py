@@ -28,13 +28,15 @@ class CohortModel:
     """
 
     def __init__(self, layout: Layout, sample: Tensor, reference: bool = False) -> None:
-        self.layout, own = layout, layout.model.own
+        self.layout = layout
         layers = list(layout.module.modules())
-        self.least_rows = 1 + any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in layers)
+        self.least_rows = 1 + any(
+            isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in layers
+        )
         """The smallest batch that can be trained on: BatchNorm needs two rows."""
         self.row_bytes = self._measure(sample)
         """The size of one row's activations."""
-        if own:
+        if layout.model.own:
             verdict = choose_path(layout, sample, self.row_bytes)
         elif can_batch_layers(layout):
             verdict = PathChoice(BatchedLayersPath(layout))
@@ -45,7 +47,7 @@ class CohortModel:
         self.keyed = verdict.path is not None
         """Whether dropout draws from the clients' keys, and not from torch's generator."""
         self.batched = self.keyed and not reference
-        self.live = own and not self.batched
+        self.live = layout.model.own and not self.batched
         """Whether each client trains a real module."""
         self.single = GuardedModel(layout, self.keyed) if self.live else FunctionalModel(layout)
         self.single.prepared()
@@ -87,19 +89,25 @@ class CohortModel:
     @cached_property
     def convolutions(self) -> dict[str, frozenset[str]]:
         """As `dense`, for convolutions."""
-        return self._tappable(lambda m: isinstance(m, Convolution) and ConvolutionTap.suits(m))
+        return self._tappable(
+            lambda layer: isinstance(layer, Convolution) and ConvolutionTap.suits(layer)
+        )
 
     def _tappable(self, suits: Callable[[BatchedLayer], bool]) -> dict[str, frozenset[str]]:
         if not isinstance(self._path, BatchedLayersPath):
             return {}
-        layers = [m for m in self._path.module(False).modules() if isinstance(m, BatchedLayer)]
+        layers = [
+            module
+            for module in self._path.module(False).modules()
+            if isinstance(module, BatchedLayer)
+        ]
         uses = Counter(name for layer in layers for name in layer.names.values())
-        own = {
+        by_weight = {
             layer.names["weight"]: frozenset(layer.names.values()) - self.layout.fixed
             for layer in layers
             if suits(layer) and all(uses[name] == 1 for name in layer.names.values())
         }
-        return {weight: names for weight, names in own.items() if weight in names}
+        return {weight: names for weight, names in by_weight.items() if weight in names}
 
     def _simple_dense(self, sample: Tensor) -> dict[str, frozenset[str]]:
         simple = self.dense
@@ -107,7 +115,7 @@ class CohortModel:
             seen: Counter[str] = Counter()
             for tap in self._tapped(self.dense, sample.clone(), training).taps:
                 seen[tap.weight] += 1 if tap.inputs.shape[1] == len(sample) else 2
-            simple = {name: own for name, own in simple.items() if seen[name] == 1}
+            simple = {name: names for name, names in simple.items() if seen[name] == 1}
         return simple
 
     def _reads_data(self, sample: Tensor) -> frozenset[str]:
@@ -124,8 +132,11 @@ class CohortModel:
     def _tapped(
         self, names: dict[str, frozenset[str]], x: Tensor, training: bool
     ) -> ForwardContext:
-        initial, fixed = self.layout.initial(), self.layout.fixed
-        weights = alone({name: t if name in fixed else t.clone() for name, t in initial.items()})
+        initial = self.layout.initial()
+        fixed = self.layout.fixed
+        weights = alone(
+            {name: tensor if name in fixed else tensor.clone() for name, tensor in initial.items()}
+        )
         keys = x.new_ones(1, dtype=torch.int32)
         ctx = ForwardContext(weights, training, keys=keys, tapped=frozenset(names))
         with torch.enable_grad():
@@ -134,7 +145,8 @@ class CohortModel:
 
     @torch.no_grad()
     def _measure(self, sample: Tensor) -> int:
-        layout, sizes = self.layout, list[int]()
+        layout = self.layout
+        sizes = list[int]()
         module = layout.copy(copied=layout.model.own).module
         module.train(False)
         for layer in module.modules():

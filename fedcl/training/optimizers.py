@@ -48,11 +48,11 @@ def tapped_gradients(taps: Sequence[Tap], deltas: Sequence[Tensor | None]) -> Gr
         if delta is not None:
             uses[tap.weight, tap.bias].append(Outer(delta, tap.inputs))
     gradients: dict[str, Tensor | Outer] = {}
-    for (weight, bias), own in uses.items():
+    for (weight, bias), products in uses.items():
         joined = (
-            own[0]
-            if len(own) == 1
-            else Outer(*(torch.cat(side, 1) for side in zip(*own, strict=True)))
+            products[0]
+            if len(products) == 1
+            else Outer(*(torch.cat(side, 1) for side in zip(*products, strict=True)))
         )
         gradients[weight] = joined
         if bias is not None:
@@ -68,10 +68,11 @@ class Optimizer(ABC):
     def __init__(
         self, training: Training, lr: float, weights: Tensors, moments: Sequence[OptimizerState]
     ) -> None:
-        self.training, self.lr = training, lr
+        self.training = training
+        self.lr = lr
         self.factors: Tensor | None = None
         """By client, what a schedule multiplies `lr` by in the coming step."""
-        self.before = [own.steps for own in moments]
+        self.before = [state.steps for state in moments]
         self._missed_before = moments[0].missed
         self.missed = Counter(moments[0].missed)
         """Only a client that trains alone can use a tensor in some steps and not in others."""
@@ -86,7 +87,9 @@ class Optimizer(ABC):
 
     def narrow(self, width: int) -> None:
         """From now on, step only so many of the first clients."""
-        self.active = [{name: own[:width] for name, own in slot.items()} for slot in self.slots]
+        self.active = [
+            {name: tensor[:width] for name, tensor in slot.items()} for slot in self.slots
+        ]
 
     @abstractmethod
     def step(self, weights: Tensors, gradients: Gradients) -> None:
@@ -102,10 +105,15 @@ class Optimizer(ABC):
     def moments(self, steps: Sequence[int]) -> list[OptimizerState]:
         """Each client's optimiser state, after it has taken its number of `steps`."""
         kept = self.slots if self.training.optimizer_state != "round" else []
-        slots = [unstack({n: t.contiguous() for n, t in slot.items()}, len(steps)) for slot in kept]
+        slots = [
+            unstack({name: tensor.contiguous() for name, tensor in slot.items()}, len(steps))
+            for slot in kept
+        ]
         return [
-            OptimizerState(self.before[c] + taken, [slot[c] for slot in slots], dict(self.missed))
-            for c, taken in enumerate(steps)
+            OptimizerState(
+                self.before[client] + taken, [slot[client] for slot in slots], dict(self.missed)
+            )
+            for client, taken in enumerate(steps)
         ]
 
 
@@ -114,10 +122,15 @@ def clipped(gradients: Tensors, most: float, frozen: Tensors) -> Tensors:
 
     Entries that the masks in `frozen` mark do not count, because they will not move.
     """
-    moving = [g.masked_fill(frozen[n], 0) if n in frozen else g for n, g in gradients.items()]
-    norms = torch.stack([vector_norm(g.reshape(len(g), -1), dim=1) for g in moving])
+    moving = [
+        gradient.masked_fill(frozen[name], 0) if name in frozen else gradient
+        for name, gradient in gradients.items()
+    ]
+    norms = torch.stack(
+        [vector_norm(gradient.reshape(len(gradient), -1), dim=1) for gradient in moving]
+    )
     scale = (most / (vector_norm(norms, dim=0) + 1e-6)).clamp_max(1)
-    return {name: g * _by_client(scale, g) for name, g in gradients.items()}
+    return {name: gradient * _by_client(scale, gradient) for name, gradient in gradients.items()}
 
 
 def _by_client(values: Tensor, like: Tensor) -> Tensor:
@@ -127,8 +140,8 @@ def _by_client(values: Tensor, like: Tensor) -> Tensor:
 
 def _resume(name: str, like: Tensor, slot: int, moments: Sequence[OptimizerState]) -> Tensor:
     stacked = torch.zeros_like(like)
-    for row, own in zip(stacked, moments, strict=True):
-        kept = own.slots[slot].get(name) if own.slots else None
+    for row, state in zip(stacked, moments, strict=True):
+        kept = state.slots[slot].get(name) if state.slots else None
         if kept is not None:  # a tensor that has grown keeps the moments of its old entries
             both = corner(kept.shape, row.shape)
             row[both] = kept[both]
@@ -172,9 +185,11 @@ class SGD(Optimizer):
     slot_count = 1
 
     def step(self, weights: Tensors, gradients: Gradients) -> None:
-        momentum, decay = self.training.momentum, self.training.weight_decay
+        momentum = self.training.momentum
+        decay = self.training.weight_decay
         for name, gradient in gradients.items():
-            theta, velocity = weights[name], self.active[0][name]
+            theta = weights[name]
+            velocity = self.active[0][name]
             if isinstance(gradient, Outer):  # No gradient tensor exists.
                 velocity.baddbmm_(gradient.deltas.mT, gradient.inputs, beta=momentum)
             else:
@@ -196,14 +211,26 @@ class Adam(Optimizer):
     def step(self, weights: Tensors, gradients: Gradients) -> None:
         if not gradients:
             return
-        formed = {name: _like(weights[name], _formed(own)) for name, own in gradients.items()}
+        formed = {
+            name: _like(weights[name], _formed(gradient)) for name, gradient in gradients.items()
+        }
         width = len(next(iter(formed.values())))
         if self.factors is not None:  # The kernel takes one rate.
-            for c, lr in enumerate(self.factors * self.lr):
-                self._step(weights, formed, [slice(c, c + 1)], lr.float() if lr.is_cuda else lr)
+            for client, lr in enumerate(self.factors * self.lr):
+                self._step(
+                    weights, formed, [slice(client, client + 1)], lr.float() if lr.is_cuda else lr
+                )
             return
         # Bias correction depends on a client's own count of steps.
-        cuts = [0, *(c for c in range(1, width) if self.before[c] != self.before[c - 1]), width]
+        cuts = [
+            0,
+            *(
+                client
+                for client in range(1, width)
+                if self.before[client] != self.before[client - 1]
+            ),
+            width,
+        ]
         self._step(weights, formed, [slice(*cut) for cut in pairwise(cuts)], self.lr)
 
     def _step(
@@ -225,9 +252,20 @@ class Adam(Optimizer):
         torch._foreach_add_(counts, 1)
         kernel = torch._fused_adamw_ if self.training.optimizer == "adamw" else torch._fused_adam_
         kernel(
-            theta, gradient, first, second, [], counts, lr=lr, beta1=0.9, beta2=0.999,
-            weight_decay=self.training.weight_decay, eps=1e-8, amsgrad=False, maximize=False,
-        )  # fmt: skip
+            theta,
+            gradient,
+            first,
+            second,
+            [],
+            counts,
+            lr=lr,
+            beta1=0.9,
+            beta2=0.999,
+            weight_decay=self.training.weight_decay,
+            eps=1e-8,
+            amsgrad=False,
+            maximize=False,
+        )
 
 
 def _formed(gradient: Tensor | Outer) -> Tensor:

@@ -67,14 +67,14 @@ class VmapPath:
         keys = {} if ctx.keys is None else {"keys": ctx.keys}
         x = x.unflatten(0, (width, -1))
 
-        def one(own: Tensors, key: Tensors, rows: Tensor) -> Tensor:
-            alone = {name: tensor[None] for name, tensor in own.items()}
+        def one(tensors: Tensors, key: Tensors, rows: Tensor) -> Tensor:
+            alone = {name: tensor[None] for name, tensor in tensors.items()}
             keys = key["keys"][None] if key else None
             return self.single(replace(ctx, weights=alone, keys=keys, counts=None), rows)
 
         parts = [
-            padded_to(x.shape[1], for_each_client(one, len(rows), own, key, rows[:, :count]))
-            for count, (own, key, rows) in without_padding(ctx.counts, (weights, keys, x))
+            padded_to(x.shape[1], for_each_client(one, len(rows), tensors, key, rows[:, :count]))
+            for count, (tensors, key, rows) in without_padding(ctx.counts, (weights, keys, x))
         ]
         return (parts[0] if len(parts) == 1 else torch.cat(parts)).flatten(0, 1)
 
@@ -105,17 +105,18 @@ def _with_batched_layers(layout: Layout, training: bool) -> nn.Module:
     module.train(training)
     dropout.address_draws(module)
     root = _exchange(module, "", layout.canonical)
-    for chain_of_layers in [m for m in root.modules() if type(m) is nn.Sequential]:
-        for n, (first, second) in enumerate(pairwise(list(chain_of_layers))):
+    for chain_of_layers in [layer for layer in root.modules() if type(layer) is nn.Sequential]:
+        for place, (first, second) in enumerate(pairwise(list(chain_of_layers))):
             if isinstance(first, Convolution) and type(second) in (nn.MaxPool2d, nn.AvgPool2d):
-                vars(first)["pool"], chain_of_layers[n + 1] = second, nn.Identity()
+                vars(first)["pool"] = second
+                chain_of_layers[place + 1] = nn.Identity()
     return root
 
 
 def _exchange(layer: nn.Module, path: str, canonical: dict[str, str]) -> nn.Module:
     kind = BATCHED_LAYERS.get(type(layer))
-    own = chain(layer.named_parameters(recurse=False), layer.named_buffers(recurse=False))
-    if kind and (names := {name: canonical[path + name] for name, _ in own}):
+    tensors = chain(layer.named_parameters(recurse=False), layer.named_buffers(recurse=False))
+    if kind and (names := {name: canonical[path + name] for name, _ in tensors}):
         circular = kind is Convolution and layer.padding_mode != "zeros"
         return (Mapped if circular else kind)(layer, names)
     # `named_children` would pass over the second use of a layer that is used twice.

@@ -36,13 +36,16 @@ class RowGradients:
                 continue
             weight: Tensor | None
             if isinstance(tap, ConvolutionTap):
-                weight, bias = (own.unflatten(0, grid) for own in tap.row_gradients(delta))
+                weight, bias = (tensor.unflatten(0, grid) for tensor in tap.row_gradients(delta))
             else:
-                d, x = (own.reshape(*grid, -1, own.shape[-1]) for own in (delta, tap.inputs))
-                is_outer = d.shape[2] == 1 and uses[tap.weight] == 1
+                row_deltas, x = (
+                    tensor.reshape(*grid, -1, tensor.shape[-1]) for tensor in (delta, tap.inputs)
+                )
+                is_outer = row_deltas.shape[2] == 1 and uses[tap.weight] == 1
                 if is_outer:
-                    self.factors[tap.weight] = d.squeeze(2), x.squeeze(2)
-                weight, bias = None if is_outer else d.mT @ x, d.sum(2)
+                    self.factors[tap.weight] = row_deltas.squeeze(2), x.squeeze(2)
+                weight = None if is_outer else row_deltas.mT @ x
+                bias = row_deltas.sum(2)
             for name, found in ((tap.weight, weight), (tap.bias, bias)):
                 if name is not None and found is not None:
                     self.whole[name] = self.whole[name] + found if name in self.whole else found
@@ -52,18 +55,24 @@ class RowGradients:
 
         A row whose gradient is not finite adds nothing, because a NaN would give that row away.
         """
-        whole = {name: own.flatten(2) for name, own in self.whole.items() if name in total}
+        whole = {
+            name: gradient.flatten(2) for name, gradient in self.whole.items() if name in total
+        }
         factors = self.factors
-        norms = [vector_norm(own, dim=2) for own in whole.values()]
-        norms += [vector_norm(d, dim=2) * vector_norm(x, dim=2) for d, x in factors.values()]
+        norms = [vector_norm(gradient, dim=2) for gradient in whole.values()]
+        norms += [
+            vector_norm(deltas, dim=2) * vector_norm(x, dim=2) for deltas, x in factors.values()
+        ]
         if not norms:
             return
         norm = vector_norm(torch.stack(norms), dim=0)
         finite = norm.isfinite()
         scale = torch.where(real & finite, (most / (norm + 1e-6)).clamp_max(1), 0)
         if not finite.all():
-            whole, factors = map_tensors(lambda t: t.nan_to_num(0, 0, 0), (whole, factors))
-        for name, own in whole.items():
-            total[name].view(len(own), 1, -1).baddbmm_(scale[:, None], own)
-        for name, (d, x) in factors.items():
-            total[name].baddbmm_((d * scale[..., None]).mT, x)
+            whole, factors = map_tensors(
+                lambda tensor: tensor.nan_to_num(0, 0, 0), (whole, factors)
+            )
+        for name, gradient in whole.items():
+            total[name].view(len(gradient), 1, -1).baddbmm_(scale[:, None], gradient)
+        for name, (deltas, x) in factors.items():
+            total[name].baddbmm_((deltas * scale[..., None]).mT, x)

@@ -1,13 +1,91 @@
-"""Which dense layers take which fast path. It follows from shapes, not timing."""
+"""Which speed paths a cohort takes. That follows from shapes, and never from timing."""
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
 
 from fedcl.methods import Penalty
 from fedcl.training import deferred, lookahead
 from fedcl.training.context import TrainingContext
+from fedcl.training.deferred import DeferredWeight, Factored
+from fedcl.training.lookahead import LookaheadWeight
 from fedcl.training.optimizers import PlainSGD, optimizer_for
+from fedcl.training.spec import TrainSpec
 
 
-def foldable(context: TrainingContext, penalty: Penalty) -> list[str]:
+@dataclass(frozen=True, kw_only=True)
+class Shortcuts:
+    """The speed paths of one cohort. By default it takes none."""
+
+    folded: Sequence[str] = ()
     """The tensors whose gradients the optimiser takes from their layers' inputs and deltas."""
+    tapped: frozenset[str] = frozenset()
+    """The dense weights among the folded tensors."""
+    penalised: Sequence[str] = ()
+    """The folded tensors that have a penalty, which is then a step of its own."""
+    factored: dict[str, Factored] = field(default_factory=dict)
+    """The folded weights whose steps are kept as factors."""
+    ahead: Sequence[LookaheadWeight] = ()
+    """The factored weights that take the data in blocks of several steps."""
+    kernels: Container[str] = ()
+    """The kernels of convolutions that are kept with their channels last."""
+    graphed: bool = False
+    """Whether steps are replayed as CUDA graphs."""
+
+    @property
+    def block_rows(self) -> int:
+        """How many rows of each client a block must hold, or 0 if no block is needed."""
+        return lookahead.ROWS if self.ahead else 0
+
+    def open_block(self, block: Tensor) -> None:
+        """Begin the block of steps with these inputs."""
+        for weight in self.ahead:
+            weight.open(block)
+
+
+def choose_shortcuts(context: TrainingContext, specs: Sequence[TrainSpec]) -> Shortcuts:
+    """All speed paths that suit the cohort with these specs."""
+    first = specs[0]
+    penalty = first.penalty
+    batch_rows = max(spec.plan.rows.index.shape[1] for spec in specs)
+    round_rows = first.plan.steps * batch_rows
+    folded = _foldable(context, penalty)
+    to_look_ahead, to_defer = _factorable(context, folded, penalty, batch_rows, round_rows)
+    ahead = {
+        name: LookaheadWeight([spec.weights[name] for spec in specs]) for name in to_look_ahead
+    }
+    factored: dict[str, Factored] = {
+        name: DeferredWeight(first.weights[name], len(specs), round_rows)
+        for name in to_defer
+        if all(spec.weights[name] is first.weights[name] for spec in specs)
+    }
+    factored |= ahead
+    return Shortcuts(
+        folded=folded,
+        tapped=frozenset(folded).intersection(context.net.dense),
+        penalised=[name for name in folded if _is_pulled(name, penalty)],
+        factored=factored,
+        ahead=list(ahead.values()),
+        kernels=context.net.convolutions,
+        graphed=context.layout.device.type == "cuda" and context.replayable and not factored,
+    )
+
+
+def values_per_step(context: TrainingContext, batch_rows: int, round_rows: int) -> int:
+    """How many values stand for one client's weights in a step."""
+    values = context.layout.parameters
+    if context.capabilities.having["penalty"]:
+        return values
+    initial = context.layout.initial()
+    folded = _foldable(context, Penalty())
+    to_look_ahead, to_defer = _factorable(context, folded, Penalty(), batch_rows, round_rows)
+    values += sum(2 * lookahead.ROWS * len(initial[name]) for name in to_look_ahead)
+    values += sum(round_rows * sum(initial[name].shape) for name in to_defer)
+    return values - sum(initial[name].numel() for name in to_look_ahead + to_defer)
+
+
+def _foldable(context: TrainingContext, penalty: Penalty) -> list[str]:
     hooked = context.capabilities.hooks_steps or context.capabilities.having["frozen"]
     # Clipping needs the whole gradient.
     if hooked or context.training.clip_norm or context.training.precision == "bfloat16":
@@ -23,27 +101,26 @@ def foldable(context: TrainingContext, penalty: Penalty) -> list[str]:
     ]
 
 
-def factorable(
-    context: TrainingContext, folded: list[str], penalty: Penalty, size: int, rows: int
+def _factorable(
+    context: TrainingContext, folded: list[str], penalty: Penalty, batch_rows: int, round_rows: int
 ) -> tuple[list[str], list[str]]:
-    """The folded weights to step by lookahead, and those to defer, in a round of `rows` rows in
-    batches of `size`. A GPU has the bandwidth to do without lookahead."""
+    """The folded weights to step by lookahead, and those to defer."""
     if optimizer_for(context.training) is not PlainSGD:
         return [], []
-    initial, on_cpu = context.layout.initial(), context.layout.device.type == "cpu"
-    free = [n for n in context.net.simple_dense if n in folded]
-    free = [n for n in free if n not in penalty.weight and n not in penalty.slope]
-    first = [n for n in free if on_cpu and n in context.net.reads_data]
-    ahead = [n for n in first if lookahead.pays(initial[n], size)]
-    return ahead, [n for n in free if n not in ahead and deferred.pays(initial[n], rows)]
+    initial = context.layout.initial()
+    on_cpu = context.layout.device.type == "cpu"  # A GPU has the bandwidth to do without lookahead.
+    to_look_ahead = []
+    to_defer = []
+    for name in context.net.simple_dense:
+        if name not in folded or _is_pulled(name, penalty):
+            continue
+        if on_cpu and name in context.net.reads_data and lookahead.pays(initial[name], batch_rows):
+            to_look_ahead.append(name)
+        elif deferred.pays(initial[name], round_rows):
+            to_defer.append(name)
+    return to_look_ahead, to_defer
 
 
-def values_per_step(context: TrainingContext, size: int, rows: int) -> int:
-    """How many values stand for one client's weights in a step."""
-    values, initial = context.layout.parameters, context.layout.initial()
-    if context.capabilities.having["penalty"]:
-        return values
-    ahead, put_off = factorable(context, foldable(context, Penalty()), Penalty(), size, rows)
-    values += sum(2 * lookahead.ROWS * len(initial[name]) for name in ahead)
-    values += sum(rows * sum(initial[name].shape) for name in put_off)
-    return values - sum(initial[name].numel() for name in ahead + put_off)
+def _is_pulled(name: str, penalty: Penalty) -> bool:
+    """Whether the penalty has a quadratic or a linear term for this tensor."""
+    return name in penalty.weight or name in penalty.slope

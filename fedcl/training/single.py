@@ -43,25 +43,34 @@ class FunctionalModel(threading.local):
     def __call__(self, ctx: ForwardContext, x: Tensor) -> Tensor:
         """`ctx` is that of a cohort of one."""
         binding = self.binding(ctx.training)
-        own = self._own(ctx, binding.names)
+        tensors = self._tensors_of(ctx, binding.names)
         for kernel in self.layout.alive:  # a masked layer runs with the first of its masks
-            masks, variant = own[name := f"{kernel.removesuffix('weight')}mask"], ctx.variant
-            own[name] = masks[variant:] if isinstance(variant, int) else masks[variant]
-        with binding.replaced(own):
+            name = f"{kernel.removesuffix('weight')}mask"
+            masks = tensors[name]
+            variant = ctx.variant
+            tensors[name] = masks[variant:] if isinstance(variant, int) else masks[variant]
+        with binding.replaced(tensors):
             return run(self.layout, binding.module, ctx, x)
 
     def outputs(
-        self, weights: Tensors, x: Tensor, training: bool, key: Tensor | None,
-        variant: Tensor | int, edit: Edit | None, arguments: Mapping[str, Any],
-    ) -> Tensor:  # fmt: skip
+        self,
+        weights: Tensors,
+        x: Tensor,
+        training: bool,
+        key: Tensor | None,
+        variant: Tensor | int,
+        edit: Edit | None,
+        arguments: Mapping[str, Any],
+    ) -> Tensor:
         """One pass for a method. A tensor that `weights` lacks has its first value."""
         initial = self.layout.initial()
-        own = {name: weights.get(name, initial[name])[None] for name in self.layout.held}
-        own |= {name: t[None] for name, t in adapters_in(weights).items()}
+        tensors = {name: weights.get(name, initial[name])[None] for name in self.layout.held}
+        tensors |= {name: tensor[None] for name, tensor in adapters_in(weights).items()}
         keys = None if key is None else key[None]
-        return self(
-            ForwardContext(own, training, None, keys, variant, edit=edit, arguments=arguments), x
+        ctx = ForwardContext(
+            tensors, training=training, keys=keys, variant=variant, edit=edit, arguments=arguments
         )
+        return self(ctx, x)
 
     def prepared(self) -> Self:
         """With this thread's copies built. Under `vmap` a layer cannot draw its first weights."""
@@ -81,12 +90,14 @@ class FunctionalModel(threading.local):
                     layer.register_forward_hook(partial(_adapted, name), prepend=True)
         return self._copies[training]
 
-    def _own(self, ctx: ForwardContext, names: Iterable[str]) -> Tensors:
+    def _tensors_of(self, ctx: ForwardContext, names: Iterable[str]) -> Tensors:
         """The client's tensors. A weight that is also read outside its layer, as torch's
         attention does, has its adapter added into it."""
-        own = {name: ctx.weights[name] for name in names} | adapters_in(ctx.weights)
-        own = merged({name: t.squeeze(0) for name, t in own.items()}, self._adaptable)
-        return {name: own[name] for name in names}
+        tensors = {name: ctx.weights[name] for name in names} | adapters_in(ctx.weights)
+        tensors = merged(
+            {name: tensor.squeeze(0) for name, tensor in tensors.items()}, self._adaptable
+        )
+        return {name: tensors[name] for name in names}
 
     def _build(self) -> Binding:
         binding = self.layout.copy()
@@ -116,7 +127,9 @@ class GuardedModel(FunctionalModel):
         if self.layout.trace.random_in_scoring and ctx.edit is None:
             # A row's draws follow from its values, so that its score is its own and repeats.
             keys = row_keys(x).tolist()
-            return torch.cat([self._guarded(ctx, x[n : n + 1], k) for n, k in enumerate(keys)])
+            return torch.cat(
+                [self._guarded(ctx, x[row : row + 1], key) for row, key in enumerate(keys)]
+            )
         return self._guarded(ctx, x, 0)
 
     def prepared(self) -> Self:
@@ -129,12 +142,17 @@ class GuardedModel(FunctionalModel):
         return binding
 
     def _guarded(self, ctx: ForwardContext, x: Tensor, key: int) -> Tensor:
-        layout, binding = self.layout, self.binding(ctx.training)
-        given = self._own(ctx, layout.held)
+        layout = self.layout
+        binding = self.binding(ctx.training)
+        given = self._tensors_of(ctx, layout.held)
         copies = {name: tensor.clone() for name, tensor in given.items()}
         binding.adopt({name: tensor.detach() for name, tensor in copies.items()})
-        tracked = {n: t for n, t in copies.items() if t.requires_grad and n in binding.names}
-        aliases = _Substituted({id(binding[name]): t for name, t in tracked.items()})
+        tracked = {
+            name: tensor
+            for name, tensor in copies.items()
+            if tensor.requires_grad and name in binding.names
+        }
+        aliases = _Substituted({id(binding[name]): tensor for name, tensor in tracked.items()})
         attributes = Attributes(binding.module)
         with binding.replaced(tracked), seeded(key % 2**31, x.device):
             with aliases if tracked else nullcontext():
@@ -154,7 +172,8 @@ def functional_model(layout: Layout) -> FunctionalModel:
 
 def run(layout: Layout, module: nn.Module, ctx: ForwardContext, x: Tensor) -> Tensor:
     """Call `module` within `ctx`. What a user's model gives or raises is checked."""
-    outer, current.ctx = current.ctx, ctx
+    outer = current.ctx
+    current.ctx = ctx
     try:
         with blaming_the_model(x) if layout.model.own else nullcontext():
             outputs: Tensor = module(x, **ctx.arguments)
@@ -182,7 +201,9 @@ class _Substituted(TorchFunctionMode):
         self._by_id = by_id
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map(lambda t: self._by_id.get(id(t), t), (args, kwargs or {}))
+        args, kwargs = tree_map(
+            lambda value: self._by_id.get(id(value), value), (args, kwargs or {})
+        )
         return func(*args, **kwargs)
 
 

@@ -20,7 +20,7 @@ def stack(each: Sequence[Tensors], frozen: Container[str] = ()) -> Tensors:
     If such a tensor is `frozen`, its client axis has the length 1. A layer then takes all clients'
     rows in one product with it.
     """
-    return {name: _stack([own[name] for own in each], name in frozen) for name in each[0]}
+    return {name: _stack([tensors[name] for tensors in each], name in frozen) for name in each[0]}
 
 
 def _stack(tensors: list[Tensor], frozen: bool) -> Tensor:
@@ -35,7 +35,7 @@ def stack_to_train(tensors: list[Tensor], channels_last: bool) -> Tensor:
     if not channels_last:
         return torch.stack(tensors)
     return (
-        torch.stack([own.permute(0, 2, 3, 1) for own in tensors])
+        torch.stack([kernel.permute(0, 2, 3, 1) for kernel in tensors])
         .contiguous()
         .permute(0, 1, 4, 2, 3)
     )
@@ -57,7 +57,9 @@ def for_each_client(hook: Callable[..., Any], width: int, *stacked: Any) -> Any:
     """Run code that was written for one client on stacked arguments."""
     if width > 1:
         axes = tree_map(lambda tensor: 0 if len(tensor) > 1 else None, stacked)
-        return vmap(hook, axes)(*map_tensors(lambda t: t if len(t) > 1 else t.squeeze(0), stacked))
+        return vmap(hook, axes)(
+            *map_tensors(lambda tensor: tensor if len(tensor) > 1 else tensor.squeeze(0), stacked)
+        )
     result = hook(*map_tensors(lambda tensor: tensor.squeeze(0), stacked))
     return map_tensors(lambda tensor: tensor.unsqueeze(0), result)
 
@@ -69,9 +71,12 @@ def without_padding(counts: Sequence[int] | None, stacked: T) -> Iterator[tuple[
         return
     runs = [(count, len(list(run))) for count, run in groupby(counts)]
     widths = [width for _, width in runs]
-    parts = {id(t): t.split(widths) if len(t) > 1 else [t] * len(runs) for t in tensors_in(stacked)}
-    for n, (count, _) in enumerate(runs):
-        yield count, map_tensors(lambda tensor: parts[id(tensor)][n], stacked)  # noqa: B023
+    parts = {
+        id(tensor): tensor.split(widths) if len(tensor) > 1 else [tensor] * len(runs)
+        for tensor in tensors_in(stacked)
+    }
+    for place, (count, _) in enumerate(runs):
+        yield count, map_tensors(lambda tensor: parts[id(tensor)][place], stacked)  # noqa: B023
 
 
 def padded_to(rows: int, outputs: Tensor) -> Tensor:

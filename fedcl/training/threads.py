@@ -45,12 +45,14 @@ def cohorts(
     work = work or [1] * len(items)
     count = threads * math.ceil(len(items) / (width * threads))
     runs: list[Sequence[T]] = []
-    start, share = 0, (sum(work) + lead * sum(work[:: math.ceil(len(work) / count)])) / threads
+    start = 0
+    share = (sum(work) + lead * sum(work[:: math.ceil(len(work) / count)])) / threads
     while start < len(items):
         even = math.ceil((len(items) - start) / max(1, count - len(runs)))
         loads = [lead * work[start] + load for load in accumulate(work[start:][: min(width, even)])]
         length = max(
-            1, sum(load - own / 2 <= share for load, own in zip(loads, work[start:], strict=False))
+            1,
+            sum(load - last / 2 <= share for load, last in zip(loads, work[start:], strict=False)),
         )
         runs.append(items[start : start + length])
         start += length

@@ -13,7 +13,7 @@ from fedcl.core.tensors import Sparse
 from fedcl.learners.isolation.apd import APD
 from fedcl.methods import Server, Update, Visit
 from fedcl.strategies import FedWeIT
-from fedcl.training.trainer import Cohort
+from fedcl.training.trainer import Trainer
 from tests.training.rig import Federation, counted, play, scenario
 
 B, M, A, ALPHA = "fc1.weight", "fc1.weight:mask", "fc1.weight:adaptive", "fc1.weight:attention"
@@ -207,11 +207,11 @@ def test_no_more_knowledge_is_drawn_than_sources():
 
 @pytest.mark.parametrize("train_old", [False, True])
 def test_a_steps_operations_grow_with_old_tasks_only_if_these_are_trained(train_old):
-    steps, step = [], Cohort.step
+    steps, step = [], Trainer.step
 
-    def profiled(cohort, batch):
+    def profiled(trainer, batch):
         with torch.autograd.profiler.profile(record_shapes=True) as profile:
-            step(cohort, batch)
+            step(trainer, batch)
         steps.append([(event.name, event.input_shapes) for event in profile.function_events])
 
     strategy, schedule = (
@@ -219,7 +219,7 @@ def test_a_steps_operations_grow_with_old_tasks_only_if_these_are_trained(train_
         {"rounds_per_task": 1},
     )
     run = Federation(counted([8] * 5, [[*range(5)]] * 2, strategy=strategy, schedule=schedule))
-    with patch.object(Cohort, "step", profiled):
+    with patch.object(Trainer, "step", profiled):
         run.play()
     assert len(steps) == 5
     assert (steps[4] == steps[2]) != train_old

@@ -98,14 +98,14 @@ def test_a_recorded_step_needs_nothing_but_its_fixed_inputs(tmp_path, monkeypatc
     """The bookkeeping of CUDA graphs, with a recording that simply takes the step again."""
     usual, played = weights(UNEVEN, tmp_path / "usual"), []
 
-    class Replayed(trainer.Cohort):
+    class Replayed(trainer.Trainer):
         def __init__(self, *args):
             super().__init__(*args)
             self.step = cuda_graphs.GraphedStep(
                 self.step, lambda action: lambda: played.append(action())
             )
 
-    monkeypatch.setattr(trainer, "Cohort", Replayed)
+    monkeypatch.setattr(trainer, "Trainer", Replayed)
     torch.testing.assert_close(weights(UNEVEN, tmp_path / "replayed"), usual, rtol=0, atol=1e-12)
     assert len(played) > 10
 

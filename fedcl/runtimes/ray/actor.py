@@ -63,7 +63,7 @@ class Actor:
             executor = self._executor
             items = archive.from_bytes(request, TYPES, executor.context.layout.device)
             if operation == "train":
-                return archive.to_bytes({"result": executor.worker.train(items)}, TYPES)
+                return archive.to_bytes({"result": executor.train(items)}, TYPES)
             result = (
                 executor.evaluator.score(items) if operation == "score" else executor.worker.width
             )

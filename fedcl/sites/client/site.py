@@ -188,7 +188,7 @@ class Site:
     def _train(self, request: protocol.TrainRequest, packet: Packet) -> Packet:
         download = packet.payload(self.data.device)
         job = replace(request.job, client=self.client, payload=download)
-        [(reply, state)] = self.executor.worker.train([(job, self._state(request.start))])
+        [(reply, state)] = self.executor.train([(job, self._state(request.start))])
         if not self.scenario.privacy:
             done = f"trained on {reply.examples:,} rows, loss {reply.loss:.4f}."
         elif not reply.examples:
