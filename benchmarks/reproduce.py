@@ -11,15 +11,17 @@ import argparse
 import hashlib
 import os
 import re
-import subprocess
-import sys
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 import fedcl
 from benchmarks.columns import COLUMNS
+from fedcl.compare.executor import run_locally
+from fedcl.compare.worker import RunRequest
+from fedcl.core.machine import reuse_freed_memory
 
 PAGE = Path(__file__).parents[1] / "docs" / "reproductions.md"
 
@@ -36,20 +38,19 @@ class Run:
         digest = hashlib.sha256(whole.model_dump_json().encode()).hexdigest()[:8]
         return out / f"{self.scenario}_{self.method}_{digest}_seed-{self.seed}"
 
-    def finish(self, out: Path) -> fedcl.Result:
-        """Play what is left of the run, on one core."""
-        folder, words = self.folder(out), ["resume"]
-        if not (folder / "summary.json").exists():
-            words = ["run", self.scenario, "--method", self.method, "--seed", str(self.seed)]
-            words += [*(f"--set={key}" for key in self.keys), "--out"]
-        elif (result := fedcl.load_run(folder)).summary["status"] == "finished":
-            return result
-        command = [sys.executable, "-m", "fedcl", *words, str(folder)]
-        one_core = os.environ | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
-        ended = subprocess.run(command, env=one_core, capture_output=True, text=True, check=False)
-        if ended.returncode:
-            raise SystemExit(f"{folder.name} did not finish:\n{ended.stderr}")
-        return fedcl.load_run(folder)
+    def request(self, out: Path) -> RunRequest:
+        """Asks for what is left of the run."""
+        scenario = fedcl.load_scenario(
+            self.scenario, method=self.method, overrides=list(self.keys), seed=self.seed
+        )
+        folder = self.folder(out)
+        return RunRequest(
+            scenario=scenario.model_dump(mode="json"),
+            folder=str(folder),
+            resume=(folder / "summary.json").exists(),
+            device="auto",
+            cohort=None,
+        )
 
 
 class Table:
@@ -103,19 +104,39 @@ def reproduce(page: Path, name: str, chosen: Sequence[str], out: Path, jobs: int
     rows = [row for row in table.rows if not chosen or any(text in row[first] for text in chosen)]
     if not rows:
         raise SystemExit(f"No row of '{name}' holds {' or '.join(chosen)}.")
-    wanted = {row[first]: table.runs(row) for row in rows}
-    runs = dict.fromkeys(run for cells in wanted.values() for own in cells.values() for run in own)
-    with ThreadPoolExecutor(jobs) as pool:
-        results = {run: pool.submit(run.finish, out) for run in runs}
-        for label, cells in wanted.items():
-            measured = {
-                title: COLUMNS[title].cell([results[run].result() for run in own])
-                for title, own in cells.items()
-            }
-            table = Table(page.read_text(encoding="utf-8"), name)  # Hours may have passed.
-            table.rows = [row | measured if row[first] == label else row for row in table.rows]
-            page.write_text(table.page(), encoding="utf-8")
-            print(label, *measured.values(), sep=" | ", flush=True)
+    unwritten = {row[first]: table.runs(row) for row in rows}
+    requests = {
+        run: run.request(out)
+        for cells in unwritten.values()
+        for runs in cells.values()
+        for run in runs
+    }
+    results: dict[str, fedcl.Result] = {}
+
+    def write_complete_rows(request: RunRequest, error: str | None) -> None:
+        if error is not None:
+            raise SystemExit(f"{request.folder} did not finish: {error}")
+        results[request.folder] = fedcl.load_run(request.folder)
+        for label, cells in list(unwritten.items()):
+            if all(requests[run].folder in results for runs in cells.values() for run in runs):
+                measured = {
+                    title: COLUMNS[title].cell([results[requests[run].folder] for run in runs])
+                    for title, runs in cells.items()
+                }
+                _write_row(page, name, label, measured)
+                del unwritten[label]
+
+    # Keys that only repeat a default give two runs the same folder.
+    by_folder = {request.folder: request for request in requests.values()}
+    run_locally(list(by_folder.values()), write_complete_rows, jobs)
+
+
+def _write_row(page: Path, name: str, label: str, measured: dict[str, str]) -> None:
+    table = Table(page.read_text(encoding="utf-8"), name)  # Hours may have passed.
+    first = table.titles[0]
+    table.rows = [row | measured if row[first] == label else row for row in table.rows]
+    page.write_text(table.page(), encoding="utf-8")
+    print(label, *measured.values(), sep=" | ", flush=True)
 
 
 def main() -> None:
@@ -125,6 +146,8 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at once")
     parser.add_argument("--out", type=Path, default=Path("runs/reproductions"))
     args = parser.parse_args()
+    torch.set_num_threads(1)  # so that no figure depends on --jobs
+    reuse_freed_memory()
     reproduce(PAGE, args.table, args.rows, args.out, args.jobs)
 
 

@@ -26,6 +26,7 @@ from fedcl.cli import (
 )
 from fedcl.cli.terminal import Notes, tell
 from fedcl.core.errors import InputError, RunError
+from fedcl.core.machine import reuse_freed_memory
 from fedcl.core.out_of_memory import explaining_out_of_memory
 
 app = typer.Typer(
@@ -73,6 +74,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # The process ends with this command. Python would then spend half a second looking for
         # garbage among the objects of torch and Flower.
         atexit.register(gc.freeze)
+        reuse_freed_memory()
     logger, notes = logging.getLogger("fedcl"), Notes(logging.WARNING)
     logger.addHandler(notes)
     try:

@@ -39,6 +39,9 @@ def reuse_freed_memory() -> None:
 
     By default glibc unmaps every large tensor that is freed, so each training step would fault its
     temporaries in again page by page. That can take longer than the arithmetic.
+
+    The setting is the whole process's and cannot be undone. So only a process of fedcl's own calls
+    this, and never code that a user's program imports and runs.
     """
     if platform.libc_ver()[0] != "glibc":
         return

@@ -59,6 +59,14 @@ class Component(Options):
     kind: str = ""
 
 
+def declared(component: Component, name: str) -> Any:
+    """What the component's class itself declares under `name`, or None.
+
+    A declaration is not inherited, because a subclass can change what it vouches for.
+    """
+    return vars(type(component)).get(name)
+
+
 def documentation(cls: type[Options], name: str) -> str | None:
     """A field's description, or else its docstring in the class that declares the field.
 

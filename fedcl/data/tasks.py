@@ -33,6 +33,9 @@ class Cut:
 class Tasks(Component):
     """The tasks, how they are scored, and the order in which clients meet them."""
 
+    disjoint: ClassVar[bool] = False
+    """Whether each row is in one task at most, which privacy relies on. It is not inherited."""
+
     shuffles_pixels: ClassVar[bool] = False
 
     count: int | None = Field(default=None, ge=1, le=MOST_TASKS)
@@ -85,6 +88,8 @@ class Tasks(Component):
 class Single(Tasks):
     """One task with all the data: plain federated learning."""
 
+    disjoint: ClassVar[bool] = True
+
     count: Literal[1] = 1
     """Always 1."""
 
@@ -101,6 +106,8 @@ class Single(Tasks):
 
 class SplitClasses(Tasks):
     """Each task has classes of its own. Earlier tasks take those that do not divide evenly."""
+
+    disjoint: ClassVar[bool] = True
 
     count: int = Field(default=5, ge=1, le=MOST_TASKS)
     """How many tasks the classes are divided into."""
@@ -214,6 +221,8 @@ class _Groups(Tasks):
 class Superclass(_Groups):
     """Each superclass is a task, whose classes are to be told apart."""
 
+    disjoint: ClassVar[bool] = True
+
     grouping = "superclass"
     needs = "'superclass' needs data that has superclasses, such as cifar100"
 
@@ -221,12 +230,16 @@ class Superclass(_Groups):
 class Datasets(_Groups):
     """Each of the named data sets is a task."""
 
+    disjoint: ClassVar[bool] = True
+
     grouping = "dataset"
     needs = "'datasets' needs a collection of data sets, such as {kind: debd, names: [dna, adult]}"
 
 
 class Column(Tasks):
     """Each value of the `data.task` column is a task, in sorted order. Dates are in time order."""
+
+    disjoint: ClassVar[bool] = True
 
     setting: Setting = "domain"
     """`task`: each task has its own outputs. `domain`: all share one per class. `class`: the

@@ -11,6 +11,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from fedcl.core.options import declared
 from fedcl.core.tensors import Tensors
 from fedcl.methods.client import Client
 from fedcl.methods.layout import Layout
@@ -61,7 +62,7 @@ class Growing(Learner):
 
 def growth_of(strategy: Method) -> Growth | None:
     """It is not inherited: a subclass that merges in its own way may assume equal shapes."""
-    growth: Growth | None = vars(type(strategy)).get("growth")
+    growth: Growth | None = declared(strategy, "growth")
     return growth
 
 

@@ -64,8 +64,8 @@ class Layout(TensorRoles):
         } | extra
         self.held = tuple(self._initial)
         """The tensors that the module itself holds, each under its first name."""
-        spare = self.copy(copied=model.own).module
-        self.trace = trace(spare, catalog.input_shape, catalog.outputs, model.own)
+        spare = self.copy(copied=model.custom).module
+        self.trace = trace(spare, catalog.input_shape, catalog.outputs, model.custom)
 
         parameters = dict(module.named_parameters())
         self.trainable = tuple(
@@ -103,7 +103,7 @@ class Layout(TensorRoles):
             if isinstance(layer, MaskedLinear)
         }
         self.drops = any(isinstance(layer, RANDOM_LAYERS) for layer in module.modules())
-        self.drops |= model.own
+        self.drops |= model.custom
         """Whether a pass in training may draw random numbers."""
 
     def copy(self, tensors: Tensors | None = None, copied: bool = False) -> Binding:

@@ -5,6 +5,7 @@ Both pool before the ReLU, which is the same function on a quarter of the values
 
 import math
 from collections import OrderedDict
+from typing import ClassVar
 
 from pydantic import PositiveInt
 from torch import nn
@@ -16,6 +17,8 @@ from fedcl.models.model import Dropout, Model, Shape, image_shape
 
 class CNN(Model):
     """Convolutions, each with a 2x2 max-pool and ReLU, then dense layers."""
+
+    standard_layers: ClassVar[bool] = True
 
     channels: tuple[PositiveInt, ...] = (16, 32)
     """The channels of each convolution. One that would leave under 2x2 pixels is padded."""
@@ -54,6 +57,8 @@ class LeNet(Model):
     As in its authors' code, weights start with a variance of 1 / inputs, and the head's with twice
     that. torch's own third of it starves a layer whose weights FedWeIT's mask then halves.
     """
+
+    standard_layers: ClassVar[bool] = True
 
     channels: tuple[PositiveInt, ...] = (20, 50)
     """The channels of each same-padded 5x5 convolution; a 3x3 max-pool of stride 2 follows it."""

@@ -7,7 +7,7 @@ conditionals of one distribution over binary vectors.
 """
 
 import math
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from pydantic import PositiveInt
@@ -24,6 +24,8 @@ from fedcl.objectives.density import BinaryDensity
 
 class MADE(Model):
     """An autoregressive density model of binary inputs. It is scored by NLL."""
+
+    standard_layers: ClassVar[bool] = True
 
     hidden: PositiveInt = 500
     """The width of the hidden layer. A wider one fits better, and costs more bytes."""

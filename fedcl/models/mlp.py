@@ -2,6 +2,7 @@
 
 import math
 from collections import OrderedDict
+from typing import ClassVar
 
 from pydantic import PositiveInt
 from torch import nn
@@ -13,6 +14,8 @@ Layers = OrderedDict[str, nn.Module]
 
 class MLP(Model):
     """Dense layers with ReLU."""
+
+    standard_layers: ClassVar[bool] = True
 
     hidden: tuple[PositiveInt, ...] = (200, 200)
     """The width of each hidden layer. Empty for a linear model."""
@@ -29,6 +32,8 @@ class MLP(Model):
 
 class Linear(Model):
     """One dense layer: logistic regression on labels, and least squares on targets."""
+
+    standard_layers: ClassVar[bool] = True
 
     def build(self, input_shape: Shape, outputs: int) -> nn.Module:
         return nn.Sequential(dense_layers((math.prod(input_shape),), outputs, dropout=0))

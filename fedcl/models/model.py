@@ -2,13 +2,13 @@
 
 from abc import abstractmethod
 from copy import deepcopy
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr
 from torch import nn
 
 from fedcl.core.errors import InputError
-from fedcl.core.options import Component
+from fedcl.core.options import Component, declared
 from fedcl.core.tensors import Tensors
 from fedcl.data import Catalog
 from fedcl.models.freezing import freeze
@@ -34,6 +34,10 @@ Patterns = Annotated[
 
 class Model(Component):
     """A recipe for a network."""
+
+    standard_layers: ClassVar[bool] = False
+    """Whether the network is known to have only layers that can be batched and copied as they are,
+    with no hooks and no state outside its `state_dict`. It is not inherited."""
 
     weights: WeightsSource | None = None
     """Initial weights: a `.safetensors` file, or a name on the Hugging Face hub such as
@@ -76,7 +80,7 @@ class Model(Component):
             head = None
             if self.objective.has_head:
                 spare = self.another(module, input_shape, outputs)
-                head = trace(spare, input_shape, outputs, own=False).head
+                head = trace(spare, input_shape, outputs, custom=False).head
             load_weights(module, self.weights, head, outputs)
         if self.freeze:
             freeze(module, self.freeze)
@@ -85,7 +89,7 @@ class Model(Component):
     def another(self, module: nn.Module, input_shape: Shape, outputs: int) -> nn.Module:
         """Another network like the one that `create` gave. Its tensors are new objects, which may
         share their memory with those of `module`."""
-        if self.own:
+        if self.custom:
             # A deep copy would lose the hooks on its parameters, would leave its closures pointing
             # at the original, and fails on a pruned or weight-normalised layer.
             module = self.build(input_shape, outputs)
@@ -102,9 +106,9 @@ class Model(Component):
         return {}
 
     @property
-    def own(self) -> bool:
-        """Whether a user wrote the network. It is then examined before clients are batched."""
-        return not type(self).__module__.startswith("fedcl.models.")
+    def custom(self) -> bool:
+        """Whether the network may run any code. It is then examined before clients are batched."""
+        return not declared(self, "standard_layers")
 
     @property
     def objective(self) -> Objective:

@@ -31,10 +31,6 @@ class OwnModel(Model):
             raise InputError(f"{self.kind} gave {type(module).__name__}, not nn.Module", "model")
         return module
 
-    @property
-    def own(self) -> bool:
-        return True
-
 
 _wrapped: dict[Any, type[Model]] = {}
 

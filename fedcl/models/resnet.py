@@ -1,7 +1,7 @@
 """ResNet-18 and ResNet-32 (He et al. 2016), with the tensor names that published weights use."""
 
 from collections import OrderedDict
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 from torch import Tensor, nn
@@ -26,6 +26,8 @@ class Normalise(nn.Module):
 
 class ResNet18(PretrainedImageModel):
     """Four stages of two residual blocks, with BatchNorm."""
+
+    standard_layers: ClassVar[bool] = True
 
     stem: Literal["auto", "small", "imagenet"] = "auto"
     """`small` is one 3x3 convolution, `imagenet` a strided 7x7 one and a max-pool. `auto` takes
@@ -67,6 +69,8 @@ class ResNet18(PretrainedImageModel):
 
 class ResNet32(Model):
     """The paper's network for CIFAR: three stages of five blocks, with 16, 32 and 64 channels."""
+
+    standard_layers: ClassVar[bool] = True
 
     def build(self, input_shape: Shape, outputs: int) -> nn.Module:
         depth = image_shape(input_shape, "resnet32")[0]

@@ -1,6 +1,7 @@
 """A small convolutional network over time."""
 
 from collections import OrderedDict
+from typing import ClassVar
 
 from pydantic import PositiveInt
 from torch import nn
@@ -12,6 +13,8 @@ from fedcl.models.model import Dropout, Model, Shape
 
 class Conv1D(Model):
     """Convolutions along a window of a time series, each of which halves it, then dense layers."""
+
+    standard_layers: ClassVar[bool] = True
 
     channels: tuple[PositiveInt, ...] = (32, 32)
     """The channels of each convolution. Add one for each doubling of a long window."""

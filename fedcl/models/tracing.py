@@ -43,8 +43,8 @@ class Trace:
     """Whether the model draws random numbers in evaluation mode."""
 
 
-def trace(module: nn.Module, input_shape: tuple[int, ...], outputs: int, own: bool) -> Trace:
-    """Run `module`, which must be a spare copy. Only a user's `own` model is run in training."""
+def trace(module: nn.Module, input_shape: tuple[int, ...], outputs: int, custom: bool) -> Trace:
+    """Run `module`, which must be a spare copy. Only a `custom` model is run in training."""
     binding = Binding(module)
     like = next((t for t in binding.tensors().values() if t.is_floating_point()), torch.zeros(()))
     with seeded(0, like.device), torch.enable_grad(), checking_indices(like.device):
@@ -55,7 +55,7 @@ def trace(module: nn.Module, input_shape: tuple[int, ...], outputs: int, own: bo
                 before = random_state(like.device)
                 found = _structure(binding, x, outputs)
                 random = random_state(like.device) != before
-                if own:
+                if custom:
                     found = replace(found, written=_written(binding, x), random_in_scoring=random)
                 return found
     layers = _with_parameters(module)

@@ -8,7 +8,7 @@ The posterior is a diagonal Gaussian, and the decoder gives one Bernoulli logit 
 import math
 from collections import OrderedDict
 from itertools import pairwise
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from pydantic import PositiveInt
@@ -24,6 +24,8 @@ _MIN_DEVIATION = 1e-4
 
 class VAE(Model):
     """A latent-variable model of inputs between 0 and 1. It trains without labels."""
+
+    standard_layers: ClassVar[bool] = True
 
     hidden: tuple[PositiveInt, ...] = (200, 200)
     """The widths of the encoder's hidden layers. The decoder has them in reverse."""

@@ -20,6 +20,8 @@ _UNTRAINED = {"patch": 4, "width": 192, "depth": 6}
 class ViT(PretrainedImageModel):
     """A vision transformer with timm's tensor names. It resizes and normalises images itself."""
 
+    standard_layers: ClassVar[bool] = True
+
     usual_scale: ClassVar[float | None] = 0.5
 
     size: Annotated[int, Field(ge=1, le=2048)] | None = None

@@ -1,6 +1,7 @@
 """Holds a run's methods to what they declare. One that declares nothing is refused."""
 
 from fedcl.core.errors import InputError
+from fedcl.core.options import declared
 from fedcl.methods import BaseStrategy, Method
 from fedcl.privacy.options import Unit
 from fedcl.privacy.sums import ReleasesSums
@@ -14,13 +15,10 @@ _INSTEAD = {
 
 
 def check_method(method: Method, unit: Unit) -> None:
-    """Raise InputError, with the reason, unless the method declares that it keeps this guarantee.
-
-    A subclass can change what leaves a client, so a declaration is not inherited.
-    """
+    """Raise InputError unless the method declares that it keeps this guarantee."""
     key = "strategy" if isinstance(method, BaseStrategy) else "learner"
     instead = _INSTEAD[unit, key]
-    if "privacy_units" not in vars(type(method)):
+    if declared(method, "privacy_units") is None:
         raise InputError(
             f"fedcl cannot tell what '{method.kind}' does with a client's rows. If it keeps to the "
             f"rules in docs/privacy.md, give its class `privacy_units = ('{unit}',)`.",

@@ -32,7 +32,7 @@ class NoisySums:
 
     def features(self, net: Passes, weights: Tensors, x: Tensor) -> Tensor:
         """What the model's head reads. A user's model may mix rows, so it is shown each alone."""
-        if not net.layout.model.own:
+        if not net.layout.model.custom:
             return net.features(weights, x)[1]
 
         def of_one_row(row: Tensor) -> Tensor:

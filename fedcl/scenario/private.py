@@ -4,7 +4,8 @@ import numpy as np
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedcl.core.errors import InputError
-from fedcl.data import Catalog, Roster, tasks
+from fedcl.core.options import Component, declared
+from fedcl.data import Catalog, Roster
 from fedcl.data.own.source import Files
 from fedcl.methods import Layout
 from fedcl.methods.capabilities import Capabilities
@@ -13,11 +14,8 @@ from fedcl.privacy.mechanism import Mechanism
 from fedcl.privacy.methods import check_method
 from fedcl.scenario.schema import Scenario
 from fedcl.schedule import Timeline
-from fedcl.schedule.sampling import RoundRobin, UniformSampler
 from fedcl.schedule.schedules import Sync
 
-_DISJOINT = (tasks.Single, tasks.SplitClasses, tasks.Superclass, tasks.Datasets, tasks.Column)
-"""The kinds of tasks that are known to put each row in one task."""
 _Refusals = list[tuple[object, str, str]]
 """For each choice: whether it was made, its key, and why it cannot be."""
 
@@ -32,7 +30,7 @@ def check_private_choices(scenario: Scenario, clients: int) -> None:
     unplanned = "privacy needs to know how many rounds each client will train for"
     _refuse(
         [
-            (type(schedule) is not Sync, "schedule", f"{unplanned}. Use 'sync'."),
+            (not _keeps(schedule, privacy.unit), "schedule", f"{unplanned}. Use 'sync'."),
             (schedule.boundaries.own_clock, "schedule.boundaries", f"{unplanned}. Use 'shared'."),
             (
                 scenario.clients.partition.copies,
@@ -51,7 +49,7 @@ def resolve_privacy(
     if (privacy := scenario.privacy) is None:
         return None
     check_private_choices(scenario, len(roster.names))
-    shares_rows = type(scenario.tasks) not in _DISJOINT or scenario.data.repeats_rows
+    shares_rows = not declared(scenario.tasks, "disjoint") or scenario.data.repeats_rows
     revisits = any(part.overrides("positions") for part in scenario.learner.parts)
     if privacy.unit == "example" and shares_rows and revisits:
         raise InputError(
@@ -61,15 +59,24 @@ def resolve_privacy(
         )
     rows = scenario.data.declared_rows or round(float(np.mean(roster.sizes[roster.sizes > 0])))
     return Mechanism(
-        privacy, catalog, roster, timeline, training=scenario.training, rows=rows,
-        sampled=scenario.clients.sampling.size(len(roster.names)), pooled=shares_rows or revisits,
-        once=not scenario.strategy.trains, seed=None if real else scenario.seed,
-    )  # fmt: skip
+        privacy,
+        catalog,
+        roster,
+        timeline,
+        training=scenario.training,
+        rows=rows,
+        sampled=scenario.clients.sampling.size(len(roster.names)),
+        pooled=shares_rows or revisits,
+        once=not scenario.strategy.trains,
+        seed=None if real else scenario.seed,
+    )
 
 
 def privacy_notes(scenario: Scenario, mechanism: Mechanism, clients: int) -> list[str]:
     """What the user should know about the guarantee."""
-    by_example, data, notes = mechanism.unit == "example", scenario.data, []
+    by_example = mechanism.unit == "example"
+    data = scenario.data
+    notes = []
     units = mechanism.rows if by_example else clients
     if mechanism.options.delta * units >= 1:
         notes.append(f"privacy.delta should be far below 1/{units}, or the guarantee means little.")
@@ -84,11 +91,12 @@ def privacy_notes(scenario: Scenario, mechanism: Mechanism, clients: int) -> lis
 
 
 def _of_examples(scenario: Scenario) -> _Refusals:
-    training, data = scenario.training, scenario.data
+    training = scenario.training
+    data = scenario.data
     mixed = "one row could decide which others are trained on, and privacy cannot cover that"
     return [
         (
-            type(scenario.clients.sampling) not in (UniformSampler, RoundRobin),
+            not _keeps(scenario.clients.sampling, "example"),
             "clients.sampling",
             "a private site tells neither its loss nor its rows. Use 'uniform' or 'round-robin'.",
         ),
@@ -115,13 +123,17 @@ def _of_examples(scenario: Scenario) -> _Refusals:
 
 def _of_clients(scenario: Scenario, clients: int) -> _Refusals:
     schedule = scenario.schedule
-    assert isinstance(schedule, Sync)
+    over_selects = isinstance(schedule, Sync) and schedule.over_selection > 1
+    has_quorum = isinstance(schedule, Sync) and (schedule.quorum or 1) > 1
     alone = "under privacy.unit: client no client's part in a round may depend on the others"
-    uniform = type(scenario.clients.sampling) is UniformSampler
     return [
-        (not uniform, "clients.sampling", f"{alone}. Use 'uniform'."),
-        (schedule.over_selection > 1, "schedule.over_selection", alone),
-        ((schedule.quorum or 1) > 1, "schedule.quorum", alone),
+        (
+            not _keeps(scenario.clients.sampling, "client"),
+            "clients.sampling",
+            f"{alone}. Use 'uniform'.",
+        ),
+        (over_selects, "schedule.over_selection", alone),
+        (has_quorum, "schedule.quorum", alone),
         (
             scenario.secure and scenario.clients.sampling.size(clients) < clients,
             "clients.sampling",
@@ -156,13 +168,14 @@ def _check_features(layout: Layout) -> None:
 def _of_model(unit: str, layout: Layout, capabilities: Capabilities) -> _Refusals:
     layers = layout.module.modules()
     normalises = any(
-        isinstance(m, _BatchNorm) and not isinstance(m, FrozenBatchNorm) for m in layers
+        isinstance(layer, _BatchNorm) and not isinstance(layer, FrozenBatchNorm) for layer in layers
     )
     # Under the unit `client`, a client may keep such statistics to itself.
     written = set(layout.trace.written)
     if unit == "client":
         sent = set(capabilities.shared).intersection(layout.buffers)
-        written, normalises = written & sent, normalises and bool(sent)
+        written = written & sent
+        normalises = normalises and bool(sent)
     rewires = any(capabilities.having[hook] for hook in ("effective", "forward", "frozen"))
     return [
         (
@@ -192,6 +205,11 @@ def _of_model(unit: str, layout: Layout, capabilities: Capabilities) -> _Refusal
             "gradients of single rows cannot be taken through masks that change. Use one mask.",
         ),
     ]
+
+
+def _keeps(component: Component, unit: str) -> bool:
+    """Whether the component declares that it keeps the guarantee for this unit."""
+    return unit in (declared(component, "privacy_units") or ())
 
 
 def _refuse(choices: _Refusals) -> None:

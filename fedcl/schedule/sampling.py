@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +31,10 @@ class Candidates:
 class Sampler(Component):
     """Picks clients. With neither `per_round` nor `fraction`, everyone takes part."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ()
+    """The guarantees that it keeps. For `example` it must read no client's loss or rows, and for
+    `client` no client's chance may depend on another's. It is not inherited."""
+
     per_round: PositiveInt | None = None
     """How many clients' updates a round merges. Lower it for cheaper and noisier rounds."""
     fraction: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -55,6 +59,8 @@ class Sampler(Component):
 class UniformSampler(Sampler):
     """Every candidate is equally likely."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ("example", "client")
+
     def choose(self, candidates: Candidates, count: int, draw: np.random.Generator) -> Indices:
         return draw.choice(candidates.clients, count, replace=False)
 
@@ -68,6 +74,8 @@ class BySize(Sampler):
 
 class RoundRobin(Sampler):
     """Those who have waited longest, and then those with the lowest number."""
+
+    privacy_units: ClassVar[tuple[str, ...]] = ("example",)
 
     def choose(self, candidates: Candidates, count: int, draw: np.random.Generator) -> Indices:
         return candidates.clients[np.argsort(candidates.last_job, kind="stable")[:count]]

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import Field, NonNegativeInt, PositiveInt, SerializationInfo, field_serializer
 
@@ -37,6 +37,10 @@ class RoundRules:
 class Schedule(Component):
     """Decides how many clients train at once, and when the server merges their updates."""
 
+    privacy_units: ClassVar[tuple[str, ...]] = ()
+    """The guarantees that it keeps. Both need to know beforehand how many rounds each client will
+    train for. It is not inherited."""
+
     rounds_per_task: PositiveInt | tuple[PositiveInt, ...] = 10
     """How many rounds a task lasts, or a list with a number for each position in the sequence.
     Raise it if tasks end before they are learned."""
@@ -51,6 +55,8 @@ class Schedule(Component):
 
 class Sync(Schedule):
     """Each round the server samples clients, waits for them and merges."""
+
+    privacy_units: ClassVar[tuple[str, ...]] = ("example", "client")
 
     deadline: Annotated[Duration, Field(gt=0)] | None = None
     """How long a round waits, such as `30 s`. Later updates are discarded. Set it so that slow

@@ -1,6 +1,7 @@
 """Which scenarios can run among real sites, and with whose rows."""
 
 from fedcl.core.errors import InputError
+from fedcl.core.options import declared
 from fedcl.data.own import sites
 from fedcl.scenario import Scenario
 from fedcl.scenario.private import check_private_choices
@@ -30,20 +31,23 @@ def check_deployable(scenario: Scenario) -> None:
 
 def _check_private_sites(scenario: Scenario) -> None:
     """Raise InputError if real sites could not keep the scenario's guarantee."""
-    data, privacy, clients = scenario.data, scenario.privacy, scenario.clients
-    own_rows, declared = sites.hold_own_rows(data, clients.partition), sites.declares(data)
+    data = scenario.data
+    privacy = scenario.privacy
+    clients = scenario.clients
+    own_rows = sites.hold_own_rows(data, clients.partition)
+    is_described = sites.declares(data)
     if privacy is None:
-        if declared and own_rows:
+        if is_described and own_rows:
             raise InputError("at real sites it is only for a run with `privacy`", "data.public")
         return
     check_private_choices(scenario, clients.count)
-    if own_rows and not declared:
+    if own_rows and not is_described:
         raise InputError(
             "a private site cannot describe its rows to the server, so declare their labels, "
             "columns and tasks here. docs/privacy.md shows how.",
             "data.public",
         )
-    if not own_rows and not type(data).__module__.startswith("fedcl.data.sources."):
+    if not own_rows and not declared(data, "published"):
         raise InputError(
             "every site would hold all of these rows, and would send their hash. Under privacy, "
             "give each site a file of its own, and name its column of clients.",

@@ -37,7 +37,7 @@ class LookaheadWeight(Factored):
 
     def __init__(self, starts: Sequence[Tensor]) -> None:
         self.starts = starts
-        self.own: Tensor | None = None
+        self.stacked: Tensor | None = None
         self.inputs: Tensor | None = None
 
     def open(self, block: Tensor) -> None:
@@ -68,9 +68,9 @@ class LookaheadWeight(Factored):
         self.done += self.size
 
     def weights(self) -> Tensor:
-        if self.own is None:
-            self.own = torch.stack(list(self.starts))
+        if self.stacked is None:
+            self.stacked = torch.stack(list(self.starts))
         if self.inputs is not None:
-            self.own[: len(self.inputs)].baddbmm_(self.steps.mT, self.inputs)
+            self.stacked[: len(self.inputs)].baddbmm_(self.steps.mT, self.inputs)
             self.inputs = None
-        return self.own
+        return self.stacked

@@ -36,7 +36,7 @@ class CohortModel:
         """The smallest batch that can be trained on: BatchNorm needs two rows."""
         self.row_bytes = self._measure(sample)
         """The size of one row's activations."""
-        if layout.model.own:
+        if layout.model.custom:
             verdict = choose_path(layout, sample, self.row_bytes)
         elif can_batch_layers(layout):
             verdict = PathChoice(BatchedLayersPath(layout))
@@ -47,7 +47,7 @@ class CohortModel:
         self.keyed = verdict.path is not None
         """Whether dropout draws from the clients' keys, and not from torch's generator."""
         self.batched = self.keyed and not reference
-        self.live = layout.model.own and not self.batched
+        self.live = layout.model.custom and not self.batched
         """Whether each client trains a real module."""
         self.single = GuardedModel(layout, self.keyed) if self.live else FunctionalModel(layout)
         self.single.prepared()
@@ -147,7 +147,7 @@ class CohortModel:
     def _measure(self, sample: Tensor) -> int:
         layout = self.layout
         sizes = list[int]()
-        module = layout.copy(copied=layout.model.own).module
+        module = layout.copy(copied=layout.model.custom).module
         module.train(False)
         for layer in module.modules():
             if next(layer.children(), None) is None and not isinstance(

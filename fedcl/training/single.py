@@ -167,7 +167,7 @@ class GuardedModel(FunctionalModel):
 @lru_cache(maxsize=2)
 def functional_model(layout: Layout) -> FunctionalModel:
     """For a place that has no rows to examine a user's model on, and so must guard it."""
-    return GuardedModel(layout) if layout.model.own else FunctionalModel(layout)
+    return GuardedModel(layout) if layout.model.custom else FunctionalModel(layout)
 
 
 def run(layout: Layout, module: nn.Module, ctx: ForwardContext, x: Tensor) -> Tensor:
@@ -175,9 +175,9 @@ def run(layout: Layout, module: nn.Module, ctx: ForwardContext, x: Tensor) -> Te
     outer = current.ctx
     current.ctx = ctx
     try:
-        with blaming_the_model(x) if layout.model.own else nullcontext():
+        with blaming_the_model(x) if layout.model.custom else nullcontext():
             outputs: Tensor = module(x, **ctx.arguments)
-        if not layout.model.own:
+        if not layout.model.custom:
             return outputs
         return layout.objective.checked(outputs, len(x), layout.catalog, ctx.training)
     finally:

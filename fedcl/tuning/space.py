@@ -10,6 +10,7 @@ from typing import Any
 
 from fedcl.compare.grid import split_values
 from fedcl.core.errors import InputError, suggest
+from fedcl.learners.regularization.ewc import default_strength
 from fedcl.scenario import Scenario, load_scenario
 from fedcl.scenario.syntax import LocatedError
 
@@ -128,7 +129,7 @@ def _strengths(scenario: Scenario) -> Iterator[tuple[str, SearchRange]]:
                 if isinstance(value := options.get(name), float) and value > 0:
                     yield f"{prefix}.{name}", _around(value, 100)
                 elif name in options and value is None:  # Its default follows the objective.
-                    usual = 100.0 if scenario.model.objective.has_head else 1.0
+                    usual = default_strength(scenario.model.objective)
                     yield f"{prefix}.{name}", _around(usual, 100)
 
 

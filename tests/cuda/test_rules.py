@@ -100,7 +100,7 @@ def test_trying_a_model_of_tokens_on_large_inputs_leaves_the_gpu_usable(cuda):
 
 def test_tracing_a_model_of_tokens_on_made_up_inputs_leaves_the_gpu_usable(cuda):
     with cuda():
-        found = trace(Bins((64,), 10).to("cuda"), (64,), 10, own=True)
+        found = trace(Bins((64,), 10).to("cuda"), (64,), 10, custom=True)
         assert torch.ones(1, device="cuda").item() == 1
     assert found.layers == ("table", "head")
 

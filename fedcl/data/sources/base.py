@@ -1,7 +1,7 @@
 """The options that every source has."""
 
 from dataclasses import replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
@@ -19,6 +19,10 @@ EncoderOption = Annotated[Encoder, BeforeValidator(lambda own: own, json_schema_
 
 class Source(Component):
     """A data set, and how it is prepared."""
+
+    published: ClassVar[bool] = False
+    """Whether anyone can get these rows, so that a private site may send their hash. It is not
+    inherited."""
 
     validation_fraction: float = Field(default=0.0, ge=0, lt=1)
     """The share of each client's training rows that is held back for validation. Set it to tune

@@ -95,6 +95,8 @@ class _Cifar(Source):
 class Cifar10(_Cifar):
     """60,000 colour pictures of 32 x 32 pixels in 10 classes."""
 
+    published: ClassVar[bool] = True
+
     folder = "cifar10"
     archive = Remote(
         "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz",
@@ -107,6 +109,8 @@ class Cifar10(_Cifar):
 
 class Cifar100(_Cifar):
     """60,000 colour pictures of 32 x 32 pixels in 100 classes, five to each of 20 superclasses."""
+
+    published: ClassVar[bool] = True
 
     folder = "cifar100"
     archive = Remote(

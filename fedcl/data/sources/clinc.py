@@ -20,6 +20,8 @@ FILES = ("data_full.json", "domains.json")
 class Clinc150(Source):
     """22,500 requests in 10 domains, each of which is a task. None of them is out of scope."""
 
+    published: ClassVar[bool] = True
+
     url: ClassVar[str] = "https://github.com/clinc/oos-eval/raw/master/data"
 
     encoder: EncoderOption = as_written({})

@@ -26,6 +26,8 @@ _log = logging.getLogger(__name__)
 class Debd(Source):
     """Tables of zeros and ones without labels. The publisher's `valid` rows are training rows."""
 
+    published: ClassVar[bool] = True
+
     url: ClassVar[str] = "https://github.com/arranger1044/DEBD/raw/master/datasets"
 
     names: tuple[str, ...] = Field(min_length=1)

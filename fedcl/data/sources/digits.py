@@ -1,6 +1,7 @@
 """The 1,797 handwritten digits that ship with scikit-learn (Alpaydin and Kaynak 1998)."""
 
 from functools import cache
+from typing import ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -12,6 +13,8 @@ from fedcl.data.store import digest
 
 class Digits(Source):
     """8 x 8 handwritten digits. They need no download."""
+
+    published: ClassVar[bool] = True
 
     test_fraction: float = Field(default=0.2, gt=0, lt=1)
     """The share of the rows that is cut off for testing, evenly over the classes."""

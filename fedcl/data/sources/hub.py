@@ -47,6 +47,8 @@ class TinyImageNet(_HubPictures):
     """110,000 colour pictures of 64 x 64 pixels in 200 classes. As in papers, the publisher's
     validation rows are the test rows."""
 
+    published: ClassVar[bool] = True
+
     url = "https://huggingface.co/datasets/zh-plus/tiny-imagenet/resolve/main/data"
     files = (
         "train-00000-of-00001-1359597a978bc4fa.parquet",
@@ -58,6 +60,8 @@ class TinyImageNet(_HubPictures):
 
 class Femnist(_HubPictures):
     """62 classes of handwritten digits and letters (Caldas et al. 2018). Writers are clients."""
+
+    published: ClassVar[bool] = True
 
     url = "https://huggingface.co/datasets/flwrlabs/femnist/resolve/main/data"
     files = ("train-00000-of-00001.parquet",)

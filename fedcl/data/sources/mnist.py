@@ -25,6 +25,8 @@ FILES = (
 class Mnist(Source):
     """70,000 handwritten digits of 28 x 28 pixels."""
 
+    published: ClassVar[bool] = True
+
     folder: ClassVar[str] = "mnist"
     url: ClassVar[str] = "https://ossci-datasets.s3.amazonaws.com/mnist"
     md5s: ClassVar[tuple[str, ...]] = (
@@ -49,6 +51,8 @@ class Mnist(Source):
 
 class FashionMnist(Mnist):
     """70,000 pictures of clothing of 28 x 28 pixels."""
+
+    published: ClassVar[bool] = True
 
     folder = "fashion-mnist"
     url = "https://github.com/zalandoresearch/fashion-mnist/raw/master/data/fashion"

@@ -7,12 +7,12 @@ from pydantic import PositiveFloat
 from torch.nn import functional
 
 from fedcl.core.tensors import Tensors
-from fedcl.learners.growth.base import ScheduledGrowth, lowest
+from fedcl.learners.growth.base import PooledGrowth, lowest
 from fedcl.learners.growth.chain import random_units
 from fedcl.methods import Client
 
 
-class RandomGrowth(ScheduledGrowth):
+class RandomGrowth(PooledGrowth):
     """Grows on a schedule, in places and directions that are drawn at random."""
 
     privacy_units: ClassVar[tuple[str, ...]] = ()

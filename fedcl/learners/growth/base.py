@@ -90,7 +90,7 @@ class Widening(DenseGrowth):
 
 
 class ScheduledGrowth(Widening):
-    """Gains so many units every few rounds, in whichever layers a subclass chooses."""
+    """Gains so many units every few rounds."""
 
     units: PositiveInt = 4
     """How many units the network gains at a time, over all its layers. Raise it to reach a large
@@ -101,15 +101,22 @@ class ScheduledGrowth(Widening):
     times: NonNegativeInt = 12
     """How many steps of growth there are. With `units` it sets the final size."""
 
+    def units_due(self, client: Client) -> int:
+        """How many units should have been gained by now."""
+        # Count the run's rounds, so that a client that was away catches up.
+        return self.units * min(self.times, (client.round - 1) // self.every)
+
+
+class PooledGrowth(ScheduledGrowth):
+    """Shares the scheduled units out among whichever layers a subclass chooses."""
+
     @abstractmethod
     def grow(self, client: Client, count: int) -> Tensors:
         """The client's weights with up to `count` more units."""
 
     def start_round(self, client: Client) -> Client:
         first = self.chain(client.layout).widths(client.layout.initial())
-        # Count the run's rounds, so that a client that was away catches up.
-        due = self.units * min(self.times, (client.round - 1) // self.every)
-        count = due - (sum(self.widths(client)) - sum(first))
+        count = self.units_due(client) - (sum(self.widths(client)) - sum(first))
         if count > 0 and min(self.widths(client)) < self.max_width and len(client.examples(1)):
             client = client.with_weights(self.grow(client, count))
         return self.record(client)

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedcl.core.tensors import Tensors
-from fedcl.learners.growth.base import ScheduledGrowth, lowest
+from fedcl.learners.growth.base import PooledGrowth, lowest
 from fedcl.learners.growth.chain import Chain, affine, with_ones
 from fedcl.methods import Client, Sample
 from fedcl.methods.fitting import fit
@@ -24,7 +24,7 @@ POINTS = 3
 """How many values of the gates the gradient is averaged over."""
 
 
-class Firefly(ScheduledGrowth):
+class Firefly(PooledGrowth):
     """Grows on a schedule, by the splits and new units that lower the loss most in a trial."""
 
     privacy_units: ClassVar[tuple[str, ...]] = ()

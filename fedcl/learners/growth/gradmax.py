@@ -9,10 +9,10 @@ and it is largest when their outgoing weights W_new are M's top left singular ve
 from typing import ClassVar
 
 import torch
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from fedcl.core.tensors import Tensors
-from fedcl.learners.growth.base import Widening
+from fedcl.learners.growth.base import ScheduledGrowth
 from fedcl.learners.growth.chain import Chain, with_ones
 from fedcl.methods import Client, Sample
 
@@ -22,7 +22,7 @@ _RANK = 1e-4
 """A singular value under this share of the largest is rounding."""
 
 
-class GradMax(Widening):
+class GradMax(ScheduledGrowth):
     """Widens each hidden layer on a schedule, with units that start with the largest gradient."""
 
     privacy_units: ClassVar[tuple[str, ...]] = ()
@@ -30,11 +30,6 @@ class GradMax(Widening):
     units: PositiveInt = 4
     """How many units each hidden layer gains at a time. Raise it to reach a large network
     sooner."""
-    every: PositiveInt = 2
-    """The rounds between two steps of growth. Raise it to train new units longer before more
-    come."""
-    times: NonNegativeInt = 12
-    """How many steps of growth there are. With `units` it sets the final width."""
     scale: PositiveFloat = 0.5
     """The norm of a new unit's outgoing weights, as a share of the mean in its layer. Raise it so
     that new units learn faster."""
@@ -43,9 +38,9 @@ class GradMax(Widening):
     direction, and take longer."""
 
     def start_round(self, client: Client) -> Client:
-        chain, initial = self.chain(client.layout), client.layout.initial()
-        # Count the run's rounds, so that a client that was away catches up.
-        due = self.units * min(self.times, (client.round - 1) // self.every)
+        chain = self.chain(client.layout)
+        initial = client.layout.initial()
+        due = self.units_due(client)
         for layer in chain.hidden:
             gained = len(client.weights[f"{layer}.bias"]) - len(initial[f"{layer}.bias"])
             count = min(due - gained, self.room(client, layer))
@@ -56,7 +51,8 @@ class GradMax(Widening):
     def grow(self, chain: Chain, weights: Tensors, layer: str, count: int, rows: Sample) -> Tensors:
         """Adds `count` units, or as many as M has directions for."""
         inputs, gradients = chain.backward(weights, rows)
-        above, below = chain.after(layer), with_ones(inputs[layer])
+        above = chain.after(layer)
+        below = with_ones(inputs[layer])
         m = (gradients[above].T @ below / len(rows)).nan_to_num(0, 0, 0)
         left, values, right = torch.linalg.svd(m, full_matrices=False)
         count = min(count, int((values > _RANK * values[0]).sum()))

@@ -13,7 +13,7 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from fedcl.core.tensors import Tensors
-from fedcl.learners.growth.base import ScheduledGrowth, lowest
+from fedcl.learners.growth.base import PooledGrowth, lowest
 from fedcl.learners.growth.chain import Chain, with_ones
 from fedcl.methods import Client, Sample
 
@@ -21,7 +21,7 @@ SHARPNESS = 3.0
 """ReLU has no second derivative. As in the authors' code, that of a softplus stands in for it."""
 
 
-class Splitting(ScheduledGrowth):
+class Splitting(PooledGrowth):
     """Grows on a schedule, by splitting the units whose split lowers the loss fastest."""
 
     privacy_units: ClassVar[tuple[str, ...]] = ()

@@ -40,7 +40,7 @@ class LoRA(ParameterIsolation):
                 "model with hidden layers.",
                 "model",
             )
-        if layout.model.own and _first_adapted(layout):
+        if layout.model.custom and _first_adapted(layout):
             initial = layout.initial()
             megabytes = sum(initial[name].nbytes for name in _base(layout)) / 1e6
             notes.append(

@@ -11,7 +11,15 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from fedcl.learners.regularization.consolidation import Consolidation
 from fedcl.methods import Client, Layout, Penalty
-from fedcl.objectives.base import FisherLabels
+from fedcl.objectives.base import FisherLabels, Objective
+
+
+def default_strength(objective: Objective, inputs: int | None = None) -> float:
+    """EWC's strength where none is given. A density's loss is a sum over the `inputs`, and its
+    Fisher grows with their number. Before the data is read, that number is not known."""
+    if objective.has_head:
+        return 100.0
+    return 1.0 if inputs is None else 600 / inputs
 
 
 class EWC(Consolidation):
@@ -31,10 +39,10 @@ class EWC(Consolidation):
     on large tasks."""
 
     def strength_for(self, layout: Layout) -> float:
-        """A density's loss is a sum over the inputs, and its Fisher grows with their number."""
+        """The strength that was given, or else the default for this model."""
         if self.strength is not None:
             return self.strength
-        return 100 if layout.objective.has_head else 600 / math.prod(layout.catalog.input_shape)
+        return default_strength(layout.objective, math.prod(layout.catalog.input_shape))
 
     def end_task(self, client: Client) -> Client:
         fisher = client.fisher(self.labels, self.examples)

@@ -34,7 +34,7 @@ class OnFrozenBackbone(Method):
         require_head(layout, refusal, "model")
         if layout.initial()[str(layout.head)].ndim != 2:
             raise InputError(refusal, "model")
-        if layout.model.weights is None and not layout.model.own:
+        if layout.model.weights is None and not layout.model.custom:
             return [f"'{self.kind}' freezes a backbone that is untrained. Set model.weights."]
         return []
 

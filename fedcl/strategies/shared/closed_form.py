@@ -65,7 +65,7 @@ class ClosedFormHead(ReleasesSums, SummingStrategy, ClassifierStrategy):
             raise InputError(f"'{self.kind}' sets the head, which is frozen", "model.freeze")
         if training.class_weights != "none":
             raise InputError(f"'{self.kind}' counts each row once", "training.class_weights")
-        if layout.hidden_weights and layout.model.weights is None and not layout.model.own:
+        if layout.hidden_weights and layout.model.weights is None and not layout.model.custom:
             notes.append(
                 f"'{self.kind}' trains nothing, so the model's hidden layers stay random. Use the "
                 "model 'linear' with data.encoder, or set model.weights."
