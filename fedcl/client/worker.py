@@ -85,8 +85,7 @@ class Worker:
         sizes = context.roster.sizes[context.roster.sizes > 0]
         usual = int(np.median(sizes)) if len(sizes) else 1
         size = training.batch_rows(usual)
-        rows = training.examples(usual)
-        values = values_per_step(context, size, rows) + (copies - 1) * layout.parameters
+        values = values_per_step(context, size) + (copies - 1) * layout.parameters
         activations = size * context.net.row_bytes
         costly = slots > 0 or context.capabilities.hooks_steps
         return cohort_width(values * layout.dtype.itemsize + activations, layout.device, costly)

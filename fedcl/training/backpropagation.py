@@ -90,7 +90,7 @@ def _forward(
         keys=cohort.keys,
         variant=context.layout.variant_of(cohort.keys),
         tapped=cohort.shortcuts.tapped,
-        deferred=cohort.shortcuts.factored,
+        ahead=cohort.shortcuts.ahead,
     )
     if step_batch is not None and hooks.having["forward"]:
         with context.training.products(device):

@@ -64,8 +64,8 @@ class Dense(BatchedLayer):
             # The bias joins the graph only so that the layer's output is part of it.
             bias = weight.new_zeros(width, outputs) if bias is None else bias
             bias = bias.unsqueeze(1).requires_grad_()
-            if name in ctx.deferred:
-                out = ctx.deferred[name].apply(rows, bias)
+            if name in ctx.ahead:
+                out = ctx.ahead[name].apply(rows, bias)
             else:
                 out = torch.baddbmm(bias, rows, weight.mT)
             edge = get_gradient_edge(out)

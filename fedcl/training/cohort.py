@@ -33,19 +33,16 @@ class Cohort:
         self.shortcuts = shortcuts
         self.hooks = StepHooks(context)
 
-        unchanged = layout.fixed.union(shortcuts.factored, first.held)
+        unchanged = layout.fixed.union(shortcuts.ahead, first.held)
         self.changing = {
             name: stack_to_train([spec.weights[name] for spec in specs], name in shortcuts.kernels)
             for name in first.weights
             if name not in unchanged
         }
         """The tensors that steps write to, for all clients."""
-        # Of a factored weight only the shape is read, so the first client's stands for all.
+        # Under lookahead only a weight's shape is read, so the first client's stands for all.
         constants = [
-            {
-                name: (first if name in shortcuts.factored else spec).weights[name]
-                for name in unchanged
-            }
+            {name: (first if name in shortcuts.ahead else spec).weights[name] for name in unchanged}
             for spec in specs
         ]
         self.weights = self.changing | stack(constants, layout.fixed)
@@ -117,8 +114,8 @@ class Cohort:
     def result(self) -> Tensors:
         """The tensors that training may have changed, as they are now."""
         changed = {name: tensor.contiguous() for name, tensor in self.changing.items()}
-        factored = {name: weight.weights() for name, weight in self.shortcuts.factored.items()}
-        return changed | factored
+        ahead = {name: weight.weights() for name, weight in self.shortcuts.ahead.items()}
+        return changed | ahead
 
 
 def _stack_penalties(penalties: Sequence[Penalty]) -> Penalty:

@@ -10,7 +10,7 @@ from torch.autograd.graph import GradientEdge
 
 from fedcl.core.tensors import Tensors
 from fedcl.methods.passes import Edit
-from fedcl.training.deferred import Factored
+from fedcl.training.lookahead import LookaheadWeight
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,8 @@ class ForwardContext:
     """Which of the model's masks each client uses."""
     tapped: frozenset[str] = frozenset()
     """Dense weights whose gradient the caller builds from taps instead of autograd."""
-    deferred: dict[str, Factored] = field(default_factory=dict)
-    """Tapped weights that are kept as factors. `weights` only has their shapes right."""
+    ahead: dict[str, LookaheadWeight] = field(default_factory=dict)
+    """Tapped weights that are stepped by lookahead. `weights` only has their shapes right."""
     taps: list[Tap] = field(default_factory=list)
     draws: int = 0
     edit: Edit | None = None

@@ -11,8 +11,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedcl.training.deferred import Factored
-
 ROWS = 64
 """A block's rows per client. The products x X^T add ROWS / (2 x outputs) to the arithmetic."""
 
@@ -29,8 +27,8 @@ def _product(x: Tensor, weight: Tensor) -> Tensor:
     return functional.linear(x.to_mkldnn(), weight).to_dense()
 
 
-class LookaheadWeight(Factored):
-    """A `Factored` weight for the first layer.
+class LookaheadWeight:
+    """A cohort's first dense weight, whose steps are kept as inputs and deltas until a block ends.
 
     Each product covers the whole cohort, so that other threads can run Python meanwhile.
     """
@@ -64,10 +62,12 @@ class LookaheadWeight(Factored):
         return out + bias
 
     def step(self, x: Tensor, delta: Tensor, lr: float) -> None:
+        """Record one step of SGD from the layer's inputs and the gradient of its outputs."""
         torch.mul(delta, -lr, out=self.steps[: len(x), self.done : self.done + x.shape[1]])
         self.done += self.size
 
     def weights(self) -> Tensor:
+        """Each client's weight after the steps so far."""
         if self.stacked is None:
             self.stacked = torch.stack(list(self.starts))
         if self.inputs is not None:

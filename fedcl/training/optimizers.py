@@ -15,8 +15,8 @@ from fedcl.core.archive import stored_as
 from fedcl.core.tensors import Tensors
 from fedcl.methods import Penalty, Training
 from fedcl.methods.growth import corner
-from fedcl.training.deferred import Factored
 from fedcl.training.forward_context import Tap
+from fedcl.training.lookahead import LookaheadWeight
 from fedcl.training.stacking import unstack
 
 
@@ -158,15 +158,15 @@ class PlainSGD(Optimizer):
             self.descend(weights[name], _formed(gradient))
 
     def step_dense(
-        self, weights: Tensors, tap: Tap, delta: Tensor, deferred: Factored | None
+        self, weights: Tensors, tap: Tap, delta: Tensor, ahead: LookaheadWeight | None
     ) -> None:
         """A dense layer's step inside its weight-gradient product: no gradient tensor exists."""
         if self.factors is not None:
             delta = delta * _by_client(self.factors, delta)
-        if deferred is None:
+        if ahead is None:
             weights[tap.weight].baddbmm_(delta.mT, tap.inputs, alpha=-self.lr)
         else:
-            deferred.step(tap.inputs, delta, self.lr)
+            ahead.step(tap.inputs, delta, self.lr)
         if tap.bias in weights:
             weights[tap.bias].add_(delta.sum(1), alpha=-self.lr)
 

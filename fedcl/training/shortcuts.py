@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from fedcl.methods import Penalty
-from fedcl.training import deferred, lookahead
+from fedcl.training import lookahead
 from fedcl.training.context import TrainingContext
-from fedcl.training.deferred import DeferredWeight, Factored
 from fedcl.training.lookahead import LookaheadWeight
 from fedcl.training.optimizers import PlainSGD, optimizer_for
 from fedcl.training.spec import TrainSpec
@@ -24,10 +23,8 @@ class Shortcuts:
     """The dense weights among the folded tensors."""
     penalised: Sequence[str] = ()
     """The folded tensors that have a penalty, which is then a step of its own."""
-    factored: dict[str, Factored] = field(default_factory=dict)
-    """The folded weights whose steps are kept as factors."""
-    ahead: Sequence[LookaheadWeight] = ()
-    """The factored weights that take the data in blocks of several steps."""
+    ahead: dict[str, LookaheadWeight] = field(default_factory=dict)
+    """The folded weights that are stepped by lookahead."""
     kernels: Container[str] = ()
     """The kernels of convolutions that are kept with their channels last."""
     graphed: bool = False
@@ -40,7 +37,7 @@ class Shortcuts:
 
     def open_block(self, block: Tensor) -> None:
         """Begin the block of steps with these inputs."""
-        for weight in self.ahead:
+        for weight in self.ahead.values():
             weight.open(block)
 
 
@@ -49,40 +46,29 @@ def choose_shortcuts(context: TrainingContext, specs: Sequence[TrainSpec]) -> Sh
     first = specs[0]
     penalty = first.penalty
     batch_rows = max(spec.plan.rows.index.shape[1] for spec in specs)
-    round_rows = first.plan.steps * batch_rows
     folded = _foldable(context, penalty)
-    to_look_ahead, to_defer = _factorable(context, folded, penalty, batch_rows, round_rows)
-    ahead = {
-        name: LookaheadWeight([spec.weights[name] for spec in specs]) for name in to_look_ahead
-    }
-    factored: dict[str, Factored] = {
-        name: DeferredWeight(first.weights[name], len(specs), round_rows)
-        for name in to_defer
-        if all(spec.weights[name] is first.weights[name] for spec in specs)
-    }
-    factored |= ahead
     return Shortcuts(
         folded=folded,
         tapped=frozenset(folded).intersection(context.net.dense),
         penalised=[name for name in folded if _is_pulled(name, penalty)],
-        factored=factored,
-        ahead=list(ahead.values()),
+        ahead={
+            name: LookaheadWeight([spec.weights[name] for spec in specs])
+            for name in _to_look_ahead(context, folded, penalty, batch_rows)
+        },
         kernels=context.net.convolutions,
-        graphed=context.layout.device.type == "cuda" and context.replayable and not factored,
+        graphed=context.layout.device.type == "cuda" and context.replayable,
     )
 
 
-def values_per_step(context: TrainingContext, batch_rows: int, round_rows: int) -> int:
+def values_per_step(context: TrainingContext, batch_rows: int) -> int:
     """How many values stand for one client's weights in a step."""
     values = context.layout.parameters
     if context.capabilities.having["penalty"]:
         return values
-    initial = context.layout.initial()
-    folded = _foldable(context, Penalty())
-    to_look_ahead, to_defer = _factorable(context, folded, Penalty(), batch_rows, round_rows)
-    values += sum(2 * lookahead.ROWS * len(initial[name]) for name in to_look_ahead)
-    values += sum(round_rows * sum(initial[name].shape) for name in to_defer)
-    return values - sum(initial[name].numel() for name in to_look_ahead + to_defer)
+    for name in _to_look_ahead(context, _foldable(context, Penalty()), Penalty(), batch_rows):
+        weight = context.layout.initial()[name]
+        values += 2 * lookahead.ROWS * len(weight) - weight.numel()
+    return values
 
 
 def _foldable(context: TrainingContext, penalty: Penalty) -> list[str]:
@@ -101,24 +87,20 @@ def _foldable(context: TrainingContext, penalty: Penalty) -> list[str]:
     ]
 
 
-def _factorable(
-    context: TrainingContext, folded: list[str], penalty: Penalty, batch_rows: int, round_rows: int
-) -> tuple[list[str], list[str]]:
-    """The folded weights to step by lookahead, and those to defer."""
-    if optimizer_for(context.training) is not PlainSGD:
-        return [], []
-    initial = context.layout.initial()
-    on_cpu = context.layout.device.type == "cpu"  # A GPU has the bandwidth to do without lookahead.
-    to_look_ahead = []
-    to_defer = []
-    for name in context.net.simple_dense:
-        if name not in folded or _is_pulled(name, penalty):
-            continue
-        if on_cpu and name in context.net.reads_data and lookahead.pays(initial[name], batch_rows):
-            to_look_ahead.append(name)
-        elif deferred.pays(initial[name], round_rows):
-            to_defer.append(name)
-    return to_look_ahead, to_defer
+def _to_look_ahead(
+    context: TrainingContext, folded: list[str], penalty: Penalty, batch_rows: int
+) -> list[str]:
+    """The folded weights to step by lookahead. A GPU has the bandwidth to do without it."""
+    if optimizer_for(context.training) is not PlainSGD or context.layout.device.type != "cpu":
+        return []
+    return [
+        name
+        for name in context.net.simple_dense
+        if name in folded
+        and name in context.net.reads_data
+        and not _is_pulled(name, penalty)
+        and lookahead.pays(context.layout.initial()[name], batch_rows)
+    ]
 
 
 def _is_pulled(name: str, penalty: Penalty) -> bool:

@@ -40,13 +40,13 @@ def _folded_update(cohort: Cohort, found: StepGradients) -> None:
 
 
 def _folded_sgd_update(cohort: Cohort, sgd: PlainSGD, found: StepGradients) -> None:
-    """The step of a dense layer goes straight into its weight, or into that weight's factors."""
+    """The step of a dense layer goes straight into its weight, or into its lookahead."""
     sgd.step(cohort.trained, _with_penalty(cohort, found))
     for name in cohort.shortcuts.penalised:
         sgd.step_penalty(name, cohort.trained[name], cohort.penalty)
     for tap, delta in zip(found.taps, found.deltas, strict=True):
         if delta is not None:
-            sgd.step_dense(cohort.trained, tap, delta, cohort.shortcuts.factored.get(tap.weight))
+            sgd.step_dense(cohort.trained, tap, delta, cohort.shortcuts.ahead.get(tap.weight))
 
 
 def _hooked_update(cohort: Cohort, found: StepGradients) -> None:

@@ -8,7 +8,6 @@ import fedcl
 from fedcl.client.worker import Worker
 from fedcl.training import cuda_graphs, lookahead, trainer
 from fedcl.training.attention import attend
-from fedcl.training.deferred import DeferredWeight
 from fedcl.training.lookahead import LookaheadWeight
 from fedcl.training.threads import cohorts
 from tests.training.rig import OWN
@@ -76,21 +75,6 @@ def test_lookahead_over_uneven_clients_with_weights_of_their_own_gives_the_same_
     scenario = UNEVEN | {"strategy": "gossip", "training": {"batch_size": 9, "dtype": "float64"}}
     ours, plain = weights(scenario, tmp_path / "a"), weights(scenario, tmp_path / "b", cohort=1)
     assert len(set(widths)) > 1
-    torch.testing.assert_close(ours, plain, rtol=0, atol=1e-12)
-
-
-def test_deferred_steps_of_uneven_clients_give_the_same_weights(tmp_path, monkeypatch):
-    shapes, write = set(), DeferredWeight.weights
-    monkeypatch.setattr(DeferredWeight, "weights", lambda w: shapes.add(w.start.shape) or write(w))
-    scenario = {
-        "data": "digits",
-        "clients": {"count": 100, "partition": "dirichlet", "sampling": {"per_round": 12}},
-        "model": {"hidden": [300, 200]},
-        "training": {"batch_size": 4, "dtype": "float64"},
-        "schedule": {"rounds_per_task": 2},
-    }
-    ours, plain = weights(scenario, tmp_path / "a"), weights(scenario, tmp_path / "b", cohort=1)
-    assert {(300, 64), (200, 300)} <= shapes
     torch.testing.assert_close(ours, plain, rtol=0, atol=1e-12)
 
 
