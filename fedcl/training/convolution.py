@@ -41,14 +41,10 @@ class ConvolutionTap(Tap):
         patches = patches.permute(0, 2, 3, 4, 5, 1)  # with the channels last, as they lie in memory
         kernels = delta.new_empty(*delta.shape[:2], *patches.shape[3:])
         rows = max(1, PATCH_BYTES[x.device.type] // patches[0].nbytes)
-        for some_deltas, some_patches, out in zip(
-            *(tensor.split(rows) for tensor in (delta, patches, kernels)), strict=True
-        ):
-            torch.bmm(
-                some_deltas,
-                some_patches.reshape(len(some_deltas), some_deltas.shape[2], -1),
-                out=out.flatten(2),
-            )
+        parts = zip(delta.split(rows), patches.split(rows), kernels.split(rows), strict=True)
+        for some_deltas, some_patches, out in parts:
+            flat_patches = some_patches.reshape(len(some_deltas), some_deltas.shape[2], -1)
+            torch.bmm(some_deltas, flat_patches, out=out.flatten(2))
         return kernels.permute(0, 1, 4, 2, 3), delta.sum(2)
 
 

@@ -222,15 +222,9 @@ class Adam(Optimizer):
                 )
             return
         # Bias correction depends on a client's own count of steps.
-        cuts = [
-            0,
-            *(
-                client
-                for client in range(1, width)
-                if self.before[client] != self.before[client - 1]
-            ),
-            width,
-        ]
+        before = self.before
+        changes = [client for client in range(1, width) if before[client] != before[client - 1]]
+        cuts = [0, *changes, width]
         self._step(weights, formed, [slice(*cut) for cut in pairwise(cuts)], self.lr)
 
     def _step(
