@@ -39,21 +39,9 @@ def command(
     found = predict(run, file, client, task)
     if run.scenario.privacy and (said := _privacy_statement(run.path)):
         note(said)
-    if "targets" in run.catalog.record:
-        if probabilities:
-            raise InputError("--probabilities needs labels, and this model predicts numbers")
-        header = ["row", *(found.names if len(found.names) > 1 else ["prediction"])]
-        cells: Any = (
-            [float(f"{value:.8g}") for value in each] for block in found.blocks for each in block
-        )
-    else:
-        header = ["row", "prediction", "probability"]
-        header += [f"probability of {label}" for label in found.names] if probabilities else []
-        cells = (
-            (found.names[at], *(f"{p:.6f}" for p in (each[at], *(each if probabilities else ()))))
-            for block in found.blocks
-            for at, each in zip(block.argmax(1).tolist(), block, strict=True)
-        )
+    objective = run.layout.objective
+    columns, cells = objective.prediction_table(found.blocks, found.names, probabilities)
+    header = ["row", *columns]
     rows = (
         (row, *(own if known else [None] * len(own)))
         for row, known, own in zip(found.rows, found.known, cells, strict=True)

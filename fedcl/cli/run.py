@@ -1,13 +1,16 @@
 """`fedcl run` and `fedcl resume`, and the summary that is printed when a run ends."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from fedcl.cli import arguments
 from fedcl.cli.arguments import argument, option, runtime_choice
 from fedcl.cli.progress import ProgressBar
 from fedcl.cli.terminal import show, show_folder, show_table
 from fedcl.core.formatting import count, size
+
+if TYPE_CHECKING:
+    from fedcl.results.record import Summary
 
 
 def run(
@@ -36,13 +39,15 @@ def run(
     show_summary(checked.name, result.summary, folder)
 
 
-def show_summary(name: str, summary: dict[str, Any], folder: Path) -> None:
+def show_summary(name: str, content: dict[str, Any], folder: Path) -> None:
     """Print a finished run's scores by task, its metrics, its traffic and its folder."""
     from fedcl.results.captions import withholds_scores
     from fedcl.results.privacy import statement
+    from fedcl.results.record import bytes_by_way, is_deployed
 
+    summary = cast("Summary", content)
     time = summary["time"]
-    virtual = time["simulated_s"] and "wire" not in summary["communication"]
+    virtual = time["simulated_s"] and not is_deployed(summary)
     simulated = f" ({time['simulated_s']:,.1f} s simulated)" if virtual else ""
     rounds = count(summary["rounds"], "round")
     show(f"{name}: {rounds} in {time['wall_s']:,.1f} s{simulated}", "bold")
@@ -51,11 +56,11 @@ def show_summary(name: str, summary: dict[str, Any], folder: Path) -> None:
         _show_scores(summary)
     if privacy := summary.get("privacy"):
         show(statement(privacy))
-    show(f"Sent: {_traffic(summary['communication'])}")
+    show(f"Sent: {_traffic(bytes_by_way(summary))}")
     show_folder(folder)
 
 
-def _show_scores(summary: dict[str, Any]) -> None:
+def _show_scores(summary: "Summary") -> None:
     from fedcl.results import captions
 
     score, scored = summary["score"], summary["scored"]
@@ -91,9 +96,9 @@ def _show_scores(summary: dict[str, Any]) -> None:
         show(caveat, "yellow")
 
 
-def _traffic(sizes: dict[str, Any]) -> str:
-    ways = ["up", "down", *(way for way in ("peer", "wasted") if sizes[f"{way}_bytes"])]
-    return ", ".join(f"{size(sizes[f'{way}_bytes'])} {way}" for way in ways)
+def _traffic(sizes: dict[str, int]) -> str:
+    ways = ["up", "down", *(way for way in ("peer", "wasted") if sizes[way])]
+    return ", ".join(f"{size(sizes[way])} {way}" for way in ways)
 
 
 def _figure(value: float | None) -> str:

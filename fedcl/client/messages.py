@@ -14,6 +14,7 @@ from fedcl.core.archive import stored_as
 from fedcl.core.tensors import Tensors
 from fedcl.metrics.names import ScoredModel
 from fedcl.network import Encoded
+from fedcl.objectives.known import FinalCounts
 
 EncodedPayload = dict[str, Encoded]
 """A payload's parts after their codecs, as they travel."""
@@ -87,44 +88,6 @@ class TaskScore:
     score: float | None
     """None where the client has no rows."""
     examples: int
-
-
-@dataclass(frozen=True)
-class ConfusionCounts:
-    """A classifier's predictions, summed over some clients and their tasks.
-
-    Labels are the numbers of model outputs. The counts of different clients add up.
-    """
-
-    model: ScoredModel
-    confusion: tuple[tuple[int, int, int], ...]
-    """Each (label, predicted, rows), where a prediction of -1 is no answer."""
-    shares: tuple[tuple[int, float], ...]
-    """For the global model: each label, and the sum of the `final` scores that the clients would
-    get by always predicting it."""
-    own_baselines: float
-    """For clients' own models: the sum of the `final` scores that the clients would get by always
-    predicting their own majority class."""
-
-
-@dataclass(frozen=True)
-class ErrorSums:
-    """A regression's errors, summed over some clients' rows. The tuples are by target, and in its
-    standard deviations."""
-
-    model: ScoredModel
-    rows: Count
-    absolute: tuple[float, ...]
-    squared: tuple[float, ...]
-    total: tuple[float, ...]
-    """The sum of the targets themselves. With `squares` it gives their variance."""
-    squares: tuple[float, ...]
-    baseline: float
-    """The sum of the clients' `final` scores, had they predicted the mean or the last value."""
-
-
-FinalCounts = ConfusionCounts | ErrorSums
-"""What clients add to their scores in the last evaluation."""
 
 
 @dataclass(frozen=True)

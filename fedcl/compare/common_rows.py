@@ -16,13 +16,11 @@ from fedcl.core.errors import InputError, RunError
 from fedcl.core.formats import read_json
 from fedcl.core.out_of_memory import explaining_out_of_memory
 from fedcl.core.randomness import generator
-from fedcl.evaluation.confusion import add_up, count_confusion
-from fedcl.evaluation.scoring import Predicted
 from fedcl.executor import choose_device, prepare
 from fedcl.methods.context import Rows
-from fedcl.metrics.classification import balanced_accuracy, macro_f1
 from fedcl.metrics.continual import mean, mean_score, pooled
-from fedcl.metrics.names import is_root
+from fedcl.metrics.names import Metric, is_root
+from fedcl.objectives.tally import Predicted
 from fedcl.results import load_run
 from fedcl.results.tables import read_rows
 from fedcl.runner.saved_models import SavedModels
@@ -35,6 +33,8 @@ MOST_ROWS = 5000
 """Of one task. Beyond these two bounds, a sample is drawn from the run's seed."""
 TOLERANCE = 0.02
 """How far saved models may score from the run's record: absolute up to 1, and relative above."""
+FROM_COUNTS: tuple[Metric, ...] = ("balanced_accuracy", "macro_f1", "baseline")
+"""The metrics beside the score. They are given where the objective defines them all."""
 
 Recorded = dict[int, dict[int, float | None]]
 """By client and position, the run's last score on the client's own rows."""
@@ -68,6 +68,8 @@ class _CommonRowScorer:
         self._models = SavedModels(folder, self.context)
         self.personal = self._models.personal
         self._common: dict[int, Rows] = {}
+        objective = self.context.objective
+        self._tally = objective.tally if set(FROM_COUNTS) <= set(objective.metrics) else None
 
     def score(self) -> dict[str, Any]:
         """The contents of `common.json`."""
@@ -92,18 +94,20 @@ class _CommonRowScorer:
                 if self.personal and own_score is not None:
                     own = self.context.rows(client, [position], self.split)
                     checks.append((own_score, self._answer(client, position, known, own)[0]))
-            if answers and objective.has_confusion:
+            if answers and self._tally:
                 # Counted as a global model's, since common rows have one baseline for all clients.
-                owners, outputs = np.full(len(answers), client), resolved.catalog.outputs
-                counts.append(count_confusion("global", np.hstack(answers), owners, outputs, False))
+                owners = np.full(len(answers), client)
+                joined = np.hstack(answers)
+                counts.append(self._tally.count("global", joined, owners, resolved.catalog))
         _check_saved_models(checks)
-        total = add_up(counts, len(counts), resolved.catalog) if counts else None
+        metrics = {}
+        if self._tally and counts:
+            totals = self._tally.add_up(counts, len(counts), resolved.catalog)
+            metrics = self._tally.figures(totals).metrics
         return {
             "score": mean_score(scores),
             "pooled": pooled([score for _, score in scores], sizes, root=is_root(resolved.score)),
-            "balanced_accuracy": total and balanced_accuracy(total["confusion"]),
-            "macro_f1": total and macro_f1(total["confusion"]),
-            "baseline": total and total["baseline"],
+            **{name: metrics.get(name) for name in FROM_COUNTS},
             "clients": len(dict(scores)),
             "rows": sum(map(len, self._common.values())),
         }
@@ -139,9 +143,9 @@ class _CommonRowScorer:
     def _answer(
         self, client: int, position: int, known: range, rows: Rows
     ) -> tuple[float, Predicted]:
-        """The score of the client's model for one of its tasks, and a classifier's answers."""
-        classifies = self.context.objective.has_confusion
-        return self._models.answer(client, position, known, rows, keep_answers=classifies)
+        """The score of the client's model for one of its tasks, and the answers to count."""
+        counting = self._tally is not None
+        return self._models.answer(client, position, known, rows, keep_answers=counting)
 
 
 def _check_saved_models(checks: list[tuple[float, float]]) -> None:

@@ -225,7 +225,7 @@ class RunChecker:
         record = resolved.catalog.record
         folder = folder_name(method, variant, filled, record)
         score = resolved.layout.objective.score
-        return replace(run, score=score, scenario=filled, folder=folder, data=record)
+        return replace(run, score=score, scenario=filled, folder=folder, data=dict(record))
 
     def divide(self, scenario: Scenario) -> tuple[Catalog, Roster]:
         """The tasks and the clients' shares of the data, built once for each division."""

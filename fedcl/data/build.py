@@ -19,6 +19,7 @@ from fedcl.data.orders import Orders, draw_orders
 from fedcl.data.outputs import Outputs, lay_out
 from fedcl.data.partitions import Partition
 from fedcl.data.reader import Reader
+from fedcl.data.record import DataRecord, EncodedRecord, ModelRecord, TargetsRecord, TaskRecord
 from fedcl.data.scaling import Scaling
 from fedcl.data.sources.base import Source
 from fedcl.data.streams import Streams
@@ -41,7 +42,7 @@ def build_streams(
     """
     if clients < 1:
         raise InputError("there must be at least one client", "clients.count")
-    examples, encoding = _encoded(source.load(seed, agreed, site), source)
+    examples, encoded = _encoded(source.load(seed, agreed, site), source)
     names = _client_names(examples, partition, clients)
     clients = len(names)
     if partition.needs_labels and not examples.label_names:
@@ -81,29 +82,28 @@ def build_streams(
         holdings = blur_rows(holdings, holds, examples.labels, tasks.moved_share)
         outputs = blur_outputs(outputs, list(holdings), tasks.setting)
     model = _model(examples, cuts, outputs, tasks.setting, source.standardize)
-    record = _record(examples, scaling, source.binarize)
-    catalog = Catalog.from_record(record | encoding | {"model": model})
+    catalog = Catalog.from_record(_record(examples, scaling, source.binarize, encoded, model))
     roster = Roster(names, orders, _sizes(table, holdings))
     reader = Reader.of(examples, outputs.targets, scaling, transform)
     return Streams(catalog, roster, holdings, reader, _server_rows(examples, cuts))
 
 
-def _encoded(examples: Examples, source: Source) -> tuple[Examples, dict[str, Any]]:
+def _encoded(examples: Examples, source: Source) -> tuple[Examples, EncodedRecord | None]:
     """The examples as the source's encoder shows them, and what `data.json` says of that.
 
     The encoder's weights and settings count as one of the data's files, so a change is noticed.
     """
     if source.encoder is None:
-        return examples, {}
+        return examples, None
     examples = replace(examples, files={**examples.files, KEY: source.encoder.digest()})
     if not source.encodes_rows:
-        return examples, {}
-    raw = {"shape": list(examples.input_shape), "divisor": examples.full_scale}
+        return examples, None
+    raw: EncodedRecord = {"shape": list(examples.input_shape), "divisor": examples.full_scale}
     inputs = Encoded(source.encoder, examples.inputs, examples.full_scale)
     features = replace(
         examples, inputs=inputs, full_scale=1, binary=False, columns=(), scaling=None
     )
-    return features, {"encoded": raw}
+    return features, raw
 
 
 def _client_names(examples: Examples, partition: Partition, count: int) -> tuple[int | str, ...]:
@@ -191,33 +191,52 @@ def files_fingerprint(files: dict[str, str]) -> str:
     return hashlib.sha256(json.dumps(list(files.items())).encode()).hexdigest()
 
 
-def _record(examples: Examples, scaling: Scaling, binarize: bool) -> dict[str, Any]:
-    files, targets = dict(examples.files), examples.targets
-    regression = targets and {
-        "names": list(targets.names),
-        "mean": list(targets.mean),
-        "std": list(targets.std),
-        "forecast": targets.forecast,
-    }
-    return {
-        **({"targets": regression} if regression else {}),
+def with_agreed_files(
+    record: DataRecord, files: dict[str, str], agreement: dict[str, Any]
+) -> DataRecord:
+    """The record of the same run under another form of its agreement, which names `files`."""
+    fingerprint = files_fingerprint(files)
+    return {**record, "fingerprint": fingerprint, "files": files, "agreement": agreement}
+
+
+def _record(
+    examples: Examples,
+    scaling: Scaling,
+    binarize: bool,
+    encoded: EncodedRecord | None,
+    model: ModelRecord,
+) -> DataRecord:
+    files = dict(examples.files)
+    record: DataRecord = {
         "fingerprint": files_fingerprint(files),
         "labels": list(examples.label_names),
         "columns": list(examples.columns),
         "scaling": {"binarize": binarize, **scaling.record()},
         "files": files,
-        **({"agreement": examples.agreement} if examples.agreement else {}),
     }
+    if examples.agreement:
+        record["agreement"] = examples.agreement
+    if encoded:
+        record["encoded"] = encoded
+    record["model"] = model
+    if examples.targets is None:
+        return record
+    targets: TargetsRecord = {
+        "names": list(examples.targets.names),
+        "mean": list(examples.targets.mean),
+        "std": list(examples.targets.std),
+        "forecast": examples.targets.forecast,
+    }
+    return {"targets": targets, **record}
 
 
 def _model(
     examples: Examples, cuts: list[Cut], outputs: Outputs, setting: Setting, standardize: bool
-) -> dict[str, Any]:
-    """All that it takes to rebuild the model and to name its answers, without the data."""
+) -> ModelRecord:
     tasks = []
     for task, cut in zip(outputs.tasks, cuts, strict=True):
         name = task.name if cut.name is None else cut.name
-        entry: dict[str, Any] = {"name": name, "outputs": list(task.outputs)}
+        entry: TaskRecord = {"name": name, "outputs": list(task.outputs)}
         labels = [examples.label_names[n] for n in cut.classes] if examples.label_names else []
         # A shared output may stand for another label in each task.
         if setting == "domain" and labels != list(outputs.names[: len(labels)]):

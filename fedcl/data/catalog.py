@@ -2,16 +2,20 @@
 
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import GetPydanticSchema
 
 from fedcl.core.archive import stored_as
+from fedcl.data.record import DataRecord, TargetsRecord
+from fedcl.data.record import Setting as Setting
 
-Setting = Literal["task", "domain", "class"]
 Split = Literal["train", "validation", "test"]
 Indices = NDArray[np.int64]
+_AS_IT_IS = GetPydanticSchema(lambda _, schema_of: schema_of(dict[str, Any]))
+"""Lets a record travel with its keys and values untouched. The server checks it on admission."""
 
 
 @stored_as("Task")
@@ -37,18 +41,21 @@ class Catalog:
     """The label that each model output stands for."""
     binary: bool
     """Whether every input is 0 or 1."""
-    record: dict[str, Any]
-    """The content of `data.json`: `fingerprint`, `labels`, `columns`, `scaling`, `files`, the
-    fields above as `model`, for a user's own files their `agreement`, and for regression its
-    `targets`."""
+    record: Annotated[DataRecord, _AS_IT_IS]
+    """The content of `data.json`, which has the fields above as its `model`."""
 
     @classmethod
-    def from_record(cls, record: dict[str, Any]) -> "Catalog":
+    def from_record(cls, record: DataRecord) -> "Catalog":
         """Rebuilds the catalog from the content of `data.json`."""
         model = record["model"]
         tasks = tuple(Task(task["name"], tuple(task["outputs"])) for task in model["tasks"])
         shape, names = tuple(model["input_shape"]), tuple(model["output_names"])
         return cls(shape, model["setting"], tasks, names, model["binary"], record)
+
+    @property
+    def targets(self) -> TargetsRecord | None:
+        """The numbers to predict, if the data has them in place of labels."""
+        return self.record.get("targets")
 
     @property
     def outputs(self) -> int:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fedcl.data.catalog import Indices
 from fedcl.data.mapped import Mapped
+from fedcl.data.record import ScalingRecord
 from fedcl.data.windows import Windows
 
 _VALUES_AT_ONCE = 2**18
@@ -27,9 +28,9 @@ class Scaling:
     """What stands in for a missing value of each channel. None where there can be none."""
 
     @classmethod
-    def from_record(cls, record: dict[str, Any]) -> "Scaling":
+    def from_record(cls, record: ScalingRecord) -> "Scaling":
         """Reads the `scaling` entry of `data.json`."""
-        lists = (record.get(key) for key in ("mean", "std", "fill"))
+        lists = (record.get("mean"), record.get("std"), record.get("fill"))
         return cls(record["divisor"], *(tuple(values) if values else None for values in lists))
 
     @classmethod
@@ -53,14 +54,16 @@ class Scaling:
         centre = mean / full_scale
         return cls(full_scale, tuple(centre.tolist()), tuple(std.tolist()))
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> ScalingRecord:
         """The `scaling` entry of `data.json`."""
-        return {
+        record: ScalingRecord = {
             "divisor": self.divisor,
             "mean": list(self.mean) if self.mean else None,
             "std": list(self.std) if self.std else None,
-            **({"fill": list(self.fill)} if self.fill else {}),
         }
+        if self.fill:
+            record["fill"] = list(self.fill)
+        return record
 
     def on(self, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> "Scaler":
         """Prepares the scaling for rows of a `shape`, on a device and in a `dtype`."""

@@ -7,18 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedcl.client.messages import EvalRequest, EvalResults, FinalCounts, TaskScore
+from fedcl.client.messages import EvalRequest, EvalResults, TaskScore
 from fedcl.client.round import ClientRound
 from fedcl.client.state import ClientState
 from fedcl.client.worker import Worker
 from fedcl.core.tensors import Tensors
 from fedcl.data.orders import scored_positions
-from fedcl.evaluation.confusion import count_confusion
-from fedcl.evaluation.errors import sum_errors
 from fedcl.evaluation.population import PopulationRequest, PopulationScores, score_population
 from fedcl.evaluation.scoring import ScoringJob, score_rows
 from fedcl.metrics.names import ScoredModel
 from fedcl.models.adapters import adapters_in
+from fedcl.objectives.known import FinalCounts
 from fedcl.training.context import TrainingContext
 from fedcl.training.threads import cohorts, map_in_threads
 
@@ -56,7 +55,7 @@ class Evaluator:
         self.split = self.context.resolved.scenario.evaluation.split
 
     def score(self, assignments: Sequence[EvalAssignment]) -> EvalResults:
-        """Each request's scores, and the confusion counts that the requests ask for."""
+        """Each request's scores, and the final counts that the requests ask for."""
         personal = self.context.layout.model.personal_constants or any(
             request.models != ("global",) for request, _ in assignments
         )
@@ -108,16 +107,17 @@ class Evaluator:
             for position, model, job in (own if counting else ())
             if len(job.rows)
         ]
-        counts, catalog = list[FinalCounts](), self.context.catalog
+        counts: list[FinalCounts] = []
+        catalog = self.context.catalog
+        tally = self.context.objective.tally
+        if tally is None:
+            return EvalResults(scores, counts)
         for model in filter(None, dict.fromkeys(counted_for)):
             pairs = zip(jobs, counted_for, strict=True)
             clients = np.array([job.client if counted == model else -1 for job, counted in pairs])
-            if not self.context.objective.has_confusion:
-                counts.append(sum_errors(model, predicted, clients, catalog))
-                continue
             told = model == "local" and self.capabilities.needs_task_labels
             told |= catalog.setting == "task"
-            counts.append(count_confusion(model, predicted, clients, catalog.outputs, told))
+            counts.append(tally.count(model, predicted, clients, catalog, task_known=told))
         return EvalResults(scores, counts)
 
     def _jobs(

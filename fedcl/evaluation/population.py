@@ -8,15 +8,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedcl.client.messages import FinalCounts
 from fedcl.core.tensors import Tensors
 from fedcl.data import Indices
 from fedcl.data.cuts import ranks, runs
 from fedcl.data.orders import scored_positions
-from fedcl.evaluation.confusion import count_confusion
-from fedcl.evaluation.errors import sum_errors
 from fedcl.evaluation.scoring import row_scores
 from fedcl.methods.context import Rows
+from fedcl.objectives.known import FinalCounts
 from fedcl.training.context import TrainingContext
 from fedcl.training.net import alone
 
@@ -66,14 +64,10 @@ def score_population(context: TrainingContext, request: PopulationRequest) -> Po
             closed, slots[entries][None], keep_answers=bool(counted.any()),
         )  # fmt: skip
         totals = np.bincount(entries, scores[0], len(places))
-        if counted[entries].any():
+        if objective.tally and counted[entries].any():
             predicted = np.stack([entries, *(own[0] for own in answers)])
-            clients, catalog = np.where(counted, places, -1), context.catalog
-            counts.append(
-                count_confusion("global", predicted, clients, catalog.outputs, task_known=False)
-                if objective.has_confusion
-                else sum_errors("global", predicted, clients, catalog)
-            )
+            clients = np.where(counted, places, -1)
+            counts.append(objective.tally.count("global", predicted, clients, context.catalog))
     means = np.array(list(map(objective.mean_score, (totals / np.maximum(examples, 1)).tolist())))
     return PopulationScores(places, positions, tasks, means, examples, counts)
 

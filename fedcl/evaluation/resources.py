@@ -21,13 +21,14 @@ from fedcl.methods import Layout
 from fedcl.methods.capabilities import Capabilities
 from fedcl.methods.context import Rows
 from fedcl.metrics.classification import trace_overlap
+from fedcl.metrics.names import NEED_OBJECTIVE
 from fedcl.training.context import TrainingContext
 
 
 def why_no_features(layout: Layout, capabilities: Capabilities) -> str | None:
     """Why the model's features cannot be compared between tasks, if they cannot."""
-    if layout.head is None or not layout.objective.has_confusion:
-        return "it needs a classifier, whose last layer takes the features"
+    if layout.head is None or "trace_overlap" not in layout.objective.metrics:
+        return NEED_OBJECTIVE["trace_overlap"]
     own = [capabilities.methods[m].kind for m in capabilities.having["forward"]]
     return f"'{own[0]}' computes its outputs its own way" if own else None
 

@@ -15,6 +15,7 @@ from fedcl.methods import Passes
 from fedcl.methods.context import Rows
 from fedcl.methods.passes import Forward
 from fedcl.objectives.base import Probe
+from fedcl.objectives.tally import Predicted
 from fedcl.training.context import TrainingContext
 from fedcl.training.forward_context import ForwardContext
 from fedcl.training.stacking import for_each_client, shapes, stack
@@ -23,10 +24,6 @@ PASS_BYTES = {"cpu": 16 << 20, "cuda": 1 << 30}
 """The activations of one pass."""
 PROBE_ROWS = 5000
 """The most training rows that a probe is fitted on."""
-
-Predicted = np.ndarray
-"""By rows in its second axis: each row's job, and then the objective's `answers`. For a classifier
-these are the label, and the predicted label or -1 for none."""
 
 
 @dataclass(frozen=True)

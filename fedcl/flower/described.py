@@ -16,16 +16,9 @@ from fedcl.methods.capabilities import Capabilities, Sharing
 from fedcl.methods.roles import TensorRoles
 from fedcl.models import Model
 from fedcl.network.records import to_tensors
-from fedcl.objectives.base import Objective
-from fedcl.objectives.classification import Classification
-from fedcl.objectives.density import BinaryDensity, Bound
+from fedcl.objectives.known import BY_SCORE
 from fedcl.scenario.resolved import ResolvedModel
 from fedcl.sites.protocol import Packet, SiteCatalog
-
-_OBJECTIVES: dict[str, Objective] = {
-    objective.score: objective
-    for objective in (Bound("probe"), Bound("cluster"), Bound(), BinaryDensity(), Classification())
-}
 
 
 class NodesModel(Model):
@@ -57,7 +50,7 @@ class DescribedModel:
             raise ValueError(
                 f"its model has a tensor '{min(unknown)}', which the initial arrays lack"
             )
-        if summary.score not in _OBJECTIVES:
+        if summary.score not in BY_SCORE:
             raise ValueError(f"it has the unknown score '{summary.score}'")
         return cls(summary, added, alive)
 
@@ -107,7 +100,7 @@ class DescribedLayout(TensorRoles):
         dtype: torch.dtype | None,
     ) -> None:
         summary = model.summary
-        super().__init__(_OBJECTIVES[summary.score], catalog, seed, device, dtype or torch.float32)
+        super().__init__(BY_SCORE[summary.score], catalog, seed, device, dtype or torch.float32)
         self.saved = tuple(initial)
         self.canonical = {name: summary.canonical.get(name, name) for name in initial}
         self._initial = {

@@ -10,6 +10,7 @@ import numpy as np
 from fedcl.core.tensors import Tensors
 from fedcl.data import Catalog, Indices, Roster, Task
 from fedcl.data.naming import as_name
+from fedcl.data.record import DataRecord
 from fedcl.data.scaling import Scaling
 from fedcl.flower import plain
 from fedcl.flower.described import DescribedModel
@@ -286,7 +287,7 @@ def _first_catalog(settings: Settings, summaries: list[NodeSummary]) -> Catalog:
     )
 
 
-def app_record(labels: Sequence[str] = (), scaling: Scaling | None = None) -> dict[str, object]:
+def app_record(labels: Sequence[str] = (), scaling: Scaling | None = None) -> DataRecord:
     """The `data.json` of a run whose rows the server knows nothing of."""
     return {
         "fingerprint": "flower-app",

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import quote
 
 import numpy as np
@@ -21,6 +21,7 @@ from fedcl.core.tensors import Tensors
 from fedcl.core.trust import opening
 from fedcl.data import Catalog, Indices
 from fedcl.data.orders import draw_orders
+from fedcl.data.record import DataRecord
 from fedcl.data.scaling import Scaling
 from fedcl.inference.pixels import stored_pixels
 from fedcl.inference.predictor import Predictor
@@ -54,8 +55,9 @@ class TrainedModel(nn.Module):
         self._predictor, self._run = predictor, run
         self.labels = tuple(labels)
         self.columns = tuple(run.catalog.record["columns"])
-        self.targets = tuple(run.catalog.record.get("targets", {}).get("names", ()))
-        width = run.catalog.outputs if self.targets else len(labels)
+        objective = run.layout.objective
+        self.targets = objective.targets
+        width = run.catalog.outputs if objective.has_head else 0
         closed = torch.full((width,), -torch.inf, dtype=run.layout.dtype)
         closed[list(open_)] = 0
         self._closed = nn.Buffer(closed, persistent=False)
@@ -98,10 +100,7 @@ class TrainedModel(nn.Module):
         unseen = self._read(data)
         found: list[Any] = [None] * len(unseen.records)
         for inputs, block in answer(self, unseen.inputs, np.arange(len(unseen.rows))):
-            if self.targets:
-                predicted = block.squeeze(1).tolist()
-            else:
-                predicted = [self.labels[at] for at in block.nan_to_num().argmax(1).tolist()]
+            predicted = self._run.layout.objective.predicted_answers(block, self.labels)
             for row, prediction in zip(unseen.rows[inputs].tolist(), predicted, strict=True):
                 found[row] = prediction
         return found
@@ -132,7 +131,7 @@ def answer(model: TrainedModel, values: Any, rows: Indices) -> Iterator[tuple[In
         block = rows[start : start + step]
         stored = torch.from_numpy(values[block]).to(model._closed.device)
         outputs = model.from_stored(stored).cpu()
-        yield block, outputs if model.targets else outputs.softmax(1)
+        yield block, model._run.layout.objective.predicted_values(outputs)
 
 
 class TrainedRun:
@@ -170,7 +169,7 @@ class TrainedRun:
         evaluation = scenario.evaluation
         self.scored: tuple[ScoredModel, ...] = (evaluation.model or "global", *evaluation.also)
         """The models that the run scored, the one behind its headline figures first."""
-        record = read_json(path / "data.json")
+        record = cast(DataRecord, read_json(path / "data.json"))
         try:
             self.catalog = Catalog.from_record(record)
             self.scaling = Scaling.from_record(record["scaling"])
@@ -233,13 +232,13 @@ class TrainedRun:
         outputs = {output for at in chosen for output in self.catalog.tasks[at].outputs}
         if self.catalog.setting == "domain":
             outputs = set(range(self.catalog.outputs))
-        predicts = labels or "targets" in self.catalog.record
         try:
             methods = self.scenario.strategy, *self.scenario.learner.parts
             predictor = Predictor(self.layout, methods, self._read(file, client))
         except (OSError, SafetensorError, KeyError, RuntimeError) as error:
             raise InputError(f"{file} is damaged, or is not this model's: {error}") from None
-        return TrainedModel(self, predictor, labels, sorted(outputs) if predicts else [])
+        open_outputs = sorted(outputs) if self.layout.objective.has_head else []
+        return TrainedModel(self, predictor, labels, open_outputs)
 
     def _read(self, file: Path, client: str | None) -> Tensors:
         """A saved model. The global one is scored with each client's own constants."""

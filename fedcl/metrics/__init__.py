@@ -7,8 +7,9 @@ A new metric goes in this package. It needs three things.
 
 2. Its name in `names.Metric`, and in each group of that module to which it belongs.
 
-3. A call: in `fedcl.results.client_metrics` if each client has a value, and otherwise in
-`fedcl.results.summary`. The summary, `metrics.csv`, the terminal and the report then show it.
+3. A call: in `fedcl.results.client_metrics` if each client has a value, in an objective's tally
+if only that objective defines it, and otherwise in `fedcl.results.summary`. The summary,
+`metrics.csv`, the terminal and the report then show it.
 """
 
 from fedcl.metrics.classification import balanced_accuracy, macro_f1, trace_overlap

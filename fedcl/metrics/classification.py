@@ -2,12 +2,11 @@
 
 The matrix is given as the rows of `confusion.csv`: (label, predicted, rows). A prediction of None
 is no answer, which is wrong and is not a class. A new metric of this kind is listed in
-`names.NEED_CLASSIFIER`, and called from `fedcl.results.summary`.
+`names.NEED_OBJECTIVE`, and called from `fedcl.objectives.confusion`.
 """
 
 from collections import Counter
 from collections.abc import Hashable, Iterable
-from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -58,13 +57,3 @@ def trace_overlap(first: ArrayLike, second: ArrayLike) -> float | None:
     a, b = np.asarray(first, dtype=float), np.asarray(second, dtype=float)
     across, within_a, within_b = (np.square(f @ g.T).sum() for f, g in ((a, b), (a, a), (b, b)))
     return float(across / np.sqrt(within_a * within_b)) if within_a and within_b else None
-
-
-class Classified(TypedDict):
-    """A final model's confusion matrix, or its errors by target, and the baseline's score."""
-
-    confusion: list[tuple[str, str | None, int]]
-    """The rows of `confusion.csv`."""
-    baseline: float
-    targets: NotRequired[dict[str, dict[str, Any]]]
-    """For a regression, the `rmse`, `mae` and `r2` of each target."""

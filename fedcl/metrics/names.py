@@ -32,10 +32,24 @@ Metric = Literal[
     "pooled_incremental",
 ]
 METRICS: tuple[Metric, ...] = get_args(Metric)
-NEED_CLASSIFIER: tuple[Metric, ...] = ("balanced_accuracy", "macro_f1")
-"""The metrics that need a confusion matrix."""
-NEED_REGRESSION: tuple[Metric, ...] = ("mae", "r2")
-_OVER_ALL_ROWS = ("pooled", "pooled_incremental", "baseline", *NEED_CLASSIFIER, *NEED_REGRESSION)
+NEED_OBJECTIVE: dict[Metric, str] = {
+    "baseline": "it is defined only where the score is accuracy or RMSE",
+    "balanced_accuracy": "it is defined only where the score is accuracy",
+    "macro_f1": "it is defined only where the score is accuracy",
+    "mae": "it is defined only for regression",
+    "r2": "it is defined only for regression",
+    "trace_overlap": "it needs a classifier, whose last layer takes the features",
+}
+"""The metrics that only some objectives define, each with the reason that the others give."""
+_OVER_ALL_ROWS = (
+    "pooled",
+    "pooled_incremental",
+    "baseline",
+    "balanced_accuracy",
+    "macro_f1",
+    "mae",
+    "r2",
+)
 PER_CLIENT = tuple(name for name in METRICS if name not in _OVER_ALL_ROWS)
 """The metrics that are means over clients. The others are taken over all clients' rows at once."""
 NEED_REFERENCE: tuple[Metric, ...] = (
@@ -64,11 +78,19 @@ class ScoreKind(NamedTuple):
     """Whether it lies between 0 and 1."""
     is_root: bool = False
     """Whether it is the root of a mean over rows, so that groups of rows pool by its square."""
+    baseline: str = ""
+    """How the baseline predicts, as the end of a sentence. Empty where rows have no answers."""
 
 
 SCORES = {
-    "accuracy": ScoreKind(lower_is_better=False, is_fraction=True),
-    "rmse": ScoreKind(lower_is_better=True, is_root=True),
+    "accuracy": ScoreKind(
+        lower_is_better=False, is_fraction=True, baseline="always answering the majority class"
+    ),
+    "rmse": ScoreKind(
+        lower_is_better=True,
+        is_root=True,
+        baseline="predicting the mean or, in a forecast, the last value",
+    ),
     "nll": ScoreKind(lower_is_better=True),
     "negative_elbo": ScoreKind(lower_is_better=True),
 }
@@ -88,6 +110,11 @@ def is_root(score: str) -> bool:
 def is_fraction(score: str) -> bool:
     """Whether the named score lies between 0 and 1, so that it can be shown as a percentage."""
     return score in SCORES and SCORES[score].is_fraction
+
+
+def is_supervised(score: str) -> bool:
+    """Whether the named score compares a model's answers with the right ones."""
+    return score in SCORES and bool(SCORES[score].baseline)
 
 
 ScoredModel = Literal["global", "local", "latest"]

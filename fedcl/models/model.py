@@ -17,7 +17,7 @@ from fedcl.models.tracing import trace
 from fedcl.models.weights import WeightsSource, load_weights, stored_shapes
 from fedcl.objectives.base import Objective
 from fedcl.objectives.classification import Classification
-from fedcl.objectives.regression import Regression
+from fedcl.objectives.known import for_data
 
 Shape = tuple[int, ...]
 Dropout = Annotated[float, Field(ge=0, lt=1)]
@@ -117,11 +117,7 @@ class Model(Component):
 
     def objective_for(self, catalog: Catalog) -> Objective:
         """The objective on this data. A model with a head regresses if the data has targets."""
-        if "targets" not in catalog.record:
-            return self.objective
-        if not self.objective.has_head:
-            raise InputError(f"'{self.kind}' predicts no target. Use 'mlp'.", "model")
-        return Regression(catalog)
+        return for_data(self.objective, catalog, self.kind)
 
     @property
     def personal_constants(self) -> bool:

@@ -1,17 +1,22 @@
 """The objective: the one place that knows what a model's targets and outputs mean."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from typing import ClassVar, Literal
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, ClassVar, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fedcl.core.errors import InputError
 from fedcl.data import Catalog
+from fedcl.metrics.names import NEED_OBJECTIVE, Metric
+from fedcl.objectives.tally import Predicted, Tally
 
 Probe = Literal["cluster", "probe"]
 FisherLabels = Literal["true", "predicted", "sampled", "exact"]
+Table = tuple[list[str], Iterator[Sequence[Any]]]
+"""A header, and the cells of each row."""
 
 
 class Objective(ABC):
@@ -26,10 +31,12 @@ class Objective(ABC):
     """Whether a last layer makes the outputs, and the targets decide its size."""
     target_bytes: int = 0
     """The size of one row's target, for counting what a client stores."""
-    has_confusion: bool = False
-    """Whether scoring predicts a label for each row, so that there is a confusion matrix."""
-    keeps_answers: bool = False
-    """Whether the last evaluation keeps each row's `answers`, for figures beyond the score."""
+    targets: tuple[str, ...] = ()
+    """The names of the numbers that it predicts, if it predicts numbers."""
+    tally: Tally[Any, Any] | None = None
+    """What the last evaluation makes of each row's `answers`, for figures beyond the score."""
+    metrics: tuple[Metric, ...] = ()
+    """Those that it defines among the metrics of `fedcl.metrics.names.NEED_OBJECTIVE`."""
     probe: Probe | None = None
     """How labels are read off the outputs, where that takes the place of `scores`."""
 
@@ -53,14 +60,55 @@ class Objective(ABC):
         """Of the shape (rows, values): each row's target, and then its prediction."""
         return torch.stack([y, self.predictions(outputs)], 1)
 
+    def first_target(self, answers: Predicted) -> np.ndarray:
+        """For the first of `targets`, the actual values above the predicted, in the user's unit."""
+        raise NotImplementedError
+
+    def why_undefined(self, metric: Metric) -> str | None:
+        """Why this objective has no such metric. None if it has."""
+        return None if metric in self.metrics else NEED_OBJECTIVE.get(metric)
+
     def in_user_units(self, outputs: Tensor) -> Tensor:
         """What a trained model returns to its user for these masked outputs."""
         return outputs
+
+    def score_in_user_units(self, returned: Tensor, x: Tensor, y: Tensor) -> float:
+        """The score of some rows, given what `in_user_units` has returned for them."""
+        return self.mean_score(float(self.scores([returned], x, y).double().mean()))
+
+    def predicted_values(self, returned: Tensor) -> Tensor:
+        """From what `in_user_units` has returned, a value for each of `labels` or `targets`."""
+        return returned
+
+    def predicted_answers(self, values: Tensor, labels: Sequence[str]) -> list[Any]:
+        """What a trained model's `predict` gives for each row of `predicted_values`."""
+        raise NotImplementedError
+
+    def prediction_table(
+        self, blocks: Iterable[np.ndarray], names: list[str], probabilities: bool
+    ) -> Table:
+        """What `fedcl predict` writes for blocks of `predicted_values` that have these names."""
+        raise NotImplementedError
 
     def divergence(
         self, student: Tensor, teacher: Tensor, among: Tensor, temperature: float
     ) -> Tensor:
         """For distillation, each row's KL(teacher || student) over the outputs `among`."""
+        raise NotImplementedError
+
+    def divergence_over_all(
+        self, student: Tensor, teacher: Tensor, among: Tensor, temperature: float
+    ) -> Tensor:
+        """As `divergence`, but the student's other outputs compete with those `among`."""
+        return self.divergence(student, teacher, among, temperature)
+
+    def imitation_loss(
+        self, student: Tensor, teacher: Tensor, among: Tensor, temperature: float | None
+    ) -> Tensor:
+        """The mean loss on rows whose targets are a teacher's outputs `among`.
+
+        Without a `temperature`, the teacher's best answers take the place of its outputs.
+        """
         raise NotImplementedError
 
     def predictions(self, outputs: Tensor) -> Tensor:

@@ -1,14 +1,17 @@
 """Classification: one logit for each class, trained by cross-entropy and scored by accuracy."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from fedcl.core.errors import InputError
 from fedcl.data import Catalog
-from fedcl.objectives.base import FisherLabels, Objective
+from fedcl.objectives.base import FisherLabels, Objective, Table
+from fedcl.objectives.confusion import CONFUSION_METRICS, ConfusionTally
 
 
 class Classification(Objective):
@@ -17,7 +20,8 @@ class Classification(Objective):
     score = "accuracy"
     has_head = True
     target_bytes = 8
-    has_confusion = keeps_answers = True
+    tally = ConfusionTally()
+    metrics = (*CONFUSION_METRICS, "trace_overlap")
 
     def check_data(self, catalog: Catalog, model: str) -> None:
         if catalog.outputs == 0:
@@ -38,6 +42,46 @@ class Classification(Objective):
         self, student: Tensor, teacher: Tensor, among: Tensor, temperature: float
     ) -> Tensor:
         return divergence(student, teacher, among, temperature)
+
+    def divergence_over_all(
+        self, student: Tensor, teacher: Tensor, among: Tensor, temperature: float
+    ) -> Tensor:
+        within = self.divergence(student, teacher, among, temperature)
+        # With a target of 0 for the other classes, the KL grows by -log P(a class among these).
+        soft = student / temperature
+        return within + soft.logsumexp(-1) - soft.masked_fill(~among, -torch.inf).logsumexp(-1)
+
+    def imitation_loss(
+        self, student: Tensor, teacher: Tensor, among: Tensor, temperature: float | None
+    ) -> Tensor:
+        t = 1 if temperature is None else temperature
+        log_q = (student / t).masked_fill(~among, -torch.inf).log_softmax(-1).masked_fill(~among, 0)
+        if temperature is None:
+            return -log_q.gather(-1, teacher.argmax(-1, keepdim=True)).mean()
+        return -(t**2) * ((teacher / t).softmax(-1) * log_q).sum(-1).mean()
+
+    def predicted_values(self, returned: Tensor) -> Tensor:
+        return returned.softmax(1)
+
+    def predicted_answers(self, values: Tensor, labels: Sequence[str]) -> list[Any]:
+        return [labels[at] for at in values.nan_to_num().argmax(1).tolist()]
+
+    def prediction_table(
+        self, blocks: Iterable[np.ndarray], names: list[str], probabilities: bool
+    ) -> Table:
+        header = ["prediction", "probability"]
+        if probabilities:
+            header += [f"probability of {label}" for label in names]
+
+        def cells(best: int, row: np.ndarray) -> list[str]:
+            shown = [row[best], *row] if probabilities else [row[best]]
+            return [names[best], *(f"{p:.6f}" for p in shown)]
+
+        return header, (
+            cells(best, row)
+            for block in blocks
+            for best, row in zip(block.argmax(1).tolist(), block, strict=True)
+        )
 
     def labels(self, catalog: Catalog) -> tuple[str, ...]:
         return catalog.output_names

@@ -9,6 +9,7 @@ from torch.nn import functional
 from fedcl.core.errors import InputError
 from fedcl.data import Catalog
 from fedcl.objectives.base import Objective, Probe
+from fedcl.objectives.confusion import CONFUSION_METRICS, ConfusionTally
 
 
 class BinaryDensity(Objective):
@@ -41,8 +42,10 @@ class Bound(Objective):
 
     def __init__(self, probe: Probe | None = None) -> None:
         self.probe = probe
-        self.has_confusion = self.keeps_answers = probe is not None
         self.score = "accuracy" if probe else "negative_elbo"
+        if probe:
+            self.tally = ConfusionTally()
+            self.metrics = CONFUSION_METRICS
 
     @staticmethod
     def join(bound: Tensor, cluster: Tensor, code: Tensor) -> Tensor:

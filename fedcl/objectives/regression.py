@@ -1,15 +1,20 @@
 """Regression: the model gives standardised targets, and is scored by RMSE in the user's units."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fedcl.core.errors import InputError
 from fedcl.data import Catalog
-from fedcl.objectives.base import FisherLabels, Objective
+from fedcl.data.record import TargetsRecord
+from fedcl.objectives.base import FisherLabels, Objective, Table
 from fedcl.objectives.classification import checked_outputs, head_masks
+from fedcl.objectives.errors import ERROR_METRICS, ErrorTally
+from fedcl.objectives.tally import Predicted
 
 
 class Regression(Objective):
@@ -20,18 +25,19 @@ class Regression(Objective):
 
     score = "rmse"
     has_head = True
-    keeps_answers = True
+    metrics = ERROR_METRICS
 
-    def __init__(self, catalog: Catalog) -> None:
-        record, scaling = catalog.record["targets"], catalog.record["scaling"]
-        self.names: list[str] = record["names"]
-        self.mean: list[float] = record["mean"]
-        self.std: list[float] = record["std"]
-        self.target_bytes = 4 * len(self.names)
+    def __init__(self, record: TargetsRecord, catalog: Catalog) -> None:
+        self.targets = tuple(record["names"])
+        self.mean = record["mean"]
+        self.std = record["std"]
+        self.tally = ErrorTally(record)
+        self.target_bytes = 4 * len(self.targets)
+        scaling = catalog.record["scaling"]
         columns = catalog.record["columns"]
-        self._last = [columns.index(name) for name in self.names if name in columns]
+        self._last = [columns.index(name) for name in self.targets if name in columns]
         """The inputs that hold the targets' own past, if this is a forecast that has them all."""
-        if not record["forecast"] or len(self._last) < len(self.names):
+        if not record["forecast"] or len(self._last) < len(self.targets):
             self._last = []
         self._input_mean = [(scaling["mean"] or [0.0] * len(columns))[at] for at in self._last]
         self._input_std = [(scaling["std"] or [1.0] * len(columns))[at] for at in self._last]
@@ -50,16 +56,31 @@ class Regression(Objective):
         return math.sqrt(mean)
 
     def predictions(self, outputs: Tensor) -> Tensor:
-        if outputs.shape[-1] == len(self.names):
+        if outputs.shape[-1] == len(self.targets):
             return outputs
         heads: Tensor = outputs.masked_fill(outputs.isneginf(), 0).unflatten(
-            -1, (-1, len(self.names))
+            -1, (-1, len(self.targets))
         )
         return heads.sum(-2)
 
     def in_user_units(self, outputs: Tensor) -> Tensor:
         predicted = self.predictions(outputs).double()
         return predicted * predicted.new_tensor(self.std) + predicted.new_tensor(self.mean)
+
+    def score_in_user_units(self, returned: Tensor, x: Tensor, y: Tensor) -> float:
+        return float((returned - self.in_user_units(y)).square().mean().sqrt())
+
+    def predicted_answers(self, values: Tensor, labels: Sequence[str]) -> list[Any]:
+        return values.squeeze(1).tolist()
+
+    def prediction_table(
+        self, blocks: Iterable[np.ndarray], names: list[str], probabilities: bool
+    ) -> Table:
+        if probabilities:
+            raise InputError("--probabilities needs labels, and this model predicts numbers")
+        header = names if len(names) > 1 else ["prediction"]
+        rows = ([float(f"{value:.8g}") for value in row] for block in blocks for row in block)
+        return header, rows
 
     def answers(self, outputs: Tensor, x: Tensor, y: Tensor) -> Tensor:
         """The targets, the predictions and the baseline's, all standardised and side by side."""
@@ -71,11 +92,21 @@ class Regression(Objective):
             naive /= y.new_tensor(self.std)
         return torch.cat([y, self.predictions(outputs).double(), naive], 1)
 
+    def first_target(self, answers: Predicted) -> np.ndarray:
+        pairs: np.ndarray = answers[[1, 1 + len(self.targets)]] * self.std[0] + self.mean[0]
+        return pairs
+
     def divergence(
         self, student: Tensor, teacher: Tensor, among: Tensor, temperature: float
     ) -> Tensor:
         gaps = student.masked_fill(~among, 0) - teacher.masked_fill(~among, 0)
         return (gaps / temperature).square().sum(-1) / 2
+
+    def imitation_loss(
+        self, student: Tensor, teacher: Tensor, among: Tensor, temperature: float | None
+    ) -> Tensor:
+        # A number has no most likely class and nothing to soften, so it is always distilled.
+        return self.divergence(student, teacher, among, 1).mean()
 
     def require_targets(self, refusal: str, key: str = "") -> None:
         return None

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from fedcl.core.formatting import count
+from fedcl.metrics.names import is_supervised
 from fedcl.report.formatting import leaves
 from fedcl.report.saved_run import SavedRun
 
@@ -63,7 +64,7 @@ def measured(run: SavedRun) -> dict[str, bool]:
 
 def _supervised(run: SavedRun) -> bool:
     """Whether the run learns from answers: labels, which give an accuracy, or targets."""
-    return run.score.is_fraction or "targets" in run.data
+    return is_supervised(run.summary["score"])
 
 
 def _who(run: SavedRun, trait: str) -> str:

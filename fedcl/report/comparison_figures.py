@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from fedcl.core.formatting import size
 from fedcl.report import charts, costs
@@ -49,7 +49,7 @@ class SavedRow:
         """How its scores are shown."""
         return ScoreFormat(self.row["scored_by"] or "")
 
-    def _scored(self, key: str) -> str | None:
+    def _scored(self, key: Literal["model", "split"]) -> str | None:
         recorded = (record.summary["scored"][key] for record in self.records)
         return self.row.get(f"scored_{key}") or next(recorded, None)
 

@@ -9,6 +9,7 @@ from fedcl.report.downsampling import natural
 from fedcl.report.formatting import ScoreFormat, plain
 from fedcl.report.page import Figure, HtmlTable
 from fedcl.report.saved_run import SavedRun
+from fedcl.results.record import is_deployed
 from fedcl.results.tables import CONFUSION, read_rows
 
 MOST_LABELS = 20
@@ -123,6 +124,6 @@ def _targets(run: SavedRun) -> HtmlTable | None:
         (name, *(plain(own[key]) for key in ("rmse", "mae", "r2"))) for name, own in targets.items()
     ]
     caption = "Over all scored rows, in each target's own unit."
-    if "wire" in run.summary["communication"]:
+    if is_deployed(run.summary):
         caption += " Sites send only sums of errors, so no chart shows their predictions."
     return HtmlTable("Error on each target", rows, ("target", "RMSE", "MAE", "R²"), 3, caption)

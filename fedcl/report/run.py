@@ -22,6 +22,7 @@ from fedcl.report.page import Link, Page, Section, Tile
 from fedcl.report.saved_run import SavedRun
 from fedcl.results import captions
 from fedcl.results.events import absences
+from fedcl.results.record import bytes_by_way
 from fedcl.results.status import how_to_resume, progress_in_words, read_progress
 
 
@@ -65,7 +66,9 @@ def run_page(folder: Path) -> Page:
         ),
     ]
     tiles = _tiles(run, scored.last[0]) + privacy.tiles(run)
-    alerts = privacy.alerts(run) + captions.caveats(run.summary) + absences(run.summary)
+    alerts = privacy.alerts(run) + captions.caveats(run.summary)
+    if "sites" in run.summary:
+        alerts += absences(run.summary["sites"], run.summary["rounds"])
     alerts += stragglers.never_merged(jobs, run.finished)
     if not run.finished:
         alerts.append(f"The figures and charts below go up to round {run.rounds:,}.")
@@ -136,9 +139,9 @@ def _tiles(run: SavedRun, finals: dict[str, float]) -> list[Tile]:
         worst, best = (high, low) if score.lower_is_better else (low, high)
         detail = f"client {worst}; the best has {score.show(finals[best])}"
         tiles.append(("Worst client", score.show(finals[worst]), detail))
-    traffic = summary["communication"]
-    ways = ("wasted",) if traffic["wasted_bytes"] else ("up", "down", "peer")
-    parts = [f"{size(sent)} {way}" for way in ways if (sent := traffic[f"{way}_bytes"])]
+    traffic = bytes_by_way(summary)
+    ways = ("wasted",) if traffic["wasted"] else ("up", "down", "peer")
+    parts = [f"{size(traffic[way])} {way}" for way in ways if traffic[way]]
     tiles.append(("Sent", size(run.sent), ", ".join(parts)))
     if time["simulated_s"]:
         tiles.append((run.clock.capitalize(), duration(time["simulated_s"]), "links and training"))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
@@ -13,6 +13,7 @@ from fedcl.core.formats import read_json
 from fedcl.report.formatting import ScoreFormat
 from fedcl.results import RunFolder, load_run, summarise
 from fedcl.results.events import read_events
+from fedcl.results.record import OptionalSections, Summary, is_deployed
 from fedcl.results.tables import read_rows
 
 
@@ -21,34 +22,39 @@ class SavedRun:
     """A run folder as the report reads it. Each file is read when it is first needed."""
 
     path: Path
-    summary: dict[str, Any]
+    summary: Summary
 
     @classmethod
     def read(cls, folder: Path) -> "SavedRun":
         """Open a run folder. One without a valid summary is an `InputError`."""
-        return cls(folder, load_run(folder).summary)
+        return cls(folder, cast(Summary, load_run(folder).summary))
 
     def caught_up(self) -> "SavedRun":
         """The same run, with figures from its tables if it has gone on since its summary."""
         summary = self.summary
         if not summary.get("provisional") and summary["rounds"] == self.rounds:
             return self
-        score, model = summary["score"], summary["scored"]["model"]
-        figures = summarise(RunFolder(self.path), score, model, write_tables=False)
-        figures["communication"] = summary["communication"] | figures["communication"]
-        figures["time"]["wall_s"] = sum(row[0] for row in read_rows(self.path, "rounds", "wall_s"))
+        figures = summarise(
+            RunFolder(self.path),
+            summary["score"],
+            summary["scored"]["model"],
+            wall_s=sum(row[0] for row in read_rows(self.path, "rounds", "wall_s")),
+            wire=summary["communication"].get("wire"),
+            write_tables=False,
+        )
+        sections: OptionalSections = {}
         if privacy := summary.get("privacy"):
             from fedcl.privacy.spending import Spending
 
-            figures["privacy"] = privacy | Spending(self.path).figures(privacy["delta"])
+            sections["privacy"] = privacy | Spending(self.path).figures(privacy["delta"])
         if "sites" in summary:
-            figures["sites"] = summary["sites"] | {"events": read_events(self.path), "absent": {}}
-        return SavedRun(self.path, summary | figures)
+            sections["sites"] = {**summary["sites"], "events": read_events(self.path), "absent": {}}
+        return SavedRun(self.path, {**summary, **figures, **sections})
 
     @property
     def finished(self) -> bool:
         """Whether the run has ended as it should, and so has final models and scores."""
-        return bool(self.summary["status"] == "finished")
+        return self.summary["status"] == "finished"
 
     @property
     def last(self) -> str:
@@ -98,12 +104,13 @@ class SavedRun:
     @property
     def clock(self) -> str:
         """What `simulated_s` holds. A run with real sites is on the real clock."""
-        return "real time" if "wire" in self.summary["communication"] else "simulated time"
+        return "real time" if is_deployed(self.summary) else "simulated time"
 
     @property
     def sent(self) -> int:
         """All bytes that were sent: up, down and between peers."""
-        return sum(self.summary["communication"][f"{way}_bytes"] for way in ("up", "down", "peer"))
+        sizes = self.summary["communication"]
+        return sizes["up_bytes"] + sizes["down_bytes"] + sizes["peer_bytes"]
 
     def has(self, table: str) -> bool:
         """Whether the folder holds this table."""

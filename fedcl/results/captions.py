@@ -3,12 +3,11 @@
 The summary may be from an earlier release, which has no `baseline`, `round` or `missing`.
 """
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from fedcl.core.formatting import count
-from fedcl.metrics.names import is_loss
+from fedcl.metrics.names import SCORES, is_loss
+from fedcl.results.record import Figures, Summary
 
 MOST_NAMES = 10
 _FIRST = (
@@ -23,7 +22,6 @@ _FIRST = (
     "pooled_incremental",
 )
 
-Summary = Mapping[str, Any]
 _PAGE = """\
 {% macro table(title, figures) %}
 <table><thead><tr><th>{{ title }}</th><th>{{ summary.score }}</th></tr></thead><tbody>
@@ -72,7 +70,7 @@ def basis(summary: Summary) -> str:
     return text + (f" ({left_out:,} more had none)" if left_out else "")
 
 
-def missing_clients(summary: Summary) -> str | None:
+def missing_clients(summary: Figures) -> str | None:
     """A sentence that names the clients that the figures leave out, if there are any."""
     scored = summary["scored"]
     if not (names := scored.get("missing")):
@@ -86,9 +84,7 @@ def missing_clients(summary: Summary) -> str | None:
 
 def baseline_rule(summary: Summary) -> str:
     """How the baseline predicts, as the end of a sentence."""
-    if summary["score"] == "rmse":
-        return "predicting the mean or, in a forecast, the last value"
-    return "always answering the majority class"
+    return SCORES[summary["score"]].baseline
 
 
 def withholds_scores(summary: Summary) -> bool:

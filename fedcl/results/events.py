@@ -1,11 +1,11 @@
 """`events.csv`: what has happened to a run with real sites. No resume or rollback erases a row."""
 
-from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
 
 from fedcl.core.errors import RunError
+from fedcl.results.record import SitesRecord
 from fedcl.results.tables import EVENTS, encode_rows, read_rows
 
 Event = Literal[
@@ -42,14 +42,12 @@ def read_events(run: Path) -> list[dict[str, Any]]:
     return [dict(zip(EVENTS, row, strict=True)) for row in rows]
 
 
-def absences(summary: Mapping[str, Any]) -> list[str]:
+def absences(sites: SitesRecord, rounds: int) -> list[str]:
     """A sentence for each site that has missed rounds, and for each that is retired."""
-    sites, sentences = summary.get("sites") or {}, []
-    for name, spans in sites.get("absent", {}).items():
+    sentences = []
+    for name, spans in sites["absent"].items():
         missed = sum(last - first + 1 for first, last in spans)
         listed = [str(first) if first == last else f"{first} to {last}" for first, last in spans]
         shown = ", ".join(listed[:MOST_SPANS]) + (", ..." if len(listed) > MOST_SPANS else "")
-        sentences.append(
-            f"Client {name} was absent for {missed} of {summary['rounds']} rounds: {shown}."
-        )
-    return sentences + [f"Client {name} is retired." for name in sites.get("retired", ())]
+        sentences.append(f"Client {name} was absent for {missed} of {rounds} rounds: {shown}.")
+    return sentences + [f"Client {name} is retired." for name in sites["retired"]]

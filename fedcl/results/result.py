@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from fedcl.core.errors import InputError, suggest
 from fedcl.core.formats import FORMAT, read_versioned
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
     from fedcl.inference.trained import TrainedModel
     from fedcl.metrics.names import ScoredModel
+    from fedcl.results.record import Summary
     from fedcl.scenario import Scenario
 
 
@@ -106,7 +107,7 @@ class Result:
     def _repr_html_(self) -> str:
         from fedcl.results.captions import summary_html
 
-        return summary_html(self.path, self.summary)
+        return summary_html(self.path, cast("Summary", self.summary))
 
     def __repr__(self) -> str:
         known = {name: value for name, value in self.metrics.items() if value is not None}

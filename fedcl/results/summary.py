@@ -4,24 +4,17 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import chain, zip_longest
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from fedcl.metrics.classification import Classified, balanced_accuracy, macro_f1
-from fedcl.metrics.continual import mean, pooled, pooled_incremental, repeated_mean
-from fedcl.metrics.names import (
-    LOWER_IS_BETTER,
-    MEAN_SCORES,
-    METRICS,
-    NEED_REGRESSION,
-    PER_CLIENT,
-    is_loss,
-    is_root,
-)
+from fedcl.metrics.continual import pooled, pooled_incremental, repeated_mean
+from fedcl.metrics.final import ConfusionRows, FinalFigures
+from fedcl.metrics.names import LOWER_IS_BETTER, MEAN_SCORES, METRICS, PER_CLIENT, is_loss, is_root
 from fedcl.results.alike import AlikeClients
 from fedcl.results.client_metrics import ClientHistory, ReferenceScores, ResourceTable
 from fedcl.results.folder import RunFolder, strict_json
+from fedcl.results.record import Communication, Figures, Metrics, Spread
 from fedcl.results.tables import CONFUSION, REFERENCE, read_rows
 
 _BYTES = ("up_bytes", "down_bytes", "peer_bytes", "wasted_bytes")
@@ -41,15 +34,17 @@ def summarise(
     *,
     finished: bool = False,
     clients: Iterable[str] = (),
-    classified: Mapping[str, Classified] | None = None,
+    final: Mapping[str, FinalFigures] | None = None,
+    wall_s: float = 0.0,
+    wire: dict[str, int] | None = None,
     write_tables: bool = True,
-) -> dict[str, Any]:
+) -> Figures:
     """The summary of the rows written so far, with `model` behind the headline figures.
 
     Every figure is of one round: the last if the run is `finished`, and otherwise that of the last
     evaluation. A client that was not scored in that round is left out, and named as missing.
-    `clients` names the run's clients, since one that never answered is in no table. `classified`
-    is by model.
+    `clients` names the run's clients, since one that never answered is in no table. `final` is
+    by model. It is in no table, and neither are `wall_s` and `wire`.
 
     `write_tables` also writes `metrics.csv`, with the clients' own metrics, and `confusion.csv`.
     """
@@ -74,12 +69,13 @@ def summarise(
     }
     for client, values in measured[model].items():
         values |= resources.measure(client)
-    classified = classified or {}
+    final = final or {}
+    headline = final.get(model, FinalFigures({}))
     if write_tables:
-        _write_tables(folder, histories, measured, alike, classified.get(model))
+        _write_tables(folder, histories, measured, alike, headline.confusion)
 
     metrics = {
-        name: _metrics(each, measured[name], alike, classified.get(name), score)
+        name: _metrics(each, measured[name], alike, final.get(name), score)
         for name, each in current.items()
     }
     ends, scored = _last_scores(current[model], alike), Counter[bool]()
@@ -88,7 +84,16 @@ def summarise(
     present = dict(alike.each(current[model]))
     stale = {client: own for client, own in everyone.items() if client not in present}
     named = chain(clients, dict(alike.each(stale)) if stale else ()) if last else ()
-    summary = {
+    communication: Communication = {
+        "up_bytes": totals["up_bytes"],
+        "down_bytes": totals["down_bytes"],
+        "peer_bytes": totals["peer_bytes"],
+        "wasted_bytes": totals["wasted_bytes"],
+        "parts": _parts(folder),
+    }
+    if wire is not None:
+        communication["wire"] = wire
+    figures: Figures = {
         "rounds": rounds,
         "score": score,
         "metrics": metrics.pop(model),
@@ -104,26 +109,29 @@ def summarise(
         "tasks": _task_scores(ends),
         "other_models": metrics,
         "resources": resources.section(),
-        "communication": {**totals, "parts": _parts(folder)},
-        "time": {"simulated_s": clock},
+        "communication": communication,
+        "time": {"simulated_s": clock, "wall_s": wall_s},
     }
-    if model in classified and "targets" in classified[model]:
-        summary["targets"] = classified[model]["targets"]
-    return dict(strict_json(summary))
+    if headline.targets is not None:
+        figures["targets"] = headline.targets
+    return cast(Figures, strict_json(figures))
 
 
 def _write_tables(
-    folder: RunFolder, histories: Mapping[str, Iterable[str]], measured: Mapping[str, Measured],
-    alike: AlikeClients, classified: Classified | None,
-) -> None:  # fmt: skip
+    folder: RunFolder,
+    histories: Mapping[str, Iterable[str]],
+    measured: Mapping[str, Measured],
+    alike: AlikeClients,
+    confusion: ConfusionRows | None,
+) -> None:
     cells = [
         {client: (name, *map(measured[name].get(client, {}).get, PER_CLIENT)) for client in each}
         for name, each in histories.items()
     ]
     rows = ((client, *own) for each in cells for client, own in alike.each(each))
     folder.write_table("metrics.csv", ["client", "model", *PER_CLIENT], rows)
-    if classified and "targets" not in classified:
-        folder.write_table("confusion.csv", list(CONFUSION), classified["confusion"])
+    if confusion is not None:
+        folder.write_table("confusion.csv", list(CONFUSION), confusion)
     else:  # one from before an extension is not of the model that the run has now
         folder.remove("confusion.csv")
 
@@ -152,9 +160,12 @@ def _references(folder: RunFolder) -> dict[str, ReferenceScores]:
 
 
 def _metrics(
-    histories: Mapping[str, ClientHistory], measured: Measured, alike: AlikeClients,
-    classified: Classified | None, score: str,
-) -> dict[str, float | None]:  # fmt: skip
+    histories: Mapping[str, ClientHistory],
+    measured: Measured,
+    alike: AlikeClients,
+    final: FinalFigures | None,
+    score: str,
+) -> Metrics:
     """One model's metrics: the means over clients, and those over all of their rows."""
     counts, root = list(map(alike.count, measured)), is_root(score)
     found = {
@@ -166,12 +177,8 @@ def _metrics(
     by_stage = [_all_rows(list(zip(ends, counts, strict=True))) for ends in stages]
     scores, examples = ([own[side] for own in by_stage] for side in (0, 1))
     found["pooled_incremental"] = pooled_incremental(scores, examples, root=root)
-    if classified:
-        found["baseline"] = classified["baseline"]
-        for name in NEED_REGRESSION:
-            found[name] = mean(own[name] for own in classified.get("targets", {}).values())
-        found["balanced_accuracy"] = balanced_accuracy(classified["confusion"])
-        found["macro_f1"] = macro_f1(classified["confusion"])
+    if final:
+        found.update(final.metrics)
     return {name: found.get(name) for name in METRICS}
 
 
@@ -185,10 +192,8 @@ def _all_rows(ends: LastScores) -> tuple[list[Any], list[Any]]:
     return [score for score, _ in tasks], [rows for _, rows in tasks]
 
 
-def _spreads(
-    measured: Measured, alike: AlikeClients, lower_is_better: bool
-) -> dict[str, dict[str, Any]]:
-    spreads: dict[str, dict[str, Any]] = {}
+def _spreads(measured: Measured, alike: AlikeClients, lower_is_better: bool) -> dict[str, Spread]:
+    spreads: dict[str, Spread] = {}
     for name in PER_CLIENT:
         known = {c: value for c, own in measured.items() if (value := own.get(name)) is not None}
         if known:
@@ -206,8 +211,8 @@ def _task_scores(ends: LastScores) -> dict[str, float | None]:
     return {name: repeated_mean(scores[name]) for name in names}
 
 
-def _parts(folder: RunFolder) -> dict[str, Counter[str]]:
-    parts: dict[str, Counter[str]] = defaultdict(Counter)
+def _parts(folder: RunFolder) -> dict[str, dict[str, int]]:
+    parts: dict[str, dict[str, int]] = defaultdict(Counter)
     for direction, part, size in read_rows(folder.path, "messages", "direction", "part", "bytes"):
         parts[direction][part] += size or 0
     return parts
@@ -215,7 +220,7 @@ def _parts(folder: RunFolder) -> dict[str, Counter[str]]:
 
 def spread(
     metric: str, values: Mapping[str, float], lower_is_better: bool, counts: Sequence[int] | int = 1
-) -> dict[str, Any]:
+) -> Spread:
     """How a metric differs between clients: its worst, median and best value, and its deviation.
 
     `values` is by client, and not empty. A client whose value is NaN is the worst. `counts`

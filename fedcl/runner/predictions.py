@@ -25,7 +25,8 @@ def write_predictions(
     folder: RunFolder, resolved: ResolvedScenario, streams: Streams, state: CoordinatorState
 ) -> None:
     """Describe the first target's predictions on a sample of the clients' scored rows."""
-    if resolved.score != "rmse":
+    targets = resolved.layout.objective.targets
+    if not targets:
         return
     models = SavedModels(folder.path, TrainingContext(resolved, streams))
     begun = resolved.timeline.begun(state.client_table.clock)
@@ -45,7 +46,7 @@ def write_predictions(
     long = [name for name, own in pairs.items() if timed and own.shape[1] >= 2 * FEWEST_ROWS]
     record = {
         "round": state.round,
-        "target": resolved.catalog.record["targets"]["names"][0],
+        "target": targets[0],
         "clients": len(pairs),
         "edges": edges,
         "cells": [(x, y, counts[x, y]) for x, y in np.argwhere(counts)],
@@ -57,14 +58,14 @@ def write_predictions(
 def _pairs(models: SavedModels, client: int, begun: int) -> np.ndarray:
     """The actual values above the predicted ones, for a client's scored rows in their order."""
     resolved, known = models.resolved, range(begun)
-    targets, split = resolved.catalog.record["targets"], resolved.scenario.evaluation.split
+    split = resolved.scenario.evaluation.split
     order, places, parts = resolved.roster.orders[client], [], [np.empty((2, 0))]
     for position in {order[position]: position for position in known}.values():
         if len(rows := models.context.rows(client, [position], split)):
             answers = models.answer(client, position, known, rows, keep_answers=True)[1]
-            parts.append(answers[[1, 1 + len(targets["names"])]])
+            parts.append(resolved.layout.objective.first_target(answers))
             places += rows.index.tolist()
-    pairs = np.hstack(parts)[:, np.argsort(places)] * targets["std"][0] + targets["mean"][0]
+    pairs = np.hstack(parts)[:, np.argsort(places)]
     finite: np.ndarray = pairs.compress(np.isfinite(pairs).all(0), 1)
     return finite
 

@@ -6,10 +6,11 @@ from fedcl.client.state import ClientState
 from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors
 from fedcl.evaluation.evaluator import as_scored
-from fedcl.evaluation.scoring import Predicted, ScoringJob, score_rows
+from fedcl.evaluation.scoring import ScoringJob, score_rows
 from fedcl.inference.saved import read_model
 from fedcl.inference.trained import file_names, own_model_files
 from fedcl.methods.context import Rows
+from fedcl.objectives.tally import Predicted
 from fedcl.training.context import TrainingContext
 
 

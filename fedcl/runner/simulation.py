@@ -35,6 +35,7 @@ from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server import checkpoint
 from fedcl.server.coverage import check_new_run
 from fedcl.server.loop import is_finished, reopen, run_to_end
+from fedcl.server.runtime import how_it_runs
 from fedcl.training.context import TrainingContext
 
 _ROUNDING = ("device", "runtime", "threads", "cohort", "workers", "worker_threads")
@@ -147,7 +148,7 @@ def relaunch(
             _open_runtime(resolved, streams, out, cohort, ray, watch.note) as clients,
             closing(clients),
         ):
-            now = {"device": resolved.layout.device.type} | clients.facts()
+            now = how_it_runs(resolved, clients)
             for key in _ROUNDING:
                 if key in before and key in now and before[key] != now[key]:
                     change = f"{key.replace('_', ' ')} changed from {before[key]} to {now[key]}"

@@ -27,7 +27,7 @@ from fedcl.evaluation.population import PopulationRequest, PopulationScores
 from fedcl.executor import ClientExecutor
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server.added_outputs import pad
-from fedcl.server.runtime import Arrivals, Runtime
+from fedcl.server.runtime import Arrivals, Runtime, RuntimeFacts
 from fedcl.server.simulated_queue import SimulatedQueue
 from fedcl.training.threads import cohort_width
 
@@ -115,7 +115,7 @@ class LocalRuntime(Runtime):
         """Delete the client states that were spilled to disk."""
         self.store.close()
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> RuntimeFacts:
         return {
             "runtime": "local",
             "threads": torch.get_num_threads(),

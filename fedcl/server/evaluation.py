@@ -7,23 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedcl.client.messages import (
-    ConfusionCounts,
-    ErrorSums,
-    EvalRequest,
-    EvalResults,
-    FinalCounts,
-    ResourceRequest,
-    TaskScore,
-)
-from fedcl.data import Catalog, Indices
+from fedcl.client.messages import EvalRequest, EvalResults, ResourceRequest, TaskScore
+from fedcl.data import Indices
 from fedcl.data.examples import Mask
-from fedcl.evaluation.confusion import add_up
-from fedcl.evaluation.errors import add_up_errors
 from fedcl.evaluation.population import PopulationRequest, PopulationScores
 from fedcl.evaluation.resources import why_no_features
-from fedcl.metrics.classification import Classified
 from fedcl.metrics.continual import mean
+from fedcl.metrics.final import FinalTotals
 from fedcl.results import mean_score
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server.runtime import Runtime
@@ -39,7 +29,7 @@ class Evaluated(NamedTuple):
     rows: Iterable[tuple[Any, ...]]
     score: float | None
     """The round's score, if every client was due and answered."""
-    classified: dict[str, Classified]
+    classified: dict[str, FinalTotals]
     """By scored model, after the last round."""
 
 
@@ -73,7 +63,7 @@ class Scoring:
         ahead = timeline.tasks if untrained else np.minimum(self._stage + 1, timeline.tasks)
         self._upto = np.where(self._boundary, ahead, self._begun)
         # The final counts cover the tasks that `final` does, and so not the one scored ahead.
-        counts = last and resolved.layout.objective.keeps_answers
+        counts = last and resolved.layout.objective.tally is not None
         self._counted = np.where(self._boundary, self._stage, self._begun) * counts
         self._asked = np.flatnonzero(due & (self._upto > 0))
         self._weights = state.weights if "global" in resolved.models else {}
@@ -132,10 +122,11 @@ class Scoring:
                 if score.position < request.counted and score.examples:
                     counted[score.model].add(client)
         classified = {}
+        tally = resolved.layout.objective.tally
         for model, clients in counted.items():
-            if clients:
+            if tally and clients:
                 counts = [each for each in results.counts if each.model == model]
-                classified[model] = _total(counts, len(clients), resolved.catalog)
+                classified[model] = tally.add_up(counts, len(clients), resolved.catalog)
         return Evaluated(rows, mean_score(headline) if everyone else None, classified)
 
     def _row(self, client: int, score: TaskScore) -> tuple[Any, ...]:
@@ -165,7 +156,10 @@ def _of_population(
     score = mean((totals[tasks > 0] / tasks[tasks > 0]).tolist()) if everyone else None
     counted = np.bincount(places[scored & (found.positions < request.counted[places])])
     clients = int(np.count_nonzero(counted))
-    classified = {"global": _total(found.counts, clients, resolved.catalog)} if clients else {}
+    classified = {}
+    tally = resolved.layout.objective.tally
+    if tally and clients:
+        classified["global"] = tally.add_up(found.counts, clients, resolved.catalog)
     return Evaluated(rows, score, classified)
 
 
@@ -184,12 +178,6 @@ def _population_rows(
             map(tasks.__getitem__, found.tasks[part].tolist()), repeat("global"), repeat(split),
             np.ma.masked_where(examples == 0, found.scores[part]).tolist(), examples.tolist(),
         )  # fmt: skip
-
-
-def _total(counts: list[FinalCounts], clients: int, catalog: Catalog) -> Classified:
-    if errors := [own for own in counts if isinstance(own, ErrorSums)]:
-        return add_up_errors(errors, clients, catalog)
-    return add_up([own for own in counts if isinstance(own, ConfusionCounts)], clients, catalog)
 
 
 def measure(

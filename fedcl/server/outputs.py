@@ -3,6 +3,7 @@
 import platform
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any, Literal
 
@@ -14,22 +15,45 @@ from fedcl.evaluation.evaluator import FinalModels
 from fedcl.evaluation.resources import why_no_features
 from fedcl.inference import saved
 from fedcl.inference.trained import file_names
-from fedcl.metrics.classification import Classified
-from fedcl.metrics.names import NEED_CLASSIFIER, NEED_REFERENCE, NEED_REGRESSION
+from fedcl.metrics.final import FinalTotals
+from fedcl.metrics.names import NEED_REFERENCE, Metric
 from fedcl.network import WEIGHTS
 from fedcl.results import FORMAT, RunFolder, summarise
 from fedcl.results.captions import missing_clients
 from fedcl.results.events import absences
 from fedcl.results.method_tables import write_method_tables
 from fedcl.results.privacy import model_statement, statement
+from fedcl.results.record import Figures, Heading, OptionalSections, SitesRecord, Summary
 from fedcl.results.tables import read_rows
 from fedcl.scenario import dump_scenario
 from fedcl.scenario.resolved import ResolvedScenario
+from fedcl.server.runtime import RuntimeFacts
 
 Status = Literal["provisional", "finished", "interrupted", "failed"]
 """A provisional summary says `interrupted`, which is the truth if the process is then killed."""
-_NOT_ENVIRONMENT = ("notes", "wire", "sites", "privacy")
+_NOT_ENVIRONMENT = ("notes", "wire")
 _CARD = ("kind", "stores", "reveals", "rehearses", "generative", "needs_task_labels")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunAccount:
+    """What a summary says of a run that neither its plan nor its tables hold."""
+
+    status: Status
+    error: str | None
+    wall_s: float
+    notes: list[str]
+    totals: Mapping[str, FinalTotals]
+    """By scored model, after the last round."""
+    facts: RuntimeFacts
+    sites: SitesRecord | None
+    privacy: dict[str, Any] | None
+    """What the budget of a private run has spent."""
+
+    @property
+    def deployed(self) -> bool:
+        """Whether the clients are real sites."""
+        return self.sites is not None
 
 
 def write_inputs(folder: RunFolder, resolved: ResolvedScenario) -> None:
@@ -38,40 +62,69 @@ def write_inputs(folder: RunFolder, resolved: ResolvedScenario) -> None:
     folder.write_json("data.json", resolved.catalog.record)
 
 
-def write_summary(
-    folder: RunFolder,
-    resolved: ResolvedScenario,
-    status: Status,
-    wall_s: float,
-    facts: dict[str, Any],
-    notes: Iterable[str],
-    classified: Mapping[str, Classified],
-    error: str | None = None,
-) -> list[str]:
-    """Write `summary.json`. Returns the notes that it has beyond `notes`, which are about it."""
-    summary = summarise(
-        folder, resolved.layout.objective.score, resolved.models[0],
-        finished=status == "finished", clients=map(str, resolved.roster.names),
-        classified=classified,
-    )  # fmt: skip
-    missing = resolved.tells_figures and missing_clients(summary)
-    added = [missing] if missing else []
-    summary["planned_rounds"], summary["time"]["wall_s"] = resolved.rounds, wall_s
-    summary["task_ends"] = resolved.task_ends
-    if "privacy" in facts:
-        summary["privacy"] = facts["privacy"] | {"statement": statement(facts["privacy"])}
-    if "sites" in facts:
-        summary["sites"] = facts["sites"]
-        added += absences(summary)
-    summary["unmeasured"] = {
-        name: _why_unmeasured(name, folder, resolved, "wire" in facts)
-        for name in resolved.scenario.evaluation.asked
-        if status == "finished" and summary["metrics"][name] is None
+def write_summary(folder: RunFolder, resolved: ResolvedScenario, account: RunAccount) -> list[str]:
+    """Write `summary.json`. Returns its notes about itself, which are not among the account's."""
+    figures = _figures(folder, resolved, account)
+    added = []
+    if resolved.tells_figures and (missing := missing_clients(figures)):
+        added.append(missing)
+    sections: OptionalSections = {}
+    if account.privacy is not None:
+        sections["privacy"] = account.privacy | {"statement": statement(account.privacy)}
+    if account.sites is not None:
+        sections["sites"] = account.sites
+        added += absences(account.sites, figures["rounds"])
+    summary: Summary = {
+        **_heading(resolved, account),
+        **figures,
+        "planned_rounds": resolved.rounds,
+        "task_ends": resolved.task_ends,
+        **sections,
+        "unmeasured": {
+            name: _why_unmeasured(name, folder, resolved, account.deployed)
+            for name in resolved.scenario.evaluation.asked
+            if account.status == "finished" and figures["metrics"][name] is None
+        },
+        "methods": [{key: getattr(method, key) for key in _CARD} for method in resolved.methods],
+        "parameters": resolved.layout.parameters,
+        "notes": [*account.notes, *added],
+        "environment": _environment(resolved.layout.device, account.facts),
     }
-    if "wire" in facts:
-        summary["communication"]["wire"] = facts["wire"]
-    device = resolved.layout.device
-    environment = {
+    folder.write_json("summary.json", summary)
+    return added
+
+
+def _heading(resolved: ResolvedScenario, account: RunAccount) -> Heading:
+    heading: Heading = {
+        "format": FORMAT,
+        "name": resolved.scenario.name,
+        "status": "interrupted" if account.status == "provisional" else account.status,
+        "error": account.error,
+    }
+    if account.status == "provisional":
+        heading["provisional"] = True
+    return heading
+
+
+def _figures(folder: RunFolder, resolved: ResolvedScenario, account: RunAccount) -> Figures:
+    objective = resolved.layout.objective
+    final = {}
+    if objective.tally:
+        final = {model: objective.tally.figures(total) for model, total in account.totals.items()}
+    return summarise(
+        folder,
+        objective.score,
+        resolved.models[0],
+        finished=account.status == "finished",
+        clients=map(str, resolved.roster.names),
+        final=final,
+        wall_s=account.wall_s,
+        wire=account.facts.get("wire"),
+    )
+
+
+def _environment(device: torch.device, facts: RuntimeFacts) -> dict[str, Any]:
+    return {
         **{package: version(package) for package in ("fedcl", "torch", "flwr", "numpy")},
         "python": platform.python_version(),
         "platform": platform.platform(),
@@ -79,14 +132,6 @@ def write_summary(
         "threads": torch.get_num_threads(),
         **{key: value for key, value in facts.items() if key not in _NOT_ENVIRONMENT},
     }
-    head = {"format": FORMAT, "name": resolved.scenario.name, "status": status, "error": error}
-    if status == "provisional":
-        head |= {"status": "interrupted", "provisional": True}
-    notes = [*notes, *added]
-    tail = {"parameters": resolved.layout.parameters, "notes": notes, "environment": environment}
-    methods = [{key: getattr(method, key) for key in _CARD} for method in resolved.methods]
-    folder.write_json("summary.json", head | summary | {"methods": methods} | tail)
-    return added
 
 
 def unsent_parts(folder: RunFolder, resolved: ResolvedScenario) -> list[str]:
@@ -102,16 +147,12 @@ def unsent_parts(folder: RunFolder, resolved: ResolvedScenario) -> list[str]:
 
 
 def _why_unmeasured(
-    metric: str, folder: RunFolder, resolved: ResolvedScenario, deployed: bool
+    metric: Metric, folder: RunFolder, resolved: ResolvedScenario, deployed: bool
 ) -> str:
     if not resolved.tells_figures:
         return "private sites send no scores"
-    if metric in NEED_CLASSIFIER and not resolved.layout.objective.has_confusion:
-        return "it is defined only where the score is accuracy"
-    if metric in NEED_REGRESSION and resolved.score != "rmse":
-        return "it is defined only for regression"
-    if metric == "baseline" and not resolved.layout.objective.keeps_answers:
-        return "it is defined only where the score is accuracy or RMSE"
+    if undefined := resolved.layout.objective.why_undefined(metric):
+        return undefined
     if metric in NEED_REFERENCE and deployed:
         return "it needs a second run as its reference, which real sites are not asked for"
     if metric in NEED_REFERENCE and not (folder.path / "reference.csv").is_file():

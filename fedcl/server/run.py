@@ -9,8 +9,15 @@ from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server import checkpoint
 from fedcl.server.budget import RunBudget, open_budget
 from fedcl.server.coordinator import Coordinator
-from fedcl.server.outputs import Status, unsent_parts, write_inputs, write_models, write_summary
-from fedcl.server.runtime import Runtime, Sites
+from fedcl.server.outputs import (
+    RunAccount,
+    Status,
+    unsent_parts,
+    write_inputs,
+    write_models,
+    write_summary,
+)
+from fedcl.server.runtime import Runtime, Sites, how_it_runs
 
 SOONEST_S = 10.0
 WORK_PER_SAVE = 25
@@ -119,7 +126,7 @@ class Run:
             marks=self.folder.marks(),
             wall_s=began - self._started,
             notes=list(coordinator.notes),
-            facts={"device": resolved.layout.device.type} | self.runtime.facts(),
+            facts=how_it_runs(resolved, self.runtime),
         )
         checkpoint.save(self.folder.path, kept, files)
         ended = time.perf_counter()
@@ -135,21 +142,18 @@ class Run:
 
     def summarise(self, status: Status, error: str | None = None) -> list[str]:
         """Write the summary, and return its own notes. No checkpoint keeps those."""
-        facts = self.runtime.facts()
-        if self.runtime.sites:
-            facts["sites"] = self.runtime.sites.record()
-        if self.budget:
-            facts["privacy"] = self.budget.summary()
-        return write_summary(
-            self.folder,
-            self.resolved,
-            status,
-            wall_s=time.perf_counter() - self._started,
-            facts=facts,
-            notes=self.coordinator.notes,
-            classified=self.coordinator.state.classified,
+        sites = self.runtime.sites
+        account = RunAccount(
+            status=status,
             error=error,
+            wall_s=time.perf_counter() - self._started,
+            notes=list(self.coordinator.notes),
+            totals=self.coordinator.state.classified,
+            facts=self.runtime.facts(),
+            sites=sites.record() if sites else None,
+            privacy=self.budget.summary() if self.budget else None,
         )
+        return write_summary(self.folder, self.resolved, account)
 
     def _is_due(self) -> bool:
         if self._every == "never":

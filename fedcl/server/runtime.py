@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NotRequired, Protocol, TypedDict
 
 from fedcl.client.messages import (
     EncodedPayload,
@@ -15,12 +15,30 @@ from fedcl.client.messages import (
 from fedcl.data import Indices
 from fedcl.evaluation.evaluator import FinalModels
 from fedcl.evaluation.population import PopulationRequest, PopulationScores
+from fedcl.results.record import SitesRecord
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server.jobs import PendingJob
 from fedcl.server.state import CoordinatorState
 
 Arrivals = dict[int, tuple[float | None, float | None]]
 """By client, when a request reached it and when its answer came back, where that is known."""
+
+
+class RuntimeFacts(TypedDict):
+    """How the clients run. All but `notes` and `wire` go into the summary's `environment`."""
+
+    runtime: str
+    notes: list[str]
+    """Sentences for the user."""
+    threads: NotRequired[int]
+    cohort: NotRequired[int]
+    cohort_asked: NotRequired[int | None]
+    workers: NotRequired[int]
+    worker_threads: NotRequired[int]
+    worker_gpus: NotRequired[float]
+    workers_replaced: NotRequired[int]
+    wire: NotRequired[dict[str, int]]
+    """The bytes that have crossed the link to real sites."""
 
 
 class RoundAbandoned(Exception):
@@ -86,7 +104,7 @@ class Sites(Protocol):
     def await_quorum(self) -> None:
         """Wait until there is a quorum."""
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> SitesRecord:
         """Who was absent and what has happened, for the summary's `sites`."""
 
 
@@ -107,7 +125,7 @@ class Runtime(Protocol):
         comes. `take` raises ValueError for a malformed one."""
 
     def evaluate(self, requests: Sequence[EvalRequest]) -> EvalResults:
-        """Each request's scores from the client's accepted state, and any confusion counts."""
+        """Each request's scores from the client's accepted state, and any final counts."""
 
     def score_population(self, request: PopulationRequest) -> PopulationScores | None:
         """The global model's scores for many clients, or None if each must be asked by itself."""
@@ -125,5 +143,10 @@ class Runtime(Protocol):
     def restore(self, snapshot: dict[str, Any], files: Path) -> None:
         """Go back to a `snapshot`, whose files are in the folder `files`."""
 
-    def facts(self) -> dict[str, Any]:
-        """How the clients run, for the summary's `environment`. `notes` are for the user."""
+    def facts(self) -> RuntimeFacts:
+        """How the clients run."""
+
+
+def how_it_runs(resolved: ResolvedScenario, runtime: Runtime) -> dict[str, Any]:
+    """The device and the runtime's facts, which a checkpoint keeps and a resumed run compares."""
+    return {"device": resolved.layout.device.type, **runtime.facts()}

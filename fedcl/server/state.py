@@ -11,7 +11,7 @@ from fedcl.core.tensors import Tensors
 from fedcl.data import Indices, Roster
 from fedcl.data.examples import Mask
 from fedcl.methods import State
-from fedcl.metrics.classification import Classified
+from fedcl.metrics.final import FinalTotals
 from fedcl.server.jobs import PendingJob
 
 
@@ -85,7 +85,7 @@ class CoordinatorState:
     """Where clients upload once for each task: by client, the tasks whose uploads are merged."""
     retired: list[int] = field(default_factory=list)
     """The clients that an operator had retired when the last round began."""
-    classified: dict[str, Classified] = field(default_factory=dict)
+    classified: dict[str, FinalTotals] = field(default_factory=dict)
     """By scored model, a classifier's confusion and baseline. Empty until the last round ends."""
 
     def copy(self) -> "CoordinatorState":

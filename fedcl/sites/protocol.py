@@ -35,6 +35,7 @@ from fedcl.network.records import (
     record_name,
     to_record,
 )
+from fedcl.objectives.known import FinalCounts
 from fedcl.scenario.schema import LONGEST_CURVE
 
 PROTOCOL = 5
@@ -169,7 +170,7 @@ class ScoreReply(Header):
     """A site's score for each task and model that it was asked about."""
 
     scores: tuple[messages.TaskScore, ...]
-    counts: tuple[messages.FinalCounts, ...] = ()
+    counts: tuple[FinalCounts, ...] = ()
     """Only in the last evaluation: one for each model, summed over the tasks."""
 
 

@@ -11,7 +11,6 @@ from fedcl.data.scaling import Scaling
 from fedcl.evaluation.scoring import ScoringJob, mean_scores
 from fedcl.inference.trained import TrainedModel, TrainedRun
 from fedcl.metrics.names import ScoredModel
-from fedcl.objectives.regression import Regression
 from fedcl.results import RunFolder
 from fedcl.server.outputs import write_models
 from fedcl.testing.federation import Federation
@@ -54,10 +53,8 @@ def _score(
     if not context.objective.probe:
         # The model must close the outputs of other tasks by itself.
         x, y, _ = context.fetch(job.rows)
-        outputs, objective = model.from_stored(_unscaled(scaling, x)), context.objective
-        if isinstance(objective, Regression):
-            return float((outputs - objective.in_user_units(y)).square().mean().sqrt())
-        return float(objective.scores([outputs], x, y).double().mean())
+        returned = model.from_stored(_unscaled(scaling, x))
+        return context.objective.score_in_user_units(returned, x, y)
     asked = replace(job, predict=lambda net, weights, x: model.from_stored(_unscaled(scaling, x)))
     return mean_scores(context, [asked], 1)[0]
 

@@ -22,8 +22,7 @@ def write_run(path, evaluations, messages=(), rounds=(), settings=(), score="acc
         folder.append("evaluations", scored)
         folder.append("messages", messages)
         folder.append("rounds", rounds)
-        summary = summarise(folder, score, "global")
-        summary["time"]["wall_s"] = 1.5
+        summary = summarise(folder, score, "global", wall_s=1.5)
         head = {"format": FORMAT, "name": "paper", "status": "finished", "error": None}
         tail = {"parameters": 7, "notes": [], "environment": {"device": "cpu"}}
         folder.write_json("summary.json", head | summary | tail | extra)

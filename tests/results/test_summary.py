@@ -219,8 +219,8 @@ def test_bytes_and_time(folder):
     folder.append("rounds", [(2, 0, 5, 100, 0.1, 4.0, None, None, 7, 0, "skipped")])
     sent = [("up", "weights", 20), ("up", "fisher", 10), ("up", "weights", 5), ("down", "w", 200)]
     folder.append("messages", [(1, 0, *row, 0.0, 1.0, None, "merged") for row in sent])
-    summary = summarise(folder, "accuracy", "global")
-    assert (summary["rounds"], summary["time"]) == (2, {"simulated_s": 4.0})
+    summary = summarise(folder, "accuracy", "global", wall_s=1.5)
+    assert (summary["rounds"], summary["time"]) == (2, {"simulated_s": 4.0, "wall_s": 1.5})
     assert summary["communication"] == {
         "up_bytes": 35,
         "down_bytes": 200,

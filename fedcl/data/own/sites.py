@@ -7,7 +7,7 @@ from typing import Any
 
 from fedcl.core.errors import InputError
 from fedcl.data import encoder
-from fedcl.data.build import files_fingerprint
+from fedcl.data.build import with_agreed_files
 from fedcl.data.catalog import Catalog
 from fedcl.data.naming import column_key
 from fedcl.data.own.disclosures import Disclosures
@@ -86,8 +86,7 @@ def with_agreement(catalog: Catalog, agreement: Json) -> Catalog:
     """The catalog with the whole agreement in place of its common part, or the other way round."""
     weights = {name: sha for name, sha in catalog.record["files"].items() if name == encoder.KEY}
     files = agreement["files"] | weights
-    changed = {"fingerprint": files_fingerprint(files), "files": files, "agreement": agreement}
-    return replace(catalog, record=catalog.record | changed)
+    return replace(catalog, record=with_agreed_files(catalog.record, files, agreement))
 
 
 def check(summary: Json) -> None:

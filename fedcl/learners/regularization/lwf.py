@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fedcl.core.tensors import Tensors
 from fedcl.learners.shared import distillation
-from fedcl.learners.shared.distillation import close, snapshot, teacher_outputs
+from fedcl.learners.shared.distillation import snapshot, teacher_outputs
 from fedcl.methods import Client, Layout, Learner, Method, Step, Training
 
 
@@ -66,13 +66,8 @@ class LwF(Learner):
             outputs = step.run(step.x, distillation.weights_for_extra_pass(step))
         student = outputs[:, None].expand(-1, len(heads), -1)
         teacher = teacher_outputs(step, step.x)[:, None].expand(-1, len(heads), -1)
-        old = layout.objective.divergence(student, teacher, heads, self.temperature)
-        if (
-            self.among == "seen"
-            and layout.catalog.setting == "class"
-            and layout.objective.has_confusion
-        ):
-            # With a target of 0 for the new classes, the KL grows by -log P(an old class).
-            soft = student / self.temperature
-            old = old + soft.logsumexp(-1) - close(soft, heads).logsumexp(-1)
+        if self.among == "seen" and layout.catalog.setting == "class":
+            old = layout.objective.divergence_over_all(student, teacher, heads, self.temperature)
+        else:
+            old = layout.objective.divergence(student, teacher, heads, self.temperature)
         return step.loss.lerp(self.temperature**2 * step.mean(old.mean(1)), step.inputs["share"])

@@ -113,13 +113,6 @@ class DGR(Learner):
         # From here on, tensors have the shape (rows, heads, outputs).
         teacher = close(teacher_outputs(step, x)[:, None], step.inputs["old_heads"])
         objective = step.net.layout.objective
-        if not objective.has_confusion:  # A number has no most likely class, so it is distilled.
-            old = objective.divergence(step.run(x)[:, None], teacher, among, 1).mean()
-            return torch.lerp(old, step.loss, step.inputs["new"])
-        t = self.temperature if self.distill else 1
-        log_q = close(step.run(x)[:, None] / t, among).log_softmax(-1).masked_fill(~among, 0)
-        if self.distill:
-            old = -(t**2) * ((teacher / t).softmax(-1) * log_q).sum(-1).mean()
-        else:
-            old = -log_q.gather(-1, teacher.argmax(-1, keepdim=True)).mean()
+        temperature = self.temperature if self.distill else None
+        old = objective.imitation_loss(step.run(x)[:, None], teacher, among, temperature)
         return torch.lerp(old, step.loss, step.inputs["new"])

@@ -8,30 +8,23 @@ from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
-from fedcl.client.messages import (
-    ConfusionCounts,
-    ErrorSums,
-    EvalRequest,
-    EvalResults,
-    Job,
-    Reply,
-    TaskScore,
-)
+from fedcl.client.messages import EvalRequest, EvalResults, Job, Reply, TaskScore
 from fedcl.client.state import STORED
 from fedcl.core import archive
 from fedcl.core.errors import InputError, RunError
 from fedcl.core.machine import reuse_freed_memory
 from fedcl.core.out_of_memory import memory_cure
 from fedcl.executor import ClientExecutor, choose_device, prepare
+from fedcl.objectives.known import FinalCounts
 from fedcl.runtimes.ray import own_code
 from fedcl.runtimes.ray.session import adopt
 from fedcl.scenario import load_scenario
 
-TYPES = (Job, Reply, EvalRequest, EvalResults, TaskScore, ConfusionCounts, ErrorSums, *STORED)
+TYPES = (Job, Reply, EvalRequest, EvalResults, TaskScore, *get_args(FinalCounts), *STORED)
 
 
 @dataclass(frozen=True)

@@ -8,18 +8,20 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from fedcl.client.messages import EvalResults, FinalCounts, TaskScore
+from fedcl.client.messages import EvalResults, TaskScore
 from fedcl.client.worker import Assignment, Done
 from fedcl.core import archive
 from fedcl.core.errors import InputError, RunError
 from fedcl.data import Streams
 from fedcl.evaluation.evaluator import EvalAssignment
+from fedcl.objectives.known import FinalCounts
 from fedcl.runtimes.local import LocalRuntime
 from fedcl.runtimes.ray import own_code
 from fedcl.runtimes.ray.actor import TYPES, ActorConfig
 from fedcl.runtimes.ray.pool import ActorPool
 from fedcl.runtimes.ray.session import RaySession
 from fedcl.scenario.resolved import ResolvedScenario
+from fedcl.server.runtime import RuntimeFacts
 
 
 class RayRuntime(LocalRuntime):
@@ -89,7 +91,7 @@ class RayRuntime(LocalRuntime):
             raise RunError(f"on a Ray worker: {tree['error']}")
         return tree["result"]
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> RuntimeFacts:
         return super().facts() | {
             "runtime": "ray",
             "cohort": self.width,

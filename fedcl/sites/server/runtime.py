@@ -24,8 +24,9 @@ from fedcl.network import Compute, Network
 from fedcl.network.records import to_record
 from fedcl.privacy.secure.messages import RANGES
 from fedcl.results.events import read_events
+from fedcl.results.record import SitesRecord
 from fedcl.scenario.resolved import ResolvedScenario
-from fedcl.server.runtime import Arrivals, RoundAbandoned, Runtime, Sites
+from fedcl.server.runtime import Arrivals, RoundAbandoned, Runtime, RuntimeFacts, Sites
 from fedcl.server.state import CoordinatorState
 from fedcl.sites import protocol
 from fedcl.sites.protocol import Packet, pack_weights
@@ -101,7 +102,7 @@ class RemoteRuntime(Runtime, Sites):
     def await_quorum(self) -> None:
         self.attendance.await_quorum()
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> SitesRecord:
         names, monitor = self.resolved.roster.names, self.router.monitor
         return {
             "absent": {str(names[c]): own for c, own in sorted(self.attendance.missed.items())},
@@ -201,7 +202,7 @@ class RemoteRuntime(Runtime, Sites):
         self._queue.screen.pace = snapshot.get("pace", {})
         self._fresh_starts = Counter(snapshot.get("fresh_starts", {}))
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> RuntimeFacts:
         scenario = self.resolved.scenario
         simulated = {
             "network": scenario.network != Network(),

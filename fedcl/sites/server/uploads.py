@@ -54,5 +54,6 @@ def largest_reply(resolved: ResolvedScenario) -> int:
     initial = layout.initial()
     shapes = bounds or {name: initial[name].shape for name in resolved.shared}
     model = sum(math.prod(shape) for shape in shapes.values()) * layout.dtype.itemsize
-    confusion = 20 * resolved.catalog.outputs**2 * len(resolved.models)
-    return HEADROOM + MODELS_PER_REPLY * model + confusion * layout.objective.has_confusion
+    tally = layout.objective.tally
+    counts = tally.extra_bytes(resolved.catalog) * len(resolved.models) if tally else 0
+    return HEADROOM + MODELS_PER_REPLY * model + counts

@@ -1,0 +1,67 @@
+"""The content of `data.json`. It stays a plain dict, because it is stored and sent as one."""
+
+from typing import Any, Literal, NotRequired, TypedDict
+
+Setting = Literal["task", "domain", "class"]
+
+
+class TargetsRecord(TypedDict):
+    """The numbers to predict, and the constants that standardise them."""
+
+    names: list[str]
+    mean: list[float]
+    std: list[float]
+    forecast: bool
+
+
+class ScalingRecord(TypedDict):
+    """How stored values become model inputs."""
+
+    binarize: NotRequired[bool]
+    divisor: int
+    mean: list[float] | None
+    std: list[float] | None
+    fill: NotRequired[list[float]]
+
+
+class EncodedRecord(TypedDict):
+    """The rows as they were before an encoder turned them into features."""
+
+    shape: list[int]
+    divisor: int
+
+
+class TaskRecord(TypedDict):
+    """One task, and the model outputs that it uses."""
+
+    name: int | str
+    outputs: list[int]
+    labels: NotRequired[list[str]]
+    """What shared outputs stand for in this task, if their names do not say so."""
+
+
+class ModelRecord(TypedDict):
+    """All that it takes to rebuild the model and to name its answers, without the data."""
+
+    input_shape: list[int]
+    setting: Setting
+    tasks: list[TaskRecord]
+    output_names: list[str]
+    binary: bool
+
+
+class DataRecord(TypedDict):
+    """What a run's data is, and how it was read."""
+
+    targets: NotRequired[TargetsRecord]
+    fingerprint: str
+    labels: list[str]
+    columns: list[str]
+    scaling: ScalingRecord
+    files: dict[str, str]
+    """The hash of each file, by its name."""
+    agreement: NotRequired[dict[str, Any]]
+    """For a user's own files, the record of their `Agreement`."""
+    encoded: NotRequired[EncodedRecord]
+    model: NotRequired[ModelRecord]
+    """A Flower app's server has none, because the nodes build the model."""

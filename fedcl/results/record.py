@@ -1,0 +1,119 @@
+"""The content of `summary.json`. It stays a plain dict, because users' programs read it as one."""
+
+from typing import Any, Literal, NotRequired, TypedDict
+
+from fedcl.metrics.final import TargetMetrics
+
+Metrics = dict[str, float | None]
+
+
+class Scored(TypedDict):
+    """Which model was scored on which rows."""
+
+    model: str
+    split: str | None
+    round: int | None
+    clients: int
+    clients_without_rows: int
+    missing: list[str]
+
+
+class Spread(TypedDict):
+    """How a metric differs between clients."""
+
+    worst: float
+    worst_client: str
+    median: float
+    best: float
+    std: float
+
+
+class Communication(TypedDict):
+    """The bytes that were sent."""
+
+    up_bytes: int
+    down_bytes: int
+    peer_bytes: int
+    wasted_bytes: int
+    parts: dict[str, dict[str, int]]
+    """By direction, and then by the part of the payload."""
+    wire: NotRequired[dict[str, int]]
+    """What crossed the link to real sites, with all its headers."""
+
+
+class Time(TypedDict):
+    """How long the run took."""
+
+    simulated_s: float
+    wall_s: float
+
+
+class SitesRecord(TypedDict):
+    """Who was absent from a run with real sites, and what has happened."""
+
+    absent: dict[str, list[list[int]]]
+    """By client, the first and last round of each span that it missed."""
+    retired: list[str]
+    events: list[dict[str, Any]]
+
+
+class Heading(TypedDict):
+    """Which run this is, and how it ended."""
+
+    format: int
+    name: str
+    status: Literal["finished", "interrupted", "failed"]
+    error: str | None
+    provisional: NotRequired[bool]
+
+
+class Figures(TypedDict):
+    """The part of a summary that is computed from the run's tables."""
+
+    rounds: int
+    score: str
+    metrics: Metrics
+    spread: dict[str, Spread]
+    scored: Scored
+    tasks: dict[str, float | None]
+    other_models: dict[str, Metrics]
+    resources: dict[str, Any]
+    communication: Communication
+    time: Time
+    targets: NotRequired[TargetMetrics]
+
+
+class OptionalSections(TypedDict, total=False):
+    """What only a private run has, and what only a run with real sites has."""
+
+    privacy: dict[str, Any]
+    sites: SitesRecord
+
+
+class Summary(Heading, Figures, OptionalSections):
+    """The whole of `summary.json`."""
+
+    planned_rounds: int
+    task_ends: list[int]
+    unmeasured: dict[str, str]
+    """Why each metric that was asked for has no value."""
+    methods: list[dict[str, Any]]
+    parameters: int
+    notes: list[str]
+    environment: dict[str, Any]
+
+
+def is_deployed(summary: Summary) -> bool:
+    """Whether the run was among real sites. Only such a run measures a link."""
+    return "wire" in summary["communication"]
+
+
+def bytes_by_way(summary: Summary) -> dict[str, int]:
+    """The bytes that went `up`, `down` and to a `peer`, and how many of them were `wasted`."""
+    sizes = summary["communication"]
+    return {
+        "up": sizes["up_bytes"],
+        "down": sizes["down_bytes"],
+        "peer": sizes["peer_bytes"],
+        "wasted": sizes["wasted_bytes"],
+    }
