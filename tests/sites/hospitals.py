@@ -62,12 +62,12 @@ def misbehave(how: str, round: int, *command):
             while not Path("go-on").exists():
                 time.sleep(0.02)
         elif how == "explode":
-            weights = packet.weights(site.device)
+            weights = packet.weights(site.data.device)
             return replace(packet, parts=pack_weights({n: t + 1e30 for n, t in weights.items()}))
         elif how == "bloat":
             return replace(packet, parts=pack_weights({"junk": torch.zeros(75_000_000)}))
         elif how == "misname" and "knowledge" in packet.parts:
-            source = packet.payload(site.device)["knowledge"].entries
+            source = packet.payload(site.data.device)["knowledge"].entries
             renamed = {f"999/{name.partition('/')[2]}": part for name, part in source.items()}
             known = pack_weights(renamed)["weights"]
             return replace(packet, parts=packet.parts | {"knowledge": known})
