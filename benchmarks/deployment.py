@@ -53,7 +53,8 @@ def scenario(model: str, sites: int, rounds: int) -> Scenario:
 def run_site(work: list[Any], name: str, folder: str, address: str) -> list[float]:
     """Be one site. Returns the seconds of each round's training."""
     site = open_site(scenario(*work), name, Path(folder, name), torch.device("cpu"), str)
-    train, seconds = site.executor.worker.train, []
+    train = site.executor.worker.train
+    seconds = []
 
     def timed(assignments: Any) -> Any:
         began = time.perf_counter()
@@ -67,7 +68,9 @@ def run_site(work: list[Any], name: str, folder: str, address: str) -> list[floa
 
 
 def measure(model: str, sites: int, rounds: int, folder: Path) -> str:
-    work, names, watch = [model, sites, rounds], list(map(str, range(sites))), Stopwatch("cpu")
+    work = [model, sites, rounds]
+    names = list(map(str, range(sites)))
+    watch = Stopwatch("cpu")
     authority.update(folder / "certs", names)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
@@ -79,9 +82,14 @@ def measure(model: str, sites: int, rounds: int, folder: Path) -> str:
             started.append(stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE)))
             stack.callback(started[-1].kill)
         summary = serve(
-            scenario(*work), folder / "out", Credentials.of_server(folder / "certs"), address,
-            Ticker(watch.tick), device="cpu", timeouts=Timeouts(WAIT_S, WAIT_S),
-        ).summary  # fmt: skip
+            scenario(*work),
+            folder / "out",
+            Credentials.of_server(folder / "certs"),
+            address,
+            Ticker(watch.tick),
+            device="cpu",
+            timeouts=Timeouts(WAIT_S, WAIT_S),
+        ).summary
         trained = [json.loads(site.communicate()[0].splitlines()[-1]) for site in started]
 
     slowest = [max(times) for times in zip(*trained, strict=True)][1:-1]

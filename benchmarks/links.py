@@ -23,7 +23,9 @@ from typing import Any
 import fedcl
 from fedcl.sites.transport import authority
 
-SITES, PORT, LONGEST_S = 3, 9092, 300
+SITES = 3
+PORT = 9092
+LONGEST_S = 300
 SCHEDULES = {
     "sync": {"method": "fedavg", "schedule": {"rounds_per_task": 20}},
     "async": {"method": "fedasync", "schedule": {"rounds_per_task": 60}},
@@ -51,17 +53,22 @@ class Hosts(ExitStack):
     def start(self, host: object, *command: str) -> "subprocess.Popen[bytes]":
         log = self.enter_context((self.folder / f"{host}.log").open("ab"))
         process = subprocess.Popen(
-            ["ip", "netns", "exec", self.name(host), *command], cwd=self.folder,
-            stdin=subprocess.PIPE, stdout=log, stderr=log,
+            ["ip", "netns", "exec", self.name(host), *command],
+            cwd=self.folder,
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
             env=os.environ | {"OMP_NUM_THREADS": "1"},
-        )  # fmt: skip
+        )
         self.enter_context(process)
         self.callback(process.kill)
         return process
 
     def connect(self, site: int, delay_ms: float, mbit: float, loss: float) -> None:
         """Join a site to the server by a link with this delay, rate and loss in each direction."""
-        near, far, switch = f"near{site}", f"far{site}", self.folder / f"switch-{site}"
+        near = f"near{site}"
+        far = f"far{site}"
+        switch = self.folder / f"switch-{site}"
         for tap in (near, far):
             self.run("server", f"ip tuntap add {tap} mode tap")
         self.start("server", "vde_switch", "--hub", "--tap", far, "--sock", str(switch))

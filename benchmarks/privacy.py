@@ -20,7 +20,10 @@ from benchmarks.contenders.ours import play
 from benchmarks.turns import Run, take_turns
 from fedcl.scenario.resolved import load_streams
 
-NOISE, CLIP, LR, BATCH = 1.3, 1.5, 0.25, 240
+NOISE = 1.3
+CLIP = 1.5
+LR = 0.25
+BATCH = 240
 
 
 def network(input_shape: tuple[int, ...], outputs: int) -> nn.Module:
@@ -65,9 +68,12 @@ def with_opacus(rounds: int, seed: int, tick: Callable[[], None]) -> float:
     torch.manual_seed(seed)
     model = network((1, 28, 28), 10)
     model, optimizer, loader = PrivacyEngine().make_private(
-        module=model, optimizer=torch.optim.SGD(model.parameters(), lr=LR),
-        data_loader=DataLoader(_Rows(*train), BATCH), noise_multiplier=NOISE, max_grad_norm=CLIP,
-    )  # fmt: skip
+        module=model,
+        optimizer=torch.optim.SGD(model.parameters(), lr=LR),
+        data_loader=DataLoader(_Rows(*train), BATCH),
+        noise_multiplier=NOISE,
+        max_grad_norm=CLIP,
+    )
     loader.collate_fn = tuple
     tick()
     for _ in range(rounds):

@@ -19,8 +19,12 @@ import torch
 import fedcl
 from fedcl.data.sources.cifar import Cifar100
 
-WEIGHTS, SIZE = "timm/vit_small_patch16_224.augreg_in21k", 112
-CLASSES, TRAIN, VALIDATION, TEST = 20, 40, 10, 30
+WEIGHTS = "timm/vit_small_patch16_224.augreg_in21k"
+SIZE = 112
+CLASSES = 20
+TRAIN = 40
+VALIDATION = 10
+TEST = 30
 """The last three are rows of each class."""
 SCENARIO: dict[str, Any] = {
     "tasks": {"kind": "split", "count": 4, "setting": "class"},
@@ -68,7 +72,8 @@ def subset(folder: Path) -> tuple[dict[str, Any], torch.Tensor, torch.Tensor]:
         rows = np.concatenate(
             [np.flatnonzero(among & (examples.labels == c))[:each] for c in range(CLASSES)]
         )
-        x, y = examples.inputs[rows], examples.labels[rows]
+        x = examples.inputs[rows]
+        y = examples.labels[rows]
         np.savez(folder / f"{name}.npz", x=x, y=y)
     data = {
         "kind": "files",
@@ -85,7 +90,8 @@ def main(names: list[str]) -> None:
         data, _, labels = subset(Path(path))
         for name in names or METHODS:
             keys, trials = METHODS[name]
-            started, results = time.process_time(), []
+            started = time.process_time()
+            results = []
             for number, trial in enumerate(trials):
                 scenario = fedcl.load_scenario(SCENARIO | {"data": data}, overrides=keys | trial)
                 results.append(fedcl.run(scenario, Path(path, f"{name}-{number}")))

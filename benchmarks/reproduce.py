@@ -62,7 +62,8 @@ class Table:
             names = ", ".join(re.findall(r"<!-- table (\S+):", page))
             raise SystemExit(f"The page has no table '{name}'. It has: {names}.")
         self.scenario, *self.keys = found[1].split()
-        self._before, self._after = page[: found.start(2)], page[found.end(2) :]
+        self._before = page[: found.start(2)]
+        self._after = page[found.end(2) :]
         self.titles, _, *rows = (
             [c.strip() for c in line[1:-1].split("|")] for line in found[2].splitlines()
         )

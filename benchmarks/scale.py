@@ -51,7 +51,9 @@ def in_own_process(module: str, *arguments: object) -> dict[str, float]:
 
 
 def measure(workload: str, rounds: int, overrides: dict[str, Any], device: str) -> dict[str, float]:
-    watch, trained, totals = Stopwatch(device), [0], []
+    watch = Stopwatch(device)
+    trained = [0]
+    totals = []
     train = LocalRuntime.train
 
     def counted(runtime: LocalRuntime, jobs: Any) -> Any:
@@ -112,7 +114,8 @@ class Points(Source):
 
     def read(self) -> Examples:
         draw = np.random.default_rng(0)
-        labels, inputs = draw.integers(0, 4, self.rows), draw.standard_normal((self.rows, 8), "f")
+        labels = draw.integers(0, 4, self.rows)
+        inputs = draw.standard_normal((self.rows, 8), "f")
         inputs[np.arange(self.rows), labels] += 2
         return Examples(inputs, labels, tuple("abcd"), np.arange(self.rows) % 3 == 0, {})
 
@@ -126,7 +129,8 @@ def population(device: str) -> None:
         keys = {"data": data, "clients__count": clients, "evaluation__every": "task"}
         return run("device", 5, device, model="linear", checkpoint__every="auto", **keys)
 
-    few, many = of(10_000), of(1_000_000)
+    few = of(10_000)
+    many = of(1_000_000)
     for name, own in (("10,000", few), ("1,000,000", many)):
         cost = f"{own['cpu_s']:.1f} s of CPU, {own['peak_mb']:,.0f} MB"
         print(f"{name} clients: {cost}, {own['round_s']:.3f} s per round")
@@ -135,7 +139,8 @@ def population(device: str) -> None:
 
 def peak(device: str) -> None:
     """The operations of a plain loop, done per second, as a share of a large product's."""
-    square, rates = torch.randn(2048, 2048, device=device), []
+    square = torch.randn(2048, 2048, device=device)
+    rates = []
     for _ in range(10):
         started = time.perf_counter()
         (square @ square)[0, 0].item()

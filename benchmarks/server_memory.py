@@ -53,7 +53,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--hidden", nargs="+", type=int, default=[1500, 1500])
     parser.add_argument("--sites", nargs="+", type=int, default=[2, 12])
-    args, peaks = parser.parse_args(), []
+    args = parser.parse_args()
+    peaks = []
     print("| parameters | sites | server's peak, MB | ratio |\n|---|---|---|---|")
     for sites in args.sites:
         with tempfile.TemporaryDirectory() as folder, closing(Processes(Path(folder))) as processes:

@@ -34,7 +34,9 @@ class Year:
     """Plays one month at a time. Each mishap is a method that is given the victims, in order."""
 
     def __init__(self, study: Hospitals) -> None:
-        self.study, self.month, self.active = study, 1, list(study.names)
+        self.study = study
+        self.month = 1
+        self.active = list(study.names)
 
     @property
     def middle(self) -> int:
@@ -45,7 +47,8 @@ class Year:
 
     def kill_site(self, name: str, *_: str) -> Expected:
         study = self.study
-        server, sites = study.serve(extend=True), self.others(name)
+        server = study.serve(extend=True)
+        sites = self.others(name)
         assert study.join(name, fault=("die", self.middle)).wait() == -9
         study.finish(server, *sites, study.join(name))
         return [("cut_off", name), ("returned", name)]
@@ -61,12 +64,11 @@ class Year:
         return [("resumed", "")]
 
     def partition(self, size: int, witness: str, *victims: str) -> Expected:
-        study, cut = self.study, victims[:size]
+        study = self.study
+        cut = victims[:size]
         with Proxy(study.port) as link:
-            server, far = (
-                study.serve(extend=True, timeout="2 s"),
-                study.join_all(cut, address=link.address),
-            )
+            server = study.serve(extend=True, timeout="2 s")
+            far = study.join_all(cut, address=link.address)
             near = [*self.others(witness, *cut), study.join(witness, fault=("pause", self.middle))]
             study.until_paused(witness, server)
             link.part()
@@ -124,7 +126,8 @@ class Year:
 
 def accuracy(study: Hospitals) -> float:
     """Of the final model, on 6,000 rows from a hospital that never took part."""
-    rows, file = [row for n in range(100) for row in visits(f"z{n}", 1)], study.folder / "new.csv"
+    rows = [row for n in range(100) for row in visits(f"z{n}", 1)]
+    file = study.folder / "new.csv"
     with file.open("w", newline="") as stream:
         csv.writer(stream).writerows([COLUMNS[:-1], *(row[:-1] for row in rows)])
     answers = study.folder / "answers.csv"
@@ -136,7 +139,8 @@ def accuracy(study: Hospitals) -> float:
 
 
 def soak(study: Hospitals, seed: int) -> None:
-    draw, year = np.random.default_rng(seed), Year(study)
+    draw = np.random.default_rng(seed)
+    year = Year(study)
     mishaps: list[tuple[str, Callable[..., Expected]]] = [
         *[("a site is killed", year.kill_site)] * 2,
         *[("the server is killed", year.kill_server)] * 2,
@@ -162,7 +166,8 @@ def soak(study: Hospitals, seed: int) -> None:
         named = {(own["event"], own["client"]) for own in summary["sites"]["events"][known:]}
         assert named >= set(expected), (what, expected, named)
         print(f"month {year.month}: {what}; final {summary['metrics']['final']:.3f}", flush=True)
-    result, score = fedcl.load_run(study.out), accuracy(study)
+    result = fedcl.load_run(study.out)
+    score = accuracy(study)
     assert result.rounds["outcome"].tolist() == ["merged"] * 13 * ROUNDS
     print(
         f"{len(result.rounds)} rounds, each of {result.rounds['clients'].min()} sites or more. "
@@ -175,7 +180,8 @@ def soak(study: Hospitals, seed: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seed", type=int, default=0)
-    seed, began = parser.parse_args().seed, time.monotonic()
+    seed = parser.parse_args().seed
+    began = time.monotonic()
     with tempfile.TemporaryDirectory() as folder, closing(Processes(Path(folder))) as processes:
         soak(Hospitals(processes, "abcdefghijkl", ROUNDS, seed), seed)
         processes.started.clear()  # Their logs are shown only after a failure.

@@ -107,10 +107,8 @@ def scenarios(names: Sequence[str], device: str) -> None:
 
 
 def main() -> None:
-    shipped, parts = (
-        [name for name in shipped_scenarios() if name not in PRETRAINED],
-        ["workloads", "methods", "scenarios"],
-    )
+    shipped = [name for name in shipped_scenarios() if name not in PRETRAINED]
+    parts = ["workloads", "methods", "scenarios"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", choices=[[], *parts], metavar="|".join(parts))
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))

@@ -60,9 +60,13 @@ def measure(path: str) -> dict[str, float | None]:
     columns = {"label": "state", "client": "site", "task": "date", "period": "month"}
     columns |= {"window": 24} if path.endswith("windows.csv") else {}
     scenario = load_scenario({"data": {"kind": "files", "path": path, **columns}})
-    before, cpu, wall = peak_mb(), time.process_time(), time.perf_counter()
+    before = peak_mb()
+    cpu = time.process_time()
+    wall = time.perf_counter()
     build_streams(scenario.data, scenario.tasks, scenario.clients.partition, 12, 0)
-    cpu, wall, after = time.process_time() - cpu, time.perf_counter() - wall, peak_mb()
+    cpu = time.process_time() - cpu
+    wall = time.perf_counter() - wall
+    after = peak_mb()
     return {"cpu_s": cpu, "wall_s": wall, "mb": after - before if after and before else None}
 
 

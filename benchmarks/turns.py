@@ -32,7 +32,8 @@ def take_turns(runs: Mapping[str, Run], stop_after: int | None = None) -> dict[s
     """Play the runs to their ends, or for `stop_after` rounds."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["benchmarks.contenders.ours", "torch._dynamo"])
-    playing, timings = {}, {name: Timing() for name in runs}
+    playing = {}
+    timings = {name: Timing() for name in runs}
     for name, run in runs.items():
         here, there = context.Pipe()
         process = context.Process(target=_play, args=(run, there, stop_after))

@@ -71,7 +71,9 @@ class Workload:
         }
 
 
-SGD, MOMENTUM, ADAM = {"lr": 0.05}, {"lr": 0.01, "momentum": 0.9}, {"optimizer": "adam", "lr": 1e-3}
+SGD = {"lr": 0.05}
+MOMENTUM = {"lr": 0.01, "momentum": 0.9}
+ADAM = {"optimizer": "adam", "lr": 1e-3}
 _DIGITS = {"train": 20 * 600, "test": 2000}
 _SEQUENCES = {"train": 20 * 80, "test": 2000, "shape": (1, 16, 16)}
 _PHOTOS = {"train": 4 * 96, "test": 100, "shape": (3, 32, 32)}
@@ -123,7 +125,8 @@ class Problem:
     def train(self, client: int, round: int = 1) -> int:
         """One epoch of `model` on a client's rows, as anyone would write it."""
         x, y = self.shuffled(client, round)
-        optimizer, size = self.optimizer(self.model.parameters()), self.work.batch_size
+        optimizer = self.optimizer(self.model.parameters())
+        size = self.work.batch_size
         for inputs, labels in zip(x.split(size), y.split(size), strict=True):
             loss = nn.functional.cross_entropy(self.model(inputs), labels)
             optimizer.zero_grad()

@@ -71,7 +71,8 @@ def prepare(
     """
     with encoding_on(device):
         streams = load_streams(scenario, agreed, site)
-    catalog, roster = streams.catalog, streams.roster
+    catalog = streams.catalog
+    roster = streams.roster
     return resolve(scenario, catalog, roster, device, streams, real=real), streams
 
 

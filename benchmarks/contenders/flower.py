@@ -34,7 +34,8 @@ def train(message: Message, context: Context) -> Message:
 
 
 def run(work: Workload, rounds: int, device: str, tick: Callable[[], None]) -> float:
-    problem, server_app = Problem(work, "cpu"), ServerApp()
+    problem = Problem(work, "cpu")
+    server_app = ServerApp()
     name = next(name for name, known in WORKLOADS.items() if known is work)
 
     @server_app.main()

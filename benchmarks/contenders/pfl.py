@@ -27,7 +27,8 @@ def run(work: Workload, rounds: int, device: str, tick: Callable[[], None]) -> f
             self.round += 1
             return False, Metrics()
 
-    problem, ticker = Problem(work, device), Ticker()
+    problem = Problem(work, device)
+    ticker = Ticker()
     net = problem.model
     net.loss = lambda x, y: torch.nn.functional.cross_entropy(net(x), y)
     net.metrics = lambda x, y: {}

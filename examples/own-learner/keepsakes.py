@@ -19,7 +19,8 @@ class Keepsakes(Learner):
     """The weight of their loss."""
 
     def end_task(self, client: Client) -> Client:
-        new, old = client.examples(self.rows), client.state.get("memory", {})
+        new = client.examples(self.rows)
+        old = client.state.get("memory", {})
         kept = {"x": new.x, "y": new.y, "closed": new.closed}
         return client.remember(memory=kept | {n: torch.cat([old[n], kept[n]]) for n in old})
 
@@ -29,6 +30,7 @@ class Keepsakes(Learner):
     def loss(self, step: Step) -> torch.Tensor:
         if not step.inputs:  # the first task
             return step.loss
-        x, y = step.inputs["x"], step.inputs["y"]
+        x = step.inputs["x"]
+        y = step.inputs["y"]
         outputs = step.run(x) + step.inputs["closed"]
         return step.loss + self.strength * step.net.losses(outputs, x, y).mean()

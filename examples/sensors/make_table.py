@@ -10,9 +10,19 @@ import numpy as np
 import pandas as pd
 
 SITES = [
-    "Aberdeen", "Bergen", "Cadiz", "Dresden", "Evora", "Faro",
-    "Gdansk", "Haarlem", "Izmir", "Jena", "Kaunas", "Linz",
-]  # fmt: skip
+    "Aberdeen",
+    "Bergen",
+    "Cadiz",
+    "Dresden",
+    "Evora",
+    "Faro",
+    "Gdansk",
+    "Haarlem",
+    "Izmir",
+    "Jena",
+    "Kaunas",
+    "Linz",
+]
 CONDITIONS = np.array(["ok", "worn", "overheating"])
 
 

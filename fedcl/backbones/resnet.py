@@ -12,8 +12,10 @@ class Block(nn.Module):
 
     def __init__(self, depth: int, width: int, stride: int) -> None:
         super().__init__()
-        self.conv1, self.bn1 = convolution(depth, width, 3, stride), nn.BatchNorm2d(width)
-        self.conv2, self.bn2 = convolution(width, width, 3, 1), nn.BatchNorm2d(width)
+        self.conv1 = convolution(depth, width, 3, stride)
+        self.bn1 = nn.BatchNorm2d(width)
+        self.conv2 = convolution(width, width, 3, 1)
+        self.bn2 = nn.BatchNorm2d(width)
         self.downsample = _shortcut(depth, width, stride)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -41,9 +43,12 @@ class Bottleneck(nn.Module):
 
     def __init__(self, depth: int, width: int, stride: int) -> None:
         super().__init__()
-        self.conv1, self.bn1 = convolution(depth, width, 1, 1), nn.BatchNorm2d(width)
-        self.conv2, self.bn2 = convolution(width, width, 3, stride), nn.BatchNorm2d(width)
-        self.conv3, self.bn3 = convolution(width, 4 * width, 1, 1), nn.BatchNorm2d(4 * width)
+        self.conv1 = convolution(depth, width, 1, 1)
+        self.bn1 = nn.BatchNorm2d(width)
+        self.conv2 = convolution(width, width, 3, stride)
+        self.bn2 = nn.BatchNorm2d(width)
+        self.conv3 = convolution(width, 4 * width, 1, 1)
+        self.bn3 = nn.BatchNorm2d(4 * width)
         self.downsample = _shortcut(depth, 4 * width, stride)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -72,7 +77,8 @@ def resnet(
         net.add_module("maxpool", nn.MaxPool2d(3, 2, 1))
     depth = first
     for stage, count in enumerate(blocks):
-        width, layer = first << stage, nn.Sequential()
+        width = first << stage
+        layer = nn.Sequential()
         for place in range(count):
             layer.append(kind(depth, width, 2 if stage and not place else 1))
             depth = width * kind.expansion

@@ -43,9 +43,12 @@ class VisionTransformer(nn.Module):
 
     def features(self, images: Tensor, prompts: Prompts | None = None) -> Tensor:
         """One vector for each image. The last block works out only the tokens that are read."""
-        tokens, prompts, read = self.tokens(images), prompts or Prompts(), 1
+        tokens = self.tokens(images)
+        prompts = prompts or Prompts()
+        read = 1
         if prompts.tokens is not None:
-            tokens, read = torch.cat([prompts.tokens, tokens], 1), prompts.tokens.shape[1]
+            tokens = torch.cat([prompts.tokens, tokens], 1)
+            read = prompts.tokens.shape[1]
         for n, block in enumerate(self.blocks):
             tokens = block(
                 tokens, read if block is self.blocks[-1] else None, prompts.prefixes.get(n)
@@ -62,7 +65,8 @@ class Block(nn.Module):
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.norm1, self.attn = nn.LayerNorm(width, eps=1e-6), Attention(width, heads)
+        self.norm1 = nn.LayerNorm(width, eps=1e-6)
+        self.attn = Attention(width, heads)
         self.norm2 = nn.LayerNorm(width, eps=1e-6)
         self.mlp = nn.Sequential(
             OrderedDict(
@@ -85,7 +89,8 @@ class Attention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.qkv, self.proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.proj = nn.Linear(width, width)
 
     def forward(
         self, tokens: Tensor, first: int | None = None, prefix: Tensor | None = None
@@ -97,7 +102,8 @@ class Attention(nn.Module):
             halves = (
                 prefix.to(keys.dtype).unflatten(2, (self.heads, -1)).transpose(1, 2).chunk(2, 2)
             )
-            keys, values = torch.cat([halves[0], keys], 2), torch.cat([halves[1], values], 2)
+            keys = torch.cat([halves[0], keys], 2)
+            values = torch.cat([halves[1], values], 2)
         mixed = functional.scaled_dot_product_attention(queries[:, :, :first], keys, values)
         outputs: Tensor = self.proj(mixed.transpose(1, 2).flatten(2))
         return outputs

@@ -75,7 +75,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # garbage among the objects of torch and Flower.
         atexit.register(gc.freeze)
         reuse_freed_memory()
-    logger, notes = logging.getLogger("fedcl"), Notes(logging.WARNING)
+    logger = logging.getLogger("fedcl")
+    notes = Notes(logging.WARNING)
     logger.addHandler(notes)
     try:
         with explaining_out_of_memory():

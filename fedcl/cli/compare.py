@@ -26,7 +26,9 @@ class MultiMethodCommand(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Spell out each further name after `--method` as an option of its own, and then parse."""
-        option, further, named = "", [], False
+        option = ""
+        further = []
+        named = False
         words = iter(enumerate(args))
         for place, word in words:
             if word.startswith("-"):
@@ -143,7 +145,8 @@ def show_comparison(comparison: "Comparison") -> None:
     """Print a comparison's table section by section, and then its legend and its problems."""
     from fedcl.compare.display import DisplayColumn, labels, legend, sections
 
-    rows, names = comparison.rows, labels(comparison)
+    rows = comparison.rows
+    names = labels(comparison)
     if len(names) > 2:  # A column for each key would leave no room for the figures.
         names[1:] = [
             DisplayColumn("variation", ["\n".join(r.variant.overrides) for r in rows], False)

@@ -104,7 +104,8 @@ def serve(
     with terminable():
         from fedcl.sites.transport.credentials import Credentials
 
-        own, limit = Credentials.of_server(certs), _size(max_message) if max_message else None
+        own = Credentials.of_server(certs)
+        limit = _size(max_message) if max_message else None
 
         from fedcl.runtimes import grpc
         from fedcl.scenario import located
@@ -115,9 +116,16 @@ def serve(
         loading = located(extend or scenario, method=method, overrides=settings or (), seed=seed)
         with loading as checked, exported(out, metrics) if metrics else nullcontext():
             result = grpc.serve(
-                checked, out, own, address, TimedLog(),
-                device=device, extend=extend is not None, timeouts=timeouts, limit=limit,
-            )  # fmt: skip
+                checked,
+                out,
+                own,
+                address,
+                TimedLog(),
+                device=device,
+                extend=extend is not None,
+                timeouts=timeouts,
+                limit=limit,
+            )
     show_summary(result.summary["name"], result.summary, out)
 
 

@@ -35,7 +35,8 @@ def command(
         return
     show(f"{checked.name}: {count(len(found['clients']), 'client')} on {checked.data.kind}", "bold")
     if found["columns"]:
-        shown, rest = found["columns"][:_MAX_COLUMNS], len(found["columns"]) - _MAX_COLUMNS
+        shown = found["columns"][:_MAX_COLUMNS]
+        rest = len(found["columns"]) - _MAX_COLUMNS
         show(f"Inputs: {', '.join(shown)}" + (f", and {rest:,} more" if rest > 0 else ""))
     show(f"Method: strategy {checked.strategy.kind}, learner {checked.learner.kind}")
     show(f"Model: {checked.model.kind}, {count(found['parameters'], 'parameter')}")
@@ -58,7 +59,8 @@ def _show_tasks(clients: list[dict[str, Any]]) -> None:
     rows = []
     for task, held in holdings.items():
         sizes = [part["train"] for part in held]
-        train, test = sum(sizes), sum(part["test"] for part in held)
+        train = sum(sizes)
+        test = sum(part["test"] for part in held)
         classes = len({label for part in held for label in part["classes"]})
         spread = f"{min(sizes):,} / {median(sizes):,.0f} / {max(sizes):,}"
         rows.append((task, f"{len(held):,}", classes, f"{train:,}", f"{test:,}", spread))

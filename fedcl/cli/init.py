@@ -39,7 +39,8 @@ schedule: {{rounds_per_task: 20}}
 _SGD = "optimizer: sgd, lr: 0.1, batch_size: 32, epochs: 1"
 _ADAM = "optimizer: adam, lr: 0.003, batch_size: 32"
 _ADAM_ON_MANY = "optimizer: adam, lr: 0.001, batch_size: 256"
-_MANY_ROWS, _LONG_WINDOW = 50_000, 16
+_MANY_ROWS = 50_000
+_LONG_WINDOW = 16
 _PLAIN = re.compile(r"(?!(true|false|null|yes|no|on|off)$)[A-Za-z][\w./-]*", re.IGNORECASE)
 
 
@@ -132,7 +133,8 @@ def _data_lines(
     chosen: dict[str, Any], given: set[str], streams: "Streams", columns: list[str], out: Path
 ) -> tuple[list[str], list[str]]:
     """The lines of the scenario's `data`, and those that tell the user what was found."""
-    catalog, agreed = streams.catalog, streams.catalog.record["agreement"]
+    catalog = streams.catalog
+    agreed = streams.catalog.record["agreement"]
     text = chosen["text"]
     features = [name for name in agreed["features"] if not (text and name.startswith(f"{text}["))]
     notes = {
@@ -159,7 +161,8 @@ def _data_lines(
         "categorical": list(agreed["categories"]) or None,
         "standardize": chosen["standardize"] and bool(catalog.outputs),
     }
-    lines, found = ["data:"], []
+    lines = ["data:"]
+    found = []
     for key in dict.fromkeys(["kind", "path", *notes, *sorted(given)]):
         value = _near(chosen[key], out) if key.endswith("path") and chosen[key] else chosen[key]
         value = value[0] if key in ("target", "time") and len(value or ()) == 1 else value

@@ -63,7 +63,8 @@ def show_summary(name: str, content: dict[str, Any], folder: Path) -> None:
 def _show_scores(summary: "Summary") -> None:
     from fedcl.results import captions
 
-    score, scored = summary["score"], summary["scored"]
+    score = summary["score"]
+    scored = summary["scored"]
     show()
     tasks = [(task, _figure(value)) for task, value in summary["tasks"].items()]
     show_table(["task", score], tasks, numeric=[score])
@@ -123,7 +124,12 @@ def resume(
     where = runtime_choice(runtime, ray_address, ray_workers, ray_cpus, ray_gpus)
     with ProgressBar() as bar:
         result = simulation.relaunch(
-            folder, extend=extend, device=device, runtime=where, cohort=cohort,
-            trust_code=trust_code, watch=bar,
-        )  # fmt: skip
+            folder,
+            extend=extend,
+            device=device,
+            runtime=where,
+            cohort=cohort,
+            trust_code=trust_code,
+            watch=bar,
+        )
     show_summary(result.summary["name"], result.summary, folder)

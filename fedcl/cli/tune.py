@@ -38,7 +38,8 @@ def command(
     """Choose each method's settings on validation rows, and write and run the winners."""
     from fedcl.compare.grid import method_names
 
-    first, names = _first_tasks(first_tasks), method_names(methods or ())
+    first = _first_tasks(first_tasks)
+    names = method_names(methods or ())
     from fedcl.tuning.search import BEST, TABLE, tune
 
     out = out.expanduser()
@@ -82,7 +83,9 @@ class _Log:
     """A `SearchWatcher` that prints a line for each trial, and a table of each method's best."""
 
     def begin(self, search: "Search", trials: int) -> None:
-        self._trials, space, first_tasks = trials, search.space, search.protocol.first
+        self._trials = trials
+        space = search.space
+        first_tasks = search.protocol.first
         tasks = f"each client's first {count(first_tasks, 'task')}" if first_tasks else "every task"
         tell(f"{search.method}: {count(trials, 'trial')} on the validation rows of {tasks}")
         tell("  ".join(f"{key}={values}" for key, values in space.items()), label="searching")

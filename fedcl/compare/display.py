@@ -115,7 +115,8 @@ def explain_scores(comparison: Comparison) -> list[str]:
 
 def legend(comparison: Comparison) -> list[str]:
     """The sentences that say how to read the table."""
-    rows, lines = comparison.rows, explain_scores(comparison)
+    rows = comparison.rows
+    lines = explain_scores(comparison)
     if any(row.mean("baseline") is not None for row in rows):
         lines.append(basis.BASELINE)
     lines += basis.explain_privacy([row.privacy for row in rows])

@@ -31,7 +31,8 @@ MOST_WORKERS_ON_WINDOWS = 31
 
 def run_locally(requests: Sequence[RunRequest], done: OnDone, jobs: int | None = None) -> None:
     """A `RunExecutor` that performs up to `jobs` runs at once, by default one for each CPU."""
-    cpus, threads = usable_cpus(), torch.get_num_threads()
+    cpus = usable_cpus()
+    threads = torch.get_num_threads()
     jobs = min(jobs or cpus, cpus)
     if sys.platform == "win32":
         jobs = min(jobs, MOST_WORKERS_ON_WINDOWS)

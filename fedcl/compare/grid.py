@@ -34,7 +34,8 @@ class Variant:
 
 def variants(methods: Sequence[str], varied: Sequence[str]) -> list[Variant]:
     """The product of `--method` and each `--vary`, in the order given."""
-    names, axes = method_names(methods), [_axis(text) for text in varied]
+    names = method_names(methods)
+    axes = [_axis(text) for text in varied]
     _refuse_repeats("--vary", (axis[0][0] for axis in axes))
     chosen: Sequence[str | None] = names or (None,)
     return [Variant(method, variation) for method in chosen for variation in product(*axes)]
@@ -55,7 +56,8 @@ def split_values(text: str) -> list[str]:
     >>> split_values("none, {kind: topk, fraction: 0.01}")
     ['none', '{kind: topk, fraction: 0.01}']
     """
-    values, depth = [""], 0
+    values = [""]
+    depth = 0
     for token in _TOKEN.findall(text):
         depth += (token in ("[", "{")) - (token in ("]", "}"))
         if token == "," and depth <= 0:
@@ -67,7 +69,8 @@ def split_values(text: str) -> list[str]:
 
 def _axis(text: str) -> list[tuple[str, str]]:
     key, _, rest = text.partition("=")
-    key, values = key.strip(), split_values(rest)
+    key = key.strip()
+    values = split_values(rest)
     if not key or not all(values):
         raise InputError(f"--vary {text}: expected KEY=V1,V2, such as training.lr=0.1,0.01")
     if key in _OWN_OPTIONS:

@@ -74,7 +74,8 @@ def _if_unlike(title: str, cells: list[str]) -> list[DisplayColumn]:
 def _figure(row: ComparisonRow, figure: str, everyone: Iterable[ComparisonRow]) -> str:
     if (mean := row.mean(figure)) is None:
         return "--"
-    is_cost, fraction = figure.endswith("_bytes"), is_fraction(row.scored_by or "")
+    is_cost = figure.endswith("_bytes")
+    fraction = is_fraction(row.scored_by or "")
     factor, places = (1e-6, 2) if is_cost else (100, 1) if fraction else (1, 2)
     deviation = None if is_cost else row.std(figure)
     numbers = (f"{factor * value:z.{places}f}" for value in (mean, deviation) if value is not None)

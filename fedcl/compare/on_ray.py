@@ -26,7 +26,8 @@ def run_on_ray(
     if not requests:
         return
     with connect(options) as session:
-        ray, waiting = session.ray, deque(requests)
+        ray = session.ray
+        waiting = deque(requests)
         workers, gpus = session.size_pool(len(requests), False, note)
         task = ray.remote(num_cpus=options.cpus, num_gpus=gpus, max_retries=RETRIES)(_perform)
         busy: dict[Any, RunRequest] = {}

@@ -35,7 +35,8 @@ def estimate(values: Sequence[float]) -> Estimate | None:
     from scipy.special import stdtrit
 
     t = float(stdtrit(len(values) - 1, (1 + CONFIDENCE) / 2))
-    mean, margin = statistics.mean(values), t * statistics.stdev(values) / math.sqrt(len(values))
+    mean = statistics.mean(values)
+    margin = t * statistics.stdev(values) / math.sqrt(len(values))
     return Estimate(mean, mean - margin, mean + margin)
 
 
@@ -160,7 +161,8 @@ class ComparisonRow:
         """Its figure less the baseline's, seed by seed, which cancels the luck of the seed."""
         differences = []
         for own, theirs in self.pairs(baseline, figure):
-            value, base = own.figures.get(figure), theirs.figures.get(figure)
+            value = own.figures.get(figure)
+            base = theirs.figures.get(figure)
             if value is None or base is None:
                 return None
             differences.append(value - base)

@@ -25,7 +25,8 @@ _INSTALLED = ("site-packages", "dist-packages")
 def import_object(reference: str, folder: Path) -> Any:
     """What `module:name` names, from a file in `folder` or else from an installed module."""
     module_name, _, name = reference.rpartition(":")
-    file, opened = _file_of(reference, folder), opened_folder()
+    file = _file_of(reference, folder)
+    opened = opened_folder()
     if not _exists(file):
         admit(f"'{reference}' (there is no {file})", _named(reference), opened)
         with _importing(f"'{module_name}' (there is no {file})"):
@@ -151,7 +152,8 @@ def _record_imported(folder: Path) -> None:
 
 def _lies_in(folder: Path, module: str, place: str) -> bool:
     """Whether a module comes from `folder` itself, and not from an environment inside it."""
-    top, path = module.partition(".")[0], Path(place)
+    top = module.partition(".")[0]
+    path = Path(place)
     if top == "fedcl" or path == folder or not path.is_relative_to(folder):
         return False
     return path.relative_to(folder).parts[0].partition(".")[0] == top
@@ -172,7 +174,8 @@ class _Neighbours:
     """An import finder that admits each module which an own file imports from its folder."""
 
     def __init__(self, folder: Path, opened: Path | None) -> None:
-        self.folder, self.opened = folder, opened
+        self.folder = folder
+        self.opened = opened
         self._on_path = False
         self._packages: set[str] = set()
         self._refusal: UntrustedError | None = None

@@ -11,7 +11,10 @@ from pathlib import Path
 
 import psutil
 
-_FAST_BINS, _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = 1, -1, -4, -8
+_FAST_BINS = 1
+_TRIM_THRESHOLD = -1
+_MMAP_MAX = -4
+_ARENA_MAX = -8
 
 
 def memory_bytes() -> int:
@@ -68,9 +71,11 @@ def _quotas(root: Path) -> Iterator[int]:
         if controllers and "cpu" not in controllers.split(","):
             continue
         # Version 2 has one tree, whose line names no controller.
-        tree, files = ("", ["cpu.max"])
+        tree = ""
+        files = ["cpu.max"]
         if controllers:
-            tree, files = ("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
+            tree = "cpu"
+            files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
         group = Path(name.lstrip("/"))
         for level in (group, *group.parents):
             folder = root / "sys/fs/cgroup" / tree / level

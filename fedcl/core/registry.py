@@ -33,7 +33,9 @@ class Registry(Generic[C]):
         adapt: Callable[[str, Path], type[C] | None] = lambda kind, folder: None,
         combine: Callable[[Sequence[C]], C] | None = None,
     ) -> None:
-        self.group, self.base, self.combine = group, base, combine
+        self.group = group
+        self.base = base
+        self.combine = combine
         self.kinds = dict(kinds)
         """The built-in classes, by kind."""
         self._adapt = adapt
@@ -75,7 +77,8 @@ class Registry(Generic[C]):
             raise InputError(f"expected a name, or a mapping with 'kind', not {given!r}")
         if not isinstance(given.get("kind"), str):
             raise InputError(f"needs a 'kind'. {suggest('', self.names())}")
-        kind, folder = given["kind"], base_folder(context)
+        kind = given["kind"]
+        folder = base_folder(context)
         built = self.find(kind, folder).model_validate(given, context=context)
         if built.model_extra is not None:
             admit_options(kind, folder, built.model_extra)

@@ -19,7 +19,8 @@ def seeded(key: int, device: torch.device | None = None) -> Iterator[None]:
     """
     gpus = _gpus(device)
     with _TURN, torch.random.fork_rng(devices=gpus):
-        python, numpy = random.getstate(), np.random.get_state()
+        python = random.getstate()
+        numpy = np.random.get_state()
         torch.default_generator.manual_seed(key)
         for gpu in gpus:
             with torch.cuda.device(gpu):

@@ -56,7 +56,8 @@ def map_tensors(change: Callable[[Tensor], Tensor], tree: T) -> T:
 
 def tensors_in(tree: Any) -> list[Tensor]:
     """Every tensor of a tree. This runs for each client in each round, so it is a flat loop."""
-    found, nodes = [], [tree]
+    found = []
+    nodes = [tree]
     for node in nodes:
         if isinstance(node, _PLAIN):
             continue

@@ -22,18 +22,22 @@ def blur_rows(
 
     `holds[client, task]` says whether a client has a task.
     """
-    clients, counts = len(holds), holds.sum(1)
+    clients = len(holds)
+    counts = holds.sum(1)
     own_tasks = np.argsort(~holds, axis=1, kind="stable")
     places = holds.cumsum(1) - 1
     moves = []
     for task, held in holdings.items():
-        rows, owners = held["train"].rows, runs(held["train"].sizes)
+        rows = held["train"].rows
+        owners = runs(held["train"].sizes)
         # A client's rows are in random order already, and owe nothing to other clients'.
         order = np.lexsort((labels[rows], owners))
-        rows, owners = rows[order], owners[order]
+        rows = rows[order]
+        owners = owners[order]
         leaves = hold_back_by_lot(owners, labels[rows], share, order, np.zeros(clients, np.int64))
         leaves &= counts[owners] > 1
-        movers, tasks = owners[leaves], np.full(len(rows), task)
+        movers = owners[leaves]
+        tasks = np.full(len(rows), task)
         ahead = 1 + (ranks(movers) + movers) % (counts[movers] - 1)
         tasks[leaves] = own_tasks[movers, (places[movers, task] + ahead) % counts[movers]]
         moves.append(np.stack([rows, owners, tasks])[:, np.argsort(order)])

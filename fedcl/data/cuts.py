@@ -51,7 +51,8 @@ def hold_back_by_lot(
     sorted_groups = groups[order]
     sizes = np.bincount(groups)
     wanted = np.minimum(np.floor(sizes * fraction + 0.5).astype(np.int64), sizes - 1)
-    size, step = sizes[sorted_groups], wanted[sorted_groups]
+    size = sizes[sorted_groups]
+    step = wanted[sorted_groups]
     # Stepping by `wanted` modulo `size` wraps exactly `wanted` times, at even intervals.
     held = np.empty(len(groups), dtype=np.bool_)
     held[order] = (ranks(sorted_groups) * step + phase[sorted_groups]) % size < step
@@ -75,7 +76,8 @@ def hold_back_latest(
 
     Also marks the rows of the groups that have two times or more, since no other can be cut so.
     """
-    order, sizes = np.lexsort((times, groups)), np.bincount(groups)
+    order = np.lexsort((times, groups))
+    sizes = np.bincount(groups)
     wanted = np.minimum(np.floor(sizes * fraction + 0.5).astype(np.int64), sizes - 1)
     cut = times[order][np.maximum(np.cumsum(sizes) - np.maximum(wanted, 1), 0)][groups]
     since, after = (np.bincount(groups, late, len(sizes)) for late in (times >= cut, times > cut))

@@ -75,7 +75,8 @@ def staging(folder: Path) -> Iterator[Path]:
 def _fetch(remote: Remote, folder: Path) -> Path:
     import pooch  # Slow to import, and needed only once for each data set.
 
-    checksums, urls = {remote.name: remote.md5 and f"md5:{remote.md5}"}, {remote.name: remote.url}
+    checksums = {remote.name: remote.md5 and f"md5:{remote.md5}"}
+    urls = {remote.name: remote.url}
     fetcher = pooch.Pooch(folder, "", checksums, urls, retry_if_failed=RETRIES)
     downloader = pooch.HTTPDownloader(progressbar=True, chunk_size=1 << 16, timeout=TIMEOUT_S)
     path = Path(fetcher.fetch(remote.name, downloader=downloader))

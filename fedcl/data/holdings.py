@@ -37,7 +37,8 @@ class Shares:
 
     def copied(self, holders: Indices) -> "Shares":
         """All the rows, for each of these clients."""
-        rows, owners = np.tile(self.rows, len(holders)), np.repeat(holders, len(self.rows))
+        rows = np.tile(self.rows, len(holders))
+        owners = np.repeat(holders, len(self.rows))
         return Shares.of(rows, owners, len(self.offsets) - 1)
 
     @property
@@ -72,13 +73,15 @@ class Dealer:
         validation = None
         if examples.is_validation is not None:
             chosen = examples.is_validation[rows]
-            validation, rows = rows[chosen], rows[~chosen]
+            validation = rows[chosen]
+            rows = rows[~chosen]
         is_test = examples.is_test[rows]
         rng = generator(self.seed, "partition", place)
         train = self._shuffled(rows[~is_test], rng)
         owners = self.partition.deal(train, len(holders), rng)
         used = owners >= 0
-        train, owners = Pool(train.rows[used], train.labels[used]), owners[used]
+        train = Pool(train.rows[used], train.labels[used])
+        owners = owners[used]
 
         rng = generator(self.seed, "partition-test", place)
         test = self._shuffled(rows[is_test], rng)

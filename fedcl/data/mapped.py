@@ -26,7 +26,8 @@ class Mapped:
         return len(self.rows)
 
     def __getitem__(self, rows: Indices) -> NDArray[Any]:
-        places, start = self.rows[rows], 0
+        places = self.rows[rows]
+        start = 0
         block = np.empty((len(places), *self.shape[1:]), self.dtype)
         for part in self.parts:
             inside = (places >= start) & (places < start + len(part))

@@ -44,7 +44,8 @@ class Partition(Component):
         """The owner of each test row: each label is shared out as its training rows were."""
         dealt = np.empty(len(test), dtype=np.int64)
         for label in np.unique(test.labels):
-            rows, holders = test.labels == label, owners[train.labels == label]
+            rows = test.labels == label
+            holders = owners[train.labels == label]
             shares = np.bincount(holders if len(holders) else owners)
             dealt[rows] = runs(apportion(int(rows.sum()), shares, rng))
         return dealt

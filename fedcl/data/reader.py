@@ -61,7 +61,8 @@ class Reader:
 
     def fetch(self, keys: RowKeys) -> tuple[Tensor, Tensor]:
         """The inputs and the targets of these rows."""
-        rows, tasks = keys.rows, keys.tasks
+        rows = keys.rows
+        tasks = keys.tasks
         if rows.ndim != 1 or rows.shape != tasks.shape:
             raise ValueError(f"need one task per row, not shapes {rows.shape} and {tasks.shape}")
         # Both ways copy, so a transform that works in place never reaches the stored rows.

@@ -38,8 +38,10 @@ class Scaling:
         cls, inputs: NDArray[Any] | Mapped | Windows, full_scale: int, rows: Indices
     ) -> "Scaling":
         """The scaling under which `rows` have mean 0 and variance 1."""
-        channels, per_row = inputs.shape[1], int(np.prod(inputs.shape[1:]))
-        total, squares = np.zeros(channels), np.zeros(channels)
+        channels = inputs.shape[1]
+        per_row = int(np.prod(inputs.shape[1:]))
+        total = np.zeros(channels)
+        squares = np.zeros(channels)
         step = max(_VALUES_AT_ONCE // per_row, 1)
         for start in range(0, len(rows), step):
             block = inputs[rows[start : start + step]].astype(np.float64)

@@ -36,7 +36,8 @@ class Streams:
 
     def label_counts(self) -> Indices:
         """As `Roster.unlabelled_counts`, with a column for each label that a task has rows of."""
-        pairs, labels = self.roster.unlabelled_counts(), len(self.catalog.record["labels"])
+        pairs = self.roster.unlabelled_counts()
+        labels = len(self.catalog.record["labels"])
         empty = np.flatnonzero(pairs[4] == 0)
         parts = [np.stack([empty, *pairs[3:, empty]])]
         for task in np.unique(pairs[2]).tolist():

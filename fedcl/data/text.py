@@ -12,7 +12,8 @@ def decode(content: bytes) -> tuple[str, str]:
     guess at any other encoding.
     """
     found = UnicodeDammit(content, user_encodings=["utf-8", "cp1252"])
-    text, encoding = found.unicode_markup or "", found.original_encoding or "utf-8"
+    text = found.unicode_markup or ""
+    encoding = found.original_encoding or "utf-8"
     if text and (found.contains_replacement_characters or not encoding.startswith(_SUPPORTED)):
         raise UnicodeError("neither Unicode nor Windows-1252")
     return text, encoding

@@ -106,13 +106,15 @@ class Rotations:
         """Bilinear, or from the nearest pixel, which keeps binary images binary."""
         height, width = shape[-2:]
         y, x = np.divmod(np.arange(height * width), width)
-        mid_y, mid_x = (height - 1) / 2, (width - 1) / 2
+        mid_y = (height - 1) / 2
+        mid_x = (width - 1) / 2
         angle = np.radians(degrees)[:, None]
         # Rounded, so that quarter turns land exactly on pixels.
         from_y = np.round(mid_y + (y - mid_y) * np.cos(angle) + (x - mid_x) * np.sin(angle), 9)
         from_x = np.round(mid_x + (x - mid_x) * np.cos(angle) - (y - mid_y) * np.sin(angle), 9)
         if nearest:
-            from_y, from_x = np.floor(from_y + 0.5), np.floor(from_x + 0.5)
+            from_y = np.floor(from_y + 0.5)
+            from_x = np.floor(from_x + 0.5)
         steps = np.array([(0, 0)] if nearest else [(0, 0), (0, 1), (1, 0), (1, 1)])
         tap_y = np.floor(from_y) + steps[:, 0, None, None]
         tap_x = np.floor(from_x) + steps[:, 1, None, None]

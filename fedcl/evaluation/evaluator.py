@@ -50,7 +50,8 @@ class Evaluator:
     """Answers `EvalRequest`s, in cohorts of the `worker`'s width and on its threads."""
 
     def __init__(self, worker: Worker) -> None:
-        self.worker, self.context = worker, worker.context
+        self.worker = worker
+        self.context = worker.context
         self.capabilities = self.context.capabilities
         self.split = self.context.resolved.scenario.evaluation.split
 
@@ -75,7 +76,8 @@ class Evaluator:
     @torch.no_grad()
     def final_models(self, client: int, state: ClientState, begun: int) -> FinalModels:
         """The client's models, as they are scored once it has begun so many tasks."""
-        own, layout = as_scored(self.context, client, state, begun), self.context.layout
+        own = as_scored(self.context, client, state, begun)
+        layout = self.context.layout
 
         def saved(weights: Tensors) -> Tensors:
             added = {n: t for n, t in weights.items() if n not in layout.canonical}
@@ -124,7 +126,8 @@ class Evaluator:
         self, request: EvalRequest, state: ClientState, shared: dict[tuple[int, int], Tensors]
     ) -> Iterator[tuple[int, ScoredModel, ScoringJob]]:
         """Clients with the same global model get the same object from `shared`, and so one pass."""
-        context, client = self.context, request.client
+        context = self.context
+        client = request.client
         positions = scored_positions(context.roster.orders[client], request.begun, request.upto)
         for model in request.models:
             own = None

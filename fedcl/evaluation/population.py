@@ -47,8 +47,10 @@ class PopulationScores(NamedTuple):
 def score_population(context: TrainingContext, request: PopulationRequest) -> PopulationScores:
     """The same scores and counts as the clients' own requests would get."""
     places, positions, tasks, slots, closed = _scored_tasks(context, request)
-    split, objective = context.resolved.scenario.evaluation.split, context.objective
-    owners, parts = request.clients[places], []
+    split = context.resolved.scenario.evaluation.split
+    objective = context.objective
+    owners = request.clients[places]
+    parts = []
     for task in np.unique(tasks).tolist():
         own = np.flatnonzero(tasks == task)
         rows, sizes = context.streams.shares(task, split).gather(owners[own])
@@ -56,13 +58,19 @@ def score_population(context: TrainingContext, request: PopulationRequest) -> Po
     rows, entries = np.hstack(parts)
     examples = np.bincount(entries, minlength=len(places))
     totals: NDArray[Any] = np.zeros(len(places))
-    counted, counts = positions < request.counted[places], list[FinalCounts]()
+    counted = positions < request.counted[places]
+    counts = list[FinalCounts]()
     if len(rows):
         weights = alone(context.layout.initial() | request.weights)
         scores, *answers = row_scores(
-            context, context.capabilities.predict, weights, Rows(rows[None], tasks[entries][None]),
-            closed, slots[entries][None], keep_answers=bool(counted.any()),
-        )  # fmt: skip
+            context,
+            context.capabilities.predict,
+            weights,
+            Rows(rows[None], tasks[entries][None]),
+            closed,
+            slots[entries][None],
+            keep_answers=bool(counted.any()),
+        )
         totals = np.bincount(entries, scores[0], len(places))
         if objective.tally and counted[entries].any():
             predicted = np.stack([entries, *(own[0] for own in answers)])
@@ -76,11 +84,14 @@ def _scored_tasks(
     context: TrainingContext, request: PopulationRequest
 ) -> tuple[Indices, Indices, Indices, Indices, Tensor | None]:
     """Each entry's place, position, task and slot among the logit masks, and those masks."""
-    clients, stages = request.clients.tolist(), dict[tuple[tuple[int, ...], int, int], int]()
+    clients = request.clients.tolist()
+    stages = dict[tuple[tuple[int, ...], int, int], int]()
     orders = map(context.roster.orders.__getitem__, clients)
     keys = zip(orders, request.begun.tolist(), request.upto.tolist(), strict=True)
     stage = np.array([stages.setdefault(key, len(stages)) for key in keys])
-    entries, lengths, masks = [], [], dict[int, tuple[int, Tensor]]()
+    entries = []
+    lengths = []
+    masks = dict[int, tuple[int, Tensor]]()
     for (order, begun, upto), place in zip(stages, np.unique(stage, True)[1], strict=True):
         lengths.append(len(positions := scored_positions(order, begun, upto)))
         for position in positions:

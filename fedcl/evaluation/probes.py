@@ -19,7 +19,8 @@ _ROWS_AT_ONCE = 512
 
 def by_cluster(taught: Tensor, labels: Tensor, outputs: Tensor) -> Tensor:
     """The commonest label in each row's cluster, or -1 if no training row is in it."""
-    known, asked = Bound.split(taught)[1], Bound.split(outputs)[1]
+    known = Bound.split(taught)[1]
+    asked = Bound.split(outputs)[1]
     votes = one_hot(labels)
     counts = votes.new_zeros(int(torch.cat([known, asked]).max()) + 1, votes.shape[1])
     counts.index_add_(0, known, votes)
@@ -28,7 +29,8 @@ def by_cluster(taught: Tensor, labels: Tensor, outputs: Tensor) -> Tensor:
 
 def by_neighbours(taught: Tensor, labels: Tensor, outputs: Tensor) -> Tensor:
     """The commonest label among the training rows with the nearest codes."""
-    known, votes = Bound.split(taught)[2].double(), one_hot(labels)
+    known = Bound.split(taught)[2].double()
+    votes = one_hot(labels)
     found = []
     for asked in Bound.split(outputs)[2].double().split(_ROWS_AT_ONCE):
         nearest = torch.cdist(asked, known).topk(min(NEIGHBOURS, len(known)), largest=False)

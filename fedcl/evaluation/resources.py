@@ -37,7 +37,8 @@ class ResourceMeter:
     """Answers `ResourceRequest`s: the sizes of what a client holds, and what a task cost it."""
 
     def __init__(self, context: TrainingContext) -> None:
-        self.context, self.split = context, context.resolved.scenario.evaluation.split
+        self.context = context
+        self.split = context.resolved.scenario.evaluation.split
         layout = self.context.layout
         inputs = math.prod(layout.catalog.input_shape) * layout.dtype.itemsize
         self._row_bytes = inputs + context.objective.target_bytes
@@ -76,7 +77,9 @@ class ResourceMeter:
         client_round = ClientRound(self.context, asked.client, state)
         shared = self.context.layout.initial(asked.client) | asked.weights
         latest = shared if asked.model == "global" else client_round.latest()
-        order, ended, means = self.context.roster.orders[asked.client], asked.position + 1, []
+        order = self.context.roster.orders[asked.client]
+        ended = asked.position + 1
+        means = []
         for position in scored_positions(order, ended, ended):
             own = client_round.task_weights(position) if asked.model == "local" else {}
             rows = self.context.rows(asked.client, [position], self.split)
@@ -90,14 +93,17 @@ class ResourceMeter:
         return sum(known) / len(known) if known else None
 
     def _class_means(self, weights: Tensors, rows: Rows) -> Tensor:
-        context, net = self.context, self.context.passes()
+        context = self.context
+        net = self.context.passes()
         chunk = max(1, PASS_BYTES[context.layout.device.type] // context.net.row_bytes)
-        features, labels = [], []
+        features = []
+        labels = []
         for start in range(0, len(rows), chunk):
             x, y, _ = context.fetch(rows[start : start + chunk])
             features.append(net.features(weights, x)[1].double())
             labels.append(y)
-        f, y = torch.cat(features), torch.cat(labels)
+        f = torch.cat(features)
+        y = torch.cat(labels)
         return torch.stack([f[y == label].mean(0) for label in y.unique()])
 
 

@@ -82,7 +82,8 @@ def score_rows(
             cohort = groups[start : start + width]
             rows, owner = _pad(jobs, cohort)
             weights = stack([jobs[group[0]].weights for group in cohort], context.layout.fixed)
-            predict, slots_of = jobs[cohort[0][0]].predict, np.append(slot, 0)[owner]
+            predict = jobs[cohort[0][0]].predict
+            slots_of = np.append(slot, 0)[owner]
             scores, *answers = row_scores(
                 context, predict, weights, rows, closed, slots_of, keep_answers
             )
@@ -108,7 +109,8 @@ def _pad(jobs: Sequence[ScoringJob], cohort: list[list[int]]) -> tuple[Rows, np.
     sizes = [[len(jobs[q].rows) for q in group] for group in cohort]
     length = max(map(sum, sizes))
     owner = np.full((len(cohort), length), len(jobs))
-    index, task = np.empty_like(owner), np.empty_like(owner)
+    index = np.empty_like(owner)
+    task = np.empty_like(owner)
     for c, group in enumerate(cohort):
         owner[c, : sum(sizes[c])] = np.repeat(group, sizes[c])
         index[c] = np.resize(np.concatenate([jobs[q].rows.index for q in group]), length)
@@ -163,7 +165,8 @@ def _probe_answers(
     context: TrainingContext, jobs: Sequence[ScoringJob], probe: Probe
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Each job's labels, and those read off the outputs by what the training rows show."""
-    last, taught = None, None
+    last = None
+    taught = None
     for job in jobs:
         # In the `task` setting a row competes with the classes of its own task only.
         task = int(job.rows.task[0]) if context.catalog.setting == "task" else None
@@ -172,7 +175,8 @@ def _probe_answers(
             rows = context.rows(job.client, job.known, "train")
             rows = rows if task is None else rows[np.flatnonzero(rows.task == task)]
             rows = rows[:: max(1, -(-len(rows) // PROBE_ROWS))]
-            last, taught = key, _outputs(context, job, rows) if len(rows) else None
+            last = key
+            taught = _outputs(context, job, rows) if len(rows) else None
         outputs, y = _outputs(context, job, job.rows)
         # With no training row there is no label to give, and every answer is wrong.
         yield y, torch.full_like(y, -1) if taught is None else READERS[probe](*taught, outputs)
@@ -180,9 +184,11 @@ def _probe_answers(
 
 def _outputs(context: TrainingContext, job: ScoringJob, rows: Rows) -> tuple[Tensor, Tensor]:
     """The outputs of some rows, and their labels."""
-    net, predict = context.passes(), job.predict or Passes.__call__
+    net = context.passes()
+    predict = job.predict or Passes.__call__
     chunk = rows_per_pass(context)
-    outputs, labels = [], []
+    outputs = []
+    labels = []
     for start in range(0, len(rows), chunk):
         x, y, _ = context.fetch(rows[start : start + chunk])
         outputs.append(predict(net, job.weights, x))

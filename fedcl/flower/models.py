@@ -34,7 +34,8 @@ def build_model(
     """
     given = model if isinstance(model, str) else dict(model)
     try:
-        recipe, shape = MODELS.build(given), tuple(input_shape)
+        recipe = MODELS.build(given)
+        shape = tuple(input_shape)
     except ValidationError as error:
         raise explain(error, given if isinstance(given, dict) else {}) from None
     with seeded(address(seed, "initial weights")):

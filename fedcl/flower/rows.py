@@ -65,7 +65,8 @@ class AppRows:
             batches = [batch for own in read for batch in own]
             if not batches:
                 raise InputError("there are no rows")
-            inputs, given = torch.cat([x for x, _ in batches]), [y for _, y in batches]
+            inputs = torch.cat([x for x, _ in batches])
+            given = [y for _, y in batches]
             labels = None if given[0] is None else _classes(given)
         except InputError as error:
             raise InputError(error.message, key) from None

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from fedcl.core.errors import InputError
 
-_LOWEST, _HIGHEST = -0.5, 2.0
+_LOWEST = -0.5
+_HIGHEST = 2.0
 """Resampling and added noise take a pixel a little past 0 or 1. Another scale takes it further."""
 
 

@@ -48,7 +48,8 @@ def predict(run: TrainedRun, file: Path, client: str | None, task: str | None) -
     row_names = [_short(unseen.records.place(row)) for row in range(len(unseen.records))]
     own_roles = {role: own for role, own in unseen.records.roles.items() if role in roles}
     records = replace(unseen.records, roles=own_roles)
-    clients, tasks = _given(records, "client", client), _given(records, "task", task)
+    clients = _given(records, "client", client)
+    tasks = _given(records, "task", task)
     pairs, groups = np.unique(
         ((clients.codes + 1) << 32 | (tasks.codes + 1))[unseen.rows], return_inverse=True
     )

@@ -25,7 +25,8 @@ class Predictor(nn.Module):
         self._names = [name for name in tensors if name not in layout.saved]
         for number, name in enumerate(self._names):
             self.register_buffer(f"added{number}", tensors[name].to(layout.device))
-        self._predict, self._layout = predictor(methods), layout
+        self._predict = predictor(methods)
+        self._layout = layout
         if self._predict is None and layout.trace.random_in_scoring:
             self._predict = Passes.__call__  # which draws for each row as scoring did
         self.eval()

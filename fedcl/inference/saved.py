@@ -12,7 +12,8 @@ from fedcl.core.tensors import Tensors
 from fedcl.methods import Layout
 from fedcl.models.adapters import merged
 
-GLOBAL, FROZEN = "model.safetensors", "frozen.safetensors"
+GLOBAL = "model.safetensors"
+FROZEN = "frozen.safetensors"
 """The frozen tensors are in the first file, or in the second if there is no global model."""
 _LEFT_OUT = "left_out"
 """The key of a file's metadata that names the tensors to take from there."""
@@ -87,7 +88,8 @@ def _any_model(folder: Path) -> Path | None:
 def _mapped(folder: Path, file: Path) -> Tensors:
     """The tensors, which keep their files open."""
     with safe_open(file, "pt") as own:
-        names, metadata = own.keys(), own.metadata() or {}
+        names = own.keys()
+        metadata = own.metadata() or {}
         tensors = {name: own.get_tensor(name) for name in names}
     if _LEFT_OUT not in metadata:
         return tensors

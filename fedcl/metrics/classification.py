@@ -38,7 +38,9 @@ def macro_f1(confusion: Confusion) -> float | None:
 
 def _margins(confusion: Confusion) -> tuple[Counter[Hashable], ...]:
     """By label: the rows that are right, that have the label, and that were given it."""
-    right, held, answered = Counter[Hashable](), Counter[Hashable](), Counter[Hashable]()
+    right = Counter[Hashable]()
+    held = Counter[Hashable]()
+    answered = Counter[Hashable]()
     for label, predicted, rows in confusion:
         held[label] += rows
         if predicted is not None:
@@ -54,6 +56,7 @@ def trace_overlap(first: ArrayLike, second: ArrayLike) -> float | None:
     >>> trace_overlap([[1, 0]], [[1, 1]])
     0.5
     """
-    a, b = np.asarray(first, dtype=float), np.asarray(second, dtype=float)
+    a = np.asarray(first, dtype=float)
+    b = np.asarray(second, dtype=float)
     across, within_a, within_b = (np.square(f @ g.T).sum() for f, g in ((a, b), (a, a), (b, b)))
     return float(across / np.sqrt(within_a * within_b)) if within_a and within_b else None

@@ -12,7 +12,8 @@ from torch.nn import functional
 
 from fedcl.core.tensors import Tensors
 
-_A, _B = "+a", "+b"
+_A = "+a"
+_B = "+b"
 
 
 def adapter(kernel: str, a: Tensor, b: Tensor) -> Tensors:
@@ -30,7 +31,8 @@ def merged(weights: Tensors, apart: Container[str] = ()) -> Tensors:
     whole = dict(weights)
     for kernel in [name.removesuffix(_A) for name in weights if name.endswith(_A)]:
         if kernel not in apart:
-            base, change = whole[kernel], whole.pop(kernel + _B) @ whole.pop(kernel + _A)
+            base = whole[kernel]
+            change = whole.pop(kernel + _B) @ whole.pop(kernel + _A)
             whole[kernel] = base + change.view(base.shape)
     return whole
 
@@ -42,7 +44,8 @@ def adapted(kernel: str, layer: Any, weights: Tensors, x: Tensor, output: Tensor
     """
     if kernel + _A not in weights:
         return output
-    a, b = weights[kernel + _A].squeeze(0), weights[kernel + _B].squeeze(0)
+    a = weights[kernel + _A].squeeze(0)
+    b = weights[kernel + _B].squeeze(0)
     if layer.weight.ndim == 2:
         return output + functional.linear(functional.linear(x, a), b)
     channels = 1 - layer.weight.ndim

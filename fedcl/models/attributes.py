@@ -47,7 +47,8 @@ class Attributes:
         """The changed attributes that are numbers, generators or tensors outside autograd."""
         found: Tensors = {}
         for path, name in self.changed():
-            value, full = getattr(self._layers[path], name), qualified(path, name)
+            value = getattr(self._layers[path], name)
+            full = qualified(path, name)
             if isinstance(value, int | float):
                 dtype = torch.float64 if isinstance(value, float) else None
                 found[f"number/{full}"] = torch.tensor(value, dtype=dtype)

@@ -23,7 +23,8 @@ class Binding:
         self.persistent: list[str] = []
         """The names that a `state_dict` holds."""
         self._places: dict[str, list[_Place]] = defaultdict(list)
-        layers, first = list(module.named_modules(remove_duplicate=False)), dict[int, str]()
+        layers = list(module.named_modules(remove_duplicate=False))
+        first = dict[int, str]()
         for kind in ("_parameters", "_buffers"):
             for path, layer in layers:
                 held = getattr(layer, kind)

@@ -76,7 +76,9 @@ class LeNet(Model):
             layers[f"conv{n}"] = nn.Conv2d(depth, channels, 5, padding=2)
             layers[f"conv{n}_pool"] = nn.MaxPool2d(3, 2, ceil_mode=True)
             layers[f"conv{n}_relu"] = nn.ReLU()
-            depth, height, width = channels, height // 2, width // 2
+            depth = channels
+            height = height // 2
+            width = width // 2
         widths = (depth * height * width, *self.hidden)
         layers |= dense_layers(widths, outputs, self.dropout)
         for name, layer in layers.items():

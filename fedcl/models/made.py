@@ -61,7 +61,8 @@ class MADE(Model):
         return MaskedAutoencoder(input_shape, self.hidden, self.direct, self.orders)
 
     def constants(self, input_shape: Shape, seed: int, client: int | None) -> Tensors:
-        size, owner = math.prod(input_shape), "shared" if client is None else client
+        size = math.prod(input_shape)
+        owner = "shared" if client is None else client
         draws = [generator(seed, "masks", owner, n) for n in range(self.orders)]
         degrees = [torch.from_numpy(d.integers(0, size - 1, self.hidden)) for d in draws]
         degree = torch.stack(degrees)

@@ -49,16 +49,19 @@ def build_if_it_fits(build: Callable[[], nn.Module], trained: bool = True) -> nn
 
     `trained` says that no part is frozen afterwards. What is frozen is never copied.
     """
-    start, tally = torch.get_rng_state(), _AllocationCounter()
+    start = torch.get_rng_state()
+    tally = _AllocationCounter()
     with suppress(_TooLarge), tally:
         return build()
 
-    size, copied = tally.nbytes, 0
+    size = tally.nbytes
+    copied = 0
     with suppress(Exception), torch.device("meta"):  # Own code may need values to build at all.
         on_meta = build()
         size = sum(tensor.nbytes for tensor in chain(on_meta.parameters(), on_meta.buffers()))
         copied = sum(p.nbytes for p in on_meta.parameters() if p.requires_grad and trained)
-    needed, room = size + (_COPIES - 1) * copied, memory_bytes()
+    needed = size + (_COPIES - 1) * copied
+    room = memory_bytes()
     if needed > room:
         raise InputError(
             f"its weights take {_amount(size)} or more, and training it at least "

@@ -33,11 +33,13 @@ class Conv1D(Model):
                 "model",
             )
         # As images one pixel high, because clients' 2D convolutions are batched faster.
-        (width, steps), padding = input_shape, self.kernel // 2
+        (width, steps) = input_shape
+        padding = self.kernel // 2
         layers: Layers = OrderedDict(image=nn.Unflatten(2, (1, steps)))
         for n, channels in enumerate(self.channels, 1):
             layers[f"conv{n}"] = nn.Conv2d(width, channels, (1, self.kernel), (1, 2), (0, padding))
             layers[f"conv{n}_relu"] = nn.ReLU()
-            width, steps = channels, (steps + 2 * padding - self.kernel) // 2 + 1
+            width = channels
+            steps = (steps + 2 * padding - self.kernel) // 2 + 1
         layers |= dense_layers((width * steps, *self.hidden), outputs, self.dropout)
         return nn.Sequential(layers)

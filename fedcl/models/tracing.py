@@ -85,7 +85,8 @@ def _ignoring_failure() -> Iterator[None]:
 
 
 def _structure(binding: Binding, x: Tensor, outputs: int) -> Trace:
-    layers, following = _with_parameters(binding.module), {}
+    layers = _with_parameters(binding.module)
+    following = {}
     made: dict[int, tuple[str, Any]] = {}
     calls: Counter[str] = Counter()
 
@@ -110,7 +111,8 @@ def _structure(binding: Binding, x: Tensor, outputs: int) -> Trace:
     binding.module.train(False)
     with binding.replaced(leaves):
         uses = list(_uses(binding.module(x.clone())))
-        last_use, counts = dict(uses), Counter(leaf for leaf, _ in uses)
+        last_use = dict(uses)
+        counts = Counter(leaf for leaf, _ in uses)
         adaptable = frozenset(
             path
             for path, layer in layers.items()
@@ -134,7 +136,8 @@ def _is_plain_kernel(layer: nn.Module) -> bool:
 def _uses(outputs: Tensor) -> Iterator[tuple[int, int]]:
     """The id of each leaf that `outputs` depend on, with when it was used, from first to last."""
     nodes: list[Any] = [outputs.grad_fn] if outputs.grad_fn else []
-    seen, uses = set(nodes), []
+    seen = set(nodes)
+    uses = []
     for node in nodes:
         for source, _ in node.next_functions:
             if hasattr(source, "variable"):

@@ -77,7 +77,8 @@ class Autoencoder(nn.Module):
 def _dense(widths: Shape) -> nn.Sequential:
     layers: OrderedDict[str, nn.Module] = OrderedDict()
     for n, (inputs, outputs) in enumerate(pairwise(widths), 1):
-        layers[f"fc{n}"], layers[f"fc{n}_relu"] = nn.Linear(inputs, outputs), nn.ReLU()
+        layers[f"fc{n}"] = nn.Linear(inputs, outputs)
+        layers[f"fc{n}_relu"] = nn.ReLU()
     return nn.Sequential(layers)
 
 

@@ -52,7 +52,8 @@ class ViT(PretrainedImageModel):
                     f"it is {stored[name]} in the weights, not {given}", f"model.{name}"
                 )
             sizes[name] = given or sizes[name]
-        patch, width = sizes["patch"], sizes["width"]
+        patch = sizes["patch"]
+        width = sizes["width"]
         size = self.size or sizes.get("size") or math.ceil(max(sides) / patch) * patch
         if size % patch:
             raise InputError(f"{size} is no multiple of the patch size, {patch}", "model.size")
@@ -70,7 +71,8 @@ class ViT(PretrainedImageModel):
     def _stored_sizes(self) -> dict[str, int]:
         if not (shapes := self.given_shapes()):
             return {}
-        kernel, places = shapes.get("patch_embed.proj.weight", ()), shapes.get("pos_embed", ())
+        kernel = shapes.get("patch_embed.proj.weight", ())
+        places = shapes.get("pos_embed", ())
         grid = math.isqrt(max(places[1] - 1, 0)) if len(places) == 3 else 0
         if len(kernel) != 4 or not grid or grid**2 + 1 != places[1]:
             raise InputError(
@@ -101,7 +103,8 @@ class Classifier(VisionTransformer):
 
     def prepare(self, sides: list[int], size: int, gain: Tensor, shift: Tensor) -> None:
         """Take images with these `sides`, and run them at `size`."""
-        grid, patch = math.isqrt(self.pos_embed.shape[1] - 1), self.patch
+        grid = math.isqrt(self.pos_embed.shape[1] - 1)
+        patch = self.patch
         self.gain = nn.Buffer(gain.expand(3, 1, 1).contiguous(), persistent=False)
         self.shift = nn.Buffer(shift, persistent=False)
         self.resize_rows = nn.Buffer(_bicubic(sides[0], size), persistent=False)

@@ -69,7 +69,8 @@ def stored_shapes(origin: Path | str) -> dict[str, tuple[int, ...]]:
 @torch.no_grad()
 def load_weights(module: nn.Module, origin: Path | str, head: str | None, outputs: int) -> None:
     """Fill `module`. The layer `head` stays fresh if the file has none with `outputs` units."""
-    shapes, binding = stored_shapes(origin), Binding(module)
+    shapes = stored_shapes(origin)
+    binding = Binding(module)
     state = {name: binding[binding.canonical[name]] for name in binding.persistent}
     extra = binding.extra_state().keys() & shapes.keys()
     fresh = set() if head is None else _fresh_head(module, head, outputs, shapes)

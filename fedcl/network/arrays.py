@@ -112,7 +112,8 @@ class WireReader:
         """The next `length` bytes."""
         if length > len(self.rest):
             raise ValueError(f"the message is cut short by {length - len(self.rest)} bytes or more")
-        taken, self.rest = self.rest[:length], self.rest[length:]
+        taken = self.rest[:length]
+        self.rest = self.rest[length:]
         return taken
 
     def number(self, width: int) -> int:

@@ -130,7 +130,8 @@ class CodecChain:
         base = _like(reference, name, coded.shape) if coded.delta else None
         if coded.delta and base is None:
             raise ValueError(f"it is a difference, and no reference has its shape {coded.shape}")
-        values, index = self._read(coded), coded.index
+        values = self._read(coded)
+        index = coded.index
         dtype = _NAMED[coded.dtype]
         if index is not None and coded.sparse:
             return Sparse(coded.shape, index, saturate(values, dtype))
@@ -158,7 +159,8 @@ class CodecChain:
         if self.sparsifier is None:
             raise ValueError("the message is sparsified, but its codec does not sparsify")
         places = sum(math.prod(entry.shape) for entry in sparsified)
-        kept, due = sum(entry.count for entry in sparsified), self.sparsifier.keeps(places)
+        kept = sum(entry.count for entry in sparsified)
+        due = self.sparsifier.keeps(places)
         if kept != due:
             raise ValueError(f"the message keeps {kept} of {places} values, not {due}")
 

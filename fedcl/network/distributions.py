@@ -57,7 +57,8 @@ class Uniform(Distribution):
             raise InputError(f"{self.high} is below low, {self.low}", "high")
 
     def draw(self, parse: Parse, clients: int, seed: int, purpose: str) -> list[float]:
-        low, high = parse(self.low), parse(self.high)
+        low = parse(self.low)
+        high = parse(self.high)
         return [generator(seed, purpose, client).uniform(low, high) for client in range(clients)]
 
 

@@ -10,7 +10,9 @@ from fedcl.core.options import Options
 from fedcl.network.distributions import PerClient, Spread, one_each
 from fedcl.network.units import UNLIMITED, parse_latency, parse_rate, parse_speed
 
-RATE, LATENCY, SPEED = PerClient(parse_rate), PerClient(parse_latency), PerClient(parse_speed)
+RATE = PerClient(parse_rate)
+LATENCY = PerClient(parse_latency)
+SPEED = PerClient(parse_speed)
 
 PROFILES = {
     "lan": {"up": "1 Gbit/s", "down": "1 Gbit/s", "latency": "1 ms"},

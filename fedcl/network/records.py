@@ -16,7 +16,10 @@ from fedcl.network import WEIGHTS, Encoded, pack, unpack
 from fedcl.network.arrays import DTYPES, dtype_name
 from fedcl.network.encoded import Entry
 
-ARRAYS, CONFIG, METRICS, EXAMPLES = "arrays", "config", "metrics", "num-examples"
+ARRAYS = "arrays"
+CONFIG = "config"
+METRICS = "metrics"
+EXAMPLES = "num-examples"
 """Flower's usual names for a message's records, and for a reply's number of rows."""
 PACKED = "#packed"
 """Ends the name of an array that holds a sparse or compressed tensor in fedcl's wire format."""

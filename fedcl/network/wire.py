@@ -12,7 +12,10 @@ from fedcl.network.arrays import DTYPES, WireReader, dtype_code, dtype_name, dty
 from fedcl.network.encoded import Array, Coded, Encoded, Entry, Levels
 
 MAGIC = b"FCL\x01"
-POSITIONS, SPARSE, CODED, DELTA = 1, 2, 4, 8
+POSITIONS = 1
+SPARSE = 2
+CODED = 4
+DELTA = 8
 FORMS = {
     0,
     POSITIONS | SPARSE,
@@ -61,13 +64,17 @@ def unpack(data: bytes) -> Encoded:
 
 def _write_entry(name: str, entry: Entry) -> Iterator[bytes]:
     if isinstance(entry, Tensor):
-        form, dtype = 0, entry.dtype
+        form = 0
+        dtype = entry.dtype
     elif isinstance(entry, Sparse):
-        form, dtype = POSITIONS | SPARSE, entry.values.dtype
+        form = POSITIONS | SPARSE
+        dtype = entry.values.dtype
     else:
         form = CODED | POSITIONS * (entry.index is not None)
-        form, dtype = form | SPARSE * entry.sparse | DELTA * entry.delta, _NAMED[entry.dtype]
-    text, rank = name.encode(), len(entry.shape)
+        form = form | SPARSE * entry.sparse | DELTA * entry.delta
+        dtype = _NAMED[entry.dtype]
+    text = name.encode()
+    rank = len(entry.shape)
     yield struct.pack("<H", len(text)) + text
     yield struct.pack(f"<BBB{rank}I", form, dtype_code(dtype), rank, *entry.shape)
     if isinstance(entry, Tensor):
@@ -92,7 +99,9 @@ def _write_entry(name: str, entry: Entry) -> Iterator[bytes]:
 
 
 def _read_entry(reader: WireReader) -> Entry:
-    form, dtype, rank = reader.number(1), dtype_of(reader.number(1)), reader.number(1)
+    form = reader.number(1)
+    dtype = dtype_of(reader.number(1))
+    rank = reader.number(1)
     if form not in FORMS:
         raise ValueError(f"unknown form {form}")
     shape = tuple(reader.number(4) for _ in range(rank))
@@ -109,12 +118,14 @@ def _read_entry(reader: WireReader) -> Entry:
         if not form & CODED:
             return Sparse(shape, index, reader.tensor(dtype, count))
     coded = tuple(_read_array(reader) for _ in range(reader.number(1)))
-    delta, sparse = bool(form & DELTA), bool(form & SPARSE)
+    delta = bool(form & DELTA)
+    sparse = bool(form & SPARSE)
     return Coded(shape, dtype_name(dtype), count, coded, index, delta, sparse)
 
 
 def _read_array(reader: WireReader) -> Array:
-    code, count = reader.number(1), reader.number(4)
+    code = reader.number(1)
+    count = reader.number(4)
     if LEVELS < code <= LEVELS + 8:
         return reader.levels(code - LEVELS, count)
     return reader.tensor(dtype_of(code), count)

@@ -35,9 +35,14 @@ def noise_for(epsilon: float, delta: float, sampling_rate: float, steps: int) ->
     than all of it. Raises ValueError if there is none."""
     with _opacus() as (accountants, orders):
         found = accountants.utils.get_noise_multiplier(
-            target_epsilon=epsilon, target_delta=delta, sample_rate=sampling_rate, steps=steps,
-            accountant=ACCOUNTANT, epsilon_tolerance=epsilon / 500, alphas=orders,
-        )  # fmt: skip
+            target_epsilon=epsilon,
+            target_delta=delta,
+            sample_rate=sampling_rate,
+            steps=steps,
+            accountant=ACCOUNTANT,
+            epsilon_tolerance=epsilon / 500,
+            alphas=orders,
+        )
     return float(found)
 
 

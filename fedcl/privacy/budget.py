@@ -61,7 +61,8 @@ class Budget:
 
     def summary(self) -> dict[str, Any]:
         """The `privacy` of `summary.json`."""
-        mechanism, options = self.mechanism, self.mechanism.options
+        mechanism = self.mechanism
+        options = self.mechanism.options
         return {
             "unit": options.unit,
             "epsilon": 0.0,

@@ -23,20 +23,34 @@ class Mechanism:
     about it tells of a client's rows."""
 
     def __init__(
-        self, options: Privacy, catalog: Catalog, roster: Roster, timeline: Timeline, *,
-        training: Training, rows: int, sampled: int, pooled: bool, once: bool, seed: int | None,
-    ) -> None:  # fmt: skip
-        self.options, self.unit, self.clip = options, options.unit, options.clip
+        self,
+        options: Privacy,
+        catalog: Catalog,
+        roster: Roster,
+        timeline: Timeline,
+        *,
+        training: Training,
+        rows: int,
+        sampled: int,
+        pooled: bool,
+        once: bool,
+        seed: int | None,
+    ) -> None:
+        self.options = options
+        self.unit = options.unit
+        self.clip = options.clip
         self.clients = len(roster.names)
         self.rows = rows
         """The number of rows that each client is taken to have in each task. It is public."""
-        self.real, self._seed = seed is None, seed
+        self.real = seed is None
+        self._seed = seed
         """True with real sites, whose noise must not follow from anything that others know."""
         self.pooled = pooled or self.unit == "client"
         """Whether one protected unit may be in several tasks, so that their spending adds up."""
         self.once = once
         """Whether a client makes one release of all its rows for each task, and takes no step."""
-        self._roster, self._timeline = roster, timeline
+        self._roster = roster
+        self._timeline = timeline
         self._tasks = [str(task.name) for task in catalog.tasks]
         self.steps = 1
         """The releases of one round."""

@@ -32,7 +32,8 @@ class Randomness(ABC):
         if rate >= 1:
             return np.arange(count)
         # The gaps between included numbers are geometric, so the others cost no draw.
-        found, expected = np.full(1, -1), count * rate
+        found = np.full(1, -1)
+        expected = count * rate
         while found[-1] < count:
             draws = 1 - self.uniform(math.ceil(expected + 4 * math.sqrt(expected)) + 1)
             gaps = np.minimum(np.log(draws) / math.log1p(-rate), count).astype(np.int64) + 1

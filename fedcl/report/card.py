@@ -10,13 +10,27 @@ from fedcl.report.saved_run import SavedRun
 from fedcl.results import captions
 
 SETTINGS = (
-    "data", "tasks", "clients", "model", "strategy", "learner", "training", "schedule", "network",
-    "compression", "evaluation",
-)  # fmt: skip
+    "data",
+    "tasks",
+    "clients",
+    "model",
+    "strategy",
+    "learner",
+    "training",
+    "schedule",
+    "network",
+    "compression",
+    "evaluation",
+)
 SHOWN_AS_SCORES = (
-    "final", "baseline", "pooled", "balanced_accuracy", "mae", "average_incremental",
+    "final",
+    "baseline",
+    "pooled",
+    "balanced_accuracy",
+    "mae",
+    "average_incremental",
     "pooled_incremental",
-)  # fmt: skip
+)
 SHOWN_AS_GAPS = ("forgetting", "backward_transfer", "forward_transfer", "intransigence")
 OVER_ALL_ROWS = ("pooled", "pooled_incremental", "balanced_accuracy", "macro_f1", "mae", "r2")
 BY_TASK = "after_each_task"

@@ -15,15 +15,28 @@ from fedcl.report.formatting import ScoreFormat
 Spec = dict[str, Any]
 ChartData = list[dict[str, Any]]
 
-HALF, WHOLE = 532, 1110
-INK, SOFT, FAINT = "#1c2430", "#5b6675", "#e1e5eb"
-BLUE, ORANGE, GREEN, RED = "#2563a8", "#e08a1e", "#2a9d78", "#cc4444"
+HALF = 532
+WHOLE = 1110
+INK = "#1c2430"
+SOFT = "#5b6675"
+FAINT = "#e1e5eb"
+BLUE = "#2563a8"
+ORANGE = "#e08a1e"
+GREEN = "#2a9d78"
+RED = "#cc4444"
 COLOURS = [
-    BLUE, ORANGE, GREEN, RED, "#8561c5", "#4fb3d9", "#8c6240", "#d673b0", "#9aa52c", "#6b7785"
-]  # fmt: skip
-SHAPES = [
-    "circle", "square", "triangle-up", "diamond", "cross", "triangle-down", "triangle-right"
-]  # fmt: skip
+    BLUE,
+    ORANGE,
+    GREEN,
+    RED,
+    "#8561c5",
+    "#4fb3d9",
+    "#8c6240",
+    "#d673b0",
+    "#9aa52c",
+    "#6b7785",
+]
+SHAPES = ["circle", "square", "triangle-up", "diamond", "cross", "triangle-down", "triangle-right"]
 
 _TEXT = {"labelColor": SOFT, "labelFontSize": 11, "titleColor": SOFT, "titleFontWeight": "normal"}
 _LINES = {"gridColor": "#eef0f4", "domainColor": FAINT, "tickColor": FAINT}
@@ -129,7 +142,8 @@ def scored(field: str, score: ScoreFormat, values: Iterable[float | None] = ()) 
     """
     scale: Spec = {"zero": False}
     if known := [value for value in values if value is not None and math.isfinite(value)]:
-        low, high = min(known), max(known)
+        low = min(known)
+        high = max(known)
         margin = 0.1 * (high - low) or abs(high) / 100 or 0.01
         ends = [low - margin, high + margin]
         within = [min(max(end, 0), 1) for end in ends] if score.is_fraction else ends
@@ -201,7 +215,8 @@ def heatmap(
 
 def histogram(values: Sequence[float], x: Spec, bins: int = 30) -> Spec:
     """How many clients have each value. `x` is the axis, on the field `from`."""
-    low, high = min(values), max(values)
+    low = min(values)
+    high = max(values)
     width = (high - low) / bins or abs(low) / 100 or 0.01
     low -= width * (low == high > 0)  # so that a bar of perfect scores ends at 100%
     if all(isinstance(value, int) for value in values):

@@ -99,7 +99,8 @@ def _federated(run: SavedRun) -> AxisLevel:
 
 
 def _online(run: SavedRun, level: int) -> AxisLevel:
-    training, rounds = run.scenario["training"], run.scenario["schedule"]["rounds_per_task"]
+    training = run.scenario["training"]
+    rounds = run.scenario["schedule"]["rounds_per_task"]
     one_round = set(rounds if isinstance(rounds, list) else [rounds]) == {1}
     one_pass = training["steps"] is None and training["epochs"] in (None, 1)
     if one_round and one_pass and run.scenario["schedule"]["kind"] == "sync":

@@ -34,7 +34,8 @@ def figure(runs: Mapping[str, SavedRun]) -> Figure | None:
     shown = dict(list(runs.items())[:MOST])
     stars = {name: cleva.assumed(run) for name, run in shown.items()}
     rings = {name: cleva.measured(run) for name, run in shown.items()}
-    axes, measures = list(next(iter(stars.values()))), list(next(iter(rings.values())))
+    axes = list(next(iter(stars.values())))
+    measures = list(next(iter(rings.values())))
     legend = {"orient": "bottom", "columns": 3, "offset": 0} if len(shown) > 1 else None
     colour = category("method", shown, scale={"range": COLOURS}, legend=legend)
     dashes = category("method", shown, legend=legend)
@@ -92,7 +93,8 @@ def levels(runs: Mapping[str, SavedRun]) -> HtmlTable | None:
 
 def _at(turn: float, radius: float, **more: Any) -> dict[str, Any]:
     """The point at a fraction of a turn, clockwise from the top, and a radius in pixels."""
-    x, y = radius * math.sin(turn * math.tau), radius * math.cos(turn * math.tau)
+    x = radius * math.sin(turn * math.tau)
+    y = radius * math.cos(turn * math.tau)
     return {"x": round(x, 1), "y": round(y, 1), **more}
 
 
@@ -137,7 +139,8 @@ def _labels(labels: list[str], offset: float, radius: float, colour: str) -> Spe
     """Labels spaced around a circle, facing outwards. `offset` turns them by part of a step."""
     rows = []
     for place, text in enumerate(labels):
-        lines, row = text.rsplit(" ", 1), _at((place + offset) / len(labels), radius)
+        lines = text.rsplit(" ", 1)
+        row = _at((place + offset) / len(labels), radius)
         side = "left" if row["x"] > 15 else "right" if row["x"] < -15 else "center"
         lift = 6 * (len(lines) - 1) + 6 * len(lines) * row["y"] / radius
         rows.append(row | {"y": row["y"] + lift, "text": lines, "side": side})

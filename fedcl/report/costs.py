@@ -28,7 +28,10 @@ class RoundCurves:
 
 def read_curves(run: SavedRun, timed: Collection[int] = ()) -> RoundCurves:
     """Read the curves from `rounds.csv`, and the clock at the end of each of the `timed` rounds."""
-    losses, scores, clock, spent = {}, {}, {}, 0
+    losses = {}
+    scores = {}
+    clock = {}
+    spent = 0
     names = ("round", "train_loss", "score", "simulated_s", "up_bytes", "down_bytes", "peer_bytes")
     for round, loss, score, time, *sizes in read_rows(run.path, "rounds", *names):
         spent += sum(filter(None, sizes))
@@ -46,7 +49,8 @@ def loss(curves: RoundCurves) -> Figure | None:
     """The training loss by round."""
     if len(curves.losses) < 2:
         return None
-    y, tooltip = number("loss", "training loss", scale={"zero": False}), tips("round", loss=".4~f")
+    y = number("loss", "training loss", scale={"zero": False})
+    tooltip = tips("round", loss=".4~f")
     spec = chart(curves.losses, "line", x=charts.rounds(), y=y, tooltip=tooltip)
     return Figure("loss", "Training loss", "Of the merged clients, weighted by their rows.", spec)
 

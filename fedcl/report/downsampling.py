@@ -18,7 +18,8 @@ class NameSample(Generic[T]):
     """
 
     def __init__(self, size: int, start: Callable[[], T]) -> None:
-        self._size, self._start = size, start
+        self._size = size
+        self._start = start
         self._highest = b""
         self.kept: dict[str, T] = {}
         self.partial = False

@@ -32,12 +32,14 @@ def figures(run: SavedRun) -> list[Figure | None]:
     """The charts of the clients' labels, task orders and sizes, for a sample of the clients."""
     if not run.has("holdings"):
         return []
-    sample, sizes = NameSample(CLIENTS, ClientHoldings), []
+    sample = NameSample(CLIENTS, ClientHoldings)
+    sizes = []
     alike = AlikeClients(run.path, "holdings")
     for name in alike.names:
         sample.get(name)
     for client, rows in groupby(alike.rows(*HOLDINGS, apart=sample.kept), lambda row: row[0]):
-        held, total = sample.get(client), 0
+        held = sample.get(client)
+        total = 0
         first: dict[str, int] = {}
         for _, position, task, label, size in rows:
             size *= first.setdefault(task, position) == position  # A task recurs with its old rows.

@@ -29,7 +29,8 @@ class LiveReport(Watcher):
     """
 
     def __init__(self, folder: RunFolder, watch: Watcher) -> None:
-        self._folder, self._watch = folder, watch
+        self._folder = folder
+        self._watch = watch
         self._drawn: Page | None = None
         self._worked_s = self._drawn_at = self._drawing_s = self._next_update = 0.0
         self._since = time.perf_counter()

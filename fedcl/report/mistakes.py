@@ -24,14 +24,16 @@ def blocks(run: SavedRun) -> list[Figure | HtmlTable | None]:
 
 
 def _of_labels(run: SavedRun) -> list[Figure | HtmlTable | None]:
-    cells, totals = Counter[tuple[str, str]](), Counter[str]()
+    cells = Counter[tuple[str, str]]()
+    totals = Counter[str]()
     for label, predicted, rows in read_rows(run.path, "confusion", *CONFUSION):
         cells[label, predicted] += rows
         totals[label] += rows
     if not totals:
         return []
     recalls = {label: cells[label, label] / rows for label, rows in totals.items()}
-    shown, note = sorted(sorted(recalls, key=recalls.__getitem__)[:MOST_LABELS], key=natural), ""
+    shown = sorted(sorted(recalls, key=recalls.__getitem__)[:MOST_LABELS], key=natural)
+    note = ""
     if len(shown) < len(totals):
         note = f" Of {len(totals):,} labels, the {len(shown)} with the lowest scores are shown."
     scores = charts.dots({label: recalls[label] for label in shown}, "label", _RECALL)
@@ -43,7 +45,8 @@ def _of_labels(run: SavedRun) -> list[Figure | HtmlTable | None]:
 def _confusion(
     cells: Counter[tuple[str, str]], totals: Counter[str], shown: list[str], note: str
 ) -> Figure:
-    rest, kept = "(others)", Counter[tuple[str, str]]()
+    rest = "(others)"
+    kept = Counter[tuple[str, str]]()
     for (label, predicted), rows in cells.items():
         if label in shown:
             kept[label, predicted if predicted in shown else rest] += rows
@@ -71,7 +74,8 @@ def _of_values(run: SavedRun) -> list[Figure]:
     file = run.path / "predictions.json"
     if not file.is_file() or (saved := read_json(file))["round"] != run.rounds:
         return []
-    target, others = saved["target"], len(run.summary.get("targets", ())) > 1
+    target = saved["target"]
+    others = len(run.summary.get("targets", ())) > 1
     note = " This is the first target." * others
     if (total := run.summary["scored"]["clients"]) > saved["clients"]:
         note += f" These are the rows of {saved['clients']} of {total:,} clients."

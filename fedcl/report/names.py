@@ -18,7 +18,8 @@ def shortened(names: Sequence[str], longest: int = LONGEST) -> list[str]:
 
     That is its end, or else the place where it first differs from the name most like it.
     """
-    head, tail = longest // 3, longest - longest // 3 - 1
+    head = longest // 3
+    tail = longest - longest // 3 - 1
     labels = [n if len(n) <= longest else f"{n[:head]}…{n[-tail:]}" for n in names]
     times = Counter(labels)
     for place, name in enumerate(names):

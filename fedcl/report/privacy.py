@@ -46,7 +46,8 @@ def against_epsilon(drawn: ComparisonFigures) -> Figure | None:
         if entry.get("score") is not None:
             lines[_series(entry), entry.row.get("privacy_unit") or "none"].append(entry)
     units = {unit for _, unit in lines}
-    private, plain = charts.ChartData(), charts.ChartData()
+    private = charts.ChartData()
+    plain = charts.ChartData()
     for (name, unit), entries in lines.items():
         said = "no privacy" if unit == "none" else unit * (len(units - {"none"}) > 1)
         series = f"{', '.join(filter(None, [name, said]))}: {_bytes(entries)}"
@@ -58,9 +59,11 @@ def against_epsilon(drawn: ComparisonFigures) -> Figure | None:
         return None
     ticks = sorted({float(f"{point['epsilon']:.2g}") for point in private})
     x = charts.number(
-        "epsilon", "epsilon spent (lower is more private)",
-        scale={"type": "log", "padding": 20, "nice": False}, axis={"values": ticks, "format": "~g"},
-    )  # fmt: skip
+        "epsilon",
+        "epsilon spent (lower is more private)",
+        scale={"type": "log", "padding": 20, "nice": False},
+        axis={"values": ticks, "format": "~g"},
+    )
     reach = [point[key] for point in (*private, *plain) for key in ("low", "mean", "high")]
     y = charts.scored("mean", drawn.score, reach)
     names = [point["series"] for point in (*private, *plain)]

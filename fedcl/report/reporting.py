@@ -20,7 +20,8 @@ def reported(
     that it had, so that Ctrl-C is quick.
     """
     write_holdings(folder, resolved.catalog, resolved.roster, streams)
-    page, live = folder.path / "report.html", LiveReport(folder, watch)
+    page = folder.path / "report.html"
+    live = LiveReport(folder, watch)
     try:
         with heartbeat(page):
             yield live

@@ -99,7 +99,8 @@ def _head(run: SavedRun) -> Page:
 
 
 def _lead(run: SavedRun) -> str:
-    scenario, summary = run.scenario, run.summary
+    scenario = run.scenario
+    summary = run.summary
     scored = summary["tasks"]
     tasks = len(scored if run.finished and scored else summary.get("task_ends", scored))
     rounds = run.rounds if run.finished else summary.get("planned_rounds", run.rounds)
@@ -112,8 +113,11 @@ def _lead(run: SavedRun) -> str:
 
 
 def _tiles(run: SavedRun, finals: dict[str, float]) -> list[Tile]:
-    summary, score = run.summary, run.score
-    metrics, time, scored = summary["metrics"], summary["time"], summary["scored"]
+    summary = run.summary
+    score = run.score
+    metrics = summary["metrics"]
+    time = summary["time"]
+    scored = summary["scored"]
     rows = f"{scored['split'] or 'held-out'} rows"
     is_global = scored["model"] == "global"
     basis = f"global model, {rows}" if is_global else f"each client's own model, on its own {rows}"

@@ -11,7 +11,9 @@ from fedcl.report.downsampling import natural
 from fedcl.report.page import Figure
 from fedcl.report.saved_run import SavedRun
 
-MODELS, EACH, SIDE = 9, 10, 34
+MODELS = 9
+EACH = 10
+SIDE = 34
 
 
 def figure(run: SavedRun) -> Figure | None:
@@ -20,7 +22,8 @@ def figure(run: SavedRun) -> Figure | None:
     if kind not in ("made", "vae") or not run.finished or not (saved := _models(run)):
         return None
     models = dict(islice(saved.items(), MODELS))
-    rows, inputs = [], 0
+    rows = []
+    inputs = 0
     for name, file in models.items():
         for place, bits in enumerate(_draw(run.path, file, kind)):
             rows.append({"model": name, "place": place, "outline": _outline(bits)})
@@ -88,7 +91,9 @@ def _outline(bits: list[float]) -> str:
     edge = [f"{2 * place / side - 1:.3g}" for place in range(side + 1)]
     path = ["M0 0"]
     for row in range(side):
-        left, top, bottom = 0, edge[row], edge[row + 1]
+        left = 0
+        top = edge[row]
+        bottom = edge[row + 1]
         for on, pixels in groupby(bits[row * side : (row + 1) * side]):
             right = left + len(list(pixels))
             if on:

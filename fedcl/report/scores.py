@@ -45,7 +45,8 @@ class ScoreHistory:
     """The headline model's scores, by a task's first position in each client's own order."""
 
     def __init__(self, run: SavedRun, watched: Collection[str] = ()) -> None:
-        self.score, self.finished = run.score, run.finished
+        self.score = run.score
+        self.finished = run.finished
         self.curve: dict[int, tuple[int, dict[int, float | None]]] = {}
         self.matrix: defaultdict[tuple[int, int], RunningMean] = defaultdict(RunningMean)
         self.changes: set[tuple[str, int]] = set()
@@ -60,7 +61,9 @@ class ScoreHistory:
         self._read(run, watched)
 
     def _read(self, run: SavedRun, watched: Collection[str]) -> None:
-        wanted, moment, ends = run.summary["scored"]["model"], None, []
+        wanted = run.summary["scored"]["model"]
+        moment = None
+        ends = []
         names = ("model", "round", "client", "stage", "boundary", "position", "task", "score")
         for row in self._alike.rows(*names, apart=watched):
             model, round, client, stage, boundary, position, task, score = row
@@ -184,7 +187,8 @@ def matrix(scores: ScoreHistory) -> Figure | None:
     positions, note = scores.shown()
     if len(positions) < 2:
         return None
-    score, (_, last) = scores.score, scores.last
+    score = scores.score
+    (_, last) = scores.last
     ends = evenly(range(1, scores.tasks + 1), MOST_TASKS)[:-1]
     stages = {0: "untrained"} | {p: f"after {scores.long_label(p)}" for p in ends}
     end = "at the end" if scores.finished else "latest"
@@ -220,7 +224,8 @@ def matrix(scores: ScoreHistory) -> Figure | None:
 
 def by_client(run: SavedRun, scores: ScoreHistory) -> Figure | None:
     """Each client's final score, as a histogram if there are many clients."""
-    finals, score = scores.last[0], scores.score
+    finals = scores.last[0]
+    score = scores.score
     if len(finals) < 2:
         return None
     if len(finals) > MOST_BARS:

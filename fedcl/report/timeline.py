@@ -37,9 +37,14 @@ OUTCOMES = {
     "unfinished": "#8894a3",
 }
 _SHAPES = {
-    "merged": "square", "late": "triangle-up", "stale": "diamond", "dropped": "cross",
-    "rejected": "triangle-down", "abandoned": "triangle-left", "unfinished": "triangle-right",
-}  # fmt: skip
+    "merged": "square",
+    "late": "triangle-up",
+    "stale": "diamond",
+    "dropped": "cross",
+    "rejected": "triangle-down",
+    "abandoned": "triangle-left",
+    "unfinished": "triangle-right",
+}
 _MARKER = point(80) | {"stroke": INK, "strokeWidth": 0.6}
 
 
@@ -101,7 +106,8 @@ class JobHistory:
         self.span: float = max((row[0] or 0.0 for row in ends), default=0.0)
         self.clients: defaultdict[str, ClientJobs] = defaultdict(ClientJobs)
         self.bytes: Counter[str] = Counter()
-        self.rounds, self.axis = run.rounds, f"{run.clock} (s)"
+        self.rounds = run.rounds
+        self.axis = f"{run.clock} (s)"
         self.lanes = NameSample[ClientLane](LANES, dict)
         self.outcomes: Counter[tuple[int, str]] = Counter()
         self.lengths: Counter[tuple[int, str]] = Counter()
@@ -126,7 +132,8 @@ class JobHistory:
 
 def _jobs(run: SavedRun) -> Iterator[JobSpan]:
     """Each job. One that delivered nothing, and was not dropped, lasted until its round's end."""
-    ends, clock = read_rows(run.path, "rounds", "round", "simulated_s"), [0, 0.0]
+    ends = read_rows(run.path, "rounds", "round", "simulated_s")
+    clock = [0, 0.0]
     for job in _messages_by_job(run):
         if not job.answered and job.outcome != "dropped":
             while clock[0] < job.round and (later := next(ends, None)):
@@ -137,7 +144,8 @@ def _jobs(run: SavedRun) -> Iterator[JobSpan]:
 
 def _messages_by_job(run: SavedRun) -> Iterator[JobSpan]:
     """A job's rows are adjacent: its parts down, then its parts up."""
-    job, first = None, None
+    job = None
+    first = None
     names = ("round", "client", "outcome", "direction", "part", "bytes", "sent_s", "arrived_s")
     for row in read_rows(run.path, "messages", *names):
         round, client, outcome, way, part, size, sent, arrived = row
@@ -146,9 +154,11 @@ def _messages_by_job(run: SavedRun) -> Iterator[JobSpan]:
         if job is None or again or (job.client, job.round, job.outcome) != (client, round, outcome):
             if job is not None:
                 yield job
-            job, first = JobSpan(round, client, outcome, sent or 0.0, sent or 0.0), (way, part)
+            job = JobSpan(round, client, outcome, sent or 0.0, sent or 0.0)
+            first = (way, part)
         job.end = max(job.end, arrived or sent or 0.0)
-        job.answered, job.bytes = way != "down", job.bytes + (size or 0)
+        job.answered = way != "down"
+        job.bytes = job.bytes + (size or 0)
     if job is not None:
         yield job
 
@@ -157,7 +167,8 @@ def lanes(
     jobs: JobHistory, changes: set[tuple[str, int]], clock: dict[int, float]
 ) -> Figure | None:
     """The timeline: a lane of jobs for each sampled client, with ticks where its task changes."""
-    kept, names = jobs.lanes.kept, jobs.lanes.names()
+    kept = jobs.lanes.kept
+    names = jobs.lanes.names()
     if not kept:
         return None
     names.sort(key=lambda name: round(jobs.clients[name].pace, 6))
@@ -219,14 +230,17 @@ def lengths(jobs: JobHistory) -> Figure | None:
 
 def _stacks(jobs: Counter[tuple[int, str]], edge: Callable[[int], float], x: Spec) -> Spec:
     """Bars of jobs by bin and outcome. `edge` says where a bin begins."""
-    rows, stacked = ChartData(), Counter[int]()
+    rows = ChartData()
+    stacked = Counter[int]()
     for place, outcome in sorted(jobs, key=lambda key: (key[1] != "merged", key)):
-        ended, span = jobs[place, outcome], {"from": edge(place), "to": edge(place + 1)}
+        ended = jobs[place, outcome]
+        span = {"from": edge(place), "to": edge(place + 1)}
         height = {"low": stacked[place], "high": stacked[place] + ended}
         rows.append({"outcome": outcome, "jobs": ended, **span, **height})
         stacked[place] += ended
     sides = {"x": x, "x2": {"field": "to"}, "y": whole("low", "jobs"), "y2": {"field": "high"}}
-    bar, tooltip = {"type": "rect", "stroke": "white", "strokeWidth": 0.4}, tips("outcome", "jobs")
+    bar = {"type": "rect", "stroke": "white", "strokeWidth": 0.4}
+    tooltip = tips("outcome", "jobs")
     told_apart = {"color": _colour(rows), "shape": _shape(rows)}
     wasted = [
         {"outcome": row["outcome"], "from": (row["from"] + row["to"]) / 2, "low": row["high"]}

@@ -22,7 +22,8 @@ class AlikeClients:
     """Groups of the clients in a table. The first client of each group stands for it."""
 
     def __init__(self, folder: Path, table: str) -> None:
-        self._folder, self._table = folder, table
+        self._folder = folder
+        self._table = table
         self.names: list[str] = []
         """All clients in the order of their first rows, or none if the table is not grouped."""
         self._owners = self._firsts = np.zeros(0, np.int64)
@@ -69,7 +70,8 @@ class AlikeClients:
         for column in cells.drop_columns("client").columns:
             hashes = scrambled(hashes + 1 + _codes(column.combine_chunks().dictionary_encode()))
         # The order of a client's rows follows from their cells, so a sum of hashes will do.
-        self._owners, totals = _codes(clients), np.zeros(len(clients.dictionary), np.int64)
+        self._owners = _codes(clients)
+        totals = np.zeros(len(clients.dictionary), np.int64)
         np.add.at(totals, self._owners, hashes)
         self._firsts = np.unique(totals, return_inverse=True)[1]
         del cells

@@ -42,7 +42,9 @@ class ClientHistory:
         """Take the next row: round, stage, boundary, position, task, score and examples."""
         number, stage, boundary, position, task, score, examples = row
         if (number, stage, boundary) != self._moment:
-            self._moment, self._last, self._begun = (number, stage, boundary), {}, stage
+            self._moment = (number, stage, boundary)
+            self._last = {}
+            self._begun = stage
         if boundary:
             self._boundaries[stage][position] = score
         # At a boundary, a position past the stage is a look ahead at a task not yet begun.
@@ -136,8 +138,10 @@ class ResourceTable:
             return {}
         column = {name: [row[name] for row in rows] for name in TABLES["resources"]}
         curves = [list(map(float, curve.split())) for curve in column["curve"] if curve]
-        stored, total = column["stored_bytes"], rows[-1]["data_bytes"]
-        one_pass, spent = column["pass_operations"], column["operations"]
+        stored = column["stored_bytes"]
+        total = rows[-1]["data_bytes"]
+        one_pass = column["pass_operations"]
+        spent = column["operations"]
         return {
             "learning_curve_area": metrics.learning_curve_area(curves),
             "model_size_efficiency": efficiency.model_size_efficiency(column["model_bytes"]),

@@ -9,10 +9,23 @@ from fedcl.results.record import SitesRecord
 from fedcl.results.tables import EVENTS, encode_rows, read_rows
 
 Event = Literal[
-    "cut_off", "left_out", "stuck", "stopped", "turned_away", "returned", "started_afresh",
-    "rejected", "arrived", "retired", "reinstated", "waiting", "resumed", "extended",
-    "data_changed", "rolled_back",
-]  # fmt: skip
+    "cut_off",
+    "left_out",
+    "stuck",
+    "stopped",
+    "turned_away",
+    "returned",
+    "started_afresh",
+    "rejected",
+    "arrived",
+    "retired",
+    "reinstated",
+    "waiting",
+    "resumed",
+    "extended",
+    "data_changed",
+    "rolled_back",
+]
 MOST_SPANS = 10
 
 
@@ -23,7 +36,8 @@ def timestamp() -> str:
 
 def record_event(run: Path, after_round: int, event: Event, client: str, detail: str) -> None:
     """Append one row. It is a single write, so a command may add one beside a running server."""
-    path, row = run / "events.csv", (timestamp(), after_round, event, client, detail)
+    path = run / "events.csv"
+    row = (timestamp(), after_round, event, client, detail)
     try:
         with path.open("ab", buffering=0) as file:
             length = file.tell()

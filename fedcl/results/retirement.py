@@ -25,7 +25,8 @@ def retire(run: Path, name: str, undo: bool = False) -> str:
     """Retire a site, or with `undo` let it join again. Returns a sentence that says what holds."""
     if not (run / SITES).is_file():
         raise InputError(f"{run} holds no run with real sites")
-    status, retired = read_status(run), read_retired(run)
+    status = read_status(run)
+    retired = read_retired(run)
     if name not in status["sites"]:
         raise InputError(f"the run has no client '{name}'. {suggest(name, status['sites'])}")
     if (name in retired) != undo:

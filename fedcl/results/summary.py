@@ -48,13 +48,18 @@ def summarise(
 
     `write_tables` also writes `metrics.csv`, with the clients' own metrics, and `confusion.csv`.
     """
-    rounds, clock, totals = 0, 0.0, dict.fromkeys(_BYTES, 0)
+    rounds = 0
+    clock = 0.0
+    totals = dict.fromkeys(_BYTES, 0)
     for number, time, *sizes in read_rows(folder.path, "rounds", "round", "simulated_s", *_BYTES):
-        rounds, clock = number, time
+        rounds = number
+        clock = time
         for name, size in zip(_BYTES, sizes, strict=True):
             totals[name] += size or 0
 
-    lower, references, resources = is_loss(score), _references(folder), ResourceTable(folder.path)
+    lower = is_loss(score)
+    references = _references(folder)
+    resources = ResourceTable(folder.path)
     alike = AlikeClients(folder.path, "evaluations")
     split, histories = _histories(alike, apart={*references, *resources.clients})
     everyone = histories.setdefault(model, {})
@@ -78,7 +83,8 @@ def summarise(
         name: _metrics(each, measured[name], alike, final.get(name), score)
         for name, each in current.items()
     }
-    ends, scored = _last_scores(current[model], alike), Counter[bool]()
+    ends = _last_scores(current[model], alike)
+    scored = Counter[bool]()
     for own, times in ends:
         scored[any(value is not None for _, _, value in own)] += times * bool(own)
     present = dict(alike.each(current[model]))
@@ -167,7 +173,8 @@ def _metrics(
     score: str,
 ) -> Metrics:
     """One model's metrics: the means over clients, and those over all of their rows."""
-    counts, root = list(map(alike.count, measured)), is_root(score)
+    counts = list(map(alike.count, measured))
+    root = is_root(score)
     found = {
         name: repeated_mean(zip([own.get(name) for own in measured.values()], counts, strict=True))
         for name in PER_CLIENT

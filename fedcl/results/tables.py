@@ -100,7 +100,8 @@ _NEEDS_QUOTES = re.compile(r'[,"\r\n]')
 
 def encode_rows(rows: Iterable[Sequence[Any]], width: int) -> bytes:
     """CSV lines in UTF-8. None is an empty cell, and a truth value is 1 or 0."""
-    blocks, rows = [], iter(rows)
+    blocks = []
+    rows = iter(rows)
     while block := list(islice(rows, _BLOCK_ROWS)):
         if wrong := set(map(len, block)) - {width}:
             raise ValueError(f"a row of {min(wrong)} cells in a table of {width} columns")

@@ -31,13 +31,15 @@ def estimate(worker: Worker, held_out: Indices) -> dict[str, float | None]:
 
     `held_out` has, by position, the rows that all clients together are scored on.
     """
-    resolved, cohort = worker.context.resolved, _first_cohort(worker)
+    resolved = worker.context.resolved
+    cohort = _first_cohort(worker)
     if not cohort:
         return dict.fromkeys(("training_s", "scoring_s", "memory_bytes"))
     before = peak_memory_bytes()
     training_s = _row_seconds(worker, cohort) * _trained_rows(resolved)
     scoring_s = _scoring_seconds(worker, cohort[0]) * _scored_rows(resolved, held_out)
-    used, threads = peak_memory_bytes(), min(worker.threads, resolved.rules.goal)
+    used = peak_memory_bytes()
+    threads = min(worker.threads, resolved.rules.goal)
     model = nbytes({name: resolved.layout.initial()[name] for name in resolved.shared})
     models = resolved.rules.goal + resolved.clients * resolved.keeps_weights
     return {
@@ -49,13 +51,18 @@ def estimate(worker: Worker, held_out: Indices) -> dict[str, float | None]:
 
 def _first_cohort(worker: Worker) -> list[TrainSpec]:
     """The training of the largest clients in their first round, cut down to a few steps."""
-    resolved, layout = worker.context.resolved, worker.context.layout
+    resolved = worker.context.resolved
+    layout = worker.context.layout
     server = Server(
-        {name: layout.initial()[name] for name in resolved.shared}, resolved.clients,
-        seed=resolved.seed, layout=layout, _streams=resolved.server_streams,
+        {name: layout.initial()[name] for name in resolved.shared},
+        resolved.clients,
+        seed=resolved.seed,
+        layout=layout,
+        _streams=resolved.server_streams,
         _model=functional_model(layout),
-    )  # fmt: skip
-    server, specs = prepared(resolved.strategy, server), []
+    )
+    server = prepared(resolved.strategy, server)
+    specs = []
     width = min(worker.width, -(-resolved.rules.goal // worker.threads))
     for client in np.argsort(-resolved.roster.sizes[:, 0], kind="stable")[:width].tolist():
         own = worker.round_type(worker.context, client, ClientState(), 1)
@@ -70,13 +77,15 @@ def _row_seconds(worker: Worker, cohort: list[TrainSpec]) -> float:
     brief = [replace(spec, plan=spec.plan.first(1)) for spec in cohort]
     seconds = _seconds(worker, lambda: train(worker.context, brief))
     if seconds < _ENOUGH_S:
-        brief, seconds = cohort, _seconds(worker, lambda: train(worker.context, cohort))
+        brief = cohort
+        seconds = _seconds(worker, lambda: train(worker.context, cohort))
     return seconds / sum(int(spec.plan.counts.sum()) for spec in brief)
 
 
 def _scoring_seconds(worker: Worker, spec: TrainSpec) -> float:
     """What one thread takes to score a row."""
-    context, rows = worker.context, spec.plan.rows
+    context = worker.context
+    rows = spec.plan.rows
     rows = replace(rows, index=rows.index.ravel(), task=rows.task.ravel())
     rows = rows[: min(_SCORED_ROWS, rows_per_pass(context))]
     job = ScoringJob(context.layout.initial(), rows, None)
@@ -103,10 +112,8 @@ def _trained_rows(resolved: ResolvedScenario) -> float:
 
 
 def _scored_rows(resolved: ResolvedScenario, held_out: Indices) -> float:
-    every, rounds = (
-        resolved.scenario.evaluation.every,
-        np.diff(resolved.timeline.ends[0], prepend=0),
-    )
+    every = resolved.scenario.evaluation.every
+    rounds = np.diff(resolved.timeline.ends[0], prepend=0)
     so_far = held_out.cumsum()
     if every == "end":
         return float(so_far[-1] * len(resolved.models))

@@ -17,7 +17,9 @@ from fedcl.training.context import TrainingContext
 
 MOST_CLIENTS = 20
 BINS = 30
-MOST_CHARTS, MOST_POINTS, FEWEST_ROWS = 4, 150, 5
+MOST_CHARTS = 4
+MOST_POINTS = 150
+FEWEST_ROWS = 5
 """Over time: the clients, each one's points, and the rows that a point is the mean of."""
 
 
@@ -57,9 +59,12 @@ def write_predictions(
 
 def _pairs(models: SavedModels, client: int, begun: int) -> np.ndarray:
     """The actual values above the predicted ones, for a client's scored rows in their order."""
-    resolved, known = models.resolved, range(begun)
+    resolved = models.resolved
+    known = range(begun)
     split = resolved.scenario.evaluation.split
-    order, places, parts = resolved.roster.orders[client], [], [np.empty((2, 0))]
+    order = resolved.roster.orders[client]
+    places = []
+    parts = [np.empty((2, 0))]
     for position in {order[position]: position for position in known}.values():
         if len(rows := models.context.rows(client, [position], split)):
             answers = models.answer(client, position, known, rows, keep_answers=True)[1]
@@ -72,7 +77,8 @@ def _pairs(models: SavedModels, client: int, begun: int) -> np.ndarray:
 
 def _rounded_range(values: np.ndarray) -> list[float]:
     """The range, widened to round numbers so that its ends are no row's value."""
-    low, high = values.min(), values.max()
+    low = values.min()
+    high = values.max()
     step = 10 ** np.floor(np.log10((high - low) / 3 or 1))
     return [np.floor(low / step) * step, np.ceil(high / step) * step]
 

@@ -40,7 +40,8 @@ def write_reference(
     if not set(NEED_REFERENCE) & set(resolved.scenario.evaluation.asked):
         return resolved
     try:
-        scenario, device = joint_scenario(resolved.filled), resolved.layout.device
+        scenario = joint_scenario(resolved.filled)
+        device = resolved.layout.device
         joint = resolve(scenario, resolved.catalog, resolved.roster, device)
         with _cache(joint) as cache:
             rows = _cached(cache, joint) if cache else None
@@ -74,7 +75,8 @@ def joint_scenario(scenario: Scenario) -> Scenario:
 @contextmanager
 def _cache(joint: ResolvedScenario) -> Iterator[Path | None]:
     """The locked cache folder, so that only one of several parallel runs trains the reference."""
-    scenario, clients = joint.scenario, joint.scenario.clients
+    scenario = joint.scenario
+    clients = joint.scenario.clients
     parts = scenario.data, scenario.tasks, scenario.model, clients.partition, clients.sampling
     trained = *scenario.training.augment, *filter(None, [scenario.training.lr_schedule])
     if any(":" in part.kind for part in (*parts, *trained)):  # own code can change under its name
@@ -111,7 +113,8 @@ def _train(joint: ResolvedScenario, streams: Streams) -> ReferenceRows:
         while not coordinator.finished:
             coordinator.step()
         first: dict[tuple[Any, ...], float | None] = {}
-        last, places = {}, {}
+        last = {}
+        places = {}
         columns = "client", "position", "task", "score"
         for client, position, task, score in read_rows(folder.path, "evaluations", *columns):
             places[client, position] = task  # A task that recurs has its scores at each position.

@@ -18,7 +18,9 @@ class SavedModels:
     """The models in `folder` that are behind the run's headline. One is in memory at a time."""
 
     def __init__(self, folder: Path, context: TrainingContext) -> None:
-        self.folder, self.context, self.resolved = folder, context, context.resolved
+        self.folder = folder
+        self.context = context
+        self.resolved = context.resolved
         self.personal = self.resolved.models[0] != "global"
         self._client_files = file_names(self.resolved.roster.names if self.personal else ())
         self._task_files = file_names(task.name for task in self.resolved.catalog.tasks)
@@ -31,7 +33,8 @@ class SavedModels:
 
         `known` is the positions that the client has begun.
         """
-        file, predict = self._file(client, position), self.resolved.capabilities.predict
+        file = self._file(client, position)
+        predict = self.resolved.capabilities.predict
         if not file.is_file() and self.personal and (self.folder / "clients").is_dir():
             # A client with no merged update has no file, and was scored as it would have started.
             untrained = as_scored(self.context, client, ClientState(), len(known))

@@ -98,7 +98,8 @@ def _load(source: str | Path, method: str, settings: str) -> Iterator[Scenario]:
 
 def build_apps(app: Path) -> tuple[ServerApp, ClientApp]:
     """Build Flower's two apps. The scenario file is looked for in the folder `app`."""
-    server, client = ServerApp(), ClientApp()
+    server = ServerApp()
+    client = ClientApp()
 
     @server.main()
     def coordinate(grid: Grid, context: Context) -> None:
@@ -127,7 +128,8 @@ def build_apps(app: Path) -> tuple[ServerApp, ClientApp]:
 
 @explaining_out_of_memory()
 def _coordinate(app: Path, grid: Grid, config: RunConfig) -> None:
-    out, device = Path(config.out).expanduser().resolve(), choose_device(config.device)
+    out = Path(config.out).expanduser().resolve()
+    device = choose_device(config.device)
     with (
         config.load(app) as scenario,
         Deployment.open(scenario, out, device, _FlowerLog(), config.extend) as deployment,

@@ -75,7 +75,9 @@ class LocalRuntime(Runtime):
         if all(request.models == ("global",) for request in requests):
             unused = ClientState()
             return self._score([(request, unused) for request in requests])
-        worker, device, parts = self.executor.worker, self.store.device, []
+        worker = self.executor.worker
+        device = self.store.device
+        parts = []
         step = max(SCORED_AT_ONCE, worker.width * worker.threads)
         if device.type == "cuda":
             step = cohort_width(max(1, self.store.largest), device, costly=False)
@@ -126,6 +128,7 @@ class LocalRuntime(Runtime):
 
 
 def _memory_limits(resolved: ResolvedScenario) -> MemoryLimits:
-    device, asked = resolved.layout.device, resolved.scenario.clients.state_memory
+    device = resolved.layout.device
+    asked = resolved.scenario.clients.state_memory
     on_device = gpu_bytes(device) // 4 if device.type == "cuda" else 0
     return MemoryLimits(on_device, memory_bytes() // 4 if asked is None else int(asked))

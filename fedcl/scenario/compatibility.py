@@ -40,7 +40,8 @@ def check_combination(
 
 
 def _check_strategy(scenario: Scenario, shared: tuple[str, ...]) -> None:
-    strategy, schedule = scenario.strategy, scenario.schedule
+    strategy = scenario.strategy
+    schedule = scenario.schedule
     if schedule.kind not in strategy.schedules and ":" not in schedule.kind:
         allowed = " or ".join(strategy.schedules)
         raise InputError(f"'{strategy.kind}' only works under {allowed}", "schedule")
@@ -68,7 +69,8 @@ def _clash(first: Method, second: Method) -> str | None:
 
 
 def _check_steps(methods: tuple[Method, ...], rules: RoundRules, timeline: Timeline) -> None:
-    needy, ends = [method.kind for method in methods if method.in_step], timeline.ends
+    needy = [method.kind for method in methods if method.in_step]
+    ends = timeline.ends
     if not needy or len(ends) == 1:
         return
     apart = any(
@@ -84,7 +86,8 @@ def _check_steps(methods: tuple[Method, ...], rules: RoundRules, timeline: Timel
 
 
 def _check_augmentations(scenario: Scenario, layout: Layout) -> None:
-    augmentations, catalog = scenario.training.augment, layout.catalog
+    augmentations = scenario.training.augment
+    catalog = layout.catalog
     Augmenter.of(augmentations, catalog).to(layout.device, layout.dtype).check(catalog.input_shape)
     if (spatial := [a.kind for a in augmentations if a.spatial]) and scenario.tasks.shuffles_pixels:
         raise InputError(

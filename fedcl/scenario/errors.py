@@ -62,7 +62,8 @@ def _trace(error: ErrorDetails, node: Any) -> tuple[list[str], list[str]]:
 
 
 def _sentence(errors: list[ErrorDetails]) -> str:
-    first, given = errors[0], errors[0]["input"]
+    first = errors[0]
+    given = errors[0]["input"]
     if first["type"] == "missing":
         return "this key is required"
     expected = dict.fromkeys(filter(None, map(_expected, errors)))

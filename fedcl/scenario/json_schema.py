@@ -80,7 +80,8 @@ class _Writer:
 
     def _value(self, annotation: Any, marks: Sequence[Any] = (), lenient: bool = False) -> Schema:
         """`lenient` says that a validator sees the value first, and takes one item for a list."""
-        origin, args = get_origin(annotation), get_args(annotation)
+        origin = get_origin(annotation)
+        args = get_args(annotation)
         if origin is Annotated:
             more = [m for a in args[1:] for m in (a.metadata if isinstance(a, FieldInfo) else [a])]
             return self._value(args[0], [*more, *marks], lenient)

@@ -34,7 +34,8 @@ def reference(schema: Schema) -> str:
 def _without_repeats(blocks: list[str]) -> Iterator[str]:
     """Replace each table's rows that an earlier table has too by a link to that table."""
     first: dict[str, str] = {}
-    anchors, link = Counter[str](), ""
+    anchors = Counter[str]()
+    link = ""
     for block in blocks:
         if block.startswith("#"):
             title = block.lstrip("# ")
@@ -95,7 +96,8 @@ def _group(group: str, definition: Schema) -> Iterator[str]:
 def _table(properties: dict[str, Schema], path: str) -> str:
     rows = [["key", "takes", "default", "meaning"], ["---"] * 4]
     for key, value in properties.items():
-        takes, default = _takes(value), "required" if value.get("x-required") else ""
+        takes = _takes(value)
+        default = "required" if value.get("x-required") else ""
         if any("properties" in arm for arm in value.get("anyOf", [value])):
             anchor = f"{path}{key}".replace(".", "")
             takes = takes.replace("keys", f"[keys](#{anchor})", 1)

@@ -199,8 +199,6 @@ class Scenario(Options):
 
     def round_rules(self, sampled: int, clients: int) -> RoundRules:
         """The schedule's rules, with a quorum that is enough for a secure sum."""
-        rules, least = (
-            self.schedule.rules(sampled, clients),
-            self.secure and self.secure.min_clients,
-        )
+        rules = self.schedule.rules(sampled, clients)
+        least = self.secure and self.secure.min_clients
         return replace(rules, quorum=max(rules.quorum, least or 1))

@@ -14,7 +14,8 @@ _KEY = "secure_aggregation"
 def secure_strategy(scenario: Scenario) -> SummingStrategy:
     """The strategy in the form that merges as a sum. Raises InputError if it has none, or if a
     learner, a codec or the sampler needs to see single clients."""
-    strategy, compression = scenario.strategy, scenario.compression
+    strategy = scenario.strategy
+    compression = scenario.compression
     if not strategy.uploads:
         raise InputError(f"'{strategy.kind}' uploads nothing, so there is nothing to add up", _KEY)
     if (summed := summed_form(strategy)) is None:

@@ -147,11 +147,13 @@ class _Document:
             self._read_scalar(node, key)
             return 1, 0
         if id(node) not in self._sizes and depth < MAX_DEPTH:
-            size, height = 1, 0
+            size = 1
+            height = 0
             for name, start, child in self._children(node, key):
                 self.lines[name] = start
                 child_size, child_height = self._survey(child, name, depth + 1)
-                size, height = size + child_size, max(height, child_height)
+                size = size + child_size
+                height = max(height, child_height)
             self._sizes[id(node)] = size, height + 1
         size, height = self._sizes.get(id(node), (1, 1))
         if depth + height > MAX_DEPTH:

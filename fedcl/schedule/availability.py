@@ -89,7 +89,8 @@ class FromTrace(Availability):
         who, start, end = read_trace(self.path, roster.names)
 
         def waits(clients: Indices, now: float, draw: np.random.Generator) -> NDArray[np.float64]:
-            soonest, ahead = np.full(len(roster.names), np.inf), end > now
+            soonest = np.full(len(roster.names), np.inf)
+            ahead = end > now
             np.minimum.at(soonest, who[ahead], np.maximum(start[ahead] - now, 0))
             return soonest[clients]
 

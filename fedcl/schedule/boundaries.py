@@ -54,7 +54,8 @@ class Listed(Boundaries):
     the place of `rounds_per_task`."""
 
     def lengths(self, usual: Indices, roster: Roster, seed: int) -> Indices:
-        key, lengths = "schedule.boundaries.rounds", np.zeros_like(roster.sizes)
+        key = "schedule.boundaries.rounds"
+        lengths = np.zeros_like(roster.sizes)
         if len(self.rounds) != len(roster.names):
             raise InputError(f"has {len(self.rounds)} lists for {len(roster.names)} clients", key)
         for client, (own, order) in enumerate(zip(self.rounds, roster.orders, strict=True)):
@@ -99,7 +100,8 @@ class Timeline:
 
     def rounds_over(self, client: int, position: int, clock: int) -> tuple[Over, Over]:
         """How far a client with this clock is through its task at `position`, and through all."""
-        start, ends = int(self._starts[client, position]), self.ends[client]
+        start = int(self._starts[client, position])
+        ends = self.ends[client]
         return (clock - start, int(ends[position]) - start), (clock, int(ends[-1]))
 
     def begun(self, clocks: Indices) -> Indices:

@@ -26,7 +26,8 @@ def read_trace(path: Path, clients: Sequence[int | str]) -> list[NDArray[Any]]:
         if not table.rows:
             raise InputError(f"{table.origin} has a header and no rows")
         owners = _owners(table, who, clients)
-        starts, ends = _times(table, start), _times(table, end)
+        starts = _times(table, start)
+        ends = _times(table, end)
         for row in np.flatnonzero(ends <= starts)[:1]:
             raise table.fault(row, end, f"it must be after '{start}'")
     except OSError as error:
@@ -54,7 +55,8 @@ def _times(table: Table, column: str) -> NDArray[np.float64]:
     if pa.types.is_temporal(kind := table.columns[column].type):
         # As text, a duration is a bare count of its unit, which would pass for seconds.
         raise table.fault(0, column, f"it holds {kind}. Save it as a number of seconds.")
-    cells, times = _cells(table, column), np.empty(table.rows)
+    cells = _cells(table, column)
+    times = np.empty(table.rows)
     # A point may mark thousands where a comma may mark decimals, as in 1.234,5.
     marks = ",." if table.semicolons or "," in "".join(cells) else ","
     doubtful = re.compile(rf"[1-9]\d{{0,2}}[{marks}]\d{{3}}(?![\d.,eE])")

@@ -16,7 +16,8 @@ Grown = dict[str, tuple[tuple[int, ...], int]]
 
 def grown_outputs(outputs: int, resolved: ResolvedScenario) -> Grown:
     """The tensors that gain rows when a model with so many `outputs` becomes this run's model."""
-    rows, layout = resolved.catalog.outputs, resolved.layout
+    rows = resolved.catalog.outputs
+    layout = resolved.layout
     if outputs == rows or not layout.objective.has_head:
         return {}
     with seeded(0):

@@ -53,7 +53,9 @@ class Dispatcher:
 
     def fill(self) -> None:
         """Send work to as many clients as there are free slots."""
-        resolved, state, table = self.resolved, self.state, self.state.client_table
+        resolved = self.resolved
+        state = self.state
+        table = self.state.client_table
         free = self.plan.rules.slots - len(state.in_flight)
         positions = resolved.timeline.finished(table.clock)
         idle = self.plan.present & (positions < resolved.timeline.tasks)
@@ -128,7 +130,9 @@ class Dispatcher:
         )
 
     def _pending_job(self, client: int, position: int) -> PendingJob:
-        resolved, state, server = self.resolved, self.state, self.server
+        resolved = self.resolved
+        state = self.state
+        server = self.server
         table = state.client_table
         opens = bool(table.position[client] != position)
         payload = resolved.strategy.send(
@@ -146,9 +150,15 @@ class Dispatcher:
             download = decoded if name == WEIGHTS else download
         closes = bool(table.clock[client] + 1 == resolved.timeline.ends[client, position])
         job = Job(
-            state.serial, client, server.round, self._repeats[client], position, closes, encoded,
+            state.serial,
+            client,
+            server.round,
+            self._repeats[client],
+            position,
+            closes,
+            encoded,
             *resolved.timeline.rounds_over(client, position, int(table.clock[client])),
-        )  # fmt: skip
+        )
         table.last_job[client] = state.serial
         state.serial += 1
         self._repeats[client] += 1

@@ -147,12 +147,17 @@ class Scoring:
 
 
 def _of_population(
-    resolved: ResolvedScenario, request: PopulationRequest, found: PopulationScores,
-    rows: Iterable[tuple[Any, ...]], everyone: bool,
-) -> Evaluated:  # fmt: skip
-    places, scored = found.places, found.examples > 0
+    resolved: ResolvedScenario,
+    request: PopulationRequest,
+    found: PopulationScores,
+    rows: Iterable[tuple[Any, ...]],
+    everyone: bool,
+) -> Evaluated:
+    places = found.places
+    scored = found.examples > 0
     begun = scored & (found.positions < request.begun[places])
-    tasks, totals = np.bincount(places[begun]), np.bincount(places[begun], found.scores[begun])
+    tasks = np.bincount(places[begun])
+    totals = np.bincount(places[begun], found.scores[begun])
     score = mean((totals[tasks > 0] / tasks[tasks > 0]).tolist()) if everyone else None
     counted = np.bincount(places[scored & (found.positions < request.counted[places])])
     clients = int(np.count_nonzero(counted))
@@ -164,27 +169,39 @@ def _of_population(
 
 
 def _population_rows(
-    resolved: ResolvedScenario, round: int, request: PopulationRequest, found: PopulationScores,
-    stage: Indices, boundary: Mask,
-) -> Iterator[tuple[Any, ...]]:  # fmt: skip
-    tasks, split = [own.name for own in resolved.catalog.tasks], resolved.scenario.evaluation.split
+    resolved: ResolvedScenario,
+    round: int,
+    request: PopulationRequest,
+    found: PopulationScores,
+    stage: Indices,
+    boundary: Mask,
+) -> Iterator[tuple[Any, ...]]:
+    tasks = [own.name for own in resolved.catalog.tasks]
+    split = resolved.scenario.evaluation.split
     for start in range(0, len(found.places), MANY_CLIENTS):
         part = slice(start, start + MANY_CLIENTS)
-        clients, examples = request.clients[found.places[part]], found.examples[part]
+        clients = request.clients[found.places[part]]
+        examples = found.examples[part]
         yield from zip(
-            repeat(round), map(resolved.roster.names.__getitem__, clients.tolist()),
-            stage[clients].tolist(), boundary[clients].astype(int).tolist(),
+            repeat(round),
+            map(resolved.roster.names.__getitem__, clients.tolist()),
+            stage[clients].tolist(),
+            boundary[clients].astype(int).tolist(),
             (found.positions[part] + 1).tolist(),
-            map(tasks.__getitem__, found.tasks[part].tolist()), repeat("global"), repeat(split),
-            np.ma.masked_where(examples == 0, found.scores[part]).tolist(), examples.tolist(),
-        )  # fmt: skip
+            map(tasks.__getitem__, found.tasks[part].tolist()),
+            repeat("global"),
+            repeat(split),
+            np.ma.masked_where(examples == 0, found.scores[part]).tolist(),
+            examples.tolist(),
+        )
 
 
 def measure(
     resolved: ResolvedScenario, state: CoordinatorState, runtime: Runtime
 ) -> list[tuple[Any, ...]]:
     """A row for each task that has just ended, of each client that has ever trained."""
-    table, roster = state.client_table, resolved.roster
+    table = state.client_table
+    roster = resolved.roster
     stage = resolved.timeline.finished(table.clock)
     due = np.flatnonzero((stage > table.stage) & (table.position >= 0)).tolist()
     if not (due and resolved.tells_figures):
@@ -203,10 +220,21 @@ def measure(
         if used is None:
             continue
         task = resolved.catalog.tasks[roster.orders[asked.client][asked.position]].name
-        rows.append((
-            state.round, roster.names[asked.client], asked.position + 1, task, used.parameters,
-            used.model_bytes, used.state_bytes, used.stored_bytes, used.data_bytes,
-            used.operations, used.pass_operations, " ".join(map(str, used.curve)),
-            used.trace_overlap,
-        ))  # fmt: skip
+        rows.append(
+            (
+                state.round,
+                roster.names[asked.client],
+                asked.position + 1,
+                task,
+                used.parameters,
+                used.model_bytes,
+                used.state_bytes,
+                used.stored_bytes,
+                used.data_bytes,
+                used.operations,
+                used.pass_operations,
+                " ".join(map(str, used.curve)),
+                used.trace_overlap,
+            )
+        )
     return rows

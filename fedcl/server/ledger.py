@@ -21,7 +21,8 @@ class Ledger:
     """One round's entries. A job is entered, both ways, in the round that settles it."""
 
     def __init__(self, resolved: ResolvedScenario, round: int) -> None:
-        self.names, self.topology = resolved.roster.names, resolved.capabilities.topology
+        self.names = resolved.roster.names
+        self.topology = resolved.capabilities.topology
         self.round = round
         self.rows: list[tuple[Any, ...]] = []
         self.bytes: Counter[str] = Counter()

@@ -175,7 +175,8 @@ def write_models(
     final_models: Iterable[tuple[int, FinalModels]],
 ) -> None:
     """Write the global model, each client's own models, and the methods' own tables."""
-    layout, frozen = resolved.layout, Tensors()
+    layout = resolved.layout
+    frozen = Tensors()
     privacy = {saved.PRIVACY: model_statement(resolved.privacy)} if resolved.privacy else {}
 
     def write(name: str, tensors: Tensors, metadata: dict[str, str] | None = None) -> None:

@@ -20,7 +20,9 @@ class SimulatedQueue:
     def __init__(
         self, resolved: ResolvedScenario, train: Callable[[Sequence[Job]], list[Reply]]
     ) -> None:
-        self.resolved, self.links, self.train = resolved, resolved.links, train
+        self.resolved = resolved
+        self.links = resolved.links
+        self.train = train
         self.now = 0.0
         self.absent: set[int] = set()
         self._queue: list[tuple[float, bool, int, PendingJob]] = []
@@ -62,7 +64,8 @@ class SimulatedQueue:
         """Nothing here waits."""
 
     def _depart(self, pending: PendingJob) -> None:
-        job, resolved = pending.job, self.resolved
+        job = pending.job
+        resolved = self.resolved
         sent = resolved.capabilities.topology.downloaded(job.payload)
         download = self.links.download_s(job.client, _size(sent)) if sent else 0
         pending.reached_s = _instant(pending.sent_s + download)
@@ -71,7 +74,8 @@ class SimulatedQueue:
         chance = resolved.scenario.clients.dropout
         draw = address(resolved.seed, "dropout", job.client, job.round, job.repeat) / 2**63
         if draw < chance:
-            pending.lost, examples = True, round(examples * draw / chance)
+            pending.lost = True
+            examples = round(examples * draw / chance)
         else:  # BatchNorm may leave out a row in each pass
             examples = max(0, examples - (training.steps or training.epochs))
         pending.due_s = _instant(pending.reached_s + self.links.train_s(job.client, examples))

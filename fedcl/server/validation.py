@@ -21,7 +21,9 @@ def validate_uploads(
     found: dict[int, Update | str] = {}
     sound: dict[int, Update] = {}
     for pending in in_flight:
-        job, reply, start = pending.job, pending.reply, pending.download
+        job = pending.job
+        reply = pending.reply
+        start = pending.download
         if reply is None or not reply.examples:
             continue
         if pending.fault:
@@ -36,17 +38,16 @@ def validate_uploads(
         if WEIGHTS in payload and (resting := resolved.layout.resting(job.position)):
             # These did not travel, and a strategy expects every update to be a whole model.
             final = {name: value for name, value in server.weights.items() if name in resting}
-            payload[WEIGHTS], start = {**payload[WEIGHTS], **final}, start | final
+            payload[WEIGHTS] = {**payload[WEIGHTS], **final}
+            start = start | final
         # An upload can speak of no later task than that of its own job.
         own = server if server.position == job.position else replace(server, position=job.position)
         fault = resolved.capabilities.fault(own, payload)
         if fault or not math.isfinite(reply.loss):
             found[job.serial] = fault or NOT_FINITE
             continue
-        task, staleness = (
-            resolved.roster.orders[job.client][job.position],
-            version - pending.version,
-        )
+        task = resolved.roster.orders[job.client][job.position]
+        staleness = version - pending.version
         # A private site tells no loss, so a simulation must not let a strategy merge by it.
         loss = 0.0 if resolved.privacy else reply.loss
         sound[job.serial] = Update(

@@ -73,7 +73,8 @@ class Contract:
         """Run the named checks, or all that are not skipped. One error lists every failure."""
         if unknown := sorted({*names, *self.skip} - set(CHECKS)):
             raise ValueError(f"there is no check {unknown}. Choose from: {', '.join(CHECKS)}.")
-        trial, failures = _Trial(self), []
+        trial = _Trial(self)
+        failures = []
         for name in names or [name for name in CHECKS if name not in self.skip]:
             try:
                 _CHECKS[name](trial)
@@ -126,7 +127,8 @@ class _Trial:
     def reference(self) -> Federation:
         run = self.start(_ADAM)
         while not run.coordinator.finished:
-            state, store = run.coordinator.state, run.runtime.store
+            state = run.coordinator.state
+            store = run.runtime.store
             held = {
                 "the global weights": state.weights,
                 "the initial weights": run.resolved.layout.initial(),
@@ -163,7 +165,8 @@ def _finish(run: Federation) -> Federation:
 def _agree(left: Federation, right: Federation, tolerance: float, what: str) -> None:
     gap, where = difference(left, right)
     require(gap <= tolerance, f"{what} differs by {gap:.3g} in {where}")
-    ours, theirs = left.scores(), right.scores()
+    ours = left.scores()
+    theirs = right.scores()
     require(len(ours) == len(theirs), f"{what} has other scores")
     gap = max(abs(a - b) / max(1, abs(b)) for a, b in zip(ours, theirs, strict=True))
     require(gap <= tolerance, f"{what} has the same weights, but a score differs by {gap:.3g}")
@@ -231,7 +234,8 @@ def _pure(trial: _Trial) -> None:
 
 
 def _ledger(trial: _Trial) -> None:
-    run, packed = trial.reference, Counter[tuple[int | str, str, str, int]]()
+    run = trial.reference
+    packed = Counter[tuple[int | str, str, str, int]]()
     topology = run.resolved.capabilities.topology
     for job, reply in run.exchanges():
         ways = {"down": topology.downloaded(job.payload), topology.upload_direction: reply.payload}
@@ -248,12 +252,14 @@ def _ledger(trial: _Trial) -> None:
         if row["outcome"] == "merged"
     )
     if not topology.has_server:  # an upload is entered once for each neighbour
-        entered, packed = Counter(set(entered)), Counter(set(packed))
+        entered = Counter(set(entered))
+        packed = Counter(set(packed))
     require(entered == packed, f"it has {entered - packed} where {packed - entered} was sent")
 
 
 def _baseline(trial: _Trial) -> None:
-    contract, on = trial.contract, trial.start({})
+    contract = trial.contract
+    on = trial.start({})
     chosen = on.resolved.scenario
     plain = getattr(chosen.learner, "kind", None) == "finetune"
     section, usual = ("strategy", "fedavg") if plain else ("learner", "finetune")

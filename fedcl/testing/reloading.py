@@ -19,7 +19,8 @@ from fedcl.training.context import TrainingContext
 
 def reloaded_scores(run: Federation) -> Iterator[tuple[str, float, float]]:
     """For each of the last round's scores: what was scored, the record, and the loaded model's."""
-    resolved, last = run.resolved, run.coordinator.state.round
+    resolved = run.resolved
+    last = run.coordinator.state.round
     context = TrainingContext(resolved, run.streams, reference=True)
     begun = resolved.timeline.begun(run.coordinator.state.client_table.clock).tolist()
     with TemporaryDirectory(prefix="fedcl-") as path:
@@ -29,7 +30,8 @@ def reloaded_scores(run: Federation) -> Iterator[tuple[str, float, float]]:
         write_models(folder, resolved, run.weights, final_models.items())
         saved = TrainedRun(path, scenario=resolved.filled)
         for row in run.tables["evaluations"]:
-            client, position = resolved.roster.names.index(row["client"]), row["position"] - 1
+            client = resolved.roster.names.index(row["client"])
+            position = row["position"] - 1
             if row["round"] != last or row["score"] is None or position >= begun[client]:
                 continue
             kind: ScoredModel = row["model"]
@@ -61,6 +63,7 @@ def _score(
 
 def _unscaled(scaling: Scaling, x: Tensor) -> Tensor:
     """The stored values behind the scaled inputs `x`."""
-    scaler, x = scaling.on(x.shape[1:], x.device, torch.float64), x.double()
+    scaler = scaling.on(x.shape[1:], x.device, torch.float64)
+    x = x.double()
     x = x if scaler.divisor is None else x * scaler.divisor
     return x if scaler.shift is None else x + scaler.shift

@@ -82,7 +82,8 @@ class TuningProtocol:
 
 def _lengths(scenario: Scenario, kept: slice) -> dict[str, Any]:
     """The schedule's lists that have an entry for each task, cut as the tasks are."""
-    schedule, changes = scenario.schedule, dict[str, Any]()
+    schedule = scenario.schedule
+    changes = dict[str, Any]()
     if isinstance(schedule.rounds_per_task, tuple):
         changes["schedule.rounds_per_task"] = list(schedule.rounds_per_task[kept])
     if schedule.boundaries.kind == "listed":

@@ -134,7 +134,8 @@ def _strengths(scenario: Scenario) -> Iterator[tuple[str, SearchRange]]:
 
 
 def _axis(scenario: Scenario, key: str, text: str) -> SearchRange | SearchChoices:
-    values, ends = split_values(text), _RANGE.fullmatch(text)
+    values = split_values(text)
+    ends = _RANGE.fullmatch(text)
     if not key or not all(values) or (not ends and len(values) < 2):
         raise InputError("expected KEY=LOW..HIGH, KEY=log:LOW..HIGH or KEY=V1,V2")
     if key.partition(".")[0] not in _SEARCHABLE:
@@ -143,7 +144,9 @@ def _axis(scenario: Scenario, key: str, text: str) -> SearchRange | SearchChoice
     loaded = [load_scenario(scenario, overrides=[f"{key}={value}"]) for value in tried]
     if not ends:
         return SearchChoices(tuple(dict.fromkeys(values)))
-    low, high, log = float(ends[2]), float(ends[3]), bool(ends[1])
+    low = float(ends[2])
+    high = float(ends[3])
+    log = bool(ends[1])
     if not low < high or not math.isfinite(high - low):
         raise InputError("the range must go from a lower number to a higher one")
     if log and low <= 0:

@@ -42,7 +42,8 @@ def cached(folder: Path, keys: Sequence[bytes], encode: Callable[[Indices], Feat
             found |= _read(folder, places.keys() - found.keys())
             lacking = np.array([place for key, place in places.items() if key not in found])
             blocks = np.split(lacking, range(_ROWS_IN_A_FILE, len(lacking), _ROWS_IN_A_FILE))
-            title, console = f"Encoding {len(lacking):,} rows", Console(stderr=True)
+            title = f"Encoding {len(lacking):,} rows"
+            console = Console(stderr=True)
             for block in track(blocks, title, console=console, disable=len(blocks) < 2):
                 if len(block):
                     found |= _write(folder, [keys[place] for place in block], encode(block))

@@ -17,7 +17,9 @@ class Encoded:
     dtype = np.dtype(np.float32)
 
     def __init__(self, encoder: Encoder, raw: Any, white: int) -> None:
-        self._encoder, self._raw, self._white = encoder, raw, white
+        self._encoder = encoder
+        self._raw = raw
+        self._white = white
         self._device = encoding_device()
         blank = np.zeros((1, *raw.shape[1:]), raw.dtype)
         self.shape = (len(raw), self._encode(blank, np.arange(1)).shape[1])

@@ -37,7 +37,8 @@ def read_npz(
                 hint = suggest("x", members)
                 raise InputError(f"{path} has no array 'x' with the inputs. {hint}")
             array = as_inputs(_read(path, archive, members[inputs]), str(path))
-            keys, columns = set(map(column_key, wanted)), {}
+            keys = set(map(column_key, wanted))
+            columns = {}
             for name in members.keys() - {inputs}:
                 columns[name] = pa.chunked_array([pa.nulls(len(array))])
                 if column_key(name) in keys:
@@ -63,7 +64,8 @@ def _read(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> NDAr
                 f"{path}: '{member.filename}' holds Python objects, which only pickle could read. "
                 "Save it as numbers, or as text with .astype(str)."
             )
-        size, stored = math.prod(shape) * dtype.itemsize, shape[::-1] if fortran else shape
+        size = math.prod(shape) * dtype.itemsize
+        stored = shape[::-1] if fortran else shape
         if file.tell() + size != member.file_size:
             raise ValueError(f"'{member.filename}' is not as long as its shape says")
         if not is_large(size):

@@ -14,7 +14,8 @@ def describe_changes(earlier: Agreement, rows: ByCell, digests: ByCell) -> list[
     sentences = []
     for client, had in earlier.digests.items():
         for task in (task.name for task in earlier.tasks):
-            before, now = earlier.rows[client].get(task, 0), rows.get(client, {}).get(task, 0)
+            before = earlier.rows[client].get(task, 0)
+            now = rows.get(client, {}).get(task, 0)
             if now == before and had.get(task) in (0, digests.get(client, {}).get(task)):
                 continue
             what = "were corrected"

@@ -13,9 +13,17 @@ from fedcl.data.own.options import Period
 TIME_OF_DAY = r"[T ,] ?\d{1,2}:\d\d.*$"
 
 _DAYS = (
-    "%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y", "%Y %b %d",
-    "%a %d %b %Y", "%A %d %B %Y", "%A %B %d %Y",
-)  # fmt: skip
+    "%Y %m %d",
+    "%d %b %Y",
+    "%d %B %Y",
+    "%b %d %Y",
+    "%B %d %Y",
+    "%d %b %y",
+    "%Y %b %d",
+    "%a %d %b %Y",
+    "%A %d %B %Y",
+    "%A %B %d %Y",
+)
 _MONTHS = ("%Y %m", "%m %Y", "%b %Y", "%B %Y", "%Y %b", "%Y %B", "%b %y")
 _EITHER_WAY = re.compile(r"(\d\d?)([/.-]) ?(\d\d?)\2 ?(\d{4}|\d\d)\.?")
 _QUARTER = re.compile(r"Q([1-4])[ /-]*(\d{4})", re.IGNORECASE)
@@ -29,7 +37,8 @@ _NAMES: dict[Period, Callable[[date], str]] = {
     "season": lambda day: _season(day),
     "year": lambda day: str(day.year),
 }
-_MOST_DAYS, _MOST_MONTHS = 31, 120
+_MOST_DAYS = 31
+_MOST_MONTHS = 120
 
 
 class DateError(ValueError):
@@ -37,7 +46,8 @@ class DateError(ValueError):
 
     def __init__(self, at: int, cause: str, key: str = "data.date_format") -> None:
         super().__init__(cause)
-        self.at, self.key = at, key
+        self.at = at
+        self.key = key
 
 
 def is_date(text: str) -> bool:
@@ -59,7 +69,8 @@ def to_periods(
     monthly = False
     if form:
         form = _without_clock(form)
-        days, monthly = [_parse(text, form) for text in texts], not re.search("%[dj]", form)
+        days = [_parse(text, form) for text in texts]
+        monthly = not re.search("%[dj]", form)
     elif serial and period:
         days = [_serial_day(text) for text in texts]
     elif serial and len(texts) > _MOST_DAYS:
@@ -152,7 +163,8 @@ def _one_way(texts: Sequence[str]) -> list[date | None]:
         at = next(at for at, day in enumerate(by_day) if day != by_month[at])
         found = _EITHER_WAY.fullmatch(texts[at])
         assert found
-        mark, year = found[2], "%Y" if len(found[4]) == 4 else "%y"
+        mark = found[2]
+        year = "%Y" if len(found[4]) == 4 else "%y"
         raise DateError(
             at,
             f"'{texts[at]}' may have the day or the month first. Set data.date_format to "

@@ -26,15 +26,23 @@ def blank_summary(site: str) -> Summary:
     """What a site says of its rows: nothing."""
     nothing = Part(cells={}, count=(), mean=(), squares=())
     return Summary(
-        shape=(), full_scale=1, binary=False, features=(), categories={}, period=None, files={},
+        shape=(),
+        full_scale=1,
+        binary=False,
+        features=(),
+        categories={},
+        period=None,
+        files={},
         parts={site: nothing},
-    )  # fmt: skip
+    )
 
 
 def declared_agreement(
-    options: FileOptions, clients: Iterable[str], earlier: Agreement | None,
+    options: FileOptions,
+    clients: Iterable[str],
+    earlier: Agreement | None,
     files: Mapping[str, str],
-) -> Agreement:  # fmt: skip
+) -> Agreement:
     """The agreement that the scenario declares.
 
     An `earlier` one's clients and labels keep their place, and its tasks keep their outputs.

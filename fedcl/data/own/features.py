@@ -34,9 +34,14 @@ class Features:
 
 
 def read_features(
-    table: Table, taken: Collection[str], options: FileOptions, like: Agreement | None,
-    targets: Sequence[str] = (), labels: Grouping | None = None, private: bool = False,
-) -> Features:  # fmt: skip
+    table: Table,
+    taken: Collection[str],
+    options: FileOptions,
+    like: Agreement | None,
+    targets: Sequence[str] = (),
+    labels: Grouping | None = None,
+    private: bool = False,
+) -> Features:
     """Reads a table's input columns as numbers or categories.
 
     `taken` are the columns that have another role, and `like` fixes the columns and their kinds.
@@ -105,9 +110,12 @@ def read_features(
 
 
 def _leak(
-    name: str, values: NDArray[Any], wanted: bool, labels: Grouping | None,
+    name: str,
+    values: NDArray[Any],
+    wanted: bool,
+    labels: Grouping | None,
     targets: list[NDArray[np.float64]],
-) -> str | None:  # fmt: skip
+) -> str | None:
     """How a column would flatter the score. One that the user `wanted` may be named as an id."""
     number = values.dtype.kind == "f"
     if not wanted and leaks.is_id(name):
@@ -147,7 +155,8 @@ def _other_use(column: pa.ChunkedArray, private: bool) -> str | None:
 
 
 def _side_by_side(columns: list[NDArray[np.float64]], rows: int) -> NDArray[np.float64]:
-    values, step = np.empty((rows, len(columns))), 4096
+    values = np.empty((rows, len(columns)))
+    step = 4096
     # In blocks that fit the cache, which is several times faster than column by column.
     for start in range(0, rows if columns else 0, step):
         np.stack([c[start : start + step] for c in columns], 1, out=values[start : start + step])

@@ -21,9 +21,19 @@ from fedcl.data.own.options import FILE, FileOptions, is_reference
 from fedcl.data.own.tables import Table, read_table
 
 _OTHER_FORMATS = (
-    ".pkl", ".pickle", ".pt", ".pth", ".npy", ".h5", ".feather", ".arrow",
-    ".zip", ".bz2", ".xz", ".zst",
-)  # fmt: skip
+    ".pkl",
+    ".pickle",
+    ".pt",
+    ".pth",
+    ".npy",
+    ".h5",
+    ".feather",
+    ".arrow",
+    ".zip",
+    ".bz2",
+    ".xz",
+    ".zst",
+)
 _TABLES = {".csv", ".tsv", ".parquet", ".xlsx", ".xls", ".ods", ".jsonl", ".ndjson"}
 
 

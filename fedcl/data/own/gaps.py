@@ -81,7 +81,8 @@ def _settle_targets(records: Records, options: FileOptions) -> Records:
     for row in np.flatnonzero((np.abs(targets) > _LARGEST).any(1))[:1]:
         cause = "the target cannot be learned from. Mend it, or list it here."
         raise InputError(f"{records.place(row)}: {cause}", "data.missing_values")
-    lacking, total = np.isnan(targets.sum(1)), np.nansum(targets[:-1], 0)
+    lacking = np.isnan(targets.sum(1))
+    total = np.nansum(targets[:-1], 0)
     if len(targets) > 10 and total.all() and np.allclose(targets[-1], total, rtol=1e-4):
         where = records.place(len(targets) - 1)
         raise InputError(f"{where} is the total of the rows above it. Remove it.", "data.target")

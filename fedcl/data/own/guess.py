@@ -22,15 +22,30 @@ _ANSWERS = ("label", "y", "target", "class", "outcome", "diagnosis", "fault", "c
 _ANSWER_WORDS = {*_ANSWERS, "failure", "defect", "churn", "disease", "fraud", "intent"} - {"y"}
 _NAMES = {
     "client": (
-        "client", "site", "hospital", "clinic", "centre", "center", "plant", "factory", "station",
-        "branch", "store", "location", "device", "user", "subject", "writer",
+        "client",
+        "site",
+        "hospital",
+        "clinic",
+        "centre",
+        "center",
+        "plant",
+        "factory",
+        "station",
+        "branch",
+        "store",
+        "location",
+        "device",
+        "user",
+        "subject",
+        "writer",
     ),
     "group": ("group", "patient", "recording", "execution", "session", "trial", "participant"),
     "task": ("task", "period", "phase"),
-}  # fmt: skip
+}
 _BARE_PERIODS = ("month", "week", "quarter", "year")
 _CLOCKS = ("time", "timestamp", "ms", "milliseconds", "seconds", "elapsed")
-_MOST_CLASSES, _MOST_CODES = 200, 20
+_MOST_CLASSES = 200
+_MOST_CODES = 20
 
 
 def guess_keys(options: FileOptions, ask: Ask) -> tuple[dict[str, Any], list[str]]:
@@ -58,7 +73,9 @@ class _Guess:
     """Gives a table's columns their roles, one after another."""
 
     def __init__(self, table: Table, options: FileOptions, ask: Ask) -> None:
-        self.table, self.options, self.ask = table, options, ask
+        self.table = table
+        self.options = options
+        self.ask = ask
         self.keys: dict[str, Any] = {}
 
     @property
@@ -90,7 +107,8 @@ class _Guess:
 
     def times(self) -> None:
         """Find the time. Outside a time series it also cuts the tasks, unless they are named."""
-        table, cuts = self.table, not self.has("task") and not self.options.length
+        table = self.table
+        cuts = not self.has("task") and not self.options.length
         dated = [name for name in self.free if times.holds_dates(table, name)]
         parts = [table.find(part) for part in times.PARTS]
         known = [name for name in parts[: [*parts, None].index(None)] if name in self.free]

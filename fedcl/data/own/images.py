@@ -153,7 +153,8 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 def _usual_shape(paths: list[Path], size: tuple[int, int] | None) -> tuple[int, ...]:
-    sizes, coloured = Counter[tuple[int, int]](), False
+    sizes = Counter[tuple[int, int]]()
+    coloured = False
     for path in paths:
         with _opened(path) as image:
             turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)

@@ -42,7 +42,8 @@ def to_examples(
     if options.length:
         inputs, rows = _windows(records, np.asarray(inputs), splits, options)
         groupings = {role: replace(own, codes=own.codes[rows]) for role, own in groupings.items()}
-    labels, targets = recode(records.role("label"), agreed.labels or ("",))[rows], None
+    labels = recode(records.role("label"), agreed.labels or ("",))[rows]
+    targets = None
     if records.targets is not None:
         targets = Targets(
             agreed.targets,
@@ -76,7 +77,9 @@ def _windows(
     records: Records, values: NDArray[Any], splits: Splits, options: FileOptions
 ) -> tuple[Windows, Indices]:
     """Every window that lies within one side of the split, and the row of each one's answer."""
-    series, length, horizon = Series.of(records), options.length or 1, options.horizon
+    series = Series.of(records)
+    length = options.length or 1
+    horizon = options.horizon
     sides = splits.cells, splits.test, splits.validation, splits.server
     ends = series.window_ends(length, horizon, *sides)
     if records.targets is not None:

@@ -39,7 +39,8 @@ def recodes_label(values: NDArray[np.float64] | Indices, labels: Indices) -> boo
     known = labels >= 0
     if known.sum() < LEAST_ROWS or labels.max() < 1:
         return False
-    values, labels = values[known], labels[known]
+    values = values[known]
+    labels = labels[known]
     value_of = np.full(labels.max() + 1, np.nan)
     value_of[labels] = values
     used = value_of[np.bincount(labels) > 0]

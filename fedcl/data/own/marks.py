@@ -44,8 +44,10 @@ def _mark(column: NDArray[np.float64]) -> float | None:
         rest = values[values != extreme]
         if extreme == 0 or len(rest) < _LEAST_ROWS:
             continue
-        low, high = rest.min(), rest.max()
-        gap, repeated = max(low - extreme, extreme - high), len(values) - len(rest) > 1
+        low = rest.min()
+        high = rest.max()
+        gap = max(low - extreme, extreme - high)
+        repeated = len(values) - len(rest) > 1
         if _NINES.fullmatch(_spelled(extreme)):
             far = gap > 3 * rest.std() and (repeated or gap > high - low) and high > low
             suspect = far or (extreme < 0 <= low)

@@ -17,9 +17,24 @@ from fedcl.data.own.tables import Table
 
 NOT_AVAILABLE = ("na", "n/a", "nan", "null", "#n/a", "<na>")
 _NO_NUMBER = (
-    *NOT_AVAILABLE, "", "none", "n.a.", "missing", "?", "-", "--", "\u2013", "\u2014", ".",
-    "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!",
-)  # fmt: skip
+    *NOT_AVAILABLE,
+    "",
+    "none",
+    "n.a.",
+    "missing",
+    "?",
+    "-",
+    "--",
+    "\u2013",
+    "\u2014",
+    ".",
+    "#div/0!",
+    "#value!",
+    "#ref!",
+    "#name?",
+    "#num!",
+    "#null!",
+)
 _OTHER = {".": ",", ",": "."}
 _GLANCE = 500
 
@@ -63,7 +78,8 @@ def recognise(table: Table, name: str, markers: Collection[str], sure: bool) -> 
     if (plain := _plainly(text)) is None and (quick := _commonly(text, markers)):
         if quick.mark:
             return quick
-        text, plain = quick.text, quick.plain
+        text = quick.text
+        plain = quick.plain
     if plain is None:
         coded = text.combine_chunks().dictionary_encode()
         values = _clean(coded.dictionary, markers)
@@ -93,7 +109,8 @@ def evaluate(
 
     `given` is the mark that the user set, and `shown` holds those that the file's columns show.
     """
-    text, mark = numerals.text, given or numerals.mark
+    text = numerals.text
+    mark = given or numerals.mark
     if given and numerals.mark not in (None, given):
         row = int(_only(text, _OTHER[given]).argmax())
         cause = f"'{text[row]}' is not a number with the decimal mark '{given}'"

@@ -53,7 +53,8 @@ def read_object(path: Path, options: FileOptions, validation: bool = True) -> Co
 
 def from_object(origin: str, data: Any, options: FileOptions) -> Content:
     """Reads a data frame, or a data set with a length and items."""
-    sha, array = hashlib.sha256(), None
+    sha = hashlib.sha256()
+    array = None
     if hasattr(data, "__arrow_c_stream__"):
         frame = data.reset_index(drop=True) if hasattr(data, "reset_index") else data
         table = pa.table(frame)

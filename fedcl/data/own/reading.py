@@ -29,13 +29,15 @@ _log = logging.getLogger(__name__)
 def read_records(options: FileOptions, like: Agreement | None, site: str | None) -> Records:
     """Reads the training and test files. `like` fixes the columns, and a `site` gets only its
     rows."""
-    named, newer = options.roles(), like is None or like.defaults > 1
+    named = options.roles()
+    newer = like is None or like.defaults > 1
     answers = options.target or (() if options.label else LABELS)
     wanted = [*named.values(), *answers, *other_columns(options), *(options.features or ())]
     shape = like.shape or None if like else None
     deep = None if like is None else like.full_scale == 1 and not options.binarize
     content = read_path(options.path, options, wanted, shape, val_folder=newer, deep=deep)
-    files, test = {options.path.name: content.sha}, content.test
+    files = {options.path.name: content.sha}
+    test = content.test
     if options.test_path is not None:
         shape = None if content.array is None else content.array.shape[1:]
         deep = None if content.array is None else content.array.dtype.kind == "f"
@@ -131,12 +133,25 @@ def interpret(
     if options.binarize:
         if isinstance(values, Mapped):
             raise InputError(f"{table.origin} is too large. Save it binarised.", "data.binarize")
-        values, scale = (values > scale / 2).view(np.uint8), 1
+        values = (values > scale / 2).view(np.uint8)
+        scale = 1
     return Records(
-        values, scale, found.names, found.categories, roles, timing.period, None, {}, table.place,
-        target_names=tuple(targets), targets=found.targets, time=timing.times, texts=texts,
-        encoded=frozenset(encoded), left_out=found.left_out,
-    )  # fmt: skip
+        values,
+        scale,
+        found.names,
+        found.categories,
+        roles,
+        timing.period,
+        None,
+        {},
+        table.place,
+        target_names=tuple(targets),
+        targets=found.targets,
+        time=timing.times,
+        texts=texts,
+        encoded=frozenset(encoded),
+        left_out=found.left_out,
+    )
 
 
 def _with_text_features(

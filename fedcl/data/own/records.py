@@ -61,7 +61,8 @@ class Records:
         """Selects rows. Messages still name each by its place in the file."""
         if len(rows) == len(self):
             return self
-        values, texts = self.values, self.texts
+        values = self.values
+        texts = self.texts
         by_row = ("given_test", "given_validation", "targets", "time")
         return replace(
             self,

@@ -53,6 +53,7 @@ def sites_in_scale(name: str, sizes: Mapping[str, float]) -> set[str]:
     rest = [size for site, size in known.items() if site not in large]
     if large and max(rest) <= APART * min(rest):
         return sizes.keys() - large
-    least, most = min(known, key=known.__getitem__), max(known, key=known.__getitem__)
+    least = min(known, key=known.__getitem__)
+    most = max(known, key=known.__getitem__)
     cause = f"the column '{name}' is over {APART} times as large at {most} as at {least}"
     raise InputError(f"{cause}. {_ADVICE}", KEY)

@@ -36,7 +36,8 @@ class Series:
             return cls(order, starts, {})
         waits = np.diff(records.time[order], prepend=np.nan)
         waits[starts] = np.nan
-        steps, owners = {}, clients[order]
+        steps = {}
+        owners = clients[order]
         edges = np.flatnonzero(changes([owners]))
         for first, own in zip(edges, np.split(waits, edges[1:]), strict=True):
             longest = 0.0
@@ -60,7 +61,8 @@ class Series:
         A stretch also ends where one of the `sides`, which are by row, changes its value.
         """
         starts = self.starts | changes([side[self.order] for side in sides], len(self.order))
-        stretch, span = np.cumsum(starts), length - 1 + horizon
+        stretch = np.cumsum(starts)
+        span = length - 1 + horizon
         return np.flatnonzero(stretch[span:] == stretch[: max(len(stretch) - span, 0)]) + length - 1
 
     def carry_forward(self, values: np.ndarray) -> None:

@@ -34,15 +34,14 @@ class Splits:
 
 def split(records: Records, options: FileOptions, seed: int) -> Splits:
     """Cuts off the test rows, then the server's, and then the validation rows."""
-    clients, tasks = records.role("client"), records.role("task")
+    clients = records.role("client")
+    tasks = records.role("task")
     pairs = clients.codes * len(tasks.names) + tasks.codes
     _, first, cells = np.unique(pairs, return_index=True, return_inverse=True)
     homes = name_keys(clients, "client") + name_keys(tasks, "task")
-    given, labels, groups = (
-        records.given_test,
-        records.role("label").codes,
-        records.roles.get("group"),
-    )
+    given = records.given_test
+    labels = records.role("label").codes
+    groups = records.roles.get("group")
     places = ranks(cells) if given is None else 2 * ranks(2 * cells + given) + given
     tickets = homes + places.astype(np.uint64)
     times = records.time
@@ -50,14 +49,17 @@ def split(records: Records, options: FileOptions, seed: int) -> Splits:
         times = np.arange(len(records), dtype=np.float64)
     if options.split in ("random", "group"):
         times = None
-    units, keys = np.arange(len(records)), tickets
+    units = np.arange(len(records))
+    keys = tickets
     if groups is not None:  # A group is cut as one row: its first.
         order = np.lexsort([cells] if times is None else [times, cells])
         within = (clients.codes * len(groups.names) + groups.codes)[order]
-        units, keys = order[np.unique(within, return_index=True)[1]], name_keys(groups, "group")
+        units = order[np.unique(within, return_index=True)[1]]
+        keys = name_keys(groups, "group")
 
     def hold_back(among: Mask, fraction: float, purpose: str) -> Mask:
-        held, rows = np.zeros(len(records), dtype=np.bool_), units[among[units]]
+        held = np.zeros(len(records), dtype=np.bool_)
+        rows = units[among[units]]
         if not (fraction and len(rows)):
             return held
         sizes = np.bincount(cells[rows])

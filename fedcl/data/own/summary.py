@@ -39,7 +39,9 @@ def summarise(
                 [found, _moments(replace(records, values=records.targets), shares[client])]
             )
         found[:, found[0] < least] = 0
-        count, mean, squares = found[0].astype(int).tolist(), found[1].tolist(), found[2].tolist()
+        count = found[0].astype(int).tolist()
+        mean = found[1].tolist()
+        squares = found[2].tolist()
         parts[clients.names[client]] = Part(cells=cells, count=count, mean=mean, squares=squares)
     return Summary(
         shape=() if records.features else records.values.shape[1:],
@@ -63,11 +65,15 @@ def summarise(
 
 
 def _cells(records: Records, splits: Splits, least: int) -> dict[int, dict[str, Cell]]:
-    clients, tasks, labels = records.role("client"), records.role("task"), records.role("label")
-    cells, count = splits.cells, int(splits.cells.max()) + 1
+    clients = records.role("client")
+    tasks = records.role("task")
+    labels = records.role("label")
+    cells = splits.cells
+    count = int(splits.cells.max()) + 1
     test = np.bincount(cells[splits.test], minlength=count).tolist()
     train = np.bincount(cells[~splits.test], minlength=count).tolist()
-    digests, member = np.zeros(count, dtype=np.uint64), np.empty(count, dtype=np.int64)
+    digests = np.zeros(count, dtype=np.uint64)
+    member = np.empty(count, dtype=np.int64)
     np.add.at(digests, cells, row_digests(records, splits.tickets))
     member[cells] = np.arange(len(cells))
     held: list[list[str]] = [[] for _ in range(count)]

@@ -68,7 +68,8 @@ def read_times(table: Table, names: Sequence[str], options: FileOptions) -> tupl
         cause = f"name one column, a date and a time of day, or parts among {', '.join(PARTS)}"
         raise table.fault(0, names[0], cause, _KEY)
     for name in names[1:]:
-        text, unit = as_text(table.columns[name]), PARTS.get(column_key(name))
+        text = as_text(table.columns[name])
+        unit = PARTS.get(column_key(name))
         clock = time_of_day(text)
         if unit and np.isnan(clock).all():
             clock = _numbers(table, name, options) * unit

@@ -30,9 +30,11 @@ def read_timing(
 ) -> Timing:
     """Reads `data.time` and the `task` column. Either may stand in for the other."""
     period = None if options.period == "none" else options.period or (like.period if like else None)
-    tasks, used = None, None
+    tasks = None
+    used = None
     if task is not None:
-        days, dated = None, options.period != "none" and (like is None or like.period)
+        days = None
+        dated = options.period != "none" and (like is None or like.period)
         if dated and times.holds_unix_times(table, task):
             days = times.days_of(times.read_times(table, [task], options)[0])
         tasks, used = groups.read_tasks(table, task, options, period, days)

@@ -99,7 +99,8 @@ class Source(Component):
                 )
             examples = replace(examples, is_test=is_test)
         if self.server_fraction:
-            train, rng = ~examples.is_test, generator(seed, "server-rows")
+            train = ~examples.is_test
+            rng = generator(seed, "server-rows")
             is_server = np.zeros_like(train)
             is_server[train] = hold_back(
                 groups[train], examples.labels[train], self.server_fraction, rng

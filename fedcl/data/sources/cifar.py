@@ -67,7 +67,8 @@ class _Cifar(Source):
     def _parse(cls, *paths: Path) -> Examples:
         counts = list(cls.label_files.values())
         width = len(counts) + _PIXELS
-        tables, files = [], {}
+        tables = []
+        files = {}
         for name, path in zip(cls.batches, paths, strict=True):
             content = read_content(path)
             if not content or len(content) % width:

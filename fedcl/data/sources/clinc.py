@@ -58,7 +58,8 @@ def _read_json(path: Path) -> Any:
 
 
 def _parse(requests: Path, domains: Path) -> Examples:
-    splits, intents = _read_json(requests), _read_json(domains)
+    splits = _read_json(requests)
+    intents = _read_json(domains)
     try:
         domain_of = {name: at for at, own in enumerate(intents.values()) for name in own}
         numbers = {name: at for at, name in enumerate(domain_of)}

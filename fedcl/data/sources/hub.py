@@ -54,7 +54,8 @@ class TinyImageNet(_HubPictures):
         "train-00000-of-00001-1359597a978bc4fa.parquet",
         "valid-00000-of-00001-70d52db3c749a935.parquet",
     )
-    label, shape = "label", (3, 64, 64)
+    label = "label"
+    shape = (3, 64, 64)
     classes = 200
 
 
@@ -65,7 +66,9 @@ class Femnist(_HubPictures):
 
     url = "https://huggingface.co/datasets/flwrlabs/femnist/resolve/main/data"
     files = ("train-00000-of-00001.parquet",)
-    label, shape, client = "character", (1, 28, 28), "writer_id"
+    label = "character"
+    shape = (1, 28, 28)
+    client = "writer_id"
     classes = 62
 
     test_fraction: float = Field(default=0.1, gt=0, lt=1)
@@ -102,7 +105,8 @@ class _Parser:
     def _read(self, path: Path) -> tuple[Pixels, Indices, tuple[str, ...], dict[str, Grouping]]:
         from pyarrow import ArrowException, parquet
 
-        source, groupings = self.source, {}
+        source = self.source
+        groupings = {}
         try:
             table = parquet.read_table(path)
             names = self._label_names(table.schema.metadata or {})

@@ -70,7 +70,8 @@ class FashionMnist(Mnist):
 
 def _parse(*paths: Path) -> Examples:
     contents = [read_content(path) for path in paths]
-    images, labels = [], []
+    images = []
+    labels = []
     for at in (0, 2):
         images.append(_idx_array(paths[at], contents[at], (28, 28)))
         labels.append(_idx_array(paths[at + 1], contents[at + 1], ()))

@@ -24,12 +24,15 @@ class RandomGrowth(PooledGrowth):
     """How far each half of a split unit moves from the whole."""
 
     def grow(self, client: Client, count: int) -> Tensors:
-        chain, weights, draw = self.chain(client.layout), client.weights, client.generator("growth")
+        chain = self.chain(client.layout)
+        weights = client.weights
+        draw = client.generator("growth")
         kernels = {layer: weights[f"{layer}.weight"] for layer in chain.hidden}
         lots = {layer: -torch.from_numpy(draw.random(len(k))).to(k) for layer, k in kernels.items()}
         chosen = lowest(lots, count, {layer: self.room(client, layer) for layer in kernels})
         for layer in reversed(chain.hidden):
-            units, kernel = chosen[layer], kernels[layer]
+            units = chosen[layer]
+            kernel = kernels[layer]
             if self.by == "adding":
                 new = random_units(len(units), kernel.shape[1], draw, kernel)
                 weights = chain.widen(weights, layer, new)

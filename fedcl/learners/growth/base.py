@@ -79,7 +79,8 @@ class Widening(DenseGrowth):
         return max(0, self.max_width - len(client.weights[f"{layer}.bias"]))
 
     def bounds(self, layout: Layout) -> Bounds:
-        chain, initial = self.chain(layout), layout.initial()
+        chain = self.chain(layout)
+        initial = layout.initial()
         bounds: dict[str, tuple[int, ...]] = {}
         for layer in chain.layers:
             units, inputs = initial[f"{layer}.weight"].shape

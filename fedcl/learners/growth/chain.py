@@ -62,7 +62,8 @@ class Chain:
 
     def activate(self, weights: Tensors, layer: str, z: Tensor, net: Passes | None) -> Tensor:
         """With dropout if `net` is in training mode."""
-        h, rate = activation(z, weights.get(f"{layer}.activation")), self.dropout.get(layer)
+        h = activation(z, weights.get(f"{layer}.activation"))
+        rate = self.dropout.get(layer)
         if net is None or not net.training or not rate:
             return h
         return h * (net.random.uniform(*h.shape) > rate) / (1 - rate)
@@ -71,9 +72,12 @@ class Chain:
         self, weights: Tensors, x: Tensor, net: Passes | None = None
     ) -> tuple[Tensors, Tensors]:
         """By layer, its inputs and its sums before the activation. The head's are the outputs."""
-        inputs, sums, h = {}, {}, x.flatten(1)
+        inputs = {}
+        sums = {}
+        h = x.flatten(1)
         for layer in self.layers:
-            inputs[layer], sums[layer] = h, affine(weights, layer, h)
+            inputs[layer] = h
+            sums[layer] = affine(weights, layer, h)
             if layer != self.head:
                 h = self.activate(weights, layer, sums[layer], net)
         return inputs, sums
@@ -125,7 +129,8 @@ class Chain:
 
     def keep(self, weights: Tensors, layer: str, units: Tensor | slice) -> Tensors:
         """`weights` with only those `units` of a hidden layer."""
-        above, names = f"{self.after(layer)}.weight", (f"{layer}.{name}" for name in _ROWS)
+        above = f"{self.after(layer)}.weight"
+        names = (f"{layer}.{name}" for name in _ROWS)
         kept = {name: weights[name][units] for name in names if name in weights}
         return weights | kept | {above: weights[above][:, units]}
 
@@ -139,7 +144,8 @@ def find_chain(layout: Layout) -> Chain | None:
     letters = "".join(_LETTERS.get(type(layer), "?") for layer in module)
     if not re.fullmatch("f?(lrd?)*l", letters):
         return None
-    layers, dropout = list[str](), dict[str, float]()
+    layers = list[str]()
+    dropout = dict[str, float]()
     for name, layer in module.named_children():
         if isinstance(layer, nn.Linear):
             layers.append(name)
@@ -157,10 +163,12 @@ def inserted(layer: str, number: int) -> str:
 
 def deepen(weights: Tensors, layer: str) -> Tensors:
     """`weights` with the identity inserted right before one of the model's layers."""
-    number, like = 1, weights[f"{layer}.weight"]
+    number = 1
+    like = weights[f"{layer}.weight"]
     while f"{inserted(layer, number)}.weight" in weights:
         number += 1
-    width, name = like.shape[1], inserted(layer, number)
+    width = like.shape[1]
+    name = inserted(layer, number)
     return weights | {
         f"{name}.weight": like.new_ones(width).diag(),
         f"{name}.bias": like.new_zeros(width),

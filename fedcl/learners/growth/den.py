@@ -65,14 +65,16 @@ class DEN(Widening):
     def start_round(self, client: Client) -> Client:
         if client.practised or "old" not in client.state:
             return client
-        chain, rows = self.chain(client.layout), self._rows(client)
+        chain = self.chain(client.layout)
+        rows = self._rows(client)
         own = client.outputs([client.position])
         free = {f"{chain.head}.weight": own[:, None], f"{chain.head}.bias": own}
         weights = self._train(client, client.weights, free, rows, -(-self.steps // 10))
         return client.with_weights(weights).remember(unselected=unselected(chain, weights, own))
 
     def frozen(self, client: Client) -> Frozen:
-        head, ended = self.chain(client.layout).head, len(client.state.get("widths", []))
+        head = self.chain(client.layout).head
+        ended = len(client.state.get("widths", []))
         past = client.outputs(range(ended)) & ~client.outputs(range(ended, client.position + 1))
         masks: Tensors = client.state.get("unselected", {})
         return masks | {f"{head}.weight": past[:, None], f"{head}.bias": past}
@@ -82,9 +84,11 @@ class DEN(Widening):
         return {name: functional.softshrink(moved[name], self.sparsity) for name in kernels}
 
     def end_task(self, client: Client) -> Client:
-        chain, weights = self.chain(client.layout), client.weights
+        chain = self.chain(client.layout)
+        weights = client.weights
         if client.practised and "old" in client.state:
-            rows, old = self._rows(client), client.state["old"]
+            rows = self._rows(client)
+            old = client.state["old"]
             if float(chain.losses(weights, rows[:2048]).mean()) > self.tolerance:
                 weights = self._expand(client, rows)
             own = client.outputs([client.position])
@@ -100,7 +104,8 @@ class DEN(Widening):
         return self.record(client.remember(widths=widths, unselected={}))
 
     def task_weights(self, client: Client, position: int) -> Tensors | None:
-        chain, ended = self.chain(client.layout), client.state.get("widths", [])
+        chain = self.chain(client.layout)
+        ended = client.state.get("widths", [])
         if position >= len(ended):
             return {} if position == client.position else None
         weights = client.weights
@@ -114,16 +119,21 @@ class DEN(Widening):
 
     def _free(self, client: Client, weights: Tensors) -> Tensors:
         """All entries but those of other tasks' outputs."""
-        head, own = self.chain(client.layout).head, client.outputs([client.position])
+        head = self.chain(client.layout).head
+        own = client.outputs([client.position])
         free = {name: torch.ones_like(t, dtype=torch.bool) for name, t in weights.items()}
-        free[f"{head}.weight"][~own], free[f"{head}.bias"] = False, own
+        free[f"{head}.weight"][~own] = False
+        free[f"{head}.bias"] = own
         return free
 
     def _expand(self, client: Client, rows: Sample) -> Tensors:
-        chain, weights = self.chain(client.layout), client.weights
-        draw, widths = client.generator("new units"), chain.widths(weights)
+        chain = self.chain(client.layout)
+        weights = client.weights
+        draw = client.generator("new units")
+        widths = chain.widths(weights)
         for layer in chain.hidden:
-            like, count = weights[f"{layer}.weight"], min(self.units, self.room(client, layer))
+            like = weights[f"{layer}.weight"]
+            count = min(self.units, self.room(client, layer))
             weights = chain.widen(weights, layer, random_units(count, like.shape[1], draw, like))
         free = self._free(client, weights)
         for name, before in client.weights.items():
@@ -131,7 +141,8 @@ class DEN(Widening):
 
         def shrink(own: Tensors) -> None:
             for layer, width in zip(chain.hidden, widths, strict=True):
-                weight, bias = own[f"{layer}.weight"][width:], own[f"{layer}.bias"][width:]
+                weight = own[f"{layer}.weight"][width:]
+                bias = own[f"{layer}.bias"][width:]
                 by = self.group_sparsity * self.lr * weight.shape[1] ** 0.5
                 norm = weight.norm(dim=1).hypot(bias)
                 factor = torch.where(norm > by, 1 - by / norm, 0)
@@ -156,7 +167,8 @@ class DEN(Widening):
         shrink: Callable[[Tensors], None] | None = None,
     ) -> Tensors:
         """Adam on the `free` entries. Sparsity is a step of its own, so that it gives exact 0s."""
-        chain, size = self.chain(client.layout), client.training.batch_rows(len(rows))
+        chain = self.chain(client.layout)
+        size = client.training.batch_rows(len(rows))
         own = {name: weights[name].clone().requires_grad_() for name in free}
         partial = [name for name, mask in free.items() if not mask.all()]
         adam = torch.optim.Adam(own.values(), self.lr, fused=True)
@@ -198,7 +210,8 @@ def split(
     """Reverts the units of `layer` that drifted furthest. Their copies take over the connections
     to what is new above: added units, or the task's `own` outputs."""
     names = {part: f"{layer}.{part}" for part in ("weight", "bias")}
-    anchor, above = old[names["weight"]], f"{chain.after(layer)}.weight"
+    anchor = old[names["weight"]]
+    above = f"{chain.after(layer)}.weight"
     moved = (weights[names["weight"]][corner(anchor.shape)] - anchor).norm(dim=1)
     which = moved.argsort(descending=True, stable=True)[: min(most, int((moved > drift).sum()))]
     new = own

@@ -32,10 +32,12 @@ class DNC(Widening):
     """How many of the task's rows the loss is measured on. Lower it to save time."""
 
     def start_round(self, client: Client) -> Client:
-        chain, rows = self.chain(client.layout), client.examples(self.examples)
+        chain = self.chain(client.layout)
+        rows = client.examples(self.examples)
         if not len(rows):
             return client
-        now, layer = float(chain.losses(client.weights, rows).mean()), chain.hidden[-1]
+        now = float(chain.losses(client.weights, rows).mean())
+        layer = chain.hidden[-1]
         errors = [*(client.state["errors"] if client.practised else []), now]
         plateau = len(errors) > self.window
         plateau = plateau and errors[-1 - self.window] - now < self.slope * errors[0]

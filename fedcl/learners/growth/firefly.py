@@ -42,7 +42,8 @@ class Firefly(PooledGrowth):
     """How many of the task's rows the trial uses. Lower it to save time."""
 
     def grow(self, client: Client, count: int) -> Tensors:
-        chain, weights = self.chain(client.layout), client.weights
+        chain = self.chain(client.layout)
+        weights = client.weights
         rows = client.examples(self.examples)
         changes = self.train_changes(client, rows)
         rooms = {layer: self.room(client, layer) for layer in chain.hidden}
@@ -52,10 +53,14 @@ class Firefly(PooledGrowth):
     def train_changes(self, client: Client, rows: Sample) -> Tensors:
         """For each hidden layer, the `.offset` of each split, and the `.incoming` and `.outgoing`
         weights of each new unit. All have a row for each unit."""
-        chain, weights, draw = self.chain(client.layout), client.weights, client.generator("trial")
-        start, gates = {}, {}
+        chain = self.chain(client.layout)
+        weights = client.weights
+        draw = client.generator("trial")
+        start = {}
+        gates = {}
         for layer in chain.hidden:
-            kernel, readers = weights[f"{layer}.weight"], weights[f"{chain.after(layer)}.weight"]
+            kernel = weights[f"{layer}.weight"]
+            readers = weights[f"{chain.after(layer)}.weight"]
             for part, shape in {
                 "offset": (len(kernel), kernel.shape[1] + 1),
                 "incoming": (self.candidates, kernel.shape[1] + 1),
@@ -82,7 +87,8 @@ def trial_loss(
     h = rows.x.flatten(1)
     z = affine(weights, chain.layers[0], h)
     for layer in chain.hidden:
-        x, width = with_ones(h), z.shape[1]
+        x = with_ones(h)
+        width = z.shape[1]
         apart = gates[layer][:width] * functional.linear(x, changes[f"{layer}.offset"])
         new = gates[layer][width:] * functional.linear(x, changes[f"{layer}.incoming"]).relu()
         h = ((z + apart).relu() + (z - apart).relu()) / 2
@@ -105,14 +111,20 @@ def gate_gradients(chain: Chain, weights: Tensors, changes: Tensors, rows: Sampl
 
 def apply_changes(chain: Chain, weights: Tensors, changes: Tensors, chosen: Tensors) -> Tensors:
     """`weights` with the `chosen` changes of each layer, numbered as the gates are."""
-    parents, added = chosen[chain.hidden[-1]][:0], 0
+    parents = chosen[chain.hidden[-1]][:0]
+    added = 0
     for layer in reversed(chain.hidden):  # so that a layer's inputs are still those of the trial
-        offsets, picked = changes[f"{layer}.offset"], chosen[layer]
-        splits, new = picked[picked < len(offsets)], picked[picked >= len(offsets)] - len(offsets)
-        incoming, outgoing = changes[f"{layer}.incoming"][new], changes[f"{layer}.outgoing"][new].T
+        offsets = changes[f"{layer}.offset"]
+        picked = chosen[layer]
+        splits = picked[picked < len(offsets)]
+        new = picked[picked >= len(offsets)] - len(offsets)
+        incoming = changes[f"{layer}.incoming"][new]
+        outgoing = changes[f"{layer}.outgoing"][new].T
         # In the layer above, both halves of a split read these units, and new units do not.
         outgoing = functional.pad(torch.cat([outgoing, outgoing[parents]]), (0, 0, 0, added))
         weights = chain.split(weights, layer, splits, offsets[splits])
         units = {"weight": incoming[:, :-1], "bias": incoming[:, -1]}
-        weights, parents, added = chain.widen(weights, layer, units, outgoing), splits, len(new)
+        weights = chain.widen(weights, layer, units, outgoing)
+        parents = splits
+        added = len(new)
     return weights

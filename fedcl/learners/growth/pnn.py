@@ -40,7 +40,8 @@ class PNN(DenseGrowth):
         return [width * (client.position + 1) for width in super().widths(client)]
 
     def start_task(self, client: Client) -> Client:
-        k, like = client.position, next(iter(client.weights.values()))
+        k = client.position
+        like = next(iter(client.weights.values()))
         shapes = self._shapes(client.layout, k) if k else {}
         # Every client draws the same column, so that averaging it makes sense.
         draw = generator(client.context.seed, "new column", k)
@@ -62,13 +63,16 @@ class PNN(DenseGrowth):
         return {name: True for k in ended for name in _column(client.weights, k)}
 
     def forward(self, net: Passes, weights: Tensors, x: Tensor) -> Tensor:
-        chain, columns = self.chain(net.layout), [weights]
+        chain = self.chain(net.layout)
+        columns = [weights]
         while (own := unnest(f"column{len(columns)}", weights)) and len(own[f"{chain.head}.bias"]):
             columns.append(own)
-        below, last = [x.flatten(1)] * len(columns), len(columns) - 1
+        below = [x.flatten(1)] * len(columns)
+        last = len(columns) - 1
 
         def sums(layer: str, k: int) -> Tensor:
-            own, z = columns[k], affine(columns[k], layer, below[k])
+            own = columns[k]
+            z = affine(columns[k], layer, below[k])
             if k == 0 or layer == chain.layers[0]:
                 return z
             earlier = torch.stack(below[:k], 1) * own[f"{layer}.alpha"][:, None]

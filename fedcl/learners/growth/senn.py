@@ -124,18 +124,21 @@ class SENN(Widening):
     Lower it to save time."""
 
     def bounds(self, layout: Layout) -> Bounds:
-        bounds, most = dict(super().bounds(layout)), self.max_width
+        bounds = dict(super().bounds(layout))
+        most = self.max_width
         for layer in self.chain(layout).layers if self.max_layers else ():
             units, inputs = bounds[f"{layer}.weight"]
             bounds[f"{layer}.weight"] = units, max(inputs, most)
             for name in (inserted(layer, n + 1) for n in range(self.max_layers)):
-                bounds[f"{name}.weight"], bounds[f"{name}.bias"] = (most, most), (most,)
+                bounds[f"{name}.weight"] = (most, most)
+                bounds[f"{name}.bias"] = (most,)
                 bounds[f"{name}.activation"] = most, 3
         return bounds
 
     def common(self, client: Client) -> Tensors:
         # Behind an inserted layer, a weight reads units that other clients do not have.
-        own, layers = client.weights, self.chain(client.layout).layers
+        own = client.weights
+        layers = self.chain(client.layout).layers
         apart = {f"{layer}.weight" for layer in layers if f"{inserted(layer, 1)}.weight" in own}
         return {name: own[name] for name in client.layout.trainable if name not in apart}
 
@@ -146,17 +149,20 @@ class SENN(Widening):
     def start_round(self, client: Client) -> Client:
         if client.round == 1 or client.round % self.every:
             return client
-        rows, draw = client.examples(self.examples), client.generator("candidates")
+        rows = client.examples(self.examples)
+        draw = client.generator("candidates")
         if len(rows) < 2:
             return client
         order = torch.from_numpy(draw.permutation(len(rows))).to(rows.x.device)
-        chain, weights = self.chain(client.layout).grown(client.weights), client.weights
+        chain = self.chain(client.layout).grown(client.weights)
+        weights = client.weights
         seen, held = (
             layer_stats(chain, weights, rows[h], self.damping, draw) for h in order.chunk(2)
         )
         needed = max(self.least_gain, self.ratio * sum(stats.eta for stats in held.values()))
         for layer in reversed(chain.hidden):  # top down, so that its measured inputs stay valid
-            above, rational = chain.after(layer), f"{layer}.activation" in weights
+            above = chain.after(layer)
+            rational = f"{layer}.activation" in weights
             units = self._propose(seen[layer].inputs, seen[above].residual, rational, draw)
             features = _features(units, held[layer].inputs)
             if chosen := _choose(features, held[above], needed, self.room(client, layer)):
@@ -208,8 +214,10 @@ def _features(units: Tensors, inputs: Tensor) -> Tensor:
 
 def _choose(features: Tensor, above: LayerStats, needed: float, most: int) -> list[int]:
     """The best candidate, again and again. Each is judged on what the earlier ones leave."""
-    energy, residual = features.square().mean(0), above.residual
-    new, chosen = features - above.explained(features), list[int]()
+    energy = features.square().mean(0)
+    residual = above.residual
+    new = features - above.explained(features)
+    chosen = list[int]()
     while len(chosen) < min(most, features.shape[1]):
         each = unbiased_gains(new, residual, energy)
         each[chosen] = 0

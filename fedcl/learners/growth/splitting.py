@@ -34,7 +34,8 @@ class Splitting(PooledGrowth):
     longer."""
 
     def grow(self, client: Client, count: int) -> Tensors:
-        chain, weights = self.chain(client.layout), client.weights
+        chain = self.chain(client.layout)
+        weights = client.weights
         found = splitting_indices(chain, weights, client.examples(self.examples))
         rooms = {layer: self.room(client, layer) for layer in chain.hidden}
         chosen = lowest({layer: index for layer, (index, _) in found.items()}, count, rooms)
@@ -49,9 +50,11 @@ def splitting_indices(
 ) -> dict[str, tuple[Tensor, Tensor]]:
     """By hidden layer, the lowest eigenvalue of each unit's S, and its eigenvector."""
     inputs, gradients = chain.backward(weights, rows)
-    sums, found = chain.run(weights, rows.x)[1], {}
+    sums = chain.run(weights, rows.x)[1]
+    found = {}
     for layer in chain.hidden:
-        above, slope = chain.after(layer), (SHARPNESS * sums[layer]).sigmoid()
+        above = chain.after(layer)
+        slope = (SHARPNESS * sums[layer]).sigmoid()
         by_output = gradients[above] @ weights[f"{above}.weight"]
         shares = (by_output * SHARPNESS * slope * (1 - slope) / len(rows)).nan_to_num(0, 0, 0)
         # Every S lies in the span of the rows, which is smaller than a wide layer's inputs.

@@ -123,7 +123,8 @@ class CapacityAllocation(ParameterIsolation):
     def finalize_task(self, client: Client) -> Client:
         owners = {}
         for kernel, claim in self.task_masks(client).items():
-            name, new = f"{kernel}:owner", claim.to(torch.uint8) * (client.position + 1)
+            name = f"{kernel}:owner"
+            new = claim.to(torch.uint8) * (client.position + 1)
             earlier = _owned_before(client, kernel, client.position)
             owners[name] = client.weights[name].where(earlier, new)
         return client.with_weights(owners)

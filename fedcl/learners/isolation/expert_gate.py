@@ -18,7 +18,9 @@ from fedcl.methods import Client, Frozen, Method, Passes, Sample, fit
 from fedcl.methods.capabilities import has
 from fedcl.methods.growth import overlay
 
-_BATCH, _PROBE, _CHUNK = 64, 256, 1024
+_BATCH = 64
+_PROBE = 256
+_CHUNK = 1024
 _CLOSED = -1e4
 """Added to the logits that an expert lacks. It is finite, as a logit mask may close all others."""
 
@@ -75,7 +77,8 @@ class ExpertGate(PerTaskSetup):
     def predict(self, net: Passes, weights: Tensors, x: Tensor) -> Tensor:
         if not _gates(weights):
             return net(weights, x)
-        chosen, width = _errors(weights, x).argmin(0), net.layout.catalog.outputs
+        chosen = _errors(weights, x).argmin(0)
+        width = net.layout.catalog.outputs
         outputs = x.new_zeros(())
         for place, position in enumerate(_gates(weights)):
             # The current task has no copy yet: its expert is the model itself.
@@ -87,11 +90,14 @@ class ExpertGate(PerTaskSetup):
         return outputs
 
     def tables(self, client: Client) -> dict[str, list[dict[str, Any]]]:
-        context, gates, table = client.context, _gates(client.weights), []
+        context = client.context
+        gates = _gates(client.weights)
+        table = []
         for place, position in enumerate(gates):
             task = context.catalog.tasks[context.roster.orders[client.id][position]].name
             for split in ("validation", "test"):
-                rows, right = context.rows(client.id, [position], split), 0
+                rows = context.rows(client.id, [position], split)
+                right = 0
                 for start in range(0, len(rows), _CHUNK):
                     x = context.fetch(rows[start : start + _CHUNK])[0]
                     right += int((_errors(client.weights, x).argmin(0) == place).sum())
@@ -101,7 +107,8 @@ class ExpertGate(PerTaskSetup):
         return {"routing": table} if table else {}
 
     def _autoencoder(self, client: Client, rows: Sample) -> Tensors:
-        draw, mean = client.generator("autoencoder"), _squashed(rows.x).mean(0)
+        draw = client.generator("autoencoder")
+        mean = _squashed(rows.x).mean(0)
         shape = min(self.code, max(len(mean) // 2, 1)), len(mean)
         encoder = torch.from_numpy(draw.normal(0, len(mean) ** -0.5, shape)).to(mean)
         first = {"encoder": encoder, "code": -encoder @ mean}
@@ -132,5 +139,6 @@ def _logits(gate: Tensors, x: Tensor) -> Tensor:
 
 def _errors(weights: Tensors, x: Tensor) -> Tensor:
     """By autoencoder and row, the squared error of the reconstruction."""
-    x, gates = _squashed(x), [unnest(f"gate{p}", weights) for p in _gates(weights)]
+    x = _squashed(x)
+    gates = [unnest(f"gate{p}", weights) for p in _gates(weights)]
     return torch.stack([(_logits(gate, x).sigmoid() - x).square().sum(1) for gate in gates])

@@ -22,7 +22,9 @@ from fedcl.methods import Client, Frozen, Layout, Step, Training
 from fedcl.models.mlp import MLP
 
 _MIX_UNITS = (nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
-_EMBEDDING_LIMIT, _GATE_LIMIT, _COSH_LIMIT = 6, 20, 50
+_EMBEDDING_LIMIT = 6
+_GATE_LIMIT = 20
+_COSH_LIMIT = 50
 
 
 class HAT(Gating, CapacityAllocation):
@@ -54,7 +56,8 @@ class HAT(Gating, CapacityAllocation):
         return _embeddings(client.layout, client.position)
 
     def step_inputs(self, client: Client) -> Tensors:
-        training, like = client.training, client.weights[client.layout.kernels[0]]
+        training = client.training
+        like = client.weights[client.layout.kernels[0]]
         rows = max(len(client.context.rows(client.id, [client.position], "train")), 1)
         epoch = min(math.ceil(rows / training.batch_rows(rows)), training.steps or rows)
         free = {kernel: (~taken).to(like) for kernel, taken in self.allocated(client).items()}
@@ -95,7 +98,8 @@ class HAT(Gating, CapacityAllocation):
         return super().task_snapshot(client) | nest(GATE, gates)
 
     def frozen_entries(self, client: Client, taken: Tensors) -> Frozen:
-        model, frozen = client.layout.model, dict(super().frozen_entries(client, taken))
+        model = client.layout.model
+        frozen = dict(super().frozen_entries(client, taken))
         if isinstance(model, MLP) and not model.freeze:  # only then is it known what feeds a layer
             for below, kernel in pairwise(taken):
                 frozen[kernel] = taken[kernel][:, None] & taken[below]

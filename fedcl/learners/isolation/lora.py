@@ -16,7 +16,8 @@ from fedcl.learners.isolation.base import ParameterIsolation, trained_names
 from fedcl.methods import Client, Frozen, Layout, Training
 from fedcl.models.adapters import adapter
 
-_A, _B = "lora_a", "lora_b"
+_A = "lora_a"
+_B = "lora_b"
 
 
 class LoRA(ParameterIsolation):
@@ -68,7 +69,8 @@ class LoRA(ParameterIsolation):
         return {} if client.state else dict.fromkeys(_names(layout), True)
 
     def effective(self, weights: Tensors, inputs: Tensors) -> Tensors:
-        adapted, scale = Tensors(), self.alpha / self.rank
+        adapted = Tensors()
+        scale = self.alpha / self.rank
         for kernel, b in unnest(_B, weights).items():
             adapted |= adapter(kernel, weights[f"{_A}/{kernel}"], scale * b)
         return adapted
@@ -84,10 +86,13 @@ class LoRA(ParameterIsolation):
         return kept | self.effective(client.weights | kept, {})
 
     def _adapter(self, layout: Layout, position: int) -> Tensors:
-        draw, a, b = generator(layout.seed, "adapter", position), {}, {}
+        draw = generator(layout.seed, "adapter", position)
+        a = {}
+        b = {}
         for kernel in layout.hidden_weights:
             base = layout.initial()[kernel].flatten(1)
-            rank, inputs = min(self.rank, *base.shape), base.shape[1]
+            rank = min(self.rank, *base.shape)
+            inputs = base.shape[1]
             a[kernel] = torch.from_numpy(draw.normal(0, inputs**-0.5, (rank, inputs))).to(base)
             b[kernel] = base.new_zeros(len(base), rank)
         return nest(_A, a) | nest(_B, b)

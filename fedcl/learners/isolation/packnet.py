@@ -40,7 +40,8 @@ class PackNet(CapacityAllocation):
         # Rank by the last download, which all clients have, so that all prune alike. In a task's
         # first round that download knows nothing of the task, so rank by the client's own weights.
         learned = prepared_position(client.received) == client.position
-        weights, masks = client.received if learned else client.weights, {}
+        weights = client.received if learned else client.weights
+        masks = {}
         for kernel, taken in self.allocated(client).items():
             size = weights[kernel].abs().masked_fill(taken, -1).flatten()
             count = round((1 - self.fraction) * int((~taken).sum()))
@@ -50,8 +51,11 @@ class PackNet(CapacityAllocation):
         return masks
 
     def finalize_task(self, client: Client) -> Client:
-        taken, client = self.allocated(client), super().finalize_task(client)
-        layout, weights, net = client.layout, client.weights, client.net("retraining")
+        taken = self.allocated(client)
+        client = super().finalize_task(client)
+        layout = client.layout
+        weights = client.weights
+        net = client.net("retraining")
         own = {k: (weights[f"{k}:owner"] == client.position + 1) & ~taken[k] for k in taken}
         earlier = {kernel: weights[kernel] * taken[kernel] for kernel in taken}
 

@@ -22,7 +22,8 @@ from fedcl.learners.shared.gates import GATE, Gating, units
 from fedcl.methods import Client, Layout, Step, Training
 from fedcl.models.mlp import MLP
 
-PATHS, LOSSES = "pathnet:paths", "pathnet:losses"
+PATHS = "pathnet:paths"
+LOSSES = "pathnet:losses"
 """The two paths' modules by layer, the last winner first, and their losses in the last round.
 These travel, so the server's mean of the losses decides one tournament for all clients."""
 _HEAD = "head.weight"
@@ -67,8 +68,12 @@ class PathNet(Gating, CapacityAllocation):
         return super().added_tensors(layout) | {PATHS: paths, LOSSES: nn.Buffer(torch.zeros(2))}
 
     def set_up_task(self, client: Client) -> Tensors:
-        layout, weights, taken = client.layout, client.weights, self.allocated(client)
-        draw, fresh, drawn = generator(layout.seed, "paths", client.position), [], []
+        layout = client.layout
+        weights = client.weights
+        taken = self.allocated(client)
+        draw = generator(layout.seed, "paths", client.position)
+        fresh = []
+        drawn = []
         for kernel in layout.kernels:
             # Few rounds allow few generations, so one path starts on modules that can still learn.
             owned = weights[f"{kernel}:owner"][:: len(taken[kernel]) // self.modules].cpu().numpy()
@@ -88,7 +93,8 @@ class PathNet(Gating, CapacityAllocation):
 
     def start_round(self, client: Client) -> Client:
         client = super().start_round(client)
-        paths, losses = client.weights[PATHS], client.weights[LOSSES]
+        paths = client.weights[PATHS]
+        losses = client.weights[LOSSES]
         if not losses.any():
             return client
         winner = paths[int(losses.argmin())]
@@ -116,7 +122,8 @@ class PathNet(Gating, CapacityAllocation):
         return summing | nest(GATE, gates)
 
     def after_step(self, step: Step, gradients: Tensors, moved: Tensors) -> Tensors:
-        turn, inputs = step.inputs["turn"], step.inputs
+        turn = step.inputs["turn"]
+        inputs = step.inputs
         tally = {"losses": inputs["losses"] + turn * step.loss, "steps": inputs["steps"] + turn}
         return tally | {"turn": 1 - turn}
 
@@ -135,7 +142,8 @@ class PathNet(Gating, CapacityAllocation):
 
     def _units(self, client: Client) -> Tensors:
         """By kernel, the units that each of the two paths takes."""
-        paths, on = client.weights[PATHS], {}
+        paths = client.weights[PATHS]
+        on = {}
         for layer, (kernel, width) in enumerate(units(client.layout).items()):
             module = torch.arange(width, device=paths.device) // (width // self.modules)
             on[kernel] = (module == paths[:, layer, :, None]).any(1)

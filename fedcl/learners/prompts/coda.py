@@ -40,7 +40,8 @@ class CODAPrompt(PartPerTask, Learner):
 
     def review(self, layout: Layout, training: Training) -> list[str]:
         backbone.require_vit(self.kind, layout, self.blocks, "learner.blocks")
-        notes, width = super().review(layout, training), token_width(layout)
+        notes = super().review(layout, training)
+        width = token_width(layout)
         if self.components * layout.positions > width:
             raise InputError(
                 f"{layout.positions} tasks of {self.components} components cannot have orthogonal "
@@ -50,7 +51,8 @@ class CODAPrompt(PartPerTask, Learner):
         return notes
 
     def new_part(self, layout: Layout, draw: np.random.Generator) -> Tensors:
-        shape, width = (self.components, len(self.blocks)), token_width(layout)
+        shape = (self.components, len(self.blocks))
+        width = token_width(layout)
         return {
             name: normalize(torch.from_numpy(draw.normal(size=(*shape, values))), dim=2)
             for name, values in zip(_PARTS, (self.length * width, width, width), strict=True)

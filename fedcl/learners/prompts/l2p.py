@@ -19,7 +19,8 @@ from fedcl.learners.prompts.query import query
 from fedcl.learners.shared.backbone import OnFrozenBackbone, require_vit, token_width, uniform
 from fedcl.methods import Layout, Learner, Passes, Step, Training
 
-_PROMPTS, _KEYS = "pool/prompts", "pool/keys"
+_PROMPTS = "pool/prompts"
+_KEYS = "pool/keys"
 Count = Annotated[int, Field(ge=1, le=1024)]
 
 
@@ -49,7 +50,8 @@ class L2P(OnFrozenBackbone, Learner):
         return super().review(layout, training)
 
     def added_tensors(self, layout: Layout) -> Tensors:
-        draw, width = generator(layout.seed, "prompt pool"), token_width(layout)
+        draw = generator(layout.seed, "prompt pool")
+        width = token_width(layout)
         return {
             _PROMPTS: uniform(draw, 1, self.pool, self.length, width),
             _KEYS: uniform(draw, 1, self.pool, width),

@@ -76,7 +76,8 @@ class EBLL(LwF):
         return client.remember(encoders=[*client.state.get("encoders", []), self._encoder(client)])
 
     def step_inputs(self, client: Client) -> Tensors:
-        inputs, encoders = super().step_inputs(client), client.state.get("encoders")
+        inputs = super().step_inputs(client)
+        encoders = client.state.get("encoders")
         if not inputs or not encoders:
             return inputs
         # The distances of all tasks are added up, so their encoders act as one wide layer.
@@ -94,7 +95,8 @@ class EBLL(LwF):
         return loss + (1 - step.inputs["share"]) * self.alpha / 2 * distance
 
     def _features(self, net: Passes, weights: Tensors, x: Tensor) -> Tensor:
-        seen, wanted = [], self.kernel(net.layout)
+        seen = []
+        wanted = self.kernel(net.layout)
 
         def keep(kernel: str, given: Tensor, output: Tensor) -> Tensor:
             if kernel == wanted:
@@ -105,8 +107,10 @@ class EBLL(LwF):
         return seen[-1]
 
     def _encoder(self, client: Client) -> Tensors:
-        net, wanted = client.net("autoencoder"), self.kernel(client.layout)
-        weights, draw = effective_weights(client), client.generator("autoencoder")
+        net = client.net("autoencoder")
+        wanted = self.kernel(client.layout)
+        weights = effective_weights(client)
+        draw = client.generator("autoencoder")
         reader = (client.layout.initial() | weights)[wanted]
         size = reader.shape[1]
         code = max(1, min(self.code, size // 2))

@@ -56,7 +56,8 @@ class IMM(Consolidation):
         alpha = self.alpha if self.alpha and client.position else 1 / (client.position + 1)
         shares: dict[str, Tensor] = {}
         if self.merge == "mode":
-            fisher, before = client.fisher("true", self.examples), client.state.get("fisher", {})
+            fisher = client.fisher("true", self.examples)
+            before = client.state.get("fisher", {})
             total = {n: (1 - alpha) * before.get(n, 0) + alpha * f for n, f in fisher.items()}
             shares = {n: (alpha * fisher[n] / f).where(f > 0, alpha) for n, f in total.items()}
             client = client.remember(fisher=total)

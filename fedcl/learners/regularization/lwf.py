@@ -48,7 +48,8 @@ class LwF(Learner):
     def step_inputs(self, client: Client) -> Tensors:
         if not client.position or not self.strength:
             return {}
-        past, layout = range(client.position), client.layout
+        past = range(client.position)
+        layout = client.layout
         heads = [[p] for p in past] if layout.catalog.setting == "task" else [list(past)]
         share = 1 - 1 / (1 + self.strength * len(past))
         teacher: Tensors = client.state["teacher"]
@@ -60,7 +61,9 @@ class LwF(Learner):
     def loss(self, step: Step) -> Tensor:
         if not step.inputs:
             return step.loss
-        layout, heads, outputs = step.net.layout, step.inputs["heads"], step.outputs
+        layout = step.net.layout
+        heads = step.inputs["heads"]
+        outputs = step.outputs
         if layout.catalog.setting == "task":
             # The step's outputs have the old heads masked out, so run the model again.
             outputs = step.run(step.x, distillation.weights_for_extra_pass(step))

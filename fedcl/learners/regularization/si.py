@@ -49,7 +49,8 @@ class SI(ImportancePenalty):
     def end_task(self, client: Client) -> Client:
         if not client.practised:
             return client
-        old, change = client.state.get("importance", {}), client.state["change"]
+        old = client.state.get("importance", {})
+        change = client.state["change"]
         # Momentum can carry a weight uphill, and a negative importance would push it away.
         importance = {
             name: (old.get(name, 0) + path / (change[name].square() + self.damping)).clamp_min(0)

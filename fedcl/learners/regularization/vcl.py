@@ -18,7 +18,8 @@ from fedcl.core.tensors import Tensors, nest, unnest
 from fedcl.learners.regularization.consolidation import Consolidation
 from fedcl.methods import Client, Layout, Passes, Penalty, Step
 
-_SPREAD, _PRIOR = "spread", "prior"
+_SPREAD = "spread"
+_PRIOR = "prior"
 _TINY = 1e-12
 """Keeps the slope of a square root finite for an input of zeros."""
 
@@ -50,12 +51,14 @@ class VCL(Consolidation):
             means = {name: client.weights[name] for name in client.layout.trainable}
             client = client.remember(mean=_filled(means, 0), log_variance=_filled(means, prior))
             return client.with_weights(nest(_SPREAD, _filled(means, start)))
-        state, own = client.state, unnest(_SPREAD, client.weights)
+        state = client.state
+        own = unnest(_SPREAD, client.weights)
         client = client.remember(
             mean=_with_new_head(client, state["mean"], 0),
             log_variance=_with_new_head(client, state["log_variance"], prior),
         )
-        own, initial = _with_new_head(client, own, start), client.layout.initial(client.id)
+        own = _with_new_head(client, own, start)
+        initial = client.layout.initial(client.id)
         # Weights that no task needs have fallen back to the prior, and get no gradient there. They
         # start afresh (Swaroop et al. 2019), or else the new task would overwrite the others.
         unused = {name: self.variance_speed * t > prior - 1 for name, t in own.items()}
@@ -81,7 +84,8 @@ class VCL(Consolidation):
     def forward(self, net: Passes, weights: Tensors, x: Tensor) -> Tensor:
         if not net.training:
             return net(weights, x)
-        own, dense = self.log_variances(weights), _dense_kernels(net.layout)
+        own = self.log_variances(weights)
+        dense = _dense_kernels(net.layout)
         drawn = {
             name: weights[name] + (v / 2).exp() * net.random.normal(*v.shape)
             for name, v in own.items()
@@ -98,7 +102,8 @@ class VCL(Consolidation):
         return net(weights | drawn, x, add_noise)
 
     def loss(self, step: Step) -> Tensor:
-        own, prior = self.log_variances(step.weights), unnest(_PRIOR, step.inputs)
+        own = self.log_variances(step.weights)
+        prior = unnest(_PRIOR, step.inputs)
         log_ratios = (own[name] - prior[name] for name in own)
         divergence = sum((log_r.expm1() - log_r).sum() for log_r in log_ratios) / 2
         return step.loss + divergence / step.inputs["rows"]
@@ -112,7 +117,8 @@ def _with_new_head(client: Client, tensors: Tensors, value: float) -> Tensors:
     """`tensors`, with `value` for the outputs that no past task has used: they start afresh."""
     if (head := client.layout.head) is None:
         return tensors
-    used, fresh = client.outputs(range(client.position)).nonzero()[:, 0], {}
+    used = client.outputs(range(client.position)).nonzero()[:, 0]
+    fresh = {}
     for name in {head, f"{head.removesuffix('weight')}bias"} & tensors.keys():
         filled = torch.full_like(client.weights[name], value)  # An extension may have added rows.
         fresh[name] = filled.index_copy(0, used, tensors[name][used])

@@ -50,7 +50,8 @@ class XdG(Gating):
     def task_weights(self, client: Client, position: int) -> Tensors:
         # Drawn by the task and not by the client, so that averaging joins units of the same task.
         task = int(client.context.roster.orders[client.id][position])
-        layout, gates = client.layout, {}
+        layout = client.layout
+        gates = {}
         for kernel, width in units(layout).items():
             rank = generator(layout.seed, "gates", task, kernel).permutation(width)
             on = rank >= min(round(self.fraction * width), width - 1)

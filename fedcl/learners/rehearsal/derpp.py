@@ -60,7 +60,8 @@ class DERPP(Learner):
     def end_round(self, client: Client, inputs: Tensors) -> Client:
         outputs = _stored_outputs(client)
         client, stayed = streamed(client, self.size)
-        new, weights = Memory.kept(client).x[len(stayed) :], effective_weights(client)
+        new = Memory.kept(client).x[len(stayed) :]
+        weights = effective_weights(client)
         answers = [client.net()(weights, part) for part in new.split(512) if len(part)]
         return client.remember(outputs=torch.cat([outputs[stayed], *answers]))
 

@@ -65,10 +65,13 @@ class DGR(Learner):
         return client.remember(steps=0)
 
     def _train_generator(self, client: Client) -> Client:
-        rows, draw = client.examples(), client.generator("generator")
+        rows = client.examples()
+        draw = client.generator("generator")
         if not len(rows):
             return client
-        x, size, tasks = rows.x.flatten(1), replay_rows(client), client.state.get("tasks", 0) + 1
+        x = rows.x.flatten(1)
+        size = replay_rows(client)
+        tasks = client.state.get("tasks", 0) + 1
         last = client.state.get("generator") or vae.create(x, self.hidden, self.latents, draw)
         bounds = vae.bounds(last, x)
 
@@ -91,11 +94,13 @@ class DGR(Learner):
     def step_inputs(self, client: Client) -> Tensors:
         if "generator" not in client.state:
             return {}
-        generator, past = client.state["generator"], range(client.position)
+        generator = client.state["generator"]
+        past = range(client.position)
         if client.layout.catalog.setting == "task":  # each row goes through every old head
             old_heads = among = torch.stack([client.outputs([p]) for p in past])
         else:
-            old_heads, among = client.outputs(past)[None], client.outputs([*past, len(past)])[None]
+            old_heads = client.outputs(past)[None]
+            among = client.outputs([*past, len(past)])[None]
         inputs: Tensors = client.state["teacher"] | nest("generator", vae.sampler(generator))
         return inputs | {
             "old_heads": old_heads,
@@ -107,7 +112,8 @@ class DGR(Learner):
     def loss(self, step: Step) -> Tensor:
         if not step.inputs:
             return step.loss
-        generator, among = unnest("generator", step.inputs), step.inputs["among"]
+        generator = unnest("generator", step.inputs)
+        among = step.inputs["among"]
         noise = step.random.normal(len(step.inputs["batch"]), vae.latents(generator))
         x = step.augment(vae.sample(generator, noise).unflatten(1, step.x.shape[1:]))
         # From here on, tensors have the shape (rows, heads, outputs).

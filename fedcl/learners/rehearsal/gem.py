@@ -48,7 +48,8 @@ class GEM(EpisodicMemory):
     Raise it to favour past tasks."""
 
     def step_inputs(self, client: Client) -> Tensors:
-        memory, inputs = Memory.kept(client), Tensors()
+        memory = Memory.kept(client)
+        inputs = Tensors()
         for position in memory.position.unique().tolist():
             rows = (memory.position == position).nonzero()[:, 0]
             own = memory[rows.repeat(2) if len(rows) == 1 else rows]  # BatchNorm needs two
@@ -88,7 +89,8 @@ class AGEM(EpisodicMemory):
         if not step.inputs:
             return gradients
         past = _gradient_on(step, recall(step), gradients)
-        product, square = _dot(gradients, past), _dot(past, past)
+        product = _dot(gradients, past)
+        square = _dot(past, past)
         share = torch.where((product < 0) & (square > 0), product / square, 0)
         return {name: g - share * past[name] for name, g in gradients.items()}
 

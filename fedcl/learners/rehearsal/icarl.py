@@ -55,7 +55,8 @@ class ICaRL(Learner):
         return client if MEANS in client.weights else _with_means(client, Memory.kept(client))
 
     def step_inputs(self, client: Client) -> Tensors:
-        memory, new = Memory.kept(client), client.outputs([client.position])
+        memory = Memory.kept(client)
+        new = client.outputs([client.position])
         known = client.outputs(range(client.position + 1))
         inputs: Tensors = client.state["teacher"] | {"known": known, "old": known & ~new}
         return inputs | memory.union_inputs(client, self.size)
@@ -77,7 +78,8 @@ class ICaRL(Learner):
         return _with_means(exemplars.store(client), exemplars)
 
     def predict(self, net: Passes, weights: Tensors, x: Tensor) -> Tensor:
-        point, means = normalize(net.features(weights, x)[1], dim=1), weights[MEANS]
+        point = normalize(net.features(weights, x)[1], dim=1)
+        means = weights[MEANS]
         means = pad(means, (0, 0, 0, net.layout.catalog.outputs - len(means)))  # added classes
         distances = 2 - 2 * point @ means.T
         return -torch.where(means.any(1), distances, _FARTHEST)

@@ -49,7 +49,8 @@ def latents(vae: Tensors) -> int:
 
 def sample(vae: Tensors, noise: Tensor) -> Tensor:
     """Flat rows: the decoder's means for standard normal `noise`."""
-    low, high = vae["low"], vae["high"]
+    low = vae["low"]
+    high = vae["high"]
     return torch.addcmul(low, _run(vae, "decoder", noise).sigmoid(), high - low)
 
 
@@ -65,6 +66,7 @@ def losses(vae: Tensors, x: Tensor, noise: Tensor) -> Tensor:
 
 def _run(vae: Tensors, part: str, x: Tensor) -> Tensor:
     for layer in range(sum(name.startswith(part) for name in vae) // 2):
-        weight, bias = vae[f"{part}.{layer}.weight"], vae[f"{part}.{layer}.bias"]
+        weight = vae[f"{part}.{layer}.weight"]
+        bias = vae[f"{part}.{layer}.bias"]
         x = linear(x.relu() if layer else x, weight, bias)
     return x.to(vae["low"].dtype)  # the products may have been taken in bfloat16

@@ -110,7 +110,8 @@ def require_vit(kind: str, layout: Layout, blocks: Iterable[int] = (), key: str 
             "{kind: vit, weights: timm/vit_base_patch16_224.augreg_in21k}.",
             "model",
         )
-    depth, named = len(layout.module.blocks), sorted(blocks)
+    depth = len(layout.module.blocks)
+    named = sorted(blocks)
     if named and named[-1] >= depth:
         raise InputError(f"the model's blocks are 0 to {depth - 1}, and not {named[-1]}", key)
     if len(set(named)) < len(named):

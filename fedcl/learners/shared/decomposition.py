@@ -89,7 +89,8 @@ class Decomposition(Method):
         return None
 
     def start_task(self, client: Client) -> Client:
-        layout, draw = client.layout, client.generator("task masks")
+        layout = client.layout
+        draw = client.generator("task masks")
         initial = layout.initial(client.id)
         # Without task labels there is one head for all tasks, so it must carry on.
         anew = self.private(layout) if layout.catalog.setting == "task" else ()
@@ -97,7 +98,8 @@ class Decomposition(Method):
         origin = initial if self.adaptive_start == "initial" else client.weights
         carried = self.adaptive_start == "previous" and client.position > 0
         for kernel in layout.kernels:
-            base, alive = origin[kernel], self.alive(layout, kernel)
+            base = origin[kernel]
+            alive = self.alive(layout, kernel)
             mask = draw.normal(0, 1 / math.sqrt(len(base)), len(base))
             fresh[f"{kernel}:mask"] = torch.from_numpy(mask).to(base)
             adaptive = origin[f"{kernel}:adaptive"] if carried else base * self.adaptive_scale
@@ -107,14 +109,18 @@ class Decomposition(Method):
 
     def attend_to(self, client: Client, knowledge: Knowledge, deviation: float = 0) -> Client:
         """Give the task that has just started some A's, with attention of this deviation."""
-        draw, attention = client.generator("attention"), {}
+        draw = client.generator("attention")
+        attention = {}
         for kernel in client.layout.kernels:
             drawn = torch.from_numpy(draw.normal(0, deviation, len(knowledge)))
             attention[f"{kernel}:attention"] = drawn.to(client.weights[kernel])
         return client.with_weights(attention).remember(knowledge=knowledge)
 
     def step_inputs(self, client: Client) -> Tensors:
-        kernels, state, weights, inputs = client.layout.kernels, client.state, client.weights, {}
+        kernels = client.layout.kernels
+        state = client.state
+        weights = client.weights
+        inputs = {}
         for kernel in kernels if state["knowledge"] else ():
             rows = weights[kernel].new_zeros(len(state["knowledge"]), weights[kernel].numel())
             for row, source in zip(rows, state["knowledge"].values(), strict=True):
@@ -148,7 +154,8 @@ class Decomposition(Method):
         return lasso + Penalty.quadratic(self.l2 / 2, state["anchor"], state["stiffness"])
 
     def loss(self, step: Step) -> Tensor:
-        weights, inputs = step.weights, step.inputs
+        weights = step.weights
+        inputs = step.inputs
         drift = [
             inputs[f"{k}:gates"] * weights[k] + weights[f"{k}:old"] - inputs[f"{k}:before"]
             for k in _kernels(weights)
@@ -160,7 +167,9 @@ class Decomposition(Method):
         return self.train_old if hook == "loss" else super().overrides(hook)
 
     def end_task(self, client: Client) -> Client:
-        kernels, state, task = client.layout.kernels, client.state, self._record(client)
+        kernels = client.layout.kernels
+        state = client.state
+        task = self._record(client)
         before = state.get("stiffness", dict.fromkeys(kernels, 0))
         client = client.remember(
             tasks=[*state.get("tasks", []), task],
@@ -198,26 +207,31 @@ class Decomposition(Method):
         return own_tensors | theta
 
     def tables(self, client: Client) -> dict[str, list[dict[str, Any]]]:
-        roster, tasks = client.context.roster, client.layout.catalog.tasks
-        rows, records = [], client.state.get("tasks", [])
+        roster = client.context.roster
+        tasks = client.layout.catalog.tasks
+        rows = []
+        records = client.state.get("tasks", [])
         if len(records) == client.position:
             records = [*records, self._record(client)]
         for position, task in enumerate(records):
             for kernel, attention in task["attention"].items():
                 for source, alpha in zip(task["knowledge"], attention.tolist(), strict=True):
                     sender, place = map(int, source.split("/"))
-                    rows.append({
-                        "position": position + 1,
-                        "task": tasks[roster.orders[client.id][position]].name,
-                        "source_client": roster.names[sender],
-                        "source_task": tasks[roster.orders[sender][place]].name,
-                        "layer": kernel,
-                        "attention": alpha,
-                    })  # fmt: skip
+                    rows.append(
+                        {
+                            "position": position + 1,
+                            "task": tasks[roster.orders[client.id][position]].name,
+                            "source_client": roster.names[sender],
+                            "source_task": tasks[roster.orders[sender][place]].name,
+                            "layer": kernel,
+                            "attention": alpha,
+                        }
+                    )
         return {"attention": rows} if rows else {}
 
     def _record(self, client: Client) -> State:
-        weights, kernels = client.weights, client.layout.kernels
+        weights = client.weights
+        kernels = client.layout.kernels
         base = {"base": {kernel: weights[kernel] for kernel in kernels}} if self.snapshots else {}
         return base | {
             "gate": {kernel: _gate(weights, kernel) for kernel in kernels},

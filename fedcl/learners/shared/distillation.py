@@ -19,7 +19,8 @@ def effective_weights(client: Client) -> Tensors:
 
 def snapshot(client: Client) -> Tensors:
     """The model as it runs now, to keep in a state and to merge into `step_inputs`."""
-    weights, layout = effective_weights(client), client.layout
+    weights = effective_weights(client)
+    layout = client.layout
     wanted = layout.initial().keys() - (() if layout.model.personal_constants else layout.fixed)
     return nest(_TEACHER, {name: value for name, value in weights.items() if name in wanted})
 

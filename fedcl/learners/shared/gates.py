@@ -35,7 +35,8 @@ class Gating(Learner):
 
 def gated(net: Passes, weights: Tensors, x: Tensor, gates: Tensors) -> Tensor:
     """The model's outputs under `gates`, which hold a vector for some or all of the `units`."""
-    norms, initial = _norms(net.layout), net.layout.initial()
+    norms = _norms(net.layout)
+    initial = net.layout.initial()
     scaled = {
         name: weights.get(name, initial[name]) * gate
         for kernel, gate in gates.items()
@@ -53,10 +54,12 @@ def gated(net: Passes, weights: Tensors, x: Tensor, gates: Tensors) -> Tensor:
 @lru_cache(maxsize=4)
 def _norms(layout: Layout) -> dict[str, list[str]]:
     """By kernel, the scale and shift of a normalisation that takes its output directly."""
-    widths, found = units(layout), {}
+    widths = units(layout)
+    found = {}
     for path, following in layout.trace.following.items():
         norm = layout.module.get_submodule(following)
-        kernel, own = f"{path}.weight", dict(norm.named_parameters(following))
+        kernel = f"{path}.weight"
+        own = dict(norm.named_parameters(following))
         if isinstance(norm, _NORMS) and {t.shape for t in own.values()} == {(widths.get(kernel),)}:
             found[kernel] = [layout.canonical[name] for name in own]
     return found

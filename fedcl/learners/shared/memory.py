@@ -101,7 +101,8 @@ def replay_rows(client: Client) -> int:
 
 def reservoir(client: Client, size: int) -> Memory:
     """`size` of the rows of all tasks up to this one, each as likely as any other (Vitter 1985)."""
-    old, sizes = Memory.kept(client), client.context.roster.sizes[client.id]
+    old = Memory.kept(client)
+    sizes = client.context.roster.sizes[client.id]
     stay, new = _admitted(client, size, max(len(old), int(sizes[: client.position].sum())))
     return old[stay] + new
 
@@ -117,7 +118,8 @@ def streamed(client: Client, size: int) -> tuple[Client, Tensor]:
 
 def _admitted(client: Client, size: int, before: int) -> tuple[Tensor, Memory]:
     """The kept rows that stay and this task's that join, when so many rows came `before`."""
-    draw, kept = client.generator("reservoir"), len(Memory.kept(client))
+    draw = client.generator("reservoir")
+    kept = len(Memory.kept(client))
     now = int(client.context.roster.sizes[client.id, client.position])
     new = int(draw.hypergeometric(now, before, min(size, now + before)))
     return torch.from_numpy(draw.permutation(kept)[: size - new]), Memory.current(client, new)
@@ -137,7 +139,8 @@ def herded(client: Client, size: int) -> Memory:
     classes = _classes(client, both)
     chosen = _round_robin(classes, size)
     for new in classes[both.position == client.position].unique():
-        rows, places = (classes == new).nonzero()[:, 0], classes[chosen] == new
+        rows = (classes == new).nonzero()[:, 0]
+        places = classes[chosen] == new
         chosen[places] = rows[herd(features(client, both.x[rows]), int(places.sum()))]
     return both[chosen]
 
@@ -145,19 +148,23 @@ def herded(client: Client, size: int) -> Memory:
 def herd(points: Tensor, count: int) -> Tensor:
     """`count` rows in turn, each of which brings the mean of those chosen nearest to the mean of
     all (Welling 2009). None is chosen twice."""
-    mean, cost = points.mean(0), points.square().sum(1) / 2
-    lack, chosen = mean, points.new_zeros(count, dtype=torch.int64)
+    mean = points.mean(0)
+    cost = points.square().sum(1) / 2
+    lack = mean
+    chosen = points.new_zeros(count, dtype=torch.int64)
     for turn in range(count):
         # The row nearest to `lack`: (turn + 1) x the mean, less the sum of those chosen.
         chosen[turn] = best = (cost - points @ lack).argmin()
-        lack, cost[best] = lack + mean - points[best], torch.inf
+        lack = lack + mean - points[best]
+        cost[best] = torch.inf
     return chosen
 
 
 @torch.no_grad()
 def features(client: Client, x: Tensor) -> Tensor:
     """What the classifier's head makes its outputs from, at length 1."""
-    weights, net = effective_weights(client), client.net()
+    weights = effective_weights(client)
+    net = client.net()
     return normalize(torch.cat([net.features(weights, part)[1] for part in x.split(512)]), dim=1)
 
 

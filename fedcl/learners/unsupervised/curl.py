@@ -68,7 +68,9 @@ class CURL(TaskFreeLearner):
 
     def forward(self, net: Passes, weights: Tensors, x: Tensor) -> Tensor:
         log_q, bounds, means = _each_component(net, weights, x.flatten(1))
-        active, q, cluster = weights["component.active"], log_q.exp(), log_q.argmax(1)
+        active = weights["component.active"]
+        q = log_q.exp()
+        cluster = log_q.argmax(1)
         from_uniform = log_q.masked_fill(~active, 0) + active.to(x.dtype).sum().log()
         code = means.take_along_dim(cluster[:, None, None], 1).squeeze(1)
         return Bound.join((q * (bounds + from_uniform)).sum(1), cluster, code)
@@ -90,14 +92,16 @@ class CURL(TaskFreeLearner):
         return (step.loss + Bound.split(step.run(x))[0].mean()) / 2
 
     def end_round(self, client: Client, inputs: Tensors) -> Client:
-        x, weights = self.rows(client), client.weights
+        x = self.rows(client)
+        weights = client.weights
         used = client.steps * _log_q(weights, encode(weights, x)).exp().mean(0)
         client = client.with_weights({"component.usage": weights["component.usage"] + used})
         usual = self.forward(client.net(), weights, x)[:, 0].quantile(_QUANTILE)
         return client.remember(own=client.weights, usual=float(usual))
 
     def start_round(self, client: Client) -> Client:
-        x, state = self.rows(client), client.state
+        x = self.rows(client)
+        state = client.state
         if "own" not in state or not len(x):
             return client
         bounds = self.forward(client.net(), state["own"], x)[:, 0]
@@ -112,7 +116,8 @@ class CURL(TaskFreeLearner):
         return client.with_weights(self._expand(client, poor, new)).remember(grown=grown)
 
     def _expand(self, client: Client, poor: Tensor, new: int) -> Tensors:
-        weights, net = client.weights, client.net("expansion").train()
+        weights = client.weights
+        net = client.net("expansion").train()
         source = torch.arange(self.components, device=poor.device)
         source[new] = _log_q(weights, encode(weights, poor)).exp().sum(0).argmax()
         active = {"component.active": torch.arange(self.components, device=poor.device) <= new}

@@ -65,7 +65,8 @@ class VASE(TaskFreeLearner):
     they were."""
 
     def added_tensors(self, layout: Layout) -> Tensors:
-        first, count = layout.initial(), self.environments
+        first = layout.initial()
+        count = self.environments
         return {
             "environment.weight": torch.zeros(count, first["posterior.weight"].shape[1]),
             "environment.bias": torch.zeros(count),
@@ -97,8 +98,10 @@ class VASE(TaskFreeLearner):
         return super().step_inputs(client) | {"steps": taken}
 
     def loss(self, step: Step) -> Tensor:
-        weights, x = step.weights, step.x.flatten(1)
-        hidden, s = encode(weights, x), weights["environment.current"]
+        weights = step.weights
+        x = step.x.flatten(1)
+        hidden = encode(weights, x)
+        s = weights["environment.current"]
         kl = step.mean(kl_to_prior(*_posterior(weights, hidden, s)).sum(1))
         risen = ((step.inputs["steps"] + step.number) / self.ramp).clamp(max=1)
         target = risen * (self.capacity or math.sqrt(x.shape[1]))
@@ -107,34 +110,41 @@ class VASE(TaskFreeLearner):
         return loss + self._dreaming(step) if "batch" in step.inputs else loss
 
     def _dreaming(self, step: Step) -> Tensor:
-        new, old = step.weights, unnest("snapshot", step.inputs)
+        new = step.weights
+        old = unnest("snapshot", step.inputs)
         z, s = _from_prior(old, step.random, len(step.inputs["batch"]))
         logits = _decode(old, z, s)
         means = logits.sigmoid()
         decoder = bernoulli_nll(_decode(new, z, s), means) - bernoulli_nll(logits, means)
         x = generated_rows(step, logits)
         hidden = encode(new, x)
-        now, then = _posterior(new, hidden, s), _posterior(old, encode(old, x), s)
+        now = _posterior(new, hidden, s)
+        then = _posterior(old, encode(old, x), s)
         encoder = (torch.cat(now, 1) - torch.cat(then, 1)).square().sum(1)
         proximity = self.encoder_proximity * encoder + self.decoder_proximity * decoder
         return (proximity + _environment_loss(new, hidden, s)).mean()
 
     def end_round(self, client: Client, inputs: Tensors) -> Client:
-        weights, x, state = client.weights, self.rows(client), client.state
+        weights = client.weights
+        x = self.rows(client)
+        state = client.state
         s = int(weights["environment.current"])
         mean, deviation = _posterior(weights, encode(weights, x), weights["environment.current"])
         used = kl_to_prior(mean, deviation).mean(0) > _INFORMATIVE
         # Only latents that are well within the limit count, or chance would tip them over it.
         used &= _atypicality(mean, deviation) < self.atypicality / 2
         usual = {"error": _error(client.net(), weights, x, s), "used": used}
-        by_environment, steps = state.get("usual", {}), state.get("steps", 0) + client.steps
+        by_environment = state.get("usual", {})
+        steps = state.get("steps", 0) + client.steps
         return client.remember(own=weights, usual=by_environment | {str(s): usual}, steps=steps)
 
     def start_round(self, client: Client) -> Client:
-        x, state = self.rows(client), client.state
+        x = self.rows(client)
+        state = client.state
         if "own" not in state or not len(x):
             return client
-        own, current = state["own"], int(client.weights["environment.current"])
+        own = state["own"]
+        current = int(client.weights["environment.current"])
         hidden = encode(own, x)
         typical = _atypicality(*gaussian(dense(own, "posterior", hidden))) < self.atypicality
         count = len(state["usual"])

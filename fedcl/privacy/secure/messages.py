@@ -23,7 +23,11 @@ import torch
 from fedcl.network import Encoded
 from fedcl.privacy.secure.primitives import KEY, TAG, digest
 
-KEYS, SHARES, RANGES, MASKED, UNMASK = "keys", "shares", "ranges", "masked", "unmask"
+KEYS = "keys"
+SHARES = "shares"
+RANGES = "ranges"
+MASKED = "masked"
+UNMASK = "unmask"
 SURVIVORS = "survivors"
 DECLINED = "declined"
 SUMS = (RANGES, MASKED)
@@ -54,7 +58,8 @@ class Message(NamedTuple):
         """The message in a payload. Raises ValueError if it holds something else."""
         if len(payload) != 1:
             raise ValueError("it is not a message of a secure sum")
-        [(part, encoded)], fields = payload.items(), {}
+        [(part, encoded)] = payload.items()
+        fields = {}
         for name, entry in encoded.entries.items():
             if not isinstance(entry, torch.Tensor) or entry.dtype != torch.uint8:
                 raise ValueError(f"its {part!r:.20} does not consist of bytes")

@@ -25,7 +25,9 @@ from fedcl.core.tensors import Tensors
 from fedcl.network.arrays import dtype_code, dtype_of
 from fedcl.privacy.secure.primitives import Vector, digest
 
-LEVELS, STRIDE, LOWEST = 64, 3, -64
+LEVELS = 64
+STRIDE = 3
+LOWEST = -64
 """The levels reach from 2^-64 to 2^128, which is beyond the largest float32."""
 RUNAWAY = 10_000
 """How many times the model's largest weight a change to one may be. The server sees no single

@@ -58,12 +58,16 @@ class SecureSum:
     stay than the settings do."""
 
     def __init__(
-        self, settings: SecureAggregation, greetings: Mapping[int, Greeting], exchange: Exchange,
+        self,
+        settings: SecureAggregation,
+        greetings: Mapping[int, Greeting],
+        exchange: Exchange,
         quorum: int = 1,
-    ) -> None:  # fmt: skip
+    ) -> None:
         self._cohort = {client: greetings[client].keys for client in sorted(greetings)}
         _, topic, self.form = next(iter(greetings.values()))
-        self._attempt, self._exchange = attempt_of(topic, self._cohort), exchange
+        self._attempt = attempt_of(topic, self._cohort)
+        self._exchange = exchange
         self._threshold = settings.needed(len(greetings))
         self._quorum = max(quorum, self._threshold)
         self.clients = list(self._cohort)

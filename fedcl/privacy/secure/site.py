@@ -58,11 +58,20 @@ class Participant:
     """
 
     def __init__(
-        self, settings: SecureAggregation, client: int, topic: bytes, contribution: Contribution,
-        identity: Identity, approve: Callable[[Release], None] = lambda release: None,
-    ) -> None:  # fmt: skip
-        self._settings, self._client, self._topic = settings, client, topic
-        self._contribution, self._identity, self._approve = contribution, identity, approve
+        self,
+        settings: SecureAggregation,
+        client: int,
+        topic: bytes,
+        contribution: Contribution,
+        identity: Identity,
+        approve: Callable[[Release], None] = lambda release: None,
+    ) -> None:
+        self._settings = settings
+        self._client = client
+        self._topic = topic
+        self._contribution = contribution
+        self._identity = identity
+        self._approve = approve
         self._channel = new_secret()
         self._signing = new_secret()
         self._seeds = {part: new_secret() for part in SUMS}
@@ -135,7 +144,8 @@ class Participant:
         for client, keys in cohort.items():
             if client != self._client:
                 self._identity.check(client, keys.statement(self._topic, client), keys.proof)
-        self._cohort, self._attempt = cohort, attempt_of(self._topic, cohort)
+        self._cohort = cohort
+        self._attempt = attempt_of(self._topic, cohort)
         self._needed = self._settings.needed(len(cohort))
         self._common = {
             c: primitives.agree(self._channel, own.channel) for c, own in cohort.items()

@@ -56,7 +56,8 @@ def check_trackers(scenario: "Scenario") -> None:
 def tracked(watch: Watcher, scenario: "Scenario", folder: Path) -> Iterator[Watcher]:
     """A watcher that tells both `watch` and the trackers. The block must write the summary."""
     check_trackers(scenario)
-    tracking, status = _Tracking(watch, scenario, folder), "failed"
+    tracking = _Tracking(watch, scenario, folder)
+    status = "failed"
     try:
         yield tracking
         status = "finished"
@@ -71,7 +72,9 @@ class _Tracking(Watcher):
     """Tells a watcher and the open trackers, and drops any tracker that fails."""
 
     def __init__(self, watch: Watcher, scenario: "Scenario", folder: Path) -> None:
-        self._watch, self._scenario, self._folder = watch, scenario, folder
+        self._watch = watch
+        self._scenario = scenario
+        self._folder = folder
         self._open: dict[str, Tracker] = {}
 
     def begin(self, rounds: int, done: int) -> None:

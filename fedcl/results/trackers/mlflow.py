@@ -34,7 +34,8 @@ class MLflow:
         from mlflow.entities import Param
 
         params = {key: str(value)[:_LONGEST_SETTING] for key, value in settings.items()}
-        uri, file = os.environ.get("MLFLOW_TRACKING_URI"), Path("mlflow.db").absolute()
+        uri = os.environ.get("MLFLOW_TRACKING_URI")
+        file = Path("mlflow.db").absolute()
         # The runs of a comparison would otherwise all create the database's tables at once.
         with nullcontext() if uri else FileLock(f"{file}.lock", timeout=120):
             self._client: Any = MlflowClient(uri or f"sqlite:///{file.as_posix()}")
@@ -74,7 +75,8 @@ class MLflow:
 
     def _send(self) -> None:
         self._client.log_batch(self._id, metrics=self._waiting)
-        self._waiting, self._next_send = [], time.monotonic() + _SEND_EVERY_S
+        self._waiting = []
+        self._next_send = time.monotonic() + _SEND_EVERY_S
 
     def _earlier_run(self, folder: Path, params: dict[str, str]) -> Any:
         from mlflow.exceptions import MlflowException

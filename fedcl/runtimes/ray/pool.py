@@ -36,8 +36,12 @@ class ActorPool:
         config: str,
         note: Callable[[str], None],
     ) -> None:
-        self.session, self.gpus, self.config, self.note = session, gpus, config, note
-        self.ray, self.deaths = session.ray, 0
+        self.session = session
+        self.gpus = gpus
+        self.config = config
+        self.note = note
+        self.ray = session.ray
+        self.deaths = 0
         self._class = self.ray.remote(num_cpus=session.options.cpus, num_gpus=gpus)(Actor)
         self._actors = [self._start_actor() for _ in range(shares)]
         self._told_of_wait = False
@@ -62,7 +66,8 @@ class ActorPool:
                 continue
             share, actor = calls.pop(ready[0])
             try:
-                answers[share], actor.has_answered = self.ray.get(ready[0]), True
+                answers[share] = self.ray.get(ready[0])
+                actor.has_answered = True
             except self.ray.exceptions.RayError as error:
                 if attempts[share] == ATTEMPTS:
                     raise RunError(

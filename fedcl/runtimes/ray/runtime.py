@@ -40,14 +40,21 @@ class RayRuntime(LocalRuntime):
         note: Callable[[str], None],
     ) -> None:
         super().__init__(resolved, streams, out, cohort)
-        self.device, self.threads = resolved.layout.device, session.options.threads
+        self.device = resolved.layout.device
+        self.threads = session.options.threads
         self.shares, gpus = session.size_pool(resolved.clients, self.device.type == "cuda", note)
         config = ActorConfig(
-            version("fedcl"), resolved.scenario.model_dump(mode="json"),
-            own_code.gather(resolved.scenario.base), resolved.catalog.record["files"],
-            session.environment, "cuda" if gpus else "cpu", self.threads, cohort,
-            resolved.catalog.record.get("agreement"), float(gpus),
-        )  # fmt: skip
+            version("fedcl"),
+            resolved.scenario.model_dump(mode="json"),
+            own_code.gather(resolved.scenario.base),
+            resolved.catalog.record["files"],
+            session.environment,
+            "cuda" if gpus else "cpu",
+            self.threads,
+            cohort,
+            resolved.catalog.record.get("agreement"),
+            float(gpus),
+        )
         self.pool = ActorPool(session, self.shares, gpus, json.dumps(asdict(config)), note)
         self.width = self.executor.worker.width
 

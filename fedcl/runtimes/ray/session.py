@@ -45,7 +45,8 @@ class RaySession:
 
     def capacity(self, gpus: float) -> int:
         """How many workers fit on the nodes that are alive, whatever else may be using them."""
-        needs, workers = {"CPU": self.options.cpus, "GPU": gpus}, 0
+        needs = {"CPU": self.options.cpus, "GPU": gpus}
+        workers = 0
         for node in self.ray.nodes():
             if node["Alive"]:
                 has = node["Resources"]
@@ -54,7 +55,8 @@ class RaySession:
 
     def size_pool(self, most: int, on_gpu: bool, note: Callable[[str], None]) -> tuple[int, float]:
         """How many workers to start, and each one's GPUs. No more than `most` can be kept busy."""
-        options, gpus = self.options, self.options.gpus
+        options = self.options
+        gpus = self.options.gpus
         wanted = min(options.workers or most, most)
         if gpus is None:
             cards = self.ray.cluster_resources().get("GPU", 0) if on_gpu else 0
@@ -64,7 +66,8 @@ class RaySession:
                 math.ceil(max(1, min(wanted, self.capacity(0))) / cards) if cards else math.inf
             )
             gpus = math.floor(1e4 / sharing) / 1e4  # Ray counts in ten-thousandths
-        room, where = self.capacity(gpus), "this machine" if self.private else "the Ray cluster"
+        room = self.capacity(gpus)
+        where = "this machine" if self.private else "the Ray cluster"
         each = f"{options.cpus:g} CPUs and {gpus:g} GPUs"
         if not room:
             raise InputError(
@@ -110,7 +113,8 @@ def connect(options: RayOptions) -> Iterator[RaySession]:
     with ExitStack() as stack:
         if options.address:
             _reach(options.address)
-            switches, settings = quiet_ray(), dict[str, Any](address=options.address)
+            switches = quiet_ray()
+            settings = dict[str, Any](address=options.address)
         else:
             home = stack.enter_context(_private_folder())
             # The user's own packages are found through HOME too.

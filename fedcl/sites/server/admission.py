@@ -96,7 +96,8 @@ class Admission:
 
         If it has its own file, it keeps the rows that it had `before` an extension.
         """
-        tasks, clients = self.scenario.tasks, len(self.names)
+        tasks = self.scenario.tasks
+        clients = len(self.names)
         replies = {client: self.replies[client] for client in present}
         drawn = draw_orders(
             tasks.order, len(catalog.tasks), tasks.per_client, clients, self.scenario.seed
@@ -112,8 +113,10 @@ class Admission:
 
 
 def _check_form(reply: SiteCatalog) -> None:
-    catalog, order = reply.catalog, reply.order
-    shape, record = catalog.input_shape, catalog.record
+    catalog = reply.catalog
+    order = reply.order
+    shape = catalog.input_shape
+    record = catalog.record
     checks = {
         "input shape": 0 < len(shape) < 9 and min(shape) > 0 and math.prod(shape) <= LARGEST_INPUT,
         "list of tasks": all(0 <= o < catalog.outputs for t in catalog.tasks for o in t.outputs),
@@ -138,7 +141,8 @@ def _check_rows(reply: SiteCatalog, summarised: dict[str, int]) -> None:
 
 
 def _catalog_difference(own: Catalog, agreed: Catalog) -> str:
-    files, wanted = own.record["files"], agreed.record["files"]
+    files = own.record["files"]
+    wanted = agreed.record["files"]
     names = [name for name in wanted | files if files.get(name) != wanted.get(name)]
     if names:
         return f"these files differ: {', '.join(names)[:300]}"

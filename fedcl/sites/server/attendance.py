@@ -44,11 +44,14 @@ class Attendance:
         admission: Membership,
         versions: StateVersions,
     ) -> None:
-        self.resolved, self.router, self.versions = resolved, router, versions
+        self.resolved = resolved
+        self.router = router
+        self.versions = versions
         self.missed: dict[int, list[list[int]]] = {}
         """By client, the first and last round of each absence."""
         self.absent_at_start: set[int] = set()
-        self._replies, self._checked = admission.replies, dict[int, SiteCatalog]()
+        self._replies = admission.replies
+        self._checked = dict[int, SiteCatalog]()
         self.admission = admission
         self._active: set[int] = set()
 
@@ -60,7 +63,8 @@ class Attendance:
     @property
     def has_quorum(self) -> bool:
         """Whether enough members are connected, or are still waited for."""
-        members, router = self.members, self.router
+        members = self.members
+        router = self.router
         # `async` waits for no one, so its rounds would be used up while sites are cut off.
         there = (
             members & router.presence.present
@@ -74,7 +78,9 @@ class Attendance:
 
         Returns those clients.
         """
-        resolved, table, number = self.resolved, state.client_table, state.round + 1
+        resolved = self.resolved
+        table = state.client_table
+        number = state.round + 1
         unfinished = resolved.timeline.finished(table.clock) < resolved.timeline.tasks
         active = unfinished & (resolved.first_round <= number) & (number <= resolved.last_round)
         self._active = set(np.flatnonzero(active).tolist())

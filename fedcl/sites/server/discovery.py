@@ -22,11 +22,13 @@ class SchemaDiscovery:
     arrival = "has described its data"
 
     def __init__(self, scenario: Scenario, run: str, earlier: dict[str, Any] | None) -> None:
-        self.scenario, self.earlier = scenario, earlier
+        self.scenario = scenario
+        self.earlier = earlier
         common = sites.common_part(earlier) if earlier else None
         self.greeting = Packet(JoinRequest(run=run, wants="data_summary", agreement=common))
         self.names = [str(name) for name in earlier["clients"]] if earlier else []
-        self._had, self._fingerprint = len(self.names), fingerprint(scenario)
+        self._had = len(self.names)
+        self._fingerprint = fingerprint(scenario)
         self._summaries: dict[int, dict[str, Any]] = {}
 
     def check(self, reply: JoinReply) -> None:
@@ -55,7 +57,8 @@ class SchemaDiscovery:
         Every new site must come, since it could bring a label that has no output. Of the sites
         that the run has already, a quorum will do.
         """
-        count, earlier = self.scenario.clients.count, set(range(self._had))
+        count = self.scenario.clients.count
+        earlier = set(range(self._had))
         if count < self._had:
             raise InputError(
                 f"is {count}, and the run has {self._had} clients. One that has left still counts: "

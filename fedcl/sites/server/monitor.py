@@ -21,7 +21,8 @@ class Monitor:
     """Writes a server's events and status to its run folder, and reads who is retired from it."""
 
     def __init__(self, folder: RunFolder, note: Callable[[str], None]) -> None:
-        self.folder, self.note = folder, note
+        self.folder = folder
+        self.note = note
         self.round = 0
         """The rounds that are over."""
         self.retired = read_retired(folder.path)

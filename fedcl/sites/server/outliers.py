@@ -19,7 +19,8 @@ WIDE_FACTOR = 10_000
 """The same for statistics, such as Fisher information, which vary much more among honest sites."""
 WITHOUT_PEERS = 1e8
 """How many times the model's norm a part may have when there is nothing to compare it with."""
-_BUFFERS, _GROWN = "weights' statistics", "grown weights"
+_BUFFERS = "weights' statistics"
+_GROWN = "grown weights"
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,10 @@ class UpdateSize:
 
 def measure(resolved: ResolvedScenario, reply: Reply, download: Tensors) -> UpdateSize:
     """The size of a reply's upload. What is malformed or NaN is left to the round's own checks."""
-    channel, buffers = resolved.scenario.compression.channel("up"), resolved.layout.buffers
-    reference, norms = resolved.capabilities.topology.reference(download), dict[str, float]()
+    channel = resolved.scenario.compression.channel("up")
+    buffers = resolved.layout.buffers
+    reference = resolved.capabilities.topology.reference(download)
+    norms = dict[str, float]()
     for part, encoded in reply.payload.items():
         try:
             decoded = channel.decode(part, encoded, reference)

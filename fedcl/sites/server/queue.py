@@ -45,8 +45,10 @@ class RemoteQueue(JobQueue):
 
     def __init__(self, attendance: Attendance) -> None:
         self.attendance = attendance
-        self.router, self.versions = attendance.router, attendance.versions
-        self.absent, self.screen = self.router.presence.absent, OutlierScreen()
+        self.router = attendance.router
+        self.versions = attendance.versions
+        self.absent = self.router.presence.absent
+        self.screen = OutlierScreen()
         self.answered: set[int] = set()
         """The clients that have answered a job in this round."""
         self.lost: set[int] = set()
@@ -69,7 +71,8 @@ class RemoteQueue(JobQueue):
 
     def open_round(self) -> None:
         """Begin to count a new round's answers."""
-        self.answered, self.lost = set(), set()
+        self.answered = set()
+        self.lost = set()
         if not self.rules.rolling:
             self._accepted = {}
 
@@ -149,7 +152,8 @@ class RemoteQueue(JobQueue):
 
     def _screen(self) -> None:
         """Judge the jobs that the round will take next, which are the first to have ended."""
-        ended, chosen = self._ended(), []
+        ended = self._ended()
+        chosen = []
         sizes = self._accepted | {pending.client: size for pending, size in ended if size}
         for pending, size in ended:
             chosen.append(pending)
@@ -181,6 +185,7 @@ class RemoteQueue(JobQueue):
         self.forget(pending.job)
         if request.ended_at is not None:
             pending.reply = request.result.load() if request.result else None
-            pending.lost, pending.due_s = not request.result, request.ended_at - self._zero
+            pending.lost = not request.result
+            pending.due_s = request.ended_at - self._zero
             (self.lost if pending.lost else self.answered).add(pending.client)
         return pending

@@ -53,7 +53,8 @@ def await_new_sites(
     The run takes the data that most sites have, so that a wrong file at the first site to join does
     not turn all the others away.
     """
-    everyone, until = set(range(len(admission.names))), time.monotonic() + timeouts.wait_s
+    everyone = set(range(len(admission.names)))
+    until = time.monotonic() + timeouts.wait_s
 
     def missing() -> set[int]:
         if hold_own_rows(admission.scenario):
@@ -129,7 +130,8 @@ def wait_with_reminders(
 def require_quorum(router: NodeRouter, clients: set[int], rules: RoundRules, wait_s: float) -> None:
     """Raise RunError unless a quorum of these clients is there, not counting the retired."""
     members = clients - router.presence.retired
-    needed, missing = quorum_of(rules, len(members)), members - router.presence.present
+    needed = quorum_of(rules, len(members))
+    missing = members - router.presence.present
     if len(members) - len(missing) < needed and (missing or not members):
         label = router.presence.label(missing)
         raise RunError(

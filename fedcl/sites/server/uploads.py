@@ -27,7 +27,8 @@ class HeldReply:
     def __init__(
         self, resolved: ResolvedScenario, reply: Reply, download: Tensors, folder: Path
     ) -> None:
-        self.size, self._device = measure(resolved, reply, download), resolved.layout.device
+        self.size = measure(resolved, reply, download)
+        self._device = resolved.layout.device
         self._reply: Reply | None = reply
         if sum(part.size for part in reply.payload.values()) > IN_MEMORY:
             try:
@@ -50,7 +51,8 @@ class HeldReply:
 
 def largest_reply(resolved: ResolvedScenario) -> int:
     """The most bytes that a site's reply can need in this run."""
-    layout, bounds = resolved.layout, resolved.capabilities.bounds
+    layout = resolved.layout
+    bounds = resolved.capabilities.bounds
     initial = layout.initial()
     shapes = bounds or {name: initial[name].shape for name in resolved.shared}
     model = sum(math.prod(shape) for shape in shapes.values()) * layout.dtype.itemsize

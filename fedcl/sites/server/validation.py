@@ -19,7 +19,8 @@ def read_reply(resolved: ResolvedScenario, rows: float, packet: Packet) -> Reply
 def read_scores(resolved: ResolvedScenario, request: EvalRequest, packet: Packet) -> EvalResults:
     """A site's scores and final counts, which must fit `request` and each other."""
     reply = packet.expect(ScoreReply)
-    scores, all_counts = list(reply.scores), list(reply.counts)
+    scores = list(reply.scores)
+    all_counts = list(reply.counts)
     unanswered = {(position, model) for position in range(request.upto) for model in request.models}
     fraction = SCORES[resolved.score].is_fraction
     for found in scores:

@@ -95,7 +95,8 @@ class _Authority:
     """Issues and revokes certificates. `ca/issued/` keeps each client's, for revoking it later."""
 
     def __init__(self, root: Path) -> None:
-        self.root, self.home = root, root / "ca"
+        self.root = root
+        self.home = root / "ca"
         self.done: list[str] = []
         if not (self.home / AUTHORITY).exists():
             self._create()
@@ -105,7 +106,8 @@ class _Authority:
         self.revoked = read_revoked(listed, self.certificate) if listed.exists() else set()
 
     def certify_server(self, addresses: list[x509.GeneralName]) -> None:
-        folder, known = self.root / SERVER, []
+        folder = self.root / SERVER
+        known = []
         if (folder / CERTIFICATE).exists():
             extensions = read_certificate(folder / CERTIFICATE).extensions
             known = list(extensions.get_extension_for_class(x509.SubjectAlternativeName).value)
@@ -133,7 +135,8 @@ class _Authority:
         folder = self.root / "clients" / name
         if (folder / CERTIFICATE).exists():
             old = read_certificate(folder / CERTIFICATE)
-            same, revoked = old.public_key() == key, old.serial_number in self.revoked
+            same = old.public_key() == key
+            revoked = old.serial_number in self.revoked
             if same and revoked:
                 raise InputError(f"this key of client {name} is revoked. Its site needs a new one.")
             if same:
@@ -175,10 +178,16 @@ class _Authority:
         key = _new_key(self.home / KEY)
         subject = _subject("authority", f"fedcl {os.urandom(8).hex()}")
         usage = x509.KeyUsage(
-            digital_signature=False, content_commitment=False, key_encipherment=False,
-            data_encipherment=False, key_agreement=False, key_cert_sign=True, crl_sign=True,
-            encipher_only=False, decipher_only=False,
-        )  # fmt: skip
+            digital_signature=False,
+            content_commitment=False,
+            key_encipherment=False,
+            data_encipherment=False,
+            key_agreement=False,
+            key_cert_sign=True,
+            crl_sign=True,
+            encipher_only=False,
+            decipher_only=False,
+        )
         draft = _draft(subject, subject, key.public_key()).add_extension(usage, critical=True)
         draft = draft.add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
         _write(self.home / AUTHORITY, draft.sign(key, hashes.SHA256()).public_bytes(_PEM))
@@ -228,7 +237,8 @@ def _read_request(path: Path) -> tuple[str, ec.EllipticCurvePublicKey]:
     data = read_file(path)
     try:
         asked = x509.load_pem_x509_csr(data)
-        key, signed = asked.public_key(), asked.is_signature_valid
+        key = asked.public_key()
+        signed = asked.is_signature_valid
     except (ValueError, UnsupportedAlgorithm):
         raise InputError(f"{path} is not a request for a certificate") from None
     if not (signed and isinstance(key, ec.EllipticCurvePublicKey) and key.curve.name in _CURVES):

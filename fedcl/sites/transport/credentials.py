@@ -19,8 +19,12 @@ from cryptography.x509.oid import NameOID
 
 from fedcl.core.errors import InputError
 
-KEY, CERTIFICATE, AUTHORITY, REVOKED = "key.pem", "cert.pem", "ca.pem", "revoked.pem"
-SERVER, CLIENT = "server", "client"
+KEY = "key.pem"
+CERTIFICATE = "cert.pem"
+AUTHORITY = "ca.pem"
+REVOKED = "revoked.pem"
+SERVER = "server"
+CLIENT = "client"
 """The roles. A certificate has its role as its organisational unit."""
 
 
@@ -69,7 +73,8 @@ class Credentials:
             raise InputError(
                 f"{folder / CERTIFICATE} was issued by another CA than {folder / AUTHORITY}"
             ) from None
-        first, last = certificate.not_valid_before_utc, certificate.not_valid_after_utc
+        first = certificate.not_valid_before_utc
+        last = certificate.not_valid_after_utc
         if not first <= datetime.now(UTC) <= last:
             raise InputError(
                 f"{folder / CERTIFICATE} is only valid from {first:%Y-%m-%d} to {last:%Y-%m-%d}"
@@ -81,7 +86,8 @@ class Revocations:
     """The server's revocation list. It is read at each check, so a change needs no restart."""
 
     def __init__(self, folder: Path) -> None:
-        self._path, self._authority = folder / REVOKED, read_certificate(folder / AUTHORITY)
+        self._path = folder / REVOKED
+        self._authority = read_certificate(folder / AUTHORITY)
         self._serials = read_revoked(self._path, self._authority)
 
     def __contains__(self, certificate: x509.Certificate) -> bool:
@@ -125,7 +131,8 @@ def read_certificate(path: Path) -> x509.Certificate:
 
 def read_revoked(path: Path, authority: x509.Certificate) -> set[int]:
     """The serial numbers in a revocation list, which `authority` must have signed."""
-    data, key = read_file(path), authority.public_key()
+    data = read_file(path)
+    key = authority.public_key()
     with suppress(ValueError):
         revoked = x509.load_pem_x509_crl(data)
         if isinstance(key, EllipticCurvePublicKey) and revoked.is_signature_valid(key):

@@ -18,7 +18,8 @@ from fedcl.sites.transport.channel import explain_tls_error, open_channel, split
 from fedcl.sites.transport.credentials import Credentials
 from fedcl.sites.transport.proxy import explain_refusal, proxy_for
 
-FIRST_RETRY_S, LONGEST_RETRY_S = 0.1, 4.0
+FIRST_RETRY_S = 0.1
+LONGEST_RETRY_S = 4.0
 LAST_REPLY_S = 10.0
 """How long a site that is leaving waits for its last reply to get through."""
 
@@ -48,14 +49,18 @@ def answer_server(
     wait_s: float = math.inf,
 ) -> None:
     """Answer the server until `responder` is over. Raises InputError if the site is turned away."""
-    delay, heard, said = FIRST_RETRY_S, time.monotonic(), False
+    delay = FIRST_RETRY_S
+    heard = time.monotonic()
+    said = False
     jitter = random.Random()  # so that sites do not all come back at one instant
     proxy = proxy_for(split_address(address)[0])
     server = f"{address}, through the proxy at {proxy}," if proxy else address
     while True:
         try:
             for _ in _answer_connection(address, own, responder):
-                delay, heard, said = FIRST_RETRY_S, time.monotonic(), False
+                delay = FIRST_RETRY_S
+                heard = time.monotonic()
+                said = False
         except grpc.RpcError as error:
             if error.code() in _FINAL:
                 raise InputError(f"the server turned this site away: {error.details()}") from None
@@ -65,7 +70,8 @@ def answer_server(
             return
         if not said:
             note(f"The server at {server} does not answer. Trying again until it does.")
-            heard, said = time.monotonic(), True
+            heard = time.monotonic()
+            said = True
         if time.monotonic() - heard >= wait_s:
             raise UnreachableError(f"the server at {server} has not answered for {wait_s:g} s")
         time.sleep(delay * jitter.uniform(0.5, 1))

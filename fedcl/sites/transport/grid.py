@@ -64,11 +64,16 @@ class GrpcGrid(Grid):
         folder: Path | None = None,
         description: bytes = b"{}",
     ) -> None:
-        self._revoked, self._note, self._limit = Revocations(own.folder), note, limit
-        self._reply_limit, self._folder = limit or stream.CEILING, folder
-        self._description, self._closed_for = description, dict[int, str]()
+        self._revoked = Revocations(own.folder)
+        self._note = note
+        self._limit = limit
+        self._reply_limit = limit or stream.CEILING
+        self._folder = folder
+        self._description = description
+        self._closed_for = dict[int, str]()
         self._run = Run.create_empty(1)
-        self._lock, self._changed = threading.Lock(), threading.Event()
+        self._lock = threading.Lock()
+        self._changed = threading.Event()
         self._links: dict[int, _Link] = {}
         self._replies: dict[str, tuple[_Link, IO[bytes]]] = {}
         self._failure: OSError | None = None
@@ -182,7 +187,8 @@ class GrpcGrid(Grid):
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
         """Send messages, and wait until each is answered, its node is gone or time is up."""
-        names, began = self.push_messages(messages), time.monotonic()
+        names = self.push_messages(messages)
+        began = time.monotonic()
         while timeout is None or time.monotonic() - began < timeout:
             with self._lock:
                 if all(set(names).isdisjoint(link.unanswered) for link in self._links.values()):

@@ -57,7 +57,8 @@ def unparsed(
     for head in chunks:
         if len(head) != 8:
             raise ValueError("a message does not begin with its length")
-        size, data = int.from_bytes(head, "little"), buffer()
+        size = int.from_bytes(head, "little")
+        data = buffer()
         if size > limit():
             raise ValueError(_too_large(size, limit()))
         while data.tell() < size:

@@ -50,7 +50,8 @@ def read_delimited(
     best = max(marks, key=lambda mark: _fit(_head(lines, mark)[0], wanted))
     single = separator is None and _usual_width(_head(lines, best)[0]) < 2
     if separator == "spaces" or (single and _has_even_rows(with_tabs("".join(lines).encode()))):
-        content, best = with_tabs(content), "\t"
+        content = with_tabs(content)
+        best = "\t"
         lines = _first_lines(content)
     separator = best
     rows, ends = _head(lines, separator)
@@ -121,7 +122,9 @@ def as_utf8(origin: str, content: bytes, encoding: str | None) -> bytes:
 
 def _head(lines: list[str], separator: str) -> tuple[list[list[str]], list[int]]:
     """The first rows, and how many lines have been read at the end of each."""
-    reader, rows, ends = csv.reader(lines, delimiter=separator), [], []
+    reader = csv.reader(lines, delimiter=separator)
+    rows = []
+    ends = []
     try:
         for row in islice(reader, HEAD):
             rows.append(row)
@@ -145,7 +148,8 @@ def _parse(
     origin: str, body: pa.Buffer, separator: str, width: int, above: int
 ) -> tuple[list[pa.ChunkedArray], list[int]]:
     """Every cell as text, and the places of the empty rows that had to be skipped."""
-    skipped, ragged = [], []
+    skipped = []
+    ragged = []
 
     def on_ragged(row: Any) -> str:
         if row.text.replace(separator, "").strip(' \t"\x1a\0'):

@@ -67,7 +67,8 @@ def read_bytes(path: Path) -> bytes:
     """The content of a text file, which may be gzipped."""
     start = _first_bytes(path)
     most = memory_bytes() // _TEXT_GROWTH
-    size, content = path.stat().st_size, bytearray()
+    size = path.stat().st_size
+    content = bytearray()
     if size <= most and not start.startswith(b"\x1f\x8b"):
         return path.read_bytes()
     if size <= most:

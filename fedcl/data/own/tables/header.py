@@ -95,7 +95,8 @@ def trim(
 ) -> Table:
     """Builds the table, without its empty rows and nameless columns."""
     place = numbered(origin, numbers)
-    named, empty = {}, np.ones(len(numbers), dtype=np.bool_)
+    named = {}
+    empty = np.ones(len(numbers), dtype=np.bool_)
     for at, (name, column) in enumerate(zip(names, columns, strict=True)):
         if name:
             named[name] = column

@@ -63,7 +63,8 @@ class Table:
 
     def then(self, others: Sequence["Table"], optional: Collection[str], key: str) -> "Table":
         """Appends the rows of other tables, which may lack the `optional` columns."""
-        columns, tables = {}, [self, *others]
+        columns = {}
+        tables = [self, *others]
         for name in self.columns:
             if name in optional and not all(other.find(name) for other in others):
                 continue

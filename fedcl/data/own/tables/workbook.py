@@ -31,7 +31,8 @@ def read_workbook(
     if others:
         listed = ", ".join([name, *others])
         raise InputError(f"{path} has several sheets that could be meant: {listed}", "data.sheet")
-    rows, at = sheets[name], headers[name][0]
+    rows = sheets[name]
+    at = headers[name][0]
     origin = f"{path}, sheet '{name}'" if sheet or len(sheets) > 1 else str(path)
     if has_header(origin, rows[:HEAD], at, most, header):
         names = name_columns(origin, rows[at], at + 1)
