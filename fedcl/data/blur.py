@@ -24,7 +24,7 @@ def blur_rows(
     """
     clients = len(holds)
     counts = holds.sum(1)
-    own_tasks = np.argsort(~holds, axis=1, kind="stable")
+    held_tasks = np.argsort(~holds, axis=1, kind="stable")
     places = holds.cumsum(1) - 1
     moves = []
     for task, held in holdings.items():
@@ -39,7 +39,7 @@ def blur_rows(
         movers = owners[leaves]
         tasks = np.full(len(rows), task)
         ahead = 1 + (ranks(movers) + movers) % (counts[movers] - 1)
-        tasks[leaves] = own_tasks[movers, (places[movers, task] + ahead) % counts[movers]]
+        tasks[leaves] = held_tasks[movers, (places[movers, task] + ahead) % counts[movers]]
         moves.append(np.stack([rows, owners, tasks])[:, np.argsort(order)])
     rows, owners, tasks = np.hstack(moves)
     return {
@@ -55,5 +55,7 @@ def blur_outputs(outputs: Outputs, dealt: list[int], setting: Setting) -> Output
     tasks = outputs.tasks
     if setting == "class":
         used = {output for task in dealt for output in tasks[task].outputs}
-        tasks = tuple(replace(own, outputs=tuple(sorted({*own.outputs, *used}))) for own in tasks)
+        tasks = tuple(
+            replace(entry, outputs=tuple(sorted({*entry.outputs, *used}))) for entry in tasks
+        )
     return replace(outputs, tasks=tasks, targets=targets)

@@ -32,6 +32,7 @@ def build_streams(
     partition: Partition,
     clients: int,
     seed: int,
+    *,
     agreed: dict[str, Any] | None = None,
     site: str | None = None,
 ) -> Streams:
@@ -134,9 +135,9 @@ def _as_table(orders: Orders) -> Indices:
 def _holds(table: Indices, tasks: int, everything: bool) -> Mask:
     """By client and task, whether the client is dealt rows of that task."""
     if everything:
-        return np.broadcast_to(True, (len(table), tasks))
+        return np.broadcast_to(np.True_, (len(table), tasks))
     holds = np.zeros((len(table), tasks + 1), np.bool_)  # The last column takes the -1.
-    np.put_along_axis(holds, table, True, axis=1)
+    np.put_along_axis(holds, table, values=True, axis=1)
     return holds[:, :tasks]
 
 
@@ -151,15 +152,15 @@ def _deal(
             kept |= held
     dealt: dict[tuple[int, bytes], Holdings] = {}
     holdings = {}
-    for task, (cut, own) in enumerate(zip(cuts, holders, strict=True)):
-        if not len(own):
+    for task, (cut, clients) in enumerate(zip(cuts, holders, strict=True)):
+        if not len(clients):
             continue
         if whole and kept[cut.rows].all():
             name = task if cut.name is None else cut.name
             raise InputError(f"task {name} has no training rows in this data", "tasks")
-        key = (cut.place, own.tobytes())
+        key = (cut.place, clients.tobytes())
         if key not in dealt:
-            dealt[key] = dealer.deal(cut.rows, own, cut.place)
+            dealt[key] = dealer.deal(cut.rows, clients, cut.place)
         holdings[task] = dealt[key]
     return holdings
 

@@ -29,16 +29,18 @@ def lay_out(
         names = label_names
     elif setting == "task":
         starts = accumulate(map(len, classes), initial=0)
-        used = [tuple(range(at, at + len(own))) for own, at in zip(classes, starts, strict=False)]
-        names = tuple(label_names[label] for own in classes for label in own)
+        used = [
+            tuple(range(at, at + len(labels))) for labels, at in zip(classes, starts, strict=False)
+        ]
+        names = tuple(label_names[label] for labels in classes for label in labels)
     else:
-        used = [tuple(range(len(own))) for own in classes]
+        used = [tuple(range(len(labels))) for labels in classes]
         names = tuple(
-            "/".join(dict.fromkeys(label_names[own[i]] for own in classes if i < len(own)))
+            "/".join(dict.fromkeys(label_names[labels[i]] for labels in classes if i < len(labels)))
             for i in range(max(map(len, classes)))
         )
     targets = np.zeros((len(classes), max(len(label_names), 1)), dtype=np.int64)
-    for task, (own, outputs) in enumerate(zip(classes, used, strict=True)):
-        targets[task, list(own)] = outputs
+    for task, (labels, outputs) in enumerate(zip(classes, used, strict=True)):
+        targets[task, list(labels)] = outputs
     tasks = tuple(Task(task, tuple(sorted(outputs))) for task, outputs in enumerate(used))
     return Outputs(tasks, names, targets)

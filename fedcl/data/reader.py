@@ -46,8 +46,10 @@ class Reader:
         # Each column of a table has its own scaling, which must reach it before it is moved.
         ordered = steps if len(examples.input_shape) <= 2 else steps[::-1]
         stored = torch.from_numpy(inputs) if isinstance(inputs, np.ndarray) else inputs
-        own = examples.targets
-        numbers = None if own is None else torch.from_numpy((own.values - own.mean) / own.std)
+        regression = examples.targets
+        numbers = None
+        if regression is not None:
+            numbers = torch.from_numpy((regression.values - regression.mean) / regression.std)
         reader = cls(stored, examples.labels, targets, tuple(ordered), numbers=numbers)
         return reader.to(_CPU, torch.float32)
 

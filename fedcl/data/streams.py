@@ -41,9 +41,9 @@ class Streams:
         empty = np.flatnonzero(pairs[4] == 0)
         parts = [np.stack([empty, *pairs[3:, empty]])]
         for task in np.unique(pairs[2]).tolist():
-            own = np.flatnonzero(pairs[2] == task)
-            rows, sizes = self.shares(task, "train").gather(pairs[0, own])
-            cells = np.repeat(own, sizes) * labels + self.labels(rows)
+            task_pairs = np.flatnonzero(pairs[2] == task)
+            rows, sizes = self.shares(task, "train").gather(pairs[0, task_pairs])
+            cells = np.repeat(task_pairs, sizes) * labels + self.labels(rows)
             cells, counts = np.unique(cells, return_counts=True)
             parts.append(np.stack([*np.divmod(cells, labels), counts]))
         found = np.hstack(parts)
@@ -85,7 +85,7 @@ class Streams:
         Rows are otherwise encoded as they are fetched, which would count as training time.
         """
         if isinstance(stored := self._reader.stored, Encoded):
-            shares = [own for held in self._holdings.values() for own in held.values()]
+            shares = [share for held in self._holdings.values() for share in held.values()]
             stored.compute(
                 np.concatenate([s.rows if client is None else s[client] for s in shares])
             )

@@ -156,8 +156,12 @@ class SplitClasses(Tasks):
         first = self.first or -(-len(classes) // self.count)
         later = np.array_split(classes[first:], self.count - 1) if self.count > 1 else []
         return [
-            Cut(np.flatnonzero(np.isin(examples.labels, own)), tuple(own.tolist()), task)
-            for task, own in enumerate([classes[:first], *later])
+            Cut(
+                np.flatnonzero(np.isin(examples.labels, task_labels)),
+                tuple(task_labels.tolist()),
+                task,
+            )
+            for task, task_labels in enumerate([classes[:first], *later])
         ]
 
 

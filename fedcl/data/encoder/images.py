@@ -136,11 +136,11 @@ class Preprocessing:
         sides = [self.side] * 2
         if self.crop is not None:
             shorter = self.resized_side
-            sides = [shorter * own // min(images.shape[2:]) for own in images.shape[2:]]
+            sides = [shorter * side // min(images.shape[2:]) for side in images.shape[2:]]
         images = functional.interpolate(images, sides, mode=self.interpolation, antialias=True)
-        top, left = ((own - self.side) // 2 for own in sides)
+        top, left = ((side - self.side) // 2 for side in sides)
         square = images[..., top : top + self.side, left : left + self.side].clamp(0, 1)
-        mean, std = (square.new_tensor(own).view(-1, 1, 1) for own in (self.mean, self.std))
+        mean, std = (square.new_tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
         return (square.expand(-1, 3, -1, -1) - mean) / std
 
 

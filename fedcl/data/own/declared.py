@@ -105,9 +105,12 @@ def load_declared(
         terms = declared_agreement(options, records.role("client").names, agreed, records.files)
         return to_examples(records, split(records, options, seed), terms, options)
     none = np.zeros(len(records), np.bool_)
-    held = (none if own is None else own for own in (records.given_test, records.given_validation))
+    test = none if records.given_test is None else records.given_test
+    validation = none if records.given_validation is None else records.given_validation
     cells = records.role("task").codes
-    splits = Splits(cells, cells.astype(np.uint64), next(held), none, next(held))
+    splits = Splits(
+        cells=cells, tickets=cells.astype(np.uint64), test=test, server=none, validation=validation
+    )
     return to_examples(records, splits, declared_agreement(options, [site], agreed, {}), options)
 
 

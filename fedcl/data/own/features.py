@@ -38,6 +38,7 @@ def read_features(
     taken: Collection[str],
     options: FileOptions,
     like: Agreement | None,
+    *,
     targets: Sequence[str] = (),
     labels: Grouping | None = None,
     private: bool = False,

@@ -66,6 +66,7 @@ def read_path(
     options: FileOptions,
     wanted: Collection[str],
     shape: tuple[int, ...] | None = None,
+    *,
     labelled: bool = True,
     key: str = "data.path",
     val_folder: bool = True,
@@ -83,7 +84,9 @@ def read_path(
         if files := table_files(path):
             return _read_files(files, options, wanted, key)
         if path.is_dir() or (path.exists() and path.suffix.lower() in images.SUFFIXES):
-            return images.read_images(path, options, shape, labelled, val_folder, deep)
+            return images.read_images(
+                path, options, shape, labelled=labelled, val_folder=val_folder, deep=deep
+            )
         check_file(path)
         return _read_file(path, options, wanted)
     except OSError as error:

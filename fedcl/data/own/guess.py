@@ -84,8 +84,10 @@ class _Guess:
         given = self.options.model_dump(
             include={*_NAMES, "label", "target", "time", "text", "ignore"}
         )
-        values = [v for key, v in (given | self.keys).items() if v and key != "period"]
-        names = [name for v in values for name in ([v] if isinstance(v, str) else v)]
+        names: list[str] = []
+        for key, value in (given | self.keys).items():
+            if value and key != "period":
+                names += [value] if isinstance(value, str) else value
         taken = set(map(self.table.find, names))
         return [name for name in self.table.columns if name not in taken]
 

@@ -32,6 +32,7 @@ def read_images(
     root: Path,
     options: FileOptions,
     shape: tuple[int, ...] | None,
+    *,
     labelled: bool,
     val_folder: bool = True,
     deep: bool | None = None,
@@ -49,12 +50,14 @@ def read_images(
     if labelled and len(names) > 1:
         for name in inside.keys() - set(names.values()):
             _log.warning("%s is left out, as it is none of the splits.", inside[name])
-        train = read_images(inside[names.pop("train")], options, shape, labelled, deep=deep)
+        train = read_images(
+            inside[names.pop("train")], options, shape, labelled=labelled, deep=deep
+        )
         assert train.array is not None
         shape = train.array.shape[1:]
         deep = train.array.dtype != np.uint8
         held = {
-            split: read_images(inside[n], options, shape, True, deep=deep)
+            split: read_images(inside[n], options, shape, labelled=True, deep=deep)
             for split, n in names.items()
         }
         return replace(train, test=held["test"], validation=held.get("validation"))

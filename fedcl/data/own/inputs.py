@@ -41,7 +41,10 @@ def to_examples(
     rows: Indices | slice = slice(None)
     if options.length:
         inputs, rows = _windows(records, np.asarray(inputs), splits, options)
-        groupings = {role: replace(own, codes=own.codes[rows]) for role, own in groupings.items()}
+        groupings = {
+            role: replace(grouping, codes=grouping.codes[rows])
+            for role, grouping in groupings.items()
+        }
     labels = recode(records.role("label"), agreed.labels or ("",))[rows]
     targets = None
     if records.targets is not None:

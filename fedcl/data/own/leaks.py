@@ -53,7 +53,9 @@ def recodes_target(values: NDArray[np.float64], target: NDArray[np.float64]) -> 
     for rows in (slice(_GLANCE), slice(None)):
         known = ~(np.isnan(values[rows]) | np.isnan(target[rows]))
         order = np.argsort(target[rows][known])
-        rise, own = (np.sign(np.diff(each[rows][known][order])) for each in (target, values))
-        if np.count_nonzero(rise) < LEAST_ROWS or not ((own == rise).all() or (own == -rise).all()):
+        rise, value_rise = (np.sign(np.diff(each[rows][known][order])) for each in (target, values))
+        if np.count_nonzero(rise) < LEAST_ROWS:
+            return False
+        if not ((value_rise == rise).all() or (value_rise == -rise).all()):
             return False
     return True

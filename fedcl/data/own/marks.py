@@ -19,10 +19,10 @@ def refuse_marks(records: Records) -> None:
         if records.features
         else {}
     )
-    columns = {name: own for name, own in columns.items() if name not in records.encoded}
+    columns = {name: values for name, values in columns.items() if name not in records.encoded}
     if records.targets is not None:
         columns |= dict(zip(records.target_names, records.targets.T, strict=True))
-    found = {name: mark for name, own in columns.items() if (mark := _mark(own)) is not None}
+    found = {name: mark for name, values in columns.items() if (mark := _mark(values)) is not None}
     if not found:
         return
     name, mark = next(iter(found.items()))

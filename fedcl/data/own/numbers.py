@@ -118,9 +118,10 @@ def evaluate(
     if mark is None and len(shown) == 1:
         [mark] = shown
     if mark is None:
-        doubtful = np.asarray(pc.match_substring(text, ",").fill_null(False))
+        doubtful = np.asarray(pc.match_substring(text, ",").fill_null(fill_value=False))
         if table.semicolons or shown:
-            doubtful = doubtful | np.asarray(pc.match_substring(text, ".").fill_null(False))
+            has_point = pc.match_substring(text, ".").fill_null(fill_value=False)
+            doubtful = doubtful | np.asarray(has_point)
         for row in np.flatnonzero(doubtful)[:1]:
             cause = (
                 f"'{text[row]}' may have three decimals, or be in the thousands. Set data.decimal "
@@ -250,4 +251,4 @@ def _only(text: pa.ChunkedArray, mark: str) -> Mask:
 
 def _matches(text: pa.ChunkedArray, pattern: str) -> Mask:
     found = pc.match_substring_regex(text, pattern, ignore_case=True)
-    return np.asarray(found.fill_null(False), dtype=np.bool_)
+    return np.asarray(found.fill_null(fill_value=False), dtype=np.bool_)

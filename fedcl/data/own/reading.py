@@ -53,7 +53,12 @@ def read_records(options: FileOptions, like: Agreement | None, site: str | None)
     label = None if options.target else label
     named = {"label": label, **named} if label else named
     columns = {role: table.need(name, f"data.{role}") for role, name in named.items()}
-    for name in [label] if label else options.target or () if not options.horizon else ():
+    never_inputs: list[str] = []
+    if label:
+        never_inputs = [label]
+    elif not options.horizon:
+        never_inputs = list(options.target or ())
+    for name in never_inputs:
         if table.need(name, "data.target") in map(table.find, options.features or ()):
             raise InputError(
                 f"'{name}' is predicted, so it cannot be an input too", "data.features"
@@ -70,7 +75,7 @@ def read_records(options: FileOptions, like: Agreement | None, site: str | None)
         if options.features or content.array is not None:
             optional = set(table.columns)
         more = [_with_site(part.table, options, site) for part in parts.values()]
-        sides = np.repeat(np.arange(-1, len(more)), [own.rows for own in (table, *more)])
+        sides = np.repeat(np.arange(-1, len(more)), [part.rows for part in (table, *more)])
         given = {f"given_{split}": sides == at for at, split in enumerate(parts)}
         table = table.then(more, {n for n in optional if n and n not in needed}, "data.test_path")
         options = options.model_copy(update={"ignore": tuple(filter(table.find, options.ignore))})
@@ -78,7 +83,7 @@ def read_records(options: FileOptions, like: Agreement | None, site: str | None)
     records = interpret(table, arrays, columns, options, like, private=site is not None)
     records = replace(records, files=files, **given)
     if site is not None:
-        records = records.take(_own_rows(records, site, table.origin, options))
+        records = records.take(_site_rows(records, site, table.origin, options))
     supervised = label or options.target
     if not supervised and not all(np.isin(block, (0, 1)).all() for _, block in records.blocks()):
         hint = suggest("", list(table.columns)[:50])
@@ -97,6 +102,7 @@ def interpret(
     columns: dict[Role, str],
     options: FileOptions,
     like: Agreement | None,
+    *,
     private: bool = False,
     answered: bool = True,
 ) -> Records:
@@ -125,7 +131,15 @@ def interpret(
         listed = [name for name in options.features if name != options.text]
         chosen = options.model_copy(update={"features": (*listed, *encoded)})
     labels = roles.get("label")
-    found = read_features(table, taken, chosen, like if tabular else None, targets, labels, private)
+    found = read_features(
+        table,
+        taken,
+        chosen,
+        like if tabular else None,
+        targets=targets,
+        labels=labels,
+        private=private,
+    )
     values: Values = found.values if tabular else join_arrays(arrays, table.origin, like)
     if tabular and not found.names:
         raise InputError(f"{table.origin} has no column to learn from", "data.features")
@@ -136,15 +150,15 @@ def interpret(
         values = (values > scale / 2).view(np.uint8)
         scale = 1
     return Records(
-        values,
-        scale,
-        found.names,
-        found.categories,
-        roles,
-        timing.period,
-        None,
-        {},
-        table.place,
+        values=values,
+        full_scale=scale,
+        features=found.names,
+        categories=found.categories,
+        roles=roles,
+        period=timing.period,
+        given_test=None,
+        files={},
+        place=table.place,
         target_names=tuple(targets),
         targets=found.targets,
         time=timing.times,
@@ -166,7 +180,9 @@ def _with_text_features(
         np.asarray(coded.indices, np.int64), tuple(map(tidy, coded.dictionary.to_pylist()))
     )
     features = options.encoder.encode_texts(texts.names, keep)[texts.codes]
-    added = {f"{options.text}[{n}]": pa.chunked_array([own]) for n, own in enumerate(features.T)}
+    added = {
+        f"{options.text}[{n}]": pa.chunked_array([feature]) for n, feature in enumerate(features.T)
+    }
     rest = {key: column for key, column in table.columns.items() if key != name}
     return replace(table, columns=rest | added), texts, list(added)
 
@@ -204,7 +220,7 @@ def _with_site(table: Table, options: FileOptions, site: str | None) -> Table:
     return replace(table, columns=table.columns | {options.client: column})
 
 
-def _own_rows(records: Records, site: str, origin: str, options: FileOptions) -> NDArray[np.int64]:
+def _site_rows(records: Records, site: str, origin: str, options: FileOptions) -> NDArray[np.int64]:
     clients = records.role("client")
     name = fold(tidy(site)) if options.match_case is False else tidy(site)
     if name != site:

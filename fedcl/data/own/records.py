@@ -66,7 +66,9 @@ class Records:
         by_row = ("given_test", "given_validation", "targets", "time")
         return replace(
             self,
-            **{name: own[rows] for name in by_row if (own := getattr(self, name)) is not None},
+            **{
+                name: column[rows] for name in by_row if (column := getattr(self, name)) is not None
+            },
             texts=texts and Grouping(texts.codes[rows], texts.names),
             values=replace(values, rows=values.rows[rows])
             if isinstance(values, Mapped)

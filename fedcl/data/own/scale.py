@@ -28,8 +28,9 @@ def check_scale(records: Records, cells: Indices, agreed: Agreement) -> None:
         if name not in records.encoded
     ]
     if records.targets is not None:
-        own = agreed.targets, records.targets.T, agreed.target_mean, agreed.target_std
-        columns += zip(*own, strict=True)
+        columns += zip(
+            agreed.targets, records.targets.T, agreed.target_mean, agreed.target_std, strict=True
+        )
     for name, values, mean, std in columns:
         known = ~np.isnan(values)
         counts = np.bincount(cells[known])

@@ -39,20 +39,22 @@ class Series:
         steps = {}
         owners = clients[order]
         edges = np.flatnonzero(changes([owners]))
-        for first, own in zip(edges, np.split(waits, edges[1:]), strict=True):
+        for first, client_waits in zip(edges, np.split(waits, edges[1:]), strict=True):
             longest = 0.0
-            if len(apart := own[own > 0]):
+            if len(apart := client_waits[client_waits > 0]):
                 step = steps[int(owners[first])] = float(np.median(apart))
-                regular = (np.abs(own - step) <= step / 8).sum() > 0.7 * (own >= 0).sum()
+                near_step = np.abs(client_waits - step) <= step / 8
+                regular = near_step.sum() > 0.7 * (client_waits >= 0).sum()
                 longest = GAP * step if regular else 10 * float(np.quantile(apart, 0.9))
-            if (own == 0).mean() > 1 / 3:
+            if (client_waits == 0).mean() > 1 / 3:
+                repeated_row = order[first + (client_waits == 0).argmax()]
                 raise InputError(
-                    f"{records.place(order[first + (own == 0).argmax()])} has the same time as "
+                    f"{records.place(repeated_row)} has the same time as "
                     "another row, so their order is not clear. Name the column that tells their "
                     "series apart, as data.client or data.group, or give data.time finer parts.",
                     "data.time",
                 )
-            starts[first : first + len(own)] |= own > longest
+            starts[first : first + len(client_waits)] |= client_waits > longest
         return cls(order, starts, steps)
 
     def window_ends(self, length: int, horizon: int, *sides: Indices | Mask) -> Indices:
@@ -70,9 +72,9 @@ class Series:
         places = np.arange(len(self.order))
         for column in values.T:
             if np.isnan(column).any():
-                own = column[self.order]
-                last = np.maximum.accumulate(np.where(self.starts | ~np.isnan(own), places, 0))
-                column[self.order] = own[last]
+                ordered = column[self.order]
+                last = np.maximum.accumulate(np.where(self.starts | ~np.isnan(ordered), places, 0))
+                column[self.order] = ordered[last]
 
 
 def changes(keys: list[Indices | Mask], length: int | None = None) -> Mask:

@@ -75,8 +75,8 @@ def split(records: Records, options: FileOptions, seed: int) -> Splits:
                 cells[rows], labels[rows], fraction, lots, phase.astype(np.int64)
             )
         elif len(rows):  # By name alone, so that sites which share a group mostly agree on it.
-            own = np.asarray(share)[: cells[rows].max() + 1]
-            held[rows] = hold_back_latest(cells[rows], lots.astype(np.float64), own)[0]
+            cell_shares = np.asarray(share)[: cells[rows].max() + 1]
+            held[rows] = hold_back_latest(cells[rows], lots.astype(np.float64), cell_shares)[0]
         return held if groups is None else np.isin(groups.codes, groups.codes[held]) & among
 
     everything = np.ones(len(records), dtype=np.bool_)

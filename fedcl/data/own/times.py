@@ -133,17 +133,20 @@ def _from_parts(table: Table, names: Sequence[str], options: FileOptions) -> Tim
     for part, name in named.items():
         spelled = distinct_values(table.flat(name, _KEY), options)
         if part == "month" and spelled.names and all(map(month_number, spelled.names)):
-            own = np.array([*map(month_number, spelled.names), np.nan], float)[spelled.codes]
+            month_numbers = np.array([*map(month_number, spelled.names), np.nan], float)
+            part_values = month_numbers[spelled.codes]
         else:
-            own = _numbers(table, name, options)
-        for row in np.flatnonzero((own > limits[part]) | (own < (part in ("month", "day"))))[:1]:
-            raise table.fault(row, name, f"there is no {part} {own[row]:g}", _KEY)
-        values[part] = own
+            part_values = _numbers(table, name, options)
+        least = 1 if part in ("month", "day") else 0
+        for row in np.flatnonzero((part_values > limits[part]) | (part_values < least))[:1]:
+            raise table.fault(row, name, f"there is no {part} {part_values[row]:g}", _KEY)
+        values[part] = part_values
     months = (values["year"] - 1970) * 12 + values["month"] - 1
     first = np.nan_to_num(months).astype(np.int64).astype("datetime64[M]").astype("datetime64[D]")
     times: Times = first.astype(np.float64) * DAY_S + months * 0  # which keeps a NaN
-    for part, own in values.items():
-        times += (own - (part == "day")) * PARTS[part]
+    for part, part_values in values.items():
+        start = 1 if part == "day" else 0
+        times += (part_values - start) * PARTS[part]
     return times
 
 

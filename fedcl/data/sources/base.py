@@ -13,7 +13,7 @@ from fedcl.data.cuts import hold_back
 from fedcl.data.encoder import Encoder
 from fedcl.data.examples import Examples
 
-EncoderOption = Annotated[Encoder, BeforeValidator(lambda own: own, json_schema_input_type=str)]
+EncoderOption = Annotated[Encoder, BeforeValidator(lambda value: value, json_schema_input_type=str)]
 """A bare word may stand for the section."""
 
 

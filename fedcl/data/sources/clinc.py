@@ -61,7 +61,11 @@ def _parse(requests: Path, domains: Path) -> Examples:
     splits = _read_json(requests)
     intents = _read_json(domains)
     try:
-        domain_of = {name: at for at, own in enumerate(intents.values()) for name in own}
+        domain_of = {
+            name: at
+            for at, domain_intents in enumerate(intents.values())
+            for name in domain_intents
+        }
         numbers = {name: at for at, name in enumerate(domain_of)}
         rows = [
             (text, numbers[intent], domain_of[intent], split)
@@ -71,7 +75,9 @@ def _parse(requests: Path, domains: Path) -> Examples:
         texts, labels, codes, sides = map(np.array, zip(*rows, strict=True))
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise damaged(requests, f"it does not go with {domains.name} ({error!r})") from None
-    classes = tuple(tuple(numbers[name] for name in own) for own in intents.values())
+    classes = tuple(
+        tuple(numbers[name] for name in domain_intents) for domain_intents in intents.values()
+    )
     paths = dict(zip(FILES, (requests, domains), strict=True))
     return Examples(
         inputs=texts,

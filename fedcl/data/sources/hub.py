@@ -116,7 +116,7 @@ class _Parser:
             labels = table[source.label].to_numpy().astype(np.int64)
             if not 0 <= labels.min() <= labels.max() < len(names):
                 raise ValueError("it has labels that it does not name")
-            pictures = [_decode(own["bytes"], source.shape) for own in table["image"].to_pylist()]
+            pictures = [_decode(cell["bytes"], source.shape) for cell in table["image"].to_pylist()]
         except (
             ArrowException,
             AttributeError,

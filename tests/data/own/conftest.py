@@ -45,7 +45,7 @@ def read(scenario_of):
     def read(*given, agreed=None, site=None, **options):
         s = scenario_of(*given, **options)
         parts = s.data, s.tasks, s.clients.partition, s.clients.count
-        return build_streams(*parts, s.seed, agreed, site)
+        return build_streams(*parts, s.seed, agreed=agreed, site=site)
 
     return read
 

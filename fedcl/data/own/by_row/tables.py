@@ -222,4 +222,4 @@ def _table(
 
 def _are_blank(rows: pa.ListArray) -> Mask:
     blank = pc.match_substring_regex(pc.binary_join(rows, ""), r"^[\s\x1a\x00]*$")
-    return np.asarray(blank.fill_null(False))
+    return np.asarray(blank.fill_null(fill_value=False))

@@ -39,6 +39,7 @@ def read_delimited(
     origin: str,
     content: bytes,
     wanted: Collection[str],
+    *,
     separator: str | None,
     encoding: str | None,
     header: bool | None,

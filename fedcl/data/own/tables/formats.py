@@ -44,7 +44,9 @@ def read_table(
             return read_workbook(path, sheet, wanted, header)
         case "json":
             return _read_json(str(path), as_utf8(str(path), read_bytes(path), encoding))
-    return read_delimited(str(path), read_bytes(path), wanted, separator, encoding, header)
+    return read_delimited(
+        str(path), read_bytes(path), wanted, separator=separator, encoding=encoding, header=header
+    )
 
 
 def format_of(path: Path) -> Literal["parquet", "workbook", "json", "delimited"]:

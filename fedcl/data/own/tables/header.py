@@ -114,7 +114,7 @@ def trim(
 
 def _is_blank(column: pa.ChunkedArray) -> Mask:
     if pa.types.is_string(column.type):
-        blank = pc.equal(pc.utf8_trim_whitespace(column), "").fill_null(True)
+        blank = pc.equal(pc.utf8_trim_whitespace(column), "").fill_null(fill_value=True)
     else:
         blank = pc.is_null(column, nan_is_null=True)
     return np.asarray(blank, dtype=np.bool_)

@@ -33,7 +33,7 @@ class Table:
         if name in self.columns:
             return name
         key = column_key(name)
-        found = [own for own in self.columns if column_key(own) == key]
+        found = [column for column in self.columns if column_key(column) == key]
         return found[0] if len(found) == 1 else None
 
     def need(self, name: str, key: str = "") -> str:

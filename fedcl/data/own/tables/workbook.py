@@ -37,7 +37,8 @@ def read_workbook(
     if has_header(origin, rows[:HEAD], at, most, header):
         names = name_columns(origin, rows[at], at + 1)
     else:
-        at, names = find_header(rows[:HEAD], ())[0] - 1, numbered_columns(len(rows[at]))
+        names = numbered_columns(len(rows[at]))
+        at = find_header(rows[:HEAD], ())[0] - 1
     if at + 1 == len(rows):
         raise InputError(f"{origin} has a header and no rows")
     columns = [_column(cells) for cells in zip(*rows[at + 1 :], strict=True)]
