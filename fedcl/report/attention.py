@@ -43,10 +43,10 @@ def figure(run: SavedRun) -> Figure | None:
     scale = {"scheme": "redblue", "domain": [-reach, reach]}
     spec = charts.heatmap(
         cells,
-        columns("lender", shown, "task that was lent"),
-        category("borrower", tasks, "task that borrowed"),
-        number("attention", "attention", scale=scale),
-        tips("borrower", "lender", attention=".3f"),
+        x=columns("lender", shown, "task that was lent"),
+        y=category("borrower", tasks, "task that borrowed"),
+        colour=number("attention", "attention", scale=scale),
+        tooltip=tips("borrower", "lender", attention=".3f"),
         step=charts.row_height(len(tasks)),
     )
     caption = (

@@ -185,7 +185,7 @@ def notes(texts: Iterable[str]) -> HtmlTable | None:
 def events(run: SavedRun) -> HtmlTable | None:
     """The table of what has happened at the run's real sites, if anything has."""
     happened = run.summary["sites"]["events"] if "sites" in run.summary else []
-    rows = [(own["time"], str(own["after_round"]), own["detail"]) for own in happened]
+    rows = [(event["time"], str(event["after_round"]), event["detail"]) for event in happened]
     caption = f"The last {MOST_ROWS}. events.csv has them all." if len(rows) > MOST_ROWS else ""
     titles = ("time", "after round", "event")
     return (

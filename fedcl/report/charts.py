@@ -196,7 +196,7 @@ def tips(*fields: str, **formats: str) -> list[Spec]:
 
 
 def heatmap(
-    cells: ChartData, x: Spec, y: Spec, colour: Spec, tooltip: list[Spec], step: int
+    cells: ChartData, *, x: Spec, y: Spec, colour: Spec, tooltip: list[Spec], step: int
 ) -> Spec:
     """A grid of coloured cells. A cell's optional `text` is white if the cell is `dark`."""
     ink = {"condition": {"test": "datum.dark", "value": "white"}, "value": "black"}
@@ -218,10 +218,12 @@ def histogram(values: Sequence[float], x: Spec, bins: int = 30) -> Spec:
     low = min(values)
     high = max(values)
     width = (high - low) / bins or abs(low) / 100 or 0.01
-    low -= width * (low == high > 0)  # so that a bar of perfect scores ends at 100%
+    if low == high > 0:
+        low -= width  # so that a bar of perfect scores ends at 100%
     if all(isinstance(value, int) for value in values):
         low = min(values)
-        low, width = low - 0.5, math.ceil((high - low + 1) / bins)
+        width = math.ceil((high - low + 1) / bins)
+        low -= 0.5
     last = max(math.ceil((high - low) / width - 1e-9) - 1, 0)
     counts = Counter(min(int((value - low) / width), last) for value in values)
     rows = [

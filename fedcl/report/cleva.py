@@ -111,8 +111,8 @@ def _online(run: SavedRun, level: int) -> AxisLevel:
 def _agnostic(run: SavedRun) -> AxisLevel:
     if len(run.summary["tasks"]) < 2:
         return AxisLevel(NO, "No second task was scored.")
-    own_outputs = run.scenario["tasks"]["setting"] == "task" and _supervised(run)
-    if own_outputs or _keeps_tasks_apart(run):
+    outputs_per_task = run.scenario["tasks"]["setting"] == "task" and _supervised(run)
+    if outputs_per_task or _keeps_tasks_apart(run):
         return AxisLevel(NO, "Scoring is told the task.")
     if who := _who(run, "needs_task_labels"):
         return AxisLevel(NO, f"{who} must be told the task.")

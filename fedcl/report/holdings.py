@@ -69,20 +69,22 @@ def _shares(run: SavedRun, kept: dict[str, ClientHoldings], note: str) -> Figure
     listed = [name for name in run.data.get("labels", ()) if labelled and name in common]
     names = listed if len(listed) == len(common) else sorted(common, key=natural)
     most = max(max(held.values(), default=0) for held in counts.values())
-    cells = [
-        {"client": client, kind: name, "rows": rows, "dark": rows > 0.55 * most}
-        | ({"text": f"{rows:,}"} if len(names) <= 10 else {})
-        for client, held in counts.items()
-        for name, rows in held.items()
-        if name in common
-    ]
+    cells = []
+    for client, held in counts.items():
+        for name, rows in held.items():
+            if name not in common:
+                continue
+            cell = {"client": client, kind: name, "rows": rows, "dark": rows > 0.55 * most}
+            if len(names) <= 10:
+                cell["text"] = f"{rows:,}"
+            cells.append(cell)
     spec = charts.heatmap(
         cells,
-        columns(kind, names, kind),
-        category("client", kept, "client"),
-        number("rows", "rows", scale={"scheme": "teals", "domain": [0, most]}),
-        tips("client", kind, rows=","),
-        charts.row_height(len(kept)),
+        x=columns(kind, names, kind),
+        y=category("client", kept, "client"),
+        colour=number("rows", "rows", scale={"scheme": "teals", "domain": [0, most]}),
+        tooltip=tips("client", kind, rows=","),
+        step=charts.row_height(len(kept)),
     )
     summed = labelled and any(len(held.order) > 1 for held in kept.values())
     caption = f"Training rows{', summed over the tasks' if summed else ''}.{note}"
@@ -107,11 +109,11 @@ def _order(kept: dict[str, ClientHoldings], note: str) -> Figure | None:
     places = [ordinal(place + 1) for place in range(min(longest, MOST_POSITIONS))]
     spec = charts.heatmap(
         cells,
-        columns("place", places, "place in the client's order"),
-        category("client", kept, "client"),
-        hues("task", tasks, legend=None),
-        tips("client", "task", rows=","),
-        charts.row_height(len(kept)),
+        x=columns("place", places, "place in the client's order"),
+        y=category("client", kept, "client"),
+        colour=hues("task", tasks, legend=None),
+        tooltip=tips("client", "task", rows=","),
+        step=charts.row_height(len(kept)),
     )
     spec["layer"][0]["mark"]["fillOpacity"] = 0.45
     spec["layer"][1]["encoding"]["color"] = {"value": charts.INK}

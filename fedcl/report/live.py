@@ -73,7 +73,8 @@ class LiveReport(Watcher):
 
         cost = max(self._drawing_s, sum(self._folder.lengths().values()) / TABLE_BYTES_PER_S)
         if self._worked_s - self._drawn_at >= WORK_PER_UPDATE * cost:
-            self._drawn_at, self._drawing_s = self._worked_s, self._timed(draw)
+            self._drawn_at = self._worked_s
+            self._drawing_s = self._timed(draw)
 
     def _timed(self, work: Callable[[], None]) -> float:
         began = time.perf_counter()

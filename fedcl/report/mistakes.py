@@ -50,7 +50,9 @@ def _confusion(
     for (label, predicted), rows in cells.items():
         if label in shown:
             kept[label, predicted if predicted in shown else rest] += rows
-    answers = shown + [rest] * any(predicted == rest for _, predicted in kept)
+    answers = list(shown)
+    if any(predicted == rest for _, predicted in kept):
+        answers.append(rest)
     grid = [
         {"label": label, "predicted": predicted, "rows": rows, "share": rows / totals[label]}
         | {"dark": rows > 0.55 * totals[label]}
@@ -60,11 +62,11 @@ def _confusion(
     shade = {"scale": {"scheme": "blues", "domain": [0, 1]}, "legend": {"format": "~%"}}
     spec = charts.heatmap(
         grid,
-        columns("predicted", answers, "predicted label"),
-        category("label", shown, "true label"),
-        number("share", "of the label", **shade),
-        tips("label", "predicted", rows=",", share=".1%"),
-        charts.row_height(len(shown)),
+        x=columns("predicted", answers, "predicted label"),
+        y=category("label", shown, "true label"),
+        colour=number("share", "of the label", **shade),
+        tooltip=tips("label", "predicted", rows=",", share=".1%"),
+        step=charts.row_height(len(shown)),
     )
     caption = "Scored rows by their true and their predicted label. The diagonal is right."
     return Figure("confusion", "Confusion matrix", caption + note, spec)
@@ -76,7 +78,7 @@ def _of_values(run: SavedRun) -> list[Figure]:
         return []
     target = saved["target"]
     others = len(run.summary.get("targets", ())) > 1
-    note = " This is the first target." * others
+    note = " This is the first target." if others else ""
     if (total := run.summary["scored"]["clients"]) > saved["clients"]:
         note += f" These are the rows of {saved['clients']} of {total:,} clients."
     edges = saved["edges"]
@@ -99,11 +101,11 @@ def _of_values(run: SavedRun) -> list[Figure]:
     ]
     caption = "Scored rows, counted in a grid. A right prediction lies on the dashed line." + note
     found = [Figure("predictions", "Predicted against actual", caption, {"layer": layers})]
-    for place, own in enumerate(saved["over_time"], 1):
+    for place, course in enumerate(saved["over_time"], 1):
         points = [
             {"row": row, "line": line, "value": value}
             for line in ("actual", "predicted")
-            for row, value in zip(own["row"], own[line], strict=True)
+            for row, value in zip(course["row"], course[line], strict=True)
         ]
         names = ["actual", "predicted"]
         spec = chart(
@@ -114,10 +116,10 @@ def _of_values(run: SavedRun) -> list[Figure]:
             color=charts.hues("line", names),
             strokeDash=category("line", names),
         )
-        caption = f"Each point is the mean of about {own['rows']} successive scored rows."
+        caption = f"Each point is the mean of about {course['rows']} successive scored rows."
         if len(saved["over_time"]) < total:
             caption += f" {len(saved['over_time'])} of {total:,} clients have such a chart."
-        found.append(Figure(f"course-{place}", f"Over time at {own['client']}", caption, spec))
+        found.append(Figure(f"course-{place}", f"Over time at {course['client']}", caption, spec))
     return found
 
 
@@ -125,7 +127,8 @@ def _targets(run: SavedRun) -> HtmlTable | None:
     if not (targets := run.summary.get("targets")):
         return None
     rows = [
-        (name, *(plain(own[key]) for key in ("rmse", "mae", "r2"))) for name, own in targets.items()
+        (name, *(plain(errors[key]) for key in ("rmse", "mae", "r2")))
+        for name, errors in targets.items()
     ]
     caption = "Over all scored rows, in each target's own unit."
     if is_deployed(run.summary):

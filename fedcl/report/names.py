@@ -28,11 +28,14 @@ def shortened(names: Sequence[str], longest: int = LONGEST) -> list[str]:
             start = max(name.rfind(" ", 0, same) + 1, same - tail // 2)
             labels[place] = f"{name[:head]}…{name[start : start + tail - 1]}…"
     times = Counter(labels)
-    return [own if times[own] == 1 else f"{own} ({n})" for n, own in enumerate(labels, 1)]
+    return [label if times[label] == 1 else f"{label} ({n})" for n, label in enumerate(labels, 1)]
 
 
-def _shared_start(a: str, b: str) -> int:
-    return next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), len(b))
+def _shared_start(name: str, other: str) -> int:
+    for at, (letter, other_letter) in enumerate(zip(name, other, strict=False)):
+        if letter != other_letter:
+            return at
+    return len(other)
 
 
 def with_short_labels(spec: Spec) -> Spec:
@@ -40,10 +43,14 @@ def with_short_labels(spec: Spec) -> Spec:
     names: dict[str, None] = {}
     for guide, channel in _channels(spec):
         domain = (channel.get("scale") or {}).get("domain", ())
-        own = [name for name in domain if isinstance(name, str)]
+        axis_names = [name for name in domain if isinstance(name, str)]
         shown = channel.get(guide, {})
-        if shown is not None and "labelLimit" not in shown and any(len(n) > LONGEST for n in own):
-            names |= dict.fromkeys(own)
+        if (
+            shown is not None
+            and "labelLimit" not in shown
+            and any(len(n) > LONGEST for n in axis_names)
+        ):
+            names |= dict.fromkeys(axis_names)
             channel[guide] = shown | {"labelExpr": _LABEL}
     if names:
         values = {"long": list(names), "short": shortened(list(names))}

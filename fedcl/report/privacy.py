@@ -17,12 +17,12 @@ _NOISE = ("privacy", "privacy.epsilon", "privacy.noise_multiplier")
 
 def tiles(run: SavedRun) -> list[Tile]:
     """The headline figure of a private run."""
-    if not (own := run.summary.get("privacy")):
+    if not (privacy := run.summary.get("privacy")):
         return []
-    detail = f"for each {own['unit']}, at delta {own['delta']:g}"
-    if own["simulated"]:
+    detail = f"for each {privacy['unit']}, at delta {privacy['delta']:g}"
+    if privacy["simulated"]:
         detail += ", simulated"
-    return [Tile("Epsilon", f"{own['epsilon']:.3g}", detail)]
+    return [Tile("Epsilon", f"{privacy['epsilon']:.3g}", detail)]
 
 
 def alerts(run: SavedRun) -> list[str]:
@@ -32,11 +32,11 @@ def alerts(run: SavedRun) -> list[str]:
 
 def table(run: SavedRun) -> HtmlTable | None:
     """The guarantee of a private run, and the numbers from which it follows."""
-    if not (own := run.summary.get("privacy")):
+    if not (privacy := run.summary.get("privacy")):
         return None
-    numbers = {key: f"{v:.6g}" if isinstance(v, float) else v for key, v in own.items()}
+    numbers = {key: f"{v:.6g}" if isinstance(v, float) else v for key, v in privacy.items()}
     numbers.pop("statement", None)
-    return HtmlTable("Privacy", pairs(numbers), caption=statement(own))
+    return HtmlTable("Privacy", pairs(numbers), caption=statement(privacy))
 
 
 def against_epsilon(drawn: ComparisonFigures) -> Figure | None:
@@ -49,7 +49,12 @@ def against_epsilon(drawn: ComparisonFigures) -> Figure | None:
     private = charts.ChartData()
     plain = charts.ChartData()
     for (name, unit), entries in lines.items():
-        said = "no privacy" if unit == "none" else unit * (len(units - {"none"}) > 1)
+        if unit == "none":
+            said = "no privacy"
+        elif len(units - {"none"}) > 1:
+            said = unit
+        else:
+            said = ""
         series = f"{', '.join(filter(None, [name, said]))}: {_bytes(entries)}"
         for entry in entries:
             point = entry.estimate("score", "mean", "ci") | {"series": series}

@@ -143,7 +143,12 @@ class ScoreHistory:
     def shown(self) -> tuple[list[int], str]:
         """The positions that fit in a chart, and what to say of them."""
         begun = self.tasks
-        firsts = {p for own in self._first.values() for p in own.values() if p <= begun}
+        firsts = {
+            position
+            for client_firsts in self._first.values()
+            for position in client_firsts.values()
+            if position <= begun
+        }
         positions = evenly(sorted(firsts), MOST_TASKS)
         note = "" if self.same_order else " Clients have their own orders, so tasks go by place."
         if len(positions) < len(firsts):
@@ -201,21 +206,23 @@ def matrix(scores: ScoreHistory) -> Figure | None:
     if not known:
         return None
     low, high = (0.0, 1.0) if score.is_fraction else (min(known.values()), max(known.values()))
-    cells = [
-        {"when": when, "task": scores.label(position), "score": value}
-        | ({"text": _short(score, value)} if len(positions) <= 10 else {})
-        | {"dark": (high - value if score.lower_is_better else value - low) > 0.55 * (high - low)}
-        for (when, position), value in known.items()
-    ]
+    cells = []
+    for (when, position), value in known.items():
+        cell = {"when": when, "task": scores.label(position), "score": value}
+        if len(positions) <= 10:
+            cell["text"] = _short(score, value)
+        from_worst = high - value if score.lower_is_better else value - low
+        cell["dark"] = from_worst > 0.55 * (high - low)
+        cells.append(cell)
     scale = {"scheme": "blues", "domain": [low, high], "reverse": score.lower_is_better}
     legend = {"format": "~%"} if score.is_fraction else {}
     y = category("when", (when for when, _ in known))
     spec = charts.heatmap(
         cells,
-        columns("task", [scores.label(position) for position in positions], "scored task"),
-        y,
-        number("score", score.name, scale=scale, legend=legend),
-        tips("when", "task", score=score.format),
+        x=columns("task", [scores.label(position) for position in positions], "scored task"),
+        y=y,
+        colour=number("score", score.name, scale=scale, legend=legend),
+        tooltip=tips("when", "task", score=score.format),
         step=min(60, 240 // len(y["scale"]["domain"])),
     )
     caption = "Read down a column to see a task learnt, then kept or forgotten. Darker is better."

@@ -22,14 +22,14 @@ CAUSES = {
 
 def slowest(jobs: JobHistory) -> HtmlTable | None:
     """The clients whose jobs took longest, if the clients differ in that."""
-    paces = {name: own.pace for name, own in jobs.clients.items() if own.pace}
+    paces = {name: tally.pace for name, tally in jobs.clients.items() if tally.pace}
     if len(paces) < 2 or max(paces.values()) < 1.1 * min(paces.values()):
         return None
     rows = []
     for name in nlargest(MOST_NAMED, paces, paces.__getitem__):
-        own = jobs.clients[name]
-        pace = ("over " if own.is_bound else "") + duration(own.pace)
-        rows.append((name, pace, f"{own.merged:,} of {own.jobs:,}"))
+        tally = jobs.clients[name]
+        pace = ("over " if tally.is_bound else "") + duration(tally.pace)
+        rows.append((name, pace, f"{tally.merged:,} of {tally.jobs:,}"))
     middle = duration(sorted(paces.values())[len(paces) // 2])
     caption = (
         f"The {len(rows)} slowest of {count(len(paces), 'client')}, from download to upload. "
@@ -51,8 +51,13 @@ def waste(jobs: JobHistory) -> HtmlTable | None:
 
 def never_merged(jobs: JobHistory, finished: bool) -> list[str]:
     """A sentence that names the clients which trained on rows, and always in vain."""
-    names = [name for name, own in jobs.clients.items() if own.jobs > own.empty and not own.merged]
+    names = [
+        name
+        for name, tally in jobs.clients.items()
+        if tally.jobs > tally.empty and not tally.merged
+    ]
     if not names or not finished:
         return []
-    who = f"client{'s' * (len(names) > 1)} {plain(sorted(names, key=natural))}"
+    noun = "clients" if len(names) > 1 else "client"
+    who = f"{noun} {plain(sorted(names, key=natural))}"
     return [f"No update of {who} was merged, so that data never reached the model."]

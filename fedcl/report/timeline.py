@@ -127,7 +127,7 @@ class JobHistory:
 
     def ended(self, outcome: str) -> int:
         """How many jobs had this outcome."""
-        return sum(jobs for (_, own), jobs in self.outcomes.items() if own == outcome)
+        return sum(jobs for (_, ended_as), jobs in self.outcomes.items() if ended_as == outcome)
 
 
 def _jobs(run: SavedRun) -> Iterator[JobSpan]:
