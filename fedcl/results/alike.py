@@ -38,7 +38,9 @@ class AlikeClients:
             return read_rows(self._folder, self._table, *columns)
         alone = np.fromiter(map(set(apart).__contains__, self.names), bool, len(self.names))
         groups = np.where(alone, -1 - np.arange(len(alone)), self._firsts)
-        _, firsts, group, counts = np.unique(groups, True, True, True)
+        _, firsts, group, counts = np.unique(
+            groups, return_index=True, return_inverse=True, return_counts=True
+        )
         self._firsts = firsts[group]
         self._counts = dict(zip((self.names[c] for c in firsts), counts.tolist(), strict=True))
         wanted = self._firsts[self._owners] == self._owners

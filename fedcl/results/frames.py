@@ -15,7 +15,7 @@ _TYPED = TABLES | {"confusion": CONFUSION}
 
 def read_frame(folder: Path, table: str) -> pd.DataFrame:
     """One table of a run folder as a data frame, with typed columns."""
-    return _fixed(folder, table) if table in _TYPED else _own(folder / f"{table}.csv")
+    return _fixed(folder, table) if table in _TYPED else _method_table(folder / f"{table}.csv")
 
 
 def _fixed(folder: Path, table: str) -> pd.DataFrame:
@@ -25,7 +25,7 @@ def _fixed(folder: Path, table: str) -> pd.DataFrame:
     return frame.astype({name: "Int64" if name in gaps else kind for name, kind in kinds.items()})
 
 
-def _own(path: Path) -> pd.DataFrame:
+def _method_table(path: Path) -> pd.DataFrame:
     """A method's table declares no types, so a column is numeric if all of it reads as numbers."""
     try:
         frame = pd.read_csv(path, dtype=str, keep_default_na=False, skip_blank_lines=False)

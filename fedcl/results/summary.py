@@ -63,13 +63,16 @@ def summarise(
     alike = AlikeClients(folder.path, "evaluations")
     split, histories = _histories(alike, apart={*references, *resources.clients})
     everyone = histories.setdefault(model, {})
-    last = rounds if finished else max((own.round for own in everyone.values()), default=0)
+    last = rounds if finished else max((history.round for history in everyone.values()), default=0)
     current = {
-        name: {client: own for client, own in each.items() if own.round == last}
+        name: {client: history for client, history in each.items() if history.round == last}
         for name, each in histories.items()
     }
     measured = {
-        name: {client: own.measure(lower, references.get(client)) for client, own in each.items()}
+        name: {
+            client: history.measure(lower, references.get(client))
+            for client, history in each.items()
+        }
         for name, each in current.items()
     }
     for client, values in measured[model].items():
@@ -85,10 +88,11 @@ def summarise(
     }
     ends = _last_scores(current[model], alike)
     scored = Counter[bool]()
-    for own, times in ends:
-        scored[any(value is not None for _, _, value in own)] += times * bool(own)
+    for last_scores, times in ends:
+        has_score = any(value is not None for _, _, value in last_scores)
+        scored[has_score] += times if last_scores else 0
     present = dict(alike.each(current[model]))
-    stale = {client: own for client, own in everyone.items() if client not in present}
+    stale = {client: history for client, history in everyone.items() if client not in present}
     named = chain(clients, dict(alike.each(stale)) if stale else ()) if last else ()
     communication: Communication = {
         "up_bytes": totals["up_bytes"],
@@ -134,7 +138,7 @@ def _write_tables(
         {client: (name, *map(measured[name].get(client, {}).get, PER_CLIENT)) for client in each}
         for name, each in histories.items()
     ]
-    rows = ((client, *own) for each in cells for client, own in alike.each(each))
+    rows = ((client, *row) for each in cells for client, row in alike.each(each))
     folder.write_table("metrics.csv", ["client", "model", *PER_CLIENT], rows)
     if confusion is not None:
         folder.write_table("confusion.csv", list(CONFUSION), confusion)
@@ -176,13 +180,16 @@ def _metrics(
     counts = list(map(alike.count, measured))
     root = is_root(score)
     found = {
-        name: repeated_mean(zip([own.get(name) for own in measured.values()], counts, strict=True))
+        name: repeated_mean(
+            zip([values.get(name) for values in measured.values()], counts, strict=True)
+        )
         for name in PER_CLIENT
     }
     found["pooled"] = pooled(*_all_rows(_last_scores(histories, alike)), root=root)
-    stages = zip_longest(*(own.stages() for own in histories.values()), fillvalue=[])
+    stages = zip_longest(*(history.stages() for history in histories.values()), fillvalue=[])
     by_stage = [_all_rows(list(zip(ends, counts, strict=True))) for ends in stages]
-    scores, examples = ([own[side] for own in by_stage] for side in (0, 1))
+    scores = [stage_scores for stage_scores, _ in by_stage]
+    examples = [stage_rows for _, stage_rows in by_stage]
     found["pooled_incremental"] = pooled_incremental(scores, examples, root=root)
     if final:
         found.update(final.metrics)
@@ -190,19 +197,23 @@ def _metrics(
 
 
 def _last_scores(histories: Mapping[str, ClientHistory], alike: AlikeClients) -> LastScores:
-    return [(own.last_scores(), alike.count(client)) for client, own in histories.items()]
+    return [(history.last_scores(), alike.count(client)) for client, history in histories.items()]
 
 
 def _all_rows(ends: LastScores) -> tuple[list[Any], list[Any]]:
     """Each task's score, and the number of rows that have it."""
-    tasks = [(score, rows * times) for own, times in ends for _, rows, score in own]
+    tasks = [(score, rows * times) for last_scores, times in ends for _, rows, score in last_scores]
     return [score for score, _ in tasks], [rows for _, rows in tasks]
 
 
 def _spreads(measured: Measured, alike: AlikeClients, lower_is_better: bool) -> dict[str, Spread]:
     spreads: dict[str, Spread] = {}
     for name in PER_CLIENT:
-        known = {c: value for c, own in measured.items() if (value := own.get(name)) is not None}
+        known = {
+            client: value
+            for client, values in measured.items()
+            if (value := values.get(name)) is not None
+        }
         if known:
             spreads[name] = spread(name, known, lower_is_better, list(map(alike.count, known)))
     return spreads
@@ -210,8 +221,8 @@ def _spreads(measured: Measured, alike: AlikeClients, lower_is_better: bool) -> 
 
 def _task_scores(ends: LastScores) -> dict[str, float | None]:
     scores = defaultdict(list)
-    for own, times in ends:
-        for task, _, value in own:
+    for last_scores, times in ends:
+        for task, _, value in last_scores:
             scores[task].append((value, times))
     # Numbered tasks are listed by number, even when the first client met them in another order.
     names = sorted(scores, key=int) if all(map(str.isdecimal, scores)) else scores
