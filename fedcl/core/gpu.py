@@ -59,10 +59,10 @@ def repeatable_kernels(tf32: bool) -> Iterator[None]:
         # the newer ones. They disagree already if the user has set the newer ones.
         for backend in (matmul, cudnn):
             with suppress(RuntimeError):
-                stack.enter_context(_switched(backend, "allow_tf32", tf32))
+                stack.enter_context(_switched(backend, "allow_tf32", value=tf32))
         for operation in operations:
             operation.fp32_precision = "tf32" if tf32 else "ieee"
-        stack.enter_context(_switched(cudnn, "deterministic", True))
+        stack.enter_context(_switched(cudnn, "deterministic", value=True))
         # Fused attention sums its gradients in any order, and has no backward pass under vmap.
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         yield
@@ -70,7 +70,7 @@ def repeatable_kernels(tf32: bool) -> Iterator[None]:
 
 def without_cudnn() -> AbstractContextManager[None]:
     """A context with cuDNN off. Unlike `cudnn.flags`, it reads and resets no other switch."""
-    return _switched(torch.backends.cudnn, "enabled", False)
+    return _switched(torch.backends.cudnn, "enabled", value=False)
 
 
 @contextmanager

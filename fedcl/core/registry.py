@@ -104,8 +104,8 @@ class Registry(Generic[C]):
 
     def _name(self, component: C) -> str:
         cls = type(component)
-        own = f"{cls.__module__}:{cls.__qualname__}"
-        return next((name for name, known in self.kinds.items() if known is cls), own)
+        import_path = f"{cls.__module__}:{cls.__qualname__}"
+        return next((name for name, known in self.kinds.items() if known is cls), import_path)
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> CoreSchema:
         return core_schema.with_info_plain_validator_function(

@@ -99,6 +99,7 @@ def weighted_sum(tensors: list[Tensor], shares: list[float]) -> Tensor:
 def all_finite(trees: Sequence[Any]) -> list[bool]:
     """For each tree, whether it is free of NaN and inf. A GPU is waited for once in all."""
     sums = [[t.sum() for t in tensors_in(tree) if t.is_floating_point()] for tree in trees]
-    flat = [total for own in sums for total in own]
+    flat = [total for tree_sums in sums for total in tree_sums]
     finite = iter(torch.stack(flat).isfinite().tolist() if flat else [])
-    return [all([next(finite) for _ in own]) for own in sums]  # noqa: C419 - must use up `own`
+    by_tree = [[next(finite) for _ in tree_sums] for tree_sums in sums]
+    return [all(flags) for flags in by_tree]
