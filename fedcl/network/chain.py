@@ -116,7 +116,15 @@ class CodecChain:
         dtype = dtype_name(source.values.dtype if isinstance(source, Sparse) else source.dtype)
         arrays = tuple(map(_flat, self.codec.encode(values, rng)))
         sparse = isinstance(source, Sparse)
-        return Coded(tuple(source.shape), dtype, len(values), arrays, index, delta, sparse)
+        return Coded(
+            shape=tuple(source.shape),
+            dtype=dtype,
+            count=len(values),
+            arrays=arrays,
+            index=index,
+            delta=delta,
+            sparse=sparse,
+        )
 
     def _read(self, coded: Coded) -> Tensor:
         if coded.dtype not in _NAMED:

@@ -70,8 +70,13 @@ def _write_entry(name: str, entry: Entry) -> Iterator[bytes]:
         form = POSITIONS | SPARSE
         dtype = entry.values.dtype
     else:
-        form = CODED | POSITIONS * (entry.index is not None)
-        form = form | SPARSE * entry.sparse | DELTA * entry.delta
+        form = CODED
+        if entry.index is not None:
+            form |= POSITIONS
+        if entry.sparse:
+            form |= SPARSE
+        if entry.delta:
+            form |= DELTA
         dtype = _NAMED[entry.dtype]
     text = name.encode()
     rank = len(entry.shape)
@@ -120,7 +125,15 @@ def _read_entry(reader: WireReader) -> Entry:
     coded = tuple(_read_array(reader) for _ in range(reader.number(1)))
     delta = bool(form & DELTA)
     sparse = bool(form & SPARSE)
-    return Coded(shape, dtype_name(dtype), count, coded, index, delta, sparse)
+    return Coded(
+        shape=shape,
+        dtype=dtype_name(dtype),
+        count=count,
+        arrays=coded,
+        index=index,
+        delta=delta,
+        sparse=sparse,
+    )
 
 
 def _read_array(reader: WireReader) -> Array:
