@@ -58,11 +58,11 @@ class Listed(Boundaries):
         lengths = np.zeros_like(roster.sizes)
         if len(self.rounds) != len(roster.names):
             raise InputError(f"has {len(self.rounds)} lists for {len(roster.names)} clients", key)
-        for client, (own, order) in enumerate(zip(self.rounds, roster.orders, strict=True)):
-            if len(own) != len(order):
+        for client, (rounds, order) in enumerate(zip(self.rounds, roster.orders, strict=True)):
+            if len(rounds) != len(order):
                 name = roster.names[client]
-                raise InputError(f"client {name} has {len(order)} tasks, not {len(own)}", key)
-            lengths[client, : len(own)] = own
+                raise InputError(f"client {name} has {len(order)} tasks, not {len(rounds)}", key)
+            lengths[client, : len(rounds)] = rounds
         return lengths
 
 
