@@ -1,7 +1,7 @@
 """fedcl inside a user's own Flower app. `docs/flower.md` is the manual.
 
 A node is a `fedcl.sites` site (`client`), whose data are the user's data sets (`node`). A
-strategy's `start` (`door`) plays the coordinator's rounds in the order of Flower's loop (`server`).
+strategy's `start` (`entry`) plays the coordinator's rounds as Flower's loop calls them (`server`).
 """
 
 from fedcl.flower.client import client_app

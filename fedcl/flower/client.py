@@ -31,6 +31,7 @@ from fedcl.network import WEIGHTS
 from fedcl.scenario import Scenario, load_scenario
 from fedcl.scenario.errors import explain
 from fedcl.scenario.private import check_private_choices
+from fedcl.sites.client.door import quotable
 from fedcl.sites.client.site import Site
 from fedcl.sites.client.state_folder import StateFolder
 from fedcl.sites.client.supernode import TURN_S, answer_or_refuse
@@ -39,6 +40,7 @@ from fedcl.sites.protocol import JoinRequest, Packet
 LoadTasks = Callable[[Context], Sequence[Sequence[Any]] | Mapping[Any, Sequence[Any]]]
 KEPT_NODES = 32
 """How many nodes' rows one process keeps in memory, where it answers for many."""
+_PARTITION = "partition-id"
 _log = logging.getLogger("flwr")
 
 
@@ -130,7 +132,9 @@ class _Recipe:
     state: Path | None
 
     def folder(self, context: Context) -> Path | None:
-        return self.state and self.state / file_name(_name(context))
+        if self.state is None or _PARTITION not in context.node_config:
+            return None
+        return self.state / file_name(_name(context))
 
     def data(self, context: Context, device: torch.device) -> NodeData:
         return NodeData(
@@ -196,7 +200,7 @@ class ContinualClientApp(ClientApp):
         """The node's site, with its store ready for one message."""
         node = self._open(context)
         site = node.site
-        site.fault = None
+        site.reread()
         if isinstance(site.store, memory.ContextStore):
             site.store.attach(context.state)
             yield site
@@ -210,6 +214,9 @@ class ContinualClientApp(ClientApp):
         if node is None or node.greeting != greeting:
             data = self._recipe.data(context, choose_device(self._recipe.device))
             folder = self._recipe.folder(context)
+            if self._recipe.state and folder is None:
+                cause = "a node's id changes when it restarts, and so cannot name its folder"
+                raise quotable(InputError(f"{cause}. Give the node a '{_PARTITION}'.", "state"))
             store = StateFolder(folder, data.name) if folder else memory.ContextStore()
             note = _log.info if data.scenario.privacy else _log.debug  # It tells of its epsilon.
             node = _OpenNode(greeting, Site(data, store, note))
@@ -220,4 +227,4 @@ class ContinualClientApp(ClientApp):
 
 
 def _name(context: Context) -> str:
-    return str(context.node_config.get("partition-id", f"{NAMELESS}{context.node_id}"))
+    return str(context.node_config.get(_PARTITION, f"{NAMELESS}{context.node_id}"))

@@ -2,7 +2,9 @@
 
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from flwr.serverapp import Grid
@@ -19,6 +21,7 @@ from fedcl.methods import BaseStrategy
 from fedcl.results import Watcher
 from fedcl.scenario.comparison import changes, in_words
 from fedcl.scenario.resolved import ResolvedScenario
+from fedcl.server.budget import open_budget
 from fedcl.server.run import Run
 from fedcl.sites.server.monitor import Monitor
 from fedcl.sites.server.router import NodeRouter, Request
@@ -49,6 +52,8 @@ class Gathering:
         self.router = NodeRouter(self.link, self.members, 0, Monitor(folder.files, _log.info))
         self.members.is_connected = self.router.presence.nodes.__contains__
         self.has_begun = False
+        self.working: set[int] = set()
+        """The clients that have a task in the next round, and are not retired."""
         self._plan = TaskPlan()
         self._planned_for: object = None
         if folder.saved:
@@ -67,10 +72,29 @@ class Gathering:
 
     def gather(self, grid: Grid, call: Call, timeout_s: float) -> None:
         """Make the run ready for a round of this call. Raises RunError if too few nodes are."""
+        until = time.monotonic() + timeout_s
+        needed = self.members.options.needed
+        nodes = _await_nodes(grid, lambda found: len(found) >= needed, until, f"{needed} nodes")
+        if len(nodes) < needed:
+            raise RunError(f"waited {timeout_s:g} s for {needed} nodes, and {len(nodes)} came")
+        plan = self._meet(grid, call, timeout_s)
+        presence = self.router.presence
+        # Nodes that are connected and fail are not waited for. Those that are gone may return.
+        while len(self.working & presence.present) + len(self.link.problems) < self.quorum:
+            missing = presence.label(self.working - presence.present)
+            if not (found := _await_nodes(grid, partial(_has_new, nodes), until, missing)) - nodes:
+                raise self.too_few(self.quorum)
+            nodes = found
+            plan = self._meet(grid, call, timeout_s)
+        if len(presence.present) < needed:
+            raise self.too_few(needed)
+        self._replan(plan, call)
+
+    def _meet(self, grid: Grid, call: Call, timeout_s: float) -> TaskPlan:
+        """Hold the handshake with the nodes that need one. Returns the plan that follows."""
         members = self.members
         presence = self.router.presence
         known = set(presence.present)
-        self._await_nodes(grid, timeout_s)
         self.link.look(grid, timeout_s)
         self._exchange([])
         if call.opens:
@@ -82,14 +106,13 @@ class Gathering:
         self._exchange([offer for offer in offers if offer])
         for client in set(range(len(members.clients))) - presence.present:
             self.router.give_up(client)
-        if len(presence.present) < members.options.needed:
-            raise self.too_few(members.options.needed)
-        self._replan(plan, call)
+        self.working = members.having(plan.position) - presence.retired
+        return plan
 
     def too_few(self, needed: int) -> RunError:
         """The error of a round that needs so many nodes, with why the others cannot take part."""
-        present = len(self.router.presence.present)
-        nodes = max(present + len(self.link.problems), len(self.members.clients))
+        present = len(self.working & self.router.presence.present)
+        nodes = max(present + len(self.link.problems), len(self.working))
         return RunError(
             f"{present} of {nodes} nodes can take part, and a round needs {needed}. {self.causes()}"
         )
@@ -101,24 +124,13 @@ class Gathering:
 
     @property
     def quorum(self) -> int:
-        """How many of the known clients a round needs."""
-        clients = len(self.members.clients) - len(self.router.presence.retired)
-        return self.members.options.quorum or clients // 2 + 1
+        """How many of the `working` clients a round needs."""
+        if not self.working:
+            return 0
+        return self.members.options.quorum or len(self.working) // 2 + 1
 
     def _has_terms(self, client: int) -> bool:
         return self.members.clients[client].terms is not None
-
-    def _await_nodes(self, grid: Grid, timeout_s: float) -> None:
-        needed = max(self.members.options.needed, self.quorum)
-        until = time.monotonic() + timeout_s
-        said = None
-        while (connected := len(set(grid.get_node_ids()))) < needed:
-            if time.monotonic() >= until:
-                raise RunError(f"waited {timeout_s:g} s for {needed} nodes, and {connected} came")
-            if connected != said:
-                _log.warning("Waiting for %d nodes, of which %d are connected.", needed, connected)
-                said = connected
-            time.sleep(POLL_S)
 
     def _exchange(self, requests: list[Request]) -> None:
         """Deliver these requests and any greetings, and read all answers."""
@@ -139,6 +151,9 @@ class Gathering:
         if not call.opens and planned_for == self._planned_for and plan == self.plan:
             return
         resolved = resolve_app(self._strategy, members, roster, plan, sampled)
+        clocks = np.full(resolved.clients, plan.clock)
+        if call.opens and (budget := open_budget(resolved, self._folder.files.path, _log.info)):
+            budget.check_room(clocks)
         self.link.plain.resolved = resolved
         if not self.has_begun:
             self._begin(resolved)
@@ -147,13 +162,11 @@ class Gathering:
         # Methods may have tensors for each task. Those of added tasks have their first values.
         state.weights = {name: initial[name] for name in resolved.shared} | state.weights
         state.client_table = state.client_table.grown(resolved.clients)
-        state.client_table.clock[:] = plan.clock
+        state.client_table.clock = clocks
         state.client_table.stage = resolved.timeline.finished(state.client_table.clock)
         self._plan = plan
         self._planned_for = planned_for
         self.run.replan(resolved, self.runtime)
-        if self.run.budget and call.opens:
-            self.run.budget.check_room(state.client_table.clock)
         plain = [client for client, member in enumerate(members.clients) if member.tasks is None]
         self._folder.remember(plain, state.round + (call.rounds or 0))
         self.run.save_if_kept()
@@ -171,3 +184,20 @@ class Gathering:
         self.run = Run(resolved, self.runtime, self._folder.files, self._watch, saved)
         self._folder.saved = None  # A model should not be held twice.
         self.has_begun = True
+
+
+def _await_nodes(
+    grid: Grid, suffice: Callable[[set[int]], bool], until: float, whom: str
+) -> set[int]:
+    """The connected nodes, once they `suffice` or the time is up."""
+    said = False
+    while not suffice(nodes := set(grid.get_node_ids())) and time.monotonic() < until:
+        if not said:
+            _log.warning("Waiting for %s. %d nodes are connected.", whom, len(nodes))
+            said = True
+        time.sleep(POLL_S)
+    return nodes
+
+
+def _has_new(known: set[int], connected: set[int]) -> bool:
+    return bool(connected - known)

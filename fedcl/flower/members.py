@@ -95,6 +95,14 @@ class Members(JoinPolicy, Membership):
         """The most tasks that a client has. None if all clients are plain."""
         return max((len(member.tasks) for member in self.clients if member.tasks), default=None)
 
+    def having(self, position: int) -> set[int]:
+        """The clients that have a task at this position. A plain client has one at every."""
+        return {
+            client
+            for client, member in enumerate(self.clients)
+            if member.tasks is None or position < len(member.tasks)
+        }
+
     def restore(self, catalog: Catalog, roster: Roster, plain_clients: Sequence[int]) -> None:
         """Take over the clients and tasks of a checkpoint."""
         self.catalog = catalog if len(plain_clients) < len(roster.names) else None

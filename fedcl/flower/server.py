@@ -68,6 +68,11 @@ class FlowerServer:
         self._history = ScoreHistory()
         self._claim = ExitStack()
         self._ends_call = False
+        self._knows_its_end = False
+        self._is_cut_short = False
+        """Whether the last call, here or at an earlier server, ended without giving its result."""
+        self._opening: Tensors = {}
+        """The arrays that the last call began with."""
         self._sent: Round | None = None
         """The round whose jobs are out."""
         self._merged: Round | None = None
@@ -86,19 +91,25 @@ class FlowerServer:
         self._finish_last_round()
         gathering = self.gathering
         resumes = self.folder.saved is not None
+        if resumes:
+            self._opening = to_tensors(arrays)
+            self._is_cut_short = True
         self._claim.enter_context(self.folder.files.claim(resume=True))
         with self._failing():
             self._link.config = config
             gathering.gather(grid, call, timeout_s)
             run = gathering.run
-            if resumes:  # The checkpoint's model counts, and not the caller's first one.
-                self._history.enter(
-                    read_rows(run.folder.path, "evaluations", *TABLES["evaluations"])
-                )
-            else:
+            if resumes:
+                rows = read_rows(run.folder.path, "evaluations", *TABLES["evaluations"])
+                self._history.enter(rows)
+            given = to_tensors(arrays)
+            if not self._is_outdated(given):
                 self.adopt(arrays)
+            if call.opens:
+                self._opening = given
             self._link.config = {**config, POSITION: gathering.plan.position}
             self._ends_call = call.rounds == 1
+            self._knows_its_end = call.rounds is not None
             run.mark_round(gathering.runtime)
             if not gathering.runtime.has_quorum():
                 raise gathering.too_few(gathering.quorum)
@@ -183,6 +194,11 @@ class FlowerServer:
         """Let other processes use the run folder."""
         self._claim.close()
 
+    def _is_outdated(self, given: Tensors) -> bool:
+        """A caller that got no result can only pass earlier arrays, which must undo no round."""
+        earlier = (self._opening, self.folder.initial)
+        return self._is_cut_short and any(_are_equal(given, arrays) for arrays in earlier)
+
     def _state_dict(self) -> Tensors:
         run = self.gathering.run
         whole = plain.state_dict(run.resolved.layout, run.coordinator.state.weights)
@@ -224,6 +240,7 @@ class FlowerServer:
             run.coordinator.close_round(round, evaluated)
             self.gathering.runtime.close_round(run.coordinator.state)
             run.save_if_due()
+            self._is_cut_short = self._knows_its_end and not self._ends_call
             if self.folder.is_kept and (self._ends_call or run.coordinator.finished):
                 run.write_models()
                 run.summarise("finished" if run.coordinator.finished else "interrupted")
@@ -242,7 +259,7 @@ class FlowerServer:
                 raise
             number = gathering.run.coordinator.state.round + 1
             raise MajorityLost(
-                f"round {number} needs {gathering.quorum} of its {len(gathering.members.clients)} "
+                f"round {number} needs {gathering.quorum} of its {len(gathering.working)} "
                 f"clients, and too few answered. {gathering.causes()}"
             ) from None
 
@@ -252,9 +269,14 @@ class FlowerServer:
         try:
             yield
         except BaseException as error:
+            self._is_cut_short = True
             try:
                 if self.gathering.has_begun and isinstance(error, RunError):
                     self.gathering.run.summarise("failed", str(error))
             finally:
                 self.release()
             raise
+
+
+def _are_equal(one: Tensors, other: Tensors) -> bool:
+    return one.keys() == other.keys() and all(torch.equal(one[name], other[name]) for name in one)

@@ -13,7 +13,7 @@ from pydantic import ModelWrapValidatorHandler, PrivateAttr, model_validator
 from fedcl.methods import BaseStrategy
 
 if TYPE_CHECKING:
-    from fedcl.flower.door import FlowerDoor
+    from fedcl.flower.entry import StrategyEntry
 
 TIMEOUT_S = 3600.0
 _NODE_SAMPLING = {
@@ -34,7 +34,7 @@ class Strategy(BaseStrategy, FlowerStrategy):
     one federation, and each call of `start` goes on from the last.
     """
 
-    _door: "FlowerDoor | None" = PrivateAttr(None)
+    _entry: "StrategyEntry | None" = PrivateAttr(None)
 
     @model_validator(mode="wrap")
     @classmethod
@@ -106,10 +106,10 @@ class Strategy(BaseStrategy, FlowerStrategy):
         """Log the strategy and its options."""
         _log.info("\t%r", self)
 
-    def _flower(self, options: Mapping[str, Any] | None = None) -> "FlowerDoor":
+    def _flower(self, options: Mapping[str, Any] | None = None) -> "StrategyEntry":
         # The one import that points up the layers. A strategy is only ever started from above.
-        from fedcl.flower.door import FlowerDoor
+        from fedcl.flower.entry import StrategyEntry
 
-        if self._door is None:
-            self._door = FlowerDoor(self, options or {})
-        return self._door
+        if self._entry is None:
+            self._entry = StrategyEntry(self, options or {})
+        return self._entry

@@ -306,3 +306,43 @@ def test_with_a_folder_a_new_server_and_restarted_nodes_end_as_unbroken_ones(ini
         FedAvg().start(Grid(app(), app()), initial, out=run.path)
     with pytest.raises(InputError, match="Flower app"):
         run.model()
+
+
+class Unreliable:
+    """A node that loses its replies to so many of the next training messages."""
+
+    def __init__(self):
+        self.app = app()
+        self.losses = 0
+
+    def __call__(self, message, context):
+        if message.metadata.message_type == "train" and self.losses:
+            self.losses -= 1
+            return None
+        return self.app(message, context)
+
+
+@pytest.mark.parametrize("new_server", [False, True])
+def test_a_call_that_follows_a_failed_one_keeps_its_rounds(new_server, initial, tmp_path):
+    node, strategy = Unreliable(), FedAvg()
+    grid = Grid(node)
+    options = {"train_config": ConfigRecord({"rounds-per-task": 4}), "out": tmp_path}
+
+    def break_down(round, arrays):
+        node.losses = 5 * (round == 2)  # four in the first call, and one in the second
+
+    with pytest.raises(RunError, match="too few answered"):
+        strategy.start(grid, initial, 4, evaluate_fn=break_down, **options)
+    result = (FedAvg() if new_server else strategy).start(grid, initial, 2, **options)
+    assert flat(result.arrays).equal(flat(FedAvg().start(Grid(app()), initial, 4).arrays))
+
+
+def test_a_round_waits_for_the_nodes_that_have_a_task_in_it(initial):
+    short = app(tasks=lambda context: tasks(context)[:1])
+    grid, strategy = Grid(short, short, app()), FedAvg()
+    arrays = strategy.start(grid, initial, 1).arrays
+    longest = grid.apps.pop(898)
+    with pytest.raises(RunError, match="0 of 1 nodes can take part"):
+        strategy.start(grid, arrays, 1, timeout=0.01)
+    grid.apps[898] = longest
+    assert not flat(strategy.start(grid, arrays, 1).arrays).equal(flat(arrays))

@@ -1,6 +1,7 @@
 """A Flower app's nodes keep a budget as any private site does."""
 
 import json
+from itertools import cycle
 
 import pytest
 import torch
@@ -33,8 +34,11 @@ class Study:
         self.months = 1
         usual = {"privacy": PRIVACY, "public": {"rows": 40, "disjoint_tasks": disjoint}}
         usual |= {"state": folder / "state", "training": {"batch_size": 10}, "device": "cpu"}
-        app = client_app("fedavg", model=model, tasks=self.tasks, **usual | options)
-        self.grid = Grid(app, app)
+        # As in Flower's simulation, several processes take turns in answering for a node.
+        apps = cycle(
+            [client_app("fedavg", model=model, tasks=self.tasks, **usual | options) for _ in "abc"]
+        )
+        self.grid = Grid(*[lambda message, context: next(apps)(message, context)] * 2)
         self.strategy = FedAvg()
         self.arrays = ArrayRecord(model().state_dict())
 
@@ -58,6 +62,8 @@ def test_nodes_tell_no_figure_and_spend_their_epsilon_on_each_month(tmp_path):
     for node in "01":
         ledger = lines(tmp_path / "state" / node / "privacy.jsonl")
         assert [entry["account"]["task"] for entry in ledger] == ["0", "0", "1", "1"]
+        owner = json.loads((tmp_path / "state" / node / "site.json").read_text())
+        assert owner["payments"] == len(ledger)
         accountant = RDPAccountant()
         accountant.history = [(ledger[0]["account"]["noise_multiplier"], 10 / 40, 2 * 4)]
         assert 1.99 < accountant.get_epsilon(1e-5) <= 2
@@ -76,6 +82,26 @@ def test_tasks_share_one_budget_unless_they_are_declared_disjoint(tmp_path):
     study.months = 2
     with pytest.raises(fedcl.InputError, match="would bring that to"):
         study.start()
+
+
+def test_a_refused_call_leaves_the_run_as_it_was(tmp_path):
+    study = Study(tmp_path)
+    study.start(out=tmp_path / "out")
+    with pytest.raises(fedcl.InputError, match="would bring that to"):
+        study.start()
+    assert fedcl.load_run(tmp_path / "out").summary["status"] == "finished"
+    study.months = 2
+    study.start()
+    assert fedcl.load_run(tmp_path / "out").summary["rounds"] == 4
+
+
+def test_a_node_that_a_restart_would_rename_gets_no_budget(tmp_path, caplog):
+    study = Study(tmp_path)
+    for context in study.grid.contexts.values():
+        context.node_config.clear()
+    with pytest.raises(fedcl.RunError, match="0 of 2 nodes"):
+        study.start()
+    assert "Give the node a 'partition-id'" in caplog.text
 
 
 def test_a_server_that_has_forgotten_the_spending_gets_nothing_more(tmp_path):

@@ -61,6 +61,10 @@ class Introduction:
             self._told = self._unsent
         self._unsent = None
 
+    def reread(self) -> None:
+        """Read the record of disclosures from the store again when it is next needed."""
+        vars(self).pop("_told", None)
+
     def prepare(self, agreement: Agreement | None) -> Prepared:
         """Read the rows, without the held-out ones whose scores would give a changed row away."""
         told = self._draft()

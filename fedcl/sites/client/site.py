@@ -82,6 +82,13 @@ class Site:
         """The site's own account of its privacy. Raises InputError if the ledger is not whole."""
         return SiteBudget(self.folder, self.scenario.privacy)
 
+    def reread(self) -> None:
+        """Forget what was read from the store, since another process may have answered since."""
+        vars(self).pop("budget", None)
+        self._introduction.reread()
+        self._last_job = None
+        self.fault = None
+
     def certify(self, credentials: Credentials) -> None:
         """Give the site its certificate and key, with which it signs its keys for secure sums."""
         if self.scenario.secure:

@@ -46,6 +46,7 @@ class StateFolder(SiteStore):
     def claim(self, wait_s: float = 0) -> Iterator[None]:
         """Lock the folder for this process, and check that it belongs to this client."""
         with locked(self.path, "state folder", "another process is using", wait_s):
+            self._recent = None
             self.read_owner()
             self._restrict()
             yield

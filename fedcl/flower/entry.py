@@ -12,7 +12,7 @@ from flwr.serverapp.strategy import Strategy as FlowerStrategy
 from fedcl.core.errors import InputError, RunError
 from fedcl.core.out_of_memory import explaining_out_of_memory
 from fedcl.flower.options import ServerOptions
-from fedcl.flower.progress import Call
+from fedcl.flower.progress import POSITION, Call, setting
 from fedcl.flower.server import FlowerServer, MajorityLost
 from fedcl.sites.server.runtime import REPLAYS
 from fedcl.strategies.base import TIMEOUT_S, Strategy
@@ -20,7 +20,7 @@ from fedcl.strategies.base import TIMEOUT_S, Strategy
 _log = logging.getLogger("flwr")
 
 
-class FlowerDoor:
+class StrategyEntry:
     """What one strategy object holds in a Flower app: its options, its call and its federation."""
 
     def __init__(self, strategy: Strategy, options: Mapping[str, Any]) -> None:
@@ -49,7 +49,7 @@ class FlowerDoor:
         self._options = changed
         if self._server is None:
             self._server = FlowerServer(self._strategy, changed, initial)
-            rounds = self._server.folder.rounds_owed or rounds
+            rounds = self._rounds_to_play(self._server, rounds, arguments["train_config"] or {})
         self._last_round = rounds
         self._timeout_s = timeout_s
         try:
@@ -103,6 +103,14 @@ class FlowerDoor:
     def aggregate_evaluate(self, replies: Iterable[Message]) -> MetricRecord | None:
         """Close a round."""
         return self._running().aggregate_evaluate(replies)
+
+    def _rounds_to_play(self, server: FlowerServer, asked: int, config: Mapping[str, Any]) -> int:
+        """A new server first completes a call that was cut short, unless it names another task."""
+        owed = server.folder.rounds_owed
+        if not owed or setting(config, POSITION, 0) not in (None, server.gathering.plan.position):
+            return asked
+        _log.warning("The last call was cut short, so this one plays its %d last rounds.", owed)
+        return owed
 
     def _starts_over(self, server: FlowerServer, call: Call) -> bool:
         """Going back to task 0 begins a new federation, as does a first round that had failed."""
