@@ -28,7 +28,10 @@ class RandomGrowth(PooledGrowth):
         weights = client.weights
         draw = client.generator("growth")
         kernels = {layer: weights[f"{layer}.weight"] for layer in chain.hidden}
-        lots = {layer: -torch.from_numpy(draw.random(len(k))).to(k) for layer, k in kernels.items()}
+        lots = {
+            layer: -torch.from_numpy(draw.random(len(kernel))).to(kernel)
+            for layer, kernel in kernels.items()
+        }
         chosen = lowest(lots, count, {layer: self.room(client, layer) for layer in kernels})
         for layer in reversed(chain.hidden):
             units = chosen[layer]

@@ -125,8 +125,8 @@ class PooledGrowth(ScheduledGrowth):
 
 def lowest(scores: Tensors, count: int, rooms: Mapping[str, int]) -> Tensors:
     """By layer, the places of the `count` lowest scores below 0, with at most `rooms` in each."""
-    allowed = {layer: own.argsort(stable=True)[: rooms[layer]] for layer, own in scores.items()}
+    allowed = {layer: scores[layer].argsort(stable=True)[: rooms[layer]] for layer in scores}
     pooled = torch.cat([scores[layer][places] for layer, places in allowed.items()])
     taken = (pooled.argsort(stable=True).argsort() < count) & (pooled < 0)
     by_layer = taken.split([len(places) for places in allowed.values()])
-    return {layer: allowed[layer][own] for layer, own in zip(allowed, by_layer, strict=True)}
+    return {layer: allowed[layer][mask] for layer, mask in zip(allowed, by_layer, strict=True)}

@@ -9,6 +9,7 @@ Each later one goes through:
 A task is scored with the units that there were when it ended.
 """
 
+import math
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -67,10 +68,11 @@ class DEN(Widening):
             return client
         chain = self.chain(client.layout)
         rows = self._rows(client)
-        own = client.outputs([client.position])
-        free = {f"{chain.head}.weight": own[:, None], f"{chain.head}.bias": own}
-        weights = self._train(client, client.weights, free, rows, -(-self.steps // 10))
-        return client.with_weights(weights).remember(unselected=unselected(chain, weights, own))
+        outputs = client.outputs([client.position])
+        free = {f"{chain.head}.weight": outputs[:, None], f"{chain.head}.bias": outputs}
+        steps = math.ceil(self.steps / 10)
+        weights = self._train(client, client.weights, free, rows, steps=steps)
+        return client.with_weights(weights).remember(unselected=unselected(chain, weights, outputs))
 
     def frozen(self, client: Client) -> Frozen:
         head = self.chain(client.layout).head
@@ -91,12 +93,13 @@ class DEN(Widening):
             old = client.state["old"]
             if float(chain.losses(weights, rows[:2048]).mean()) > self.tolerance:
                 weights = self._expand(client, rows)
-            own = client.outputs([client.position])
+            outputs = client.outputs([client.position])
             for layer in reversed(chain.hidden):
                 room = self.room(client.with_weights(weights), layer)
-                weights = split(chain, weights, old, layer, own, self.drift, min(self.splits, room))
+                most = min(self.splits, room)
+                weights = split(chain, weights, old, layer, outputs, drift=self.drift, most=most)
             free = self._free(client, weights)
-            weights = self._train(client, weights, free, rows, self.steps, old)
+            weights = self._train(client, weights, free, rows, steps=self.steps, old=old)
         if client.practised:
             hidden = [f"{layer}.{part}" for layer in chain.hidden for part in ("weight", "bias")]
             client = client.with_weights(weights).remember(old={n: weights[n] for n in hidden})
@@ -120,10 +123,10 @@ class DEN(Widening):
     def _free(self, client: Client, weights: Tensors) -> Tensors:
         """All entries but those of other tasks' outputs."""
         head = self.chain(client.layout).head
-        own = client.outputs([client.position])
+        outputs = client.outputs([client.position])
         free = {name: torch.ones_like(t, dtype=torch.bool) for name, t in weights.items()}
-        free[f"{head}.weight"][~own] = False
-        free[f"{head}.bias"] = own
+        free[f"{head}.weight"][~outputs] = False
+        free[f"{head}.bias"] = outputs
         return free
 
     def _expand(self, client: Client, rows: Sample) -> Tensors:
@@ -139,17 +142,17 @@ class DEN(Widening):
         for name, before in client.weights.items():
             free[name][corner(before.shape)] = False
 
-        def shrink(own: Tensors) -> None:
+        def shrink(trained: Tensors) -> None:
             for layer, width in zip(chain.hidden, widths, strict=True):
-                weight = own[f"{layer}.weight"][width:]
-                bias = own[f"{layer}.bias"][width:]
-                by = self.group_sparsity * self.lr * weight.shape[1] ** 0.5
+                weight = trained[f"{layer}.weight"][width:]
+                bias = trained[f"{layer}.bias"][width:]
+                threshold = self.group_sparsity * self.lr * weight.shape[1] ** 0.5
                 norm = weight.norm(dim=1).hypot(bias)
-                factor = torch.where(norm > by, 1 - by / norm, 0)
+                factor = torch.where(norm > threshold, 1 - threshold / norm, 0)
                 weight *= factor[:, None]
                 bias *= factor
 
-        weights = self._train(client, weights, free, rows, self.steps, shrink=shrink)
+        weights = self._train(client, weights, free, rows, steps=self.steps, shrink=shrink)
         for layer, width in zip(chain.hidden, widths, strict=True):
             used = weights[f"{layer}.weight"].any(1) | (weights[f"{layer}.bias"] != 0)
             used[:width] = True
@@ -162,6 +165,7 @@ class DEN(Widening):
         weights: Tensors,
         free: Tensors,
         rows: Sample,
+        *,
         steps: int,
         old: Tensors | None = None,
         shrink: Callable[[Tensors], None] | None = None,
@@ -169,28 +173,29 @@ class DEN(Widening):
         """Adam on the `free` entries. Sparsity is a step of its own, so that it gives exact 0s."""
         chain = self.chain(client.layout)
         size = client.training.batch_rows(len(rows))
-        own = {name: weights[name].clone().requires_grad_() for name in free}
+        trained = {name: weights[name].clone().requires_grad_() for name in free}
         partial = [name for name, mask in free.items() if not mask.all()]
-        adam = torch.optim.Adam(own.values(), self.lr, fused=True)
+        adam = torch.optim.Adam(trained.values(), self.lr, fused=True)
         for batch in rows.batches(size, steps, client.generator("den batches")):
             with torch.enable_grad():
-                loss = chain.losses(weights | own, batch).mean()
-                gradients = dict(zip(own, torch.autograd.grad(loss, [*own.values()]), strict=True))
+                loss = chain.losses(weights | trained, batch).mean()
+                found = torch.autograd.grad(loss, list(trained.values()))
+                gradients = dict(zip(trained, found, strict=True))
             with torch.no_grad():
                 for name, anchor in (old or {}).items():
                     both = corner(anchor.shape)
-                    gradients[name][both].add_(own[name][both] - anchor, alpha=self.stiffness)
-                for name, theta in own.items():
+                    gradients[name][both].add_(trained[name][both] - anchor, alpha=self.stiffness)
+                for name, theta in trained.items():
                     theta.grad = gradients[name].contiguous()
                 adam.step()
-                for name, theta in own.items():
+                for name, theta in trained.items():
                     if name.endswith(".weight"):
                         theta.copy_(functional.softshrink(theta, self.sparsity))
                     if name in partial:
                         torch.where(free[name], theta, weights[name], out=theta)
                 if shrink is not None:
-                    shrink(own)
-        return weights | {name: theta.detach() for name, theta in own.items()}
+                    shrink(trained)
+        return weights | {name: theta.detach() for name, theta in trained.items()}
 
 
 def unselected(chain: Chain, weights: Tensors, outputs: Tensor) -> Tensors:
@@ -205,18 +210,26 @@ def unselected(chain: Chain, weights: Tensors, outputs: Tensor) -> Tensors:
 
 
 def split(
-    chain: Chain, weights: Tensors, old: Tensors, layer: str, own: Tensor, drift: float, most: int
+    chain: Chain,
+    weights: Tensors,
+    old: Tensors,
+    layer: str,
+    outputs: Tensor,
+    *,
+    drift: float,
+    most: int,
 ) -> Tensors:
     """Reverts the units of `layer` that drifted furthest. Their copies take over the connections
-    to what is new above: added units, or the task's `own` outputs."""
+    to what is new above: added units, or the task's `outputs`."""
     names = {part: f"{layer}.{part}" for part in ("weight", "bias")}
     anchor = old[names["weight"]]
     above = f"{chain.after(layer)}.weight"
     moved = (weights[names["weight"]][corner(anchor.shape)] - anchor).norm(dim=1)
-    which = moved.argsort(descending=True, stable=True)[: min(most, int((moved > drift).sum()))]
-    new = own
+    count = min(most, int((moved > drift).sum()))
+    which = moved.argsort(descending=True, stable=True)[:count]
+    new = outputs
     if above in old:
-        new = torch.arange(len(weights[above]), device=own.device) >= len(old[above])
+        new = torch.arange(len(weights[above]), device=outputs.device) >= len(old[above])
     taken = weights[above][:, which] * new[:, None]
     changed = {above: weights[above].index_add(1, which, -taken)}
     for name in names.values():

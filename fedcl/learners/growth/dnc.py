@@ -39,8 +39,8 @@ class DNC(Widening):
         now = float(chain.losses(client.weights, rows).mean())
         layer = chain.hidden[-1]
         errors = [*(client.state["errors"] if client.practised else []), now]
-        plateau = len(errors) > self.window
-        plateau = plateau and errors[-1 - self.window] - now < self.slope * errors[0]
+        window_is_full = len(errors) > self.window
+        plateau = window_is_full and errors[-1 - self.window] - now < self.slope * errors[0]
         if not plateau or now <= self.cutoff or not self.room(client, layer):
             return client.remember(errors=errors)
         weight = client.weights[f"{layer}.weight"]

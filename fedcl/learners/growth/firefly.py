@@ -61,21 +61,24 @@ class Firefly(PooledGrowth):
         for layer in chain.hidden:
             kernel = weights[f"{layer}.weight"]
             readers = weights[f"{chain.after(layer)}.weight"]
-            for part, shape in {
+            shapes = {
                 "offset": (len(kernel), kernel.shape[1] + 1),
                 "incoming": (self.candidates, kernel.shape[1] + 1),
                 "outgoing": (self.candidates, len(readers)),
-            }.items():
+            }
+            for part, shape in shapes.items():
                 drawn = draw.normal(0, 0.5 * shape[1] ** -0.5, shape)
                 start[f"{layer}.{part}"] = torch.from_numpy(drawn).to(kernel)
             gates[layer] = kernel.new_ones(len(kernel) + self.candidates)
 
-        def bounded(own: Tensors) -> Tensors:
-            unit = {name: t / t.norm(dim=1, keepdim=True).clamp_min(1) for name, t in own.items()}
+        def bounded(changes: Tensors) -> Tensors:
+            unit = {
+                name: t / t.norm(dim=1, keepdim=True).clamp_min(1) for name, t in changes.items()
+            }
             return {n: t if n.endswith(".incoming") else self.step * t for n, t in unit.items()}
 
-        def loss(own: Tensors, batch: Sample) -> Tensor:
-            return trial_loss(chain, weights, bounded(own), gates, batch)
+        def loss(changes: Tensors, batch: Sample) -> Tensor:
+            return trial_loss(chain, weights, bounded(changes), gates, batch)
 
         return bounded(fit(start, loss, rows.batches(128, self.steps, draw), self.lr))
 

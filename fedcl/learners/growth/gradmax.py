@@ -53,7 +53,7 @@ class GradMax(ScheduledGrowth):
         inputs, gradients = chain.backward(weights, rows)
         above = chain.after(layer)
         below = with_ones(inputs[layer])
-        m = (gradients[above].T @ below / len(rows)).nan_to_num(0, 0, 0)
+        m = (gradients[above].T @ below / len(rows)).nan_to_num(nan=0, posinf=0, neginf=0)
         left, values, right = torch.linalg.svd(m, full_matrices=False)
         count = min(count, int((values > _RANK * values[0]).sum()))
         # Both signs maximise the gradient. With this one the first step activates the unit.

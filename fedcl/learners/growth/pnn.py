@@ -28,8 +28,11 @@ class PNN(DenseGrowth):
 
     def bounds(self, layout: Layout) -> Bounds:
         shapes = {name: tuple(first.shape) for name, first in layout.initial().items()}
-        for k in range(1, layout.positions):
-            shapes |= {f"column{k}/{name}": own for name, own in self._shapes(layout, k).items()}
+        for position in range(1, layout.positions):
+            shapes |= {
+                f"column{position}/{name}": shape
+                for name, shape in self._shapes(layout, position).items()
+            }
         return shapes
 
     def common(self, client: Client) -> Tensors:
@@ -40,11 +43,11 @@ class PNN(DenseGrowth):
         return [width * (client.position + 1) for width in super().widths(client)]
 
     def start_task(self, client: Client) -> Client:
-        k = client.position
+        position = client.position
         like = next(iter(client.weights.values()))
-        shapes = self._shapes(client.layout, k) if k else {}
+        shapes = self._shapes(client.layout, position) if position else {}
         # Every client draws the same column, so that averaging it makes sense.
-        draw = generator(client.context.seed, "new column", k)
+        draw = generator(client.context.seed, "new column", position)
         column: Tensors = {}
         for name, shape in shapes.items():
             if name.endswith(".weight"):
@@ -53,7 +56,7 @@ class PNN(DenseGrowth):
             elif name.endswith(".alpha"):
                 column[name] = like.new_full(shape, 0.1)
         column = {name: column[name] for name in shapes}
-        return self.record(client.with_weights(nest(f"column{k}", column)))
+        return self.record(client.with_weights(nest(f"column{position}", column)))
 
     def end_task(self, client: Client) -> Client:
         return client.remember(ended=client.position + 1)
@@ -65,24 +68,26 @@ class PNN(DenseGrowth):
     def forward(self, net: Passes, weights: Tensors, x: Tensor) -> Tensor:
         chain = self.chain(net.layout)
         columns = [weights]
-        while (own := unnest(f"column{len(columns)}", weights)) and len(own[f"{chain.head}.bias"]):
-            columns.append(own)
+        while column := unnest(f"column{len(columns)}", weights):
+            if not len(column[f"{chain.head}.bias"]):
+                break
+            columns.append(column)
         below = [x.flatten(1)] * len(columns)
         last = len(columns) - 1
 
         def sums(layer: str, k: int) -> Tensor:
-            own = columns[k]
-            z = affine(columns[k], layer, below[k])
+            column = columns[k]
+            z = affine(column, layer, below[k])
             if k == 0 or layer == chain.layers[0]:
                 return z
-            earlier = torch.stack(below[:k], 1) * own[f"{layer}.alpha"][:, None]
-            adapted = affine(own, f"{layer}.V", earlier.flatten(1)).relu()
-            return z + functional.linear(adapted, own[f"{layer}.U.weight"])
+            earlier = torch.stack(below[:k], 1) * column[f"{layer}.alpha"][:, None]
+            adapted = affine(column, f"{layer}.V", earlier.flatten(1)).relu()
+            return z + functional.linear(adapted, column[f"{layer}.U.weight"])
 
         for layer in chain.hidden:
             below = [
-                chain.activate(own, layer, sums(layer, k), net if k == last else None)
-                for k, own in enumerate(columns)
+                chain.activate(column, layer, sums(layer, k), net if k == last else None)
+                for k, column in enumerate(columns)
             ]
         outputs = sums(chain.head, last)
         # A run that was extended has more outputs than the columns that it had by then.
@@ -93,7 +98,11 @@ class PNN(DenseGrowth):
             return None
         later = range(position + 1, client.position + 1)
         # `forward` ends before the first column that is empty.
-        return {n: t.new_zeros(0) for k in later for n, t in _column(client.weights, k).items()}
+        emptied = {}
+        for later_position in later:
+            for name, tensor in _column(client.weights, later_position).items():
+                emptied[name] = tensor.new_zeros(0)
+        return emptied
 
     def _shapes(self, layout: Layout, k: int) -> dict[str, tuple[int, ...]]:
         shapes = {name: tuple(first.shape) for name, first in layout.initial().items()}
@@ -108,6 +117,6 @@ class PNN(DenseGrowth):
         return shapes
 
 
-def _column(weights: Tensors, k: int) -> Tensors:
-    own = f"column{k}" if k else ""
-    return {name: t for name, t in weights.items() if name.rpartition("/")[0] == own}
+def _column(weights: Tensors, position: int) -> Tensors:
+    prefix = f"column{position}" if position else ""
+    return {name: t for name, t in weights.items() if name.rpartition("/")[0] == prefix}

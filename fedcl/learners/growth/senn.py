@@ -70,9 +70,11 @@ def layer_stats(
     probes = chain.backward(weights, rows, signs * rows.closed.isfinite())[1]
     return {
         layer: LayerStats(
-            inputs[layer],
-            torch.linalg.solve_triangular(root(probes[layer]), gradients[layer].T, upper=False).T,
-            root(with_ones(inputs[layer])),
+            inputs=inputs[layer],
+            gradients=torch.linalg.solve_triangular(
+                root(probes[layer]), gradients[layer].T, upper=False
+            ).T,
+            root=root(with_ones(inputs[layer])),
         )
         for layer in chain.layers
     }
@@ -126,7 +128,9 @@ class SENN(Widening):
     def bounds(self, layout: Layout) -> Bounds:
         bounds = dict(super().bounds(layout))
         most = self.max_width
-        for layer in self.chain(layout).layers if self.max_layers else ():
+        if not self.max_layers:
+            return bounds
+        for layer in self.chain(layout).layers:
             units, inputs = bounds[f"{layer}.weight"]
             bounds[f"{layer}.weight"] = units, max(inputs, most)
             for name in (inserted(layer, n + 1) for n in range(self.max_layers)):
@@ -137,10 +141,10 @@ class SENN(Widening):
 
     def common(self, client: Client) -> Tensors:
         # Behind an inserted layer, a weight reads units that other clients do not have.
-        own = client.weights
+        weights = client.weights
         layers = self.chain(client.layout).layers
-        apart = {f"{layer}.weight" for layer in layers if f"{inserted(layer, 1)}.weight" in own}
-        return {name: own[name] for name in client.layout.trainable if name not in apart}
+        apart = {f"{layer}.weight" for layer in layers if f"{inserted(layer, 1)}.weight" in weights}
+        return {name: weights[name] for name in client.layout.trainable if name not in apart}
 
     def forward(self, net: Passes, weights: Tensors, x: Tensor) -> Tensor:
         chain = self.chain(net.layout).grown(weights)
@@ -156,9 +160,9 @@ class SENN(Widening):
         order = torch.from_numpy(draw.permutation(len(rows))).to(rows.x.device)
         chain = self.chain(client.layout).grown(client.weights)
         weights = client.weights
-        seen, held = (
-            layer_stats(chain, weights, rows[h], self.damping, draw) for h in order.chunk(2)
-        )
+        first_half, second_half = order.chunk(2)
+        seen = layer_stats(chain, weights, rows[first_half], self.damping, draw)
+        held = layer_stats(chain, weights, rows[second_half], self.damping, draw)
         needed = max(self.least_gain, self.ratio * sum(stats.eta for stats in held.values()))
         for layer in reversed(chain.hidden):  # top down, so that its measured inputs stay valid
             above = chain.after(layer)
@@ -179,8 +183,8 @@ class SENN(Widening):
             drawn = draw.normal(size=(self.candidates, 3))
             units["activation"] = torch.from_numpy(drawn).to(inputs)
 
-        def loss(own: Tensors, _: int) -> Tensor:
-            return -(gains(_features(own, inputs), residual) + _TINY).log().sum()
+        def loss(candidates: Tensors, _: int) -> Tensor:
+            return -(gains(_features(candidates, inputs), residual) + _TINY).log().sum()
 
         units = fit(units, loss, range(self.steps), 0.2 * inputs.shape[1] ** -0.5)
         # A gain does not depend on a unit's scale, but a large unit makes SGD diverge.

@@ -56,11 +56,16 @@ def splitting_indices(
         above = chain.after(layer)
         slope = (SHARPNESS * sums[layer]).sigmoid()
         by_output = gradients[above] @ weights[f"{above}.weight"]
-        shares = (by_output * SHARPNESS * slope * (1 - slope) / len(rows)).nan_to_num(0, 0, 0)
+        shares = by_output * SHARPNESS * slope * (1 - slope) / len(rows)
+        shares = shares.nan_to_num(nan=0, posinf=0, neginf=0)
         # Every S lies in the span of the rows, which is smaller than a wide layer's inputs.
-        basis, x = torch.linalg.qr(with_ones(inputs[layer]).nan_to_num(0, 0, 0).T)
-        pairs = (torch.linalg.eigh((x * share) @ x.T) for share in shares.T)
-        values, vectors = zip(*((value[0], basis @ v[:, 0]) for value, v in pairs), strict=True)
+        basis, x = torch.linalg.qr(with_ones(inputs[layer]).nan_to_num(nan=0, posinf=0, neginf=0).T)
+        values = []
+        vectors = []
+        for share in shares.T:
+            eigenvalues, eigenvectors = torch.linalg.eigh((x * share) @ x.T)
+            values.append(eigenvalues[0])
+            vectors.append(basis @ eigenvectors[:, 0])
         directions = torch.stack(vectors)
         # Both signs give the same two units. Fixing one keeps their order the same everywhere.
         largest = directions.gather(1, directions.abs().argmax(1, keepdim=True))

@@ -130,7 +130,8 @@ class CapacityAllocation(ParameterIsolation):
         return client.with_weights(owners)
 
     def end_task(self, client: Client) -> Client:
-        client, now = super().end_task(client), client.position + 1
+        client = super().end_task(client)
+        now = client.position + 1
         used = dict(client.state.get("used", {}))
         for kernel in client.layout.kernels:
             new = _owned_before(client, kernel, now).to(torch.uint8) * now

@@ -52,7 +52,7 @@ class ExpertGate(PerTaskSetup):
         related = _gates(client.weights)[int(_errors(client.weights, x).mean(1).argmin())]
         expert = unnest(f"expert{related}", client.weights)
         # An extension of the run may have added outputs since.
-        return {name: overlay(client.weights[name], own) for name, own in expert.items()}
+        return {name: overlay(client.weights[name], tensor) for name, tensor in expert.items()}
 
     def start_round(self, client: Client) -> Client:
         client = super().start_round(client)
@@ -61,8 +61,8 @@ class ExpertGate(PerTaskSetup):
         rows = client.examples(self.steps * _BATCH)
         if not len(rows):
             return client
-        own = client.outputs([client.position]).to(client.layout.dtype)
-        gate = self._autoencoder(client, rows) | {"open": own}
+        open_outputs = client.outputs([client.position]).to(client.layout.dtype)
+        gate = self._autoencoder(client, rows) | {"open": open_outputs}
         return client.with_weights(nest(f"gate{client.position}", gate))
 
     def end_task(self, client: Client) -> Client:
@@ -82,11 +82,13 @@ class ExpertGate(PerTaskSetup):
         outputs = x.new_zeros(())
         for place, position in enumerate(_gates(weights)):
             # The current task has no copy yet: its expert is the model itself.
-            own = net(weights | unnest(f"expert{position}", weights), x)
-            open_ = weights[f"gate{position}/open"]
+            logits = net(weights | unnest(f"expert{position}", weights), x)
+            is_open = weights[f"gate{position}/open"]
             # An extension of the run adds outputs.
-            own, open_ = (functional.pad(t, (0, width - t.shape[-1])) for t in (own, open_))
-            outputs = torch.where(chosen[:, None] == place, own + _CLOSED * (1 - open_), outputs)
+            logits = functional.pad(logits, (0, width - logits.shape[-1]))
+            is_open = functional.pad(is_open, (0, width - is_open.shape[-1]))
+            masked = logits + _CLOSED * (1 - is_open)
+            outputs = torch.where(chosen[:, None] == place, masked, outputs)
         return outputs
 
     def tables(self, client: Client) -> dict[str, list[dict[str, Any]]]:

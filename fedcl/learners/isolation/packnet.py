@@ -46,7 +46,7 @@ class PackNet(CapacityAllocation):
             size = weights[kernel].abs().masked_fill(taken, -1).flatten()
             count = round((1 - self.fraction) * int((~taken).sum()))
             largest = size.argsort(descending=True, stable=True)[:count]
-            claimed = torch.zeros_like(taken).flatten().index_fill(0, largest, True)
+            claimed = torch.zeros_like(taken).flatten().index_fill(0, largest, value=True)
             masks[kernel] = claimed.view_as(taken)
         return masks
 
@@ -56,11 +56,11 @@ class PackNet(CapacityAllocation):
         layout = client.layout
         weights = client.weights
         net = client.net("retraining")
-        own = {k: (weights[f"{k}:owner"] == client.position + 1) & ~taken[k] for k in taken}
+        claimed = {k: (weights[f"{k}:owner"] == client.position + 1) & ~taken[k] for k in taken}
         earlier = {kernel: weights[kernel] * taken[kernel] for kernel in taken}
 
         def pruned(trained: Tensors) -> Tensors:
-            return trained | {k: torch.where(own[k], trained[k], earlier[k]) for k in own}
+            return trained | {k: torch.where(claimed[k], trained[k], earlier[k]) for k in claimed}
 
         def loss(trained: Tensors, batch: Sample) -> Tensor:
             outputs = net(weights | pruned(trained), batch.x) + batch.closed

@@ -81,16 +81,17 @@ class EBLL(LwF):
         if not inputs or not encoders:
             return inputs
         # The distances of all tasks are added up, so their encoders act as one wide layer.
-        return inputs | {name: torch.cat([own[name] for own in encoders]) for name in encoders[0]}
+        return inputs | {
+            name: torch.cat([encoder[name] for encoder in encoders]) for name in encoders[0]
+        }
 
     def loss(self, step: Step) -> Tensor:
         loss = super().loss(step)
         if "encoder" not in step.inputs:
             return loss
-        now, before = (
-            _encode(step.inputs, self._features(step.net.eval(), weights, step.x))
-            for weights in (step.weights, teacher_weights(step))
-        )
+        net = step.net.eval()
+        now = _encode(step.inputs, self._features(net, step.weights, step.x))
+        before = _encode(step.inputs, self._features(net, teacher_weights(step), step.x))
         distance = step.mean((now - before).square().flatten(1).sum(1))
         return loss + (1 - step.inputs["share"]) * self.alpha / 2 * distance
 
@@ -121,14 +122,17 @@ class EBLL(LwF):
             "decoder_bias": reader.new_zeros(size),
         }
 
-        def loss(own: Tensors, rows: Sample) -> Tensor:
+        def loss(autoencoder: Tensors, rows: Sample) -> Tensor:
             errors = []
 
             def through_code(kernel: str, given: Tensor, output: Tensor) -> Tensor:
                 if kernel != wanted:
                     return output
-                code = _encode(own, given.to(reader))
-                errors.append(functional.linear(code, own["decoder"], own["decoder_bias"]) - given)
+                code = _encode(autoencoder, given.to(reader))
+                decoded = functional.linear(
+                    code, autoencoder["decoder"], autoencoder["decoder_bias"]
+                )
+                errors.append(decoded - given)
                 return output + functional.linear(errors[-1], reader)
 
             outputs = net(weights, rows.x, through_code) + rows.closed
@@ -140,5 +144,6 @@ class EBLL(LwF):
         return {name: trained[name] for name in ("encoder", "encoder_bias")}
 
 
-def _encode(own: Tensors, features: Tensor) -> Tensor:
-    return functional.linear(features, own["encoder"], own["encoder_bias"]).sigmoid()
+def _encode(autoencoder: Tensors, features: Tensor) -> Tensor:
+    sums = functional.linear(features, autoencoder["encoder"], autoencoder["encoder_bias"])
+    return sums.sigmoid()

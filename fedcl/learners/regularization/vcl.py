@@ -52,25 +52,27 @@ class VCL(Consolidation):
             client = client.remember(mean=_filled(means, 0), log_variance=_filled(means, prior))
             return client.with_weights(nest(_SPREAD, _filled(means, start)))
         state = client.state
-        own = unnest(_SPREAD, client.weights)
+        spreads = unnest(_SPREAD, client.weights)
         client = client.remember(
             mean=_with_new_head(client, state["mean"], 0),
             log_variance=_with_new_head(client, state["log_variance"], prior),
         )
-        own = _with_new_head(client, own, start)
+        spreads = _with_new_head(client, spreads, start)
         initial = client.layout.initial(client.id)
         # Weights that no task needs have fallen back to the prior, and get no gradient there. They
         # start afresh (Swaroop et al. 2019), or else the new task would overwrite the others.
-        unused = {name: self.variance_speed * t > prior - 1 for name, t in own.items()}
+        unused = {name: self.variance_speed * t > prior - 1 for name, t in spreads.items()}
         means = {name: initial[name].where(at, client.weights[name]) for name, at in unused.items()}
-        spreads = {name: t.clamp_max(start) for name, t in own.items()}
-        return client.with_weights(means | nest(_SPREAD, spreads))
+        capped = {name: t.clamp_max(start) for name, t in spreads.items()}
+        return client.with_weights(means | nest(_SPREAD, capped))
 
     def end_task(self, client: Client) -> Client:
         if not client.practised:
             return client
-        own = self.log_variances(client.weights)
-        return client.remember(mean={name: client.weights[name] for name in own}, log_variance=own)
+        log_variances = self.log_variances(client.weights)
+        return client.remember(
+            mean={name: client.weights[name] for name in log_variances}, log_variance=log_variances
+        )
 
     def penalty(self, client: Client) -> Penalty:
         precision = {name: (-v).exp() for name, v in client.state["log_variance"].items()}
@@ -84,11 +86,11 @@ class VCL(Consolidation):
     def forward(self, net: Passes, weights: Tensors, x: Tensor) -> Tensor:
         if not net.training:
             return net(weights, x)
-        own = self.log_variances(weights)
+        log_variances = self.log_variances(weights)
         dense = _dense_kernels(net.layout)
         drawn = {
-            name: weights[name] + (v / 2).exp() * net.random.normal(*v.shape)
-            for name, v in own.items()
+            name: weights[name] + (log_variance / 2).exp() * net.random.normal(*log_variance.shape)
+            for name, log_variance in log_variances.items()
             if name not in dense
         }
 
@@ -96,15 +98,15 @@ class VCL(Consolidation):
             """A dense layer's output is Gaussian too, so each row can have a draw of its own."""
             if kernel not in dense:
                 return output
-            variance = functional.linear(given.square(), own[kernel].exp())
+            variance = functional.linear(given.square(), log_variances[kernel].exp())
             return output + (variance + _TINY).sqrt() * net.random.normal(*output.shape)
 
         return net(weights | drawn, x, add_noise)
 
     def loss(self, step: Step) -> Tensor:
-        own = self.log_variances(step.weights)
+        log_variances = self.log_variances(step.weights)
         prior = unnest(_PRIOR, step.inputs)
-        log_ratios = (own[name] - prior[name] for name in own)
+        log_ratios = (log_variances[name] - prior[name] for name in log_variances)
         divergence = sum((log_r.expm1() - log_r).sum() for log_r in log_ratios) / 2
         return step.loss + divergence / step.inputs["rows"]
 

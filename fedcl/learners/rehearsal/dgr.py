@@ -97,7 +97,8 @@ class DGR(Learner):
         generator = client.state["generator"]
         past = range(client.position)
         if client.layout.catalog.setting == "task":  # each row goes through every old head
-            old_heads = among = torch.stack([client.outputs([p]) for p in past])
+            old_heads = torch.stack([client.outputs([position]) for position in past])
+            among = old_heads
         else:
             old_heads = client.outputs(past)[None]
             among = client.outputs([*past, len(past)])[None]

@@ -52,8 +52,8 @@ class GEM(EpisodicMemory):
         inputs = Tensors()
         for position in memory.position.unique().tolist():
             rows = (memory.position == position).nonzero()[:, 0]
-            own = memory[rows.repeat(2) if len(rows) == 1 else rows]  # BatchNorm needs two
-            inputs |= nest(str(position), vars(Sample(own.x, own.y, own.closed(client))))
+            kept = memory[rows.repeat(2) if len(rows) == 1 else rows]  # BatchNorm needs two
+            inputs |= nest(str(position), vars(Sample(kept.x, kept.y, kept.closed(client))))
         return inputs
 
     def gradient(self, step: Step, gradients: Tensors) -> Tensors:
@@ -61,15 +61,19 @@ class GEM(EpisodicMemory):
         if not tasks:
             return gradients
         kept = [Sample(**unnest(task, step.inputs)) for task in tasks]
-        past = [_gradient_on(step, replace(k, x=step.augment(k.x)), gradients) for k in kept]
-        products = np.array([float(_dot(own, gradients)) for own in past])
+        past = [
+            _gradient_on(step, replace(rows, x=step.augment(rows.x)), gradients) for rows in kept
+        ]
+        products = np.array([float(_dot(task_gradients, gradients)) for task_gradients in past])
         if not (products < 0).any():
             return gradients
-        flat = torch.stack([torch.cat([g.flatten() for g in own.values()]) for own in past])
+        flat = torch.stack([_flattened(task_gradients) for task_gradients in past])
         gram = (flat.double() @ flat.double().T).cpu().numpy()
         shares = _dual(gram, products, self.margin)
-        for own, share in zip(past, shares, strict=True):
-            gradients = {name: g.add(own[name], alpha=share) for name, g in gradients.items()}
+        for task_gradients, share in zip(past, shares, strict=True):
+            gradients = {
+                name: g.add(task_gradients[name], alpha=share) for name, g in gradients.items()
+            }
         return gradients
 
 
@@ -100,6 +104,10 @@ def _gradient_on(step: Step, rows: Sample, like: Tensors) -> Tensors:
         return step.net.losses(step.run(rows.x, weights) + rows.closed, rows.x, rows.y).mean()
 
     return step.gradient_of(loss, list(like))
+
+
+def _flattened(gradients: Tensors) -> Tensor:
+    return torch.cat([gradient.flatten() for gradient in gradients.values()])
 
 
 def _dot(left: Tensors, right: Tensors) -> Tensor:

@@ -36,7 +36,9 @@ class Replay(Learner):
     def step_inputs(self, client: Client) -> Tensors:
         memory = Memory.kept(client)
         inputs = memory.inputs(client, self.size, self.batch_size)
-        return inputs and inputs | {"new": memory.x.new_tensor(1 / (client.position + 1))}
+        if not inputs:
+            return {}
+        return inputs | {"new": memory.x.new_tensor(1 / (client.position + 1))}
 
     def loss(self, step: Step) -> Tensor:
         if not step.inputs:

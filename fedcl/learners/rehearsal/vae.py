@@ -24,8 +24,8 @@ def create(like: Tensor, hidden: Sequence[int], latents: int, draw: np.random.Ge
         "decoder": (latents, *reversed(hidden), inputs),
     }
     vae = {"low": like.new_zeros(inputs), "high": like.new_ones(inputs)}
-    for part, own in widths.items():
-        for layer, (fan_in, fan_out) in enumerate(pairwise(own)):
+    for part, part_widths in widths.items():
+        for layer, (fan_in, fan_out) in enumerate(pairwise(part_widths)):
             for name, shape in {"weight": (fan_out, fan_in), "bias": (fan_out,)}.items():
                 values = draw.uniform(-1, 1, shape) / fan_in**0.5
                 vae[f"{part}.{layer}.{name}"] = torch.from_numpy(values).to(like)

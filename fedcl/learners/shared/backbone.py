@@ -67,8 +67,11 @@ class PartPerTask(OncePerTask, OnFrozenBackbone):
 
     def settled_tensors(self, layout: Layout) -> Mapping[str, int | range]:
         names = self.new_part(layout, generator(layout.seed, "task's part"))
-        own = {f"{part(p)}/{n}": range(p, p + 1) for p in range(layout.positions) for n in names}
-        return {**super().settled_tensors(layout), **own}
+        settled = dict(super().settled_tensors(layout))
+        for position in range(layout.positions):
+            for name in names:
+                settled[f"{part(position)}/{name}"] = range(position, position + 1)
+        return settled
 
 
 def part(position: int) -> str:
@@ -79,7 +82,7 @@ def part(position: int) -> str:
 def by_task(weights: Tensors, name: str) -> Tensor:
     """All tasks' tensors of that name, along a new first axis."""
     names = (f"{part(position)}/{name}" for position in count())
-    return torch.stack([weights[own] for own in takewhile(weights.__contains__, names)])
+    return torch.stack([weights[full_name] for full_name in takewhile(weights.__contains__, names)])
 
 
 def current(weights: Tensors) -> Tensor:

@@ -121,26 +121,28 @@ class Decomposition(Method):
         state = client.state
         weights = client.weights
         inputs = {}
-        for kernel in kernels if state["knowledge"] else ():
-            rows = weights[kernel].new_zeros(len(state["knowledge"]), weights[kernel].numel())
-            for row, source in zip(rows, state["knowledge"].values(), strict=True):
-                row.index_copy_(0, source[kernel].index, source[kernel].values)
-            inputs[f"{kernel}:knowledge"] = rows
-        for kernel in kernels if self.train_old and "anchor" in state else ():
-            gates = torch.stack([task["gate"][kernel] for task in state["tasks"]])
-            inputs[f"{kernel}:gates"] = gates
-            inputs[f"{kernel}:before"] = gates * state["anchor"][kernel] + state["old"][kernel]
+        if state["knowledge"]:
+            for kernel in kernels:
+                rows = weights[kernel].new_zeros(len(state["knowledge"]), weights[kernel].numel())
+                for row, source in zip(rows, state["knowledge"].values(), strict=True):
+                    row.index_copy_(0, source[kernel].index, source[kernel].values)
+                inputs[f"{kernel}:knowledge"] = rows
+        if self.train_old and "anchor" in state:
+            for kernel in kernels:
+                gates = torch.stack([task["gate"][kernel] for task in state["tasks"]])
+                inputs[f"{kernel}:gates"] = gates
+                inputs[f"{kernel}:before"] = gates * state["anchor"][kernel] + state["old"][kernel]
         return inputs
 
     def effective(self, weights: Tensors, inputs: Tensors) -> Tensors:
         theta = {}
         for kernel in _kernels(weights):
             base = weights[kernel]
-            own = (base * _gate(weights, kernel)).add_(weights[f"{kernel}:adaptive"])
+            composed = (base * _gate(weights, kernel)).add_(weights[f"{kernel}:adaptive"])
             if f"{kernel}:knowledge" in inputs:
                 borrowed = weights[f"{kernel}:attention"] @ inputs[f"{kernel}:knowledge"]
-                own.add_(borrowed.view(base.shape))
-            theta[kernel] = own
+                composed.add_(borrowed.view(base.shape))
+            theta[kernel] = composed
         return theta
 
     def penalty(self, client: Client) -> Penalty:
@@ -194,17 +196,17 @@ class Decomposition(Method):
         task = tasks[position] if finished else self._record(client)
         theta = {}
         for kernel in client.layout.kernels:
-            own = task.get("base", client.weights)[kernel] * task["gate"][kernel]
+            composed = task.get("base", client.weights)[kernel] * task["gate"][kernel]
             adaptive = task["adaptive"][kernel]
             if self.train_old and finished:
                 adaptive = self._prune(client.weights[f"{kernel}:old"][position])
             parts = [adaptive, *(source[kernel] for source in task["knowledge"].values())]
-            shares = torch.cat([own.new_ones(1), task["attention"][kernel]])
+            shares = torch.cat([composed.new_ones(1), task["attention"][kernel]])
             for part, share in zip(parts, shares, strict=True):
-                own.view(-1).index_add_(0, part.index, part.values * share)
-            theta[kernel] = own
-        own_tensors: Tensors = task["own"]
-        return own_tensors | theta
+                composed.view(-1).index_add_(0, part.index, part.values * share)
+            theta[kernel] = composed
+        private: Tensors = task["own"]
+        return private | theta
 
     def tables(self, client: Client) -> dict[str, list[dict[str, Any]]]:
         roster = client.context.roster

@@ -59,7 +59,10 @@ def _norms(layout: Layout) -> dict[str, list[str]]:
     for path, following in layout.trace.following.items():
         norm = layout.module.get_submodule(following)
         kernel = f"{path}.weight"
-        own = dict(norm.named_parameters(following))
-        if isinstance(norm, _NORMS) and {t.shape for t in own.values()} == {(widths.get(kernel),)}:
-            found[kernel] = [layout.canonical[name] for name in own]
+        parameters = dict(norm.named_parameters(following))
+        if not isinstance(norm, _NORMS):
+            continue
+        shapes = {parameter.shape for parameter in parameters.values()}
+        if shapes == {(widths.get(kernel),)}:
+            found[kernel] = [layout.canonical[name] for name in parameters]
     return found

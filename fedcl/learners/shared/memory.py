@@ -38,8 +38,8 @@ class Memory:
     @classmethod
     def kept(cls, client: Client) -> "Memory":
         """The rows that the client has stored, or an empty memory."""
-        own = client.state.get("memory")
-        return cls.current(client, 0) if own is None else cls(**own)
+        stored = client.state.get("memory")
+        return cls.current(client, 0) if stored is None else cls(**stored)
 
     def store(self, client: Client) -> Client:
         """Returns the client with these rows as its memory."""
@@ -52,7 +52,11 @@ class Memory:
         return Memory(self.x[rows], self.y[rows], self.position[rows])
 
     def __add__(self, other: "Memory") -> "Memory":
-        return Memory(**{n: torch.cat([own, vars(other)[n]]) for n, own in vars(self).items()})
+        return Memory(
+            x=torch.cat([self.x, other.x]),
+            y=torch.cat([self.y, other.y]),
+            position=torch.cat([self.position, other.position]),
+        )
 
     def closed(self, client: Client) -> Tensor:
         """What to add to each row's outputs today. In the `class` setting an old row competes
@@ -68,12 +72,10 @@ class Memory:
         if len(self) < capacity:
             again = torch.arange(capacity, device=self.y.device) % len(self)
             rows = {name: value[again] for name, value in rows.items()}
-        batch = self.position.new_zeros(
-            batch_size or replay_rows(client)
-        )  # only its length is read
-        return nest("memory", rows | {"batch": batch}) | {
-            COUNT: self.position.new_tensor(len(self))
-        }
+        # Only the length of `batch` is read.
+        batch = self.position.new_zeros(batch_size or replay_rows(client))
+        count = self.position.new_tensor(len(self))
+        return nest("memory", rows | {"batch": batch}) | {COUNT: count}
 
     def union_inputs(self, client: Client, size: int) -> Tensors:
         """`inputs`, for a method that weighs a kept row as it does a new one."""
@@ -86,9 +88,9 @@ class Memory:
 
 def recall(step: Step) -> Sample:
     """A batch from the memory among the step's inputs, drawn with replacement and augmented."""
-    own = unnest("memory", step.inputs)
-    chosen = step.random.integers(step.inputs[COUNT], len(own["batch"]))
-    return Sample(step.augment(own["x"][chosen]), own["y"][chosen], own["closed"][chosen])
+    memory = unnest("memory", step.inputs)
+    chosen = step.random.integers(step.inputs[COUNT], len(memory["batch"]))
+    return Sample(step.augment(memory["x"][chosen]), memory["y"][chosen], memory["closed"][chosen])
 
 
 def replay_rows(client: Client) -> int:
@@ -154,7 +156,8 @@ def herd(points: Tensor, count: int) -> Tensor:
     chosen = points.new_zeros(count, dtype=torch.int64)
     for turn in range(count):
         # The row nearest to `lack`: (turn + 1) x the mean, less the sum of those chosen.
-        chosen[turn] = best = (cost - points @ lack).argmin()
+        best = (cost - points @ lack).argmin()
+        chosen[turn] = best
         lack = lack + mean - points[best]
         cost[best] = torch.inf
     return chosen
@@ -183,7 +186,7 @@ def _round_robin(classes: Tensor, size: int) -> Tensor:
     """Each class's first row, then each one's second and so on, so that a class with few rows
     leaves its room to the others."""
     rank = torch.zeros_like(classes)
-    for one in classes.unique():
-        own = classes == one
-        rank[own] = torch.arange(int(own.sum()), device=classes.device)
+    for label in classes.unique():
+        in_class = classes == label
+        rank[in_class] = torch.arange(int(in_class.sum()), device=classes.device)
     return rank.argsort(stable=True)[:size]

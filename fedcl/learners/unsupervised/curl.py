@@ -52,7 +52,8 @@ class CURL(TaskFreeLearner):
     """The learning rate of those steps. Lower it if they are unstable."""
 
     def added_tensors(self, layout: Layout) -> Tensors:
-        weight, bias = (layout.initial()[f"posterior.{name}"] for name in ("weight", "bias"))
+        weight = layout.initial()["posterior.weight"]
+        bias = layout.initial()["posterior.bias"]
         standard = torch.zeros_like(bias)
         standard[len(bias) // 2 :] = standard.new_ones(()).expm1().log()  # a deviation of 1
         first = (torch.zeros_like(weight[0]), bias.new_zeros(()), weight, bias, standard)
@@ -86,9 +87,8 @@ class CURL(TaskFreeLearner):
         if not step.inputs:
             return step.loss
         snapshot = unnest("snapshot", step.inputs)
-        x = generated_rows(
-            step, self.sample_prior(snapshot, step.random, len(step.inputs["batch"]))
-        )
+        logits = self.sample_prior(snapshot, step.random, len(step.inputs["batch"]))
+        x = generated_rows(step, logits)
         return (step.loss + Bound.split(step.run(x))[0].mean()) / 2
 
     def end_round(self, client: Client, inputs: Tensors) -> Client:

@@ -128,48 +128,54 @@ class VASE(TaskFreeLearner):
         weights = client.weights
         x = self.rows(client)
         state = client.state
-        s = int(weights["environment.current"])
+        environment = int(weights["environment.current"])
         mean, deviation = _posterior(weights, encode(weights, x), weights["environment.current"])
         used = kl_to_prior(mean, deviation).mean(0) > _INFORMATIVE
         # Only latents that are well within the limit count, or chance would tip them over it.
         used &= _atypicality(mean, deviation) < self.atypicality / 2
-        usual = {"error": _error(client.net(), weights, x, s), "used": used}
+        usual = {"error": _error(client.net(), weights, x, environment), "used": used}
         by_environment = state.get("usual", {})
         steps = state.get("steps", 0) + client.steps
-        return client.remember(own=weights, usual=by_environment | {str(s): usual}, steps=steps)
+        return client.remember(
+            own=weights, usual=by_environment | {str(environment): usual}, steps=steps
+        )
 
     def start_round(self, client: Client) -> Client:
         x = self.rows(client)
         state = client.state
         if "own" not in state or not len(x):
             return client
-        own = state["own"]
+        last_weights = state["own"]
         current = int(client.weights["environment.current"])
-        hidden = encode(own, x)
-        typical = _atypicality(*gaussian(dense(own, "posterior", hidden))) < self.atypicality
+        hidden = encode(last_weights, x)
+        mean, deviation = gaussian(dense(last_weights, "posterior", hidden))
+        typical = _atypicality(mean, deviation) < self.atypicality
         count = len(state["usual"])
-        likeliest = _log_q(own, hidden).exp().mean(0)[:count].argsort(descending=True).tolist()
+        probabilities = _log_q(last_weights, hidden).exp().mean(0)[:count]
+        likeliest = probabilities.argsort(descending=True).tolist()
 
-        def fits(s: int) -> bool:
-            usual = state["usual"][str(s)]
-            alike = bool(typical[usual["used"]].all())
-            return alike and _error(client.net(), own, x, s) <= self.tolerance * usual["error"]
+        def fits(environment: int) -> bool:
+            usual = state["usual"][str(environment)]
+            if not typical[usual["used"]].all():
+                return False
+            limit: float = self.tolerance * usual["error"]
+            return _error(client.net(), last_weights, x, environment) <= limit
 
-        s = next(filter(fits, likeliest), count)
-        if s != current or state["steps"] - state.get("renewed", 0) >= self.refresh:
-            client = client.remember(snapshot=own, renewed=state["steps"])
-        if s == self.environments:
-            s = likeliest[0]
-        elif s == count:
-            new = torch.arange(self.environments, device=x.device) == s
-            mask = torch.where(new[:, None], typical.to(x.dtype), own["environment.mask"])
-            active = own["environment.active"] | new
+        environment = next(filter(fits, likeliest), count)
+        if environment != current or state["steps"] - state.get("renewed", 0) >= self.refresh:
+            client = client.remember(snapshot=last_weights, renewed=state["steps"])
+        if environment == self.environments:
+            environment = likeliest[0]
+        elif environment == count:
+            new = torch.arange(self.environments, device=x.device) == environment
+            mask = torch.where(new[:, None], typical.to(x.dtype), last_weights["environment.mask"])
+            active = last_weights["environment.active"] | new
             client = client.with_weights({"environment.mask": mask, "environment.active": active})
-        if s == current:
+        if environment == current:
             return client
-        kept = int(client.weights["environment.mask"][s].sum())
-        move = {"round": client.round, "environment": s, "latents": kept}
-        now = torch.full_like(own["environment.current"], s)
+        kept = int(client.weights["environment.mask"][environment].sum())
+        move = {"round": client.round, "environment": environment, "latents": kept}
+        now = torch.full_like(last_weights["environment.current"], environment)
         client = client.with_weights({"environment.current": now})
         return client.remember(moves=[*state.get("moves", []), move])
 
