@@ -12,9 +12,9 @@ class Block(nn.Module):
 
     def __init__(self, depth: int, width: int, stride: int) -> None:
         super().__init__()
-        self.conv1 = convolution(depth, width, 3, stride)
+        self.conv1 = convolution(depth, width, kernel=3, stride=stride)
         self.bn1 = nn.BatchNorm2d(width)
-        self.conv2 = convolution(width, width, 3, 1)
+        self.conv2 = convolution(width, width, kernel=3, stride=1)
         self.bn2 = nn.BatchNorm2d(width)
         self.downsample = _shortcut(depth, width, stride)
 
@@ -43,11 +43,11 @@ class Bottleneck(nn.Module):
 
     def __init__(self, depth: int, width: int, stride: int) -> None:
         super().__init__()
-        self.conv1 = convolution(depth, width, 1, 1)
+        self.conv1 = convolution(depth, width, kernel=1, stride=1)
         self.bn1 = nn.BatchNorm2d(width)
-        self.conv2 = convolution(width, width, 3, stride)
+        self.conv2 = convolution(width, width, kernel=3, stride=stride)
         self.bn2 = nn.BatchNorm2d(width)
-        self.conv3 = convolution(width, 4 * width, 1, 1)
+        self.conv3 = convolution(width, 4 * width, kernel=1, stride=1)
         self.bn3 = nn.BatchNorm2d(4 * width)
         self.downsample = _shortcut(depth, 4 * width, stride)
 
@@ -70,17 +70,22 @@ def resnet(
     `first` stage has so many channels, and each further one twice as many.
     """
     net = nn.Sequential()
-    net.add_module("conv1", convolution(channels, first, *((3, 1) if small else (7, 2))))
+    if small:
+        stem = convolution(channels, first, kernel=3, stride=1)
+    else:
+        stem = convolution(channels, first, kernel=7, stride=2)
+    net.add_module("conv1", stem)
     net.add_module("bn1", nn.BatchNorm2d(first))
     net.add_module("relu", nn.ReLU())
     if not small:
-        net.add_module("maxpool", nn.MaxPool2d(3, 2, 1))
+        net.add_module("maxpool", nn.MaxPool2d(3, stride=2, padding=1))
     depth = first
     for stage, count in enumerate(blocks):
-        width = first << stage
+        width = first * 2**stage
         layer = nn.Sequential()
         for place in range(count):
-            layer.append(kind(depth, width, 2 if stage and not place else 1))
+            stride = 2 if stage > 0 and place == 0 else 1
+            layer.append(kind(depth, width, stride))
             depth = width * kind.expansion
         net.add_module(f"layer{stage + 1}", layer)
     net.add_module("avgpool", nn.AdaptiveAvgPool2d(1))
@@ -90,7 +95,7 @@ def resnet(
 
 def convolution(depth: int, width: int, kernel: int, stride: int) -> nn.Conv2d:
     """A padded convolution without a bias, at He's initial weights."""
-    layer = nn.Conv2d(depth, width, kernel, stride, kernel // 2, bias=False)
+    layer = nn.Conv2d(depth, width, kernel, stride=stride, padding=kernel // 2, bias=False)
     nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
     return layer
 
@@ -98,4 +103,4 @@ def convolution(depth: int, width: int, kernel: int, stride: int) -> nn.Conv2d:
 def _shortcut(depth: int, width: int, stride: int) -> nn.Sequential:
     if stride == 1 and depth == width:
         return nn.Sequential()
-    return nn.Sequential(convolution(depth, width, 1, stride), nn.BatchNorm2d(width))
+    return nn.Sequential(convolution(depth, width, kernel=1, stride=stride), nn.BatchNorm2d(width))

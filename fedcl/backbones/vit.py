@@ -49,10 +49,9 @@ class VisionTransformer(nn.Module):
         if prompts.tokens is not None:
             tokens = torch.cat([prompts.tokens, tokens], 1)
             read = prompts.tokens.shape[1]
-        for n, block in enumerate(self.blocks):
-            tokens = block(
-                tokens, read if block is self.blocks[-1] else None, prompts.prefixes.get(n)
-            )
+        for index, block in enumerate(self.blocks):
+            first = read if block is self.blocks[-1] else None
+            tokens = block(tokens, first, prompts.prefixes.get(index))
         features: Tensor = self.norm(tokens).mean(1)
         return features
 

@@ -1,11 +1,11 @@
 """The networks that a scenario can name."""
 
 from fedcl.core.registry import Registry
-from fedcl.models import own
 from fedcl.models.cnn import CNN, LeNet
 from fedcl.models.made import MADE, MaskedLinear
 from fedcl.models.mlp import MLP, Linear
 from fedcl.models.model import Model
+from fedcl.models.own import adapt
 from fedcl.models.resnet import ResNet18, ResNet32
 from fedcl.models.sequence import Conv1D
 from fedcl.models.vae import VAE
@@ -26,7 +26,7 @@ MODELS: Registry[Model] = Registry(
         "made": MADE,
         "vae": VAE,
     },
-    adapt=own.adapt,
+    adapt=adapt,
 )
 
 __all__ = ["MODELS", "MaskedLinear", "Model"]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fedcl.core.tensors import Tensors
 from fedcl.models.binding import qualified
 
-_TORCHS_OWN = frozenset(vars(nn.Module()))
+_TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 _DEPTH = 3
 
 
@@ -21,7 +21,7 @@ class Attributes:
 
     def __init__(self, module: nn.Module) -> None:
         self._layers = dict(module.named_modules())
-        self._values = {path: dict(_own(layer)) for path, layer in self._layers.items()}
+        self._values = {path: dict(_attributes_of(layer)) for path, layer in self._layers.items()}
         self._fingerprints = _fingerprint(self._values, _DEPTH + 2)
 
     def changed(self) -> list[tuple[str, str]]:
@@ -29,7 +29,7 @@ class Attributes:
         return [
             (path, name)
             for path, layer in self._layers.items()
-            for name, value in _own(layer)
+            for name, value in _attributes_of(layer)
             if name not in self._fingerprints[path]
             or _fingerprint(value, _DEPTH) != self._fingerprints[path][name]
         ]
@@ -70,11 +70,11 @@ class Attributes:
                 _assign(self._layers[path], name, restored)
 
 
-def _own(layer: nn.Module) -> Iterator[tuple[str, Any]]:
+def _attributes_of(layer: nn.Module) -> Iterator[tuple[str, Any]]:
     # A recurrent layer refreshes its private list of weights by itself.
     skipped = ("_flat_weight",) if isinstance(layer, nn.RNNBase) else ()
     for name, value in vars(layer).items():
-        if name not in _TORCHS_OWN and not name.startswith(skipped):
+        if name not in _TORCH_ATTRIBUTES and not name.startswith(skipped):
             yield name, value
     for name in sorted(layer._non_persistent_buffers_set):
         yield name, layer._buffers[name]

@@ -65,13 +65,13 @@ class Binding:
     @contextmanager
     def replaced(self, tensors: Tensors) -> Iterator[None]:
         """A context in which the module computes with `tensors` in place of its own."""
-        own = {name: self[name] for name in tensors}
+        originals = {name: self[name] for name in tensors}
         for name, tensor in tensors.items():
             self[name] = tensor
         try:
             yield
         finally:
-            for name, tensor in own.items():
+            for name, tensor in originals.items():
                 self[name] = tensor
 
     def extra_state(self) -> Tensors:

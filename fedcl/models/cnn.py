@@ -35,17 +35,20 @@ class CNN(Model):
     def build(self, input_shape: Shape, outputs: int) -> nn.Module:
         depth, height, width = image_shape(input_shape, "cnn")
         layers: Layers = OrderedDict()
-        for n, channels in enumerate(self.channels, 1):
+        for number, channels in enumerate(self.channels, 1):
             pad = self.kernel // 2 if min(height, width) <= self.kernel else 0
-            height, width = ((side + 2 * pad - self.kernel + 1) // 2 for side in (height, width))
+            height = (height + 2 * pad - self.kernel + 1) // 2
+            width = (width + 2 * pad - self.kernel + 1) // 2
             if min(height, width) < 1:
-                raise _too_small(input_shape, n)
+                raise _too_small(input_shape, number)
             bias = not self.batch_norm
-            layers[f"conv{n}"] = nn.Conv2d(depth, channels, self.kernel, padding=pad, bias=bias)
+            layers[f"conv{number}"] = nn.Conv2d(
+                depth, channels, self.kernel, padding=pad, bias=bias
+            )
             if self.batch_norm:
-                layers[f"conv{n}_norm"] = nn.BatchNorm2d(channels)
-            layers[f"conv{n}_pool"] = nn.MaxPool2d(2)
-            layers[f"conv{n}_relu"] = nn.ReLU()
+                layers[f"conv{number}_norm"] = nn.BatchNorm2d(channels)
+            layers[f"conv{number}_pool"] = nn.MaxPool2d(2)
+            layers[f"conv{number}_relu"] = nn.ReLU()
             depth = channels
         widths = (depth * height * width, *self.hidden)
         return nn.Sequential(layers | dense_layers(widths, outputs, self.dropout))
@@ -70,12 +73,12 @@ class LeNet(Model):
     def build(self, input_shape: Shape, outputs: int) -> nn.Module:
         depth, height, width = image_shape(input_shape, "lenet")
         layers: Layers = OrderedDict()
-        for n, channels in enumerate(self.channels, 1):
+        for number, channels in enumerate(self.channels, 1):
             if min(height, width) < 2:
-                raise _too_small(input_shape, n)
-            layers[f"conv{n}"] = nn.Conv2d(depth, channels, 5, padding=2)
-            layers[f"conv{n}_pool"] = nn.MaxPool2d(3, 2, ceil_mode=True)
-            layers[f"conv{n}_relu"] = nn.ReLU()
+                raise _too_small(input_shape, number)
+            layers[f"conv{number}"] = nn.Conv2d(depth, channels, 5, padding=2)
+            layers[f"conv{number}_pool"] = nn.MaxPool2d(3, 2, ceil_mode=True)
+            layers[f"conv{number}_relu"] = nn.ReLU()
             depth = channels
             height = height // 2
             width = width // 2

@@ -25,8 +25,11 @@ def blaming_the_model(x: Tensor) -> Iterator[None]:
         if memory_cure(error):
             raise
         frames = traceback.extract_tb(error.__traceback__)
-        own = [f for f in frames if not f.filename.startswith(_LIBRARIES) and f.name != "__exit__"]
-        where = f" at {Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""
+        where = ""
+        for frame in reversed(frames):
+            if not frame.filename.startswith(_LIBRARIES) and frame.name != "__exit__":
+                where = f" at {Path(frame.filename).name}:{frame.lineno}"
+                break
         raise InputError(
             f"the model fails{where} on a batch of the shape {tuple(x.shape)}: "
             f"{type(error).__name__}: {error}",
@@ -38,4 +41,4 @@ def failing_layer(error: BaseException, module: nn.Module) -> str:
     """The path of the innermost layer of `module` that was running when `error` was raised."""
     paths = {id(layer): path for path, layer in module.named_modules()}
     callers = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return next((paths[id(c)] for c in reversed(callers) if id(c) in paths), "")
+    return next((paths[id(caller)] for caller in reversed(callers) if id(caller) in paths), "")

@@ -42,17 +42,22 @@ def freeze(module: nn.Module, patterns: Sequence[str]) -> None:
                 f"'{glob}' matches no tensor. {suggest(glob, named if '.' in glob else layers)}",
                 f"model.freeze.{place}",
             )
-        frozen = frozen | found if glob == pattern else frozen - found
+        if pattern.startswith("!"):
+            frozen -= found
+        else:
+            frozen |= found
 
     for parameter in module.parameters():
         if id(parameter) in frozen:
-            parameter.requires_grad_(False)
+            parameter.requires_grad = False
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise InputError("this leaves no parameter to train", "model.freeze")
     for layer in module.modules():
         if isinstance(layer, _BatchNorm) and layer.track_running_stats:
-            own = layer.parameters(False) if layer.affine else layer.buffers(False)
-            if all(id(tensor) in frozen for tensor in own):
+            tensors = (
+                layer.parameters(recurse=False) if layer.affine else layer.buffers(recurse=False)
+            )
+            if all(id(tensor) in frozen for tensor in tensors):
                 _keep_statistics(layer)
 
 

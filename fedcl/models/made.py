@@ -64,9 +64,9 @@ class MADE(Model):
         size = math.prod(input_shape)
         owner = "shared" if client is None else client
         draws = [generator(seed, "masks", owner, n) for n in range(self.orders)]
-        degrees = [torch.from_numpy(d.integers(0, size - 1, self.hidden)) for d in draws]
+        degrees = [torch.from_numpy(draw.integers(0, size - 1, self.hidden)) for draw in draws]
         degree = torch.stack(degrees)
-        rank = torch.stack([torch.from_numpy(d.permutation(size)) for d in draws])
+        rank = torch.stack([torch.from_numpy(draw.permutation(size)) for draw in draws])
         if self.order == "natural":
             rank[0] = torch.arange(size)
         masks = {

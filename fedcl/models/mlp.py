@@ -42,12 +42,12 @@ class Linear(Model):
 def dense_layers(widths: Shape, outputs: int, dropout: float, batch_norm: bool = False) -> Layers:
     """Named layers, so that adding dropout does not rename a weight."""
     layers: Layers = OrderedDict(flatten=nn.Flatten())
-    for n in range(1, len(widths)):
-        layers[f"fc{n}"] = nn.Linear(widths[n - 1], widths[n], bias=not batch_norm)
+    for number in range(1, len(widths)):
+        layers[f"fc{number}"] = nn.Linear(widths[number - 1], widths[number], bias=not batch_norm)
         if batch_norm:
-            layers[f"fc{n}_norm"] = nn.BatchNorm1d(widths[n])
-        layers[f"fc{n}_relu"] = nn.ReLU()
+            layers[f"fc{number}_norm"] = nn.BatchNorm1d(widths[number])
+        layers[f"fc{number}_relu"] = nn.ReLU()
         if dropout:
-            layers[f"fc{n}_dropout"] = nn.Dropout(dropout)
+            layers[f"fc{number}_dropout"] = nn.Dropout(dropout)
     layers["head"] = nn.Linear(widths[-1], outputs)
     return layers

@@ -33,12 +33,14 @@ class Conv1D(Model):
                 "model",
             )
         # As images one pixel high, because clients' 2D convolutions are batched faster.
-        (width, steps) = input_shape
+        width, steps = input_shape
         padding = self.kernel // 2
         layers: Layers = OrderedDict(image=nn.Unflatten(2, (1, steps)))
-        for n, channels in enumerate(self.channels, 1):
-            layers[f"conv{n}"] = nn.Conv2d(width, channels, (1, self.kernel), (1, 2), (0, padding))
-            layers[f"conv{n}_relu"] = nn.ReLU()
+        for number, channels in enumerate(self.channels, 1):
+            layers[f"conv{number}"] = nn.Conv2d(
+                width, channels, (1, self.kernel), stride=(1, 2), padding=(0, padding)
+            )
+            layers[f"conv{number}_relu"] = nn.ReLU()
             width = channels
             steps = (steps + 2 * padding - self.kernel) // 2 + 1
         layers |= dense_layers((width * steps, *self.hidden), outputs, self.dropout)

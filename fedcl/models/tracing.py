@@ -60,7 +60,9 @@ def trace(module: nn.Module, input_shape: tuple[int, ...], outputs: int, custom:
                 return found
     layers = _with_parameters(module)
     wide = [path for path, layer in layers.items() if _width(layer) == outputs]
-    return Trace(tuple(sorted(layers)), wide[0] if len(wide) == 1 else None, {})
+    return Trace(
+        layers=tuple(sorted(layers)), head=wide[0] if len(wide) == 1 else None, following={}
+    )
 
 
 def perturbed(tensor: Tensor) -> Tensor:
@@ -108,7 +110,7 @@ def _structure(binding: Binding, x: Tensor, outputs: int) -> Trace:
         for name, tensor in binding.tensors().items()
         if id(tensor) in frozen and tensor.is_floating_point() and "running_" not in name
     }
-    binding.module.train(False)
+    binding.module.train(False)  # noqa: FBT003 (an override may rename `mode`)
     with binding.replaced(leaves):
         uses = list(_uses(binding.module(x.clone())))
         last_use = dict(uses)
@@ -125,12 +127,17 @@ def _structure(binding: Binding, x: Tensor, outputs: int) -> Trace:
     order = sorted(layers, key=lambda path: (time[path], path))
     used = [path for path in order if time[path] >= 0 and _width(layers[path])]
     heads = [path for path in used if _width(layers[path]) == outputs] or used
-    return Trace(tuple(order), heads[-1] if heads else None, following, adaptable)
+    return Trace(
+        layers=tuple(order),
+        head=heads[-1] if heads else None,
+        following=following,
+        adaptable=adaptable,
+    )
 
 
 def _is_plain_kernel(layer: nn.Module) -> bool:
-    own_code = type(layer) not in KERNEL_LAYERS or "forward" in vars(layer)
-    return not own_code and getattr(layer, "groups", 1) == 1
+    has_custom_code = type(layer) not in KERNEL_LAYERS or "forward" in vars(layer)
+    return not has_custom_code and getattr(layer, "groups", 1) == 1
 
 
 def _uses(outputs: Tensor) -> Iterator[tuple[int, int]]:
@@ -153,7 +160,7 @@ def _written(binding: Binding, x: Tensor) -> frozenset[str]:
         if parameter.is_floating_point():  # so that a buffer which copies a layer changes too
             parameter.data = perturbed(parameter)
     before: Tensors = {name: t.detach().clone() for name, t in binding.tensors().items()}
-    binding.module.train(True)
+    binding.module.train(True)  # noqa: FBT003 (an override may rename `mode`)
     with _ignoring_failure():
         for _ in range(2):
             binding.module(x.clone())

@@ -76,9 +76,9 @@ class Autoencoder(nn.Module):
 
 def _dense(widths: Shape) -> nn.Sequential:
     layers: OrderedDict[str, nn.Module] = OrderedDict()
-    for n, (inputs, outputs) in enumerate(pairwise(widths), 1):
-        layers[f"fc{n}"] = nn.Linear(inputs, outputs)
-        layers[f"fc{n}_relu"] = nn.ReLU()
+    for number, (inputs, outputs) in enumerate(pairwise(widths), 1):
+        layers[f"fc{number}"] = nn.Linear(inputs, outputs)
+        layers[f"fc{number}_relu"] = nn.ReLU()
     return nn.Sequential(layers)
 
 

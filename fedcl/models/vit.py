@@ -60,7 +60,13 @@ class ViT(PretrainedImageModel):
         heads = self.heads or max(1, width // _HEAD_WIDTH)
         if width % heads:
             raise InputError(f"a width of {width} cannot be cut into {heads} heads", "model.heads")
-        net = Classifier(sizes.get("size", size), patch, width, sizes["depth"], heads)
+        net = Classifier(
+            side=sizes.get("size", size),
+            patch=patch,
+            width=width,
+            depth=sizes["depth"],
+            heads=heads,
+        )
         normalisation = self.normalisation()
         assert normalisation is not None  # since there is a `usual_scale`
         net.prepare(sides, size, *normalisation)

@@ -78,11 +78,15 @@ def load_weights(module: nn.Module, origin: Path | str, head: str | None, output
     for name, tensor in state.items():
         if name not in fresh:
             aliases[id(tensor)].append(name)
-    wanted = [next((n for n in names if n in shapes), names[0]) for names in aliases.values()]
-    wanted = [n for n in wanted if n in shapes or not n.endswith("num_batches_tracked")]
+    wanted = []
+    for names in aliases.values():
+        name = next((alias for alias in names if alias in shapes), names[0])
+        if name in shapes or not name.endswith("num_batches_tracked"):
+            wanted.append(name)
     unused = [name for name in shapes if name not in state and name not in extra]
 
-    if missing := [n for n in wanted if n not in shapes] if wanted else list(state):
+    missing = [name for name in wanted if name not in shapes] if wanted else list(state)
+    if missing:
         others = f" It has {_some(unused)}, which the model does not." if unused else ""
         raise InputError(f"{origin} has nothing that fits {_some(missing)}.{others}", _KEY)
     if wrong := [name for name in wanted if shapes[name] != tuple(state[name].shape)]:
@@ -105,12 +109,12 @@ def load_weights(module: nn.Module, origin: Path | str, head: str | None, output
 def _fresh_head(
     module: nn.Module, head: str, outputs: int, shapes: dict[str, tuple[int, ...]]
 ) -> set[str]:
-    own = module.get_submodule(head).state_dict(prefix=qualified(head, ""))
-    stored = {name: shapes[name] for name in own if name in shapes}
-    resized = any(shape[:1] != own[name].shape[:1] for name, shape in stored.items())
-    same_inputs = all(shape[1:] == own[name].shape[1:] for name, shape in stored.items())
-    classifies = any(tensor.shape[:1] == (outputs,) for tensor in own.values())
-    return set(own) if classifies and (not stored or (resized and same_inputs)) else set()
+    tensors = module.get_submodule(head).state_dict(prefix=qualified(head, ""))
+    stored = {name: shapes[name] for name in tensors if name in shapes}
+    resized = any(shape[:1] != tensors[name].shape[:1] for name, shape in stored.items())
+    same_inputs = all(shape[1:] == tensors[name].shape[1:] for name, shape in stored.items())
+    classifies = any(tensor.shape[:1] == (outputs,) for tensor in tensors.values())
+    return set(tensors) if classifies and (not stored or (resized and same_inputs)) else set()
 
 
 def _some(names: list[str]) -> str:
