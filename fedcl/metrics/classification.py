@@ -47,7 +47,7 @@ def _margins(confusion: Confusion) -> tuple[Counter[Hashable], ...]:
             answered[predicted] += rows
         if predicted == label:
             right[label] += rows
-    return right, +held, answered
+    return right, +held, answered  # The plus drops the labels that have no rows.
 
 
 def trace_overlap(first: ArrayLike, second: ArrayLike) -> float | None:
@@ -58,5 +58,7 @@ def trace_overlap(first: ArrayLike, second: ArrayLike) -> float | None:
     """
     a = np.asarray(first, dtype=float)
     b = np.asarray(second, dtype=float)
-    across, within_a, within_b = (np.square(f @ g.T).sum() for f, g in ((a, b), (a, a), (b, b)))
+    across = np.square(a @ b.T).sum()
+    within_a = np.square(a @ a.T).sum()
+    within_b = np.square(b @ b.T).sum()
     return float(across / np.sqrt(within_a * within_b)) if within_a and within_b else None

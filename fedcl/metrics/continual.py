@@ -46,8 +46,9 @@ def pooled(scores: PerTask, examples: Sequence[int], *, root: bool = False) -> f
     0.875
     """
     if root:
-        squared = pooled([score and score * score for score in scores], examples)
-        return squared and math.sqrt(squared)
+        squares = [None if score is None else score * score for score in scores]
+        squared = pooled(squares, examples)
+        return None if squared is None else math.sqrt(squared)
     known = [(s, rows) for s, rows in zip(scores, examples, strict=True) if s is not None and rows]
     if not known:
         return None
@@ -206,7 +207,9 @@ def mean(values: Iterable[float | None]) -> float | None:
 def repeated_mean(values: Iterable[tuple[float | None, int]]) -> float | None:
     """As `mean`, where each value comes with the number of times that it counts."""
     known = [(value, times) for value, times in values if value is not None]
-    return _sum([v * times for v, times in known]) / sum(t for _, t in known) if known else None
+    if not known:
+        return None
+    return _sum([value * times for value, times in known]) / sum(times for _, times in known)
 
 
 def _sum(values: Sequence[float]) -> float:

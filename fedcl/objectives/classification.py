@@ -55,7 +55,7 @@ class Classification(Objective):
         self, student: Tensor, teacher: Tensor, among: Tensor, temperature: float | None
     ) -> Tensor:
         t = 1 if temperature is None else temperature
-        log_q = (student / t).masked_fill(~among, -torch.inf).log_softmax(-1).masked_fill(~among, 0)
+        log_q = _log_softmax_among(student / t, among)
         if temperature is None:
             return -log_q.gather(-1, teacher.argmax(-1, keepdim=True)).mean()
         return -(t**2) * ((teacher / t).softmax(-1) * log_q).sum(-1).mean()
@@ -134,14 +134,14 @@ class Classification(Objective):
 
 def divergence(student: Tensor, teacher: Tensor, among: Tensor, temperature: float) -> Tensor:
     """Each row's KL(teacher || student), of softened logits over those `among`, with no T^2."""
-    log_p, log_q = (
-        (outputs / temperature)
-        .masked_fill(~among, -torch.inf)
-        .log_softmax(-1)
-        .masked_fill(~among, 0)
-        for outputs in (teacher, student)
-    )
+    log_p = _log_softmax_among(teacher / temperature, among)
+    log_q = _log_softmax_among(student / temperature, among)
     return (log_p.exp() * (log_p - log_q)).sum(-1)
+
+
+def _log_softmax_among(logits: Tensor, among: Tensor) -> Tensor:
+    """Log probabilities over the outputs `among`, with 0 for the others."""
+    return logits.masked_fill(~among, -torch.inf).log_softmax(-1).masked_fill(~among, 0)
 
 
 def checked_outputs(

@@ -62,13 +62,15 @@ class ConfusionTally(Tally[ConfusionCounts, FinalTotals]):
         tasks = np.bincount(owners[np.unique(job)])
         weight = 1 / (np.bincount(job)[job] * tasks[client])
         if model == "global":
-            shares = _sums(label, weight)
+            keys, sums = _sums(label, weight)
+            shares = tuple(zip(keys.tolist(), sums.tolist(), strict=True))
             return ConfusionCounts(
-                model, confusion, tuple(zip(*(a.tolist() for a in shares), strict=True)), 0.0
+                model=model, confusion=confusion, shares=shares, own_baselines=0.0
             )
         keys, sums = _sums((job if task_known else client) * outputs + label, weight)
         starts = np.unique(keys // outputs, return_index=True)[1]
-        return ConfusionCounts(model, confusion, (), float(np.maximum.reduceat(sums, starts).sum()))
+        baselines = float(np.maximum.reduceat(sums, starts).sum())
+        return ConfusionCounts(model=model, confusion=confusion, shares=(), own_baselines=baselines)
 
     def extra_bytes(self, catalog: Catalog) -> int:
         return _BYTES_OF_A_CELL * catalog.outputs**2

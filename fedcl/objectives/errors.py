@@ -65,15 +65,13 @@ class ErrorTally(Tally[ErrorSums, ErrorTotals]):
         jobs, place, rows = np.unique(job, return_inverse=True, return_counts=True)
         baselines = np.sqrt(np.bincount(place, (((naive - y) * std) ** 2).mean(0)) / rows)
         baseline = float((baselines / np.bincount(owners[jobs])[owners[jobs]]).sum())
-        sums = (np.abs(predicted - y), (predicted - y) ** 2, y, y**2)
-        absolute, squared, total, squares = (tuple(each.sum(1).tolist()) for each in sums)
         return ErrorSums(
             model=model,
             rows=len(job),
-            absolute=absolute,
-            squared=squared,
-            total=total,
-            squares=squares,
+            absolute=_by_target(np.abs(predicted - y)),
+            squared=_by_target((predicted - y) ** 2),
+            total=_by_target(y),
+            squares=_by_target(y**2),
             baseline=baseline,
         )
 
@@ -93,15 +91,15 @@ class ErrorTally(Tally[ErrorSums, ErrorTotals]):
         rows = sum(part.rows for part in parts)
         targets: TargetMetrics = {}
         for at, (name, std) in enumerate(zip(self._names, self._std, strict=True)):
-            absolute, squared, total, squares = (
-                math.fsum(getattr(part, field)[at] for part in parts)
-                for field in ("absolute", "squared", "total", "squares")
-            )
+            absolute = math.fsum(part.absolute[at] for part in parts)
+            squared = math.fsum(part.squared[at] for part in parts)
+            total = math.fsum(part.total[at] for part in parts)
+            squares = math.fsum(part.squares[at] for part in parts)
             explained = r2(squared, total, squares, rows)
             targets[name] = {
                 "rmse": _rounded(std * math.sqrt(squared / rows)),
                 "mae": _rounded(std * mae(absolute, rows)),
-                "r2": explained and _rounded(explained),
+                "r2": None if explained is None else _rounded(explained),
             }
         baseline = _rounded(math.fsum(part.baseline for part in parts) / clients)
         return {"confusion": [], "baseline": baseline, "targets": targets}
@@ -114,6 +112,11 @@ class ErrorTally(Tally[ErrorSums, ErrorTotals]):
             "baseline": totals["baseline"],
         }
         return FinalFigures(metrics, targets=targets)
+
+
+def _by_target(values: np.ndarray) -> tuple[float, ...]:
+    """Each target's sum over the rows."""
+    return tuple(values.sum(1).tolist())
 
 
 def _rounded(value: float) -> float:
