@@ -87,7 +87,7 @@ def _layout(
     dtype: torch.dtype | None = scenario.training.torch_dtype if settings else None
     if settings and function and dtype:
         recipe = model_of(function, make(function), settings.whole_inputs)
-        return Layout(recipe, catalog, scenario.seed, device, dtype, members.initial)
+        return Layout(recipe, catalog, scenario.seed, device, dtype, initial=members.initial)
     return DescribedLayout(model, members.initial, catalog, scenario.seed, device, dtype)
 
 

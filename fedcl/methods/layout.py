@@ -34,6 +34,7 @@ class Layout(TensorRoles):
         seed: int,
         device: torch.device,
         dtype: torch.dtype,
+        *,
         initial: Tensors | None = None,
     ) -> None:
         model = model.for_data(catalog)
@@ -129,7 +130,7 @@ class Layout(TensorRoles):
         module = self.copy(
             {name: tensors[name].to(self.device) for name in names}, copied=True
         ).module
-        module.train(False)
+        module.train(False)  # noqa: FBT003 (an override may rename `mode`)
         return module
 
     def variant_of(self, keys: Tensor) -> Tensor | int:

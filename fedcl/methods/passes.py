@@ -30,6 +30,7 @@ class FunctionalNet(Protocol):
         self,
         weights: Tensors,
         x: Tensor,
+        *,
         training: bool,
         key: Tensor | None,
         variant: Tensor | int,

@@ -248,7 +248,9 @@ def _resolve_model(
     """Build the model, and let the methods review it and add their tensors."""
     training = scenario.training
     methods = (strategy, *scenario.learner.parts)
-    layout = Layout(scenario.model, catalog, scenario.seed, device, training.torch_dtype, initial)
+    layout = Layout(
+        scenario.model, catalog, scenario.seed, device, training.torch_dtype, initial=initial
+    )
     layout.positions = max(map(len, roster.orders))
     notes = [note for method in methods for note in method.review(layout, training)]
     notes += [

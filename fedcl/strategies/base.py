@@ -52,7 +52,7 @@ class Strategy(BaseStrategy, FlowerStrategy):
         """The settings that a plain Flower client needs in order to follow this strategy."""
         return {}
 
-    def start(
+    def start(  # noqa: PLR0917 (Flower fixes the signature)
         self,
         grid: Grid,
         initial_arrays: ArrayRecord,

@@ -17,7 +17,7 @@ def is_supported(layer: nn.Module) -> TypeGuard[nn.MultiheadAttention]:
     return type(layer) is nn.MultiheadAttention and layer.bias_k is None and not layer.add_zero_attn
 
 
-def attend(
+def attend(  # noqa: PLR0917 (torch fixes the signature)
     drop: Callable[[Tensor, float], Tensor],
     layer: nn.MultiheadAttention,
     query: Tensor,

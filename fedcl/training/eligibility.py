@@ -196,8 +196,9 @@ def _watched(module: nn.Module, device: torch.device) -> Iterator[list[str]]:
 def _mapping_obstacle(layout: Layout, mapped: VmapPath, clients: Sequence[_Client]) -> str | None:
     # Scoring pads its batches and chooses their size, so a row's outputs must be its own.
     with torch.no_grad():
-        whole = _reference(layout, clients[0], False)["outputs"]
-        part = _reference(layout, replace(clients[0], x=clients[0].x[:2]), False)["outputs"]
+        whole = _reference(layout, clients[0], training=False)["outputs"]
+        two_rows = replace(clients[0], x=clients[0].x[:2])
+        part = _reference(layout, two_rows, training=False)["outputs"]
     if not _agree({"outputs": part}, {"outputs": whole[:2]}):
         return "the model mixes the rows of a batch in evaluation mode"
     for training, graded in ((True, True), (False, True), (False, False)):
@@ -229,10 +230,11 @@ def _batched_layers_hold(
     # A leak that is too faint for a tolerance, or begins at large values, still changes bits.
     wild = _Client(_scaled(layout, clients[1].weights), clients[1].x.flip(0))
     with suppress(InputError), torch.no_grad():  # A model of tokens refuses other values.
-        _reference(layout, louder := replace(wild, x=wild.x * _WILD), True)
+        louder = replace(wild, x=wild.x * _WILD)
+        _reference(layout, louder, training=True)
         wild = louder
-    calm = _together(layout, batched, clients, True)
-    stormy = _together(layout, batched, [clients[0], wild, clients[2]], True, padding=1)
+    calm = _together(layout, batched, clients, training=True)
+    stormy = _together(layout, batched, [clients[0], wild, clients[2]], training=True, padding=1)
     return not any(
         differ(tensor, stormy[place][name])
         for place in (0, 2)

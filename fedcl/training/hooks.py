@@ -112,8 +112,8 @@ class StepHooks:
         return Passes(
             self.context.net.single,
             draws,
-            True,
-            layout.variant_of(key[None]),
+            training=True,
+            _variant=layout.variant_of(key[None]),
             kept=unnest("kept", rows),
         )
 

@@ -36,7 +36,7 @@ class LiveModule:
             name: weights[name].clone() for name in layout.held if name not in self._parameters
         }
         self.binding = layout.copy(copies | {name: changing[name] for name in self._parameters})
-        self.binding.module.train(True)
+        self.binding.module.train(True)  # noqa: FBT003 (an override may rename `mode`)
         if keyed:
             dropout.address_draws(self.binding.module)
         self._attributes = Attributes(self.binding.module)

@@ -98,7 +98,7 @@ class CohortModel:
             return {}
         layers = [
             module
-            for module in self._path.module(False).modules()
+            for module in self._path.module(training=False).modules()
             if isinstance(module, BatchedLayer)
         ]
         uses = Counter(name for layer in layers for name in layer.names.values())
@@ -124,7 +124,7 @@ class CohortModel:
         x = sample.clone()
         return frozenset(
             tap.weight
-            for tap in self._tapped(self.simple_dense, x, True).taps
+            for tap in self._tapped(self.simple_dense, x, training=True).taps
             if tap.inputs.data_ptr() == x.data_ptr()
             and torch.equal(tap.inputs[0], sample.flatten(1))
         )
@@ -148,7 +148,7 @@ class CohortModel:
         layout = self.layout
         sizes = list[int]()
         module = layout.copy(copied=layout.model.custom).module
-        module.train(False)
+        module.train(False)  # noqa: FBT003 (an override may rename `mode`)
         for layer in module.modules():
             if next(layer.children(), None) is None and not isinstance(
                 layer, torch.jit.ScriptModule

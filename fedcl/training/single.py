@@ -56,6 +56,7 @@ class FunctionalModel(threading.local):
         self,
         weights: Tensors,
         x: Tensor,
+        *,
         training: bool,
         key: Tensor | None,
         variant: Tensor | int,
@@ -74,7 +75,8 @@ class FunctionalModel(threading.local):
 
     def prepared(self) -> Self:
         """With this thread's copies built. Under `vmap` a layer cannot draw its first weights."""
-        self.binding(False), self.binding(True)
+        self.binding(training=False)
+        self.binding(training=True)
         return self
 
     def binding(self, training: bool) -> Binding:

@@ -120,7 +120,7 @@ class Teacher:
     def __init__(self, layout: Layout, weights: Tensors) -> None:
         self._module = layout.load(layout.state_dict(weights))
         for parameter in self._module.parameters():
-            parameter.requires_grad_(False)
+            parameter.requires_grad = False
         self._terms: list[Tensor] = []
         for layer in self._module.modules():
             if isinstance(layer, _BatchNorm) and layer.track_running_stats:
