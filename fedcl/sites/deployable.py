@@ -34,20 +34,20 @@ def _check_private_sites(scenario: Scenario) -> None:
     data = scenario.data
     privacy = scenario.privacy
     clients = scenario.clients
-    own_rows = sites.hold_own_rows(data, clients.partition)
+    has_site_files = sites.hold_own_rows(data, clients.partition)
     is_described = sites.declares(data)
     if privacy is None:
-        if is_described and own_rows:
+        if is_described and has_site_files:
             raise InputError("at real sites it is only for a run with `privacy`", "data.public")
         return
     check_private_choices(scenario, clients.count)
-    if own_rows and not is_described:
+    if has_site_files and not is_described:
         raise InputError(
             "a private site cannot describe its rows to the server, so declare their labels, "
             "columns and tasks here. docs/privacy.md shows how.",
             "data.public",
         )
-    if not own_rows and not declared(data, "published"):
+    if not has_site_files and not declared(data, "published"):
         raise InputError(
             "every site would hold all of these rows, and would send their hash. Under privacy, "
             "give each site a file of its own, and name its column of clients.",

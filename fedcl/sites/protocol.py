@@ -262,8 +262,8 @@ class Packet:
             "parts": list(self.parts),
         }
         content = RecordDict({record_name(name): part for name, part in self.parts.items()})
-        own = {_PREFIX + key: value for key, value in envelope.items()}
-        content[CONFIG] = ConfigRecord({**(config or {}), **own})
+        prefixed = {_PREFIX + key: value for key, value in envelope.items()}
+        content[CONFIG] = ConfigRecord({**(config or {}), **prefixed})
         if isinstance(header, TrainReply):
             reply = header.reply
             content[METRICS] = MetricRecord({EXAMPLES: reply.examples, "train_loss": reply.loss})

@@ -140,11 +140,11 @@ def _check_rows(reply: SiteCatalog, summarised: dict[str, int]) -> None:
             )
 
 
-def _catalog_difference(own: Catalog, agreed: Catalog) -> str:
-    files = own.record["files"]
+def _catalog_difference(found: Catalog, agreed: Catalog) -> str:
+    files = found.record["files"]
     wanted = agreed.record["files"]
     names = [name for name in wanted | files if files.get(name) != wanted.get(name)]
     if names:
         return f"these files differ: {', '.join(names)[:300]}"
-    parts = [f.name for f in fields(Catalog) if getattr(own, f.name) != getattr(agreed, f.name)]
+    parts = [f.name for f in fields(Catalog) if getattr(found, f.name) != getattr(agreed, f.name)]
     return f"it differs in {', '.join(parts)}".replace("record", "labels, columns or scaling")

@@ -73,7 +73,8 @@ class SchemaDiscovery:
             return still_awaited(router, earlier, rules)
 
         def words() -> str:
-            more = [f"{unknown()} more site{'s' * (unknown() > 1)}"] if unknown() else []
+            noun = "sites" if unknown() > 1 else "site"
+            more = [f"{unknown()} more {noun}"] if unknown() else []
             return " and ".join([router.presence.label(missing()), *more] if missing() else more)
 
         until = time.monotonic() + wait_s

@@ -80,7 +80,9 @@ class OutlierScreen:
     def fault(self, size: UpdateSize, peers: Sequence[UpdateSize]) -> str | None:
         """Why this update is too large, or None. A site with more rows may move further."""
         for part, norm in size.norms.items():
-            known = [own for own in (_median(peers, part), self.pace.get(part)) if own]
+            known = [
+                reference for reference in (_median(peers, part), self.pace.get(part)) if reference
+            ]
             factor = FACTOR if part == WEIGHTS else WIDE_FACTOR
             limits = [factor * usual * max(1, size.rows / rows) for usual, rows in known]
             if limits and norm > max(size.model, *limits):

@@ -25,15 +25,15 @@ def train_requests(
     """The packet of each job. A part that several jobs share is written once."""
     parts = {id(part): part for pending in jobs for part in pending.job.payload.values()}
     records = {key: to_record(part, resolved.layout.saved) for key, part in parts.items()}
-    return [
-        Packet(
-            TrainRequest(
-                start=versions.accepted.get(job.client), keep=versions.kept(job.client), job=job
-            ),
-            {name: records[id(part)] for name, part in job.payload.items()},
+    packets = []
+    for pending in jobs:
+        job = pending.job
+        request = TrainRequest(
+            start=versions.accepted.get(job.client), keep=versions.kept(job.client), job=job
         )
-        for job in (pending.job for pending in jobs)
-    ]
+        payload = {name: records[id(part)] for name, part in job.payload.items()}
+        packets.append(Packet(request, payload))
+    return packets
 
 
 class RemoteQueue(JobQueue):
@@ -134,10 +134,10 @@ class RemoteQueue(JobQueue):
 
     def _ended(self) -> list[tuple[PendingJob, UpdateSize | None]]:
         """The jobs that have ended, in that order, each with its update's size if it has one."""
-        ended = [own for own in self._under_way.values() if own[1].ended_at is not None]
+        ended = [entry for entry in self._under_way.values() if entry[1].ended_at is not None]
         return [
             (pending, request.result.size if request.result and request.result.size.rows else None)
-            for pending, request in sorted(ended, key=lambda own: own[1].ended_at or 0)
+            for pending, request in sorted(ended, key=lambda entry: entry[1].ended_at or 0)
         ]
 
     def _can_screen(self) -> bool:
@@ -158,7 +158,9 @@ class RemoteQueue(JobQueue):
         for pending, size in ended:
             chosen.append(pending)
             if size:
-                peers = [own for client, own in sizes.items() if client != pending.client]
+                peers = [
+                    peer_size for client, peer_size in sizes.items() if client != pending.client
+                ]
                 pending.fault = self.screen.fault(size, peers)
                 if pending.fault:
                     name = self.resolved.roster.names[pending.client]

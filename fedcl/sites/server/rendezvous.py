@@ -153,8 +153,8 @@ def _largest_group(router: NodeRouter, admission: Admission) -> list[int]:
     """The largest group of clients with the same data; of equal ones, that of the first client."""
     groups: list[list[int]] = []
     for client in sorted(router.presence.present):
-        own = admission.replies[client].catalog
-        same = next((g for g in groups if admission.replies[g[0]].catalog == own), None)
+        catalog = admission.replies[client].catalog
+        same = next((g for g in groups if admission.replies[g[0]].catalog == catalog), None)
         if same is None:
             groups.append([client])
         else:

@@ -228,7 +228,12 @@ def _draft(
 ) -> x509.CertificateBuilder:
     now = datetime.now(UTC)
     return x509.CertificateBuilder(
-        issuer, subject, public, x509.random_serial_number(), now - SKEW, now + LIFETIME
+        issuer_name=issuer,
+        subject_name=subject,
+        public_key=public,
+        serial_number=x509.random_serial_number(),
+        not_valid_before=now - SKEW,
+        not_valid_after=now + LIFETIME,
     ).add_extension(x509.SubjectKeyIdentifier.from_public_key(public), critical=False)
 
 

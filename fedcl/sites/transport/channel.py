@@ -29,7 +29,7 @@ def split_address(address: str, option: str = "--address") -> tuple[str, int]:
     return found[1], int(found[2])
 
 
-def open_channel(address: str, own: Credentials) -> grpc.Channel:
+def open_channel(address: str, credentials: Credentials) -> grpc.Channel:
     """Open a channel to the server with mutual TLS."""
     host, _ = split_address(address)
     options = (
@@ -39,11 +39,13 @@ def open_channel(address: str, own: Credentials) -> grpc.Channel:
         # A shared pool would remember an earlier failure, and add its own back-off to ours.
         ("grpc.use_local_subchannel_pool", 1),
     )
-    tls = grpc.ssl_channel_credentials(own.authority, own.key, own.certificate)
+    tls = grpc.ssl_channel_credentials(
+        credentials.authority, credentials.key, credentials.certificate
+    )
     return grpc.secure_channel(f"dns:///{address}", tls, options)
 
 
-def explain_tls_error(error: grpc.RpcError, address: str, own: Credentials) -> str | None:
+def explain_tls_error(error: grpc.RpcError, address: str, credentials: Credentials) -> str | None:
     """Why TLS failed, or None if trying again may help. gRPC tells this only in its wording."""
     details = error.details() or ""
     host, _ = split_address(address)
@@ -55,7 +57,7 @@ def explain_tls_error(error: grpc.RpcError, address: str, own: Credentials) -> s
     if "CERTIFICATE_VERIFY_FAILED" in details:
         reason = (
             f"the server at {address} does not have a valid certificate from the CA in "
-            f"{own.folder / AUTHORITY}. These certificates may belong to another CA."
+            f"{credentials.folder / AUTHORITY}. These certificates may belong to another CA."
         )
         if proxy := proxy_for(host):
             reason += f" Or the proxy at {proxy} inspects TLS, and must leave this server out."

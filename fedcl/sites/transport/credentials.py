@@ -40,10 +40,10 @@ class Credentials:
     @classmethod
     def of_server(cls, certs: Path) -> Self:
         """Read the server's credentials from `certs`, or from `server/` inside it."""
-        own = cls.read(_within(certs, SERVER))
-        if holder(x509.load_pem_x509_certificate(own.certificate))[0] != SERVER:
-            raise InputError(f"{own.folder} holds a client's certificate, not the server's")
-        return own
+        credentials = cls.read(_within(certs, SERVER))
+        if holder(x509.load_pem_x509_certificate(credentials.certificate))[0] != SERVER:
+            raise InputError(f"{credentials.folder} holds a client's certificate, not the server's")
+        return credentials
 
     @classmethod
     def of_client(cls, certs: Path, name: str) -> Self:
@@ -59,10 +59,12 @@ class Credentials:
     @classmethod
     def read(cls, folder: Path) -> Self:
         """Read and check one folder. A TLS handshake would fail on a fault without saying why."""
-        own = cls(folder, *(read_file(folder / name) for name in (KEY, CERTIFICATE, AUTHORITY)))
+        credentials = cls(
+            folder, *(read_file(folder / name) for name in (KEY, CERTIFICATE, AUTHORITY))
+        )
         certificate, authority = (read_certificate(folder / n) for n in (CERTIFICATE, AUTHORITY))
         try:
-            key = load_pem_private_key(own.key, None)
+            key = load_pem_private_key(credentials.key, None)
         except (ValueError, TypeError, UnsupportedAlgorithm):
             raise InputError(f"{folder / KEY} is not an unencrypted private key") from None
         if key.public_key() != certificate.public_key():
@@ -79,7 +81,7 @@ class Credentials:
             raise InputError(
                 f"{folder / CERTIFICATE} is only valid from {first:%Y-%m-%d} to {last:%Y-%m-%d}"
             )
-        return own
+        return credentials
 
 
 class Revocations:

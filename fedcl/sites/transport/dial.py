@@ -43,7 +43,7 @@ class Responder(Protocol):
 
 def answer_server(
     address: str,
-    own: Credentials,
+    credentials: Credentials,
     responder: Responder,
     note: Callable[[str], None],
     wait_s: float = math.inf,
@@ -57,14 +57,15 @@ def answer_server(
     server = f"{address}, through the proxy at {proxy}," if proxy else address
     while True:
         try:
-            for _ in _answer_connection(address, own, responder):
+            for _ in _answer_connection(address, credentials, responder):
                 delay = FIRST_RETRY_S
                 heard = time.monotonic()
                 said = False
         except grpc.RpcError as error:
             if error.code() in _FINAL:
                 raise InputError(f"the server turned this site away: {error.details()}") from None
-            if reason := explain_refusal(error, address) or explain_tls_error(error, address, own):
+            refusal = explain_refusal(error, address)
+            if reason := refusal or explain_tls_error(error, address, credentials):
                 raise InputError(reason) from None
         if responder.over:
             return
@@ -78,11 +79,13 @@ def answer_server(
         delay = min(2 * delay, LONGEST_RETRY_S)
 
 
-def _answer_connection(address: str, own: Credentials, responder: Responder) -> Iterator[None]:
+def _answer_connection(
+    address: str, credentials: Credentials, responder: Responder
+) -> Iterator[None]:
     """One connection. It yields after each reply."""
     outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
     chunks = (chunk for data in iter(outbox.get, None) for chunk in stream.frames(data))
-    with open_channel(address, own) as channel:
+    with open_channel(address, credentials) as channel:
         call = channel.stream_stream(f"/{stream.SERVICE}/{stream.METHOD}")(chunks)
         try:
             for message in _readable(call):

@@ -57,14 +57,15 @@ class GrpcGrid(Grid):
     def __init__(
         self,
         address: str,
-        own: Credentials,
+        credentials: Credentials,
         sites: int,
         note: Callable[[str], None],
         limit: int | None = None,
+        *,
         folder: Path | None = None,
         description: bytes = b"{}",
     ) -> None:
-        self._revoked = Revocations(own.folder)
+        self._revoked = Revocations(credentials.folder)
         self._note = note
         self._limit = limit
         self._reply_limit = limit or stream.CEILING
@@ -89,7 +90,11 @@ class GrpcGrid(Grid):
             options=(*KEEPALIVE, ("grpc.so_reuseport", 0)),
         )
         health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), self._server)
-        tls = grpc.ssl_server_credentials([(own.key, own.certificate)], own.authority, True)
+        tls = grpc.ssl_server_credentials(
+            [(credentials.key, credentials.certificate)],
+            root_certificates=credentials.authority,
+            require_client_auth=True,
+        )
         host, port = split_address(address)
         try:
             self.address = f"{host}:{self._server.add_secure_port(f'{host}:{port}', tls)}"

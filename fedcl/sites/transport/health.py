@@ -20,12 +20,12 @@ _GRPC_PORT = 443
 """The port that gRPC dials if a proxy's address has none."""
 
 
-def reach(address: str, own: Credentials, passed: Callable[[str], None]) -> dict[str, Any]:
+def reach(address: str, credentials: Credentials, passed: Callable[[str], None]) -> dict[str, Any]:
     """What the server says of itself. `passed` is told of each check that succeeds.
 
     Raises RunError, beginning with the name of the first check that fails.
     """
-    with channel.open_channel(address, own) as link:
+    with channel.open_channel(address, credentials) as link:
         try:
             answer = link.unary_unary(f"/{channel.SERVICE}/{channel.DESCRIBE}")(b"", TIMEOUT_S)
         except grpc.RpcError as error:
@@ -34,7 +34,7 @@ def reach(address: str, own: Credentials, passed: Callable[[str], None]) -> dict
                     _check_proxy(proxy, error, address)
                 else:
                     _check_socket(address, passed)
-                raise RunError(f"certificates: {_explain(error, address, own)}") from None
+                raise RunError(f"certificates: {_explain(error, address, credentials)}") from None
             answer = b"{}"
     for check in CHECKS:
         passed(check)
@@ -81,10 +81,10 @@ def _check_socket(address: str, passed: Callable[[str], None]) -> None:
     passed("port")
 
 
-def _explain(error: grpc.RpcError, address: str, own: Credentials) -> str:
+def _explain(error: grpc.RpcError, address: str, credentials: Credentials) -> str:
     if error.code() == grpc.StatusCode.PERMISSION_DENIED:
         return f"the server turns this party away: {error.details()}"
-    return channel.explain_tls_error(error, address, own) or (
+    return channel.explain_tls_error(error, address, credentials) or (
         f"{address} takes the connection and does not finish a TLS handshake. It may be another "
         "program, a server that is frozen, or one that does not accept this certificate."
     )
