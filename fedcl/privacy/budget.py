@@ -92,5 +92,7 @@ class Budget:
     def _is_within_limit(self, history: History) -> bool:
         # The plan is known to be within it, so a round seldom has to wait for the accountant.
         planned = self.mechanism.releases(self.mechanism.planned_steps)
-        as_planned = all(own[:2] == planned[:2] and own.steps <= planned.steps for own in history)
+        as_planned = all(
+            releases[:2] == planned[:2] and releases.steps <= planned.steps for releases in history
+        )
         return self.limit is None or as_planned or epsilon_of(history, self._delta) <= self.limit

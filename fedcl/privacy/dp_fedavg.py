@@ -46,9 +46,9 @@ def protection(mechanism: Mechanism) -> Protection:
 def clipped_change(weights: Tensors, start: Tensors, most: float) -> Tensors:
     """`weights - start`, scaled down to the norm `most`. It is 0 if that norm is not finite."""
     change = {name: value - start[name] for name, value in weights.items()}
-    norms = [vector_norm(own, dtype=torch.float64) for own in change.values()]
+    norms = [vector_norm(tensor, dtype=torch.float64) for tensor in change.values()]
     scale = (most / vector_norm(torch.stack(norms))).clamp_max(1).nan_to_num(0)
-    return {name: own.mul_(scale).nan_to_num_(0) for name, own in change.items()}
+    return {name: tensor.mul_(scale).nan_to_num_(0) for name, tensor in change.items()}
 
 
 class NoisyAverage(Aggregator):

@@ -43,8 +43,8 @@ class Mechanism:
         self.rows = rows
         """The number of rows that each client is taken to have in each task. It is public."""
         self.real = seed is None
-        self._seed = seed
         """True with real sites, whose noise must not follow from anything that others know."""
+        self._seed = seed
         self.pooled = pooled or self.unit == "client"
         """Whether one protected unit may be in several tasks, so that their spending adds up."""
         self.once = once
@@ -97,9 +97,10 @@ class Mechanism:
         if self.unit == "client":
             return Counter({ALL_TASKS: int(rounds.sum(1).max())})
         most = Counter[str]()
-        for order, own in set(zip(self._roster.orders, map(tuple, rounds.tolist()), strict=True)):
+        plans = set(zip(self._roster.orders, map(tuple, rounds.tolist()), strict=True))
+        for order, rounds_per_task in plans:
             steps = Counter[str]()
-            for task, count in zip(order, own, strict=False):
+            for task, count in zip(order, rounds_per_task, strict=False):
                 steps[self._tasks[task]] += count * self.steps
             most |= Counter(dict.fromkeys(+steps, 1)) if self.once else steps
         return most

@@ -70,8 +70,11 @@ class Spending:
     def figures(self, delta: float) -> dict[str, Any]:
         """For a summary, what has been spent on the row or client that has had most."""
         history = worst(self.most, delta)
-        found = {"epsilon": epsilon_of(history, delta), "steps": sum(own.steps for own in history)}
-        parts = {"parts": [own._asdict() for own in history]} if len(history) > 1 else {}
+        found = {
+            "epsilon": epsilon_of(history, delta),
+            "steps": sum(releases.steps for releases in history),
+        }
+        parts = {"parts": [releases._asdict() for releases in history]} if len(history) > 1 else {}
         return (history[-1]._asdict() if history else {}) | found | parts
 
     def _payers(self, entry: Entry) -> tuple[int, ...]:
@@ -95,10 +98,12 @@ def histories(most: Mapping[Account, int]) -> list[History]:
     pooled = Counter[tuple[float, float]]()
     apart: dict[str, Counter[tuple[float, float]]] = defaultdict(Counter)
     for account, steps in most.items():
-        own = pooled if account.pooled else apart[account.task]
-        own[account.noise_multiplier, account.sampling_rate] += steps
-    totals = [own + pooled for own in apart.values()] or [pooled]
-    return [tuple(Releases(*kind, steps) for kind, steps in own.items() if steps) for own in totals]
+        counts = pooled if account.pooled else apart[account.task]
+        counts[account.noise_multiplier, account.sampling_rate] += steps
+    totals = [task_counts + pooled for task_counts in apart.values()] or [pooled]
+    return [
+        tuple(Releases(*kind, steps) for kind, steps in total.items() if steps) for total in totals
+    ]
 
 
 def worst(most: Mapping[Account, int], delta: float) -> History:

@@ -51,9 +51,9 @@ class NoisySums:
     def add_to(self, sums: Sequence[Tensor], client: Client) -> None:
         """Add the noise of the client's current task to its sums, in place."""
         task = self.mechanism.task(client.id, client.position)
-        for number, own in enumerate(sums):
+        for number, total in enumerate(sums):
             random = self.mechanism.randomness("sums", client.id, task, number)
-            random.add_noise(own, self.deviation)
+            random.add_noise(total, self.deviation)
 
     def largest_eigenvalue(self, side: int, uploads: float) -> float:
         """A bound on the noise in a symmetric matrix that is the sum of so many uploads.

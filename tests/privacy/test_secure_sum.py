@@ -166,7 +166,7 @@ def sites_at(part, settings, count):
     approved = []
     update = Contribution({"weight": torch.ones(3)}, 1, 10, 0.5, {})
     sites = [
-        Participant(settings, c, digest("topic"), update, Identity(), approved.append)
+        Participant(settings, c, digest("topic"), update, Identity(), approve=approved.append)
         for c in range(count)
     ]
 

@@ -48,8 +48,8 @@ def public_key(secret: bytes) -> bytes:
 
 def agree(secret: bytes, public: bytes) -> bytes:
     """The secret that two parties have in common. Raises ValueError for an unsafe public key."""
-    own = X25519PrivateKey.from_private_bytes(secret)
-    return own.exchange(X25519PublicKey.from_public_bytes(public))
+    private = X25519PrivateKey.from_private_bytes(secret)
+    return private.exchange(X25519PublicKey.from_public_bytes(public))
 
 
 def verifying_key(secret: bytes) -> bytes:
@@ -92,7 +92,9 @@ def decrypt(key: bytes, ciphertext: bytes) -> bytes:
 
 def split(secret: bytes, needed: int, holders: int) -> list[bytes]:
     """A share for each holder. Any `needed` shares give the secret, and fewer say nothing of it."""
-    halves = (Shamir.split(needed, holders, own, False) for own in (secret[:_HALF], secret[_HALF:]))
+    halves = (
+        Shamir.split(needed, holders, half, ssss=False) for half in (secret[:_HALF], secret[_HALF:])
+    )
     return [first + second for (_, first), (_, second) in zip(*halves, strict=True)]
 
 
@@ -100,7 +102,8 @@ def combine(shares: Mapping[int, bytes]) -> bytes:
     """The secret behind these shares, which are given by their places in `split`'s list."""
     return b"".join(
         Shamir.combine(
-            [(place + 1, own[start : start + _HALF]) for place, own in shares.items()], False
+            [(place + 1, share[start : start + _HALF]) for place, share in shares.items()],
+            ssss=False,
         )
         for start in (0, _HALF)
     )

@@ -80,14 +80,16 @@ class SecureSum:
     def run(self) -> tuple[Vector, Shifts]:
         """The sum of the quantised updates, and the shifts that they were quantised with."""
         self._require(len(self.clients), self._quorum)
-        keys = Message.by_client(KEYS, {c: own.to_bytes() for c, own in self._cohort.items()})
+        keys = Message.by_client(
+            KEYS, {c: public_keys.to_bytes() for c, public_keys in self._cohort.items()}
+        )
         shares: dict[int, dict[int, bytes]] = {}
 
         def keep_shares(client: int, answer: Message) -> None:
-            own = answer.expect(SHARES).clients(ENCRYPTED_SHARES)
-            if own.keys() != self._cohort.keys() - {client}:
+            encrypted = answer.expect(SHARES).clients(ENCRYPTED_SHARES)
+            if encrypted.keys() != self._cohort.keys() - {client}:
                 raise ValueError("it does not have shares for each other site")
-            shares[client] = own
+            shares[client] = encrypted
 
         self.clients = self._ask(dict.fromkeys(self.clients, keys), keep_shares)
         self._require(len(self.clients), self._quorum)
@@ -168,7 +170,7 @@ class SecureSum:
         places = {list(self._cohort).index(c): held[c] for c in helpers[: self._threshold]}
         secrets = {
             client: primitives.combine(
-                {p: own[KEY * k : KEY * (k + 1)] for p, own in places.items()}
+                {p: held_shares[KEY * k : KEY * (k + 1)] for p, held_shares in places.items()}
             )
             for k, client in enumerate(asked)
         }

@@ -64,6 +64,7 @@ class Participant:
         topic: bytes,
         contribution: Contribution,
         identity: Identity,
+        *,
         approve: Callable[[Release], None] = lambda release: None,
     ) -> None:
         self._settings = settings
@@ -148,17 +149,17 @@ class Participant:
         self._attempt = attempt_of(self._topic, cohort)
         self._needed = self._settings.needed(len(cohort))
         self._common = {
-            c: primitives.agree(self._channel, own.channel) for c, own in cohort.items()
+            c: primitives.agree(self._channel, peer_keys.channel) for c, peer_keys in cohort.items()
         }
 
     def _share(self) -> Message:
-        secrets = [own[part] for part in SUMS for own in (self._seeds, self._mask_keys)]
+        secrets = [by_part[part] for part in SUMS for by_part in (self._seeds, self._mask_keys)]
         split = [primitives.split(secret, self._needed, len(self._cohort)) for secret in secrets]
         shares = dict(zip(self._cohort, map(b"".join, zip(*split, strict=True)), strict=True))
         self._held[self._client] = shares.pop(self._client)
         encrypted = {
-            peer: primitives.encrypt(self._share_key(peer, self._client), own)
-            for peer, own in shares.items()
+            peer: primitives.encrypt(self._share_key(peer, self._client), share)
+            for peer, share in shares.items()
         }
         return Message.by_client(SHARES, encrypted)
 
