@@ -76,7 +76,7 @@ class Evaluator:
     @torch.no_grad()
     def final_models(self, client: int, state: ClientState, begun: int) -> FinalModels:
         """The client's models, as they are scored once it has begun so many tasks."""
-        own = as_scored(self.context, client, state, begun)
+        client_round = as_scored(self.context, client, state, begun)
         layout = self.context.layout
 
         def saved(weights: Tensors) -> Tensors:
@@ -84,31 +84,34 @@ class Evaluator:
             needed = added if self.capabilities.predict else adapters_in(added)
             return layout.state_dict(weights, client) | needed
 
-        latest = own.latest()
+        latest = client_round.latest()
         # A task that recurs is scored as it was last learned.
         order = self.context.roster.orders[client]
-        last_positions = {order[p]: p for p in range(own.position + 1)}.values()
-        by_task = {p: own.task_weights(p) for p in last_positions}
+        last_positions = {order[p]: p for p in range(client_round.position + 1)}.values()
+        by_task = {p: client_round.task_weights(p) for p in last_positions}
         tasks = {p: saved(latest | changes) for p, changes in by_task.items() if changes}
-        return FinalModels(saved(latest), tasks, own.tables())
+        return FinalModels(saved(latest), tasks, client_round.tables())
 
     def _score(self, assignments: Sequence[EvalAssignment]) -> EvalResults:
         global_models: dict[tuple[int, int], Tensors] = {}
         asked = [list(self._jobs(request, state, global_models)) for request, state in assignments]
-        jobs = [job for own in asked for _, _, job in own if len(job.rows)]
+        jobs = [job for client_jobs in asked for _, _, job in client_jobs if len(job.rows)]
         counting = any(request.counted for request, _ in assignments)
         found, predicted = score_rows(self.context, jobs, self.worker.width, keep_answers=counting)
         means = iter(found)
         scores = [
-            [TaskScore(p, m, next(means) if len(j.rows) else None, len(j.rows)) for p, m, j in own]
-            for own in asked
+            [
+                TaskScore(position, model, next(means) if len(job.rows) else None, len(job.rows))
+                for position, model, job in client_jobs
+            ]
+            for client_jobs in asked
         ]
-        counted_for = [
-            model if position < request.counted else None
-            for (request, _), own in zip(assignments, asked, strict=True)
-            for position, model, job in (own if counting else ())
-            if len(job.rows)
-        ]
+        counted_for: list[ScoredModel | None] = []
+        if counting:
+            for (request, _), client_jobs in zip(assignments, asked, strict=True):
+                for position, model, job in client_jobs:
+                    if len(job.rows):
+                        counted_for.append(model if position < request.counted else None)
         counts: list[FinalCounts] = []
         catalog = self.context.catalog
         tally = self.context.objective.tally
@@ -130,7 +133,7 @@ class Evaluator:
         client = request.client
         positions = scored_positions(context.roster.orders[client], request.begun, request.upto)
         for model in request.models:
-            own = None
+            client_round = None
             if model == "global":
                 initial = context.layout.initial(client)
                 key = id(initial), id(request.weights)
@@ -138,15 +141,26 @@ class Evaluator:
                     shared[key] = initial | request.weights
                 latest = shared[key]
             else:
-                own = as_scored(context, client, state, request.begun)
-                latest = own.latest()
-            predict = self.capabilities.predict if own is None or own.position >= 0 else None
+                client_round = as_scored(context, client, state, request.begun)
+                latest = client_round.latest()
+            can_predict = client_round is None or client_round.position >= 0
+            predict = self.capabilities.predict if can_predict else None
             for position in positions:
-                changes = own.task_weights(position) if own and model == "local" else {}
+                changes = (
+                    client_round.task_weights(position) if client_round and model == "local" else {}
+                )
                 if changes is None:
                     continue
                 known = range(max(request.begun, position + 1))
                 closed = context.closed(client, known, request.met if model == "global" else ())
                 rows = context.rows(client, [position], self.split)
                 weights = latest | changes if changes else latest
-                yield position, model, ScoringJob(weights, rows, closed, predict, client, known)
+                job = ScoringJob(
+                    weights=weights,
+                    rows=rows,
+                    closed=closed,
+                    predict=predict,
+                    client=client,
+                    known=known,
+                )
+                yield position, model, job

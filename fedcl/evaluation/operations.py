@@ -91,7 +91,12 @@ class JobMeter:
                     [outcome] = train(context, [start])
                 visit.client_round.weights = outcome.weights
             scoring = ScoringJob(
-                _scored(visit.client_round), rows, closed, predict, job.client, begun
+                weights=_scored(visit.client_round),
+                rows=rows,
+                closed=closed,
+                predict=predict,
+                client=job.client,
+                known=begun,
             )
             points += mean_scores(context, [scoring], 1)
         return points

@@ -52,9 +52,9 @@ def score_population(context: TrainingContext, request: PopulationRequest) -> Po
     owners = request.clients[places]
     parts = []
     for task in np.unique(tasks).tolist():
-        own = np.flatnonzero(tasks == task)
-        rows, sizes = context.streams.shares(task, split).gather(owners[own])
-        parts.append(np.stack([rows, own[runs(sizes)]]))
+        of_task = np.flatnonzero(tasks == task)
+        rows, sizes = context.streams.shares(task, split).gather(owners[of_task])
+        parts.append(np.stack([rows, of_task[runs(sizes)]]))
     rows, entries = np.hstack(parts)
     examples = np.bincount(entries, minlength=len(places))
     totals: NDArray[Any] = np.zeros(len(places))
@@ -67,17 +67,24 @@ def score_population(context: TrainingContext, request: PopulationRequest) -> Po
             context.capabilities.predict,
             weights,
             Rows(rows[None], tasks[entries][None]),
-            closed,
-            slots[entries][None],
+            closed=closed,
+            slot=slots[entries][None],
             keep_answers=bool(counted.any()),
         )
         totals = np.bincount(entries, scores[0], len(places))
         if objective.tally and counted[entries].any():
-            predicted = np.stack([entries, *(own[0] for own in answers)])
+            predicted = np.stack([entries, *(answer[0] for answer in answers)])
             clients = np.where(counted, places, -1)
             counts.append(objective.tally.count("global", predicted, clients, context.catalog))
     means = np.array(list(map(objective.mean_score, (totals / np.maximum(examples, 1)).tolist())))
-    return PopulationScores(places, positions, tasks, means, examples, counts)
+    return PopulationScores(
+        places=places,
+        positions=positions,
+        tasks=tasks,
+        scores=means,
+        examples=examples,
+        counts=counts,
+    )
 
 
 def _scored_tasks(
@@ -92,8 +99,10 @@ def _scored_tasks(
     entries = []
     lengths = []
     masks = dict[int, tuple[int, Tensor]]()
-    for (order, begun, upto), place in zip(stages, np.unique(stage, True)[1], strict=True):
-        lengths.append(len(positions := scored_positions(order, begun, upto)))
+    _, firsts = np.unique(stage, return_index=True)
+    for (order, begun, upto), place in zip(stages, firsts, strict=True):
+        positions = scored_positions(order, begun, upto)
+        lengths.append(len(positions))
         for position in positions:
             mask = context.closed(clients[place], range(max(begun, position + 1)), request.met)
             slot = 0 if mask is None else masks.setdefault(id(mask), (len(masks) + 1, mask))[0]

@@ -29,8 +29,8 @@ def why_no_features(layout: Layout, capabilities: Capabilities) -> str | None:
     """Why the model's features cannot be compared between tasks, if they cannot."""
     if layout.head is None or "trace_overlap" not in layout.objective.metrics:
         return NEED_OBJECTIVE["trace_overlap"]
-    own = [capabilities.methods[m].kind for m in capabilities.having["forward"]]
-    return f"'{own[0]}' computes its outputs its own way" if own else None
+    kinds = [capabilities.methods[m].kind for m in capabilities.having["forward"]]
+    return f"'{kinds[0]}' computes its outputs its own way" if kinds else None
 
 
 class ResourceMeter:
@@ -54,15 +54,15 @@ class ResourceMeter:
         revisited = sum(sizes[task] for task in others - {order[state.position]})
         measured = (state.measurements or {}).get(asked.position, {})
         return ResourceUsage(
-            held.parameters,
-            held.model_bytes,
-            held.state_bytes,
-            held.memory_bytes + revisited * self._row_bytes,
-            sum(sizes.values()) * self._row_bytes,
-            measured.get("operations"),
-            measured.get("pass_operations"),
-            tuple(measured.get("curve", ())),
-            self._overlap(asked, state) if asked.model and asked.position else None,
+            parameters=held.parameters,
+            model_bytes=held.model_bytes,
+            state_bytes=held.state_bytes,
+            stored_bytes=held.memory_bytes + revisited * self._row_bytes,
+            data_bytes=sum(sizes.values()) * self._row_bytes,
+            operations=measured.get("operations"),
+            pass_operations=measured.get("pass_operations"),
+            curve=tuple(measured.get("curve", ())),
+            trace_overlap=self._overlap(asked, state) if asked.model and asked.position else None,
         )
 
     def _other_tasks(self, client: int, state: ClientState) -> set[int]:
@@ -81,13 +81,16 @@ class ResourceMeter:
         ended = asked.position + 1
         means = []
         for position in scored_positions(order, ended, ended):
-            own = client_round.task_weights(position) if asked.model == "local" else {}
+            task_weights = client_round.task_weights(position) if asked.model == "local" else {}
             rows = self.context.rows(asked.client, [position], self.split)
-            if own is not None and len(rows):
-                means.append(self._class_means(latest | own, rows).cpu().numpy())
+            if task_weights is not None and len(rows):
+                means.append(self._class_means(latest | task_weights, rows).cpu().numpy())
         # A network that grew gives its earlier tasks fewer features: the others are 0 for them.
-        width = max((own.shape[1] for own in means), default=0)
-        means = [np.pad(own, ((0, 0), (0, width - own.shape[1]))) for own in means]
+        width = max((class_means.shape[1] for class_means in means), default=0)
+        means = [
+            np.pad(class_means, ((0, 0), (0, width - class_means.shape[1])))
+            for class_means in means
+        ]
         pairs = [trace_overlap(a, b) for a, b in combinations(means, 2)]
         known = [value for value in pairs if value is not None]
         return sum(known) / len(known) if known else None
@@ -102,9 +105,9 @@ class ResourceMeter:
             x, y, _ = context.fetch(rows[start : start + chunk])
             features.append(net.features(weights, x)[1].double())
             labels.append(y)
-        f = torch.cat(features)
+        all_features = torch.cat(features)
         y = torch.cat(labels)
-        return torch.stack([f[y == label].mean(0) for label in y.unique()])
+        return torch.stack([all_features[y == label].mean(0) for label in y.unique()])
 
 
 @dataclass(frozen=True)
@@ -129,7 +132,9 @@ def footprint(context: TrainingContext, client: int, state: ClientState) -> Foot
         unused, per_task = _task_tensors(ClientRound(context, client, state))
         weights = {name: value for name, value in weights.items() if name not in unused}
     trained = [*(t for name, t in weights.items() if name not in layout.buffers), *per_task]
-    memory = nbytes([own["memory"] for own in state.methods if "memory" in own])
+    memory = nbytes(
+        [method_state["memory"] for method_state in state.methods if "memory" in method_state]
+    )
     return Footprint(
         sum(tensor.numel() for tensor in trained if tensor.is_floating_point()),
         sum(tensor.nbytes for tensor in (*weights.values(), *per_task)),
@@ -146,10 +151,12 @@ def _task_tensors(client_round: ClientRound) -> tuple[set[str], list[Tensor]]:
     unused = set(weights)
     with _Reads() as reads:
         for position in range(client_round.position + 1):
-            own = client_round.task_weights(position) or {}
-            reads.note(own)
-            unused &= own.keys()
-    examples = {id(tensor) for tensor in tensors_in([own.get("memory") for own in states])}
+            task_weights = client_round.task_weights(position) or {}
+            reads.note(task_weights)
+            unused &= task_weights.keys()
+    examples = {
+        id(tensor) for tensor in tensors_in([method_state.get("memory") for method_state in states])
+    }
     return (
         {name for name in unused if id(weights[name]) not in reads.seen},
         [t for t in tensors_in(states) if id(t) in reads.seen and id(t) not in examples],

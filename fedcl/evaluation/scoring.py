@@ -56,25 +56,27 @@ def score_rows(
     kept: list[np.ndarray] = []
     if context.objective.probe:
         means = []
-        for q, (y, said) in enumerate(_probe_answers(context, jobs, context.objective.probe)):
+        for number, (y, said) in enumerate(_probe_answers(context, jobs, context.objective.probe)):
             means.append(float((said == y).double().mean()))
             if keep_answers:
-                kept.append(torch.stack([torch.full_like(y, q), y, said]).cpu().numpy())
+                kept.append(torch.stack([torch.full_like(y, number), y, said]).cpu().numpy())
         return means, _joined(kept)
     by_model: dict[int, list[int]] = defaultdict(list)
-    for q, job in enumerate(jobs):
-        by_model[id(job.weights)].append(q)
+    for number, job in enumerate(jobs):
+        by_model[id(job.weights)].append(number)
     by_form: dict[Hashable, list[list[int]]] = defaultdict(list)
-    for group in sorted(by_model.values(), key=lambda qs: sum(len(jobs[q].rows) for q in qs)):
+    for group in sorted(
+        by_model.values(), key=lambda numbers: sum(len(jobs[number].rows) for number in numbers)
+    ):
         first = jobs[group[0]]
         by_form[first.predict is None, shapes(first.weights)].append(group)
 
-    biases = {id(q.closed): q.closed for q in jobs if q.closed is not None}
+    biases = {id(job.closed): job.closed for job in jobs if job.closed is not None}
     slots = {key: slot for slot, key in enumerate(biases, 1)}
     closed = None
     if known := list(biases.values()):
         closed = torch.stack([torch.zeros_like(known[0]), *known])
-    slot = np.array([slots.get(id(q.closed), 0) for q in jobs])
+    slot = np.array([slots.get(id(job.closed), 0) for job in jobs])
 
     totals = np.zeros(len(jobs) + 1)  # the last one takes the padding
     for groups in by_form.values():
@@ -85,12 +87,18 @@ def score_rows(
             predict = jobs[cohort[0][0]].predict
             slots_of = np.append(slot, 0)[owner]
             scores, *answers = row_scores(
-                context, predict, weights, rows, closed, slots_of, keep_answers
+                context,
+                predict,
+                weights,
+                rows,
+                closed=closed,
+                slot=slots_of,
+                keep_answers=keep_answers,
             )
             np.add.at(totals, owner.ravel(), scores.ravel())
             if keep_answers:
                 kept.append(np.stack([owner, *answers])[:, owner < len(jobs)])
-    means = [float(totals[q]) / len(job.rows) for q, job in enumerate(jobs)]
+    means = [float(totals[number]) / len(job.rows) for number, job in enumerate(jobs)]
     return list(map(context.objective.mean_score, means)), _joined(kept)
 
 
@@ -106,15 +114,16 @@ def _joined(parts: list[np.ndarray]) -> Predicted:
 
 def _pad(jobs: Sequence[ScoringJob], cohort: list[list[int]]) -> tuple[Rows, np.ndarray]:
     """Each model's rows side by side, and the job that each belongs to."""
-    sizes = [[len(jobs[q].rows) for q in group] for group in cohort]
+    sizes = [[len(jobs[number].rows) for number in group] for group in cohort]
     length = max(map(sum, sizes))
     owner = np.full((len(cohort), length), len(jobs))
     index = np.empty_like(owner)
     task = np.empty_like(owner)
-    for c, group in enumerate(cohort):
-        owner[c, : sum(sizes[c])] = np.repeat(group, sizes[c])
-        index[c] = np.resize(np.concatenate([jobs[q].rows.index for q in group]), length)
-        task[c] = np.resize(np.concatenate([jobs[q].rows.task for q in group]), length)
+    for place, group in enumerate(cohort):
+        rows = [jobs[number].rows for number in group]
+        owner[place, : sum(sizes[place])] = np.repeat(group, sizes[place])
+        index[place] = np.resize(np.concatenate([part.index for part in rows]), length)
+        task[place] = np.resize(np.concatenate([part.task for part in rows]), length)
     return Rows(index, task), owner
 
 
@@ -123,6 +132,7 @@ def row_scores(
     predict: Forward | None,
     weights: Tensors,
     rows: Rows,
+    *,
     closed: Tensor | None,
     slot: np.ndarray,
     keep_answers: bool,
