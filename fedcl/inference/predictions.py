@@ -46,8 +46,8 @@ def predict(run: TrainedRun, file: Path, client: str | None, task: str | None) -
         roles += ["task"] if run.needs_task or run.has_task_models() else []
     unseen = read_unseen(run.scenario.data, run.catalog, file, roles)
     row_names = [_short(unseen.records.place(row)) for row in range(len(unseen.records))]
-    own_roles = {role: own for role, own in unseen.records.roles.items() if role in roles}
-    records = replace(unseen.records, roles=own_roles)
+    kept_roles = {role: column for role, column in unseen.records.roles.items() if role in roles}
+    records = replace(unseen.records, roles=kept_roles)
     clients = _given(records, "client", client)
     tasks = _given(records, "task", task)
     pairs, groups = np.unique(

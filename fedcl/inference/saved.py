@@ -53,8 +53,8 @@ def frozen_tensors(layout: Layout, model: Tensors) -> Tensors:
 def without(frozen: Tensors, model: Tensors) -> tuple[Tensors, dict[str, str] | None]:
     """What to save of `model` where `frozen` is saved already, and the file's metadata."""
     same = {name for name, tensor in frozen.items() if torch.equal(tensor, model[name])}
-    own = {name: tensor for name, tensor in model.items() if name not in same}
-    return own, {_LEFT_OUT: json.dumps(sorted(same))} if same else None
+    differing = {name: tensor for name, tensor in model.items() if name not in same}
+    return differing, {_LEFT_OUT: json.dumps(sorted(same))} if same else None
 
 
 def read_model(folder: Path, file: Path) -> Tensors:
@@ -87,10 +87,10 @@ def _any_model(folder: Path) -> Path | None:
 
 def _mapped(folder: Path, file: Path) -> Tensors:
     """The tensors, which keep their files open."""
-    with safe_open(file, "pt") as own:
-        names = own.keys()
-        metadata = own.metadata() or {}
-        tensors = {name: own.get_tensor(name) for name in names}
+    with safe_open(file, "pt") as opened:
+        names = opened.keys()
+        metadata = opened.metadata() or {}
+        tensors = {name: opened.get_tensor(name) for name in names}
     if _LEFT_OUT not in metadata:
         return tensors
     source = folder / (GLOBAL if (folder / GLOBAL).is_file() else FROZEN)
