@@ -200,7 +200,7 @@ def _open_runtime(
         return
     check_importable(resolved.scenario)
     with connect(ray) as session:
-        clients = RayRuntime(resolved, streams, out, cohort, session, note)
+        clients = RayRuntime(resolved, streams, out, cohort, session, note=note)
         try:
             clients.start()
             yield clients

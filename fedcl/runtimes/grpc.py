@@ -48,7 +48,7 @@ class _GrpcLink(GridLink):
 def serve(
     scenario: Scenario,
     out: Path,
-    own: Credentials,
+    credentials: Credentials,
     address: str,
     watch: Watcher,
     *,
@@ -63,7 +63,15 @@ def serve(
         if deployment.needs_sites:
             about = json.dumps({"protocol": PROTOCOL, "scenario": portable(scenario)}).encode()
             sites = scenario.clients.count
-            with GrpcGrid(address, own, sites, watch.note, limit, out, about) as grid:
+            with GrpcGrid(
+                address,
+                credentials,
+                sites=sites,
+                note=watch.note,
+                limit=limit,
+                folder=out,
+                description=about,
+            ) as grid:
                 watch.note(f"Listening on {grid.address}.")
                 deployment.coordinate(_GrpcLink(grid), timeouts or Timeouts())
     return load_run(out)
@@ -71,13 +79,13 @@ def serve(
 
 def join(
     site: Site,
-    own: Credentials,
+    credentials: Credentials,
     address: str,
     note: Callable[[str], None],
     wait_s: float = math.inf,
 ) -> None:
     """Take part in a run as one site, until the run is finished."""
-    site.certify(own)
+    site.certify(credentials)
     with site.folder.claim():
         # Other sites' files can extend a run while this one's scenario and file stay the same.
         if site.data.needs_agreement and site.folder.finished:
@@ -85,7 +93,7 @@ def join(
         elif _has_finished(site):
             wait_s = min(wait_s, FINISHED_WAIT_S)
         try:
-            answer_server(address, own, site, note, wait_s)
+            answer_server(address, credentials, site, note, wait_s)
         except UnreachableError:
             if not _has_finished(site):
                 raise

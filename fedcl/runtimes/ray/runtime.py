@@ -37,6 +37,7 @@ class RayRuntime(LocalRuntime):
         out: Path,
         cohort: int | None,
         session: RaySession,
+        *,
         note: Callable[[str], None],
     ) -> None:
         super().__init__(resolved, streams, out, cohort)
@@ -44,16 +45,16 @@ class RayRuntime(LocalRuntime):
         self.threads = session.options.threads
         self.shares, gpus = session.size_pool(resolved.clients, self.device.type == "cuda", note)
         config = ActorConfig(
-            version("fedcl"),
-            resolved.scenario.model_dump(mode="json"),
-            own_code.gather(resolved.scenario.base),
-            resolved.catalog.record["files"],
-            session.environment,
-            "cuda" if gpus else "cpu",
-            self.threads,
-            cohort,
-            resolved.catalog.record.get("agreement"),
-            float(gpus),
+            release=version("fedcl"),
+            scenario=resolved.scenario.model_dump(mode="json"),
+            sources=own_code.gather(resolved.scenario.base),
+            files=resolved.catalog.record["files"],
+            environment=session.environment,
+            device="cuda" if gpus else "cpu",
+            threads=self.threads,
+            cohort=cohort,
+            agreed=resolved.catalog.record.get("agreement"),
+            gpu_share=float(gpus),
         )
         self.pool = ActorPool(session, self.shares, gpus, json.dumps(asdict(config)), note)
         self.width = self.executor.worker.width
@@ -88,7 +89,10 @@ class RayRuntime(LocalRuntime):
         for place, (message, _) in enumerate(items):
             places[message.client % self.shares].append(place)
         # One archive for each share, so that the model that its clients are all sent goes once.
-        requests = {s: archive.to_bytes([items[p] for p in own]) for s, own in places.items()}
+        requests = {
+            s: archive.to_bytes([items[p] for p in share_places])
+            for s, share_places in places.items()
+        }
         answers = self.pool.ask(operation, requests)
         return [(places[share], self._read(answers[share])) for share in sorted(answers)]
 

@@ -108,7 +108,7 @@ def connect(options: RayOptions) -> Iterator[RaySession]:
     if (ray := sys.modules.get("ray")) and ray.is_initialized():
         if options.address:
             raise InputError("this process is connected to a Ray already. Leave the address out.")
-        yield RaySession(ray, options, False, environment)
+        yield RaySession(ray, options, private=False, environment=environment)
         return
     with ExitStack() as stack:
         if options.address:
@@ -125,12 +125,14 @@ def connect(options: RayOptions) -> Iterator[RaySession]:
             settings = {"address": "local", "num_cpus": usable_cpus(), "_temp_dir": home}
             settings["include_dashboard"] = False
         ray = stack.enter_context(_started(switches, settings))
-        yield RaySession(ray, options, options.address is None, environment)
+        yield RaySession(ray, options, private=options.address is None, environment=environment)
 
 
 def _private_folder() -> tempfile.TemporaryDirectory[str]:
     long = len(tempfile.gettempdir()) > _SOCKET_FOLDER and os.name == "posix"
-    return tempfile.TemporaryDirectory("", "ray-", "/tmp" if long else None, True)
+    return tempfile.TemporaryDirectory(
+        prefix="ray-", dir="/tmp" if long else None, ignore_cleanup_errors=True
+    )
 
 
 def _reach(address: str) -> None:
