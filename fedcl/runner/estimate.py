@@ -65,9 +65,9 @@ def _first_cohort(worker: Worker) -> list[TrainSpec]:
     specs = []
     width = min(worker.width, -(-resolved.rules.goal // worker.threads))
     for client in np.argsort(-resolved.roster.sizes[:, 0], kind="stable")[:width].tolist():
-        own = worker.round_type(worker.context, client, ClientState(), 1)
-        own.receive(resolved.strategy.send(server, Visit(client)), 0)
-        specs.append(own.train_spec(0)[0])
+        client_round = worker.round_type(worker.context, client, ClientState(), 1)
+        client_round.receive(resolved.strategy.send(server, Visit(client)), 0)
+        specs.append(client_round.train_spec(0)[0])
     alike = [spec for spec in specs if spec.plan.steps and spec.form() == specs[0].form()]
     return [replace(spec, plan=spec.plan.first(_STEPS)) for spec in alike]
 

@@ -34,9 +34,9 @@ def write_predictions(
     begun = resolved.timeline.begun(state.client_table.clock)
     drawn = generator(resolved.seed, "predicted clients").permutation(np.flatnonzero(begun))
     pairs = {
-        str(resolved.roster.names[client]): own
+        str(resolved.roster.names[client]): client_pairs
         for client in sorted(drawn[:MOST_CLIENTS].tolist())
-        if (own := _pairs(models, client, int(begun[client]))).size
+        if (client_pairs := _pairs(models, client, int(begun[client]))).size
     }
     if not pairs:
         return
@@ -45,7 +45,11 @@ def write_predictions(
     counts = np.histogram2d(everyone[0], everyone[1], edges)[0].astype(np.int64)
     timed = getattr(resolved.scenario.data, "time", None)
     timed = timed or getattr(resolved.scenario.data, "window", None)
-    long = [name for name, own in pairs.items() if timed and own.shape[1] >= 2 * FEWEST_ROWS]
+    long = [
+        name
+        for name, client_pairs in pairs.items()
+        if timed and client_pairs.shape[1] >= 2 * FEWEST_ROWS
+    ]
     record = {
         "round": state.round,
         "target": targets[0],

@@ -43,7 +43,14 @@ class SavedModels:
             predict = predict if untrained.position >= 0 else None
         else:
             weights = self._weights(client, file)
-        job = ScoringJob(weights, rows, self.context.closed(client, known), predict, client, known)
+        job = ScoringJob(
+            weights=weights,
+            rows=rows,
+            closed=self.context.closed(client, known),
+            predict=predict,
+            client=client,
+            known=known,
+        )
         (score,), predicted = score_rows(self.context, [job], 1, keep_answers)
         return score, predicted
 
