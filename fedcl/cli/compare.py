@@ -45,6 +45,7 @@ class MultiMethodCommand(TyperCommand):
 
 
 def command(
+    *,
     scenario: arguments.ScenarioName,
     out: Annotated[
         Path | None,
@@ -106,7 +107,9 @@ def command(
         jobs=jobs,
         runtime=runtime_choice(runtime, ray_address, ray_workers, ray_cpus, ray_gpus),
     )
-    notes = (f"{r.method}: {text}" for r in comparison.rows for run in r.runs for text in run.notes)
+    notes = (
+        f"{row.method}: {text}" for row in comparison.rows for run in row.runs for text in run.notes
+    )
     for text in dict.fromkeys(notes):
         note(text)
     show_comparison(comparison)
@@ -149,7 +152,9 @@ def show_comparison(comparison: "Comparison") -> None:
     names = labels(comparison)
     if len(names) > 2:  # A column for each key would leave no room for the figures.
         names[1:] = [
-            DisplayColumn("variation", ["\n".join(r.variant.overrides) for r in rows], False)
+            DisplayColumn(
+                "variation", ["\n".join(r.variant.overrides) for r in rows], numeric=False
+            )
         ]
     show(comparison.name, "bold")
     for section in sections(comparison):

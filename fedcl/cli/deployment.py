@@ -49,6 +49,7 @@ def terminable() -> Iterator[None]:
 
 
 def certs(
+    *,
     folder: Annotated[Path, argument("DIR", "The folder for the certificates and keys.")],
     clients: Annotated[int, option("N", "Add the clients 0 to N - 1.", min=0, max=100_000)] = 0,
     client: Annotated[Words, option("NAME", "Add a client that has a name. Repeatable.")] = None,
@@ -78,6 +79,7 @@ def certs(
 
 
 def serve(
+    *,
     scenario: arguments.ScenarioName,
     certs: Certs,
     address: Annotated[str, option("HOST:PORT", "Where to listen. 0.0.0.0 is every interface.")],
@@ -104,7 +106,7 @@ def serve(
     with terminable():
         from fedcl.sites.transport.credentials import Credentials
 
-        own = Credentials.of_server(certs)
+        credentials = Credentials.of_server(certs)
         limit = _size(max_message) if max_message else None
 
         from fedcl.runtimes import grpc
@@ -118,7 +120,7 @@ def serve(
             result = grpc.serve(
                 checked,
                 out,
-                own,
+                credentials,
                 address,
                 TimedLog(),
                 device=device,
@@ -144,6 +146,7 @@ def _size(text: str) -> int:
 
 
 def join(
+    *,
     scenario: arguments.ScenarioName,
     client: Annotated[str, option("ID", "The client that this site is, as its certificate says.")],
     certs: Annotated[Path | None, _CERTS] = None,
@@ -188,13 +191,13 @@ def join(
         from fedcl.sites.transport.credentials import Credentials
 
         split_address(address)
-        own = Credentials.of_client(certs, client)
+        credentials = Credentials.of_client(certs, client)
 
         from fedcl.runtimes import grpc
 
         wait_s = math.inf if wait is None else seconds(wait, "--wait")
         site = handler(state)
-        grpc.join(site, own, address, log.note, wait_s)
+        grpc.join(site, credentials, address, log.note, wait_s)
     show(f"The run is finished. This site's models are in {state}")
     if site.scenario.privacy:
         show(site.budget.statement())

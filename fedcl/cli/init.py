@@ -49,6 +49,7 @@ def _column(what: str) -> Any:
 
 
 def command(
+    *,
     files: Annotated[
         list[Path] | None, argument("[FILE]", "Your data: a file, folder or glob. Else the digits.")
     ] = None,
@@ -183,7 +184,7 @@ def _data_lines(
             which = f"column {value!r}" if isinstance(value, str) else f"columns {_yaml(value)}"
             found.append(f"{key}: {which}, {notes[key]}")
     inputs = (
-        _some(features + [text] * bool(text), "column")
+        _some([*features, text] if text else features, "column")
         if agreed["features"]
         else catalog.input_shape
     )

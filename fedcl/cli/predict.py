@@ -15,6 +15,7 @@ _CELLS_AT_ONCE = 1 << 17
 
 
 def command(
+    *,
     folder: Annotated[Path, argument("DIR", "A run folder, or a site's state folder.")],
     file: Annotated[Path, argument("FILE", "A table, an .npz, an image or a folder of them.")],
     client: Annotated[
@@ -43,8 +44,8 @@ def command(
     columns, cells = objective.prediction_table(found.blocks, found.names, probabilities)
     header = ["row", *columns]
     rows = (
-        (row, *(own if known else [None] * len(own)))
-        for row, known, own in zip(found.rows, found.known, cells, strict=True)
+        (row, *(row_cells if known else [None] * len(row_cells)))
+        for row, known, row_cells in zip(found.rows, found.known, cells, strict=True)
     )
     if out is None:
         sys.stdout.flush()

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 
 def run(
+    *,
     scenario: arguments.ScenarioName,
     out: Annotated[Path | None, option("DIR", "The run folder. By default one in runs/.")] = None,
     settings: arguments.Settings = None,
@@ -84,7 +85,7 @@ def _show_scores(summary: "Summary") -> None:
 
     if len(targets := summary.get("targets", {})) > 1:
         show()
-        errors = [(name, *map(_figure, own.values())) for name, own in targets.items()]
+        errors = [(name, *map(_figure, figures.values())) for name, figures in targets.items()]
         show_table(["target", "rmse", "mae", "r2"], errors, numeric=["rmse", "mae", "r2"])
 
     show()
@@ -107,6 +108,7 @@ def _figure(value: float | None) -> str:
 
 
 def resume(
+    *,
     folder: Annotated[Path, argument("DIR", "The folder of a stopped or finished run.")],
     extend: arguments.Extend = None,
     device: arguments.Device = "auto",

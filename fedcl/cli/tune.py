@@ -21,6 +21,7 @@ _SEARCH_HELP = (
 
 
 def command(
+    *,
     scenario: arguments.ScenarioName,
     out: Annotated[Path, option("DIR", "Holds the trials and the winner. Finished runs are kept.")],
     search: Annotated[Words, option("[METHOD:]KEY=VALUES", _SEARCH_HELP)] = None,
