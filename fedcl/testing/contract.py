@@ -87,7 +87,7 @@ class Contract:
         # Copied, so that nothing that an instance holds can pass from one run to the next.
         methods = copy.deepcopy({"learner": self.learner, "strategy": self.strategy})
         # On a GPU, only a long enough run of equal steps is replayed as a graph.
-        replayed = [("training.steps", WORTH_RECORDING + 1)] * (self.device != "cpu")
+        replayed = [] if self.device == "cpu" else [("training.steps", WORTH_RECORDING + 1)]
         layers = [
             *replayed,
             *(before or {}).items(),
