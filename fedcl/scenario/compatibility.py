@@ -74,8 +74,8 @@ def _check_steps(methods: tuple[Method, ...], rules: RoundRules, timeline: Timel
     if not needy or len(ends) == 1:
         return
     apart = any(
-        own[:tasks].tolist() != ends[timeline.tasks.argmax(), :tasks].tolist()
-        for own, tasks in zip(ends, timeline.tasks, strict=True)
+        client_ends[:tasks].tolist() != ends[timeline.tasks.argmax(), :tasks].tolist()
+        for client_ends, tasks in zip(ends, timeline.tasks, strict=True)
     )
     if rules.rolling or timeline.own_clock or apart:
         raise InputError(

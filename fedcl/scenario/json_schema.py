@@ -90,7 +90,7 @@ class _Writer:
                 return self._registry(mark)
             if isinstance(mark, PerClient):
                 one = _amount(mark.parse)
-                kinds = self._kinds("distributions", Distribution, DISTRIBUTIONS, [], False)
+                kinds = self._kinds("distributions", Distribution, DISTRIBUTIONS, [], is_open=False)
                 return {"anyOf": [one, {"type": "array", "items": one}, kinds]}
             if isinstance(mark, BeforeValidator | WrapValidator):
                 if mark.func in _UNITS:
@@ -122,25 +122,34 @@ class _Writer:
 
     def _registry(self, registry: Registry[Any]) -> Schema:
         others = [n for n in registry.names() if n not in registry.kinds] if self.installed else []
-        one = self._kinds(registry.group, registry.base, registry.kinds, others, True)
+        one = self._kinds(registry.group, registry.base, registry.kinds, others, is_open=True)
         listed = {"type": "array", "items": one, "minItems": 1}
         return {"anyOf": [one, listed]} if registry.combine else one
 
     def _kinds(
-        self, group: str, base: type[Component], kinds: dict[str, Any], others: list[str], own: bool
+        self,
+        group: str,
+        base: type[Component],
+        kinds: dict[str, Any],
+        others: list[str],
+        *,
+        is_open: bool,
     ) -> Schema:
-        """`own` allows bare words and `module:name`, and a mapping that leaves its kind out."""
+        """`is_open` allows bare words and `module:name`, and a mapping that leaves its kind out."""
         if group not in self.definitions:
             self.definitions[group] = {}  # Before those inside it, in the order of the scenario.
             each = {name: self.options(cls) for name, cls in kinds.items()}
             words = [{"const": name, "description": s["description"]} for name, s in each.items()]
-            word = {"anyOf": [*words, *({"const": name} for name in others), *[_OWN_KIND] * own]}
+            choices: list[Schema] = [*words, *({"const": name} for name in others)]
+            if is_open:
+                choices.append(_OWN_KIND)
+            word = {"anyOf": choices}
             rules = [{"if": _has_kind({"const": name}), "then": s} for name, s in each.items()]
             keys = sorted({key for schema in each.values() for key in schema["properties"]})
             # The kind that is in force may come from a preset, so any kind's keys may be meant.
-            unnamed = {"propertyNames": {"enum": keys}} if own else False
+            unnamed = {"propertyNames": {"enum": keys}} if is_open else False
             self.definitions[group] = {
-                "type": ["string", "object"] if own else "object",
+                "type": ["string", "object"] if is_open else "object",
                 "if": {"type": "string"},
                 "then": word,
                 "else": {"if": _has_kind({}), "else": unnamed},

@@ -15,7 +15,7 @@ _ABOUT = ("name", "description", "method", "methods", "tuned", "untuned", "base"
 def preset_layers(name: Any, sources: Sequence[Layer], using: tuple[str, ...] = ()) -> list[Layer]:
     """The layers of method `name`, lowest first. `sources` may hold `methods` that refine it."""
     shipped = shipped_presets()
-    known = {*shipped, *(str(own) for source in sources for own in _methods(source))}
+    known = {*shipped, *(str(method) for source in sources for method in _methods(source))}
     if isinstance(name, str) and name not in known and ":" in name:
         raise InputError(
             f"a method is a preset, not a class. Set `learner` or `strategy` to '{name}', as in "

@@ -50,11 +50,12 @@ def _without_repeats(blocks: list[str]) -> Iterator[str]:
         for row in rows:
             if first.setdefault(row, link) != link:
                 repeated[first[row]].append(row.split(" | ")[0].removeprefix("| "))
-        if own := [row for row in rows if first[row] == link]:
-            yield "\n".join([head, rule, *own])
+        if new_rows := [row for row in rows if first[row] == link]:
+            yield "\n".join([head, rule, *new_rows])
         if repeated:
             parts = (f"{', '.join(keys)} as for {earlier}" for earlier, keys in repeated.items())
-            yield f"It {'also ' * bool(own)}takes {'; '.join(parts)}."
+            opening = "It also takes" if new_rows else "It takes"
+            yield f"{opening} {'; '.join(parts)}."
 
 
 def _section(schema: Schema, path: str, level: str = "##") -> Iterator[str]:
@@ -87,10 +88,12 @@ def _group(group: str, definition: Schema) -> Iterator[str]:
         yield f"### {name}"
         if kind["description"]:
             yield kind["description"]
-        own = {k: v for k, v in kind["properties"].items() if k != "kind" and shared.get(k) != v}
-        if own:
-            yield _table(own, name)
-            yield from _parts(own, name, "####")
+        particular = {
+            k: v for k, v in kind["properties"].items() if k != "kind" and shared.get(k) != v
+        }
+        if particular:
+            yield _table(particular, name)
+            yield from _parts(particular, name, "####")
 
 
 def _table(properties: dict[str, Schema], path: str) -> str:

@@ -199,7 +199,9 @@ def resolve(
     privacy = resolve_privacy(scenario, catalog, roster, timeline, real)
     if privacy and isinstance(strategy, ReleasesSums):
         strategy = strategy.with_noise(privacy)
-    model = described or _resolve_model(scenario, strategy, catalog, roster, device, initial)
+    model = described or _resolve_model(
+        scenario, strategy, catalog, roster, device=device, initial=initial
+    )
     models = _scored_models(scenario, model.capabilities)
     rules = _round_rules(scenario, clients)
     first_round, last_round = scenario.clients.stays(clients)
@@ -242,6 +244,7 @@ def _resolve_model(
     strategy: BaseStrategy,
     catalog: Catalog,
     roster: Roster,
+    *,
     device: torch.device,
     initial: Tensors | None,
 ) -> ResolvedModel:
@@ -249,7 +252,12 @@ def _resolve_model(
     training = scenario.training
     methods = (strategy, *scenario.learner.parts)
     layout = Layout(
-        scenario.model, catalog, scenario.seed, device, training.torch_dtype, initial=initial
+        scenario.model,
+        catalog,
+        seed=scenario.seed,
+        device=device,
+        dtype=training.torch_dtype,
+        initial=initial,
     )
     layout.positions = max(map(len, roster.orders))
     notes = [note for method in methods for note in method.review(layout, training)]
