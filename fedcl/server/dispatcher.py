@@ -33,6 +33,7 @@ class Dispatcher:
         resolved: ResolvedScenario,
         plan: RoundPlan,
         state: CoordinatorState,
+        *,
         server: Server,
         runtime: Runtime,
         payments: Payments,
@@ -87,8 +88,9 @@ class Dispatcher:
         missing = [str(resolved.roster.names[c]) for c in sorted(self.queue.absent) if wanted[c]]
         there = int(wanted.sum()) - len(missing)
         if missing and there < resolved.rules.quorum:
+            noun = "clients" if len(missing) > 1 else "client"
             raise RunError(
-                f"round {self.server.round} waits for client{'s' * (len(missing) > 1)} "
+                f"round {self.server.round} waits for {noun} "
                 f"{', '.join(missing)}: it needs {resolved.rules.quorum}, and {there} answered. "
                 "Once they are back, start the server again and it will resume."
             )
@@ -149,15 +151,17 @@ class Dispatcher:
             encoded[name], decoded = self._pack(name, part, state.held.get(client))
             download = decoded if name == WEIGHTS else download
         closes = bool(table.clock[client] + 1 == resolved.timeline.ends[client, position])
+        of_task, of_run = resolved.timeline.rounds_over(client, position, int(table.clock[client]))
         job = Job(
-            state.serial,
-            client,
-            server.round,
-            self._repeats[client],
-            position,
-            closes,
-            encoded,
-            *resolved.timeline.rounds_over(client, position, int(table.clock[client])),
+            serial=state.serial,
+            client=client,
+            round=server.round,
+            repeat=self._repeats[client],
+            position=position,
+            closes=closes,
+            payload=encoded,
+            of_task=of_task,
+            of_run=of_run,
         )
         table.last_job[client] = state.serial
         state.serial += 1

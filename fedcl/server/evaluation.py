@@ -74,16 +74,21 @@ class Scoring:
             return Evaluated([], None, {})
         if len(self._asked) > MANY_CLIENTS and self._resolved.models == ("global",):
             many = PopulationRequest(
-                self._asked,
-                self._begun[self._asked],
-                self._upto[self._asked],
-                self._counted[self._asked],
-                self._weights,
-                tuple(self._state.met),
+                clients=self._asked,
+                begun=self._begun[self._asked],
+                upto=self._upto[self._asked],
+                counted=self._counted[self._asked],
+                weights=self._weights,
+                met=tuple(self._state.met),
             )
             if found := runtime.score_population(many):
                 rows = _population_rows(
-                    self._resolved, self._state.round, many, found, self._stage, self._boundary
+                    self._resolved,
+                    self._state.round,
+                    many,
+                    found,
+                    stage=self._stage,
+                    boundary=self._boundary,
                 )
                 return _of_population(self._resolved, many, found, rows, self._everyone)
         return self.read(runtime.evaluate(self.requests))
@@ -173,10 +178,11 @@ def _population_rows(
     round: int,
     request: PopulationRequest,
     found: PopulationScores,
+    *,
     stage: Indices,
     boundary: Mask,
 ) -> Iterator[tuple[Any, ...]]:
-    tasks = [own.name for own in resolved.catalog.tasks]
+    tasks = [task.name for task in resolved.catalog.tasks]
     split = resolved.scenario.evaluation.split
     for start in range(0, len(found.places), MANY_CLIENTS):
         part = slice(start, start + MANY_CLIENTS)

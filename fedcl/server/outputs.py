@@ -190,18 +190,18 @@ def write_models(
     tables: dict[str, list[dict[str, Any]]] = defaultdict(list)
     client_files = file_names(resolved.roster.names)
     task_files = file_names(task.name for task in resolved.catalog.tasks)
-    for client, own_models in final_models:
+    for client, client_models in final_models:
         name = resolved.roster.names[client]
-        for table, rows in own_models.tables.items():
+        for table, rows in client_models.tables.items():
             tables[table] += [{"client": name} | row for row in rows]
         if not resolved.has_client_models:
             continue
         stem = f"clients/{client_files[name]}"
-        if not frozen and (frozen := saved.frozen_tensors(layout, own_models.model)):
+        if not frozen and (frozen := saved.frozen_tensors(layout, client_models.model)):
             write(saved.FROZEN, frozen)
-        write(f"{stem}.safetensors", *saved.without(frozen, own_models.model))
+        write(f"{stem}.safetensors", *saved.without(frozen, client_models.model))
         order = resolved.roster.orders[client]
-        by_task = {order[position]: model for position, model in own_models.tasks.items()}
+        by_task = {order[position]: model for position, model in client_models.tasks.items()}
         for task in set(order) if resolved.capabilities.has_task_weights else ():
             file = f"{stem}/{task_files[resolved.catalog.tasks[task].name]}.safetensors"
             if task in by_task:

@@ -60,7 +60,9 @@ class Round:
         self.plan = plan_round(resolved, state, self._coverage, payments)
         self.ledger = Ledger(resolved, self.plan.number)
         self._server = self._prepared_server()
-        self._dispatcher = Dispatcher(resolved, self.plan, state, self._server, runtime, payments)
+        self._dispatcher = Dispatcher(
+            resolved, self.plan, state, server=self._server, runtime=runtime, payments=payments
+        )
         self._aggregator = resolved.protection.aggregator(resolved.strategy, self._server, payments)
         intake = Intake(
             resolved=resolved,

@@ -41,8 +41,10 @@ def validate_uploads(
             payload[WEIGHTS] = {**payload[WEIGHTS], **final}
             start = start | final
         # An upload can speak of no later task than that of its own job.
-        own = server if server.position == job.position else replace(server, position=job.position)
-        fault = resolved.capabilities.fault(own, payload)
+        as_of_job = (
+            server if server.position == job.position else replace(server, position=job.position)
+        )
+        fault = resolved.capabilities.fault(as_of_job, payload)
         if fault or not math.isfinite(reply.loss):
             found[job.serial] = fault or NOT_FINITE
             continue
@@ -51,7 +53,13 @@ def validate_uploads(
         # A private site tells no loss, so a simulation must not let a strategy merge by it.
         loss = 0.0 if resolved.privacy else reply.loss
         sound[job.serial] = Update(
-            job.client, payload, reply.examples, staleness, start, loss, task
+            client=job.client,
+            payload=payload,
+            examples=reply.examples,
+            staleness=staleness,
+            start=start,
+            loss=loss,
+            task=task,
         )
     finite = all_finite([update.payload for update in sound.values()])
     for (serial, update), fine in zip(sound.items(), finite, strict=True):
