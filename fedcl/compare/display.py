@@ -43,23 +43,27 @@ def sections(comparison: Comparison) -> list[list[DisplayColumn]]:
         return [DisplayColumn(title, cells, numeric)] if any(cells) else []
 
     def means(title: str, figure: str, unit: Callable[[float], str]) -> list[DisplayColumn]:
-        return column(title, lambda row: "" if (x := row.mean(figure)) is None else unit(x))
+        return column(title, lambda row: "" if (mean := row.mean(figure)) is None else unit(mean))
 
     def if_any(title: str, figure: str, unit: Callable[[float], str]) -> list[DisplayColumn]:
         return means(title, figure, unit) if any(row.mean(figure) for row in rows) else []
 
     def estimates(title: str, figure: str) -> list[DisplayColumn]:
         baseline = comparison.baseline
-        own = column(f"{title}, {CONFIDENCE:.0%} CI", lambda r: _interval(r, r.interval(figure)))
+        estimated = column(
+            f"{title}, {CONFIDENCE:.0%} CI", lambda r: _interval(r, r.interval(figure))
+        )
         if not any(row.difference(baseline, figure) for row in rows):
-            return own
-        return own + column(f"{title} less baseline", lambda r: _difference(r, baseline, figure))
+            return estimated
+        return estimated + column(
+            f"{title} less baseline", lambda r: _difference(r, baseline, figure)
+        )
 
     kinds = {row.scored_by for row in rows if row.scored_by}
     mixed = len(kinds) > 1
     score = score_name(min(kinds)) if len(kinds) == 1 else "score"
     common = any(row.common for row in rows)
-    own = " (own rows)" if common else ""
+    qualifier = " (own rows)" if common else ""
 
     def scores(title: str, figure: str) -> list[DisplayColumn]:
         return column(title, lambda row: _spread(row, figure))
@@ -69,37 +73,39 @@ def sections(comparison: Comparison) -> list[list[DisplayColumn]]:
 
     quality = [
         *column("seeds", _seeds),
-        *column("scored by", lambda r: score_name(r.scored_by or "") if mixed else "", False),
-        *column("model", lambda row: row.model or "", False),
-        *column("rows", lambda r: basis.rows_name(r.split, r.common), False),
+        *column(
+            "scored by", lambda r: score_name(r.scored_by or "") if mixed else "", numeric=False
+        ),
+        *column("model", lambda row: row.model or "", numeric=False),
+        *column("rows", lambda r: basis.rows_name(r.split, r.common), numeric=False),
         *scores(score, "score"),
         *mean_scores("baseline"),
     ]
     record = [
-        *(scores(score + own, "own_rows_score") if common else []),
-        *scores("forgetting" + own, "forgetting"),
+        *(scores(score + qualifier, "own_rows_score") if common else []),
+        *scores("forgetting" + qualifier, "forgetting"),
         *mean_scores("average_incremental"),
     ]
     on_common_rows = [name for name in FURTHER_SCORES if name in basis.ON_COMMON_ROWS]
     further = [c for name in on_common_rows for c in mean_scores(name)]
     cost = [
-        *column("privacy", lambda row: basis.privacy_cell(row.privacy), False),
+        *column("privacy", lambda row: basis.privacy_cell(row.privacy), numeric=False),
         *means("up", "up_bytes", size),
         *means("down", "down_bytes", size),
         *if_any("peer", "peer_bytes", size),
         *if_any("wasted", "wasted_bytes", size),
         *if_any("simulated", "simulated_s", duration),
         *means("wall", "wall_s", duration),
-        *column("Pareto", _fronts, False),
+        *column("Pareto", _fronts, numeric=False),
     ]
     target = []
     if comparison.target is not None:
         target = [
-            *column(f"reached {comparison.target:g}{own}", _reached),
+            *column(f"reached {comparison.target:g}{qualifier}", _reached),
             *means("bytes to target", "target_bytes", size),
             *if_any("time to target", "target_simulated_s", duration),
         ]
-    intervals = estimates(score, "score"), estimates("forgetting" + own, "forgetting")
+    intervals = estimates(score, "score"), estimates("forgetting" + qualifier, "forgetting")
     return [section for section in (quality, further, record, *intervals, cost, target) if section]
 
 

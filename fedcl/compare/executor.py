@@ -61,8 +61,8 @@ def _heeding_stop() -> Iterator[None]:
         return
     heard, teller = socket.socketpair()
     with heard, teller:
-        heard.setblocking(False)
-        teller.setblocking(False)
+        heard.settimeout(0)  # Neither end may block.
+        teller.settimeout(0)
         # Python writes each signal's number here, whichever handler the run has installed.
         before = signal.set_wakeup_fd(teller.fileno(), warn_on_full_buffer=False)
         try:

@@ -39,11 +39,11 @@ def latex(comparison: Comparison) -> str:
         *_if_unlike("privacy", [basis.privacy_cell(row.privacy) or "none" for row in rows]),
     ]
     unit = " (%)" if all(map(is_fraction, kinds)) else ""
-    own = " on own rows" if any(row.common for row in rows) else ""
+    qualifier = " on own rows" if any(row.common for row in rows) else ""
     titles = {
         "score": (score_name(min(kinds)) if len(kinds) == 1 else "score") + unit,
-        "average_incremental": f"average incremental{own}{unit}",
-        "forgetting": f"forgetting{own}{unit}",
+        "average_incremental": f"average incremental{qualifier}{unit}",
+        "forgetting": f"forgetting{qualifier}{unit}",
         "up_bytes": "up (MB)",
         "down_bytes": "down (MB)",
         "peer_bytes": "between peers (MB)",
@@ -68,7 +68,7 @@ def latex(comparison: Comparison) -> str:
 
 
 def _if_unlike(title: str, cells: list[str]) -> list[DisplayColumn]:
-    return [DisplayColumn(title, cells, False)] if len(set(cells) - {""}) > 1 else []
+    return [DisplayColumn(title, cells, numeric=False)] if len(set(cells) - {""}) > 1 else []
 
 
 def _figure(row: ComparisonRow, figure: str, everyone: Iterable[ComparisonRow]) -> str:

@@ -28,7 +28,7 @@ def run_on_ray(
     with connect(options) as session:
         ray = session.ray
         waiting = deque(requests)
-        workers, gpus = session.size_pool(len(requests), False, note)
+        workers, gpus = session.size_pool(len(requests), on_gpu=False, note=note)
         task = ray.remote(num_cpus=options.cpus, num_gpus=gpus, max_retries=RETRIES)(_perform)
         busy: dict[Any, RunRequest] = {}
         try:

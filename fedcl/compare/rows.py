@@ -34,9 +34,9 @@ def estimate(values: Sequence[float]) -> Estimate | None:
         return None
     from scipy.special import stdtrit
 
-    t = float(stdtrit(len(values) - 1, (1 + CONFIDENCE) / 2))
+    quantile = float(stdtrit(len(values) - 1, (1 + CONFIDENCE) / 2))
     mean = statistics.mean(values)
-    margin = t * statistics.stdev(values) / math.sqrt(len(values))
+    margin = quantile * statistics.stdev(values) / math.sqrt(len(values))
     return Estimate(mean, mean - margin, mean + margin)
 
 
@@ -96,7 +96,7 @@ class ComparisonRow:
     def privacy(self) -> dict[str, Any]:
         """The guarantee of the seed that has spent most, as cells of the table."""
         spent = [run.privacy for run in self.finished if run.privacy]
-        most = max(spent, key=lambda own: own["epsilon"], default={})
+        most = max(spent, key=lambda spending: spending["epsilon"], default={})
         cells = {f"privacy_{key}": most.get(key) for key in ("unit", "epsilon", "delta", "trust")}
         return cells | {"privacy_note": NO_PRIVACY if most else None}
 
@@ -160,8 +160,8 @@ class ComparisonRow:
     def difference(self, baseline: "ComparisonRow", figure: str) -> Estimate | None:
         """Its figure less the baseline's, seed by seed, which cancels the luck of the seed."""
         differences = []
-        for own, theirs in self.pairs(baseline, figure):
-            value = own.figures.get(figure)
+        for ours, theirs in self.pairs(baseline, figure):
+            value = ours.figures.get(figure)
             base = theirs.figures.get(figure)
             if value is None or base is None:
                 return None
@@ -196,7 +196,10 @@ def mark_fronts(rows: Sequence[ComparisonRow]) -> None:
 def _epsilons(row: ComparisonRow) -> list[float]:
     """Privacy is a cost too, and one unit's cannot be set against the other's."""
     unit, epsilon, *_ = row.privacy.values()
-    return [float(f"{epsilon:.2g}") if unit == own else math.inf for own in ("example", "client")]
+    return [
+        float(f"{epsilon:.2g}") if unit == protected else math.inf
+        for protected in ("example", "client")
+    ]
 
 
 def _beaten(point: tuple[float, ...], others: Iterable[tuple[float, ...]]) -> bool:
