@@ -42,7 +42,9 @@ class TuningProtocol:
         """Warnings about what this division of the tasks cannot show."""
         most = max(map(len, self.orders))
         if self.first is None:
-            return ["Tuning sees every task, which flatters a continual learner."] * (most > 1)
+            if most > 1:
+                return ["Tuning sees every task, which flatters a continual learner."]
+            return []
         notes = []
         if self.first == 1:
             notes.append("Tuning sees one task, so it cannot tell which settings forget least.")
@@ -88,5 +90,5 @@ def _lengths(scenario: Scenario, kept: slice) -> dict[str, Any]:
         changes["schedule.rounds_per_task"] = list(schedule.rounds_per_task[kept])
     if schedule.boundaries.kind == "listed":
         listed = schedule.boundaries.model_dump()["rounds"]
-        changes["schedule.boundaries.rounds"] = [list(own[kept]) for own in listed]
+        changes["schedule.boundaries.rounds"] = [list(rounds[kept]) for rounds in listed]
     return changes

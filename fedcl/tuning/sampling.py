@@ -30,7 +30,7 @@ def explore(space: SearchSpace, most: int, seed: int, loss_of: Callable[[Variant
         sampler = optuna.samplers.TPESampler(seed=seed % 2**32, n_startup_trials=RANDOM_TRIALS)
         study = optuna.create_study(sampler=sampler, direction="minimize")
         first: Sequence[dict[str, Any]] = _grid(space, most)
-        for values in first or [_own_values(space)]:
+        for values in first or [_scenario_values(space)]:
             study.enqueue_trial(values)
         for _ in range(trial_count(space, most)):
             trial = study.ask()
@@ -48,7 +48,7 @@ def _grid(space: SearchSpace, most: int) -> list[dict[str, str]]:
     return [dict(zip(space, values, strict=True)) for values in product(*lists)]
 
 
-def _own_values(space: SearchSpace) -> dict[str, float]:
+def _scenario_values(space: SearchSpace) -> dict[str, float]:
     ranges = {key: axis for key, axis in space.items() if isinstance(axis, SearchRange)}
     return {key: axis.start for key, axis in ranges.items() if axis.start is not None}
 

@@ -151,8 +151,8 @@ def _axis(scenario: Scenario, key: str, text: str) -> SearchRange | SearchChoice
         raise InputError("the range must go from a lower number to a higher one")
     if log and low <= 0:
         raise InputError("a log range must start above 0")
-    own = _value(scenario, key)
-    start = own if isinstance(own, int | float) and low <= own <= high else None
+    present = _value(scenario, key)
+    start = present if isinstance(present, int | float) and low <= present <= high else None
     whole = all(isinstance(_value(end, key), int) for end in loaded)
     return SearchRange(low, high, log, whole, start)
 
