@@ -22,8 +22,10 @@ from fedcl.sites.server.link import NodeFailed
 
 def only_weights_travel(strategy: BaseStrategy) -> bool:
     """Whether a client that knows nothing of the strategy can take its downloads and reply."""
-    own = type(strategy)
-    same = own.receive is BaseStrategy.receive and own.reply is BaseStrategy.reply
+    strategy_type = type(strategy)
+    same = (
+        strategy_type.receive is BaseStrategy.receive and strategy_type.reply is BaseStrategy.reply
+    )
     return same and strategy.uploads == (WEIGHTS,)
 
 
@@ -104,12 +106,14 @@ def state_dict(layout: Layout, weights: Tensors) -> Tensors:
 
 def mean_metrics(contents: Sequence[RecordDict]) -> MetricRecord:
     """Each metric's mean by examples, over the replies that have it."""
-    each = [own for own in map(_figures, contents) if 0 < own.get(EXAMPLES, 0) < math.inf]
+    each = [
+        figures for figures in map(_figures, contents) if 0 < figures.get(EXAMPLES, 0) < math.inf
+    ]
     means = MetricRecord()
-    for name in sorted({name for own in each for name in own} - {EXAMPLES}):
-        having = [own for own in each if name in own]
-        total = sum(own[EXAMPLES] for own in having)
-        means[name] = sum(own[name] * own[EXAMPLES] for own in having) / total
+    for name in sorted({name for figures in each for name in figures} - {EXAMPLES}):
+        having = [figures for figures in each if name in figures]
+        total = sum(figures[EXAMPLES] for figures in having)
+        means[name] = sum(figures[name] * figures[EXAMPLES] for figures in having) / total
     return means
 
 

@@ -62,7 +62,7 @@ class AppRows:
         try:
             with seeded(0):  # Every process must get the same rows, even from random transforms.
                 read = [_batches(dataset) for dataset in datasets]
-            batches = [batch for own in read for batch in own]
+            batches = [batch for part_batches in read for batch in part_batches]
             if not batches:
                 raise InputError("there are no rows")
             inputs = torch.cat([x for x, _ in batches])
@@ -75,7 +75,7 @@ class AppRows:
             raise InputError(cause, key) from error
         if not inputs.isfinite().all():
             raise InputError("an input is NaN or infinite", key)
-        ends = np.cumsum([sum(len(x) for x, _ in own) for own in read])
+        ends = np.cumsum([sum(len(x) for x, _ in part_batches) for part_batches in read])
         return cls(inputs, labels, tuple(np.split(np.arange(len(inputs)), ends[:-1])))
 
     def first(self, count: int) -> "AppRows":
@@ -94,11 +94,11 @@ class AppRows:
     def client_streams(self, catalog: Catalog, roster: Roster, client: int) -> Streams:
         """The streams of one client, whose parts are each task's training and then test rows."""
 
-        def own(rows: Indices) -> Shares:
+        def shares(rows: Indices) -> Shares:
             return Shares.of(rows, np.full(len(rows), client), len(roster.names))
 
         holdings: dict[int, dict[Split, Shares]] = {
-            task: {"train": own(train), "validation": own(train[:0]), "test": own(test)}
+            task: {"train": shares(train), "validation": shares(train[:0]), "test": shares(test)}
             for task, train, test in zip(
                 roster.orders[client], self.parts[::2], self.parts[1::2], strict=True
             )
