@@ -233,7 +233,7 @@ def test_a_folder_with_a_run_or_a_file_to_lose_or_of_a_later_format_is_refused(c
             fedcl.run(DIGITS, folder)
     assert (tmp_path / "metrics.csv").read_text() == "mine"
     shutil.copytree(clinic.path, later := tmp_path / "later")
-    (later / "summary.json").write_text(json.dumps(clinic.summary | {"format": 2}))
+    (later / "summary.json").write_text(json.dumps(clinic.summary | {"format": 3}))
     with pytest.raises(fedcl.InputError, match=r"(?i)upgrade"):
         fedcl.load_run(later)
 

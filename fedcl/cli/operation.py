@@ -71,12 +71,13 @@ def health(
 
 
 def _compare(scenario: "Scenario", about: dict[str, Any]) -> None:
-    from fedcl.scenario.comparison import changes, in_words
+    from fedcl.scenario.comparison import changes, in_words, with_defaults_of
     from fedcl.sites.protocol import PROTOCOL
 
     if about.get("protocol") != PROTOCOL:
         raise RunError("scenario: the server has another release of fedcl. Install the same one.")
-    if found := changes(about.get("scenario", {}), scenario):
+    served = about.get("scenario", {})
+    if found := changes(served, with_defaults_of(scenario, served)):
         raise RunError(f"scenario: it is not the server's: {in_words(found, 'the server')}")
 
 

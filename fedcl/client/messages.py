@@ -10,7 +10,6 @@ from typing import Annotated
 from pydantic import Field, GetPydanticSchema
 from pydantic_core import core_schema
 
-from fedcl.core.archive import stored_as
 from fedcl.core.tensors import Tensors
 from fedcl.metrics.names import ScoredModel
 from fedcl.network import Encoded
@@ -27,7 +26,6 @@ _BINARY = GetPydanticSchema(
 """Marks tensors, which travel beside a message's JSON and are empty when that is read."""
 
 
-@stored_as("Job", payload="parcel")
 @dataclass(frozen=True)
 class Job:
     """Asks a client to train for one round, starting from the download in `payload`."""
@@ -48,7 +46,6 @@ class Job:
     """The same for the rounds of all of the client's tasks."""
 
 
-@stored_as("Reply", payload="parcel")
 @dataclass(frozen=True)
 class Reply:
     """A client's answer to a `Job`, with its upload in `payload`."""

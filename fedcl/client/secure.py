@@ -40,6 +40,7 @@ class SecureClients:
         self._strategy = resolved.strategy
         self._identity = identity or Identity()
         self._approve = approve
+        self._subjects: dict[int, tuple[int, bytes, bytes]] = {}
         self._participants: dict[int, Participant] = {}
         self._download: tuple[Encoded | None, Tensors] = None, {}
         self._digest: tuple[Tensors, bytes] = {}, b""
@@ -54,9 +55,9 @@ class SecureClients:
         contribution = self._contribution(job, reply)
         if isinstance(contribution, str):
             return replace(sealed, payload=Message.declining(contribution).payload(), loss=0.0)
-        topic = digest(
-            self._run, job.round, contribution.form.to_bytes(), self._hash(contribution.reference)
-        )
+        subject = job.round, contribution.form.to_bytes(), self._hash(contribution.reference)
+        topic = digest(self._run, *subject)
+        self._subjects[job.client] = subject
         participant = self._participants[job.client] = Participant(
             settings=self._settings,
             client=job.client,
@@ -72,9 +73,14 @@ class SecureClients:
         participant = self._participants.get(client)
         return participant.answer(Message.read(request)).payload() if participant else {}
 
+    def topic_in(self, run: str, client: int) -> bytes:
+        """The topic that a client's latest sum would have if its run went by the name `run`."""
+        return digest(run, *self._subjects[client])
+
     def forget(self, client: int) -> None:
         """Drop a client's secrets and its update."""
         self._participants.pop(client, None)
+        self._subjects.pop(client, None)
 
     def _contribution(self, job: Job, reply: Reply) -> Contribution | str:
         """What the strategy would take from this reply, or else what is wrong with it."""

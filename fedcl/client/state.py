@@ -6,13 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from fedcl import network
-from fedcl.core.archive import stored_as
 from fedcl.core.tensors import Tensors
 from fedcl.methods import Penalty, State
 from fedcl.training.optimizers import OptimizerState
 
 
-@stored_as("Unclosed")
 @dataclass(frozen=True)
 class BeforeTaskEnd:
     """What ending a task replaced. If the task gets more rounds after all, it is put back."""
@@ -21,7 +19,6 @@ class BeforeTaskEnd:
     weights: dict[str, Tensor | None]
 
 
-@stored_as("ClientState", before_task_end="unclosed", measurements="tally")
 @dataclass(frozen=True)
 class ClientState:
     """All that a client keeps between rounds. It holds tensors only where a method needs them."""

@@ -20,6 +20,7 @@ from fedcl.executor import choose_device, prepare
 from fedcl.methods.context import Rows
 from fedcl.metrics.continual import mean, mean_score, pooled
 from fedcl.metrics.names import Metric, is_root
+from fedcl.migrations.records import read_data_record
 from fedcl.objectives.tally import Predicted
 from fedcl.results import load_run
 from fedcl.results.tables import read_rows
@@ -61,7 +62,7 @@ class _CommonRowScorer:
 
     def __init__(self, folder: Path, scenario: Scenario, device: str, cohort: int | None) -> None:
         self.folder, self.split = folder, scenario.evaluation.split
-        agreed = read_json(folder / "data.json").get("agreement")
+        agreed = read_data_record(folder / "data.json").get("agreement")
         self.resolved, streams = prepare(scenario, choose_device(device), agreed)
         resolved = self.resolved
         self.context = TrainingContext(resolved, streams, reference=cohort == 1)

@@ -16,7 +16,6 @@ from fedcl.compare.planning import PlannedRun, find_baseline, find_stored, plan_
 from fedcl.compare.rows import Comparison, ComparisonRow, SeedResult, mark_fronts
 from fedcl.compare.worker import RunRequest
 from fedcl.core.errors import InputError
-from fedcl.core.formats import COMPARISON_FORMAT
 from fedcl.core.formatting import count
 from fedcl.data.encoder import encoding_on
 from fedcl.executor import choose_device
@@ -85,7 +84,7 @@ def compare(
         save(comparison := Comparison(name, tuple(overrides), target, rows, baseline_row), out)
         return comparison
 
-    with claim(out, "comparison", COMPARISON_FORMAT, WRITTEN):
+    with claim(out, "comparison", WRITTEN):
         if not (out / "comparison.json").exists():
             tabulate()  # which tells each run's report that it belongs to a comparison
         try:

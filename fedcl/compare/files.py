@@ -13,7 +13,7 @@ from fedcl.compare.display import labels, legend, one_line, sections
 from fedcl.compare.latex import latex
 from fedcl.compare.measure import ESTIMATED, FIGURES, TO_TARGET
 from fedcl.compare.rows import FRONTS, Comparison, ComparisonRow
-from fedcl.core.formats import COMPARISON_FORMAT
+from fedcl.core.formats import FORMAT
 from fedcl.results import RunFolder
 
 WRITTEN = ("comparison.csv", "comparison.md", "comparison.tex", "report.html")
@@ -31,7 +31,7 @@ def save(comparison: Comparison, out: Path) -> None:
         runs = [asdict(run) for run in row.runs]
         records.append({"method": row.method, **variation, **figures})
         rows.append({"method": row.method, "variation": variation, **figures, "runs": runs})
-    head = {"format": COMPARISON_FORMAT, "name": comparison.name, "set": comparison.overrides}
+    head = {"format": FORMAT, "name": comparison.name, "set": comparison.overrides}
     # First, because it is what tells the next command that the other files are ours.
     folder.write_json("comparison.json", {**head, "target": comparison.target, "rows": rows})
     folder.write_table("comparison.csv", list(records[0]), [list(r.values()) for r in records])

@@ -6,31 +6,37 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import product
 from pathlib import Path
 from typing import Any, Literal
 
 from fedcl.compare.grid import Variant
 from fedcl.compare.own_code import code_digests, own_files
 from fedcl.core.errors import InputError
-from fedcl.core.formats import read_json, read_versioned
+from fedcl.core.formats import read_versioned
 from fedcl.core.locking import locked
 from fedcl.core.trust import opening
+from fedcl.migrations.comparisons import hashed_inputs, with_former_digest
+from fedcl.migrations.records import read_data_record
 from fedcl.results.folder import strict_json
 from fedcl.scenario import Scenario, fingerprint, load_scenario, portable
 from fedcl.scenario.comparison import as_begun_in, changes
-from fedcl.scenario.migrations import with_former_digest
+from fedcl.scenario.dump import fingerprints
 from fedcl.server.loop import is_finished
 
 
 def folder_name(method: str, variant: Variant, scenario: Scenario, data: Any) -> str:
     """A run folder's name: readable words, then a hash of all that decides the result."""
-    return _name(method, variant, scenario, data, code_digests(scenario))
+    hashed = fingerprint(scenario)
+    return _name(method, variant, scenario, hashed, data, code_digests(scenario))
 
 
-def _name(method: str, variant: Variant, scenario: Scenario, data: Any, code: list[str]) -> str:
+def _name(
+    method: str, variant: Variant, scenario: Scenario, hashed: str, data: Any, code: list[str]
+) -> str:
     # A fingerprint leaves paths out, so the files behind them are told apart by their content.
     traced = scenario.clients.availability.digest()
-    identity = [fingerprint(scenario), variant.variation, strict_json(data), traced, *code]
+    identity = [hashed, variant.variation, strict_json(data), traced, *code]
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
     words = [method, *(f"{key.rpartition('.')[2]}-{value}" for key, value in variant.variation)]
     slug = "_".join(re.sub(r"[^a-z0-9.]+", "-", word.lower()).strip("-.") for word in words)
@@ -51,21 +57,18 @@ def stored_run(
     words = name.rpartition("_")[0]
     for folder in sorted(parent.glob(f"{words}_*")):
         with suppress(InputError):  # A folder that cannot be read is no result to go on from.
-            record = read_json(folder / "data.json")
+            record = read_data_record(folder / "data.json")
             begun = as_begun_in(scenario, folder)
-            names_then = {folder_name(method, variant, begun, record)}
-            if not _is_edited_since(scenario, folder):
-                names_then.add(_name(method, variant, begun, record, code=[]))
-            is_named_so = folder.name in names_then
-            if is_named_so and _is_same_data(record, with_former_digest(strict_json(data), begun)):
+            inputs = hashed_inputs(record, code_digests(begun), own_files(begun), folder)
+            names_then = {
+                _name(method, variant, begun, hashed, data_then, code)
+                for hashed, (data_then, code) in product(fingerprints(begun), inputs)
+            }
+            if folder.name not in names_then:
+                continue
+            if _is_same_data(record, with_former_digest(strict_json(data), begun.data.encoder)):
                 return folder
     return None
-
-
-def _is_edited_since(scenario: Scenario, folder: Path) -> bool:
-    """Earlier releases hashed no own code, so for their runs only the files' times can tell."""
-    begun = (folder / "data.json").stat().st_mtime
-    return any(file.stat().st_mtime > begun for file in own_files(scenario))
 
 
 def _is_same_data(stored: dict[str, Any], today: dict[str, Any]) -> bool:
@@ -86,15 +89,15 @@ def progress_of(folder: Path, scenario: Scenario) -> Literal["new", "begun", "fi
 
 
 @contextmanager
-def claim(out: Path, work: str, newest: int, written: Sequence[str]) -> Iterator[None]:
+def claim(out: Path, work: str, written: Sequence[str]) -> Iterator[None]:
     """Make the folder of a comparison or a search, and keep others out of it.
 
-    `WORK.json` states a format up to `newest`. Without it, files in `written` are someone else's.
+    `WORK.json` states its format. Without it, files in `written` are someone else's.
     """
     if os.path.lexists(out / "rounds.csv"):
         raise InputError(f"{out} holds a single run. Choose another folder.")
     if os.path.lexists(head := out / f"{work}.json"):
-        read_versioned(head, newest)
+        read_versioned(head)
     elif found := ", ".join(name for name in written if os.path.lexists(out / name)):
         raise InputError(f"a {work} would overwrite {found} in {out}. Choose another folder.")
     with locked(out, f"{work}'s folder", f"another {work} is writing to"):

@@ -11,7 +11,6 @@ Figures = dict[str, float | None]
 # Wasted bytes are a share of these three, not a fourth kind.
 SENT = ("up_bytes", "down_bytes", "peer_bytes")
 FURTHER_SCORES = ("pooled", "average_incremental", "balanced_accuracy", "macro_f1")
-"""An earlier release's summaries lack them."""
 FIGURES = (
     "score", "forgetting", *SENT, "wasted_bytes", "total_bytes", "simulated_s", "wall_s",
     "baseline", "own_rows_score", *FURTHER_SCORES,
@@ -27,7 +26,7 @@ def measure(result: Result, target: float | None) -> Figures:
     figures = {
         "score": result.metrics["final"],
         "own_rows_score": result.metrics["final"],
-        **{name: result.metrics.get(name) for name in ("forgetting", "baseline", *FURTHER_SCORES)},
+        **{name: result.metrics[name] for name in ("forgetting", "baseline", *FURTHER_SCORES)},
         **{name: sizes[name] for name in (*SENT, "wasted_bytes")},
         "total_bytes": sum(sizes[name] for name in SENT),
         **{name: summary["time"][name] for name in ("simulated_s", "wall_s")},

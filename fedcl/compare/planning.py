@@ -13,14 +13,14 @@ from fedcl.compare.folders import folder_name, stored_run
 from fedcl.compare.grid import Variant
 from fedcl.compare.worker import describe_failure
 from fedcl.core.errors import InputError, suggest
-from fedcl.core.formats import read_json
 from fedcl.data import Catalog, Roster, build_streams
 from fedcl.metrics.names import is_fraction
+from fedcl.migrations.comparisons import TRAINED_AGAIN, has_former_inputs
+from fedcl.migrations.records import read_data_record
 from fedcl.results.trackers import check_trackers
 from fedcl.scenario import Scenario, ScenarioSource, load_scenario
 from fedcl.scenario.comparison import as_begun_in
 from fedcl.scenario.layers import override_layers
-from fedcl.scenario.migrations import has_former_recipe, reads_files_the_former_way
 from fedcl.scenario.resolved import resolve
 from fedcl.scenario.syntax import LocatedError
 from fedcl.server.coverage import check_new_run
@@ -51,7 +51,7 @@ class PlannedRun:
         if folder is None or folder.name == self.folder:
             return self
         scenario = as_begun_in(self.scenario, folder)
-        data = read_json(folder / "data.json")
+        data = read_data_record(folder / "data.json")
         return replace(self, folder=folder.name, scenario=scenario, data=data)
 
     @property
@@ -101,17 +101,13 @@ def find_stored(
     """
     found = [run.found_in(out) for run in runs]
     is_former = [
-        reads_files_the_former_way(run.data) or has_former_recipe(run.scenario)
+        has_former_inputs(run.scenario.model_dump(mode="json"), run.data)
         for run in found
         if run.scenario
     ]
     if all(is_former) or not any(is_former):
         return found
-    note(
-        f"An earlier release split the files otherwise for the runs in {out}, or prepared a "
-        "pretrained model's inputs otherwise. They are trained again, so "
-        "that the new runs can be ranked beside them."
-    )
+    note(TRAINED_AGAIN.format(out=out))
     return list(runs)
 
 

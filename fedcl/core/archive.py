@@ -1,7 +1,8 @@
 """Trees of state as safetensors, with their structure as JSON inside. Nothing is pickled.
 
 A tree is made of dicts, lists, tuples, tensors, numpy arrays, plain values and dataclasses of
-types that the reader names. A tensor or dict that stands in several places is stored once.
+types that the reader names. A tensor or dict that stands in several places is stored once. A
+dataclass is stored under its own name and those of its fields, so renaming one needs a migration.
 """
 
 import hashlib
@@ -12,7 +13,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,11 +23,10 @@ from torch import Tensor
 
 from fedcl.core.disk import flush_to_disk
 from fedcl.core.errors import RunError
-from fedcl.core.tensors import Sparse, Tensors
+from fedcl.core.tensors import Tensors
 
-T = TypeVar("T")
-_TAGS: dict[type, tuple[str, dict[str, str]]] = {}
-
+Migrate = Callable[[str, dict[str, Any]], tuple[str, dict[str, Any]]]
+"""From the class name and the fields of a stored record to today's."""
 
 ON_HOST = "on_host"
 """In the metadata of a dataclass's field: its tensors are read into RAM, whatever the device."""
@@ -36,36 +36,17 @@ class DamagedError(ValueError):
     """The bytes are not an archive, or not the one that was written."""
 
 
-def stored_as(tag: str, **fields: str) -> Callable[[type[T]], type[T]]:
-    """Fix the name under which a dataclass is stored, so that the class can be renamed freely.
-
-    `fields` gives the stored name of each field that is called something else in the code.
-    """
-
-    def register(cls: type[T]) -> type[T]:
-        _TAGS[cls] = tag, fields
-        return cls
-
-    return register
-
-
-stored_as("Sparse")(Sparse)
-
-
-def _tag(cls: type) -> tuple[str, dict[str, str]]:
-    """Classes that only travel between processes of one release go by their own names."""
-    return _TAGS.get(cls, (cls.__name__, {}))
-
-
 def to_bytes(tree: Any, types: Iterable[type] | None = None) -> bytes:
     """A tree as an archive in memory. `types` is as for `write`."""
     return save(_flatten(tree, types))
 
 
-def from_bytes(data: bytes, types: Iterable[type], device: torch.device) -> Any:
+def from_bytes(
+    data: bytes, types: Iterable[type], device: torch.device, migrate: Migrate | None = None
+) -> Any:
     """The tree in an archive, with its tensors on `device`. Raises DamagedError."""
     try:
-        return _rebuild(load(data), types, device)
+        return _rebuild(load(data), types, device, migrate)
     except SafetensorError as error:
         raise DamagedError(str(error)) from error
 
@@ -97,6 +78,18 @@ def replace(tree: Any, path: Path) -> None:
     sync_folder(path.parent)
 
 
+def replace_bytes(path: Path, data: bytes, mode: int) -> None:
+    """Write a file so that a crash leaves either the old one or the new one. Raises OSError."""
+    draft = path.with_name(f".{path.name}.partial")
+    draft.unlink(missing_ok=True)
+    with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        file.write(data)
+        file.flush()
+        flush_to_disk(file.fileno())
+    draft.replace(path)
+    sync_folder(path.parent)
+
+
 def sync_folder(folder: Path) -> None:
     """Flush a folder to disk, so that a rename inside it survives a power cut."""
     with suppress(OSError):  # Windows and some network file systems cannot sync a folder
@@ -107,10 +100,12 @@ def sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-def read(path: Path, types: Iterable[type], device: torch.device) -> Any:
+def read(
+    path: Path, types: Iterable[type], device: torch.device, migrate: Migrate | None = None
+) -> Any:
     """The tree in an archive file, with its tensors on `device`. Raises DamagedError."""
     try:
-        return _rebuild(load_file(path), types, device)
+        return _rebuild(load_file(path), types, device, migrate)
     except (SafetensorError, OSError) as error:
         raise DamagedError(str(error)) from error
 
@@ -152,9 +147,8 @@ def _flatten(tree: Any, types: Iterable[type] | None) -> Tensors:
         if isinstance(node, dict):
             return ["dict", *([walk(key), walk(value)] for key, value in node.items())]
         if is_dataclass(node) and (allowed is None or type(node) in allowed):
-            tag, stored = _tag(type(node))
-            names = (field.name for field in fields(node))
-            return ["record", tag, {stored.get(n, n): walk(getattr(node, n)) for n in names}]
+            values = {field.name: walk(getattr(node, field.name)) for field in fields(node)}
+            return ["record", type(node).__name__, values]
         raise TypeError(f"state cannot hold a {type(node).__name__}: use tensors, dicts and lists")
 
     text = json.dumps(walk(tree), separators=(",", ":")).encode()
@@ -166,11 +160,13 @@ def _of_numbers(node: Any) -> bool:
     return isinstance(node, tuple) and set(map(type, node)) <= {int}
 
 
-def _rebuild(tensors: Tensors, types: Iterable[type], device: torch.device) -> Any:
+def _rebuild(
+    tensors: Tensors, types: Iterable[type], device: torch.device, migrate: Migrate | None
+) -> Any:
     recorded = tensors.pop("crc32", None)
     if recorded is None or recorded.flatten().tolist() != [_checksum(tensors)]:
         raise DamagedError("its checksum does not match")
-    known = {_tag(cls)[0]: cls for cls in types}
+    known = {cls.__name__: cls for cls in types}
     seen: list[Any] = []
 
     def walk(node: Any, device: torch.device = device) -> Any:
@@ -190,14 +186,16 @@ def _rebuild(tensors: Tensors, types: Iterable[type], device: torch.device) -> A
         elif kind == "dict":
             seen[slot] = {walk(key): walk(value, device) for key, value in rest}
         else:
-            cls = known[rest[0]]
-            current = {stored: name for name, stored in _tag(cls)[1].items()}
-            host = {own.name for own in fields(cls) if own.metadata.get(ON_HOST)}
-            values = {current.get(name, name): value for name, value in rest[1].items()}
+            name, stored = rest
+            declared = fields(known[name]) if name in known else ()
+            host = {field.name for field in declared if field.metadata.get(ON_HOST)}
             cpu = torch.device("cpu")
-            seen[slot] = cls(
-                **{n: walk(v, cpu if n in host else device) for n, v in values.items()}
-            )
+            values = {
+                key: walk(item, cpu if key in host else device) for key, item in stored.items()
+            }
+            if migrate:
+                name, values = migrate(name, values)
+            seen[slot] = known[name](**values)
         return seen[slot]
 
     try:

@@ -1,30 +1,45 @@
-"""The format number of each kind of folder, and the JSON file that states it."""
+"""The format of all that fedcl stores, and the JSON and YAML files that state it."""
 
+import io
 import json
 from pathlib import Path
 from typing import Any
 
+from ruamel.yaml import YAML
+
 from fedcl.core.errors import InputError
 
-FORMAT = 1
-"""The format of a run folder, stated in `summary.json` and in each checkpoint."""
-COMPARISON_FORMAT = 1
-SEARCH_FORMAT = 1
-SITE_FORMAT = 1
-"""The format of a site's state folder, stated in `site.json`. It covers `states/` too."""
+FORMAT = 2
+"""The format of every kind of folder. `fedcl.migrations` reads the earlier ones."""
 
 
-def read_versioned(file: Path, newest: int) -> dict[str, Any]:
-    """Read the JSON file that states its folder's `format`. A format after `newest` is refused."""
+def check_format(stated: int, path: Path) -> None:
+    """Raise InputError if a file or folder states a format that only a later fedcl can read."""
+    if stated > FORMAT:
+        raise InputError(
+            f"{path} has format {stated}, and this fedcl reads up to {FORMAT}. "
+            "Upgrade fedcl to read it."
+        )
+
+
+def read_versioned(file: Path) -> dict[str, Any]:
+    """Read the JSON file that states its folder's `format`. A later format is refused."""
     found = read_json(file)
     if not isinstance(found.get("format"), int):
         raise InputError(f"{file} is not one of fedcl's: it names no format")
-    if found["format"] > newest:
-        raise InputError(
-            f"{file.parent} has format {found['format']}, and this fedcl reads up to {newest}. "
-            "Upgrade fedcl to read it."
-        )
+    check_format(found["format"], file.parent)
     return found
+
+
+def yaml_text(values: dict[str, Any]) -> str:
+    """Plain values as YAML, with the keys in their order and one to a line."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.default_flow_style = False
+    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    yaml.width = 1 << 20
+    text = io.StringIO()
+    yaml.dump(values, text)
+    return text.getvalue()
 
 
 def read_json(file: Path) -> dict[str, Any]:

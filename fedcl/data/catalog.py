@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import GetPydanticSchema
 
-from fedcl.core.archive import stored_as
 from fedcl.data.record import DataRecord, TargetsRecord
 from fedcl.data.record import Setting as Setting
 
@@ -18,7 +17,6 @@ _AS_IT_IS = GetPydanticSchema(lambda _, schema_of: schema_of(dict[str, Any]))
 """Lets a record travel with its keys and values untouched. The server checks it on admission."""
 
 
-@stored_as("Task")
 @dataclass(frozen=True)
 class Task:
     """One task of the run: its name, and the model outputs that it uses."""
@@ -29,7 +27,6 @@ class Task:
     """The model outputs that its classes use. Empty for data without labels."""
 
 
-@stored_as("Catalog")
 @dataclass(frozen=True)
 class Catalog:
     """The shapes and names on which every client and the server agree."""
@@ -63,7 +60,6 @@ class Catalog:
         return len(self.output_names)
 
 
-@stored_as("Roster")
 @dataclass(frozen=True)
 class Roster:
     """Who takes part. Everywhere else a client is its index here, and a task its index above."""

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from safetensors.torch import load_file
 
 from fedcl.core.errors import InputError
-from fedcl.core.formats import read_json
+from fedcl.core.formats import FORMAT, read_versioned
 from fedcl.core.tensors import Tensors
 from fedcl.results import RunFolder
 from fedcl.server import checkpoint
@@ -24,6 +24,7 @@ INITIAL = "initial.safetensors"
 class _Record(BaseModel):
     """What a Flower app's run needs beside its checkpoint."""
 
+    format: int = FORMAT
     run: str
     plain_clients: tuple[int, ...] = ()
     last_round: int = 0
@@ -81,7 +82,7 @@ class AppFolder:
 
 def _read(file: Path) -> _Record:
     try:
-        return _Record.model_validate(read_json(file))
+        return _Record.model_validate(read_versioned(file))
     except ValidationError:
         raise InputError(f"{file} is damaged. Restore it from a backup.") from None
 

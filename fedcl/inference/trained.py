@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from fedcl.core.errors import InputError, suggest
-from fedcl.core.formats import FORMAT, SITE_FORMAT, read_json, read_versioned
+from fedcl.core.formats import read_versioned
 from fedcl.core.out_of_memory import explaining_out_of_memory
 from fedcl.core.tensors import Tensors
 from fedcl.core.trust import opening
@@ -28,6 +28,7 @@ from fedcl.inference.predictor import Predictor
 from fedcl.inference.saved import last_ending, read_model, saved_shapes
 from fedcl.methods import Layout
 from fedcl.metrics.names import ScoredModel
+from fedcl.migrations.records import read_data_record
 from fedcl.scenario import Overrides, Scenario, load_scenario
 
 if TYPE_CHECKING:
@@ -151,11 +152,11 @@ class TrainedRun:
     ) -> None:
         path = Path(path).expanduser()
         summary = path / "summary.json"
-        if summary.is_file() and read_versioned(summary, FORMAT).get("status") != "finished":
+        if summary.is_file() and read_versioned(summary).get("status") != "finished":
             path = last_ending(path)
         self.path = path
         owner = path / "site.json"
-        self.site = read_versioned(owner, SITE_FORMAT).get("client") if owner.is_file() else None
+        self.site = read_versioned(owner).get("client") if owner.is_file() else None
         """The client whose state folder this is."""
         if not ((path / "model.safetensors").is_file() or (path / "clients").is_dir()):
             found = "its run has not finished" if path.is_dir() else "there is no such folder"
@@ -169,7 +170,7 @@ class TrainedRun:
         evaluation = scenario.evaluation
         self.scored: tuple[ScoredModel, ...] = (evaluation.model or "global", *evaluation.also)
         """The models that the run scored, the one behind its headline figures first."""
-        record = cast(DataRecord, read_json(path / "data.json"))
+        record = cast(DataRecord, read_data_record(path / "data.json"))
         try:
             self.catalog = Catalog.from_record(record)
             self.scaling = Scaling.from_record(record["scaling"])

@@ -6,11 +6,9 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from fedcl.core.archive import stored_as
 from fedcl.core.tensors import Tensors
 
 
-@stored_as("Penalty")
 @dataclass(frozen=True)
 class Penalty:
     """The sum, over named tensors, of weight (theta - anchor)^2 + slope theta + l1 |theta|.

@@ -7,9 +7,6 @@ from pydantic import (
     Field,
     PositiveFloat,
     PrivateAttr,
-    SerializationInfo,
-    SerializerFunctionWrapHandler,
-    model_serializer,
 )
 from torch import Tensor
 
@@ -35,15 +32,6 @@ class PretrainedImageModel(Model):
     """2 follows the configuration of `weights`. 1 ignores it, and is for runs that began so."""
 
     _scaling: Scaling = PrivateAttr(Scaling(1))
-
-    @model_serializer(mode="wrap")
-    def _write(self, write: SerializerFunctionWrapHandler, info: SerializationInfo) -> Any:
-        """A run that follows no configuration keeps the fingerprint that it had without these."""
-        values = write(self)
-        if (info.context or {}).get("portable") and not self._follows_weights:
-            unset = [name for name in ("mean", "std") if getattr(self, name) is None]
-            return {key: value for key, value in values.items() if key not in ("recipe", *unset)}
-        return values
 
     @property
     def _follows_weights(self) -> bool:

@@ -8,7 +8,6 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from fedcl.core.archive import stored_as
 from fedcl.core.tensors import Sparse, Tensors
 
 Part = Mapping[str, Tensor | Sparse]
@@ -30,7 +29,6 @@ ARRAY_HEADER = 5
 COUNT = 4
 
 
-@stored_as("Levels")
 @dataclass(frozen=True, eq=False)
 class Levels:
     """Whole numbers below 2**bits. They take a uint8 each in memory, and `bits` on the wire."""
@@ -42,7 +40,6 @@ class Levels:
 Array = Tensor | Levels
 
 
-@stored_as("Coded")
 @dataclass(frozen=True, eq=False)
 class Coded:
     """One float tensor after a lossy codec."""
@@ -64,7 +61,6 @@ class Coded:
 Entry = Tensor | Sparse | Coded
 
 
-@stored_as("Encoded")
 @dataclass(frozen=True, eq=False)
 class Encoded:
     """One part of a payload, ready to send. Its tensors stay on their device until `pack`."""

@@ -8,28 +8,22 @@ from typing import Any
 from urllib.parse import quote
 
 from fedcl.core.errors import InputError
-from fedcl.core.formats import COMPARISON_FORMAT, read_versioned
 from fedcl.core.formatting import NOTHING, count, duration, size
+from fedcl.migrations.comparisons import read_comparison
 from fedcl.report import basis, card, compass, privacy
 from fedcl.report.comparison_figures import ComparisonFigures, SavedRow, traffic
 from fedcl.report.formatting import ScoreFormat, plain
 from fedcl.report.page import Figure, HtmlTable, Link, Page, Section, Tile
 from fedcl.report.saved_run import SavedRun
 
-_UNLIKE = (
-    "These methods are not ranked. An earlier release scored global and personal models on each "
-    "client's own rows, which favour personal models. Run the same `fedcl compare` command again "
-    "to score the saved models on common rows."
-)
-
 
 def comparison_page(folder: Path) -> Page:
     """The page of the comparison in `folder`."""
-    saved = read_versioned(folder / "comparison.json", COMPARISON_FORMAT)
+    saved = read_comparison(folder)
     entries = [
         SavedRow(label, row, _records(folder, row)) for label, row in _labelled(saved["rows"])
     ]
-    unranked = _withdraw_unlike_ranks(entries)
+    unranked = any(entry.row["scored_rows"] == "unlike" for entry in entries)
     groups = _alike(entries)
     results: list[Figure | HtmlTable | None] = []
     costs: list[Figure | None] = []
@@ -59,7 +53,7 @@ def comparison_page(folder: Path) -> Page:
         Section("Assumptions", [compass.figure(methods), compass.levels(methods)]),
         Section("Run cards", cards),
     ]
-    alerts = [_UNLIKE] * unranked + [
+    alerts = [
         f"{entry.label}: {text}"
         for entry in entries
         for key in ("error", "caution")
@@ -78,19 +72,6 @@ def _missed(entries: list[SavedRow], target: float | None) -> list[str]:
     if len(missed) == len(ran):
         return [f"No row reached the target of {target:g} under every seed."]
     return [f"These rows did not reach the target of {target:g} under every seed: {plain(missed)}."]
-
-
-def _withdraw_unlike_ranks(entries: list[SavedRow]) -> bool:
-    """Drop the ranks that an earlier release made between global and personal models, if any."""
-    owners = defaultdict(set)
-    for entry in entries:
-        if entry.owner and "scored_rows" not in entry.row:
-            owners[entry.row["scored_by"]].add(entry.owner)
-    mixed = [entry for entry in entries if len(owners[entry.row["scored_by"]]) > 1]
-    for entry in mixed:
-        ranks = [key for key in entry.row if key.startswith("pareto_") or "_diff" in key]
-        entry.row.update(dict.fromkeys(ranks))
-    return bool(mixed)
 
 
 def _alike(entries: list[SavedRow]) -> dict[tuple[str, ...], list[SavedRow]]:

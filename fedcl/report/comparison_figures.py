@@ -26,7 +26,7 @@ class SavedRow:
 
     @property
     def model(self) -> str | None:
-        """The model that was scored. An earlier release's table leaves that to the runs."""
+        """The model that was scored."""
         return self._scored("model")
 
     @property
@@ -37,7 +37,7 @@ class SavedRow:
     @property
     def common(self) -> bool:
         """Whether its score is on all clients' rows together."""
-        return self.row.get("scored_rows") == "common"
+        return bool(self.row["scored_rows"] == "common")
 
     @property
     def owner(self) -> str:
@@ -50,8 +50,8 @@ class SavedRow:
         return ScoreFormat(self.row["scored_by"] or "")
 
     def _scored(self, key: Literal["model", "split"]) -> str | None:
-        recorded = (record.summary["scored"][key] for record in self.records)
-        return self.row.get(f"scored_{key}") or next(recorded, None)
+        scored: str | None = self.row[f"scored_{key}"]
+        return scored
 
     def get(self, figure: str, statistic: str = "mean") -> float | None:
         """A statistic of a figure over the seeds, such as the `mean` or `ci_low` of `score`."""

@@ -1,7 +1,4 @@
-"""A summary in words, for the terminal, a notebook and the report alike.
-
-The summary may be from an earlier release, which has no `baseline`, `round` or `missing`.
-"""
+"""A summary in words, for the terminal, a notebook and the report alike."""
 
 from pathlib import Path
 
@@ -73,7 +70,7 @@ def basis(summary: Summary) -> str:
 def missing_clients(summary: Figures) -> str | None:
     """A sentence that names the clients that the figures leave out, if there are any."""
     scored = summary["scored"]
-    if not (names := scored.get("missing")):
+    if not (names := scored["missing"]):
         return None
     who = ", ".join(names[:MOST_NAMES])
     if len(names) > MOST_NAMES:
@@ -94,7 +91,7 @@ def withholds_scores(summary: Summary) -> bool:
 
 def caveats(summary: Summary) -> list[str]:
     """The sentences that a reader needs in order not to misread the headline."""
-    metrics, scored_in = summary["metrics"], summary["scored"].get("round")
+    metrics, scored_in = summary["metrics"], summary["scored"]["round"]
     found = []
     if scored_in is not None and summary["status"] != "finished":
         found.append(

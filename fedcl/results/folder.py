@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from fedcl.core.errors import InputError, RunError
-from fedcl.core.formats import FORMAT, read_versioned
+from fedcl.core.formats import read_versioned
 from fedcl.core.locking import locked
 from fedcl.results.tables import HOLDINGS, TABLES, encode_rows
 
@@ -49,7 +49,7 @@ class RunFolder:
         if not resume:
             self._refuse_to_overwrite()
         elif (summary := self.path / "summary.json").is_file():
-            read_versioned(summary, FORMAT)
+            read_versioned(summary)
         with locked(self.path, "run folder", "another run is writing to"):
             if not resume:
                 self._refuse_to_overwrite()  # A short run may have come and gone since the check.

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from fedcl.core.errors import InputError, suggest
-from fedcl.core.formats import FORMAT, read_versioned
 from fedcl.core.trust import opening
+from fedcl.migrations.records import read_summary
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -128,7 +128,7 @@ def load_run(path: str | os.PathLike[str], *, trust_code: bool = False) -> Resul
         if (folder / "rounds.csv").exists():
             raise InputError(f"{folder} has no summary.json: its run is still going, or was killed")
         raise InputError(f"{folder} is not a run: it has no summary.json")
-    summary = read_versioned(file, FORMAT)
+    summary = read_summary(file)
     if not isinstance(summary.get("metrics"), dict):
         raise InputError(f"{file} is damaged: it has no metrics")
     # Absolute, because the tables are read later, perhaps from another working directory.

@@ -10,9 +10,10 @@ from statistics import fmean
 from typing import Any
 
 from fedcl.core.errors import InputError
-from fedcl.core.formats import FORMAT, read_json, read_versioned
+from fedcl.core.formats import read_json
 from fedcl.core.formatting import duration, size
 from fedcl.core.locking import is_locked
+from fedcl.migrations.records import read_summary
 from fedcl.results.tables import read_rows
 
 SITES = "sites.json"
@@ -35,7 +36,7 @@ def read_status(run: Path) -> RunStatus:
     if not (run / "rounds.csv").is_file():
         raise InputError(f"{run} holds no run")
     file, live = run / "summary.json", is_locked(run)
-    summary = read_versioned(file, FORMAT) if file.is_file() else {}
+    summary = read_summary(file) if file.is_file() else {}
     seen = read_json(run / STATUS) if (run / STATUS).is_file() else {}
     state = seen.get("state", "running") if live else summary.get("status", "interrupted")
     sites = seen.get("sites", {})

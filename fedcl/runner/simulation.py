@@ -14,11 +14,11 @@ import torch
 
 from fedcl.client.worker import Worker
 from fedcl.core.errors import InputError
-from fedcl.core.formats import read_json
 from fedcl.core.out_of_memory import explaining_out_of_memory
 from fedcl.core.trust import opening
 from fedcl.data import Streams
 from fedcl.executor import choose_device, prepare
+from fedcl.migrations.records import read_data_record
 from fedcl.models.memory import check_round_fits
 from fedcl.report.reporting import reported
 from fedcl.results import LogWatcher, Result, RunFolder, Watcher, load_run
@@ -172,7 +172,7 @@ def choose_folder(out: str | os.PathLike[str] | None, name: str) -> Path:
 def _agreement(out: Path) -> dict[str, Any] | None:
     """The columns and the scaling with which a run on a user's own files began."""
     file = out / "data.json"
-    return read_json(file).get("agreement") if file.exists() else None
+    return read_data_record(file).get("agreement") if file.exists() else None
 
 
 def _lost_last_checkpoint(out: Path) -> bool:

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, TypeAdapter
 
-from fedcl.scenario import migrations
+from fedcl.migrations.scenarios import former_defaults, todays_scenario
 from fedcl.scenario.dump import portable
 from fedcl.scenario.layers import Layer
+from fedcl.scenario.loader import load_scenario
 from fedcl.scenario.schema import KeyPath, Scenario
 
 
@@ -28,9 +29,7 @@ class Change(NamedTuple):
 
 def changes(stored: Mapping[str, Any], scenario: Scenario) -> list[Change]:
     """The keys in which `scenario` is another run than `stored`, a `portable` of any release."""
-    may_be_unset = migrations.may_be_unset(scenario)
-    found = _changes(stored, portable(as_begun(scenario, stored)), ())
-    return [each for each in found if each.stored is not None or each.key not in may_be_unset]
+    return list(_changes(stored, portable(_without_later_keys(scenario, stored)), ()))
 
 
 def as_begun(scenario: Scenario, stored: Mapping[str, Any]) -> Scenario:
@@ -39,13 +38,19 @@ def as_begun(scenario: Scenario, stored: Mapping[str, Any]) -> Scenario:
     It has the defaults that the run began with, and is written out without the keys that were added
     since. So it has the run's fingerprint, by which the privacy ledger knows what is paid for.
     """
-    whole = migrations.with_former_defaults(scenario, stored).with_later_keys(())
-    return whole.with_later_keys(_later_keys(whole, portable(whole), stored, ()))
+    return _without_later_keys(with_defaults_of(scenario, stored), stored)
 
 
 def as_begun_in(scenario: Scenario, folder: Path) -> Scenario:
     """As `as_begun`, for the run whose `scenario.yaml` is in `folder`. No own code is imported."""
-    return as_begun(scenario, Layer.read(folder / "scenario.yaml").values)
+    file = folder / "scenario.yaml"
+    return as_begun(scenario, todays_scenario(Layer.read(file).values, file))
+
+
+def with_defaults_of(scenario: Scenario, stored: Mapping[str, Any]) -> Scenario:
+    """The scenario, in which a key that is unset has the default that the stored run began with."""
+    overrides = former_defaults(stored, scenario.model_dump(mode="json"))
+    return load_scenario(scenario, overrides=overrides) if overrides else scenario
 
 
 def in_words(found: Iterable[tuple[str, Any, Any]], whose: str) -> str:
@@ -77,6 +82,11 @@ def _are_lists_of_sections(stored: Any, asked: Any) -> bool:
     if not (isinstance(stored, list) and isinstance(asked, list) and len(stored) == len(asked)):
         return False
     return all(isinstance(entry, Mapping) for entry in (*stored, *asked))
+
+
+def _without_later_keys(scenario: Scenario, stored: Mapping[str, Any]) -> Scenario:
+    whole = scenario.with_later_keys(())
+    return whole.with_later_keys(_later_keys(whole, portable(whole), stored, ()))
 
 
 def _later_keys(value: Any, written: Any, stored: Any, path: KeyPath) -> Iterator[KeyPath]:

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from fedcl.core.errors import InputError, suggest
 from fedcl.data import SOURCES
+from fedcl.migrations.scenarios import is_written_out, todays_scenario
 from fedcl.scenario.errors import explain
 from fedcl.scenario.layers import Layer, Overrides, blame, override_layers
 from fedcl.scenario.limits import check_limits
@@ -24,12 +25,6 @@ from fedcl.scenario.syntax import MAX_DEPTH, LocatedError
 ScenarioSource = str | os.PathLike[str] | Mapping[str, Any] | Scenario
 
 _OWN_KIND = re.compile(r"(?!flower:)[\w./-]+:\w+")
-# Keys that every run folder's scenario has. It must not grow with the schema: old folders do not.
-_ALWAYS_WRITTEN = {
-    "name", "description", "seed", "method", "methods", "base", "data", "tasks", "clients", "model",
-    "strategy", "learner", "training", "schedule", "network", "compression", "evaluation",
-    "checkpoint",
-}  # fmt: skip
 
 
 def load_scenario(
@@ -57,7 +52,7 @@ def located(
     seed: int | None = None,
 ) -> Iterator[Scenario]:
     """Load a scenario. An `InputError` from the block about one of its keys gains file and line."""
-    file, folder = _open(source)
+    file, folder, complete = _open(source)
     given = {"method": method, "seed": seed}
     flags = [Layer({k: v}, f"--{k} {v}") for k, v in given.items() if v is not None]
     flags += override_layers(overrides)
@@ -65,7 +60,7 @@ def located(
     layers = [file, *flags]
     try:
         folder = _base(file, flags, folder)
-        layers = _stack(file, flags, complete=isinstance(source, Scenario))
+        layers = _stack(file, flags, complete)
         scenario = _validate(layers, folder)
     except LocatedError:
         raise
@@ -84,17 +79,19 @@ def located(
         raise LocatedError(error.message, error.key, blame(layers, error.key, file)) from error
 
 
-def _open(source: ScenarioSource) -> tuple[Layer, Path]:
-    """The source's own keys, and the folder that its relative paths start from."""
+def _open(source: ScenarioSource) -> tuple[Layer, Path, bool]:
+    """The source's keys, the folder that its paths start from, and whether it has every key."""
     if isinstance(source, Scenario):
-        return Layer(unpack(source)), Path.cwd()
+        return Layer(unpack(source)), Path.cwd(), True
     if isinstance(source, Mapping):
-        return Layer(source), Path.cwd()
+        values = todays_scenario(source, Path("the scenario"))
+        return Layer(values), Path.cwd(), is_written_out(values)
     path = _find(os.fspath(source))
     file = Layer.read(path)
-    if file.values.keys() >= _ALWAYS_WRITTEN:
-        file = Layer(relocated(file.values, path.resolve().parent), file.origin, file.lines)
-    return Layer({"name": path.stem, **file.values}, file.origin, file.lines), path.parent
+    values = todays_scenario(file.values, path)
+    if complete := is_written_out(values):
+        values = relocated(values, path.resolve().parent)
+    return Layer({"name": path.stem, **values}, file.origin, file.lines), path.parent, complete
 
 
 def _find(name: str) -> Path:
@@ -132,11 +129,9 @@ def _stack(file: Layer, flags: list[Layer], complete: bool) -> list[Layer]:
     name = chosen[-1] if chosen else file.values.get("method")
     if name is None:
         return [file, *flags]
-    # A scenario that was written out in full has its preset in it already, as it was at the time.
-    complete = complete or file.values.keys() >= _ALWAYS_WRITTEN
     if chosen:
         return [*chosen_layers(name, file, flags, complete), *flags]
-    if complete:
+    if complete:  # It has its preset in it already, as that was at the time.
         return [file, *flags]
     return [*preset_layers(name, [file, *flags]), file, *flags]
 

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Annotated, ClassVar
 
-from pydantic import Field, NonNegativeInt, PositiveInt, SerializationInfo, field_serializer
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from fedcl.core.errors import InputError
 from fedcl.core.options import Component, as_written
@@ -68,11 +68,6 @@ class Sync(Schedule):
     """The fewest updates that are merged. A round with fewer is skipped. By default a simulation
     needs one, and real sites need a majority, for which their server waits. Raise it so that a few
     clients cannot decide a round alone."""
-
-    @field_serializer("quorum")
-    def _write_quorum(self, quorum: int | None, info: SerializationInfo) -> int | None:
-        # Checkpoints and comparisons know a run by its portable form, in which the default is 1.
-        return quorum or (1 if (info.context or {}).get("portable") else None)
 
     def rules(self, sampled: int, clients: int) -> RoundRules:
         if self.quorum and self.quorum > sampled:

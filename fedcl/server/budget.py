@@ -14,7 +14,7 @@ from fedcl.privacy.budget import Budget
 from fedcl.privacy.mechanism import ALL_TASKS
 from fedcl.privacy.protection import Payments
 from fedcl.privacy.spending import Account, Entry, Spending
-from fedcl.scenario import fingerprint
+from fedcl.scenario.dump import fingerprints
 from fedcl.scenario.resolved import ResolvedScenario
 
 LAST_MERGE = "last-merge.safetensors"
@@ -36,9 +36,8 @@ class RunBudget(Payments):
         self._mechanism = resolved.privacy
         self._device = resolved.layout.device
         self._last_merge = folder / LAST_MERGE
-        inputs = fingerprint(resolved.filled) + resolved.catalog.record["fingerprint"]
-        scenario = hashlib.sha256(inputs.encode()).hexdigest()[:16]
         self._spending = Spending(folder)
+        scenario = _account_name(resolved, self._spending)
         self._budget = Budget(
             self._mechanism, self._spending, scenario, self._mechanism.options.epsilon
         )
@@ -126,6 +125,15 @@ def open_budget(
 ) -> RunBudget | None:
     """The budget of the run in this folder, if it is private."""
     return RunBudget(resolved, folder, note) if resolved.privacy else None
+
+
+def _account_name(resolved: ResolvedScenario, spending: Spending) -> str:
+    """Identifies the scenario and its data, by the name that the ledger has for them if any."""
+    data = resolved.catalog.record["fingerprint"]
+    inputs = (fingerprint + data for fingerprint in fingerprints(resolved.filled))
+    names = [hashlib.sha256(text.encode()).hexdigest()[:16] for text in inputs]
+    charged = {account.scenario for account in spending.most}
+    return next((name for name in names if name in charged), names[0])
 
 
 def _release_of(entry: Entry) -> tuple[Account, int, str]:

@@ -13,10 +13,11 @@ from fedcl.client.messages import Job, Reply
 from fedcl.client.state import STORED
 from fedcl.client.store import link
 from fedcl.core import archive
-from fedcl.core.archive import stored_as
 from fedcl.core.errors import InputError, RunError
+from fedcl.core.formats import FORMAT, check_format
 from fedcl.data import Catalog, Roster, Task
-from fedcl.results import FORMAT
+from fedcl.migrations.archives import read_archive, todays_checkpoint
+from fedcl.migrations.folders import upgrade_run
 from fedcl.server.jobs import PendingJob
 from fedcl.server.state import ClientTable, CoordinatorState
 
@@ -24,7 +25,6 @@ KEPT = 2
 STATE = "state.safetensors"
 
 
-@stored_as("Checkpoint", state="standing")
 @dataclass(frozen=True)
 class Checkpoint:
     """All that a run needs to go on after a round, and to check that its inputs are unchanged."""
@@ -53,6 +53,11 @@ TYPES = (
     Checkpoint, Catalog, Task, Roster, CoordinatorState, ClientTable, PendingJob, Job, Reply,
     *STORED,
 )  # fmt: skip
+
+
+def upgrade(run: Path) -> None:
+    """Bring a run folder and its checkpoints to today's format, before it is written to."""
+    upgrade_run(run, TYPES)
 
 
 def save(run: Path, checkpoint: Checkpoint, files: Mapping[str, Path]) -> None:
@@ -114,17 +119,16 @@ def set_aside_newer(folder: Path) -> None:
 
 
 def _read(folder: Path, device: torch.device) -> Checkpoint:
-    saved = archive.read(folder / STATE, TYPES, device)
+    saved = read_archive(folder / STATE, TYPES, device)
     if not (isinstance(saved, dict) and saved.keys() >= {"format", "checkpoint", "files"}):
         raise archive.DamagedError(f"{STATE} holds something else")
-    if saved["format"] > FORMAT:
-        raise InputError(f"{folder} was written by a newer fedcl, in format {saved['format']}")
+    check_format(saved["format"], folder)
     for name in saved["files"]:
         try:
-            archive.read(folder / name, TYPES, torch.device("cpu"))
+            read_archive(folder / name, TYPES, torch.device("cpu"))
         except archive.DamagedError as error:
             raise archive.DamagedError(f"{name}: {error}") from error
-    checkpoint: Checkpoint = saved["checkpoint"]
+    checkpoint: Checkpoint = todays_checkpoint(saved, folder.parent.parent)["checkpoint"]
     return checkpoint
 
 

@@ -157,9 +157,7 @@ class Coverage:
 
     def _is_trained(self, position: int) -> bool:
         """Whether the task at this position needs no particular client's update any more."""
-        # Checkpoints of earlier releases have no `trained`.
-        merged = position in self._state.trained or bool((self._table.position == position).any())
-        return merged and not self.once
+        return position in self._state.trained and not self.once
 
     def _awaited(self, position: int, ending: Mask, note: Callable[[str], None]) -> Mask:
         """Those of the clients that are `ending` the task at `position` for whom it must go on."""

@@ -8,6 +8,7 @@ import numpy as np
 from fedcl.core.errors import InputError
 from fedcl.data import encoder
 from fedcl.methods.growth import out_of_bounds
+from fedcl.migrations.archives import todays_weights
 from fedcl.scenario.comparison import Change, changes
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server.added_outputs import grown_outputs, pad
@@ -36,7 +37,8 @@ _UNLISTED = {"clients.join": 1, "clients.leave": None}
 
 def continued(saved: Checkpoint, resolved: ResolvedScenario, extend: bool) -> Checkpoint:
     """`saved`, fitted to `resolved`. Raises InputError unless that is the same or only adds."""
-    saved = _with_todays_tensors(saved, resolved)
+    weights = todays_weights(saved.state.weights, resolved.layout, resolved.shared)
+    saved = replace(saved, state=replace(saved.state, weights=weights))
     changed = changes(saved.scenario, resolved.filled)
     own_files = "agreement" in resolved.catalog.record
     grew = own_files and (extend or saved.finished) and resolved.catalog != saved.catalog
@@ -114,18 +116,6 @@ def _check_old_data(saved: Checkpoint, resolved: ResolvedScenario) -> None:
 def _refuse_changed(names: list[str]) -> None:
     if names:
         raise InputError(f"the data has changed since the checkpoint: {', '.join(names)}", "data")
-
-
-def _with_todays_tensors(saved: Checkpoint, resolved: ResolvedScenario) -> Checkpoint:
-    """A checkpoint of release 0.1 holds neither extra state nor the frozen parameters that a model
-    writes to. Both had their first values in every step. It does hold `lora`'s frozen base."""
-    layout, weights = resolved.layout, saved.state.weights
-    missing = set(resolved.shared).intersection(layout.buffers).difference(weights)
-    missing -= {name for name, _ in layout.module.named_buffers()}.union(layout.added)
-    frozen = layout.fixed.intersection(layout.settles)
-    whole = {name: tensor for name, tensor in weights.items() if name not in frozen}
-    whole |= {name: layout.initial()[name] for name in sorted(missing)}
-    return replace(saved, state=replace(saved.state, weights=whole))
 
 
 def _with_added_tasks_tensors(saved: Checkpoint, resolved: ResolvedScenario) -> Checkpoint:

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fedcl.client.messages import Job, Reply
-from fedcl.core.archive import stored_as
 from fedcl.core.tensors import Tensors
 
 JobOutcome = Literal[
@@ -12,7 +11,6 @@ JobOutcome = Literal[
 ]
 
 
-@stored_as("Flight")
 @dataclass(eq=False)
 class PendingJob:
     """A job that has been sent, with its times and, once there is one, its reply."""

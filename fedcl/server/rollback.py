@@ -16,11 +16,10 @@ from fedcl.results.method_tables import method_tables
 from fedcl.results.privacy import statement
 from fedcl.results.status import SITES
 from fedcl.results.tables import TABLES
+from fedcl.server.checkpoint import upgrade
 
 UNDONE = "rolled-back"
 _RESTORING = "restoring"
-_BUILT_IN_TABLES = ("attention", "components", "environments", "growth", "routing")
-"""The run folder of an earlier release has no list of its methods' tables."""
 _GROWING = {f"{table}.csv" for table in TABLES}
 
 
@@ -29,6 +28,7 @@ def keep(run: Path, checkpoint: Path, round: int) -> None:
     target, draft = run / EARLIER / f"{round:06}", run / EARLIER / "partial"
     if target.exists():  # An extension was stopped before its first checkpoint.
         return
+    upgrade(run)
     try:
         shutil.rmtree(draft, ignore_errors=True)
         _copy(run, draft, [name for name in _files_of(run) if name != "checkpoint"])
@@ -50,9 +50,11 @@ def roll_back(run: Path) -> int:
         try:
             if not source.exists():
                 latest = _before_last_extension(run)
+                upgrade(run)
                 shutil.rmtree(run / UNDONE, ignore_errors=True)
                 _copy(run, run / UNDONE, [name for name in _files_of(run) if name != "checkpoint"])
                 latest.rename(source)  # From here on, a rollback that is cut short must be redone.
+            upgrade(source)
             # The tables go before their list, so that a rollback which is redone still finds them.
             for path in (run / name for name in reversed(_files_of(run))):
                 shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
@@ -83,8 +85,7 @@ def check_whole(run: Path) -> None:
 
 def _files_of(run: Path) -> list[str]:
     """The names of all that the run may have written, with its methods' tables last."""
-    tables = {*method_tables(run), *(f"{table}.csv" for table in _BUILT_IN_TABLES)}
-    return [*WRITTEN, *sorted(tables)]
+    return [*WRITTEN, *method_tables(run)]
 
 
 def _before_last_extension(run: Path) -> Path:

@@ -37,6 +37,7 @@ class Run:
         watch: Watcher,
         saved: tuple[checkpoint.Checkpoint, Path] | None,
     ) -> None:
+        checkpoint.upgrade(folder.path)
         self.runtime = runtime
         self.folder = folder
         self._every = resolved.scenario.checkpoint.every

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from fedcl.core.archive import stored_as
 from fedcl.core.tensors import Tensors
 from fedcl.data import Indices, Roster
 from fedcl.data.examples import Mask
@@ -15,7 +14,6 @@ from fedcl.metrics.final import FinalTotals
 from fedcl.server.jobs import PendingJob
 
 
-@stored_as("Register")
 @dataclass
 class ClientTable:
     """What the server knows of each client, as one array per fact."""
@@ -44,13 +42,6 @@ class ClientTable:
         return table
 
 
-@stored_as(
-    "Standing",
-    client_table="register",
-    strategy_state="state",
-    in_flight="flights",
-    wasted_rounds="barren",
-)
 @dataclass
 class CoordinatorState:
     """The global model, the strategy's memory, the clients' progress and the jobs under way."""

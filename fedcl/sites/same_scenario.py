@@ -4,20 +4,25 @@ from contextlib import suppress
 from pathlib import Path
 
 from fedcl.core.errors import InputError
+from fedcl.migrations.scenarios import may_be_unset
 from fedcl.scenario import Scenario, fingerprint
 from fedcl.scenario.comparison import as_begun_in, changes, in_words
-from fedcl.scenario.migrations import has_former_recipe, with_former_recipes
+from fedcl.scenario.dump import fingerprints, portable
 from fedcl.sites.protocol import JoinReply
 
 
 def check_same_scenario(reply: JoinReply, scenario: Scenario, server_hash: str) -> None:
     """Raise ValueError, naming the keys that differ, unless a site has the server's scenario."""
-    site_is_former = has_former_recipe(with_former_recipes(scenario, reply.scenario))
-    if site_is_former and not has_former_recipe(scenario):
-        raise ValueError("its scenario is not the server's: its pretrained model has recipe 1")
+    if reply.fingerprint == server_hash:
+        return
     # The hashes also differ where the run is older than some of today's keys.
-    if reply.fingerprint != server_hash and (found := changes(reply.scenario, scenario)):
-        at_site = [(key, at_server, sent) for key, sent, at_server in found]
+    optional = may_be_unset(portable(scenario), scenario.model.objective.has_head)
+    at_site = [
+        (key, at_server, sent)
+        for key, sent, at_server in changes(reply.scenario, scenario)
+        if sent is not None or key not in optional
+    ]
+    if at_site:
         raise ValueError(f"its scenario is not the server's: {in_words(at_site, 'the server')}")
 
 
@@ -25,7 +30,8 @@ def is_same_signature(stored: str, signature: str, scenario: Scenario, state: Pa
     """Whether a site has the scenario and the files with which it finished, under any release."""
     if stored == signature:
         return True
+    begun = scenario
     with suppress(InputError):  # Without its `scenario.yaml`, the site has only the hash to go by.
-        begun = fingerprint(as_begun_in(scenario, state))
-        return stored == signature.replace(fingerprint(scenario), begun)
-    return False
+        begun = as_begun_in(scenario, state)
+    today = fingerprint(scenario)
+    return any(stored == signature.replace(today, then) for then in fingerprints(begun))

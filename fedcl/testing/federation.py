@@ -60,7 +60,7 @@ class Federation:
         state = None
         if saved is not None:
             tree = archive.from_bytes(saved, checkpoint.TYPES, self.resolved.layout.device)
-            state = tree["standing"]
+            state = tree["state"]
             self.runtime.restore(tree["clients"], Path())
         folder = cast(RunFolder, self)
         self.coordinator = Coordinator(self.resolved, self.runtime, folder, LogWatcher(), state)
@@ -77,8 +77,7 @@ class Federation:
 
     def save(self) -> bytes:
         """The server's and the clients' states, serialised as a checkpoint would hold them."""
-        # "standing" is the stored name of the coordinator's state, as in a checkpoint.
-        tree = {"standing": self.coordinator.state, "clients": self.runtime.snapshot()[0]}
+        tree = {"state": self.coordinator.state, "clients": self.runtime.snapshot()[0]}
         return archive.to_bytes(tree, checkpoint.TYPES)
 
     @property

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from fedcl.core.archive import stored_as
 from fedcl.core.tensors import Tensors
 from fedcl.methods import Penalty, Training
 from fedcl.methods.growth import corner
@@ -20,7 +19,6 @@ from fedcl.training.lookahead import LookaheadWeight
 from fedcl.training.stacking import unstack
 
 
-@stored_as("Moments")
 @dataclass(frozen=True)
 class OptimizerState:
     """What one client's optimiser remembers."""

@@ -15,7 +15,7 @@ from fedcl.compare.grid import Variant
 from fedcl.compare.planning import RunChecker, method_label, scored_as, sets_method
 from fedcl.compare.worker import RunRequest
 from fedcl.core.errors import InputError, RunError
-from fedcl.core.formats import SEARCH_FORMAT
+from fedcl.core.formats import FORMAT
 from fedcl.data.encoder import encoding_on
 from fedcl.executor import choose_device
 from fedcl.metrics.names import is_loss
@@ -131,7 +131,7 @@ def tune(
     with suppress(InputError):  # Then the methods' own settings decide what the tasks are.
         untuned = searches[0].protocol.for_report(untuned)
 
-    with claim(out, "search", SEARCH_FORMAT, (BEST, TABLE)):
+    with claim(out, "search", (BEST, TABLE)):
         _write_head(out, searches)
         for note in dict.fromkeys(note for each in searches for note in each.protocol.notes):
             watch.note(note)
@@ -243,7 +243,7 @@ def _write_head(out: Path, searches: Sequence[Search]) -> None:
     first = searches[0]
     spaces = {each.method: {k: str(axis) for k, axis in each.space.items()} for each in searches}
     head = {
-        "format": SEARCH_FORMAT,
+        "format": FORMAT,
         "name": first.scenario.name,
         "first_tasks": first.protocol.first,
     }

@@ -101,7 +101,7 @@ def test_each_row_gets_its_own_clients_model_without_the_training_file(cli, oppo
     shutil.copytree("r", "site", ignore=shutil.ignore_patterns("*.csv", "summary.json", "B*"))
     Path("site/site.json").write_text(json.dumps({"format": 1, "client": "A"}))
     assert predicted(cli("predict site new.csv")) == as_a.tolist()
-    Path("site/site.json").write_text(json.dumps({"format": 2}))
+    Path("site/site.json").write_text(json.dumps({"format": 3}))
     assert "Upgrade fedcl" in cli("predict site new.csv", 2)
 
 

@@ -252,7 +252,7 @@ def test_ctrl_c_leaves_no_worker(compare, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("comparison.json", '{"format": 2}', "Upgrade fedcl"),
+        ("comparison.json", '{"format": 3}', "Upgrade fedcl"),
         ("comparison.json", "{}", "names no format"),
         ("comparison.csv", "mine", "would overwrite comparison.csv"),
         ("rounds.csv", "round", "holds a single run"),

@@ -116,6 +116,7 @@ def test_a_run_without_its_models_is_not_ranked(compared, tmp_path):
 def test_a_stored_table_that_ranked_unlike_rows_opens_without_its_ranks(compared, tmp_path):
     out = shutil.copytree(compared[0] / "out", tmp_path / "out")
     saved = json.loads((out / "comparison.json").read_text())
+    saved["format"] = 1
     for row in saved["rows"]:
         for key in ("scored_model", "scored_split", "scored_rows", "caution"):
             del row[key]

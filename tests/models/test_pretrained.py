@@ -12,10 +12,11 @@ from torch import nn
 
 import fedcl
 from fedcl.executor import prepare
+from fedcl.migrations.scenarios import checkpoint_settings, formerly_hashed
 from fedcl.models import MODELS
 from fedcl.scenario import fingerprint, load_scenario
 from fedcl.scenario.comparison import as_begun, changes
-from fedcl.scenario.dump import portable
+from fedcl.scenario.dump import fingerprints, hash_of, portable
 from fedcl.sites.client.site import open_site
 from fedcl.sites.same_scenario import check_same_scenario
 
@@ -69,12 +70,13 @@ def test_a_run_keeps_its_scale_when_the_weights_are_gone(tmp_path):
 def test_a_run_from_before_recipes_keeps_its_scale_and_fingerprint(tmp_path, model, scale):
     save_weights(tmp_path / "weights", model)
     former = load_scenario(scenario_of(tmp_path, kind=model["kind"], recipe=1))
-    stored = portable(former)
-    assert "recipe" not in stored["model"]
+    [written] = formerly_hashed(portable(former))
+    assert "recipe" not in written["model"]
+    stored = checkpoint_settings(written, {})
     today = load_scenario(scenario_of(tmp_path, kind=model["kind"]))
     begun = as_begun(today, stored)
     assert begun.model.settled().mean == scale
-    assert fingerprint(begun) == fingerprint(former) != fingerprint(today)
+    assert hash_of(written) in set(fingerprints(begun)) - set(fingerprints(today))
 
 
 def test_the_same_weights_with_another_configuration_are_another_scenario(tmp_path):
@@ -97,7 +99,7 @@ def test_a_site_follows_the_recipe_that_it_began_with_and_must_have_the_servers(
     reply = SimpleNamespace(
         fingerprint=fingerprint(site.scenario), scenario=portable(site.scenario)
     )
-    with pytest.raises(ValueError, match="has recipe 1"):
+    with pytest.raises(ValueError, match=r"model\.recipe is 1"):
         check_same_scenario(reply, today, fingerprint(today))
 
 

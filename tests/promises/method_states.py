@@ -1,20 +1,26 @@
 """Each method's state in the middle of its second task, as the release that added it saved it.
 
-`python -m tests.promises.method_states` adds new methods to `LATER`. The folder of format 1 stays
-as it is.
+`python -m tests.promises.method_states` adds new methods to `FORMAT_2`. The other two archives are
+of format 1, and stay as they are.
 """
 
 import json
 from pathlib import Path
 from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 
+import torch
+
+from fedcl.core.archive import from_bytes, to_bytes
+from fedcl.migrations.archives import todays_record
 from fedcl.scenario import portable
+from fedcl.server.checkpoint import TYPES
 from fedcl.testing.federation import Federation
 from tests.strategies.test_contract import CASES
 
-ARCHIVE = Path(__file__).parent / "format-1" / "methods.zip"
+FORMAT_1 = Path(__file__).parent / "format-1" / "methods.zip"
 LATER = Path(__file__).with_name("later_methods.zip")
-ROWS = str(ARCHIVE.with_name("rows.csv"))
+FORMAT_2 = Path(__file__).parent / "format-2" / "methods.zip"
+ROWS = str(FORMAT_1.with_name("rows.csv"))
 SMALL = {
     "data": {"kind": "files", "path": ROWS, "label": "y", "standardize": False},
     "tasks.count": 3,
@@ -23,22 +29,24 @@ SMALL = {
 PICTURES = {"data.test_fraction": 0.9, "clients.partition": "iid", "model.width": 4}
 
 
-def _names_in(path):
+def names_in(path):
+    if not path.exists():
+        return set()
     with ZipFile(path) as archive:
         return {name.partition("/")[0] for name in archive.namelist()}
 
 
-def names():
-    return sorted(_names_in(ARCHIVE) | _names_in(LATER))
-
-
-def kept(name):
+def kept(path, name):
     """The scenario, the saved state, and what the run ended with."""
-    with ZipFile(ARCHIVE if name in _names_in(ARCHIVE) else LATER) as archive:
+    with ZipFile(path) as archive:
         run = json.loads(archive.read(f"{name}/run.json"))
-        if "path" in run["scenario"]["data"]:
-            run["scenario"]["data"]["path"] = ROWS
-        return run["scenario"], archive.read(f"{name}/state.safetensors"), run["ending"]
+        state = archive.read(f"{name}/state.safetensors")
+    if "path" in run["scenario"]["data"]:
+        run["scenario"]["data"]["path"] = ROWS
+    if path != FORMAT_2:
+        tree = from_bytes(state, TYPES, torch.device("cpu"), migrate=todays_record)
+        state = to_bytes({"state": tree["standing"], "clients": tree["clients"]})
+    return run["scenario"], state, run["ending"]
 
 
 def ending(run):
@@ -58,8 +66,12 @@ def _add(archive, name):
     archive.writestr(ZipInfo(f"{name}/state.safetensors"), state, ZIP_DEFLATED)
 
 
-if __name__ == "__main__":
-    had = names()
-    with ZipFile(LATER, "a") as opened:
+def add_missing():
+    had = names_in(FORMAT_2)
+    with ZipFile(FORMAT_2, "a") as opened:
         for case in sorted(CASES.keys() - had):
             _add(opened, case)
+
+
+if __name__ == "__main__":
+    add_missing()

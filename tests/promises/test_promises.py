@@ -1,4 +1,4 @@
-"""What was released keeps working. Add to `surface.txt` and `format-1/`, and change nothing."""
+"""What was released keeps working. Add to `surface.txt` and the fixtures, and change nothing."""
 
 import shutil
 from pathlib import Path
@@ -9,8 +9,6 @@ from safetensors.torch import load_file
 
 import fedcl
 from fedcl.cli import main
-from fedcl.core import archive
-from fedcl.server import checkpoint
 from fedcl.testing.federation import Federation
 from tests.promises import method_states
 from tests.promises.surface import surface
@@ -57,21 +55,27 @@ def test_a_finished_run_of_format_1_opens_whole_and_can_be_extended(tmp_path):
 
 
 def test_every_method_has_a_saved_state():
-    missing = method_states.CASES.keys() - method_states.names()
+    missing = method_states.CASES.keys() - method_states.names_in(method_states.FORMAT_2)
     assert not missing, "python -m tests.promises.method_states"
 
 
-@pytest.mark.parametrize("name", method_states.names())
-def test_a_methods_state_of_format_1_resumes(name):
-    scenario, state, ending = method_states.kept(name)
+@pytest.mark.parametrize(
+    ("archive", "name"),
+    [
+        pytest.param(archive, name, id=f"{archive.parent.name}-{name}", marks=marks)
+        for archive, marks in [
+            (method_states.FORMAT_1, ()),
+            (method_states.LATER, ()),
+            (method_states.FORMAT_2, pytest.mark.slow),
+        ]
+        for name in sorted(method_states.names_in(archive))
+    ],
+)
+def test_a_methods_state_resumes(archive, name):
+    scenario, state, ending = method_states.kept(archive, name)
     run = Federation(fedcl.load_scenario(scenario), saved=state)
     assert not run.coordinator.finished
     assert method_states.ending(run.play()) == pytest.approx(ending, rel=1e-6)
-
-
-@pytest.mark.parametrize("kind", checkpoint.TYPES, ids=lambda kind: kind.__name__)
-def test_a_stored_class_has_a_name_that_no_renaming_changes(kind):
-    assert kind in archive._TAGS, "decorate it with stored_as"
 
 
 def test_a_run_on_an_own_table_of_format_1_resumes_with_the_defaults_that_it_began_with(tmp_path):

@@ -1,4 +1,5 @@
-"""Work that commits 1b508e7 and 6aaa6ce stored goes on. Their own code wrote `stored-*/`.
+"""Stored work goes on. Commits 1b508e7 and 6aaa6ce wrote `stored-*/` with their own code, and
+`format_2.py` wrote `format-2/`.
 
 Each folder was a project in `/srv/study`, with the user's scenarios at its top. The deployments
 were stopped after round 3 of 4. `unbroken.safetensors` is the model of one that was not stopped.
@@ -16,20 +17,23 @@ import fedcl
 from fedcl.cli import main
 from fedcl.models import MODELS
 from fedcl.runtimes.grpc import join
+from fedcl.sites.client.secure import UnmaskRecord
 from fedcl.sites.transport import authority
 from fedcl.sites.transport.credentials import Credentials
 from fedcl.sites.transport.dial import UnreachableError
+from tests.promises.format_2 import play_flower_app
 from tests.server.interruptions import contents
 from tests.sites.conftest import federation  # noqa: F401
 from tests.sites.rig import finish
 
 RELEASES = ("1b508e7", "6aaa6ce")
+FOLDERS = {release: f"stored-{release}" for release in RELEASES} | {"format-2": "format-2"}
 SITES = ("east", "north", "south")
 
 
 @pytest.fixture(autouse=True)
 def _a_later_release(monkeypatch):
-    """Gives the model a key that neither commit knew, as a later release would."""
+    """Gives the model a key that no stored run knew, as a later release would."""
 
     class LaterMLP(MODELS.kinds["mlp"]):
         added_later: int = 3
@@ -40,7 +44,7 @@ def _a_later_release(monkeypatch):
 @pytest.fixture
 def study(tmp_path, monkeypatch):
     def copy(release):
-        folder = shutil.copytree(Path(__file__).parent / f"stored-{release}", tmp_path / "study")
+        folder = shutil.copytree(Path(__file__).parent / FOLDERS[release], tmp_path / "study")
         monkeypatch.chdir(folder)
         return folder
 
@@ -194,7 +198,7 @@ def test_runs_that_split_a_table_the_former_way_are_not_ranked_beside_new_ones(s
     assert former.name not in [run["folder"] for row in rows_of(out) for run in row["runs"]]
 
 
-@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize("release", FOLDERS)
 def test_the_finished_runs_of_a_tuning_are_found(study, release):
     out = study(release) / "tuning"
     runs = runs_in(out)
@@ -215,3 +219,60 @@ def test_ewc_goes_on_with_the_strength_that_it_began_with(study, name):
 
     assert_same_model(extend(3), f"{name}-extended.safetensors", tolerance=1e-5)
     assert extend(4).scenario.learner.strength == 100
+
+
+def test_a_site_still_knows_the_sums_that_it_helped_to_unmask(study, deploy, monkeypatch):
+    """The server has lost its last checkpoint, so it plays the first round again."""
+    folder = study("6aaa6ce") / "secure"
+    shutil.rmtree(folder / "server" / "checkpoint" / "000001")
+    record = folder / "east" / "unmasked.jsonl"
+    before = record.read_text()
+    first_topic = json.loads(before.splitlines()[1])["update"][0]
+    looked_up = set()
+    approve = UnmaskRecord.approve
+
+    def spy(self, release, topics):
+        looked_up.update(topic.hex() for topic in topics)
+        approve(self, release, topics)
+
+    monkeypatch.setattr(UnmaskRecord, "approve", spy)
+    deploy(folder)
+    assert first_topic in looked_up
+    assert record.read_text().startswith(before)
+
+
+def test_an_interrupted_run_of_format_2_ends_as_the_finished_one(study):
+    study("format-2")
+    finished = fedcl.load_run("finished")
+    assert all(len(finished.table(name)) for name in finished.tables)
+    assert finished.model(task=0)(torch.zeros(3, 1, 8, 8)).shape[0] == 3
+    before = fedcl.load_run("interrupted").rounds["wall_s"].tolist()
+    resumed = fedcl.resume("interrupted", device="cpu")
+    assert resumed.rounds["wall_s"].tolist()[:5] == before[:5]
+    assert_same_model(resumed, "finished/model.safetensors", tolerance=1e-8)
+    longer = fedcl.load_scenario(finished.scenario, overrides={"schedule.rounds_per_task": [4, 5]})
+    assert fedcl.resume("finished", extend=longer, device="cpu").summary["rounds"] == 9
+
+
+def test_a_private_deployment_of_format_2_does_not_pay_twice_for_its_last_round(study, deploy):
+    """It was killed in round 3, which is paid for. Its checkpoint is of round 2."""
+    folder = study("format-2") / "private"
+    deploy(folder)
+    for party in ("server", *SITES):
+        lines = (folder / party / "privacy.jsonl").read_text().splitlines()
+        assert [json.loads(line)["round"] for line in lines] == [1, 2, 3, 4], party
+
+
+def test_the_finished_runs_of_a_comparison_of_format_2_are_found(study):
+    out = study("format-2") / "comparison"
+    runs = runs_in(out)
+    compare("digits.yaml --method fedavg,ewc --out comparison")
+    assert len(runs) == 2
+    assert runs_in(out) == runs
+
+
+def test_a_flower_app_of_format_2_goes_on(study):
+    folder = study("format-2") / "flower"
+    weights = play_flower_app(folder).arrays.to_torch_state_dict()
+    torch.testing.assert_close(dict(weights), load_file(folder / "unbroken.safetensors"))
+    assert fedcl.load_run(folder / "out").summary["rounds"] == 4

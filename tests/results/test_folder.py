@@ -23,7 +23,7 @@ ROUND = (1, 2, 30, 40, 0.5, 1.5, np.float64(0.25), None, 0, 0, "merged")
 @pytest.fixture
 def folder(tmp_path):
     with RunFolder(tmp_path / "run").claim() as claimed:
-        claimed.write_json("summary.json", {"format": 1, "metrics": {"final": 0.5}})
+        claimed.write_json("summary.json", {"format": 2, "metrics": {"final": 0.5}})
         yield claimed
 
 
@@ -57,7 +57,7 @@ def test_a_run_keeps_out_of_a_folder_of_many(tmp_path, work):
 
 
 def test_a_later_format_is_neither_resumed_nor_asked_to_predict(tmp_path):
-    (tmp_path / "summary.json").write_text('{"format": 2}')
+    (tmp_path / "summary.json").write_text('{"format": 3}')
     with pytest.raises(InputError, match="Upgrade fedcl"), RunFolder(tmp_path).claim(resume=True):
         pass
     with pytest.raises(InputError, match="Upgrade fedcl"):
@@ -157,7 +157,7 @@ def test_a_full_disk_names_the_file_and_leaves_the_old_one(folder, monkeypatch):
         ("[]", "is damaged"),
         ("{}", "names no format"),
         ('{"format": 1}', "has no metrics"),
-        ('{"format": 2}', "Upgrade fedcl"),
+        ('{"format": 3}', "Upgrade fedcl"),
     ],
 )
 def test_what_cannot_be_loaded_says_why(tmp_path, summary, message):

@@ -12,7 +12,7 @@ NAMES = ["007", "NA", "", "=1+1", "'=1+1", "-5", "@a,\nb"]
 @pytest.fixture
 def folder(tmp_path):
     with RunFolder(tmp_path / "run").claim() as claimed:
-        claimed.write_json("summary.json", {"format": 1, "metrics": {"final": 0.5}})
+        claimed.write_json("summary.json", {"format": 2, "metrics": {"final": 0.5}})
         yield claimed
 
 
@@ -44,7 +44,7 @@ def test_a_table_of_a_method_keeps_names_as_text(folder):
 
 
 def test_a_notebook_shows_names_as_text(folder):
-    summary = {"format": 1, "name": "<script>", "metrics": {"final": 0.5, "forgetting": None}}
+    summary = {"format": 2, "name": "<script>", "metrics": {"final": 0.5, "forgetting": None}}
     folder.write_json("summary.json", summary | {"tasks": {"<img src=x>": 0.25}})
     page = load_run(folder.path)._repr_html_()
     assert "<strong>&lt;script&gt;</strong>" in page

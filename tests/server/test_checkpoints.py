@@ -231,7 +231,7 @@ def test_two_damaged_checkpoints_are_refused_with_the_way_out(out, unbroken):
 def test_a_newer_format_is_refused(out):
     file = out / "checkpoint/000004/state.safetensors"
     archive.write(archive.read(file, checkpoint.TYPES, torch.device("cpu")) | {"format": 99}, file)
-    refused(out, "newer fedcl")
+    refused(out, "has format 99.*Upgrade fedcl")
 
 
 def test_a_table_that_lost_rows_is_refused(out):

@@ -48,7 +48,7 @@ def test_the_columns(eventful):
 
 def test_the_tables_and_the_summary_agree(eventful):
     summary, messages = eventful.summary, eventful.messages
-    assert [summary[key] for key in ("format", "status", "rounds")] == [1, "finished", 6]
+    assert [summary[key] for key in ("format", "status", "rounds")] == [2, "finished", 6]
     assert {"late", "dropped", "merged"} == set(column(messages, "outcome"))
     for direction in ("up", "down"):
         each = [sum(column(messages, "bytes", round=r, direction=direction)) for r in range(1, 7)]

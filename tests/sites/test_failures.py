@@ -205,8 +205,8 @@ def test_a_state_folder_serves_one_client_of_one_run(federation):
         federation.join(federation.site(short, 1, federation.out)).result(LONG_S)
 
     owner = federation.folder / "site-1" / "site.json"
-    assert json.loads(owner.read_text())["format"] == 1
-    owner.write_text('{"format": 2}')
+    assert json.loads(owner.read_text())["format"] == 2
+    owner.write_text('{"format": 3}')
     with pytest.raises(InputError, match="site-1 has format 2, and this fedcl reads up to 1"):
         federation.join(federation.site(short, 1)).result(LONG_S)
 

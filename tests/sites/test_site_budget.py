@@ -107,7 +107,8 @@ def test_states_without_their_whole_ledger_are_refused(harm, tmp_path):
         shutil.copy(older, ledger)
     if harm == "deleted with the count":
         owner = (north.state / "site.json").read_text()
-        (north.state / "site.json").write_text(owner.replace("payments", "unknown"))
+        owner = owner.replace("payments", "unknown").replace('"format": 2', '"format": 1')
+        (north.state / "site.json").write_text(owner)
     north.restart()
     assert north.greet().header.kind == "refusal"
     assert "does not know what it has spent" in str(north.site.fault)

@@ -49,7 +49,7 @@ def test_it_tunes_on_the_first_tasks_and_reports_on_the_rest(tune):
     assert (diverged["validation_score"], bool(diverged["error"])) == ("", True)
     assert float(best["validation_score"]) > float(idle["validation_score"])
     head = json.loads(Path("out/search.json").read_text())
-    assert (head["format"], head["first_tasks"], list(head["space"])) == (1, 2, ["training.lr"])
+    assert (head["format"], head["first_tasks"], list(head["space"])) == (2, 2, ["training.lr"])
     seen = fedcl.load_run(Path("out", best["folder"]))
     assert set(zip(seen.evaluations["task"], seen.evaluations["split"], strict=True)) == {
         ("0", "validation"),
@@ -126,7 +126,7 @@ def test_a_file_of_the_users_is_not_overwritten(tune):
 
 
 def test_a_later_format_is_refused(tune):
-    Path("search.json").write_text('{"format": 2}')
+    Path("search.json").write_text('{"format": 3}')
     status, _, err = tune("", ".")
     assert (status, "Upgrade fedcl" in err, Path("trials").exists()) == (2, True, False)
 

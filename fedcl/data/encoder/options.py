@@ -7,17 +7,15 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
 from pydantic import (
     Field,
     SerializationInfo,
-    SerializerFunctionWrapHandler,
     ValidationInfo,
     field_serializer,
-    model_serializer,
     model_validator,
 )
 from torch import Tensor
@@ -75,14 +73,6 @@ class Encoder(Options):
         portable = (info.context or {}).get("portable")
         return "" if portable and Path(weights).is_absolute() else weights
 
-    @model_serializer(mode="wrap")
-    def _write_all(self, write: SerializerFunctionWrapHandler, info: SerializationInfo) -> Any:
-        """A run of recipe 1 keeps the fingerprint that it had without that key."""
-        values = write(self)
-        if (info.context or {}).get("portable") and self.recipe == 1:
-            del values["recipe"]
-        return values
-
     @property
     def checkpoint(self) -> Checkpoint:
         """The model's files."""
@@ -98,13 +88,11 @@ class Encoder(Options):
         config = file_digest(checkpoint.file("config.json"))
         return _hash([checkpoint.digest(), config, astuple(Preprocessing.of(checkpoint))])
 
-    def as_recorded(self, digest: str | None) -> Self:
-        """The encoder under the recipe of the run that recorded this `digest`."""
-        for encoder in (self.model_copy(update={"recipe": 1}), self):
-            if encoder.digest() == digest:
-                return encoder
-        cause = f"'{self.weights}' has other weights than it had in the run, or other settings"
-        raise InputError(cause, KEY)
+    def check_recorded(self, digest: str | None) -> None:
+        """Raise InputError unless this is the encoder of the run that recorded this `digest`."""
+        if self.digest() != digest:
+            cause = f"'{self.weights}' has other weights than it had in the run, or other settings"
+            raise InputError(cause, KEY)
 
     def encode_texts(self, texts: Sequence[str], keep: bool = True) -> Features:
         """The features of each text. With `keep` they come from the cache, and go into it."""

@@ -78,7 +78,7 @@ def agree(
             rows[client], digests[client] = earlier.rows[client], earlier.digests[client]
         changes = (*earlier.changes, *describe_changes(earlier, rows, digests))
     tasks = _tasks(cells, labels, earlier, options, where)
-    if earlier and not earlier.digests and not absent:  # Release 0.1 kept one digest for a task.
+    if earlier and not earlier.digests and not absent:  # It has only one digest for a task.
         changes += tuple(
             f"After task {earlier.tasks[-1].name or 0}, the rows of task {old.name or 0} changed."
             for old in earlier.tasks

@@ -34,7 +34,8 @@ def load(
     terms = read_agreement(agreed)
     if options.public:
         return load_declared(options, seed, terms, site)
-    options, site = as_it_began(options, terms), site if terms else None
+    options = under_agreed_defaults(options, terms)
+    site = site if terms else None
     records = _read(options, terms, site)
     if terms is not None and site is not None:
         records = _agreed_rows(records, terms, site)
@@ -66,7 +67,7 @@ def summarise_site(
     if options.public:
         load_declared(options, seed, terms, site)  # so that a faulty file shows at once
         return blank_summary(site)
-    options = as_it_began(options, terms)
+    options = under_agreed_defaults(options, terms)
     records = _read(options, terms, site)
     splits = split(records, options, seed)
     if terms is not None:
@@ -83,12 +84,8 @@ def read_agreement(given: dict[str, Any] | None) -> Agreement | None:
     return None if given is None else Agreement.read(given, "the run's record of its data")
 
 
-def as_it_began(options: FileOptions, terms: Agreement | None) -> FileOptions:
-    """The migration for a run of release 0.1: its options, with the defaults that it had.
-
-    Its rows were split at random, its first row was a header, and -999 was a value. Its columns
-    are in its agreement.
-    """
+def under_agreed_defaults(options: FileOptions, terms: Agreement | None) -> FileOptions:
+    """The options, with the `defaults` that the agreement records."""
     if terms is None or terms.defaults > 1:
         return options
     marks = options.missing_values

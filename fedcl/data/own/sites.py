@@ -47,7 +47,7 @@ def summarise(
 
 
 def adopt(summary: Json, told: Disclosures) -> None:
-    """Enter a summary that an earlier release sent in what the site has `told`."""
+    """Enter a summary from the audit log in what the site has `told`."""
     from fedcl.data.own import withholding
 
     withholding.adopt(Summary.read(summary, "a summary in the audit log"), told)

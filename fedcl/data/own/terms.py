@@ -126,8 +126,9 @@ class Agreement(_Inputs):
     """By number column or channel, in stored units."""
     target_mean: tuple[float, ...] = ()
     target_std: tuple[float, ...] = ()
-    defaults: int = 1
-    """The defaults under which the run began: 1 for release 0.1, and 2 since."""
+    defaults: int
+    """How the files are read. Under 1 the rows are split at random, the first row is a header, -999
+    is a value and a folder `val` is a class. Under 2 the scenario and the files decide these."""
     rows: dict[str, dict[str, Count]] = Field(default_factory=dict)
     """By client and task, the rows that are not test rows."""
     digests: dict[str, dict[str, Count]] = Field(default_factory=dict)

@@ -16,7 +16,7 @@ from fedcl.data.own.content import Content
 from fedcl.data.own.formats import read_path
 from fedcl.data.own.gaps import settle_missing
 from fedcl.data.own.inputs import to_inputs
-from fedcl.data.own.loading import as_it_began
+from fedcl.data.own.loading import under_agreed_defaults
 from fedcl.data.own.objects import from_object
 from fedcl.data.own.options import FileOptions, Role
 from fedcl.data.own.reading import interpret, other_columns
@@ -42,13 +42,12 @@ def read_unseen(source: Source, catalog: Catalog, data: Any, roles: Collection[R
     """Reads a path or a data frame into the model's inputs, before scaling."""
     encoder, raw = source.encoder, catalog.record.get("encoded")
     if encoder:
-        encoder = encoder.as_recorded(catalog.record["files"].get(KEY))
-        source = source.model_copy(update={"encoder": encoder})
+        encoder.check_recorded(catalog.record["files"].get(KEY))
     scale = (raw or catalog.record["scaling"])["divisor"]
     shape = tuple(raw["shape"]) if raw else catalog.input_shape
     if isinstance(source, FileOptions):
         like = Agreement.read(catalog.record.get("agreement"), "data.json")
-        options = as_it_began(source, like)
+        options = under_agreed_defaults(source, like)
     elif shape:
         options, like = FileOptions(path=Path()), _of_named_data(shape, ())
     else:  # Named data of text. Its rows are read from a column that is called `text`.
@@ -121,5 +120,5 @@ def _read_inputs(
 def _of_named_data(shape: tuple[int, ...], features: tuple[str, ...]) -> Agreement:
     return Agreement(
         shape=shape, full_scale=1, binary=False, features=features, categories={},
-        period=None, files={}, labels=(), clients=(), tasks=(), mean=(), std=(),
+        period=None, files={}, labels=(), clients=(), tasks=(), mean=(), std=(), defaults=2,
     )  # fmt: skip

@@ -1,13 +1,10 @@
 """The `secure_aggregation` section of a scenario."""
 
 import math
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import (
     Field,
-    SerializationInfo,
-    SerializerFunctionWrapHandler,
-    model_serializer,
     model_validator,
 )
 
@@ -40,14 +37,6 @@ class SecureAggregation(Options):
                 f"together with min_clients it may be at most {MOST_CLIENTS // 2}", "colluders"
             )
         return self
-
-    @model_serializer(mode="wrap")
-    def _write(self, write: SerializerFunctionWrapHandler, info: SerializationInfo) -> Any:
-        # Runs from before `colluders` existed keep their fingerprints.
-        values = write(self)
-        if not self.colluders and (info.context or {}).get("portable"):
-            del values["colluders"]
-        return values
 
     @property
     def smallest(self) -> int:

@@ -59,7 +59,7 @@ class SiteBudget:
         assert mechanism is not None
         # The job may name an earlier task than the one that the client has trained on.
         task = mechanism.task(job.client, state.position)
-        name = _release_name(resolved, task, job)
+        name = _release_name(resolved, self._states, task, job)
         file = self._states.path / PAID / f"{name}.safetensors"
         if name in self._paid and file.exists():
             stored_reply, stored_state = _read(file, resolved)
@@ -86,12 +86,13 @@ class SiteBudget:
         return f"This site has spent epsilon {epsilon:.3g}{limit}, at delta {privacy.delta:g}."
 
 
-def _release_name(resolved: ResolvedScenario, task: str, job: Job) -> str:
+def _release_name(resolved: ResolvedScenario, states: StateFolder, task: str, job: Job) -> str:
     """A name that is the same whenever the server asks for the same upload."""
     assert resolved.privacy is not None
     if resolved.privacy.once:
         return archive.digest([task, resolved.catalog.outputs])[:32]
-    return archive.digest([task, fingerprint(resolved.scenario), job.round, job.payload])[:32]
+    scenario = fingerprint(states.as_begun(resolved.scenario))
+    return archive.digest([task, scenario, job.round, job.payload])[:32]
 
 
 def _read(file: Path, resolved: ResolvedScenario) -> tuple[Reply, ClientState]:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -44,13 +44,26 @@ class SecureSite:
         self._sums: SecureClients | None = None
 
     def seal(
-        self, resolved: ResolvedScenario, run: str, client: int, asked: Packet, answer: Packet
+        self,
+        resolved: ResolvedScenario,
+        run: str,
+        client: int,
+        asked: Packet,
+        answer: Packet,
+        recorded_as: Sequence[str] = (),
     ) -> Packet:
-        """What the site sends in place of its `answer` to a job. A new attempt begins with it."""
+        """What the site sends in place of its `answer` to a job. A new attempt begins with it.
+
+        `recorded_as` has the names that the run may have in the site's record, today's first.
+        """
         device = resolved.layout.device
         job = replace(asked.expect(TrainRequest).job, client=client, payload=asked.payload(device))
         reply = replace(answer.expect(TrainReply).reply, payload=answer.payload(device))
-        self._sums = SecureClients(resolved, run, self._identity, self._record.approve)
+
+        def approve(release: Release) -> None:
+            self._record.approve(release, [sums.topic_in(name, client) for name in recorded_as])
+
+        sums = self._sums = SecureClients(resolved, run, self._identity, approve)
         # Only a simulated clock needs to know how many examples were trained on.
         sealed = replace(self._sums.seal(job, reply), trained=0)
         return self._packet(TrainReply(reply=sealed), sealed.payload)
@@ -146,16 +159,23 @@ class UnmaskRecord:
     def __init__(self, folder: Path) -> None:
         self._journal = Journal(folder / UNMASKED)
 
-    def approve(self, release: Release) -> None:
-        """Write a sum down durably. Raises ValueError if the site must not help with it."""
-        attempt, clients = f"{release.attempt.hex()}/{release.part}", list(release.clients)
-        marks = (
-            (release.topic, release.contribution.fingerprint()) if release.part == MASKED else ()
-        )
-        update = [mark.hex() for mark in marks if mark]
+    def approve(self, release: Release, topics: Sequence[bytes] = ()) -> None:
+        """Write a sum down durably. Raises ValueError if the site must not help with it.
+
+        The sum's topic changes with each key that a release adds to scenarios. So it is recorded
+        under the first of `topics`, and looked up under all of them.
+        """
+        attempt = f"{release.attempt.hex()}/{release.part}"
+        clients = list(release.clients)
+        topic, *former_topics = topics or [release.topic]
+        update: list[str] = []
+        marks: list[str] = []
+        if release.part == MASKED:
+            update = [mark.hex() for mark in (topic, release.contribution.fingerprint()) if mark]
+            marks = update + [mark.hex() for mark in former_topics]
         if attempt in self._known:
             raise ValueError("it has answered this attempt's request to unmask already")
-        if any(self._known.get(mark, clients) != clients for mark in update):
+        if any(self._known.get(mark, clients) != clients for mark in marks):
             raise ValueError(
                 "its update is in an earlier sum over other sites, and the difference of the two "
                 "would give those away"

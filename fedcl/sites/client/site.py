@@ -17,7 +17,7 @@ from fedcl.core.out_of_memory import explaining_out_of_memory
 from fedcl.executor import ClientExecutor
 from fedcl.network.records import to_record
 from fedcl.scenario import Scenario, fingerprint
-from fedcl.scenario.migrations import under_recipe_1
+from fedcl.scenario.dump import fingerprints
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server.outputs import write_inputs, write_models
 from fedcl.sites import protocol
@@ -210,7 +210,9 @@ class Site:
         if not self.scenario.secure:
             return answer
         run = f"{self.store.run}/{fingerprint(self.scenario)}"
-        return self._secure_site().seal(self.resolved, run, self.client, packet, answer)
+        recorded_as = [f"{self.store.run}/{hashed}" for hashed in self._recorded_fingerprints]
+        secure = self._secure_site()
+        return secure.seal(self.resolved, run, self.client, packet, answer, recorded_as)
 
     def _score(self, request: protocol.ScoreRequest, packet: Packet) -> Packet:
         weights = packet.weights(self.data.device)
@@ -243,6 +245,10 @@ class Site:
     def _state(self, serial: int | None) -> ClientState:
         return self.store.load(serial, self.resolved)
 
+    @cached_property
+    def _recorded_fingerprints(self) -> list[str]:
+        return fingerprints(self.folder.as_begun(self.scenario))
+
     def _secure_site(self) -> SecureSite:
         if self._secure is None:
             raise RunError("this site is not set up for secure aggregation")
@@ -260,9 +266,7 @@ def open_site(
     folder = StateFolder(state, name)
     with suppress(InputError):  # Claiming the folder reports it.
         folder.read_owner()
-    if folder.recipe == 1:
-        scenario = under_recipe_1(scenario)
-    return Site(ScenarioData(scenario, name, device), folder, note)
+    return Site(ScenarioData(folder.follow(scenario), name, device), folder, note)
 
 
 def _read(message: Message) -> Packet:

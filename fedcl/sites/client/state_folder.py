@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,15 @@ from fedcl.client.state import STORED, ClientState
 from fedcl.core import archive
 from fedcl.core.disk import deny_others
 from fedcl.core.errors import InputError, RunError
-from fedcl.core.formats import SITE_FORMAT, read_versioned
+from fedcl.core.formats import FORMAT
 from fedcl.core.locking import locked
 from fedcl.data.own.disclosures import Disclosures
 from fedcl.inference.saved import FROZEN, GLOBAL
+from fedcl.migrations import records
+from fedcl.migrations.folders import upgrade_site
 from fedcl.results import RunFolder
+from fedcl.scenario import Scenario, portable
+from fedcl.scenario.comparison import as_begun, with_defaults_of
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server.added_outputs import grown_outputs, pad
 from fedcl.sites.client.disclosed import read_disclosures, write_disclosures
@@ -38,8 +43,9 @@ class StateFolder(SiteStore):
         self.agreement: dict[str, Any] | None = None
         self.payments = 0
         """How many lines the site's privacy ledger must have at least."""
-        self.recipe = 2
-        """The default `recipe` of pretrained models when the site began its run."""
+        self.settings: dict[str, Any] | None = None
+        """The site's portable scenario, without the keys that were added since its run began."""
+        self._scenario: Scenario | None = None
         self._recent: tuple[int, ResolvedScenario, ClientState] | None = None
 
     @contextmanager
@@ -47,8 +53,18 @@ class StateFolder(SiteStore):
         """Lock the folder for this process, and check that it belongs to this client."""
         with locked(self.path, "state folder", "another process is using", wait_s):
             self.read_owner()
+            upgrade_site(self.path, STORED)
             self._restrict()
             yield
+
+    def follow(self, scenario: Scenario) -> Scenario:
+        """Take up the site's scenario, and return it with the defaults that its run began with."""
+        self._scenario = with_defaults_of(scenario, self.settings or {})
+        return self._scenario
+
+    def as_begun(self, scenario: Scenario) -> Scenario:
+        """The scenario, with a fingerprint that no key of a later release changes."""
+        return as_begun(scenario, self.settings) if self.settings else scenario
 
     def enter(self, run: str, agreement: dict[str, Any] | None) -> None:
         """Tie the folder to the server's run. A folder that holds another run's state is
@@ -117,12 +133,12 @@ class StateFolder(SiteStore):
                     "state folder."
                 )
             return
-        owner = read_versioned(path, SITE_FORMAT)
+        owner = records.read_owner(path)
         try:
             self.run, client, self.finished = owner["run"], owner["client"], owner["finished"]
             self.agreement = owner["agreement"]
-            self.payments = owner.get("payments", 0)
-            self.recipe = owner.get("recipe", 1 if self.finished or self.serials() else 2)
+            self.payments = owner["payments"]
+            self.settings = owner["settings"] if self.finished or self.serials() else None
         except KeyError as error:
             raise InputError(f"{path} is damaged: it has no {error}") from None
         if client != self.client and (self.finished or self.serials()):
@@ -141,15 +157,20 @@ class StateFolder(SiteStore):
     def write_disclosures(self, told: Disclosures) -> None:
         write_disclosures(self.path, told)
 
+    @cached_property
+    def _followed_settings(self) -> dict[str, Any] | None:
+        return portable(self.as_begun(self._scenario)) if self._scenario else None
+
     def _write_owner(self) -> None:
+        self.settings = self._followed_settings or self.settings
         owner = {
-            "format": SITE_FORMAT,
+            "format": FORMAT,
             "run": self.run,
             "client": self.client,
             "finished": self.finished,
             "agreement": self.agreement,
             "payments": self.payments,
-            "recipe": self.recipe,
+            "settings": self.settings,
         }
         self.files.write_json(OWNER, owner)
         self._restrict()

@@ -194,13 +194,13 @@ class RemoteRuntime(Runtime, Sites):
     def restore(self, snapshot: dict[str, Any], files: Path) -> None:
         self.versions.checkpoints = snapshot["checkpoints"]
         self.versions.accepted = dict(snapshot["checkpoints"][-1])
-        self.versions.endings = [*snapshot.get("endings", ())]
+        self.versions.endings = [*snapshot["endings"]]
         if self._extends:
             self.versions.endings.append(dict(self.versions.accepted))
         self.router.link.wire.update(snapshot["wire"])
-        self.attendance.missed = snapshot.get("missed", {})
-        self._queue.screen.pace = snapshot.get("pace", {})
-        self._fresh_starts = Counter(snapshot.get("fresh_starts", {}))
+        self.attendance.missed = snapshot["missed"]
+        self._queue.screen.pace = snapshot["pace"]
+        self._fresh_starts = Counter(snapshot["fresh_starts"])
 
     def facts(self) -> RuntimeFacts:
         scenario = self.resolved.scenario

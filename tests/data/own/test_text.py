@@ -125,7 +125,7 @@ def test_a_run_of_the_first_recipe_keeps_its_features(tiny, tmp_path):
     scenario = {"model": "linear", "clients": {"count": 2}, "training": {"lr": 1.0}}
     run = fedcl.run(scenario | {"data": data | {"encoder": former}}, tmp_path / "run")
     stored = run.path / "scenario.yaml"
-    stored.write_text(stored.read_text().replace("    recipe: 1\n", ""))
+    stored.write_text(stored.read_text().replace("    recipe: 1\n", "").replace("format: 2\n", ""))
     assert run.model().predict(pd.DataFrame({"t": TEXTS})) == list("abba")
     longer = {"data": data | {"encoder": encoder}, "schedule": {"rounds_per_task": 12}}
     extended = fedcl.resume(run.path, extend=scenario | longer)
