@@ -175,7 +175,7 @@ def _read(run: PlannedRun, out: Path, error: str | None, target: float | None) -
             common = read_common(result.path) if run.common else None
             if common is not None:
                 figures |= {name: common.pop(name, None) for name in ON_COMMON_ROWS}
-            missing = tuple(result.summary["scored"].get("missing", ()))
+            missing = tuple(result.summary["scored"]["missing"])
             privacy = result.summary.get("privacy")
             return SeedResult(
                 run.seed, "finished", *where, None, figures, notes, missing, common, privacy

@@ -28,7 +28,8 @@ def read_summary(file: Path) -> dict[str, Any]:
         return summary
     if isinstance(scored := summary.get("scored"), dict):
         scored.setdefault("missing", [])
-        scored.setdefault("round", None)
+        is_finished = summary.get("status") == "finished"
+        scored.setdefault("round", summary.get("rounds") if is_finished else None)
     if isinstance(metrics := summary.get("metrics"), dict):
         for name in _LATER_METRICS:
             metrics.setdefault(name, None)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import fedcl
+from fedcl.cli import main
 from fedcl.migrations.comparisons import read_comparison
 from fedcl.migrations.scenarios import checkpoint_settings, formerly_hashed
 from fedcl.scenario import portable
@@ -40,3 +41,15 @@ def test_ranks_between_global_and_personal_models_are_withdrawn(tmp_path):
     rows = read_comparison(folder)["rows"]
     assert [(row["scored_rows"], row["pareto_bytes"]) for row in rows] == [("unlike", None)] * 2
     assert "not ranked" in rows[0]["caution"]
+
+
+@pytest.mark.parametrize("name", ["ewc", "deployment/server", "comparison"])
+def test_a_folder_of_the_first_release_has_a_report(tmp_path, name):
+    folder = shutil.copytree(STORED / name, tmp_path / "folder")
+    assert main(["report", str(folder)]) == 0
+    assert (folder / "report.html").is_file()
+
+
+def test_a_finished_run_of_the_first_release_was_scored_in_its_last_round():
+    summary = fedcl.load_run(STORED / "ewc").summary
+    assert (summary["scored"]["round"], summary["scored"]["missing"]) == (summary["rounds"], [])
