@@ -16,7 +16,7 @@ from fedcl.core.errors import InputError
 from fedcl.core.formats import read_versioned
 from fedcl.core.locking import locked
 from fedcl.core.trust import opening
-from fedcl.migrations.comparisons import hashed_inputs, with_former_digest
+from fedcl.migrations.compared_runs import hashed_inputs, with_former_digest
 from fedcl.migrations.records import read_data_record
 from fedcl.results.folder import strict_json
 from fedcl.scenario import Scenario, fingerprint, load_scenario, portable

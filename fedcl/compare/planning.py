@@ -15,7 +15,7 @@ from fedcl.compare.worker import describe_failure
 from fedcl.core.errors import InputError, suggest
 from fedcl.data import Catalog, Roster, build_streams
 from fedcl.metrics.names import is_fraction
-from fedcl.migrations.comparisons import TRAINED_AGAIN, has_former_inputs
+from fedcl.migrations.compared_runs import TRAINED_AGAIN, has_former_inputs
 from fedcl.migrations.records import read_data_record
 from fedcl.results.trackers import check_trackers
 from fedcl.scenario import Scenario, ScenarioSource, load_scenario

@@ -58,7 +58,7 @@ def test_wrong_sites_are_turned_away_and_the_run_is_unharmed(federation, matches
     turned_away("has been revoked", site(), certs / "clients" / "3")
     turned_away("another CA", site(), federation.folder / "other")
     turned_away(r"training\.lr is 0\.5, and the server has 0\.05", site(small(training__lr=0.5)))
-    turned_away(r"model\.freeze is .*the server has null", site(small(model__freeze=["fc1"])))
+    turned_away(r"model\.freeze is .*the server has \[\]", site(small(model__freeze=["fc1"])))
     huge = catalog(input_shape=(1 << 40,))
     turned_away("impossible input shape", tamper(site(), edit("site_catalog", huge)))
     turned_away("impossible order", tamper(site(), edit("site_catalog", header(order=(0, 7)))))

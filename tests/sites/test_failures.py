@@ -207,7 +207,7 @@ def test_a_state_folder_serves_one_client_of_one_run(federation):
     owner = federation.folder / "site-1" / "site.json"
     assert json.loads(owner.read_text())["format"] == 2
     owner.write_text('{"format": 3}')
-    with pytest.raises(InputError, match="site-1 has format 2, and this fedcl reads up to 1"):
+    with pytest.raises(InputError, match="site-1 has format 3, and this fedcl reads up to 2"):
         federation.join(federation.site(short, 1)).result(LONG_S)
 
     federation.out = federation.folder / "another"
