@@ -77,8 +77,8 @@ def measure(model: str, sites: int, rounds: int, folder: Path) -> str:
     with ExitStack() as stack:
         started = []
         for name in names:
-            own = json.dumps([work, name, str(folder), address])
-            command = [sys.executable, "-m", "benchmarks.deployment", "--site", own]
+            arguments = json.dumps([work, name, str(folder), address])
+            command = [sys.executable, "-m", "benchmarks.deployment", "--site", arguments]
             started.append(stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE)))
             stack.callback(started[-1].kill)
         summary = serve(

@@ -98,9 +98,9 @@ def main() -> None:
     if not args.alone:
         runs["Opacus"] = partial(with_opacus, args.rounds, args.seed)
     found = take_turns(runs)
-    for name, own in found.items():
-        ratio = found["fedcl"].round_s / own.round_s
-        print(f"{name}: {own.round_s:.2f} s a round, ratio {ratio:.2f}, {own.score:.2%}")
+    for name, timing in found.items():
+        ratio = found["fedcl"].round_s / timing.round_s
+        print(f"{name}: {timing.round_s:.2f} s a round, ratio {ratio:.2f}, {timing.score:.2%}")
 
 
 if __name__ == "__main__":

@@ -131,9 +131,9 @@ def population(device: str) -> None:
 
     few = of(10_000)
     many = of(1_000_000)
-    for name, own in (("10,000", few), ("1,000,000", many)):
-        cost = f"{own['cpu_s']:.1f} s of CPU, {own['peak_mb']:,.0f} MB"
-        print(f"{name} clients: {cost}, {own['round_s']:.3f} s per round")
+    for name, used in (("10,000", few), ("1,000,000", many)):
+        cost = f"{used['cpu_s']:.1f} s of CPU, {used['peak_mb']:,.0f} MB"
+        print(f"{name} clients: {cost}, {used['round_s']:.3f} s per round")
     print(f"ratio of CPU: {many['cpu_s'] / few['cpu_s']:.1f}")
 
 

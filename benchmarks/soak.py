@@ -133,7 +133,7 @@ def accuracy(study: Hospitals) -> float:
     answers = study.folder / "answers.csv"
     assert command(["predict", str(study.out), str(file), "--out", str(answers)]) == 0
     said = [
-        own["prediction"] for own in csv.DictReader(answers.read_text("utf-8-sig").splitlines())
+        row["prediction"] for row in csv.DictReader(answers.read_text("utf-8-sig").splitlines())
     ]
     return float(np.mean([answer == row[-1] for answer, row in zip(said, rows, strict=True)]))
 
@@ -163,7 +163,7 @@ def soak(study: Hospitals, seed: int) -> None:
         (study.folder / "go-on").unlink(missing_ok=True)
         expected = play(*draw.permutation(year.active).tolist())
         summary = fedcl.load_run(study.out).summary
-        named = {(own["event"], own["client"]) for own in summary["sites"]["events"][known:]}
+        named = {(event["event"], event["client"]) for event in summary["sites"]["events"][known:]}
         assert named >= set(expected), (what, expected, named)
         print(f"month {year.month}: {what}; final {summary['metrics']['final']:.3f}", flush=True)
     result = fedcl.load_run(study.out)

@@ -87,8 +87,10 @@ def methods(device: str) -> None:
     runs = {name: partial(play, scenario, keys, device, None) for name, keys in cases.items()}
     found = take_turns(runs, stop_after=5)
     print_head("method", "round, s", "against FedAvg")
-    for name, own in found.items():
-        print_row(name, f"{own.round_s:.3f}", f"{own.round_s / found['`fedavg`'].round_s:.1f}x")
+    for name, timing in found.items():
+        print_row(
+            name, f"{timing.round_s:.3f}", f"{timing.round_s / found['`fedavg`'].round_s:.1f}x"
+        )
 
 
 def scenarios(names: Sequence[str], device: str) -> None:

@@ -44,7 +44,7 @@ def play(
     tick: Callable[[], None],
 ) -> float:
     with tempfile.TemporaryDirectory() as out:
-        return simulate(scenario, overrides, device, tick, out, cohort).metrics["final"]
+        return simulate(scenario, overrides, device, tick, out, cohort=cohort).metrics["final"]
 
 
 def run(work: Workload, rounds: int, device: str, tick: Callable[[], None]) -> float:

@@ -42,7 +42,7 @@ def status(folder: RunPath, as_json: arguments.Json = False) -> None:
     if found["waiting_for"]:
         show(f"Waiting for: {', '.join(found['waiting_for'])}")
     if sites := found["sites"].items():
-        rows = [(name, own["state"], own["last_contact"] or "never") for name, own in sites]
+        rows = [(name, site["state"], site["last_contact"] or "never") for name, site in sites]
         show_table(("site", "state", "last contact"), rows)
     return None
 
@@ -53,6 +53,7 @@ def health(
     scenario: Annotated[
         str | None, argument("[SCENARIO]", "A scenario to compare with the server's.")
     ] = None,
+    *,
     settings: arguments.Settings = None,
     method: arguments.Method = None,
     seed: arguments.Seed = None,

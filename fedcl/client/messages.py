@@ -98,7 +98,7 @@ class EvalResults:
     @classmethod
     def join(cls, parts: Sequence["EvalResults"]) -> "EvalResults":
         """The results of all the parts' requests, one part after another."""
-        scores = [own for part in parts for own in part.scores]
+        scores = [answer for part in parts for answer in part.scores]
         return cls(scores, [counts for part in parts for counts in part.counts])
 
 

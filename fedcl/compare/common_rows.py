@@ -61,7 +61,8 @@ class _CommonRowScorer:
     """Loads a finished run's data and saved models, and scores the models on common rows."""
 
     def __init__(self, folder: Path, scenario: Scenario, device: str, cohort: int | None) -> None:
-        self.folder, self.split = folder, scenario.evaluation.split
+        self.folder = folder
+        self.split = scenario.evaluation.split
         agreed = read_data_record(folder / "data.json").get("agreement")
         self.resolved, streams = prepare(scenario, choose_device(device), agreed)
         resolved = self.resolved
@@ -74,14 +75,19 @@ class _CommonRowScorer:
 
     def score(self) -> dict[str, Any]:
         """The contents of `common.json`."""
-        resolved, objective = self.resolved, self.context.objective
+        resolved = self.resolved
+        objective = self.context.objective
         shared = not (self.personal or resolved.layout.model.personal_constants or objective.probe)
         answered: dict[Hashable, tuple[float, Predicted]] = {}
-        scores, sizes, checks, counts = [], [], [], []
+        scores = []
+        sizes = []
+        checks = []
+        counts = []
         for client, recorded in self._recorded().items():
             if not shared:
                 answered.clear()
-            known, order = range(max(recorded) + 1), resolved.roster.orders[client]
+            known = range(max(recorded) + 1)
+            order = resolved.roster.orders[client]
             answers: list[Predicted] = []
             for position, own_score in recorded.items():
                 if not len(rows := self._rows(order[position])):
@@ -93,8 +99,8 @@ class _CommonRowScorer:
                 sizes.append(len(rows))
                 answers.append(predicted + np.array([[len(answers)], [0], [0]]))  # its job's number
                 if self.personal and own_score is not None:
-                    own = self.context.rows(client, [position], self.split)
-                    checks.append((own_score, self._answer(client, position, known, own)[0]))
+                    its_rows = self.context.rows(client, [position], self.split)
+                    checks.append((own_score, self._answer(client, position, known, its_rows)[0]))
             if answers and self._tally:
                 # Counted as a global model's, since common rows have one baseline for all clients.
                 owners = np.full(len(answers), client)
@@ -115,7 +121,8 @@ class _CommonRowScorer:
 
     def _recorded(self) -> Recorded:
         """The tasks that each sampled client had begun when the run ended, with their scores."""
-        resolved, last = self.resolved, load_run(self.folder).summary["rounds"]
+        resolved = self.resolved
+        last = load_run(self.folder).summary["rounds"]
         drawn = generator(resolved.seed, "common clients").permutation(resolved.clients)
         clients = {str(resolved.roster.names[at]): at for at in drawn[:MOST_CLIENTS].tolist()}
         recorded: Recorded = defaultdict(dict)

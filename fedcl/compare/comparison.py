@@ -63,7 +63,8 @@ def compare(
     runtime: RuntimeChoice = "local",
 ) -> Comparison:
     """Run what `out` does not hold yet, and save the table there. Failed runs are rows in it."""
-    ray, on_gpu = ray_options(runtime), choose_device(device).type == "cuda"
+    ray = ray_options(runtime)
+    on_gpu = choose_device(device).type == "cuda"
     if ray is not None:
         if jobs is not None:
             raise InputError("under --runtime ray, --ray-workers says how many runs go at once")
@@ -88,7 +89,9 @@ def compare(
         if not (out / "comparison.json").exists():
             tabulate()  # which tells each run's report that it belongs to a comparison
         try:
-            _run_missing(runs, out.absolute(), device, cohort, executor, watch, errors)
+            _run_missing(
+                runs, out.absolute(), device, cohort, executor=executor, watch=watch, errors=errors
+            )
         except KeyboardInterrupt:
             tabulate()
             try_report(out, watch.note)
@@ -106,9 +109,11 @@ def _rows(
     for run in runs:
         row = rows.setdefault(run.variant, ComparisonRow(run.method, run.variant))
         if run.scenario is not None:
-            row.scored_by, row.common = run.score, run.common
+            row.scored_by = run.score
+            row.common = run.common
             evaluation = run.scenario.evaluation
-            row.model, row.split = evaluation.model, evaluation.split
+            row.model = evaluation.model
+            row.split = evaluation.split
         row.runs.append(_read(run, out, errors.get(run.folder), target))
     mark_fronts(list(rows.values()))
     return list(rows.values())
@@ -119,13 +124,15 @@ def _run_missing(
     out: Path,
     device: str,
     cohort: int | None,
+    *,
     executor: RunExecutor,
     watch: ComparisonWatcher,
     errors: Errors,
 ) -> None:
     """Perform the runs that `out` lacks, and enter each in `errors` as it ends."""
     to_train: dict[str, PlannedRun] = {}
-    requests, finished = [], 0
+    requests = []
+    finished = 0
     for run in runs:
         if run.scenario is None or run.folder is None:
             watch.refused(run, run.refusal or "")
@@ -168,7 +175,8 @@ def _read(run: PlannedRun, out: Path, error: str | None, target: float | None) -
             if not is_finished(out / run.folder):
                 return SeedResult(run.seed, "unfinished", *where, error=_STOPPED)
             result = load_run(out / run.folder)
-            figures, notes = measure(result, target), tuple(result.summary.get("notes", ()))
+            figures = measure(result, target)
+            notes = tuple(result.summary.get("notes", ()))
         except InputError as damage:
             error = str(damage)
         else:

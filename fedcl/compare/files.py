@@ -25,9 +25,11 @@ _HTML = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 def save(comparison: Comparison, out: Path) -> None:
     """Write the four `comparison.*` files in `out`."""
     folder = RunFolder(out)  # for its files that are whole or absent
-    records, rows = [], []
+    records = []
+    rows = []
     for row in comparison.rows:
-        variation, figures = dict(row.variant.variation), _figures(row, comparison)
+        variation = dict(row.variant.variation)
+        figures = _figures(row, comparison)
         runs = [asdict(run) for run in row.runs]
         records.append({"method": row.method, **variation, **figures})
         rows.append({"method": row.method, "variation": variation, **figures, "runs": runs})
@@ -55,7 +57,7 @@ def _figures(row: ComparisonRow, comparison: Comparison) -> dict[str, Any]:
         "scored_split": row.split,
         "scored_rows": row.model and ("common" if row.common else "own"),
         **spread(FIGURES),
-        **(row.privacy if any(own.privacy["privacy_unit"] for own in comparison.rows) else {}),
+        **(row.privacy if any(each.privacy["privacy_unit"] for each in comparison.rows) else {}),
         **({} if target is None else {"seeds_reached": row.reached, **spread(TO_TARGET)}),
         **_estimates(row, comparison.baseline),
         **{front: row.fronts.get(front) for front in FRONTS},

@@ -28,11 +28,11 @@ from fedcl.server.loop import is_finished
 def folder_name(method: str, variant: Variant, scenario: Scenario, data: Any) -> str:
     """A run folder's name: readable words, then a hash of all that decides the result."""
     hashed = fingerprint(scenario)
-    return _name(method, variant, scenario, hashed, data, code_digests(scenario))
+    return _name(method, variant, scenario, hashed, data=data, code=code_digests(scenario))
 
 
 def _name(
-    method: str, variant: Variant, scenario: Scenario, hashed: str, data: Any, code: list[str]
+    method: str, variant: Variant, scenario: Scenario, hashed: str, *, data: Any, code: list[str]
 ) -> str:
     # A fingerprint leaves paths out, so the files behind them are told apart by their content.
     traced = scenario.clients.availability.digest()
@@ -61,7 +61,7 @@ def stored_run(
             begun = as_begun_in(scenario, folder)
             inputs = hashed_inputs(record, code_digests(begun), own_files(begun), folder)
             names_then = {
-                _name(method, variant, begun, hashed, data_then, code)
+                _name(method, variant, begun, hashed, data=data_then, code=code)
                 for hashed, (data_then, code) in product(fingerprints(begun), inputs)
             }
             if folder.name not in names_then:

@@ -12,9 +12,17 @@ Figures = dict[str, float | None]
 SENT = ("up_bytes", "down_bytes", "peer_bytes")
 FURTHER_SCORES = ("pooled", "average_incremental", "balanced_accuracy", "macro_f1")
 FIGURES = (
-    "score", "forgetting", *SENT, "wasted_bytes", "total_bytes", "simulated_s", "wall_s",
-    "baseline", "own_rows_score", *FURTHER_SCORES,
-)  # fmt: skip
+    "score",
+    "forgetting",
+    *SENT,
+    "wasted_bytes",
+    "total_bytes",
+    "simulated_s",
+    "wall_s",
+    "baseline",
+    "own_rows_score",
+    *FURTHER_SCORES,
+)
 TO_TARGET = ("target_bytes", "target_simulated_s")
 ESTIMATED = ("score", "forgetting")
 """The figures that get a confidence interval and a difference from the baseline."""
@@ -22,7 +30,8 @@ ESTIMATED = ("score", "forgetting")
 
 def measure(result: Result, target: float | None) -> Figures:
     """`FIGURES`, and with a target `TO_TARGET`, which are None if the run never reached it."""
-    summary, sizes = result.summary, result.summary["communication"]
+    summary = result.summary
+    sizes = result.summary["communication"]
     figures = {
         "score": result.metrics["final"],
         "own_rows_score": result.metrics["final"],
@@ -39,7 +48,8 @@ def measure(result: Result, target: float | None) -> Figures:
 
 def cost_to_reach(folder: Path, target: float, lower_is_better: bool) -> tuple[int, float] | None:
     """Bytes and simulated seconds up to the first round of the last task that meets `target`."""
-    first, spent = _last_task_begins(folder), 0
+    first = _last_task_begins(folder)
+    spent = 0
     columns = ("round", "score", "simulated_s", *SENT)
     for number, score, clock, *sizes in read_rows(folder, "rounds", *columns):
         spent += sum(size or 0 for size in sizes)

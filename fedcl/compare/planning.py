@@ -158,7 +158,8 @@ def find_baseline(runs: Sequence[PlannedRun], name: str | None) -> int:
     rows = list({run.variant: run for run in runs}.values())
     if name is None:
         return 0
-    labels, methods = [row.label for row in rows], [row.method for row in rows]
+    labels = [row.label for row in rows]
+    methods = [row.method for row in rows]
     for names in (labels, methods):
         if name in names:
             return names.index(name)
@@ -186,7 +187,8 @@ def _raise_mistakes(source: ScenarioSource, loaded: dict[Variant, Scenario | Inp
     """Raise the error of a method or a value that loads in no combination, such as a typo."""
     errors = {variant: found for variant, found in loaded.items() if isinstance(found, InputError)}
     sound = [variant for variant in loaded if variant not in errors]
-    methods, pairs = {v.method for v in sound}, {pair for v in sound for pair in v.variation}
+    methods = {v.method for v in sound}
+    pairs = {pair for v in sound for pair in v.variation}
     for variant, error in errors.items():
         # `--vary strategy.mu=...` suits fedprox and not fedavg, which is no fault of fedavg's.
         if variant.method not in methods and (not sound or not _loads(source, variant.method)):

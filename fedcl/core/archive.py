@@ -134,7 +134,7 @@ def _flatten(tree: Any, types: Iterable[type] | None) -> Tensors:
             kind = "tuple" if isinstance(node, tuple) else "list"
             if set(map(type, node)) <= {int, float, str}:
                 return [kind, *node]
-            if node and all(own is node[0] for own in node) and _of_numbers(node[0]):
+            if node and all(entry is node[0] for entry in node) and _of_numbers(node[0]):
                 return [kind, *[walk(node[0])] * len(node)]  # as a million clients' shared order
             return [kind, *map(walk, node)]
         if id(node) in seen:
@@ -174,7 +174,7 @@ def _rebuild(
             return node
         kind, *rest = node
         if kind in ("list", "tuple"):
-            return (tuple if kind == "tuple" else list)(walk(own, device) for own in rest)
+            return (tuple if kind == "tuple" else list)(walk(entry, device) for entry in rest)
         if kind == "again":
             return seen[rest[0]]
         slot = len(seen)

@@ -46,7 +46,8 @@ class Catalog:
         """Rebuilds the catalog from the content of `data.json`."""
         model = record["model"]
         tasks = tuple(Task(task["name"], tuple(task["outputs"])) for task in model["tasks"])
-        shape, names = tuple(model["input_shape"]), tuple(model["output_names"])
+        shape = tuple(model["input_shape"])
+        names = tuple(model["output_names"])
         return cls(shape, model["setting"], tasks, names, model["binary"], record)
 
     @property

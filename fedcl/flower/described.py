@@ -97,6 +97,7 @@ class DescribedLayout(TensorRoles):
         catalog: Catalog,
         seed: int,
         device: torch.device,
+        *,
         dtype: torch.dtype | None,
     ) -> None:
         summary = model.summary

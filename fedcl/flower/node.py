@@ -48,6 +48,7 @@ class NodeData(SiteData):
         name: str,
         device: torch.device,
         model: MakeModel,
+        *,
         tasks: Callable[[], Any],
         initial: Callable[[], Tensors],
     ) -> None:

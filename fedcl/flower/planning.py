@@ -25,7 +25,7 @@ def resolve_app(
     """The run in which so many of these clients are `sampled` in each round."""
     scenario = _scenario(strategy, members, plan, sampled)
     tasks = tuple(Task(position, ()) for position in range(len(plan.lengths)))
-    catalog = members.catalog or Catalog((), "domain", tasks, (), False, app_record())
+    catalog = members.catalog or Catalog((), "domain", tasks, (), binary=False, record=app_record())
     model = members.model or DescribedModel.of_plain_clients(members.initial)
     layout = _layout(members, model, catalog, scenario)
     streams = _server_streams(strategy, members, catalog, roster)
@@ -33,7 +33,7 @@ def resolve_app(
     resolved = resolve(
         scenario, catalog, roster, layout.device, streams, real=True, described=described
     )
-    if scenario.privacy and scenario.privacy.unit == "client" and sampled < resolved.clients:
+    if resolved.privacy and resolved.privacy.clips == "client" and sampled < resolved.clients:
         cause = "sampling adds no privacy where the network shows who takes part"
         raise InputError(f"{cause}. Let all nodes train in each round.", "fraction_train")
     return resolved
@@ -88,7 +88,7 @@ def _layout(
     if settings and function and dtype:
         recipe = model_of(function, make(function), settings.whole_inputs)
         return Layout(recipe, catalog, scenario.seed, device, dtype, initial=members.initial)
-    return DescribedLayout(model, members.initial, catalog, scenario.seed, device, dtype)
+    return DescribedLayout(model, members.initial, catalog, scenario.seed, device, dtype=dtype)
 
 
 def _server_streams(

@@ -53,7 +53,8 @@ class TrainedModel(nn.Module):
         self, run: "TrainedRun", predictor: Predictor, labels: Sequence[str], open_: Sequence[int]
     ) -> None:
         super().__init__()
-        self._predictor, self._run = predictor, run
+        self._predictor = predictor
+        self._run = run
         self.labels = tuple(labels)
         self.columns = tuple(run.catalog.record["columns"])
         objective = run.layout.objective
@@ -179,7 +180,8 @@ class TrainedRun:
         except (ValueError, LookupError, TypeError) as error:
             raise InputError(f"{path / 'data.json'} is damaged: {error!r}") from None
         self.tasks = [str(task.name) for task in self.catalog.tasks]
-        tasks, seed = scenario.tasks, scenario.seed
+        tasks = scenario.tasks
+        seed = scenario.seed
         orders = draw_orders(tasks.order, len(self.tasks), tasks.per_client, len(clients), seed)
         self.orders = dict(zip(map(str, clients), orders, strict=True))
         try:
@@ -224,8 +226,8 @@ class TrainedRun:
             raise InputError(f"each task has outputs of its own, so name a task. {names}")
         labels = list(self.layout.objective.labels(self.catalog))
         if len(chosen) == 1 and labels:
-            own = self.catalog.record["model"]["tasks"][chosen[0]].get("labels", [])
-            labels[: len(own)] = own
+            task_labels = self.catalog.record["model"]["tasks"][chosen[0]].get("labels", [])
+            labels[: len(task_labels)] = task_labels
         file = self._file(client, None if task is None else str(task), scored)
         # Only in the task setting is a model told a row's task when it is scored.
         if self.catalog.setting == "class":
@@ -246,8 +248,9 @@ class TrainedRun:
         weights = read_model(self.path, file)
         if client is None or file.parent != self.path:
             return weights
-        common, own = self.layout.initial(), self.layout.initial(list(self.orders).index(client))
-        return weights | {name: t.clone() for name, t in own.items() if t is not common[name]}
+        common = self.layout.initial()
+        personal = self.layout.initial(list(self.orders).index(client))
+        return weights | {name: t.clone() for name, t in personal.items() if t is not common[name]}
 
     def _tasks_met(self, client: str | None) -> list[int]:
         if client is None:

@@ -9,8 +9,8 @@ import numpy as np
 
 from fedcl.data import Catalog, Indices
 from fedcl.metrics.classification import balanced_accuracy, macro_f1
-from fedcl.metrics.final import FinalFigures, FinalTotals
 from fedcl.metrics.names import Metric, ScoredModel
+from fedcl.metrics.totals import FinalFigures, FinalTotals
 from fedcl.objectives.tally import Predicted, Tally
 
 CONFUSION_METRICS: tuple[Metric, ...] = ("balanced_accuracy", "macro_f1", "baseline")

@@ -9,9 +9,9 @@ import numpy as np
 from fedcl.data import Catalog, Indices
 from fedcl.data.record import TargetsRecord
 from fedcl.metrics.continual import mean
-from fedcl.metrics.final import FinalFigures, FinalTotals, TargetMetrics
 from fedcl.metrics.names import Metric, ScoredModel
 from fedcl.metrics.regression import mae, r2
+from fedcl.metrics.totals import FinalFigures, FinalTotals, TargetMetrics
 from fedcl.objectives.tally import Predicted, Tally
 
 ERROR_METRICS: tuple[Metric, ...] = ("mae", "r2", "baseline")

@@ -7,8 +7,8 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from fedcl.data import Catalog, Indices
-from fedcl.metrics.final import FinalFigures, FinalTotals
 from fedcl.metrics.names import ScoredModel
+from fedcl.metrics.totals import FinalFigures, FinalTotals
 
 Predicted = np.ndarray
 """By rows in its second axis: each row's job, and then the objective's `answers`. For a classifier

@@ -8,8 +8,6 @@ from fedcl.privacy.accounting import ACCOUNTANT, epsilon_of
 from fedcl.privacy.mechanism import Mechanism
 from fedcl.privacy.spending import Account, Entry, History, Spending, histories, worst
 
-_TRUSTED = {"example": "no one but a row's own site", "client": "the server"}
-
 
 class Budget:
     """Keeps the `spending` within `limit`, if there is one.
@@ -71,7 +69,7 @@ class Budget:
             "accountant": ACCOUNTANT,
             "budget": options.epsilon,
             "clip": options.clip,
-            "trust": _TRUSTED[options.unit],
+            "trust": options.guarantee.trusts,
             "simulated": not mechanism.real,
         } | self.spending.figures(options.delta)
 

@@ -37,7 +37,7 @@ class Mechanism:
         seed: int | None,
     ) -> None:
         self.options = options
-        self.unit = options.unit
+        self.clips = options.guarantee.clips
         self.clip = options.clip
         self.clients = len(roster.names)
         self.rows = rows
@@ -45,7 +45,7 @@ class Mechanism:
         self.real = seed is None
         """True with real sites, whose noise must not follow from anything that others know."""
         self._seed = seed
-        self.pooled = pooled or self.unit == "client"
+        self.pooled = pooled or self.clips == "client"
         """Whether one protected unit may be in several tasks, so that their spending adds up."""
         self.once = once
         """Whether a client makes one release of all its rows for each task, and takes no step."""
@@ -54,13 +54,13 @@ class Mechanism:
         self._tasks = [str(task.name) for task in catalog.tasks]
         self.steps = 1
         """The releases of one round."""
-        self.divisor = training.batch_rows(rows) if self.unit == "example" else sampled
+        self.divisor = training.batch_rows(rows) if self.clips == "example" else sampled
         """The expected size of a sample, by which each noisy sum is divided."""
-        self.sampling_rate = self.divisor / (rows if self.unit == "example" else len(roster.names))
+        self.sampling_rate = self.divisor / (rows if self.clips == "example" else len(roster.names))
         # A real site cannot check that the server samples at all, so it counts on no sampling.
-        if once or (self.real and self.unit == "client"):
+        if once or (self.real and self.clips == "client"):
             self.sampling_rate = 1.0
-        elif self.unit == "example":
+        elif self.clips == "example":
             self.steps = math.ceil(training.examples(rows) / self.divisor)
         planned = self.steps_left(np.zeros(len(roster.names), np.int64))
         self.planned_steps = sum(planned.values()) if self.pooled else max(planned.values())
@@ -94,7 +94,7 @@ class Mechanism:
     def steps_left(self, clocks: Indices) -> Counter[str]:
         """By task, the most releases that any client has yet to make, given each one's clock."""
         rounds = np.diff(np.maximum(self._timeline.ends - clocks[:, None], 0), prepend=0)
-        if self.unit == "client":
+        if self.clips == "client":
             return Counter({ALL_TASKS: int(rounds.sum(1).max())})
         most = Counter[str]()
         plans = set(zip(self._roster.orders, map(tuple, rounds.tolist()), strict=True))

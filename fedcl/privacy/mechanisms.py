@@ -15,4 +15,4 @@ MECHANISMS: dict[Unit, Callable[[Mechanism], Protection]] = {
 
 def protection_of(mechanism: Mechanism | None) -> Protection:
     """The parts of a run that has this calibration of noise, or that has no privacy."""
-    return Protection() if mechanism is None else MECHANISMS[mechanism.unit](mechanism)
+    return Protection() if mechanism is None else MECHANISMS[mechanism.options.unit](mechanism)

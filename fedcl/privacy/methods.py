@@ -3,7 +3,7 @@
 from fedcl.core.errors import InputError
 from fedcl.core.options import declared
 from fedcl.methods import BaseStrategy, Method
-from fedcl.privacy.options import Unit
+from fedcl.privacy.options import Clipped
 from fedcl.privacy.sums import ReleasesSums
 
 _INSTEAD = {
@@ -14,7 +14,7 @@ _INSTEAD = {
 }
 
 
-def check_method(method: Method, unit: Unit) -> None:
+def check_method(method: Method, unit: Clipped) -> None:
     """Raise InputError unless the method declares that it keeps this guarantee."""
     key = "strategy" if isinstance(method, BaseStrategy) else "learner"
     instead = _INSTEAD[unit, key]
@@ -31,7 +31,7 @@ def check_method(method: Method, unit: Unit) -> None:
         )
 
 
-def _leak(method: Method, unit: Unit) -> str | None:
+def _leak(method: Method, unit: Clipped) -> str | None:
     # Steps are clipped and get noise. A strategy that takes none must add the noise itself.
     takes_no_step = isinstance(method, BaseStrategy) and not method.trains
     if unit in method.privacy_units and (not takes_no_step or isinstance(method, ReleasesSums)):

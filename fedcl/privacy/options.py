@@ -1,6 +1,6 @@
 """The scenario's `privacy` section."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, PositiveFloat, model_validator
 
@@ -8,6 +8,35 @@ from fedcl.core.errors import InputError
 from fedcl.core.options import Options
 
 Unit = Literal["example", "client"]
+Clipped = Literal["example", "client"]
+"""What a mechanism clips: each row's gradient, or each client's whole update. The calibration, the
+refusals and the methods' `privacy_units` follow from this alone."""
+
+
+class Guarantee(NamedTuple):
+    """What one value of `privacy.unit` stands for."""
+
+    clips: Clipped
+    protects: str
+    trusts: str
+    uploads: str
+    """What a site sends, as `join --preview` says it."""
+
+
+GUARANTEES: dict[str, Guarantee] = {
+    "example": Guarantee(
+        clips="example",
+        protects="each training row",
+        trusts="no one but a row's own site",
+        uploads="its uploads, which are clipped and noised here",
+    ),
+    "client": Guarantee(
+        clips="client",
+        protects="all of each client's data",
+        trusts="the server",
+        uploads="its clipped uploads, to whose sum the server adds the noise",
+    ),
+}
 
 
 class Privacy(Options):
@@ -29,6 +58,11 @@ class Privacy(Options):
     noise_multiplier: Annotated[float, Field(ge=0.1, le=1e6)] | None = None
     """The noise's standard deviation, as a multiple of `clip`. Give it in place of `epsilon` to
     repeat a published setting, or beside `epsilon` to leave some of the budget for an extension."""
+
+    @property
+    def guarantee(self) -> Guarantee:
+        """What the `unit` stands for."""
+        return GUARANTEES[self.unit]
 
     @model_validator(mode="after")
     def _check(self) -> Self:

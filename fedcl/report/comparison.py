@@ -142,7 +142,8 @@ def _tiles(entries: list[SavedRow], score: ScoreFormat) -> list[Tile]:
 
 def _table(entries: list[SavedRow], target: float | None) -> HtmlTable:
     def interval(entry: SavedRow, figure: str, part: str = "") -> str:
-        score, middle = entry.score, entry.get(figure, part or "mean")
+        score = entry.score
+        middle = entry.get(figure, part or "mean")
         if middle is None:
             return "baseline" if part and entry.row.get("baseline") else NOTHING
         ends = [entry.get(figure, f"{part}_ci_{end}".lstrip("_")) for end in ("low", "high")]
@@ -152,23 +153,23 @@ def _table(entries: list[SavedRow], target: float | None) -> HtmlTable:
             text, low, high = (score.gap(x, "+" if part else "") for x in (middle, *ends))
         return text if None in ends else f"{text} " + f"[{low}, {high}]".replace(" pp", "")
 
-    own = " (own rows)" if any(entry.common for entry in entries) else ""
+    suffix = " (own rows)" if any(entry.common for entry in entries) else ""
     cells = {
         **_basis_cells(entries),
         "seeds": [f"{e.row['seeds_finished']}/{e.row['seeds']}" for e in entries],
         "final score": [interval(e, "score") for e in entries],
         basis.SCORE_TITLES["baseline"]: _means(entries, "baseline"),
         "paired difference": [interval(e, "score", "diff") for e in entries],
-        f"forgetting{own}": [interval(e, "forgetting") for e in entries],
+        f"forgetting{suffix}": [interval(e, "forgetting") for e in entries],
         "privacy": [basis.privacy_cell(e.row) or NOTHING for e in entries],
         "sent": [size(e.get("total_bytes")) for e in entries],
         "simulated": [duration(e.get("simulated_s") or None) for e in entries],
         "wall": [duration(e.get("wall_s")) for e in entries],
     }
     if target is not None:
-        cells[f"bytes to {target:g}{own}"] = [size(e.get("target_bytes")) for e in entries]
+        cells[f"bytes to {target:g}{suffix}"] = [size(e.get("target_bytes")) for e in entries]
         times = (e.get("target_simulated_s") or None for e in entries)
-        cells[f"time to {target:g}{own}"] = list(map(duration, times))
+        cells[f"time to {target:g}{suffix}"] = list(map(duration, times))
     cells = {title: texts for title, texts in cells.items() if set(texts) - {NOTHING, "baseline"}}
     rows = list(zip((entry.label for entry in entries), *cells.values(), strict=True))
     caption = [

@@ -83,7 +83,8 @@ class ComparisonFigures:
 
     def basis(self, figure: str = "score") -> str:
         """A sentence on the models and the rows behind a figure. Only `score` has common rows."""
-        first, owners = self.entries[0], sorted({entry.owner for entry in self.entries} - {""})
+        first = self.entries[0]
+        owners = sorted({entry.owner for entry in self.entries} - {""})
         if not owners:
             return ""
         models = f" Of {' and '.join(owners)} models"
@@ -150,9 +151,11 @@ class ComparisonFigures:
         rounds = len({row["round"] for row in rows})
         if rounds < 2:
             return None
-        x, y = charts.rounds(), scored("score", self.score)
+        x = charts.rounds()
+        y = scored("score", self.score)
         band = {"y": y | {"field": "low"}, "y2": {"field": "high"}}
-        series, tooltip = self._series(), tips("row", "round", score=self.score.format)
+        series = self._series()
+        tooltip = tips("row", "round", score=self.score.format)
         layers = [
             charts.layer({"type": "area", "opacity": 0.15}, x=x, color=series["color"], **band),
             *charts.lines(rows, "row", x=x, y=y, tooltip=tooltip, **series),
@@ -176,7 +179,8 @@ class ComparisonFigures:
         wide = min(spent) > 0 and max(spent) > 30 * min(spent)
         scale = {"padding": 16, "nice": False} | ({"type": "log"} if wide else {"zero": False})
         x = sized("cost", what) if cost == "total_bytes" else number("cost", f"{what} (s)")
-        x["scale"], y = scale, scored("score", self.score, (row["score"] for row in rows))
+        x["scale"] = scale
+        y = scored("score", self.score, (row["score"] for row in rows))
         best = [row for row in rows if row["front"]]
         stairs = {"type": "line", "interpolate": "step-after", "strokeDash": [4, 3]}
         ring = {"type": "point", "size": 300, "color": charts.INK, "strokeWidth": 1}
@@ -205,9 +209,11 @@ class ComparisonFigures:
 
     def _intervals(self, means: ChartData, seeds: ChartData, x: Spec) -> Spec:
         y = category("row", (row["row"] for row in means), axis={"grid": True})
-        colour, shown = self._series(legend=None)["color"], self.score.format
+        colour = self._series(legend=None)["color"]
+        shown = self.score.format
         ranged = [row for row in means if row["low"] is not None]
-        dot, tooltip = {"type": "circle", "size": 130, "opacity": 1}, tips("row", mean=shown)
+        dot = {"type": "circle", "size": 130, "opacity": 1}
+        tooltip = tips("row", mean=shown)
         tick = {"type": "tick", "color": charts.SOFT, "size": 14, "thickness": 1}
         layers = [
             chart(seeds, tick, x=x, y=y),

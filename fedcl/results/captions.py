@@ -57,7 +57,8 @@ def basis(summary: Summary) -> str:
     if withholds_scores(summary):
         return "no model"
     scored = summary["scored"]
-    model, split = scored["model"], scored["split"] or "held-out"
+    model = scored["model"]
+    split = scored["split"] or "held-out"
     clients = count(scored["clients"], "client")
     if model == "global":
         text = f"the global model, on the {split} rows of {clients}"
@@ -91,7 +92,8 @@ def withholds_scores(summary: Summary) -> bool:
 
 def caveats(summary: Summary) -> list[str]:
     """The sentences that a reader needs in order not to misread the headline."""
-    metrics, scored_in = summary["metrics"], summary["scored"]["round"]
+    metrics = summary["metrics"]
+    scored_in = summary["scored"]["round"]
     found = []
     if scored_in is not None and summary["status"] != "finished":
         found.append(
@@ -102,7 +104,8 @@ def caveats(summary: Summary) -> list[str]:
         found.append("The run has no scores, because private sites send none.")
     elif missing := missing_clients(summary):
         found.append(missing)
-    final, baseline = metrics.get("final"), metrics.get("baseline")
+    final = metrics.get("final")
+    baseline = metrics.get("baseline")
     if final is not None and baseline is not None:
         lead = baseline - final if is_loss(summary["score"]) else final - baseline
         if lead <= 1e-9:

@@ -120,8 +120,8 @@ class RunFolder:
         from safetensors.torch import save
 
         # safetensors refuses views and tied weights, so each gets storage of its own.
-        own = {key: t.detach().to("cpu", copy=True).contiguous() for key, t in tensors.items()}
-        self._replace(name, save(own, metadata))
+        on_host = {key: t.detach().to("cpu", copy=True).contiguous() for key, t in tensors.items()}
+        self._replace(name, save(on_host, metadata))
 
     def remove(self, name: str) -> None:
         """Delete a file, if it is there."""
@@ -184,7 +184,8 @@ def write_holdings(
 
     A server of real sites has no `streams`, and so knows no labels.
     """
-    labels, tasks = [*catalog.record.get("labels", ()), None], [own.name for own in catalog.tasks]
+    labels = [*catalog.record.get("labels", ()), None]
+    tasks = [task.name for task in catalog.tasks]
     held = streams.label_counts() if streams and len(labels) > 1 else roster.unlabelled_counts()
     rows = (
         (roster.names[client], position + 1, tasks[task], labels[label], size)

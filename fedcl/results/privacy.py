@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from fedcl.privacy.options import GUARANTEES
+
 if TYPE_CHECKING:
     from fedcl.privacy.mechanism import Mechanism
 
@@ -10,7 +12,6 @@ NO_PRIVACY = (
     "A simulation shows what privacy costs, and gives none: its noise follows from the seed, and "
     "its scores, losses and counts are exact."
 )
-_PROTECTED = {"example": "each training row", "client": "all of each client's data"}
 
 
 def statement(privacy: Mapping[str, Any]) -> str:
@@ -34,4 +35,4 @@ def model_statement(mechanism: "Mechanism") -> str:
 
 
 def _terms(unit: str, spent: str) -> str:
-    return f"for {_PROTECTED[unit]}, over all tasks: {spent}."
+    return f"for {GUARANTEES[unit].protects}, over all tasks: {spent}."

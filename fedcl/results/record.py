@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, NotRequired, TypedDict
 
-from fedcl.metrics.final import TargetMetrics
+from fedcl.metrics.totals import TargetMetrics
 
 Metrics = dict[str, float | None]
 

@@ -35,7 +35,8 @@ def read_status(run: Path) -> RunStatus:
     """
     if not (run / "rounds.csv").is_file():
         raise InputError(f"{run} holds no run")
-    file, live = run / "summary.json", is_locked(run)
+    file = run / "summary.json"
+    live = is_locked(run)
     summary = read_summary(file) if file.is_file() else {}
     seen = read_json(run / STATUS) if (run / STATUS).is_file() else {}
     state = seen.get("state", "running") if live else summary.get("status", "interrupted")
@@ -62,9 +63,13 @@ def read_progress(run: Path, summary: Mapping[str, Any], live: bool) -> RunStatu
     # A running server may be half way through the last line.
     with suppress(*([InputError] if live else [])):
         for number, wall_s, *sizes in rows:
-            done, up, down, peer = number, up + sizes[0], down + sizes[1], peer + sizes[2]
+            done = number
+            up = up + sizes[0]
+            down = down + sizes[1]
+            peer = peer + sizes[2]
             recent.append(wall_s)
-    finished, ends = not live and summary.get("status") == "finished", summary.get("task_ends")
+    finished = not live and summary.get("status") == "finished"
+    ends = summary.get("task_ends")
     rounds = done if finished else summary.get("planned_rounds")
     wrote_no_end = summary.get("provisional", summary.get("rounds") != done)
     return {

@@ -9,8 +9,8 @@ from typing import Any, cast
 import numpy as np
 
 from fedcl.metrics.continual import pooled, pooled_incremental, repeated_mean
-from fedcl.metrics.final import ConfusionRows, FinalFigures
 from fedcl.metrics.names import LOWER_IS_BETTER, MEAN_SCORES, METRICS, PER_CLIENT, is_loss, is_root
+from fedcl.metrics.totals import ConfusionRows, FinalFigures
 from fedcl.results.alike import AlikeClients
 from fedcl.results.client_metrics import ClientHistory, ReferenceScores, ResourceTable
 from fedcl.results.folder import RunFolder, strict_json

@@ -76,11 +76,12 @@ def launch(
 ) -> Result:
     """Simulate a scenario that is loaded already, and write the run to the folder `out`."""
     check_trackers(scenario)
-    ray, watch = ray_options(runtime), watch or LogWatcher()
+    ray = ray_options(runtime)
+    watch = watch or LogWatcher()
     resolved, streams = prepare(scenario, choose_device(device))
     check_new_run(resolved)  # now, so that a refusal leaves no folder in the way of the next try
     with (
-        _open_runtime(resolved, streams, out, cohort, ray, watch.note) as clients,
+        _open_runtime(resolved, streams, out, cohort, ray, note=watch.note) as clients,
         RunFolder(out).claim(scenario=dump_scenario(scenario)) as folder,
         closing(clients),  # only once the folder is ours, because this deletes spilled states
         reported(folder, resolved, streams, watch) as watch,
@@ -104,7 +105,15 @@ def resume(
     `extend` is a scenario that differs from the run's only by added tasks, rounds or clients.
     `trust_code` lets the run's own code run even if this user has not run it before.
     """
-    return relaunch(Path(path), LogWatcher(), extend, device, runtime, cohort, trust_code)
+    return relaunch(
+        Path(path),
+        LogWatcher(),
+        extend,
+        device=device,
+        runtime=runtime,
+        cohort=cohort,
+        trust_code=trust_code,
+    )
 
 
 @explaining_out_of_memory()
@@ -112,13 +121,15 @@ def relaunch(
     path: Path,
     watch: Watcher,
     extend: ScenarioSource | None = None,
+    *,
     device: str = "auto",
     runtime: RuntimeChoice = "local",
     cohort: int | None = None,
     trust_code: bool = False,
 ) -> Result:
     """As `resume`, with a `Watcher` that is told of the run's progress."""
-    ray, out = ray_options(runtime), path.expanduser()
+    ray = ray_options(runtime)
+    out = path.expanduser()
     if not (out / "scenario.yaml").is_file():
         raise InputError(f"{out} holds no run to resume: it has no scenario.yaml")
     if (out / "sites.json").is_file():
@@ -145,7 +156,7 @@ def relaunch(
         before = saved[0].facts if saved else {}
         cohort = before.get("cohort_asked") if cohort is None else cohort
         with (
-            _open_runtime(resolved, streams, out, cohort, ray, watch.note) as clients,
+            _open_runtime(resolved, streams, out, cohort, ray, note=watch.note) as clients,
             closing(clients),
         ):
             now = how_it_runs(resolved, clients)
@@ -190,6 +201,7 @@ def _open_runtime(
     out: Path,
     cohort: int | None,
     ray: RayOptions | None,
+    *,
     note: Callable[[str], None],
 ) -> Iterator[LocalRuntime]:
     if cohort is not None and cohort < 1:
@@ -220,7 +232,8 @@ def describe(scenario: Scenario) -> dict[str, Any]:
     check_trackers(scenario)
     resolved, streams = prepare(scenario, torch.device("cpu"))
     _check_memory(resolved)
-    worker, found = Worker(TrainingContext(resolved, streams)), streams.describe()
+    worker = Worker(TrainingContext(resolved, streams))
+    found = streams.describe()
     held_out = np.zeros(resolved.roster.sizes.shape[1], np.int64)
     for client in found["clients"]:
         held_out[: len(client["tasks"])] += [t[scenario.evaluation.split] for t in client["tasks"]]

@@ -11,8 +11,15 @@ from fedcl.scenario.schema import Scenario
 
 _TUNING = {"tuned", "untuned"}
 _INCIDENTAL = {
-    "name", "description", "base", "method", "methods", "checkpoint", "logging", *_TUNING,
-}  # fmt: skip
+    "name",
+    "description",
+    "base",
+    "method",
+    "methods",
+    "checkpoint",
+    "logging",
+    *_TUNING,
+}
 
 
 def dump_scenario(scenario: Scenario) -> str:

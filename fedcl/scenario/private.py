@@ -25,12 +25,16 @@ def check_private_choices(scenario: Scenario, clients: int) -> None:
     if (privacy := scenario.privacy) is None:
         return
     for method in (scenario.strategy, *scenario.learner.parts):
-        check_method(method, privacy.unit)
+        check_method(method, privacy.guarantee.clips)
     schedule = scenario.schedule
     unplanned = "privacy needs to know how many rounds each client will train for"
     _refuse(
         [
-            (not _keeps(schedule, privacy.unit), "schedule", f"{unplanned}. Use 'sync'."),
+            (
+                not _keeps(schedule, privacy.guarantee.clips),
+                "schedule",
+                f"{unplanned}. Use 'sync'.",
+            ),
             (schedule.boundaries.own_clock, "schedule.boundaries", f"{unplanned}. Use 'shared'."),
             (
                 scenario.clients.partition.copies,
@@ -39,7 +43,11 @@ def check_private_choices(scenario: Scenario, clients: int) -> None:
             ),
         ]
     )
-    _refuse(_of_examples(scenario) if privacy.unit == "example" else _of_clients(scenario, clients))
+    _refuse(
+        _of_examples(scenario)
+        if privacy.guarantee.clips == "example"
+        else _of_clients(scenario, clients)
+    )
 
 
 def resolve_privacy(
@@ -51,7 +59,7 @@ def resolve_privacy(
     check_private_choices(scenario, len(roster.names))
     shares_rows = not declared(scenario.tasks, "disjoint") or scenario.data.repeats_rows
     revisits = any(part.overrides("positions") for part in scenario.learner.parts)
-    if privacy.unit == "example" and shares_rows and revisits:
+    if privacy.guarantee.clips == "example" and shares_rows and revisits:
         raise InputError(
             f"'{scenario.tasks.kind}' may put a row in several tasks, so '{scenario.learner.kind}' "
             "could draw it twice for one batch, which privacy does not allow for. Use 'lwf'.",
@@ -74,7 +82,7 @@ def resolve_privacy(
 
 def privacy_notes(scenario: Scenario, mechanism: Mechanism, clients: int) -> list[str]:
     """What the user should know about the guarantee."""
-    by_example = mechanism.unit == "example"
+    by_example = mechanism.clips == "example"
     data = scenario.data
     notes = []
     units = mechanism.rows if by_example else clients
@@ -152,7 +160,7 @@ def check_private_model(mechanism: Mechanism, layout: Layout, capabilities: Capa
     if mechanism.once:
         _check_features(layout)
     else:
-        _refuse(_of_model(mechanism.unit, layout, capabilities))
+        _refuse(_of_model(mechanism.clips, layout, capabilities))
 
 
 def _check_features(layout: Layout) -> None:

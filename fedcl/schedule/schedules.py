@@ -76,8 +76,16 @@ class Sync(Schedule):
                 "schedule.quorum",
             )
         asked = min(clients, math.ceil(sampled * self.over_selection - 1e-9))
-        quorum, deadline_s = self.quorum or 1, self.deadline or math.inf
-        return RoundRules(asked, sampled, False, quorum, deadline_s, majority=not self.quorum)
+        quorum = self.quorum or 1
+        deadline_s = self.deadline or math.inf
+        return RoundRules(
+            slots=asked,
+            goal=sampled,
+            rolling=False,
+            quorum=quorum,
+            deadline_s=deadline_s,
+            majority=not self.quorum,
+        )
 
 
 class Async(Schedule):
@@ -97,7 +105,9 @@ class Async(Schedule):
             if count > clients:
                 raise InputError(f"{count} is more than the {clients} clients", f"schedule.{key}")
         limit = math.inf if self.max_staleness is None else self.max_staleness
-        return RoundRules(self.concurrency or sampled, self.buffer, True, max_staleness=limit)
+        return RoundRules(
+            slots=self.concurrency or sampled, goal=self.buffer, rolling=True, max_staleness=limit
+        )
 
 
 SCHEDULES: Registry[Schedule] = Registry(

@@ -97,7 +97,7 @@ class RunBudget(Payments):
         repeated = {
             entry.account
             for entry in self._spending.entries
-            if not mechanism.real or (mechanism.unit == "example" and entry.release)
+            if not mechanism.real or (mechanism.clips == "example" and entry.release)
         }
         self._budget.check_room(mechanism.steps_left(clocks), repeated)
 

@@ -50,9 +50,17 @@ class Checkpoint:
 
 
 TYPES = (
-    Checkpoint, Catalog, Task, Roster, CoordinatorState, ClientTable, PendingJob, Job, Reply,
+    Checkpoint,
+    Catalog,
+    Task,
+    Roster,
+    CoordinatorState,
+    ClientTable,
+    PendingJob,
+    Job,
+    Reply,
     *STORED,
-)  # fmt: skip
+)
 
 
 def upgrade(run: Path) -> None:
@@ -63,7 +71,8 @@ def upgrade(run: Path) -> None:
 def save(run: Path, checkpoint: Checkpoint, files: Mapping[str, Path]) -> None:
     """Write a new checkpoint with these `files` beside it, and delete all but the newest few."""
     root = run / "checkpoint"
-    draft, older = root / "partial", _saved(run)
+    draft = root / "partial"
+    older = _saved(run)
     try:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)

@@ -69,7 +69,8 @@ class Coverage:
 
     def check_plan(self) -> None:
         """Raise InputError if a task that has not begun can never be trained."""
-        resolved, timeline = self._resolved, self._timeline
+        resolved = self._resolved
+        timeline = self._timeline
         if self.once and resolved.scenario.secure:
             lengths = np.diff(timeline.ends, prepend=0)
             if timeline.own_clock or ((lengths > 0) & (lengths != lengths.max(0))).any():
@@ -90,7 +91,9 @@ class Coverage:
 
         The `unable` clients have answered that their rows are too few to take a step on.
         """
-        state, table, timeline = self._state, self._table, self._timeline
+        state = self._state
+        table = self._table
+        timeline = self._timeline
         awaited = np.zeros(self._resolved.clients, bool)
         if timeline.own_clock:  # Each job has moved its client's clock.
             return awaited
@@ -161,7 +164,9 @@ class Coverage:
 
     def _awaited(self, position: int, ending: Mask, note: Callable[[str], None]) -> Mask:
         """Those of the clients that are `ending` the task at `position` for whom it must go on."""
-        resolved, table, round = self._resolved, self._table, self._state.round
+        resolved = self._resolved
+        table = self._table
+        round = self._state.round
         nobody = np.zeros(resolved.clients, bool)
         if self._is_trained(position):
             return nobody
@@ -188,7 +193,8 @@ class Coverage:
 
     def _uploads(self, positions: Indices) -> Mask:
         """The clients that have something to upload in the tasks at these `positions`."""
-        scenario, roster = self._resolved.scenario, self._resolved.roster
+        scenario = self._resolved.scenario
+        roster = self._resolved.roster
         able: Mask = positions < self._timeline.tasks
         if not scenario.privacy:  # Under that, a client without rows uploads noise.
             returns = any(part.overrides("positions") for part in scenario.learner.parts)
@@ -216,7 +222,8 @@ class Coverage:
         return in_time
 
     def _tasks(self, clients: Mask, positions: Indices) -> str:
-        orders, tasks = self._resolved.roster.orders, self._resolved.catalog.tasks
+        orders = self._resolved.roster.orders
+        tasks = self._resolved.catalog.tasks
         numbers = sorted({orders[c][positions[c]] for c in np.flatnonzero(clients).tolist()})
         return _listed("task", [f"'{tasks[number].name}'" for number in numbers])
 

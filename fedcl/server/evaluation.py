@@ -13,7 +13,7 @@ from fedcl.data.examples import Mask
 from fedcl.evaluation.population import PopulationRequest, PopulationScores
 from fedcl.evaluation.resources import why_no_features
 from fedcl.metrics.continual import mean
-from fedcl.metrics.final import FinalTotals
+from fedcl.metrics.totals import FinalTotals
 from fedcl.results import mean_score
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server.runtime import Runtime

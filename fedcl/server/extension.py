@@ -17,9 +17,13 @@ from fedcl.server.state import ClientTable
 
 # What these keys do to tasks, clients and rounds is checked on its results.
 _MAY_GROW = (
-    "tasks.count", "tasks.per_client", "tasks.order", "clients.count", "schedule.rounds_per_task",
+    "tasks.count",
+    "tasks.per_client",
+    "tasks.order",
+    "clients.count",
+    "schedule.rounds_per_task",
     "schedule.boundaries.rounds",
-)  # fmt: skip
+)
 _PUBLIC_TASKS = "data.public.tasks"
 _PUBLIC_LABELS = "data.public.labels"
 _LISTS = (
@@ -89,12 +93,14 @@ def _refuse(what: str, key: str) -> NoReturn:
 
 
 def _check_same_data(saved: Checkpoint, resolved: ResolvedScenario) -> None:
-    old, new = saved.catalog.record["files"], resolved.catalog.record["files"]
+    old = saved.catalog.record["files"]
+    new = resolved.catalog.record["files"]
     _refuse_changed([name for name in old | new if old.get(name) != new.get(name)])
     if saved.trace != resolved.scenario.clients.availability.digest():
         _refuse_changed([str(getattr(resolved.scenario.clients.availability, "path", ""))])
     # A source of the user's own may name no files. A site that has not joined yet has no rows.
-    had, has = saved.roster.sizes, resolved.roster.sizes
+    had = saved.roster.sizes
+    has = resolved.roster.sizes
     if (
         saved.catalog != resolved.catalog
         or had.shape != has.shape
@@ -105,7 +111,8 @@ def _check_same_data(saved: Checkpoint, resolved: ResolvedScenario) -> None:
 
 def _check_old_data(saved: Checkpoint, resolved: ResolvedScenario) -> None:
     """Added tasks may bring files of their own."""
-    old, new = saved.catalog.record, resolved.catalog.record
+    old = saved.catalog.record
+    new = resolved.catalog.record
     changed = [name for name, sha in old["files"].items() if new["files"].get(name) != sha]
     # An agreement compares the old rows of a file that has grown, but knows nothing of an encoder.
     _refuse_changed([name for name in changed if "agreement" not in new or name == encoder.KEY])
@@ -139,7 +146,8 @@ def _check_model(saved: Checkpoint, resolved: ResolvedScenario) -> None:
 
 
 def _check_streams(saved: Checkpoint, resolved: ResolvedScenario) -> None:
-    old, new = saved.catalog, resolved.catalog
+    old = saved.catalog
+    new = resolved.catalog
     if new.tasks[: len(old.tasks)] != old.tasks or new.input_shape != old.input_shape:
         _refuse("the tasks that have been learned would change", "tasks")
     # In the domain setting an output stands for a label of each task, so its name grows.
@@ -157,10 +165,12 @@ def _check_streams(saved: Checkpoint, resolved: ResolvedScenario) -> None:
 
 
 def _extended_table(saved: Checkpoint, resolved: ResolvedScenario) -> ClientTable:
-    old, timeline = saved.state.client_table, resolved.timeline
+    old = saved.state.client_table
+    timeline = resolved.timeline
     known, positions = saved.ends.shape
     last = np.array([len(order) - 1 for order in saved.roster.orders])[:, None]
-    ends, before = timeline.ends[:known, :positions], np.arange(positions) < last
+    ends = timeline.ends[:known, :positions]
+    before = np.arange(positions) < last
     if ((ends != saved.ends) & before).any() or (ends < saved.ends).any():
         raise InputError(
             "this would change rounds that have been run. Only each client's last task can be made "

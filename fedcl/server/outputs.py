@@ -15,8 +15,8 @@ from fedcl.evaluation.evaluator import FinalModels
 from fedcl.evaluation.resources import why_no_features
 from fedcl.inference import saved
 from fedcl.inference.trained import file_names
-from fedcl.metrics.final import FinalTotals
 from fedcl.metrics.names import NEED_REFERENCE, Metric
+from fedcl.metrics.totals import FinalTotals
 from fedcl.network import WEIGHTS
 from fedcl.results import FORMAT, RunFolder, summarise
 from fedcl.results.captions import missing_clients

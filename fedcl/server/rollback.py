@@ -25,7 +25,8 @@ _GROWING = {f"{table}.csv" for table in TABLES}
 
 def keep(run: Path, checkpoint: Path, round: int) -> None:
     """Copy a run that has finished at this `round` and `checkpoint`, unless that has been done."""
-    target, draft = run / EARLIER / f"{round:06}", run / EARLIER / "partial"
+    target = run / EARLIER / f"{round:06}"
+    draft = run / EARLIER / "partial"
     if target.exists():  # An extension was stopped before its first checkpoint.
         return
     upgrade(run)

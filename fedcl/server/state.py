@@ -10,7 +10,7 @@ from fedcl.core.tensors import Tensors
 from fedcl.data import Indices, Roster
 from fedcl.data.examples import Mask
 from fedcl.methods import State
-from fedcl.metrics.final import FinalTotals
+from fedcl.metrics.totals import FinalTotals
 from fedcl.server.jobs import PendingJob
 
 

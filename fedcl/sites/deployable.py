@@ -53,7 +53,7 @@ def _check_private_sites(scenario: Scenario) -> None:
             "give each site a file of its own, and name its column of clients.",
             "data.client",
         )
-    if privacy.unit == "client" and clients.sampling.size(clients.count) < clients.count:
+    if privacy.guarantee.clips == "client" and clients.sampling.size(clients.count) < clients.count:
         raise InputError(
             "sampling adds privacy only if no one sees who takes part, and with real sites the "
             "network does. Let all sites train in each round.",

@@ -70,6 +70,8 @@ class Header(BaseModel):
     message_type: ClassVar[str] = MessageType.QUERY
     safe_under_privacy: ClassVar[bool] = False
     """Whether a private site answers this request: its answer is paid for, or tells of no row."""
+    asks_for: ClassVar[str] = ""
+    """The figures that a site discloses in its answer, as `join --preview` lists them."""
 
     def __init_subclass__(cls) -> None:
         cls.kind = to_snake(cls.__name__)
@@ -161,6 +163,7 @@ class ScoreRequest(Header):
     """Asks a site to score models on its rows. The packet's part is the global model."""
 
     message_type: ClassVar[str] = MessageType.EVALUATE
+    asks_for: ClassVar[str] = "its scores, with a classifier's confusion matrix"
 
     start: Count | None
     request: messages.EvalRequest
@@ -176,6 +179,8 @@ class ScoreReply(Header):
 
 class MeasureRequest(Header):
     """Asks for a site's resource usage. The global model is sent if its features are needed."""
+
+    asks_for: ClassVar[str] = "the sizes of its model and state"
 
     start: Count | None
     request: messages.ResourceRequest

@@ -105,7 +105,9 @@ class Federation:
         final_models = self.coordinator.final_models() if resolved.has_client_models else ()
         for client, own_models in final_models:
             models[f"{client}"] = own_models.model
-            models |= {f"{client}/{position}": own for position, own in own_models.tasks.items()}
+            models |= {
+                f"{client}/{position}": model for position, model in own_models.tasks.items()
+            }
         return {name: merged(model) for name, model in models.items()}
 
     def scores(self) -> list[float]:
@@ -117,10 +119,12 @@ class Federation:
 
 def difference(left: Federation, right: Federation) -> tuple[float, str]:
     """The largest difference between the tensors that two runs' models share, and its place."""
-    theirs, gaps = right.models(), []
+    theirs = right.models()
+    gaps = []
     for model, tensors in left.models().items():
         for name in sorted(tensors.keys() & theirs.get(model, {}).keys()):
-            one, other = tensors[name].cpu().double(), theirs[model][name].cpu().double()
+            one = tensors[name].cpu().double()
+            other = theirs[model][name].cpu().double()
             gap = math.inf
             if one.shape == other.shape:
                 gap = float((one - other).abs().nan_to_num(math.inf).max()) if one.numel() else 0

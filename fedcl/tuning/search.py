@@ -27,7 +27,8 @@ from fedcl.tuning.sampling import explore, trial_count
 from fedcl.tuning.space import SearchChoices, SearchSpace, search_space, searches_by_method
 from fedcl.tuning.winners import combine, without_method
 
-BEST, TABLE = "best.yaml", "trials.csv"
+BEST = "best.yaml"
+TABLE = "trials.csv"
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,8 @@ def tune(
     """
     choose_device(device)
     sets_method(overrides, len(methods) > 1)
-    runs, searches = _Runs(out, device, cohort), []
+    runs = _Runs(out, device, cohort)
+    searches = []
     names: Sequence[str | None] = methods or (None,)
     scenarios = [load_scenario(source, method=m, overrides=overrides, seed=seed) for m in names]
     for name, given in zip(names, searches_by_method(scenarios, search), strict=True):
@@ -185,8 +187,10 @@ class _Runs:
     """Performs the runs of a search, in folders named after all that decides their result."""
 
     def __init__(self, out: Path, device: str, cohort: int | None) -> None:
-        self.out, self.checker = out.absolute(), RunChecker()
-        self._device, self._cohort = device, cohort
+        self.out = out.absolute()
+        self.checker = RunChecker()
+        self._device = device
+        self._cohort = cohort
 
     def finish(
         self, group: str, settings: Variant, scenario: Scenario, common: bool = False
@@ -199,7 +203,8 @@ class _Runs:
         folder = self.out / group / planned.folder
         state = progress_of(folder, planned.scenario)
         if state != "finished" or (common and "error" in read_common(folder)):
-            values, errors = planned.scenario.model_dump(mode="json"), []
+            values = planned.scenario.model_dump(mode="json")
+            errors = []
             request = RunRequest(
                 values, str(folder), state != "new", self._device, self._cohort, common
             )
@@ -227,7 +232,8 @@ def _attempt(search: Search, settings: Variant, runs: _Runs) -> TrialResult:
     except (InputError, RunError) as error:
         return TrialResult(number, settings, error=str(error))
     found = read_common(result.path) if search.common else {"score": result.metrics["final"]}
-    score, folder = found.get("score"), result.path.relative_to(runs.out).as_posix()
+    score = found.get("score")
+    folder = result.path.relative_to(runs.out).as_posix()
     why = str(found.get("error", "it has no finite score on validation rows"))
     error_text = why if score is None else None
     return TrialResult(number, settings, result.summary["score"], score, folder, error_text)

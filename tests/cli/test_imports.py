@@ -24,9 +24,22 @@ play("error", "describe", "quickstart", "--set", "training.rate=1")
 print(json.dumps(loaded | {"sources": read}))
 """
 LIBRARIES = {
-    "datasets", "jinja2", "mlflow", "opacus", "optuna", "pandas", "PIL", "pooch", "pyarrow", "ray",
-    "scipy", "sklearn", "torch._dynamo", "transformers", "vl_convert",
-}  # fmt: skip
+    "datasets",
+    "jinja2",
+    "mlflow",
+    "opacus",
+    "optuna",
+    "pandas",
+    "PIL",
+    "pooch",
+    "pyarrow",
+    "ray",
+    "scipy",
+    "sklearn",
+    "torch._dynamo",
+    "transformers",
+    "vl_convert",
+}
 ENGINE = {f"fedcl.{name}" for name in ("client", "evaluation", "report", "server", "training")}
 
 

@@ -58,10 +58,16 @@ def test_latex_is_one_table_in_percent_with_the_best_whole_row_in_bold(tmp_path)
     save(Comparison("x", (), None, rows[:3]), tmp_path)
     lines = (tmp_path / "comparison.tex").read_text("utf-8").splitlines()
     assert [line for line in lines if not line.startswith("%")] == [
-        r"\begin{tabular}{lr}", r"\toprule", r"method & accuracy (\%) \\", r"\midrule",
-        r"a & {\boldmath $70.0 \pm 28.3$} \\", r"b & $50.0 \pm 14.1$ \\", r"c & $99.0$ \\",
-        r"\bottomrule", r"\end{tabular}",
-    ]  # fmt: skip
+        r"\begin{tabular}{lr}",
+        r"\toprule",
+        r"method & accuracy (\%) \\",
+        r"\midrule",
+        r"a & {\boldmath $70.0 \pm 28.3$} \\",
+        r"b & $50.0 \pm 14.1$ \\",
+        r"c & $99.0$ \\",
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
     save(Comparison("x", (), None, rows), tmp_path)
     assert r"d & NLL & {\boldmath $20.00$}" in (tmp_path / "comparison.tex").read_text("utf-8")
 

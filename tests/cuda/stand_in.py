@@ -47,17 +47,43 @@ INDEXED = {"index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_inde
 ASSERTS = INDEXED | {"embedding", "_embedding_bag", "index_select", "gather", "scatter", "scatter_"}
 TAKES_HOST_SCALAR = {"fill_", "masked_fill", "masked_fill_", "where", "index_fill_", "index_fill"}
 SYNCS = {
-    "_local_scalar_dense", "nonzero", "masked_select", "equal", "allclose", "_unique2", "bincount",
-    "unique_dim", "unique_consecutive", "_linalg_check_errors", "_linalg_eigh", "_linalg_svd",
-}  # fmt: skip
+    "_local_scalar_dense",
+    "nonzero",
+    "masked_select",
+    "equal",
+    "allclose",
+    "_unique2",
+    "bincount",
+    "unique_dim",
+    "unique_consecutive",
+    "_linalg_check_errors",
+    "_linalg_eigh",
+    "_linalg_svd",
+}
 FLOAT_ONLY = {"mm", "bmm", "addmm", "baddbmm", "baddbmm_", "mv", "addmv", "dot", "convolution"}
 UNORDERED = {  # see torch.use_deterministic_algorithms
-    "index_add", "index_add_", "scatter_add", "scatter_add_", "scatter_reduce", "scatter_reduce_",
-    "index_reduce_", "cumsum", "cumsum_", "bincount", "histc", "put_", "kthvalue", "median",
-    "_adaptive_avg_pool2d_backward", "adaptive_max_pool2d_backward", "avg_pool3d_backward",
-    "upsample_bilinear2d_backward", "reflection_pad2d_backward", "nll_loss2d_forward",
+    "index_add",
+    "index_add_",
+    "scatter_add",
+    "scatter_add_",
+    "scatter_reduce",
+    "scatter_reduce_",
+    "index_reduce_",
+    "cumsum",
+    "cumsum_",
+    "bincount",
+    "histc",
+    "put_",
+    "kthvalue",
+    "median",
+    "_adaptive_avg_pool2d_backward",
+    "adaptive_max_pool2d_backward",
+    "avg_pool3d_backward",
+    "upsample_bilinear2d_backward",
+    "reflection_pad2d_backward",
+    "nll_loss2d_forward",
     "_scaled_dot_product_flash_attention_for_cpu_backward",
-}  # fmt: skip
+}
 
 
 def _where():

@@ -18,9 +18,11 @@ def holdings(tmp_path=None, **sections):
 @pytest.mark.parametrize("module", ["flower", "flwr_datasets.partitioner"])
 def test_a_partitioner_deals_the_rows_and_sets_the_number_of_clients(module):
     partition = {
-        "kind": f"{module}:PathologicalPartitioner", "num_partitions": 5,
-        "num_classes_per_partition": 2, "class_assignment_mode": "deterministic",
-    }  # fmt: skip
+        "kind": f"{module}:PathologicalPartitioner",
+        "num_partitions": 5,
+        "num_classes_per_partition": 2,
+        "class_assignment_mode": "deterministic",
+    }
     with pytest.warns(UserWarning):  # Flower says that classes 6 to 9 go unused.
         held = holdings(clients={"partition": partition})
     assert [list(own["classes"]) for own in held] == [[str(c), str(c + 1)] for c in range(5)]

@@ -37,9 +37,13 @@ for file in pathlib.Path("/proc").glob("[0-9]*/stat"):
 
 def call(*command, check=True, timeout=LONG_S, **options) -> str:
     done = subprocess.run(
-        list(map(str, command)), capture_output=True, text=True, timeout=timeout,
-        stdin=subprocess.DEVNULL, **options,
-    )  # fmt: skip
+        list(map(str, command)),
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        stdin=subprocess.DEVNULL,
+        **options,
+    )
     assert not (check and done.returncode), done.stdout + done.stderr
     return done.stdout.strip()
 
@@ -177,10 +181,12 @@ def test_two_operators_follow_their_readmes(project, checkout, tmp_path):
     bridge = json.loads(call("docker", "network", "inspect", "bridge"))[0]["IPAM"]["Config"][0]
     host = bridge.get("Gateway") or bridge["Subnet"].rpartition(".")[0] + ".1"
     settings = {
-        "FEDCL_SERVER": (address := f"{host}:{free_port()}"), "FEDCL_PORT": address,
-        "FEDCL_USER": f"{os.getuid()}:{os.getgid()}", "FEDCL_RUN": "trial",
+        "FEDCL_SERVER": (address := f"{host}:{free_port()}"),
+        "FEDCL_PORT": address,
+        "FEDCL_USER": f"{os.getuid()}:{os.getgid()}",
+        "FEDCL_RUN": "trial",
         "FEDCL_OPTIONS": " ".join(f"--set {setting}" for setting in alone),
-    }  # fmt: skip
+    }
     own = "".join(f"{key}={value}\n" for key, value in settings.items())
     for folder in (checkout / "server", checkout / "client"):
         (folder / ".env").write_text((folder / ".env.example").read_text() + own)
@@ -204,9 +210,11 @@ def test_two_operators_follow_their_readmes(project, checkout, tmp_path):
 def test_the_flower_profile_runs_the_app(project, checkout, tmp_path):
     # One round, because a SuperNode starts a process for each message.
     scenario = checkout / "flower-app/scenario.yaml"
-    scenario.write_text("data: digits\nclients: {count: 2}\nschedule: {rounds_per_task: 1}\n"
-                        "tasks: {kind: permuted, count: 1}\n"
-                        "evaluation: {every: end}\n")  # fmt: skip
+    scenario.write_text(
+        "data: digits\nclients: {count: 2}\nschedule: {rounds_per_task: 1}\n"
+        "tasks: {kind: permuted, count: 1}\n"
+        "evaluation: {every: end}\n"
+    )
     flower = project(checkout)
     assert "The run is finished" in flower("run", "--rm", "flower-run", timeout=2 * LONG_S)
     call("docker", "cp", f"{flower.container('superlink')}:/runs/run-1", tmp_path / "run")

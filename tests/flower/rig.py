@@ -74,11 +74,16 @@ class Mirror:
     def app(self):
         scenario = self.scenario
         return client_app(
-            scenario.strategy, model=self.model, tasks=self.tasks, learner=scenario.learner,
-            training=scenario.training.model_dump(exclude_unset=True), seed=scenario.seed,
-            compression=scenario.compression.model_dump(), setting=scenario.tasks.setting,
+            scenario.strategy,
+            model=self.model,
+            tasks=self.tasks,
+            learner=scenario.learner,
+            training=scenario.training.model_dump(exclude_unset=True),
+            seed=scenario.seed,
+            compression=scenario.compression.model_dump(),
+            setting=scenario.tasks.setting,
             device="cpu",
-        )  # fmt: skip
+        )
 
     def dataset(self, rows, task):
         return TensorDataset(*self.streams.fetch(rows, np.full(len(rows), task)))

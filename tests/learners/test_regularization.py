@@ -143,9 +143,17 @@ def lwf_loss(setting, logits, **options):
     closed = [-math.inf] * (run.resolved.catalog.outputs - len(logits))
     given, one = torch.tensor([logits + closed], dtype=x.dtype), x.new_ones(1)
     step = Step(
-        client.weights, lwf.step_inputs(client), x, y, given, one, 6 * one[0], 0 * one[0],
-        client.net(), lambda *_: given,
-    )  # fmt: skip
+        client.weights,
+        lwf.step_inputs(client),
+        x,
+        y,
+        given,
+        one,
+        6 * one[0],
+        0 * one[0],
+        client.net(),
+        lambda *_: given,
+    )
     return lwf.loss(step).item()
 
 

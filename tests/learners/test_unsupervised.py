@@ -140,9 +140,11 @@ def test_a_new_task_with_the_same_digits_changes_nothing(kind, table):
 
 @pytest.mark.parametrize(
     ("learner", "own"),
-    [({"kind": "curl", "components": 2, "threshold": 1}, "component.active"),
-     ({"kind": "vase", "environments": 2, "tolerance": 0.1}, "environment.active")],
-)  # fmt: skip
+    [
+        ({"kind": "curl", "components": 2, "threshold": 1}, "component.active"),
+        ({"kind": "vase", "environments": 2, "tolerance": 0.1}, "environment.active"),
+    ],
+)
 def test_what_a_client_grows_stops_at_its_limit_and_is_never_sent(learner, own):
     model = {"model": {"kind": "vae", "hidden": [8], "latents": 2, "score": "cluster"}}
     run = Federation(Contract(learner=learner, overrides=LINEAR | model).scenario()).play()

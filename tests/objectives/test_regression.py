@@ -57,11 +57,15 @@ def test_fedavg_finds_least_squares_and_scores_it_in_the_users_units(
 
     assert result.summary["score"] == "rmse"
     names = "final", "baseline", "pooled", "mae", "r2"
-    assert {name: result.metrics[name] for name in names} == pytest.approx({
-        "final": by_site(expected), "baseline": by_site(train[targets].mean().to_numpy()),
-        "pooled": ((expected - y) ** 2).mean() ** 0.5, "mae": mean_absolute_error(y, expected),
-        "r2": r2_score(y, expected),
-    })  # fmt: skip
+    assert {name: result.metrics[name] for name in names} == pytest.approx(
+        {
+            "final": by_site(expected),
+            "baseline": by_site(train[targets].mean().to_numpy()),
+            "pooled": ((expected - y) ** 2).mean() ** 0.5,
+            "mae": mean_absolute_error(y, expected),
+            "r2": r2_score(y, expected),
+        }
+    )
     own = root_mean_squared_error(y[:, 0], expected[:, 0])
     assert result.summary["targets"]["price"]["rmse"] == pytest.approx(own)
     assert "Mean absolute error" in (result.path / "report.html").read_text()
@@ -149,10 +153,13 @@ METHODS = [("strategy", kind) for kind in STRATEGIES.kinds] + [
 def test_each_method_regresses_or_is_refused(scenario, section, kind):
     data = {"task": "phase", "target": ["price", "heat"], "server_fraction": 0.1}
     given = scenario(
-        data, model={"kind": "mlp", "hidden": [16]}, tasks={"kind": "column", "setting": "task"},
+        data,
+        model={"kind": "mlp", "hidden": [16]},
+        tasks={"kind": "column", "setting": "task"},
         training={"optimizer": "adam", "lr": 0.03, "batch_size": 8, "dtype": "float64"},
-        schedule={"rounds_per_task": 3}, **{section: {"kind": kind} | SHORT.get(kind, {})},
-    )  # fmt: skip
+        schedule={"rounds_per_task": 3},
+        **{section: {"kind": kind} | SHORT.get(kind, {})},
+    )
     if kind == "single-task":
         given["strategy"] = "local"
     if kind in REFUSED:

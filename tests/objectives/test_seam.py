@@ -6,7 +6,7 @@ import pytest
 
 import fedcl
 from fedcl.metrics import names
-from fedcl.metrics.final import FinalFigures
+from fedcl.metrics.totals import FinalFigures
 from fedcl.models import model
 from fedcl.objectives.classification import Classification
 from fedcl.objectives.tally import Tally

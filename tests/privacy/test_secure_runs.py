@@ -14,9 +14,20 @@ from tests.strategies.test_contract import CASES
 SECURE = {"secure_aggregation": True}
 TOGETHER = {"tasks.order": [0, 1], "clients.partition": "iid"}
 SUMMING = [
-    "fedavg", "fedprox", "fedcurv", "scaffold", "fedspace", "target", "fot", "fedncm",
-    "fed3r", "ranpac", "ccvr", "lorm", "dualprompt",
-]  # fmt: skip
+    "fedavg",
+    "fedprox",
+    "fedcurv",
+    "scaffold",
+    "fedspace",
+    "target",
+    "fot",
+    "fedncm",
+    "fed3r",
+    "ranpac",
+    "ccvr",
+    "lorm",
+    "dualprompt",
+]
 
 
 def federation(keys, contract=None):

@@ -17,9 +17,14 @@ def made_run(tmp_path_factory):
 def comparison(tmp_path_factory):
     out = tmp_path_factory.mktemp("report") / "codecs"
     settings = [
-        "schedule.rounds_per_task=1", "model.hidden=[8]", "training.batch_size=256",
-        "tasks.count=2", "clients.count=2", "learner=finetune", "network=4g",
-    ]  # fmt: skip
+        "schedule.rounds_per_task=1",
+        "model.hidden=[8]",
+        "training.batch_size=256",
+        "tasks.count=2",
+        "clients.count=2",
+        "learner=finetune",
+        "network=4g",
+    ]
     options = ["--vary", "compression.up=none,int8", "--seeds", "2", "--jobs", "1"]
     assert main(["compare", "quickstart", "--out", str(out), *options, *_set(settings)]) == 0
     return out

@@ -43,10 +43,19 @@ def two_clients(path, clients=("a", "b"), tasks=("x", "y"), part="weights", **ex
     """The first client is slow. The second is dropped once, and answers twice in round 2."""
     (a, b), (x, y) = clients, tasks
     evaluations = [
-        (0, a, 0, 1, x, 0.1), (0, a, 0, 2, y, 0.1), (0, b, 0, 1, x, 0.3), (0, b, 0, 2, y, 0.1),
-        (1, a, 1, 1, x, 0.8), (1, a, 1, 2, y, 0.2), (1, b, 1, 1, x, 1.0), (1, b, 1, 2, y, 0.4),
-        (2, a, 2, 1, x, 0.4), (2, a, 2, 2, y, 0.6), (2, b, 2, 1, x, 0.8), (2, b, 2, 2, y, 1.0),
-    ]  # fmt: skip
+        (0, a, 0, 1, x, 0.1),
+        (0, a, 0, 2, y, 0.1),
+        (0, b, 0, 1, x, 0.3),
+        (0, b, 0, 2, y, 0.1),
+        (1, a, 1, 1, x, 0.8),
+        (1, a, 1, 2, y, 0.2),
+        (1, b, 1, 1, x, 1.0),
+        (1, b, 1, 2, y, 0.4),
+        (2, a, 2, 1, x, 0.4),
+        (2, a, 2, 2, y, 0.6),
+        (2, b, 2, 1, x, 0.8),
+        (2, b, 2, 2, y, 1.0),
+    ]
     messages = [
         *job(1, a, 0, 4, part=part),
         *job(1, b, 0, 1, "dropped", part),

@@ -14,10 +14,13 @@ from tests.report.chromium import CHROMIUM, QUIET, needs_chromium
 from tests.report.folders import HOSTILE, Report, crowd, hostile
 
 FLAGS = [
-    "--headless", *QUIET,
-    "--enable-logging=stderr", "--virtual-time-budget=20000", "--dump-dom",
+    "--headless",
+    *QUIET,
+    "--enable-logging=stderr",
+    "--virtual-time-budget=20000",
+    "--dump-dom",
     *(["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []),
-]  # fmt: skip
+]
 
 pytestmark = [pytest.mark.slow, needs_chromium]
 
@@ -28,8 +31,12 @@ def browse(page, scratch):
     places = [f"--user-data-dir={scratch / 'profile'}", f"--log-net-log={log}"]
     done = subprocess.run(
         [CHROMIUM, *FLAGS, *places, page.as_uri()],
-        capture_output=True, encoding="utf-8", errors="replace", check=True, timeout=180,
-    )  # fmt: skip
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+        check=True,
+        timeout=180,
+    )
     events = [event.get("params", {}) for event in json.loads(log.read_bytes())["events"]]
     # The browser's own requests have no origin.
     asked = {e["url"] for e in events if e.get("initiator", "not an origin") != "not an origin"}

@@ -54,17 +54,28 @@ def test_a_forecast_is_drawn_over_time_as_means_of_its_rows(tmp_path):
 
 def test_a_client_that_never_delivers_is_the_slowest_and_is_named(tmp_path):
     messages = [
-        *job(1, "quick", 0, 1), *job(1, "fair", 0, 3, "stale"), *job(2, "quick", 3, 4),
-        *job(2, "fair", 3, 6), (2, "idle", "down", "weights", 150, 0, 0.25, 0, "unfinished"),
-    ]  # fmt: skip
+        *job(1, "quick", 0, 1),
+        *job(1, "fair", 0, 3, "stale"),
+        *job(2, "quick", 3, 4),
+        *job(2, "fair", 3, 6),
+        (2, "idle", "down", "weights", 150, 0, 0.25, 0, "unfinished"),
+    ]
     report = Report(write_report(write_run(tmp_path, [], messages, [a_round(1, 3), a_round(2, 6)])))
     lanes = report.specs["timeline"]["layer"][0]["encoding"]["y"]["scale"]["domain"]
     assert lanes == ["quick", "fair", "idle"]
     assert ("idle", 0, 6) in report.rows("timeline", "client", "from", "to")
     text = report.text
     assert text[text.index("jobs merged") + 1 :][:9] == [
-        "idle", "over 6 s", "0 of 1", "fair", "3 s", "1 of 2", "quick", "1 s", "2 of 2"
-    ]  # fmt: skip
+        "idle",
+        "over 6 s",
+        "0 of 1",
+        "fair",
+        "3 s",
+        "1 of 2",
+        "quick",
+        "1 s",
+        "2 of 2",
+    ]
     assert "No update of client idle was merged, so that data never reached the model." in text
     assert text[text.index("stale") + 2 :][:2] == ["1", "200 bytes"]
     assert text[text.index("unfinished") + 2 :][:2] == ["1", "150 bytes"]

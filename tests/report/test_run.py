@@ -32,20 +32,30 @@ def test_it_opens_with_the_answer(paper):
 
 def test_the_matrix_and_the_curves_are_means_over_clients(paper):
     assert paper.rows("matrix", "when", "task", "score") == [
-        ("untrained", "x", 0.2), ("untrained", "y", 0.1),
-        ("after x", "x", 0.9), ("after x", "y", 0.3),
-        ("at the end", "x", 0.6), ("at the end", "y", 0.8),
-    ]  # fmt: skip
+        ("untrained", "x", 0.2),
+        ("untrained", "y", 0.1),
+        ("after x", "x", 0.9),
+        ("after x", "y", 0.3),
+        ("at the end", "x", 0.6),
+        ("at the end", "y", 0.8),
+    ]
     assert paper.rows("scores", "task", "round", "score") == [
-        ("x", 0, 0.2), ("x", 1, 0.9), ("y", 1, 0.3), ("x", 2, 0.6), ("y", 2, 0.8)
-    ]  # fmt: skip
+        ("x", 0, 0.2),
+        ("x", 1, 0.9),
+        ("y", 1, 0.3),
+        ("x", 2, 0.6),
+        ("y", 2, 0.8),
+    ]
     assert paper.rows("score-bytes", "bytes", "score") == [(400, 0.9), (800, 0.7)]
 
 
 def test_the_timeline_has_stragglers_drop_outs_and_task_changes(paper):
     assert sorted(paper.rows("timeline", "client", "from", "to", "outcome")) == [
-        ("a", 0, 4, "merged"), ("a", 4, 8, "late"), ("b", 4, 5, "merged"), ("b", 5, 6, "merged")
-    ]  # fmt: skip
+        ("a", 0, 4, "merged"),
+        ("a", 4, 8, "late"),
+        ("b", 4, 5, "merged"),
+        ("b", 5, 6, "merged"),
+    ]
     assert paper.rows("timeline", "client", "outcome", layer=1) == [("a", "late"), ("b", "dropped")]
     assert paper.rows("timeline", "client", "from", layer=2) == [("a", 4), ("b", 4)]
     assert paper.specs["timeline"]["layer"][0]["encoding"]["y"]["scale"]["domain"] == ["b", "a"]

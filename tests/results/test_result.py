@@ -21,8 +21,10 @@ def test_names_come_back_as_they_were_given_and_gaps_as_missing(folder):
     messages = load_run(folder.path).messages
     assert list(messages["client"]) == NAMES
     assert [str(messages[c].dtype) for c in ("bytes", "arrived_s", "staleness")] == [
-        "int64", "float64", "Int64",
-    ]  # fmt: skip
+        "int64",
+        "float64",
+        "Int64",
+    ]
     assert messages[["arrived_s", "staleness"]].isna().all(axis=None)
 
 

@@ -41,8 +41,11 @@ def test_a_daily_client_is_online_for_its_stretch():
 def test_a_stretch_has_its_start_and_not_its_end(tmp_path):
     waits = traced(tmp_path, "client,start_s,end_s\n0,30,40\n0,10,20\n1,0,1 min\n")
     assert [look(waits, THREE, now).tolist() for now in (0, 10, 20, 60)] == [
-        [10, 0, np.inf], [0, 0, np.inf], [10, 0, np.inf], [np.inf] * 3,
-    ]  # fmt: skip
+        [10, 0, np.inf],
+        [0, 0, np.inf],
+        [10, 0, np.inf],
+        [np.inf] * 3,
+    ]
 
 
 @pytest.mark.parametrize(

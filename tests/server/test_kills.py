@@ -15,9 +15,12 @@ from tests.server.interruptions import SCHEDULES, assert_same
 def test_twenty_kills_change_no_bit_and_no_row(schedule, tmp_path, pytestconfig):
     ended = subprocess.run(
         [sys.executable, "-m", "tests.server.killing", schedule, tmp_path],
-        cwd=pytestconfig.rootpath, env=os.environ | {"OMP_NUM_THREADS": "1"},
-        stdout=subprocess.PIPE, check=True, timeout=600,
-    )  # fmt: skip
+        cwd=pytestconfig.rootpath,
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        stdout=subprocess.PIPE,
+        check=True,
+        timeout=600,
+    )
     story = json.loads(ended.stdout)
     assert [life["code"] for life in story["lives"]] == [-signal.SIGKILL] * 20
     assert any(life["mid_save"] for life in story["lives"])

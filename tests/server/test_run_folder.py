@@ -116,9 +116,13 @@ def test_the_headline_is_the_last_score_and_not_the_best(run):
     assert result.metrics["final"] == pytest.approx(scores[-1])
     assert scores[-1] < max(scores) - 0.2
     assert result.summary["scored"] == {
-        "model": "global", "split": "test", "round": 9, "clients": 3, "clients_without_rows": 0,
+        "model": "global",
+        "split": "test",
+        "round": 9,
+        "clients": 3,
+        "clients_without_rows": 0,
         "missing": [],
-    }  # fmt: skip
+    }
 
 
 def test_the_validation_split_is_scored_on_request(run):

@@ -32,10 +32,13 @@ def test_a_round_waits_for_its_slowest_client(run):
     assert clock(result) == [7.5, 15, 22.5]  # 1.25 + 4 + 2.25
     first = [m for m in records(result.messages) if m["round"] == 1]
     assert [(m["client"], m["direction"], m["sent_s"], m["arrived_s"]) for m in first] == [
-        ("0", "down", 0, 1.25), ("0", "up", 2.25, 4.5),
-        ("1", "down", 0, 1.25), ("1", "up", 3.25, 5.5),
-        ("2", "down", 0, 1.25), ("2", "up", 5.25, 7.5),
-    ]  # fmt: skip
+        ("0", "down", 0, 1.25),
+        ("0", "up", 2.25, 4.5),
+        ("1", "down", 0, 1.25),
+        ("1", "up", 3.25, 5.5),
+        ("2", "down", 0, 1.25),
+        ("2", "up", 5.25, 7.5),
+    ]
     assert column(result.rounds, "up_bytes") == [3 * MODEL] * 3
     assert column(result.rounds, "down_bytes") == [3 * MODEL] * 3
 
@@ -103,9 +106,13 @@ def test_asynchronous_arrivals_and_their_staleness(run):
     result = run(clients=taking(1, 2.5), schedule=asynchronous(5))
     assert clock(result) == [1, 2, 2.5, 3, 4]
     assert jobs(result, "client", "sent_s", "staleness", "outcome") == [
-        (0, 0, 0, "merged"), (0, 1, 0, "merged"), (1, 0, 2, "merged"), (0, 2, 1, "merged"),
-        (0, 3, 0, "merged"), (1, 2.5, 2, "unfinished"),
-    ]  # fmt: skip
+        (0, 0, 0, "merged"),
+        (0, 1, 0, "merged"),
+        (1, 0, 2, "merged"),
+        (0, 2, 1, "merged"),
+        (0, 3, 0, "merged"),
+        (1, 2.5, 2, "unfinished"),
+    ]
     totals = result.summary["communication"]
     assert [totals[f"{n}_bytes"] // MODEL for n in ("down", "up", "wasted")] == [6, 5, 1]
 

@@ -34,11 +34,17 @@ def visits(name: str, month: int, seed: int = 0) -> list[list]:
         measured = [RARE_LACTATE if (month, n) == (1, 0) else "" for n in range(ROWS)]
     ill = a + b + 0.35 * error > 0
     return [
-        [f"{2026 + (month - 1) // 12}-{(month - 1) % 12 + 1:02}", f"Surname{name}{n % 12}",
-         round(55 + 15 * age[n]), round(120 + 15 * a[n], 1), round(5.5 + b[n], 2),
-         measured[n], "ill" if ill[n] else "well"]
+        [
+            f"{2026 + (month - 1) // 12}-{(month - 1) % 12 + 1:02}",
+            f"Surname{name}{n % 12}",
+            round(55 + 15 * age[n]),
+            round(120 + 15 * a[n], 1),
+            round(5.5 + b[n], 2),
+            measured[n],
+            "ill" if ill[n] else "well",
+        ]
         for n in range(ROWS)
-    ]  # fmt: skip
+    ]
 
 
 def misbehave(how: str, round: int, *command):
@@ -85,13 +91,18 @@ class Hospitals:
         self.names, self.out, self.port = list(names), processes.folder / "out", free_port()
         self.address = f"127.0.0.1:{self.port}"
         self.scenario = {
-            "data": {"kind": "files", "path": "nowhere.csv", "label": "outcome", "client": "site",
-                     "task": "month"},
+            "data": {
+                "kind": "files",
+                "path": "nowhere.csv",
+                "label": "outcome",
+                "client": "site",
+                "task": "month",
+            },
             "model": {"kind": "mlp", "hidden": [8]},
             "training": {"lr": 0.3, "batch_size": 16, "momentum": 0.5, "optimizer_state": "run"},
             "schedule": {"rounds_per_task": rounds},
             "checkpoint": {"every": 100},  # so that none depends on the clock
-        } | scenario  # fmt: skip
+        } | scenario
         self.enrol()
 
     def enrol(self, *names: str) -> None:
@@ -109,17 +120,33 @@ class Hospitals:
 
     def serve(self, *more, extend=False, timeout="10 min", **how) -> Process:
         return self.processes.start(
-            "fedcl", "serve", "study.yaml", "--certs=certs", f"--address={self.address}",
-            "--out=out", "--device=cpu", f"--timeout={timeout}",
-            *["--extend=study.yaml"] * extend, *more, **how,
-        )  # fmt: skip
+            "fedcl",
+            "serve",
+            "study.yaml",
+            "--certs=certs",
+            f"--address={self.address}",
+            "--out=out",
+            "--device=cpu",
+            f"--timeout={timeout}",
+            *["--extend=study.yaml"] * extend,
+            *more,
+            **how,
+        )
 
     def join(self, name, *more, fault=None, state=None, address=None) -> Process:
         command = [
-            "fedcl", "join", "study.yaml", f"--set=data.path={name}.csv", f"--client={name}",
-            "--certs=certs", f"--address={address or self.address}", "--device=cpu",
-            f"--state={state or f'site-{name}'}", "--wait=5 min", *more,
-        ]  # fmt: skip
+            "fedcl",
+            "join",
+            "study.yaml",
+            f"--set=data.path={name}.csv",
+            f"--client={name}",
+            "--certs=certs",
+            f"--address={address or self.address}",
+            "--device=cpu",
+            f"--state={state or f'site-{name}'}",
+            "--wait=5 min",
+            *more,
+        ]
         return self.processes.start(*(fault or ()), *command, how=misbehave if fault else script)
 
     def join_all(self, names=None, **options) -> list[Process]:

@@ -29,10 +29,15 @@ SMALL = {
     "clients": {"count": 3, "partition": {"kind": "dirichlet", "alpha": 1.0}},
     "model": {"kind": "mlp", "hidden": [16]},
     "method": "fedcurv",
-    "training": {"lr": 0.05, "batch_size": 128, "dtype": "float64", "momentum": 0.5,
-                 "optimizer_state": "run"},
+    "training": {
+        "lr": 0.05,
+        "batch_size": 128,
+        "dtype": "float64",
+        "momentum": 0.5,
+        "optimizer_state": "run",
+    },
     "schedule": {"rounds_per_task": 2},
-}  # fmt: skip
+}
 """With momentum that lasts the run, a site that starts from the wrong state changes the result."""
 
 

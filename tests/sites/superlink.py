@@ -22,15 +22,31 @@ def flwr_run(processes, tmp_path, app, run, nodes):
     (relay / "flwr-clientapp").write_text(RELAY)
     (relay / "flwr-clientapp").chmod(0o755)
     link = processes.start(
-        "flower-superlink", "--insecure", "--host", "127.0.0.1", "--port", port,
-        "--disable-runtime-dependency-installation", FLWR_HOME=tmp_path / "link",
-    )  # fmt: skip
+        "flower-superlink",
+        "--insecure",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        port,
+        "--disable-runtime-dependency-installation",
+        FLWR_HOME=tmp_path / "link",
+    )
     for client, config in enumerate(nodes):
         processes.start(
-            "flower-supernode", "--insecure", "--superlink", address, "--host", "127.0.0.1",
-            "--port", free_port(), "--node-config", config, FLWR_HOME=tmp_path / f"node-{client}",
-            PATH=f"{relay}:{processes.env['PATH']}", how=hurried,
-        )  # fmt: skip
+            "flower-supernode",
+            "--insecure",
+            "--superlink",
+            address,
+            "--host",
+            "127.0.0.1",
+            "--port",
+            free_port(),
+            "--node-config",
+            config,
+            FLWR_HOME=tmp_path / f"node-{client}",
+            PATH=f"{relay}:{processes.env['PATH']}",
+            how=hurried,
+        )
     (tmp_path / "user").mkdir()
     (tmp_path / "user" / "config.toml").write_text(
         f'[superlink]\ndefault = "test"\n[superlink.test]\naddress = "{address}"\ninsecure = true\n'

@@ -17,9 +17,13 @@ from tests.sites.superlink import flwr_run
 
 APP = Path(__file__).parents[2] / "flower-app"
 SETTINGS = [
-    "training.dtype=float64", "training.epochs=1", "training.momentum=0.5",
-    "training.optimizer_state=run", "schedule.rounds_per_task=1", "evaluation.every=end",
-]  # fmt: skip
+    "training.dtype=float64",
+    "training.epochs=1",
+    "training.momentum=0.5",
+    "training.optimizer_state=run",
+    "schedule.rounds_per_task=1",
+    "evaluation.every=end",
+]
 """Few messages, because a SuperNode starts a process for each."""
 
 

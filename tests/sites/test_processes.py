@@ -30,16 +30,37 @@ class Commands:
 
     def serve(self, *more):
         return [
-            "serve", self.file, "--certs", self.certs / "server", "--address", self.address,
-            "--out", self.folder / "out", "--device", "cpu", "--timeout", "10 min", *more,
-        ]  # fmt: skip
+            "serve",
+            self.file,
+            "--certs",
+            self.certs / "server",
+            "--address",
+            self.address,
+            "--out",
+            self.folder / "out",
+            "--device",
+            "cpu",
+            "--timeout",
+            "10 min",
+            *more,
+        ]
 
     def join(self, client, *more, certs=None, address=None, state=None):
         return [
-            "join", self.file, "--certs", certs or self.certs / "clients" / str(client),
-            "--address", address or self.address, "--client", client, "--device", "cpu",
-            "--state", self.folder / (state or f"site-{client}"), *more,
-        ]  # fmt: skip
+            "join",
+            self.file,
+            "--certs",
+            certs or self.certs / "clients" / str(client),
+            "--address",
+            address or self.address,
+            "--client",
+            client,
+            "--device",
+            "cpu",
+            "--state",
+            self.folder / (state or f"site-{client}"),
+            *more,
+        ]
 
     def simulate(self):
         fedcl.run(self.file, self.folder / "local", device="cpu")

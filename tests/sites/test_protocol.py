@@ -53,8 +53,11 @@ def test_every_array_is_one_that_flower_can_read():
     record = to_record(Encoded(part))
     assert list(record) == ["w", "n", "half#packed", "a#packed"]
     assert [array.dtype.name for array in record.to_numpy_ndarrays()] == [
-        "float32", "int64", "uint8", "uint8"
-    ]  # fmt: skip
+        "float32",
+        "int64",
+        "uint8",
+        "uint8",
+    ]
     assert pack(from_record(record)) == pack(Encoded(part))
 
 

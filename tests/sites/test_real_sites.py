@@ -46,9 +46,11 @@ def study(processes):
 @pytest.fixture
 def finished(two_months, processes):
     shutil.copytree(
-        two_months.folder, processes.folder, ignore=shutil.ignore_patterns("*.log"),
+        two_months.folder,
+        processes.folder,
+        ignore=shutil.ignore_patterns("*.log"),
         dirs_exist_ok=True,
-    )  # fmt: skip
+    )
     return Hospitals(processes)
 
 

@@ -165,12 +165,14 @@ def test_a_lower_score_wins_unless_it_is_an_accuracy():
 
 
 def test_each_clients_own_order_and_task_lengths_are_cut():
-    scenario = fedcl.load_scenario({
-        "data": "digits",
-        "tasks": {"kind": "split", "count": 3, "order": [[0, 1, 2], [2, 0]]},
-        "clients": {"count": 2},
-        "schedule": {"boundaries": {"kind": "listed", "rounds": [[1, 2, 3], [4, 5]]}},
-    })  # fmt: skip
+    scenario = fedcl.load_scenario(
+        {
+            "data": "digits",
+            "tasks": {"kind": "split", "count": 3, "order": [[0, 1, 2], [2, 0]]},
+            "clients": {"count": 2},
+            "schedule": {"boundaries": {"kind": "listed", "rounds": [[1, 2, 3], [4, 5]]}},
+        }
+    )
     stages = TuningProtocol.of(scenario.tasks.order, None)
     trial, report = stages.for_trial(scenario), stages.for_report(scenario)
     assert (trial.tasks.per_client, trial.schedule.boundaries.rounds) == (1, ((1,), (4,)))

@@ -31,7 +31,8 @@ from fedcl.data.encoder.images import Preprocessing, check_architecture, image_m
 from fedcl.data.encoder.text import recipe_files, text_model
 from fedcl.data.store import data_folder
 
-_IMAGES_AT_ONCE, _TEXTS_AT_ONCE = 16, 64
+_IMAGES_AT_ONCE = 16
+_TEXTS_AT_ONCE = 64
 _log = logging.getLogger(__name__)
 
 

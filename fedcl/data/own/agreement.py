@@ -38,7 +38,8 @@ def agree(
         for site, summary in sites.items()
         for name, sha in summary.files.items()
     }
-    where, real = ", ".join(files)[:200], "" not in sites
+    where = ", ".join(files)[:200]
+    real = "" not in sites
     absent = [str(c) for c in earlier.clients if str(c) not in sites] if earlier and real else []
     if earlier:
         files |= {n: sha for n, sha in earlier.files.items() if n.rpartition("/")[0] in absent}
@@ -67,7 +68,8 @@ def agree(
     # A digest that covers a column which the run does not use could never be repeated.
     used = set(map(column_key, inputs["features"]))
     wider = {c for s in sites.values() if set(map(column_key, s.features)) - used for c in s.parts}
-    rows, digests = defaultdict[str, dict[str, int]](dict), defaultdict[str, dict[str, int]](dict)
+    rows = defaultdict[str, dict[str, int]](dict)
+    digests = defaultdict[str, dict[str, int]](dict)
     for task in sorted(cells):
         for client, cell in cells[task].items():
             rows[client][task] = cell.train
@@ -75,7 +77,8 @@ def agree(
     changes: tuple[str, ...] = ()
     if earlier:
         for client in earlier.digests.keys() & absent:
-            rows[client], digests[client] = earlier.rows[client], earlier.digests[client]
+            rows[client] = earlier.rows[client]
+            digests[client] = earlier.digests[client]
         changes = (*earlier.changes, *describe_changes(earlier, rows, digests))
     tasks = _tasks(cells, labels, earlier, options, where)
     if earlier and not earlier.digests and not absent:  # It has only one digest for a task.
@@ -115,9 +118,9 @@ def _check_alike(sites: Mapping[str, Summary]) -> None:
     keys = {column_key(name): name for name in model.features}
     for site, summary in others:
         for field, key in (("shape", "image_size"), ("full_scale", "path"), ("period", "period")):
-            if (own := getattr(summary, field)) != (other := getattr(model, field)):
+            if (found := getattr(summary, field)) != (other := getattr(model, field)):
                 raise InputError(
-                    f"the {field.replace('_', ' ')} is {own} at {site} and {other} at {first}",
+                    f"the {field.replace('_', ' ')} is {found} at {site} and {other} at {first}",
                     f"data.{key}",
                 )
         if summary.step and model.step and not 1 / GAP < summary.step / model.step < GAP:
@@ -125,11 +128,11 @@ def _check_alike(sites: Mapping[str, Summary]) -> None:
             raise InputError(cause, "data.time")
         if len(summary.targets) != len(model.targets):
             raise InputError(f"{site} has other targets than {first}", "data.target")
-        own = {column_key(name): name for name in summary.features}
-        for key in sorted((own.keys() ^ keys.keys()) - leaks)[:1]:
-            has, lacks = (site, first) if key in own else (first, site)
+        columns = {column_key(name): name for name in summary.features}
+        for key in sorted((columns.keys() ^ keys.keys()) - leaks)[:1]:
+            has, lacks = (site, first) if key in columns else (first, site)
             raise InputError(
-                f"'{(own | keys)[key]}' is an input column at {has} and not at {lacks}. List the "
+                f"'{(columns | keys)[key]}' is an input column at {has} and not at {lacks}. List the "
                 "columns that all sites have.",
                 "data.features",
             )
@@ -157,18 +160,19 @@ def _tasks(
             f"{max(known)}. An extension may only add later periods.",
             "data",
         )
-    places, tasks = {label: at for at, label in enumerate(labels)}, []
+    places = {label: at for at, label in enumerate(labels)}
+    tasks = []
     for name in names:
-        own = cells.get(name, {}).values()
-        if name not in before and not any(cell.train for cell in own):
+        task_cells = cells.get(name, {}).values()
+        if name not in before and not any(cell.train for cell in task_cells):
             raise InputError(f"task {name} has no training rows in {where}", "data.task")
-        found = {places[label] for cell in own for label in cell.labels}
+        found = {places[label] for cell in task_cells for label in cell.labels}
         held = tuple(sorted(found.union(before[name].labels if name in before else ())))
         if name in before and held and held[-1] >= known[name]:
             cause = f"task {name} has gained the label '{labels[held[-1]]}' in {where}"
             raise InputError(f"{cause}. A new label may only come with a new task.", "data")
         width = max(known.get(name, len(labels)), max(held, default=-1) + 1)
-        tasks.append(AgreedTask(name=name, labels=held, known=width, digest=_digest(own)))
+        tasks.append(AgreedTask(name=name, labels=held, known=width, digest=_digest(task_cells)))
     return tuple(tasks)
 
 
@@ -188,9 +192,9 @@ def _inputs(options: FileOptions, sites: Mapping[str, Summary], where: str) -> d
     names = {key: name for name in first.features if (key := column_key(name)) not in leaks}
     values: dict[str, set[str]] = defaultdict(set)
     for summary in sites.values():
-        for name, own in summary.categories.items():
+        for name, listed in summary.categories.items():
             if column_key(name) in names:
-                values[names[column_key(name)]].update(own)
+                values[names[column_key(name)]].update(listed)
     moments = _moments(sites, options.scale == "check")
     if not moments.keys() >= set(range(len(first.targets))):
         raise InputError(f"{where} has too few training rows with a target", "data.target")
@@ -245,7 +249,9 @@ def _moments(sites: Mapping[str, Summary], check: bool) -> dict[str | int, tuple
     moments = {}
     for key, blocks in found.items():
         pooled = {site: _pooled(block) for site, block in blocks.items()}
-        sizes = {site: math.hypot(*own) for site, own in pooled.items() if own and own[1]}
+        sizes = {
+            site: math.hypot(*moments) for site, moments in pooled.items() if moments and moments[1]
+        }
         name = summary.targets[key] if isinstance(key, int) else key
         odd = sizes.keys() - sites_in_scale(name, sizes) if check and not summary.shape else set()
         if both := _pooled(np.concatenate([b for site, b in blocks.items() if site not in odd])):

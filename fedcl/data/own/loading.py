@@ -41,7 +41,8 @@ def load(
         records = _agreed_rows(records, terms, site)
     splits = split(records, options, seed)
     if terms is None or site is None:
-        earlier, terms = terms, agree(options, {"": summarise(records, splits, options)}, terms)
+        earlier = terms
+        terms = agree(options, {"": summarise(records, splits, options)}, terms)
         if earlier is not None and terms is not earlier:
             _check_scale(records, splits, terms, options)
     else:

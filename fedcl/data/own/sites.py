@@ -99,7 +99,7 @@ def agree(source: Source, summaries: Mapping[str, Json], earlier: Json | None = 
     from fedcl.data.own import agreement, declared, loading
 
     assert isinstance(source, Files)
-    read = {site: Summary.read(own, f"the summary of {site}") for site, own in summaries.items()}
+    read = {site: Summary.read(sent, f"the summary of {site}") for site, sent in summaries.items()}
     for site, summary in read.items():
         if list(summary.parts) != [site]:
             raise InputError(f"the summary of {site} speaks of other clients", "data")

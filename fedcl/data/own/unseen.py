@@ -40,7 +40,8 @@ class Unseen:
 
 def read_unseen(source: Source, catalog: Catalog, data: Any, roles: Collection[Role]) -> Unseen:
     """Reads a path or a data frame into the model's inputs, before scaling."""
-    encoder, raw = source.encoder, catalog.record.get("encoded")
+    encoder = source.encoder
+    raw = catalog.record.get("encoded")
     if encoder:
         encoder.check_recorded(catalog.record["files"].get(KEY))
     scale = (raw or catalog.record["scaling"])["divisor"]
@@ -49,7 +50,8 @@ def read_unseen(source: Source, catalog: Catalog, data: Any, roles: Collection[R
         like = Agreement.read(catalog.record.get("agreement"), "data.json")
         options = under_agreed_defaults(source, like)
     elif shape:
-        options, like = FileOptions(path=Path()), _of_named_data(shape, ())
+        options = FileOptions(path=Path())
+        like = _of_named_data(shape, ())
     else:  # Named data of text. Its rows are read from a column that is called `text`.
         options = FileOptions(path=Path(), text="text", encoder=encoder)
         like = _of_named_data((), tuple(f"text[{n}]" for n in range(catalog.input_shape[0])))
@@ -114,11 +116,24 @@ def _read_inputs(
     columns = {role: name for role, name in named.items() if name}
     records = interpret(table, [content.array], columns, options, like, answered=False)
     rule = "refuse" if options.missing == "refuse" else "fill"
-    return settle_missing(records, {}, options.model_copy(update={"missing": rule}), True)
+    return settle_missing(
+        records, {}, options.model_copy(update={"missing": rule}), all_needed=True
+    )
 
 
 def _of_named_data(shape: tuple[int, ...], features: tuple[str, ...]) -> Agreement:
     return Agreement(
-        shape=shape, full_scale=1, binary=False, features=features, categories={},
-        period=None, files={}, labels=(), clients=(), tasks=(), mean=(), std=(), defaults=2,
-    )  # fmt: skip
+        shape=shape,
+        full_scale=1,
+        binary=False,
+        features=features,
+        categories={},
+        period=None,
+        files={},
+        labels=(),
+        clients=(),
+        tasks=(),
+        mean=(),
+        std=(),
+        defaults=2,
+    )

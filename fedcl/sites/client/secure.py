@@ -32,7 +32,8 @@ from fedcl.sites.transport.credentials import (
     read_file,
 )
 
-PEERS, UNMASKED = "peers.txt", "unmasked.jsonl"
+PEERS = "peers.txt"
+UNMASKED = "unmasked.jsonl"
 _ECDSA = ec.ECDSA(hashes.SHA256())
 
 
@@ -40,7 +41,9 @@ class SecureSite:
     """Holds back a site's uploads, and answers the server's requests for their sums."""
 
     def __init__(self, identity: Identity, folder: Path, note: Callable[[str], None]) -> None:
-        self._identity, self._record, self._note = identity, UnmaskRecord(folder), note
+        self._identity = identity
+        self._record = UnmaskRecord(folder)
+        self._note = note
         self._sums: SecureClients | None = None
 
     def seal(
@@ -50,6 +53,7 @@ class SecureSite:
         client: int,
         asked: Packet,
         answer: Packet,
+        *,
         recorded_as: Sequence[str] = (),
     ) -> Packet:
         """What the site sends in place of its `answer` to a job. A new attempt begins with it.
@@ -91,15 +95,17 @@ class CertifiedIdentity(Identity):
     `name_of` gives a client's name by its number.
     """
 
-    def __init__(self, own: Credentials, name_of: Callable[[int], str | None]) -> None:
-        key = serialization.load_pem_private_key(own.key, None)
+    def __init__(self, credentials: Credentials, name_of: Callable[[int], str | None]) -> None:
+        key = serialization.load_pem_private_key(credentials.key, None)
         if not isinstance(key, ec.EllipticCurvePrivateKey):
             raise InputError(
-                f"secure aggregation needs a key of `fedcl certs` in {own.folder / KEY}"
+                f"secure aggregation needs a key of `fedcl certs` in {credentials.folder / KEY}"
             )
-        self._key, self._name_of, self._pinned = key, name_of, _read_peers(own.folder / PEERS)
-        self._authority = x509.load_pem_x509_certificate(own.authority)
-        certificate = x509.load_pem_x509_certificate(own.certificate)
+        self._key = key
+        self._name_of = name_of
+        self._pinned = _read_peers(credentials.folder / PEERS)
+        self._authority = x509.load_pem_x509_certificate(credentials.authority)
+        certificate = x509.load_pem_x509_certificate(credentials.certificate)
         self._certificate = certificate.public_bytes(serialization.Encoding.DER)
 
     def prove(self, statement: bytes) -> bytes:
@@ -107,7 +113,8 @@ class CertifiedIdentity(Identity):
         return b"".join(len(part).to_bytes(2, "big") + part for part in parts).ljust(PROOF, b"\0")
 
     def check(self, client: int, statement: bytes, proof: bytes) -> None:
-        name, (data, rest) = self._name_of(client), _cut(proof)
+        name = self._name_of(client)
+        (data, rest) = _cut(proof)
         try:
             certificate = x509.load_der_x509_certificate(data)
             certificate.verify_directly_issued_by(self._authority)

@@ -219,7 +219,7 @@ class Site:
         run = f"{self.store.run}/{fingerprint(self.scenario)}"
         recorded_as = [f"{self.store.run}/{hashed}" for hashed in self._recorded_fingerprints]
         secure = self._secure_site()
-        return secure.seal(self.resolved, run, self.client, packet, answer, recorded_as)
+        return secure.seal(self.resolved, run, self.client, packet, answer, recorded_as=recorded_as)
 
     def _score(self, request: protocol.ScoreRequest, packet: Packet) -> Packet:
         weights = packet.weights(self.data.device)

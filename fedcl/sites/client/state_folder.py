@@ -35,7 +35,8 @@ class StateFolder(SiteStore):
     """Stores one client's states on a site's disk, by the serial number of their job."""
 
     def __init__(self, path: Path, client: str) -> None:
-        self.path, self.client = path, client
+        self.path = path
+        self.client = client
         self.files = RunFolder(path)
         self.run: str | None = None
         self.finished: str | None = None
@@ -74,7 +75,8 @@ class StateFolder(SiteStore):
             cause = f"{self.path} holds the state of another run than the server's"
             raise quotable(InputError(f"{cause}. Give each run a state folder of its own."))
         if (self.run, self.agreement) != (run, agreement):
-            self.run, self.agreement = run, agreement
+            self.run = run
+            self.agreement = agreement
             self._write_owner()
 
     def mark_finished(self, signature: str | None) -> None:
@@ -136,7 +138,9 @@ class StateFolder(SiteStore):
             return
         owner = records.read_owner(path)
         try:
-            self.run, client, self.finished = owner["run"], owner["client"], owner["finished"]
+            self.run = owner["run"]
+            client = owner["client"]
+            self.finished = owner["finished"]
             self.agreement = owner["agreement"]
             self.payments = owner["payments"]
             self.settings = owner["settings"] if self.finished or self.serials() else None

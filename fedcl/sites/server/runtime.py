@@ -53,10 +53,14 @@ class RemoteRuntime(Runtime, Sites):
         timeout_s: float,
         extends: bool,
     ) -> None:
-        self.resolved, self.router, self.versions = resolved, router, StateVersions()
+        self.resolved = resolved
+        self.router = router
+        self.versions = StateVersions()
         self.attendance = Attendance(resolved, router, admission, self.versions)
         self.queue = self._queue = RemoteQueue(self.attendance)
-        self.sites, self._extends, self._replays = self, extends, Counter[int]()
+        self.sites = self
+        self._extends = extends
+        self._replays = Counter[int]()
         self._fresh_starts = Counter[int]()
         # Where rounds have a deadline, a site that is there but slow cannot hold up the rest.
         self._longest_s = max(resolved.rules.deadline_s, timeout_s)
@@ -80,7 +84,8 @@ class RemoteRuntime(Runtime, Sites):
         self._queue.open_round()
 
     def close_round(self, state: CoordinatorState) -> None:
-        self.router.monitor.round, queue = state.round, self._queue
+        self.router.monitor.round = state.round
+        queue = self._queue
         missed = (self.attendance.absent_at_start | queue.lost) - queue.answered
         self.attendance.close_round(state.round, missed)
 
@@ -103,9 +108,10 @@ class RemoteRuntime(Runtime, Sites):
         self.attendance.await_quorum()
 
     def record(self) -> SitesRecord:
-        names, monitor = self.resolved.roster.names, self.router.monitor
+        names = self.resolved.roster.names
+        monitor = self.router.monitor
         return {
-            "absent": {str(names[c]): own for c, own in sorted(self.attendance.missed.items())},
+            "absent": {str(names[c]): spans for c, spans in sorted(self.attendance.missed.items())},
             "retired": sorted(monitor.retired),
             "events": read_events(monitor.folder.path)[-MOST_EVENTS:],
         }
@@ -158,7 +164,9 @@ class RemoteRuntime(Runtime, Sites):
     def measure(self, requests: Sequence[ResourceRequest]) -> list[ResourceUsage | None]:
         # A run that waits for no scores at a task's end does not wait for sizes either.
         skipped = self.router.busy if self.resolved.scenario.evaluation.every == "end" else set()
-        packed, accepted, sent = _packed_models(requests), self.versions.accepted, []
+        packed = _packed_models(requests)
+        accepted = self.versions.accepted
+        sent = []
         for asked in requests:
             header = protocol.MeasureRequest(start=accepted.get(asked.client), request=asked)
             sent.append(Request(asked.client, Packet(header, packed[id(asked.weights)]), _usage))
@@ -171,7 +179,9 @@ class RemoteRuntime(Runtime, Sites):
 
     def shut_down(self, clients: list[int], weights: Tensors, begun: Sequence[int]) -> list[int]:
         """Tell these sites that the run is finished. Returns those that saved their models."""
-        parts, accepted, requests = pack_weights(weights), self.versions.accepted, []
+        parts = pack_weights(weights)
+        accepted = self.versions.accepted
+        requests = []
         lacking = self.attendance.lacking_state()
         for client in clients:
             start = None if client in lacking else accepted.get(client)

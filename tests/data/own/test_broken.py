@@ -12,10 +12,36 @@ from fedcl.cli import main
 
 CASES = int(os.environ.get("FEDCL_BROKEN_CASES", 25))
 SCRAPS = [
-    b"", b"\n", b"\r", b",", b";", b"\t", b'"', b"\0", b"\xff", b"\xfe\xff", b"\x81", b"NaN", b"-",
-    b"1e999", b"1,5", b"1.234,5", b"9" * 400, b"31/02/2024", b"0000-00-00", b"site", b"(", b"%s",
-    "\u0663\u00b2".encode(), b"\x1b[2J", b"0x1f", b"1_0", b"+.", b"Q1 2024", b"nan(1)",
-]  # fmt: skip
+    b"",
+    b"\n",
+    b"\r",
+    b",",
+    b";",
+    b"\t",
+    b'"',
+    b"\0",
+    b"\xff",
+    b"\xfe\xff",
+    b"\x81",
+    b"NaN",
+    b"-",
+    b"1e999",
+    b"1,5",
+    b"1.234,5",
+    b"9" * 400,
+    b"31/02/2024",
+    b"0000-00-00",
+    b"site",
+    b"(",
+    b"%s",
+    "\u0663\u00b2".encode(),
+    b"\x1b[2J",
+    b"0x1f",
+    b"1_0",
+    b"+.",
+    b"Q1 2024",
+    b"nan(1)",
+]
 
 
 def _as_bytes(frame, suffix):

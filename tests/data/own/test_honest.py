@@ -89,13 +89,20 @@ def test_a_test_file_may_not_share_a_group(frame, read, tmp_path):
 def test_ids_and_copies_of_the_label_are_no_inputs_unless_named(read):
     rng = np.random.default_rng(0)
     label = rng.integers(3, size=200)
-    frame = pd.DataFrame({
-        "n": np.arange(200), "shuffled": rng.permutation(200) + 1, "ticket": np.arange(200) ** 2,
-        "PatientID": rng.integers(40, size=200), "code": 7 - 2 * label,
-        "word": np.array(list("xyz"))[label], "hour": np.arange(200) % 24,
-        "strong": label + rng.normal(0, 0.01, 200), "nearly": label,
-        "label": label,
-    })  # fmt: skip
+    frame = pd.DataFrame(
+        {
+            "n": np.arange(200),
+            "shuffled": rng.permutation(200) + 1,
+            "ticket": np.arange(200) ** 2,
+            "PatientID": rng.integers(40, size=200),
+            "code": 7 - 2 * label,
+            "word": np.array(list("xyz"))[label],
+            "hour": np.arange(200) % 24,
+            "strong": label + rng.normal(0, 0.01, 200),
+            "nearly": label,
+            "label": label,
+        }
+    )
     frame.loc[199, "nearly"] = (label[-1] + 1) % 3
     assert read(frame, **ALONE).catalog.record["columns"] == ["hour", "nearly", "strong"]
     assert read(frame, **ALONE, features=["n", "code"]).catalog.record["columns"] == ["n", "code"]

@@ -33,9 +33,12 @@ def test_two_nodes_give_the_local_weights_and_ledger(tmp_path):
     shutil.copy(HERE / "mortal.py", base / "beside.py")
     # Large enough that Ray passes the messages through its object store.
     scenario = stateful(
-        base=str(base), learner={"kind": "beside:Mortal", "folder": str(base)},
-        model__hidden=[400], training__dtype="float64", clients__sampling="uniform",
-    )  # fmt: skip
+        base=str(base),
+        learner={"kind": "beside:Mortal", "folder": str(base)},
+        model__hidden=[400],
+        training__dtype="float64",
+        clients__sampling="uniform",
+    )
     (base / "mine.yaml").write_text(dump_scenario(scenario))
     command = [sys.executable, HERE / "nodes.py", base / "mine.yaml", tmp_path / "ray"]
     subprocess.run([*APART, *command], check=True, timeout=600)

@@ -191,8 +191,12 @@ def test_health_names_the_first_check_that_fails(certs, tmp_path, capsys, monkey
     monkeypatch.setattr(socket, "getaddrinfo", unknown)
     found.append(failure(address))
     assert [(passed, said.partition(":")[0]) for passed, said in found] == [
-        (3, "scenario"), (2, "certificates"), (2, "certificates"), (1, "port"), (0, "name lookup")
-    ]  # fmt: skip
+        (3, "scenario"),
+        (2, "certificates"),
+        (2, "certificates"),
+        (1, "port"),
+        (0, "name lookup"),
+    ]
     assert "seed is 7" in found[0][1] and "another CA" in found[1][1] and "revoked" in found[2][1]
 
 

@@ -1,0 +1,21 @@
+"""The two habits of plain code that ruff has no rule for."""
+
+import ast
+from pathlib import Path
+
+SOURCES = sorted((Path(__file__).parents[1] / "fedcl").rglob("*.py"))
+
+
+def test_the_formatter_lays_out_every_line():
+    assert SOURCES
+    assert [path.name for path in SOURCES if "# fmt:" in path.read_text("utf-8")] == []
+
+
+def test_a_variable_is_named_for_what_it_holds():
+    vague = [
+        f"{path.name}:{node.lineno}"
+        for path in SOURCES
+        for node in ast.walk(ast.parse(path.read_text("utf-8")))
+        if "own" in (getattr(node, "id", None), getattr(node, "arg", None))
+    ]
+    assert vague == []
