@@ -16,6 +16,7 @@ def test_a_variable_is_named_for_what_it_holds():
         f"{path.name}:{node.lineno}"
         for path in SOURCES
         for node in ast.walk(ast.parse(path.read_text("utf-8")))
-        if "own" in (getattr(node, "id", None), getattr(node, "arg", None))
+        if (isinstance(node, ast.Name) and node.id == "own")
+        or (isinstance(node, ast.arg) and node.arg == "own")
     ]
     assert vague == []

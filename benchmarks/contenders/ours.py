@@ -29,6 +29,7 @@ def simulate(
     device: str,
     tick: Callable[[], None],
     out: str,
+    *,
     cohort: int | None = None,
 ) -> Result:
     reuse_freed_memory()  # as the command does

@@ -11,7 +11,8 @@ def from_audit_log(path: Path) -> Disclosures:
     """All that the log shows to have been sent. It also serves a site that has lost its record."""
     told = Disclosures()
     for entry in audited(path):
-        if entry["kind"] == "data_summary" and entry["header"]["summary"]:
+        # Only the summary of a site's own file has `parts`.
+        if entry["kind"] == "data_summary" and "parts" in entry["header"]["summary"]:
             sites.adopt(entry["header"]["summary"], told)
         elif entry["kind"] == "site_catalog":
             sites.settle(entry["header"]["catalog"]["record"].get("agreement"), told)

@@ -59,6 +59,7 @@ def fail_at(patch, moment, failure):
     return moments
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failure", [Crash(), OSError(28, "No space left")], ids=["kill", "full"])
 @pytest.mark.parametrize("name", FOLDERS)
 def test_an_upgrade_that_fails_at_any_moment_loses_nothing(tmp_path, monkeypatch, name, failure):

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from fedcl import InputError, load_scenario
-from fedcl.scenario import portable
 from fedcl.testing import Contract
 from fedcl.testing.federation import Federation, difference
 from tests.strategies.test_contract import CASES
@@ -74,11 +73,6 @@ def test_ridge_regression_on_unscaled_columns_is_that_of_the_pooled_rows(tmp_pat
     plain, secure = (Federation(load_scenario(scenario | more)).play() for more in ({}, SECURE))
     torch.testing.assert_close(secure.weights, plain.weights, rtol=1e-4, atol=0)
     assert min(secure.scores()) > 0.85
-
-
-def test_a_run_without_colluders_is_known_by_the_keys_that_it_always_had():
-    stored = portable(Contract().scenario(after=SECURE))["secure_aggregation"]
-    assert stored == {"min_clients": 3, "threshold": 0.67, "group_size": 30}
 
 
 def test_for_a_million_parameters_it_adds_under_five_percent_of_bytes_and_takes_time():

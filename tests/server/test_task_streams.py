@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import fedcl
-from fedcl.client import round as client_round
 from fedcl.report.saved_run import SavedRun
 from fedcl.report.scores import ScoreHistory, matrix
+from fedcl.training import backpropagation
 from tests.training.rig import counted, play
 
 RECURRING = {
@@ -57,9 +57,9 @@ def test_a_task_that_recurs_counts_once_in_every_figure(tmp_path, monkeypatch):
 
 
 def test_the_last_tasks_share_of_the_rows_falls_evenly_while_a_task_drifts_in(monkeypatch):
-    tasks, plan = [], client_round.plan_batches
+    tasks, plan = [], backpropagation.plan_batches
     monkeypatch.setattr(
-        client_round,
+        backpropagation,
         "plan_batches",
         lambda rows, *rest: tasks.append(rows.task) or plan(rows, *rest),
     )

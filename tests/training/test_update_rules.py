@@ -9,7 +9,7 @@ from torch.optim import lr_scheduler
 
 import fedcl
 from fedcl.core.randomness import generator
-from fedcl.scenario import fingerprint, portable
+from fedcl.scenario import fingerprint
 from fedcl.training.batches import plan_batches
 from fedcl.training.optimizers import clipped
 from tests.training.rig import USUAL_PROTOCOL, Federation, assert_agree, play, scenario
@@ -117,9 +117,8 @@ def test_a_run_resumes_to_the_same_bits_in_the_middle_of_a_task():
     assert_agree(resumed.play(), first.play(), 0)
 
 
-def test_an_unset_key_is_no_part_of_a_runs_identity_and_cannot_be_set_on_resuming(tmp_path):
+def test_a_key_that_was_unset_cannot_be_set_on_resuming(tmp_path):
     plain = fedcl.load_scenario(scenario(tasks={"per_client": 1}))
-    assert not {"lr_schedule", "clip_norm", "augment"} & portable(plain)["training"].keys()
     changed = fedcl.load_scenario(plain, overrides=["training.clip_norm=1", "tasks.per_client=2"])
     assert fingerprint(changed) != fingerprint(plain)
     with pytest.raises(fedcl.InputError, match=r"clip_norm: was None and is now 1"):

@@ -132,8 +132,8 @@ def _check_alike(sites: Mapping[str, Summary]) -> None:
         for key in sorted((columns.keys() ^ keys.keys()) - leaks)[:1]:
             has, lacks = (site, first) if key in columns else (first, site)
             raise InputError(
-                f"'{(columns | keys)[key]}' is an input column at {has} and not at {lacks}. List the "
-                "columns that all sites have.",
+                f"'{(columns | keys)[key]}' is an input column at {has} and not at {lacks}. List "
+                "the columns that all sites have.",
                 "data.features",
             )
 
