@@ -19,6 +19,7 @@ from fedcl.core.randomness import address
 from fedcl.core.seeding import seeded
 from fedcl.core.tensors import Tensors, map_tensors
 from fedcl.network import WEIGHTS, Part, Payload, dense
+from fedcl.privacy.protection import Sender
 from fedcl.training.context import TrainingContext
 from fedcl.training.optimizers import optimizer_for
 from fedcl.training.shortcuts import values_per_step
@@ -176,12 +177,14 @@ class Worker:
         upload = client_round.reply() if busy else {}
         if not busy or not (trains or upload):
             return Reply({}, examples=0, trained=0, loss=loss, skipped=plan.skipped), started.before
+        place = (job.client, job.round, job.repeat)
+        sender = Sender(place=place, start=started.download, layout=resolved.layout)
         for step in resolved.protection.upload_steps:
-            upload = step(upload, started.download, resolved.layout)
+            upload = step(upload, sender)
         encoded = {}
         residual = started.before.residual
         for part, tensors in upload.items():
-            key = address(self.context.seed, "upload", job.client, job.round, job.repeat, part)
+            key = address(self.context.seed, "upload", *place, part)
             reference = self.context.capabilities.topology.reference(started.download)
             encoded[part], left = self.up.encode(
                 part, tensors, reference=reference, residual=residual, key=key

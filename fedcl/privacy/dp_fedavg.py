@@ -8,11 +8,11 @@ from torch.linalg import vector_norm
 
 from fedcl.core.tensors import Tensors
 from fedcl.data import Indices
-from fedcl.methods import BaseStrategy, Layout, Server, Update
+from fedcl.methods import BaseStrategy, Server, Update
 from fedcl.methods.aggregation import Aggregator
 from fedcl.network import WEIGHTS, Payload, dense
 from fedcl.privacy.mechanism import Mechanism
-from fedcl.privacy.protection import Draw, Payments, Protection
+from fedcl.privacy.protection import Draw, Payments, Protection, Sender
 from fedcl.schedule import RoundRules
 
 
@@ -30,9 +30,11 @@ def protection(mechanism: Mechanism) -> Protection:
         drawn = random.poisson_sample(mechanism.clients, mechanism.sampling_rate)
         return np.intersect1d(drawn, draw.online, assume_unique=True)
 
-    def clip(upload: Payload, start: Tensors, layout: Layout) -> Payload:
+    def clip(upload: Payload, sender: Sender) -> Payload:
+        start = sender.start
+        buffers = sender.layout.buffers
         weights = dense(upload, WEIGHTS)
-        trained = {name: value for name, value in weights.items() if name not in layout.buffers}
+        trained = {name: value for name, value in weights.items() if name not in buffers}
         change = clipped_change(trained, start, mechanism.clip)
         moved = {name: start[name] + value for name, value in change.items()}
         return {WEIGHTS: {name: moved.get(name, start[name]) for name in weights}}
@@ -40,7 +42,13 @@ def protection(mechanism: Mechanism) -> Protection:
     def aggregator(strategy: BaseStrategy, server: Server, payments: Payments) -> Aggregator:
         return NoisyAverage(strategy, server, mechanism, payments)
 
-    return Protection(rules=rules, sampler=sampler, upload_steps=(clip,), aggregator=aggregator)
+    return Protection(
+        rules=rules,
+        sampler=sampler,
+        upload_steps=(clip,),
+        longest_change=2 * mechanism.clip,  # A codec may lengthen a clipped change.
+        aggregator=aggregator,
+    )
 
 
 def clipped_change(weights: Tensors, start: Tensors, most: float) -> Tensors:

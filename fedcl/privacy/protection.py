@@ -1,7 +1,8 @@
 """The parts through which privacy enters a run. They are chosen once, before the first round.
 
 A mechanism is a function that returns a `Protection`, and `mechanisms.py` lists them. The default
-of each part is what a run without privacy does.
+of each part is what a run without privacy does. So a mechanism pays for its releases itself, in its
+`rules` or its `sampler`, and its sampler must draw as its `Mechanism.sampling_rate` says.
 """
 
 from collections.abc import Callable, Sequence
@@ -58,8 +59,20 @@ class Draw:
     """Chooses among some clients as the scenario's `clients.sampling` does."""
 
 
-UploadStep = Callable[[Payload, Tensors, Layout], Payload]
-"""From a client's upload, the weights that it was sent and the layout, to what it may send."""
+@dataclass(frozen=True, kw_only=True)
+class Sender:
+    """Who makes an upload, and from what."""
+
+    place: tuple[int, ...]
+    """The upload's own place in the run. A step that adds noise gives it to `Mechanism.randomness`,
+    so that no two uploads of a simulation have the same noise."""
+    start: Tensors
+    """The weights that the client was sent."""
+    layout: Layout
+
+
+UploadStep = Callable[[Payload, Sender], Payload]
+"""From a client's upload to what it may send."""
 
 
 def _usual_rules(rules: RoundRules, round: int, payments: Payments) -> RoundRules:
@@ -86,5 +99,7 @@ class Protection:
     """If given, each step clips the gradients of a Poisson sample of rows, and adds this noise."""
     upload_steps: tuple[UploadStep, ...] = ()
     """What is done to an upload before its codec."""
+    longest_change: float = 0.0
+    """The norm up to which an upload's change of the weights is merged whatever the others' are."""
     aggregator: Callable[[BaseStrategy, Server, Payments], Aggregator] = _usual_aggregator
     """Makes what merges a round's updates."""

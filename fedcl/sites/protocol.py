@@ -6,10 +6,11 @@ A new message touches three files:
 
 1. Here, subclass `Header` for the request and for the reply, and raise `PROTOCOL`, so that a site
    of an older release is told to upgrade. Tensors travel beside the header, in `Packet.parts`.
-2. In `site.py`, answer the request in a new case of `Site._answer`. A private site refuses it
-   unless its header says that it is `safe_under_privacy`.
-3. In `runtime.py`, send it from a method of `RemoteRuntime`, as `measure` does, and check the
-   reply there, since a site may send anything.
+   If the reply tells figures, name them in the request's `asks_for`, which `join --preview` lists.
+2. In `client/site.py`, answer the request in a new case of `Site._answer`. A private site refuses
+   it unless its header says that it is `safe_under_privacy`.
+3. In `server/runtime.py`, send it from a method of `RemoteRuntime`, such as `open_round` or
+   `close_round`, and check the reply there, since a site may send anything.
 """
 
 import json

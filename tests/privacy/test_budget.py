@@ -6,6 +6,7 @@ from opacus.accountants import RDPAccountant
 
 import fedcl
 from fedcl.client.worker import Worker
+from fedcl.privacy.mechanisms import MECHANISMS
 from fedcl.server.rollback import roll_back
 
 RUN = {
@@ -46,6 +47,12 @@ def test_the_run_spends_its_epsilon_on_every_step_that_a_row_or_client_is_in(key
     assert 2.99 < privacy["epsilon"] <= 3
     assert privacy["epsilon"] == pytest.approx(recomputed(privacy))
     assert "You must trust" in (tmp_path / "report.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize("unit", MECHANISMS)
+def test_every_mechanism_pays_for_what_it_releases(unit, tmp_path):
+    privacy = fedcl.run(load({"privacy.unit": unit}), tmp_path).summary["privacy"]
+    assert 2.99 < privacy["epsilon"] <= 3
 
 
 def test_a_new_task_of_new_rows_is_free_and_more_rounds_on_old_rows_are_refused(tmp_path):

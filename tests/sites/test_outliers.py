@@ -58,6 +58,19 @@ def test_a_reply_is_measured_by_its_change_and_comes_back_whole_from_the_disk(
     torch.testing.assert_close(loaded.payload["weights"].entries, moved, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(("unit", "passes"), [("client", True), ("example", False)])
+def test_a_change_that_privacy_has_clipped_passes_whatever_its_peers_do(unit, passes):
+    privacy = {"unit": unit, "noise_multiplier": 1, "clip": 100}
+    resolved, _ = prepare(
+        small(privacy=privacy, strategy="fedavg", learner="finetune"), torch.device("cpu")
+    )
+    start = {name: resolved.layout.initial()[name] for name in resolved.shared}
+    moved = start | {"head.bias": start["head.bias"] + 100 / 10**0.5}
+    measured = measure(resolved, Reply({"weights": Encoded(moved)}, 7, 7, 0.1, 0), start)
+    assert measured.norms == pytest.approx({"weights": 100})
+    assert measured.is_modest == passes
+
+
 def test_a_sites_usual_time_follows_from_the_others_and_from_its_own():
     pace = Pace()
     assert pace.usual_s("train", 0, 100) is None

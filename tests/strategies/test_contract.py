@@ -2,7 +2,7 @@
 
 A new registry entry is checked as it stands. A method with needs of its own declares them in any
 file under `cases/`, as `CASES = {"its-kind": Contract(...)}`. Further names add further cases.
-Run one with `pytest tests/strategies/test_contract.py -k its-kind`.
+Run one with `pytest tests/strategies/test_contract.py -m "" -k its-kind`.
 """
 
 import random
@@ -22,6 +22,9 @@ CASES = {kind: Contract(strategy=kind) for kind in STRATEGIES.kinds}
 CASES |= {kind: Contract(learner=kind) for kind in LEARNERS.kinds if kind != "finetune"}
 for file in sorted(Path(__file__).with_name("cases").glob("*.py")):
     CASES |= runpy.run_path(str(file))["CASES"]
+CORE = ("fedavg", "fedprox", "fedcurv", "fedweit", "confedmade", "ewc", "replay", "lwf", "fed3r")
+"""The cases of `make test`. The others take a long time together, and `make test-slow` has them."""
+assert set(CORE) <= set(CASES)
 
 PARTNERS = {
     "strategy": ["local", "fedprox", "fedcurv", "scaffold", "gossip", "fedweit", "flower:FedAdam"],
@@ -52,7 +55,9 @@ def drawn_partner(name):
     return section, random.Random(name).choice(PARTNERS[section])
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in CORE else pytest.mark.slow) for name in CASES]
+)
 def test_the_contract(name):
     CASES[name].check()
 

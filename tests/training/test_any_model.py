@@ -69,7 +69,9 @@ def test_each_kind_of_part_trains_as_in_a_plain_loop(part):
     assert_as_in_a_plain_loop([part], OPTIMIZERS[list(PARTS).index(part) % 3])
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(
+    "seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 12))]
+)
 def test_a_random_model_trains_as_in_a_plain_loop_and_keeps_clients_apart(seed):
     draw = random.Random(seed)
     quiet = ["dense", "batch_norm", "layer_norm", "Shared", "Unused", "TimeFirst", "ZeroGate"]

@@ -61,9 +61,7 @@ def measure(resolved: ResolvedScenario, reply: Reply, download: Tensors) -> Upda
     known = {part: norm for part, norm in norms.items() if not math.isnan(norm)}
     model = _norm(tensor for name, tensor in download.items() if name not in buffers)
     # Whether a clipped update is merged must not depend on the other sites' updates.
-    privacy = resolved.privacy
-    clipped = 2 * privacy.clip if privacy and privacy.clips == "client" else 0
-    return UpdateSize(known, reply.examples, max(model, 1.0, clipped))
+    return UpdateSize(known, reply.examples, max(model, 1.0, resolved.protection.longest_change))
 
 
 class OutlierScreen:
