@@ -291,7 +291,9 @@ def test_another_cohort_is_noted(out):
 
 
 @SLOW
-def test_memory_does_not_grow_with_the_rounds(tmp_path):
+def test_memory_does_not_grow_with_the_rounds(tmp_path, monkeypatch):
+    # The live report keeps its newest charts, and the clock decides when it first draws them.
+    monkeypatch.setattr("fedcl.report.live.SOONEST_S", float("inf"))
     held = {}
 
     def measure(round):
