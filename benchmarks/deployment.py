@@ -25,7 +25,7 @@ import torch
 import fedcl
 from benchmarks.contenders.ours import Ticker
 from benchmarks.speed import Stopwatch
-from fedcl.core.machine import reuse_freed_memory
+from fedcl.core.machine import claim_process
 from fedcl.runtimes.grpc import join, serve
 from fedcl.scenario import Scenario
 from fedcl.sites.client.site import open_site
@@ -112,7 +112,7 @@ def main() -> None:
     if args.rounds < 3:
         parser.error("--rounds must be 3 or more: the first and the last are left out")
     torch.set_num_threads(1)
-    reuse_freed_memory()  # as the command does
+    claim_process()  # as the command does
     if args.site:
         print(json.dumps(run_site(*json.loads(args.site))))
         return

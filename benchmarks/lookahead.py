@@ -16,7 +16,7 @@ import torch
 
 import fedcl
 from benchmarks.workloads import WORKLOADS, Workload
-from fedcl.core.machine import reuse_freed_memory
+from fedcl.core.machine import claim_process
 from fedcl.testing.federation import Federation
 from fedcl.training import lookahead
 
@@ -51,7 +51,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=1)
     args = parser.parse_args()
-    reuse_freed_memory()
+    claim_process()
     torch.set_num_threads(args.threads)
     print("| workload | a round, CPU s | without the lookahead |")
     print("|---|---|---|")

@@ -21,7 +21,7 @@ import fedcl
 from benchmarks.columns import COLUMNS
 from fedcl.compare.executor import run_locally
 from fedcl.compare.worker import RunRequest
-from fedcl.core.machine import reuse_freed_memory
+from fedcl.core.machine import claim_process
 
 PAGE = Path(__file__).parents[1] / "docs" / "reproductions.md"
 
@@ -148,7 +148,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/reproductions"))
     args = parser.parse_args()
     torch.set_num_threads(1)  # so that no figure depends on --jobs
-    reuse_freed_memory()
+    claim_process()
     reproduce(PAGE, args.table, args.rows, args.out, args.jobs)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import fedcl
 from benchmarks.workloads import Workload
-from fedcl.core.machine import reuse_freed_memory
+from fedcl.core.machine import claim_process
 from fedcl.results import LogWatcher, Result
 from fedcl.runner.simulation import launch
 
@@ -32,7 +32,7 @@ def simulate(
     *,
     cohort: int | None = None,
 ) -> Result:
-    reuse_freed_memory()  # as the command does
+    claim_process()  # as the command does
     checked = fedcl.load_scenario(scenario, overrides=overrides)
     return launch(checked, Path(out), device=device, cohort=cohort, watch=Ticker(tick))
 

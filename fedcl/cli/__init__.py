@@ -26,7 +26,7 @@ from fedcl.cli import (
 )
 from fedcl.cli.terminal import Notes, tell
 from fedcl.core.errors import InputError, RunError
-from fedcl.core.machine import reuse_freed_memory
+from fedcl.core.machine import claim_process
 from fedcl.core.out_of_memory import explaining_out_of_memory
 
 app = typer.Typer(
@@ -74,7 +74,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # The process ends with this command. Python would then spend half a second looking for
         # garbage among the objects of torch and Flower.
         atexit.register(gc.freeze)
-        reuse_freed_memory()
+        claim_process()
     logger = logging.getLogger("fedcl")
     notes = Notes(logging.WARNING)
     logger.addHandler(notes)

@@ -14,6 +14,7 @@ from fedcl.client.messages import Job, Reply
 from fedcl.client.round import ClientRound
 from fedcl.client.state import ClientState
 from fedcl.core.errors import RunError
+from fedcl.core.machine import prepare_for_training
 from fedcl.core.out_of_memory import memory_cure
 from fedcl.core.randomness import address
 from fedcl.core.seeding import seeded
@@ -58,6 +59,7 @@ class Worker:
         width: int | None = None,
         hook_context: TrainingContext | None = None,
     ) -> None:
+        prepare_for_training()
         self._hook_context = hook_context or context
         self.context = context
         self.keep_weights = context.resolved.keeps_weights

@@ -11,7 +11,7 @@ import torch
 
 from fedcl.compare.executor import GRACE_S, OnDone
 from fedcl.compare.worker import RunRequest, perform
-from fedcl.core.machine import reuse_freed_memory
+from fedcl.core.machine import claim_process
 from fedcl.runtimes.ray import RayOptions, connect
 from fedcl.runtimes.ray.session import adopt
 
@@ -58,7 +58,7 @@ def _perform(text: str) -> str | None:
     if not folder.parent.is_dir():
         return f"its node has no {folder.parent}. Choose an --out that every node shares."
     adopt(surroundings)
-    reuse_freed_memory()
+    claim_process()
     torch.set_num_threads(threads)
     # This may be Ray's second try, after a worker that had begun the run.
     return perform(replace(request, resume=(folder / "scenario.yaml").exists()))

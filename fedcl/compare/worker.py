@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from fedcl.core.errors import InputError, RunError
-from fedcl.core.machine import reuse_freed_memory
+from fedcl.core.machine import claim_process
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def serve(pipe: Connection, threads: int) -> None:
             os.setsid()
         signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Thread(target=_end_with_parent, daemon=True).start()
-        reuse_freed_memory()
+        claim_process()
         import torch
 
         torch.set_num_threads(threads)

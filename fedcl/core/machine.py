@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -15,6 +16,7 @@ _FAST_BINS = 1
 _TRIM_THRESHOLD = -1
 _MMAP_MAX = -4
 _ARENA_MAX = -8
+_claimed = threading.Event()
 
 
 def memory_bytes() -> int:
@@ -36,6 +38,20 @@ def peak_memory_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
+def claim_process() -> None:
+    """Say that this process is fedcl's own, and not a user's program that imports fedcl."""
+    _claimed.set()
+
+
+def prepare_for_training() -> None:
+    """Tune the allocator of a claimed process, once its data and its model are loaded.
+
+    Tuning it at the start of the process instead slows a small transformer's rounds by a sixth.
+    """
+    if _claimed.is_set():
+        reuse_freed_memory()
+
+
 @cache
 def reuse_freed_memory() -> None:
     """Make glibc keep freed memory in the process. With another C library this does nothing.
@@ -43,8 +59,7 @@ def reuse_freed_memory() -> None:
     By default glibc unmaps every large tensor that is freed, so each training step would fault its
     temporaries in again page by page. That can take longer than the arithmetic.
 
-    The setting is the whole process's and cannot be undone. So only a process of fedcl's own calls
-    this, and never code that a user's program imports and runs.
+    The setting is the whole process's and cannot be undone, so a user's program never gets it.
     """
     if platform.libc_ver()[0] != "glibc":
         return

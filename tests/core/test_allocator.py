@@ -3,6 +3,7 @@
 import atexit
 import platform
 import sys
+import threading
 
 import pytest
 
@@ -15,6 +16,7 @@ from fedcl.core.machine import reuse_freed_memory
 def changed(monkeypatch):
     """Tells whether the allocator would have been changed, and leaves it as it is."""
     monkeypatch.setattr(platform, "libc_ver", lambda *_: ("other", ""))
+    monkeypatch.setattr("fedcl.core.machine._claimed", threading.Event())
     reuse_freed_memory.cache_clear()
     yield lambda: reuse_freed_memory.cache_info().misses > 0
     reuse_freed_memory.cache_clear()
@@ -27,8 +29,14 @@ def test_a_run_in_a_users_program_leaves_the_allocator_alone(changed, tmp_path):
     assert not changed()
 
 
-def test_the_command_changes_the_allocator_of_its_own_process(changed, monkeypatch):
+def test_the_command_changes_the_allocator_of_its_own_process_when_it_trains(
+    changed, monkeypatch, tmp_path
+):
     monkeypatch.setattr(sys, "argv", ["fedcl", "--version"])
     monkeypatch.setattr(atexit, "register", lambda function: function)
+    assert main() == 0
+    assert not changed()
+    short = ["--set", "schedule.rounds_per_task=1"]
+    monkeypatch.setattr(sys, "argv", ["fedcl", "run", "quickstart", *short, "--out", str(tmp_path)])
     assert main() == 0
     assert changed()

@@ -16,7 +16,7 @@ from fedcl.client.messages import EvalRequest, EvalResults, Job, Reply, TaskScor
 from fedcl.client.state import STORED
 from fedcl.core import archive
 from fedcl.core.errors import InputError, RunError
-from fedcl.core.machine import reuse_freed_memory
+from fedcl.core.machine import claim_process
 from fedcl.core.out_of_memory import memory_cure
 from fedcl.executor import ClientExecutor, choose_device, prepare
 from fedcl.objectives.known import FinalCounts
@@ -76,7 +76,7 @@ class Actor:
             raise InputError(f"it has fedcl {version('fedcl')}, not {given['release']}")
         config = ActorConfig(**given)
         adopt(config.environment)
-        reuse_freed_memory()
+        claim_process()
         torch.set_num_threads(config.threads)
         if config.gpu_share:  # Cohorts are sized by this.
             torch.cuda.set_per_process_memory_fraction(config.gpu_share)
