@@ -19,13 +19,13 @@ from pydantic_core import to_jsonable_python
 from fedcl.core.errors import InputError, suggest
 from fedcl.core.trust import UntrustedError, admit, opened_folder
 
-_INSTALLED = ("site-packages", "dist-packages")
+INSTALLED = ("site-packages", "dist-packages")
 
 
 def import_object(reference: str, folder: Path) -> Any:
     """What `module:name` names, from a file in `folder` or else from an installed module."""
     module_name, _, name = reference.rpartition(":")
-    file = _file_of(reference, folder)
+    file = file_of(reference, folder)
     opened = opened_folder()
     if not _exists(file):
         admit(f"'{reference}' (there is no {file})", _named(reference), opened)
@@ -51,7 +51,7 @@ def import_entry_point(reference: str) -> Any:
 
 def admit_options(reference: str, folder: Path, options: Mapping[str, Any]) -> None:
     """The arguments of an installed callable decide what it does, so they count as code."""
-    if reference.rpartition(":")[0] in sys.modules and not _exists(_file_of(reference, folder)):
+    if reference.rpartition(":")[0] in sys.modules and not _exists(file_of(reference, folder)):
         text = json.dumps(to_jsonable_python(options, fallback=repr), sort_keys=True)
         admit(f"'{reference}' with the options {text}", _named(reference + text), opened_folder())
 
@@ -65,7 +65,8 @@ def record_class(reference: str, cls: type) -> None:
         _record_imported(Path(file).parent)
 
 
-def _file_of(reference: str, folder: Path) -> Path:
+def file_of(reference: str, folder: Path) -> Path:
+    """The file in `folder` that `module:name` would name, whether or not it is there."""
     return folder / f"{reference.rpartition(':')[0].removesuffix('.py').replace('.', '/')}.py"
 
 
@@ -137,7 +138,7 @@ def _loose_folder(top: str) -> Path | None:
         return None
     folder = Path(next(iter(spec.submodule_search_locations or [spec.origin or ""]))).parent
     standard = folder.is_relative_to(sysconfig.get_path("stdlib"))
-    return None if standard or folder.name in _INSTALLED else folder.absolute()
+    return None if standard or folder.name in INSTALLED else folder.absolute()
 
 
 def _record_imported(folder: Path) -> None:
