@@ -9,6 +9,7 @@ from safetensors import safe_open
 
 from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors
+from fedcl.inference import versions
 from fedcl.methods import Layout
 from fedcl.models.adapters import merged
 
@@ -63,6 +64,19 @@ def read_model(folder: Path, file: Path) -> Tensors:
     Raises OSError or SafetensorError if a file is damaged.
     """
     return merged({name: tensor.clone() for name, tensor in _mapped(folder, file).items()})
+
+
+def read_version(file: Path, rounds: int) -> str:
+    """The version of the model in a file. One that names none is taken to be of so many `rounds`.
+
+    It raises as `read_model` does.
+    """
+    with safe_open(file, "pt") as opened:
+        metadata: dict[str, str] = opened.metadata() or {}
+        if versions.KEY in metadata:
+            return metadata[versions.KEY]
+        names = opened.keys()
+        return versions.version_of(rounds, [{name: opened.get_tensor(name) for name in names}])
 
 
 def saved_shapes(folder: Path) -> dict[str, tuple[int, ...]]:

@@ -5,6 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import quote
@@ -23,9 +24,10 @@ from fedcl.data import Catalog, Indices
 from fedcl.data.orders import draw_orders
 from fedcl.data.record import DataRecord
 from fedcl.data.scaling import Scaling
+from fedcl.inference.in_use import folder_in_use
 from fedcl.inference.pixels import stored_pixels
 from fedcl.inference.predictor import Predictor
-from fedcl.inference.saved import last_ending, read_model, saved_shapes
+from fedcl.inference.saved import last_ending, read_model, read_version, saved_shapes
 from fedcl.methods import Layout
 from fedcl.metrics.names import ScoredModel
 from fedcl.migrations.records import read_data_record
@@ -50,9 +52,16 @@ class TrainedModel(nn.Module):
     """
 
     def __init__(
-        self, run: "TrainedRun", predictor: Predictor, labels: Sequence[str], open_: Sequence[int]
+        self,
+        run: "TrainedRun",
+        predictor: Predictor,
+        labels: Sequence[str],
+        open_: Sequence[int],
+        version: str,
     ) -> None:
         super().__init__()
+        self.version = version
+        """Such as `v60-3fa9c1d2`: the rounds that it was trained for, and a hash of its weights."""
         self._predictor = predictor
         self._run = run
         self.labels = tuple(labels)
@@ -62,7 +71,7 @@ class TrainedModel(nn.Module):
         width = run.catalog.outputs if objective.has_head else 0
         closed = torch.full((width,), -torch.inf, dtype=run.layout.dtype)
         closed[list(open_)] = 0
-        self._closed = nn.Buffer(closed, persistent=False)
+        self._closed = nn.Buffer(closed.to(run.layout.device), persistent=False)
         self.eval()
 
     @property
@@ -88,9 +97,16 @@ class TrainedModel(nn.Module):
         """As `forward`, for values in the units in which the run stored its own rows."""
         scaler = self._run.scaling.on(self._run.catalog.input_shape, x.device, torch.float64)
         scaled = scaler(x.to(torch.float64, copy=True))
+        return self._run.layout.objective.in_user_units(self.masked(self.unmasked(scaled)))
+
+    def unmasked(self, scaled: Tensor) -> Tensor:
+        """The outputs for inputs that are scaled already, before the logit mask."""
         outputs: Tensor = self._predictor(scaled.to(self._closed.dtype))
-        masked = outputs + self._closed if len(self._closed) else outputs
-        return self._run.layout.objective.in_user_units(masked)
+        return outputs
+
+    def masked(self, outputs: Tensor) -> Tensor:
+        """The outputs, with minus infinity for those that were closed in scoring."""
+        return outputs + self._closed if len(self._closed) else outputs
 
     @explaining_out_of_memory()
     def predict(self, data: Any) -> list[Any]:
@@ -140,7 +156,8 @@ class TrainedRun:
     """A run folder, or a site's state folder. It needs none of the training data.
 
     Own code that this user has not run before is refused, unless `trust_code` is set. A caller
-    that holds the run's `scenario` may give it, and then the folder's is not read.
+    that holds the run's `scenario` may give it, and then the folder's is not read. `site` names
+    the client whose models these are, for a folder that does not say so itself.
     """
 
     def __init__(
@@ -150,14 +167,18 @@ class TrainedRun:
         *,
         trust_code: bool = False,
         scenario: Scenario | None = None,
+        site: str | None = None,
+        device: torch.device = _CPU,
     ) -> None:
         path = Path(path).expanduser()
         summary = path / "summary.json"
         if summary.is_file() and read_versioned(summary).get("status") != "finished":
             path = last_ending(path)
+        if (owner := path / "site.json").is_file():
+            site = read_versioned(owner).get("client")
+            path = folder_in_use(path)
         self.path = path
-        owner = path / "site.json"
-        self.site = read_versioned(owner).get("client") if owner.is_file() else None
+        self.site = site
         """The client whose state folder this is."""
         if not ((path / "model.safetensors").is_file() or (path / "clients").is_dir()):
             found = "its run has not finished" if path.is_dir() else "there is no such folder"
@@ -188,7 +209,7 @@ class TrainedRun:
             model = scenario.model.for_saved(saved_shapes(path) if scenario.model.weights else {})
         except (OSError, SafetensorError) as error:
             raise InputError(f"a model in {path} is damaged: {error}") from None
-        self.layout = Layout(model, self.catalog, seed, _CPU, scenario.training.torch_dtype)
+        self.layout = Layout(model, self.catalog, seed, device, scenario.training.torch_dtype)
 
     @property
     def personal(self) -> bool:
@@ -199,6 +220,14 @@ class TrainedRun:
     def needs_task(self) -> bool:
         """Whether each task has outputs of its own, so that a prediction must be told the task."""
         return self.catalog.setting == "task" and len(self.tasks) > 1 and self.catalog.outputs > 0
+
+    def version(self, client: str | None = None) -> str:
+        """The version of a client's model, or else of the site's or the global one."""
+        return self._version(self._file(client or self.site, None, None))
+
+    def tasks_of(self, client: str | None) -> list[str]:
+        """The tasks that a client has learned, in its order."""
+        return [self.tasks[at] for at in self._tasks_met(client)]
 
     def has_task_models(self) -> bool:
         """Whether the clients saved a model for each task."""
@@ -241,7 +270,23 @@ class TrainedRun:
         except (OSError, SafetensorError, KeyError, RuntimeError) as error:
             raise InputError(f"{file} is damaged, or is not this model's: {error}") from None
         open_outputs = sorted(outputs) if self.layout.objective.has_head else []
-        return TrainedModel(self, predictor, labels, open_outputs)
+        return TrainedModel(self, predictor, labels, open_outputs, self._version(file))
+
+    def _version(self, file: Path) -> str:
+        rounds = self.scenario.schedule.rounds_per_task
+        tasks = max(map(len, self.orders.values()))
+        try:
+            return read_version(file, rounds * tasks if isinstance(rounds, int) else sum(rounds))
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"{file} is damaged: {error}") from None
+
+    @cached_property
+    def _task_files(self) -> dict[Name, str]:
+        return file_names(self.tasks)
+
+    @cached_property
+    def _client_files(self) -> dict[Name, str]:
+        return file_names(self.orders)
 
     def _read(self, file: Path, client: str | None) -> Tensors:
         """A saved model. The global one is scored with each client's own constants."""
@@ -277,8 +322,8 @@ class TrainedRun:
         kind = scored or next((kind for kind in self.scored if kind != "global"), "global")
         files = []
         if kind != "global":
-            stem = file_names(self.tasks)[task] if kind == "local" and task is not None else None
-            files = own_model_files(self.path, file_names(self.orders)[client], stem)
+            stem = self._task_files[task] if kind == "local" and task is not None else None
+            files = own_model_files(self.path, self._client_files[client], stem)
         for file in [*files, shared] if (scored or self.scored[0]) == "global" else files:
             if file.is_file():
                 return file

@@ -4,7 +4,7 @@ import platform
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from importlib.metadata import version
+from importlib.metadata import version as release
 from typing import Any, Literal
 
 import torch
@@ -13,7 +13,7 @@ from fedcl.core.errors import suggest
 from fedcl.core.tensors import Tensors
 from fedcl.evaluation.evaluator import FinalModels
 from fedcl.evaluation.resources import why_no_features
-from fedcl.inference import saved
+from fedcl.inference import saved, versions
 from fedcl.inference.trained import file_names
 from fedcl.metrics.names import NEED_REFERENCE, Metric
 from fedcl.metrics.totals import FinalTotals
@@ -125,7 +125,7 @@ def _figures(folder: RunFolder, resolved: ResolvedScenario, account: RunAccount)
 
 def _environment(device: torch.device, facts: RuntimeFacts) -> dict[str, Any]:
     return {
-        **{package: version(package) for package in ("fedcl", "torch", "flwr", "numpy")},
+        **{package: release(package) for package in ("fedcl", "torch", "flwr", "numpy")},
         "python": platform.python_version(),
         "platform": platform.platform(),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
@@ -173,17 +173,28 @@ def write_models(
     resolved: ResolvedScenario,
     weights: Tensors,
     final_models: Iterable[tuple[int, FinalModels]],
+    rounds: int | None = None,
 ) -> None:
-    """Write the global model, each client's own models, and the methods' own tables."""
+    """Write the global model, each client's own models, and the methods' own tables.
+
+    A site gives the run's `rounds` as its server counts them, so that their versions agree.
+    """
     layout = resolved.layout
+    rounds = resolved.rounds if rounds is None else rounds
     frozen = Tensors()
     privacy = {saved.PRIVACY: model_statement(resolved.privacy)} if resolved.privacy else {}
 
-    def write(name: str, tensors: Tensors, metadata: dict[str, str] | None = None) -> None:
-        folder.write_tensors(name, tensors, (metadata or {}) | privacy or None)
+    def write(files: dict[str, tuple[Tensors, dict[str, str] | None]]) -> None:
+        """Files that are written together have one version."""
+        version = versions.version_of(rounds, (files[name][0] for name in sorted(files)))
+        for name, (tensors, metadata) in files.items():
+            folder.write_tensors(
+                name, tensors, (metadata or {}) | privacy | {versions.KEY: version}
+            )
 
     if resolved.capabilities.has_global:
-        write(saved.GLOBAL, model := layout.state_dict(weights))
+        model = layout.state_dict(weights)
+        write({saved.GLOBAL: (model, None)})
         frozen = saved.frozen_tensors(layout, model)
     if not resolved.keeps_weights:
         return
@@ -198,14 +209,15 @@ def write_models(
             continue
         stem = f"clients/{client_files[name]}"
         if not frozen and (frozen := saved.frozen_tensors(layout, client_models.model)):
-            write(saved.FROZEN, frozen)
-        write(f"{stem}.safetensors", *saved.without(frozen, client_models.model))
+            write({saved.FROZEN: (frozen, None)})
+        files = {f"{stem}.safetensors": saved.without(frozen, client_models.model)}
         order = resolved.roster.orders[client]
         by_task = {order[position]: model for position, model in client_models.tasks.items()}
         for task in set(order) if resolved.capabilities.has_task_weights else ():
             file = f"{stem}/{task_files[resolved.catalog.tasks[task].name]}.safetensors"
             if task in by_task:
-                write(file, *saved.without(frozen, by_task[task]))
+                files[file] = saved.without(frozen, by_task[task])
             else:  # The task may have had a model of its own before an extension brought it back.
                 folder.remove(file)
+        write(files)
     write_method_tables(folder, tables)

@@ -1,0 +1,141 @@
+"""A site's own rows of all periods so far, and the error of a saved model on each of them."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fedcl.data import Catalog, Indices, Split
+from fedcl.data.own.options import FileOptions
+from fedcl.data.scaling import Scaling
+from fedcl.evaluation.scoring import rows_per_pass
+from fedcl.inference.trained import TrainedModel, TrainedRun
+from fedcl.methods.context import Rows
+from fedcl.metrics.names import SCORES, ScoreKind
+from fedcl.metrics.paired import Errors
+from fedcl.training.context import TrainingContext
+
+_WINDOWS_IN_A_BLOCK = 2
+"""A block of rows is this many windows long, so that most of its windows overlap no other block."""
+
+
+@dataclass(frozen=True)
+class OwnRows:
+    """Some of a site's rows, period by period. Less error is better, whatever the objective."""
+
+    context: TrainingContext
+    rows: Rows
+
+    @classmethod
+    def of(
+        cls, context: TrainingContext, client: int, positions: list[int], split: Split
+    ) -> "OwnRows":
+        """The client's rows in the tasks at these positions of its order."""
+        nothing = np.empty(0, np.int64)
+        rows = context.rows(client, positions, split) if positions else Rows(nothing, nothing)
+        return cls(context, rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def joined(self, other: "OwnRows") -> "OwnRows":
+        """These rows, and then the `other` ones."""
+        index = np.append(self.rows.index, other.rows.index)
+        return OwnRows(self.context, Rows(index, np.append(self.rows.task, other.rows.task)))
+
+    @property
+    def score_name(self) -> str:
+        """A probe's score is not one of single rows, so such a model is judged by its bound."""
+        objective = self.context.objective
+        return "negative_elbo" if objective.probe else objective.score
+
+    @property
+    def kind(self) -> ScoreKind:
+        """How to read the score."""
+        return SCORES[self.score_name]
+
+    @cached_property
+    def units(self) -> Indices:
+        """A number for each row, shared by rows that depend on each other.
+
+        Those are the rows of a group, and neighbours in time.
+        """
+        data = self.context.resolved.scenario.data
+        if not (isinstance(data, FileOptions) and _is_series(data)):
+            return self.rows.index  # A row that several tasks show is one unit.
+        span = (data.length or 0) + data.horizon
+        block = max(_WINDOWS_IN_A_BLOCK * span, math.ceil(len(self) ** (1 / 3)))
+        return np.unique(self.rows.index, return_inverse=True)[1] // block
+
+    def score(self, errors: Errors) -> float | None:
+        """The objective's score for some rows' `errors`. None if it has no finite value."""
+        if not len(errors) or not np.isfinite(errors).all():
+            return None
+        mean = float(errors.mean())
+        return self.context.objective.mean_score(mean if self.kind.lower_is_better else 1 - mean)
+
+    @torch.no_grad()
+    def errors(self, run: TrainedRun) -> Errors:
+        """Each row's error under the model that `predict` would use for it.
+
+        The model may be older than some columns, labels and periods. It is not given the new
+        columns, never answers a new label, and answers a new period as it does its latest.
+        """
+        context = self.context
+        errors = np.empty(len(self))
+        step = rows_per_pass(context)
+        with context.training.switches(context.layout.device):
+            for task, places in self._by_model(run).items():
+                model = run.model(None, task)
+                for start in range(0, len(places), step):
+                    some = places[start : start + step]
+                    errors[some] = self._errors(model, run.catalog, self.rows[some])
+        return np.where(np.isnan(errors), np.inf, errors)
+
+    def _by_model(self, run: TrainedRun) -> dict[str | None, Indices]:
+        """The places of the rows that each file answers, under a task that selects that file."""
+        tasks = self.context.catalog.tasks
+        met = run.tasks_of(run.site)
+        latest = met[-1] if run.needs_task else None
+        if not run.has_task_models():
+            return {latest: np.arange(len(self))}
+        places = defaultdict(list)
+        for task in np.unique(self.rows.task).tolist():
+            name = str(tasks[task].name)
+            places[name if name in met else latest].append(np.flatnonzero(self.rows.task == task))
+        return {name: np.concatenate(parts) for name, parts in places.items()}
+
+    def _errors(self, model: TrainedModel, then: Catalog, rows: Rows) -> Errors:
+        context = self.context
+        x, y, task_masks = context.fetch(rows)
+        outputs = model.unmasked(_as_inputs_of(then, context.catalog, x))
+        added = context.catalog.outputs - then.outputs if context.objective.has_head else 0
+        if task_masks is not None:
+            outputs = functional.pad(outputs, (0, added)) + task_masks
+        else:
+            outputs = functional.pad(model.masked(outputs), (0, added), value=-torch.inf)
+        scores = context.objective.scores([outputs], x, y).double().cpu().numpy()
+        return scores if self.kind.lower_is_better else 1 - scores
+
+
+def _is_series(data: FileOptions) -> bool:
+    return bool(data.length or data.time or data.split == "time")
+
+
+def _as_inputs_of(then: Catalog, now: Catalog, x: Tensor) -> Tensor:
+    """Inputs that are scaled and laid out for `now`, as a model from `then` takes them."""
+    columns = now.record["columns"]
+    if (then.record["columns"], then.record["scaling"]) == (columns, now.record["scaling"]):
+        return x
+    today = Scaling.from_record(now.record["scaling"]).on(now.input_shape, x.device, x.dtype)
+    stored = x * (1 if today.divisor is None else today.divisor)
+    stored += 0 if today.shift is None else today.shift
+    if columns:
+        stored = stored[:, [columns.index(name) for name in then.record["columns"]]]
+    earlier = Scaling.from_record(then.record["scaling"]).on(then.input_shape, x.device, x.dtype)
+    return earlier(stored)
