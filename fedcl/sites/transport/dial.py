@@ -6,7 +6,7 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Protocol
 
 import grpc
@@ -22,6 +22,8 @@ FIRST_RETRY_S = 0.1
 LONGEST_RETRY_S = 4.0
 LAST_REPLY_S = 10.0
 """How long a site that is leaving waits for its last reply to get through."""
+NEWS_S = 0.5
+"""How often a site that has a connection is asked whether it has news."""
 
 _FINAL = (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.INVALID_ARGUMENT)
 
@@ -47,8 +49,12 @@ def answer_server(
     responder: Responder,
     note: Callable[[str], None],
     wait_s: float = math.inf,
+    has_news: Callable[[], bool] | None = None,
 ) -> None:
-    """Answer the server until `responder` is over. Raises InputError if the site is turned away."""
+    """Answer the server until `responder` is over. Raises InputError if the site is turned away.
+
+    A site only ever answers. So when it `has_news` it dials again, and the server greets it anew.
+    """
     delay = FIRST_RETRY_S
     heard = time.monotonic()
     said = False
@@ -57,11 +63,14 @@ def answer_server(
     server = f"{address}, through the proxy at {proxy}," if proxy else address
     while True:
         try:
-            for _ in _answer_connection(address, credentials, responder):
+            for _ in _answer_connection(address, credentials, responder, has_news):
                 delay = FIRST_RETRY_S
                 heard = time.monotonic()
                 said = False
         except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.CANCELLED and has_news and has_news():
+                said = True  # The site has hung up itself.
+                heard = time.monotonic()
             if error.code() in _FINAL:
                 raise InputError(f"the server turned this site away: {error.details()}") from None
             refusal = explain_refusal(error, address)
@@ -80,7 +89,10 @@ def answer_server(
 
 
 def _answer_connection(
-    address: str, credentials: Credentials, responder: Responder
+    address: str,
+    credentials: Credentials,
+    responder: Responder,
+    has_news: Callable[[], bool] | None,
 ) -> Iterator[None]:
     """One connection. It yields after each reply."""
     outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
@@ -88,11 +100,12 @@ def _answer_connection(
     with open_channel(address, credentials) as channel:
         call = channel.stream_stream(f"/{stream.SERVICE}/{stream.METHOD}")(chunks)
         try:
-            for message in _readable(call):
-                outbox.put(stream.serialise(responder.answer(message), stream.CEILING))
-                if responder.over:
-                    break
-                yield
+            with _hanging_up_on(has_news, call.cancel):
+                for message in _readable(call):
+                    outbox.put(stream.serialise(responder.answer(message), stream.CEILING))
+                    if responder.over:
+                        break
+                    yield
         finally:
             outbox.put(None)
         # The server hangs up once it has read everything.
@@ -103,6 +116,27 @@ def _answer_connection(
             for _ in call:
                 pass
         timer.cancel()
+
+
+@contextmanager
+def _hanging_up_on(
+    has_news: Callable[[], bool] | None, hang_up: Callable[[], object]
+) -> Iterator[None]:
+    """A thread asks for news, because the site's own is blocked while it waits for a message."""
+    closed = threading.Event()
+
+    def watch(has_news: Callable[[], bool]) -> None:
+        while not closed.wait(NEWS_S):
+            if has_news():
+                hang_up()
+                return
+
+    if has_news:
+        threading.Thread(target=watch, args=(has_news,), daemon=True).start()
+    try:
+        yield
+    finally:
+        closed.set()
 
 
 def _readable(call: Iterator[bytes]) -> Iterator[Message]:
