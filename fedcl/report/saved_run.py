@@ -14,7 +14,7 @@ from fedcl.report.formatting import ScoreFormat
 from fedcl.results import RunFolder, load_run, summarise
 from fedcl.results.events import read_events
 from fedcl.results.record import OptionalSections, Summary, is_deployed
-from fedcl.results.tables import read_rows
+from fedcl.results.tables import read_rows, table_names
 
 
 @dataclass(frozen=True)
@@ -114,4 +114,4 @@ class SavedRun:
 
     def has(self, table: str) -> bool:
         """Whether the folder holds this table."""
-        return (self.path / f"{table}.csv").is_file()
+        return table in table_names(self.path)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcl.core.randomness import scrambled
-from fedcl.results.tables import KINDS, read_rows, unguard
+from fedcl.results.tables import KINDS, LENGTHS, read_rows, unguard
 
 T = TypeVar("T")
 LARGE_BYTES = 1 << 20
@@ -29,7 +29,8 @@ class AlikeClients:
         self._owners = self._firsts = np.zeros(0, np.int64)
         self._counts: dict[str, int] = {}
         path = folder / f"{table}.csv"
-        if path.is_file() and path.stat().st_size > LARGE_BYTES:
+        is_whole = not (folder / LENGTHS).exists()
+        if is_whole and path.is_file() and path.stat().st_size > LARGE_BYTES:
             self._group(path)
 
     def rows(self, *columns: str, apart: Collection[str] = ()) -> Iterator[list[Any]]:

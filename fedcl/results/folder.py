@@ -121,7 +121,7 @@ class RunFolder:
 
         # safetensors refuses views and tied weights, so each gets storage of its own.
         on_host = {key: t.detach().to("cpu", copy=True).contiguous() for key, t in tensors.items()}
-        self._replace(name, save(on_host, metadata))
+        self._replace(name, _with_sorted_metadata(save(on_host, metadata)))
 
     def remove(self, name: str) -> None:
         """Delete a file, if it is there."""
@@ -156,6 +156,17 @@ class RunFolder:
         finally:
             with suppress(OSError):
                 draft.unlink()
+
+
+def _with_sorted_metadata(content: bytes) -> bytes:
+    """safetensors writes the keys of the metadata in an order that changes from call to call."""
+    length = int.from_bytes(content[:8], "little")
+    header = json.loads(content[8 : 8 + length])
+    if len(header.get("__metadata__", ())) < 2:
+        return content
+    header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    return content[:8] + text.ljust(length) + content[8 + length :]
 
 
 @contextmanager

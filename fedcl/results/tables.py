@@ -1,14 +1,16 @@
 """The run's tables, and how their cells are written as CSV and read back."""
 
 import csv
+import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import compress, islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from fedcl.core.errors import InputError
+from fedcl.core.formats import read_json
 
 TABLES: dict[str, dict[str, type]] = {
     "rounds": {
@@ -89,6 +91,8 @@ _OTHERS: dict[str, dict[str, type]] = {
 }
 """The tables that are written at once, and that not every run has."""
 KINDS = TABLES | _OTHERS
+LENGTHS = "lengths.json"
+"""In `earlier/ROUND/`, the bytes that each of `TABLES` had then. The rows stay in the run's own."""
 _BLOCK_ROWS = 512
 
 # A spreadsheet runs a cell that starts like this, unless an apostrophe comes first. Text that has
@@ -143,6 +147,36 @@ def _parser(kind: type) -> Callable[[str], Any]:
     return unguard if kind is str else lambda cell: kind(cell) if cell else None
 
 
+def table_file(folder: Path, table: str) -> tuple[Path, int | None]:
+    """The file with a table's rows, and how many of its bytes are the folder's. None is all."""
+    path = folder / f"{table}.csv"
+    if table not in TABLES or not (folder / LENGTHS).is_file():
+        return path, None
+    length = read_json(folder / LENGTHS).get(table)
+    if not isinstance(length, int):
+        raise InputError(f"{folder / LENGTHS} is damaged: it has no length of {path.name}")
+    if not path.exists():
+        path = folder.resolve().parent.parent / path.name
+    if not path.is_file() or path.stat().st_size < length:
+        raise InputError(f"{folder} shares its rows with {path}, which has lost them")
+    return path, length
+
+
+def table_names(folder: Path) -> list[str]:
+    """The names of all tables of a run, or of a copy of it from before an extension."""
+    shared = TABLES if (folder / LENGTHS).is_file() else ()
+    return sorted({*shared, *(file.stem for file in folder.glob("*.csv"))})
+
+
+def open_table(folder: Path, table: str) -> IO[bytes]:
+    """The bytes of a table. Raises OSError."""
+    path, length = table_file(folder, table)
+    if length is None:
+        return path.open("rb")
+    with path.open("rb") as file:
+        return io.BytesIO(file.read(length))
+
+
 def read_rows(
     folder: Path, table: str, *columns: str, only: Iterable[bool] | None = None
 ) -> Iterator[list[Any]]:
@@ -152,7 +186,7 @@ def read_rows(
     """
     path = folder / f"{table}.csv"
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
+        with io.TextIOWrapper(open_table(folder, table), encoding="utf-8-sig", newline="") as file:
             reader = csv.reader(file, strict=True)
             header = next(reader, [])
             if missing := [name for name in columns if name not in header]:

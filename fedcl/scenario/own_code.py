@@ -4,7 +4,7 @@ import ast
 import hashlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +26,13 @@ def code_digests(scenario: Scenario) -> list[str]:
 
 
 def digests_by_file(scenario: Scenario) -> dict[str, str]:
-    """The same hashes, by each file's path from the folder in which its imports start.
+    """The hashes that all parties must share, by each file's path from its import folder.
 
-    So the names do not depend on where a party keeps the project.
+    Code that only reads the data is left out, since each site reads its file in its own way.
     """
     return {
         Path(os.path.relpath(file.resolve(), root.resolve())).as_posix(): _digest(file)
-        for file, root in sorted(_roots(scenario).items())
+        for file, root in sorted(_roots(scenario, ignored={"data"}).items())
     }
 
 
@@ -41,9 +41,9 @@ def _digest(file: Path) -> str:
     return hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
 
 
-def _roots(scenario: Scenario) -> dict[Path, Path]:
-    """Each own file, with the folder from which it imports."""
-    values = scenario.model_dump(mode="json", exclude={"name", "description"})
+def _roots(scenario: Scenario, ignored: Collection[str] = ()) -> dict[Path, Path]:
+    """Each own file, with the folder from which it imports. `ignored` names sections."""
+    values = scenario.model_dump(mode="json", exclude={"name", "description", *ignored})
     waiting = [
         place
         for text in _texts(values)

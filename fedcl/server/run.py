@@ -6,7 +6,7 @@ from pathlib import Path
 from fedcl.results import RunFolder, Watcher
 from fedcl.scenario import portable
 from fedcl.scenario.resolved import ResolvedScenario
-from fedcl.server import checkpoint
+from fedcl.server import checkpoint, rollback
 from fedcl.server.budget import RunBudget, open_budget
 from fedcl.server.coordinator import Coordinator
 from fedcl.server.outputs import (
@@ -49,6 +49,7 @@ class Run:
         self._trace = resolved.scenario.clients.availability.digest()
         self._started = time.perf_counter()
         self._next_save = self._started + SOONEST_S
+        rollback.protect_endings(folder.path, saved[0].marks if saved else {})
         if saved is None:
             folder.clear_tables()
             self.coordinator = Coordinator(resolved, runtime, folder, watch)

@@ -8,8 +8,9 @@ import pytest
 import fedcl
 from fedcl.cli import main
 from fedcl.core.errors import InputError, RunError
-from fedcl.report import reporting
+from fedcl.report import reporting, write_report
 from fedcl.results import RunFolder
+from fedcl.results.tables import TABLES, read_rows
 from fedcl.server import rollback
 from tests.server.interruptions import contents
 
@@ -62,22 +63,77 @@ def test_each_extension_can_be_taken_back_and_made_again(project, capsys):
     assert own_files(run)["model.safetensors"] == endings[1]["model.safetensors"]
 
 
-def test_a_rollback_that_is_cut_short_must_be_redone(project, monkeypatch):
+@pytest.mark.parametrize("step", ["clear", "sync_folder", "discard"])
+def test_a_rollback_that_is_cut_short_must_be_redone(project, monkeypatch, step):
     run = project / "runs" / "a"
-    before, copy = own_files(run), rollback._copy
+    before = own_files(run)
     extend(run, 3)
+    whole_step = getattr(rollback, step)
 
-    def failing(source, target, names):
-        copy(source, target, names[:2] if target == run else names)
-        if target == run:
-            raise OSError("no room")
+    def failing(path):
+        if step != "discard":
+            whole_step(path)
+        raise OSError("no room")
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="no room"):
-        patch.setattr(rollback, "_copy", failing)
+        patch.setattr(rollback, step, failing)
         rollback.roll_back(run)
     with pytest.raises(InputError, match="was cut short"):
-        extend(run, 4)
+        rollback.check_whole(run)
     assert rollback.roll_back(run) == 2 and own_files(run) == before
+
+
+def tables_of(run):
+    return {table: list(read_rows(run, table, *columns)) for table, columns in TABLES.items()}
+
+
+def test_an_ending_copies_no_table_and_still_reads_as_the_run_did(project):
+    run = project / "runs" / "a"
+    before = tables_of(run)
+    had = {file.stat().st_ino for file in run.rglob("*") if file.is_file()}
+    extend(run, 3)
+    ending = run / "earlier/000002"
+    files = [file for file in ending.rglob("*") if file.is_file()]
+    assert [file.name for file in files if file.stat().st_ino not in had] == ["lengths.json"]
+    assert not (ending / "evaluations.csv").exists()
+    assert tables_of(ending) == before != tables_of(run)
+    assert write_report(ending).is_file()
+
+
+def test_endings_keep_their_tables_when_the_run_starts_over(project):
+    run = project / "runs" / "a"
+    first = own_files(run)
+    extend(run, 3)
+    second = own_files(run)
+    extend(run, 4)
+    shutil.rmtree(run / "checkpoint")
+    (run / "summary.json").unlink()
+    fedcl.resume(run)
+    for expected in (second, first):
+        rollback.roll_back(run)
+        assert own_files(run) == expected
+
+
+def test_an_ending_with_copies_of_the_tables_is_restored_under_a_later_one_without(project):
+    run = project / "runs" / "a"
+    first = own_files(run)
+    extend(run, 3)
+    (run / "earlier/000002/lengths.json").unlink()
+    for name in (f"{table}.csv" for table in TABLES):
+        (run / "earlier/000002" / name).write_bytes(first[name])
+    extend(run, 4)
+    assert [rollback.roll_back(run), rollback.roll_back(run)] == [3, 2]
+    assert own_files(run) == first
+
+
+def test_a_run_that_has_lost_shared_rows_is_not_rolled_back(project):
+    run = project / "runs" / "a"
+    extend(run, 3)
+    (run / "messages.csv").write_text("round\n")
+    before = contents(run)
+    with pytest.raises(InputError, match=r"messages\.csv, which has lost them"):
+        rollback.roll_back(run)
+    assert contents(run) == before
 
 
 def test_a_moved_project_finds_its_data_and_its_own_code(project, tmp_path):

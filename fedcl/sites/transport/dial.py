@@ -49,6 +49,7 @@ def answer_server(
     responder: Responder,
     note: Callable[[str], None],
     wait_s: float = math.inf,
+    *,
     has_news: Callable[[], bool] | None = None,
 ) -> None:
     """Answer the server until `responder` is over. Raises InputError if the site is turned away.
