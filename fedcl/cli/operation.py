@@ -109,3 +109,16 @@ def rollback(folder: RunPath) -> None:
         show(statement(privacy))
     if (run / SITES).is_file():
         show("The sites go back when they next join, with or without a new extension.")
+
+
+def forget(
+    folder: RunPath,
+    site: Annotated[str, argument("SITE", "The site that has withdrawn its consent.")],
+) -> None:
+    """Take a site out of a run, and delete every model, score and count that its rows touched.
+
+    The other sites play again from the last version that it had not touched. There is no undo.
+    """
+    from fedcl.server import forgetting
+
+    forgetting.forget(folder.expanduser(), site, show)

@@ -13,12 +13,17 @@ RETIRED = "retired.json"
 
 def read_retired(run: Path) -> set[str]:
     """The names of the run's retired sites."""
-    if not (path := run / RETIRED).exists():
-        return set()
-    names = read_json(path).get("clients")
-    if not isinstance(names, list):
-        raise InputError(f"{path} is damaged: it lists no clients")
-    return set(map(str, names))
+    return _read(run, "clients")
+
+
+def read_withdrawn(run: Path) -> set[str]:
+    """Those of the retired sites that have withdrawn their consent, and are to be forgotten."""
+    return _read(run, "withdrawn")
+
+
+def withdraw(run: Path, name: str) -> None:
+    """Retire a site for good, and ask whoever holds the folder to forget it."""
+    _write(run, read_retired(run) | {name}, read_withdrawn(run) | {name})
 
 
 def retire(run: Path, name: str, undo: bool = False) -> str:
@@ -27,6 +32,9 @@ def retire(run: Path, name: str, undo: bool = False) -> str:
         raise InputError(f"{run} holds no run with real sites")
     status = read_status(run)
     retired = read_retired(run)
+    withdrawn = read_withdrawn(run)
+    if name in withdrawn:
+        raise InputError(f"client {name} has withdrawn its consent, and cannot join this run again")
     if name not in status["sites"]:
         raise InputError(f"the run has no client '{name}'. {suggest(name, status['sites'])}")
     if (name in retired) != undo:
@@ -34,7 +42,20 @@ def retire(run: Path, name: str, undo: bool = False) -> str:
     retired ^= {name}
     if retired >= status["sites"].keys():
         raise InputError(f"client {name} is the run's last site, so it cannot be retired")
-    RunFolder(run).write_json(RETIRED, {"clients": sorted(retired)})
+    _write(run, retired, withdrawn)
     said = f"Client {name} may join again." if undo else f"Client {name} is retired."
     record_event(run, status["round"], "reinstated" if undo else "retired", name, said)
     return said
+
+
+def _read(run: Path, key: str) -> set[str]:
+    if not (path := run / RETIRED).exists():
+        return set()
+    names = ({"withdrawn": []} | read_json(path)).get(key)
+    if not isinstance(names, list):
+        raise InputError(f"{path} is damaged: it lists no clients")
+    return set(map(str, names))
+
+
+def _write(run: Path, retired: set[str], withdrawn: set[str]) -> None:
+    RunFolder(run).write_json(RETIRED, {"clients": sorted(retired), "withdrawn": sorted(withdrawn)})

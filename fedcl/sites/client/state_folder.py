@@ -1,7 +1,7 @@
 """A site's state folder: whose it is, and the states that its server may name."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -28,7 +28,16 @@ from fedcl.sites.client.store import SiteStore
 
 OWNER = "site.json"
 PAID = "paid"
-_WRITTEN = ("scenario.yaml", "data.json", GLOBAL, FROZEN, "clients", "states")
+_WRITTEN = (
+    "scenario.yaml",
+    "data.json",
+    GLOBAL,
+    FROZEN,
+    "clients",
+    "states",
+    "models",
+    "gate.jsonl",
+)
 
 
 class StateFolder(SiteStore):
@@ -46,6 +55,10 @@ class StateFolder(SiteStore):
         """How many lines the site's privacy ledger must have at least."""
         self.settings: dict[str, Any] | None = None
         """The site's portable scenario, without the keys that were added since its run began."""
+        self.forgotten = 0
+        """How often the site has heard that its server forgot another site."""
+        self.model_withdrawn = False
+        """Whether its models were trained with such a site, so that the next must replace them."""
         self._scenario: Scenario | None = None
         self._recent: tuple[int, ResolvedScenario, ClientState] | None = None
 
@@ -89,6 +102,31 @@ class StateFolder(SiteStore):
         self.payments = payments
         self._write_owner()
 
+    def take_up_forgetting(self, first_touched: Sequence[int], note: Callable[[str], None]) -> None:
+        """Delete the states that a forgotten site has touched, and mark the models as withdrawn.
+
+        `first_touched` has a serial number for each time that the server has forgotten a site.
+        """
+        if len(first_touched) == self.forgotten:
+            return
+        unheard = first_touched[self.forgotten :]
+        has_models = any((self.path / name).exists() for name in (GLOBAL, "clients"))
+        if unheard and (has_models or self.serials()):
+            self._delete(serial for serial in self.serials() if serial >= min(unheard))
+            self._recent = None
+            self.model_withdrawn = True
+            note(
+                "A site has withdrawn its consent, and the run is played again without it. The "
+                "next model will replace all that this site has, whatever it scores."
+            )
+        self.forgotten = len(first_touched)
+        self._write_owner()
+
+    def mark_model_replaced(self) -> None:
+        """Record that no model of a forgotten site is left in the folder."""
+        self.model_withdrawn = False
+        self._write_owner()
+
     def load(self, serial: int | None, resolved: ResolvedScenario) -> ClientState:
         """The state that the job `serial` led to, or a new client's state for None."""
         if serial is None:
@@ -118,11 +156,7 @@ class StateFolder(SiteStore):
         """Write a state durably, and delete all others except those in `keep`."""
         if self.finished:
             self.mark_finished(None)
-        try:
-            for old in set(self.serials()) - set(keep):
-                self._file(old).unlink()
-        except OSError as error:
-            raise RunError(f"cannot delete {error.filename}: {error.strerror}") from error
+        self._delete(set(self.serials()) - set(keep))
         archive.replace({"state": state, "outputs": resolved.catalog.outputs}, self._file(serial))
         self._recent = serial, resolved, state
 
@@ -146,6 +180,8 @@ class StateFolder(SiteStore):
             self.settings = owner["settings"] if self.finished or self.serials() else None
         except KeyError as error:
             raise InputError(f"{path} is damaged: it has no {error}") from None
+        self.forgotten = owner.get("forgotten", 0)
+        self.model_withdrawn = owner.get("model_withdrawn", False)
         if client != self.client and (self.finished or self.serials()):
             raise InputError(f"{self.path} holds the state of client {client}, not {self.client}")
         if client != self.client:
@@ -176,6 +212,8 @@ class StateFolder(SiteStore):
             "agreement": self.agreement,
             "payments": self.payments,
             "settings": self.settings,
+            "forgotten": self.forgotten,
+            "model_withdrawn": self.model_withdrawn,
         }
         self.files.write_json(OWNER, owner)
         self._restrict()
@@ -184,6 +222,13 @@ class StateFolder(SiteStore):
         """Make the folder, and all that a site writes to it, readable by its owner alone."""
         written = [self.path / name for name in (".lock", OWNER, *_WRITTEN)]
         deny_others(self.path, *written, *(inner for top in written for inner in top.rglob("*")))
+
+    def _delete(self, serials: Iterable[int]) -> None:
+        try:
+            for serial in serials:
+                self._file(serial).unlink()
+        except OSError as error:
+            raise RunError(f"cannot delete {error.filename}: {error.strerror}") from error
 
     def _file(self, serial: int) -> Path:
         return self.path / "states" / f"{serial}.safetensors"
