@@ -62,7 +62,12 @@ def health(
     from fedcl.sites.transport.credentials import Credentials
     from fedcl.sites.transport.health import reach
 
-    about = reach(address, Credentials.of_anyone(certs), lambda check: show(f"{check}: ok"))
+    about = reach(
+        address,
+        Credentials.of_anyone(certs),
+        passed=lambda check: show(f"{check}: ok"),
+        warn=lambda text: show(f"warning: {text}"),
+    )
     if scenario is not None:
         from fedcl.scenario import load_scenario
 

@@ -1,10 +1,14 @@
-"""A federation's own certificate authority, for `fedcl certs`. Asking twice changes nothing."""
+"""A federation's own certificate authority, for `fedcl certs`. Asking twice changes nothing.
+
+A renewal signs the same key and name again. So old and renewed files accept each other until the
+old ones end, and the parties can change over one at a time.
+"""
 
 import ipaddress
 import os
 import re
-from collections.abc import Sequence
-from datetime import UTC, datetime, timedelta
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta
 from pathlib import Path
 
 from cryptography import x509
@@ -16,6 +20,7 @@ from filelock import FileLock
 
 from fedcl.core.disk import deny_others
 from fedcl.core.errors import InputError, suggest
+from fedcl.sites.transport import validity
 from fedcl.sites.transport.credentials import (
     AUTHORITY,
     CERTIFICATE,
@@ -65,7 +70,10 @@ def update(
     revoke: Sequence[str] = (),
     requests: Sequence[Path] = (),
 ) -> list[str]:
-    """Bring the certificates in `root` up to what is asked, and say what was done."""
+    """Bring the certificates in `root` up to what is asked, and renew those near their end.
+
+    Returns what was done.
+    """
     requested = [_read_request(path) for path in requests]
     for name in clients:
         _check_name(name)
@@ -86,6 +94,7 @@ def update(
                 authority.certify_key(name, key)
             for name in clients:
                 authority.certify_client(name)
+            authority.renew_clients()
             return authority.done
     except OSError as error:
         raise InputError(f"cannot write {error.filename or root}: {error.strerror}") from None
@@ -98,21 +107,28 @@ class _Authority:
         self.root = root
         self.home = root / "ca"
         self.done: list[str] = []
+        self._former: bytes | None = None
+        """The authority's certificate from before this renewal of it, if there is one."""
         if not (self.home / AUTHORITY).exists():
             self._create()
         self.key = _read_key(self.home / KEY)
         self.certificate = read_certificate(self.home / AUTHORITY)
+        validity.check_begun(str(self.home / AUTHORITY), self.certificate)
+        if validity.is_near(self.certificate.not_valid_after_utc):
+            self._renew_itself()
         listed = self.home / REVOKED
         self.revoked = read_revoked(listed, self.certificate) if listed.exists() else set()
 
     def certify_server(self, addresses: list[x509.GeneralName]) -> None:
         folder = self.root / SERVER
+        old = read_certificate(folder / CERTIFICATE) if (folder / CERTIFICATE).exists() else None
         known = []
-        if (folder / CERTIFICATE).exists():
-            extensions = read_certificate(folder / CERTIFICATE).extensions
-            known = list(extensions.get_extension_for_class(x509.SubjectAlternativeName).value)
+        if old:
+            known = list(old.extensions.get_extension_for_class(x509.SubjectAlternativeName).value)
         every = list(dict.fromkeys([*known, *addresses]))
-        if every != known:
+        if old and every == known:
+            self._renew(folder, old, known)
+        else:
             self._issue(folder, SERVER, SERVER, every)
             self.done.append(f"{folder}: the server, as {', '.join(str(a.value) for a in every)}")
 
@@ -153,9 +169,21 @@ class _Authority:
             f"{AUTHORITY} back to its site."
         )
 
+    def renew_clients(self) -> None:
+        """A client's folder may have been moved to its site, so the record says who there is."""
+        valid = (issued for issued in self._issued() if issued.serial_number not in self.revoked)
+        by_end = sorted(valid, key=lambda certificate: certificate.not_valid_after_utc)
+        latest = {holder(certificate)[1]: certificate for certificate in by_end}
+        for name, recorded in sorted(latest.items()):
+            folder = self.root / "clients" / name
+            file = folder / CERTIFICATE
+            certificate = read_certificate(file) if file.exists() else recorded
+            if certificate.serial_number not in self.revoked:
+                self._renew(folder, certificate, [])
+
     def revoke(self, names: Sequence[str]) -> None:
         issued: dict[str, set[int]] = {}
-        for certificate in map(read_certificate, self.home.glob("issued/*.pem")):
+        for certificate in self._issued():
             issued.setdefault(holder(certificate)[1], set()).add(certificate.serial_number)
         for name in names:
             if name not in issued:
@@ -164,10 +192,45 @@ class _Authority:
             self.done.append(f"{self.root / SERVER / REVOKED}: client {name} is revoked")
         if names or not (self.home / REVOKED).exists():
             _write(self.home / REVOKED, self._revocation_list())
+        listed = x509.load_pem_x509_crl(read_file(self.home / REVOKED))
+        if listed.next_update_utc and validity.is_near(listed.next_update_utc):
+            _write(self.home / REVOKED, self._revocation_list())
+            self.done.append(f"{self.root / SERVER / REVOKED}: renewed")
         _write(self.root / SERVER / REVOKED, read_file(self.home / REVOKED))
 
+    def _issued(self) -> Iterator[x509.Certificate]:
+        return map(read_certificate, self.home.glob("issued/*.pem"))
+
+    def _renew(self, folder: Path, old: x509.Certificate, hosts: list[x509.GeneralName]) -> None:
+        """Bring a party's certificate and its copy of the authority's up to date."""
+        role, name = holder(old)
+        key = old.public_key()
+        assert isinstance(key, ec.EllipticCurvePublicKey)
+        authority = self.certificate.public_bytes(_PEM)
+        # A folder that has been moved away is made again when its copy there needs replacing.
+        had = read_file(folder / AUTHORITY) if (folder / AUTHORITY).exists() else self._former
+        if validity.is_near(old.not_valid_after_utc):
+            self._issue(folder, role, name, hosts, key, since=old.not_valid_before_utc)
+        elif had not in (None, authority):
+            _write(folder / AUTHORITY, authority)
+            _write(folder / CERTIFICATE, old.public_bytes(_PEM))
+        else:
+            return
+        party = "the server" if role == SERVER else f"client {name}"
+        self.done.append(
+            f"{folder}: renewed. Send {CERTIFICATE} and {AUTHORITY} to {party}, whose key stays."
+        )
+
+    def _renew_itself(self) -> None:
+        old = self.certificate
+        self._former = old.public_bytes(_PEM)
+        self._sign_itself(self.key, old.subject, since=old.not_valid_before_utc)
+        self.certificate = read_certificate(self.home / AUTHORITY)
+        end = self.certificate.not_valid_after_utc
+        self.done.append(f"{self.home}: the authority is renewed until {end:%Y-%m-%d}")
+
     def _revocation_list(self) -> bytes:
-        now = datetime.now(UTC)
+        now = validity.now()
         entries = [x509.RevokedCertificateBuilder(n, now).build() for n in sorted(self.revoked)]
         builder = x509.CertificateRevocationListBuilder(
             self.certificate.subject, now - SKEW, now + LIFETIME, revoked_certificates=entries
@@ -175,8 +238,13 @@ class _Authority:
         return builder.sign(self.key, hashes.SHA256()).public_bytes(_PEM)
 
     def _create(self) -> None:
-        key = _new_key(self.home / KEY)
         subject = _subject("authority", f"fedcl {os.urandom(8).hex()}")
+        self._sign_itself(_new_key(self.home / KEY), subject)
+        self.done.append(f"{self.home}: the authority. Its key is needed for this command alone.")
+
+    def _sign_itself(
+        self, key: ec.EllipticCurvePrivateKey, subject: x509.Name, since: datetime | None = None
+    ) -> None:
         usage = x509.KeyUsage(
             digital_signature=False,
             content_commitment=False,
@@ -188,10 +256,10 @@ class _Authority:
             encipher_only=False,
             decipher_only=False,
         )
-        draft = _draft(subject, subject, key.public_key()).add_extension(usage, critical=True)
+        draft = _draft(subject, subject, key.public_key(), since)
+        draft = draft.add_extension(usage, critical=True)
         draft = draft.add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
         _write(self.home / AUTHORITY, draft.sign(key, hashes.SHA256()).public_bytes(_PEM))
-        self.done.append(f"{self.home}: the authority. Its key is needed for this command alone.")
 
     def _issue(
         self,
@@ -200,12 +268,14 @@ class _Authority:
         name: str,
         hosts: list[x509.GeneralName],
         key: ec.EllipticCurvePublicKey | None = None,
+        *,
+        since: datetime | None = None,
     ) -> None:
         # Only the server may serve. It may also dial, which is how it checks its own health.
         uses = [ExtendedKeyUsageOID.CLIENT_AUTH]
         again = role == SERVER and (folder / KEY).exists()
         key = key or (_read_key(folder / KEY) if again else _new_key(folder / KEY)).public_key()
-        draft = _draft(_subject(role, name), self.certificate.subject, key)
+        draft = _draft(_subject(role, name), self.certificate.subject, key, since)
         if role == SERVER:
             uses.append(ExtendedKeyUsageOID.SERVER_AUTH)
             draft = draft.add_extension(x509.SubjectAlternativeName(hosts), critical=False)
@@ -224,15 +294,16 @@ class _Authority:
 
 
 def _draft(
-    subject: x509.Name, issuer: x509.Name, public: ec.EllipticCurvePublicKey
+    subject: x509.Name, issuer: x509.Name, public: ec.EllipticCurvePublicKey, since: datetime | None
 ) -> x509.CertificateBuilder:
-    now = datetime.now(UTC)
+    """A renewed certificate is valid `since` the old one was, so a slow clock still accepts it."""
+    now = validity.now()
     return x509.CertificateBuilder(
         issuer_name=issuer,
         subject_name=subject,
         public_key=public,
         serial_number=x509.random_serial_number(),
-        not_valid_before=now - SKEW,
+        not_valid_before=since or now - SKEW,
         not_valid_after=now + LIFETIME,
     ).add_extension(x509.SubjectKeyIdentifier.from_public_key(public), critical=False)
 

@@ -5,12 +5,16 @@ import re
 import grpc
 
 from fedcl.core.errors import InputError
+from fedcl.sites.transport import validity
 from fedcl.sites.transport.credentials import AUTHORITY, Credentials
 from fedcl.sites.transport.proxy import is_loopback, proxy_for
 
 SERVICE = "fedcl.Link"
 DESCRIBE = "Describe"
 """The call of `fedcl health`. It returns the server's protocol and scenario as JSON."""
+SERVER_TIME = "fedcl-time"
+SERVER_END = "fedcl-certificate-end"
+"""The metadata of that call: the server's clock and the end of its certificate, in ISO 8601."""
 KEEPALIVE = (
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 20_000),
@@ -45,6 +49,20 @@ def open_channel(address: str, credentials: Credentials) -> grpc.Channel:
     return grpc.secure_channel(f"dns:///{address}", tls, options)
 
 
+def explain_dates(error: grpc.RpcError, address: str) -> str | None:
+    """Why TLS failed, if the cause is the dates in the server's certificate."""
+    details = error.details() or ""
+    certificate = f"the certificate of the server at {address}"
+    if "certificate is not yet valid" in details:
+        return f"{certificate} is not valid yet, and {validity.clock_reading()}. Is the clock slow?"
+    if "certificate has expired" in details:
+        return (
+            f"{certificate} has expired, and {validity.clock_reading()}. If the clock is right, "
+            "the server's operator must renew it with `fedcl certs`."
+        )
+    return None
+
+
 def explain_tls_error(error: grpc.RpcError, address: str, credentials: Credentials) -> str | None:
     """Why TLS failed, or None if trying again may help. gRPC tells this only in its wording."""
     details = error.details() or ""
@@ -54,6 +72,8 @@ def explain_tls_error(error: grpc.RpcError, address: str, credentials: Credentia
             f"the server's certificate is not for '{host}'. Its operator can add that with "
             f"`fedcl certs DIR --host {host}`."
         )
+    if dates := explain_dates(error, address):
+        return dates
     if "CERTIFICATE_VERIFY_FAILED" in details:
         reason = (
             f"the server at {address} does not have a valid certificate from the CA in "

@@ -3,7 +3,7 @@
 import hashlib
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from pathlib import Path
 from typing import Self
 
@@ -18,6 +18,7 @@ from cryptography.hazmat.primitives.serialization import (
 from cryptography.x509.oid import NameOID
 
 from fedcl.core.errors import InputError
+from fedcl.sites.transport.validity import check_valid
 
 KEY = "key.pem"
 CERTIFICATE = "cert.pem"
@@ -75,13 +76,24 @@ class Credentials:
             raise InputError(
                 f"{folder / CERTIFICATE} was issued by another CA than {folder / AUTHORITY}"
             ) from None
-        first = certificate.not_valid_before_utc
-        last = certificate.not_valid_after_utc
-        if not first <= datetime.now(UTC) <= last:
-            raise InputError(
-                f"{folder / CERTIFICATE} is only valid from {first:%Y-%m-%d} to {last:%Y-%m-%d}"
-            )
+        check_valid(str(folder / CERTIFICATE), certificate)
+        check_valid(str(folder / AUTHORITY), authority)
         return credentials
+
+    @property
+    def ends(self) -> dict[str, datetime]:
+        """When the party's certificate and the authority's end, by what a message calls them."""
+        files = {CERTIFICATE: self.certificate, AUTHORITY: self.authority}
+        return {
+            f"The certificate {self.folder / name}": end_of(text) for name, text in files.items()
+        }
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Who the party is, and the key of its authority. A renewal changes neither."""
+        certificate = x509.load_pem_x509_certificate(self.certificate)
+        authority = x509.load_pem_x509_certificate(self.authority)
+        return *holder(certificate), authority.public_key()
 
 
 class Revocations:
@@ -106,6 +118,11 @@ def holder(certificate: x509.Certificate | x509.CertificateSigningRequest) -> tu
         for oid in (NameOID.ORGANIZATIONAL_UNIT_NAME, NameOID.COMMON_NAME)
     )
     return role, name
+
+
+def end_of(certificate: bytes) -> datetime:
+    """When a certificate in PEM ends."""
+    return x509.load_pem_x509_certificate(certificate).not_valid_after_utc
 
 
 def key_digest(key: EllipticCurvePublicKey) -> str:

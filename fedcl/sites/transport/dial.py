@@ -14,9 +14,15 @@ from flwr.app import Message
 
 from fedcl.core.errors import InputError, RunError
 from fedcl.sites.transport import stream
-from fedcl.sites.transport.channel import explain_tls_error, open_channel, split_address
+from fedcl.sites.transport.channel import (
+    explain_dates,
+    explain_tls_error,
+    open_channel,
+    split_address,
+)
 from fedcl.sites.transport.credentials import Credentials
 from fedcl.sites.transport.proxy import explain_refusal, proxy_for
+from fedcl.sites.transport.upkeep import Upkeep
 
 FIRST_RETRY_S = 0.1
 LONGEST_RETRY_S = 4.0
@@ -59,34 +65,48 @@ def answer_server(
     delay = FIRST_RETRY_S
     heard = time.monotonic()
     said = False
+    said_dates = False
     jitter = random.Random()  # so that sites do not all come back at one instant
     proxy = proxy_for(split_address(address)[0])
     server = f"{address}, through the proxy at {proxy}," if proxy else address
-    while True:
-        try:
-            for _ in _answer_connection(address, credentials, responder, has_news):
-                delay = FIRST_RETRY_S
+    upkeep = Upkeep(credentials, note)
+    with upkeep.watching():
+        while True:
+            try:
+                for _ in _answer_connection(address, upkeep.current(), responder, has_news):
+                    delay = FIRST_RETRY_S
+                    heard = time.monotonic()
+                    said = False
+                    said_dates = False
+            except grpc.RpcError as error:
+                if error.code() == grpc.StatusCode.CANCELLED and has_news and has_news():
+                    said = True  # The site has hung up itself.
+                    heard = time.monotonic()
+                # A following site outlasts a wrong clock, and a renewal that comes too late.
+                dates = explain_dates(error, address) if has_news else None
+                if dates is None:
+                    _raise_if_final(error, address, credentials)
+                elif not said_dates:
+                    note(f"No connection can be made: {dates}")
+                    said_dates = True
+            if responder.over:
+                return
+            if not said:
+                note(f"The server at {server} does not answer. Trying again until it does.")
                 heard = time.monotonic()
-                said = False
-        except grpc.RpcError as error:
-            if error.code() == grpc.StatusCode.CANCELLED and has_news and has_news():
-                said = True  # The site has hung up itself.
-                heard = time.monotonic()
-            if error.code() in _FINAL:
-                raise InputError(f"the server turned this site away: {error.details()}") from None
-            refusal = explain_refusal(error, address)
-            if reason := refusal or explain_tls_error(error, address, credentials):
-                raise InputError(reason) from None
-        if responder.over:
-            return
-        if not said:
-            note(f"The server at {server} does not answer. Trying again until it does.")
-            heard = time.monotonic()
-            said = True
-        if time.monotonic() - heard >= wait_s:
-            raise UnreachableError(f"the server at {server} has not answered for {wait_s:g} s")
-        time.sleep(delay * jitter.uniform(0.5, 1))
-        delay = min(2 * delay, LONGEST_RETRY_S)
+                said = True
+            if time.monotonic() - heard >= wait_s:
+                raise UnreachableError(f"the server at {server} has not answered for {wait_s:g} s")
+            time.sleep(delay * jitter.uniform(0.5, 1))
+            delay = min(2 * delay, LONGEST_RETRY_S)
+
+
+def _raise_if_final(error: grpc.RpcError, address: str, credentials: Credentials) -> None:
+    """Raise InputError if dialling again cannot help."""
+    if error.code() in _FINAL:
+        raise InputError(f"the server turned this site away: {error.details()}") from None
+    if reason := explain_refusal(error, address) or explain_tls_error(error, address, credentials):
+        raise InputError(reason) from None
 
 
 def _answer_connection(

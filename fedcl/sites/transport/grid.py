@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -19,9 +20,16 @@ from flwr.supercore.run import Run
 from grpc_health.v1 import health, health_pb2_grpc
 
 from fedcl.core.errors import InputError, RunError
-from fedcl.sites.transport import stream
-from fedcl.sites.transport.channel import DESCRIBE, KEEPALIVE, split_address
+from fedcl.sites.transport import stream, validity
+from fedcl.sites.transport.channel import (
+    DESCRIBE,
+    KEEPALIVE,
+    SERVER_END,
+    SERVER_TIME,
+    split_address,
+)
 from fedcl.sites.transport.credentials import CLIENT, Credentials, Revocations, holder
+from fedcl.sites.transport.upkeep import Upkeep
 
 MAX_CONNECTIONS = 4
 """The connections that one site may hold. All but one are left over from cut links."""
@@ -66,6 +74,8 @@ class GrpcGrid(Grid):
         description: bytes = b"{}",
     ) -> None:
         self._revoked = Revocations(credentials.folder)
+        self._upkeep = Upkeep(credentials, note)
+        self._running = ExitStack()
         self._note = note
         self._limit = limit
         self._reply_limit = limit or stream.CEILING
@@ -90,10 +100,11 @@ class GrpcGrid(Grid):
             options=(*KEEPALIVE, ("grpc.so_reuseport", 0)),
         )
         health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), self._server)
-        tls = grpc.ssl_server_credentials(
-            [(credentials.key, credentials.certificate)],
-            root_certificates=credentials.authority,
-            require_client_auth=True,
+        # gRPC asks for the certificates at each handshake, so renewed ones need no restart.
+        tls = grpc.dynamic_ssl_server_credentials(
+            _tls_settings(credentials),
+            lambda: _tls_settings(self._upkeep.current()),
+            require_client_authentication=True,
         )
         host, port = split_address(address)
         try:
@@ -104,6 +115,7 @@ class GrpcGrid(Grid):
             ) from None
 
     def __enter__(self) -> Self:
+        self._running.enter_context(self._upkeep.watching())
         self._server.start()
         return self
 
@@ -112,6 +124,7 @@ class GrpcGrid(Grid):
             for link in self._links.values():
                 link.outbox.put(_HUNG_UP)
         self._server.stop(grace=1).wait()
+        self._running.close()
 
     def certified_name(self, node: int) -> str | None:
         """The client name in a node's certificate, or None if the node is gone."""
@@ -235,6 +248,8 @@ class GrpcGrid(Grid):
     def _describe(self, request: bytes, context: grpc.ServicerContext) -> bytes:
         if _certificate(context) in self._revoked:
             context.abort(grpc.StatusCode.PERMISSION_DENIED, _REVOKED)
+        dates = {SERVER_TIME: validity.now(), SERVER_END: min(self._upkeep.current().ends.values())}
+        context.set_trailing_metadata([(key, date.isoformat()) for key, date in dates.items()])
         return self._description
 
     def _check(
@@ -243,6 +258,9 @@ class GrpcGrid(Grid):
         if certificate in self._revoked:
             self._turn_away(link, grpc.StatusCode.PERMISSION_DENIED, _REVOKED)
             context.abort(grpc.StatusCode.PERMISSION_DENIED, _REVOKED)
+        # It is the server's operator who can renew it.
+        what = f"The certificate with which client {link.name} has connected"
+        self._upkeep.warn(what, certificate.not_valid_after_utc)
 
     def _turn_away(self, link: _Link, code: grpc.StatusCode, reason: str) -> None:
         self._note(f"The connection of client {link.name} is closed: {reason.rstrip('.')}.")
@@ -273,6 +291,11 @@ class GrpcGrid(Grid):
             self._links.pop(node, None)
         link.outbox.put(_HUNG_UP)
         self._changed.set()
+
+
+def _tls_settings(credentials: Credentials) -> grpc.ServerCertificateConfiguration:
+    pair = credentials.key, credentials.certificate
+    return grpc.ssl_server_certificate_configuration([pair], credentials.authority)
 
 
 def _certificate(context: grpc.ServicerContext) -> x509.Certificate:

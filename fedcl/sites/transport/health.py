@@ -4,13 +4,14 @@ import json
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import datetime
 from typing import Any
 from urllib.parse import urlsplit
 
 import grpc
 
 from fedcl.core.errors import RunError
-from fedcl.sites.transport import channel
+from fedcl.sites.transport import channel, validity
 from fedcl.sites.transport.credentials import Credentials
 from fedcl.sites.transport.proxy import explain_refusal, proxy_for, proxy_status
 
@@ -20,14 +21,24 @@ _GRPC_PORT = 443
 """The port that gRPC dials if a proxy's address has none."""
 
 
-def reach(address: str, credentials: Credentials, passed: Callable[[str], None]) -> dict[str, Any]:
+def reach(
+    address: str,
+    credentials: Credentials,
+    passed: Callable[[str], None],
+    warn: Callable[[str], None],
+) -> dict[str, Any]:
     """What the server says of itself. `passed` is told of each check that succeeds.
 
-    Raises RunError, beginning with the name of the first check that fails.
+    `warn` is told of certificates that end soon, and of a clock that is wrong. Raises RunError,
+    beginning with the name of the first check that fails.
     """
+    _warn_of_ends(credentials.ends, warn)
+    metadata: dict[str, str] = {}
     with channel.open_channel(address, credentials) as link:
         try:
-            answer = link.unary_unary(f"/{channel.SERVICE}/{channel.DESCRIBE}")(b"", TIMEOUT_S)
+            describe = link.unary_unary(f"/{channel.SERVICE}/{channel.DESCRIBE}")
+            answer, call = describe.with_call(b"", TIMEOUT_S)
+            metadata = dict(call.trailing_metadata())
         except grpc.RpcError as error:
             if error.code() != grpc.StatusCode.UNIMPLEMENTED:  # as in an earlier release
                 if proxy := proxy_for(channel.split_address(address)[0]):
@@ -38,10 +49,21 @@ def reach(address: str, credentials: Credentials, passed: Callable[[str], None])
             answer = b"{}"
     for check in CHECKS:
         passed(check)
+    with suppress(KeyError, ValueError, TypeError):  # An earlier release sends no dates.
+        end = datetime.fromisoformat(metadata[channel.SERVER_END])
+        _warn_of_ends({"The server's certificate": end}, warn)
+        if warning := validity.clock_warning(datetime.fromisoformat(metadata[channel.SERVER_TIME])):
+            warn(warning)
     with suppress(ValueError):
         if isinstance(about := json.loads(answer), dict):
             return about
     return {}
+
+
+def _warn_of_ends(ends: dict[str, datetime], warn: Callable[[str], None]) -> None:
+    for what, end in ends.items():
+        if warning := validity.end_warning(what, end):
+            warn(warning)
 
 
 def _check_proxy(proxy: str, error: grpc.RpcError, address: str) -> None:
@@ -86,5 +108,6 @@ def _explain(error: grpc.RpcError, address: str, credentials: Credentials) -> st
         return f"the server turns this party away: {error.details()}"
     return channel.explain_tls_error(error, address, credentials) or (
         f"{address} takes the connection and does not finish a TLS handshake. It may be another "
-        "program, a server that is frozen, or one that does not accept this certificate."
+        "program, a server that is frozen, or one that does not accept this certificate, as when "
+        "its clock is wrong."
     )

@@ -51,7 +51,7 @@ def test_a_refusing_proxy_is_named_and_ends_join(status, cure, proxy, site):
     with pytest.raises(InputError, match=f"the proxy refuses.*HTTP {status}.*{cure}"):
         answer_server(SERVER, site, WAITING, print, wait_s=5)
     with pytest.raises(RunError, match=f"^proxy: .*{cure}"):
-        reach(SERVER, site, print)
+        reach(SERVER, site, print, print)
 
 
 def test_a_site_waits_for_a_server_that_its_proxy_cannot_reach_yet(proxy, site):
@@ -62,7 +62,7 @@ def test_a_site_waits_for_a_server_that_its_proxy_cannot_reach_yet(proxy, site):
     assert proxy.place in notes[0]
     assert "secret" not in notes[0]
     with pytest.raises(RunError, match=f"^proxy: .* cannot reach {SERVER}"):
-        reach(SERVER, site, print)
+        reach(SERVER, site, print, print)
 
 
 def test_health_names_a_proxy_that_is_not_there(site, monkeypatch):
@@ -70,7 +70,7 @@ def test_health_names_a_proxy_that_is_not_there(site, monkeypatch):
         deaf.bind(("127.0.0.1", 0))
         monkeypatch.setenv("https_proxy", f"http://127.0.0.1:{deaf.getsockname()[1]}")
         with pytest.raises(RunError, match=r"^proxy: no proxy answers at 127\.0\.0\.1"):
-            reach(SERVER, site, print)
+            reach(SERVER, site, print, print)
 
 
 def test_hosts_in_no_proxy_and_this_machine_are_reached_directly(monkeypatch):
