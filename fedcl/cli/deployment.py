@@ -89,6 +89,13 @@ def serve(
     seed: arguments.Seed = None,
     device: arguments.Device = "auto",
     extend: arguments.Extend = None,
+    follow: Annotated[
+        bool,
+        option(None, "Stay up, and train each period that the sites bring.", "--follow"),
+    ] = False,
+    gather: Annotated[
+        str, option("TIME", "How long a period that is ready waits for the other sites' rows.")
+    ] = "15 s",
     timeout: Annotated[
         str,
         option("TIME", "How long a site may be cut off or silent before it is left out."),
@@ -114,7 +121,11 @@ def serve(
         from fedcl.sites.server.prometheus import exported
         from fedcl.sites.server.rendezvous import Timeouts
 
-        timeouts = Timeouts(seconds(timeout, "--timeout"), seconds(wait, "--wait"))
+        timeouts = Timeouts(
+            timeout_s=seconds(timeout, "--timeout"),
+            wait_s=seconds(wait, "--wait"),
+            gather_s=seconds(gather, "--gather"),
+        )
         loading = located(extend or scenario, method=method, overrides=settings or (), seed=seed)
         with loading as checked, exported(out, metrics) if metrics else nullcontext():
             result = grpc.serve(
@@ -125,6 +136,7 @@ def serve(
                 TimedLog(),
                 device=device,
                 extend=extend is not None,
+                follow=follow,
                 timeouts=timeouts,
                 limit=limit,
             )
@@ -161,6 +173,12 @@ def join(
     wait: Annotated[
         str | None, option("TIME", "Give up if the server is silent this long. By default never.")
     ] = None,
+    follow: Annotated[
+        bool, option(None, "Stay up, and tell the server when the files have new rows.", "--follow")
+    ] = False,
+    settle: Annotated[
+        str, option("TIME", "How long the files must be left alone before --follow reads them.")
+    ] = "2 s",
     preview: Annotated[
         bool, option(None, "Print what this site would disclose, and dial no one.", "--preview")
     ] = False,
@@ -197,7 +215,11 @@ def join(
 
         wait_s = math.inf if wait is None else seconds(wait, "--wait")
         site = handler(state)
-        grpc.join(site, credentials, address, log.note, wait_s)
+        if follow:
+            settle_s = seconds(settle, "--settle")
+            grpc.follow(site, credentials, address, wait_s=wait_s, settle_s=settle_s)
+        else:
+            grpc.join(site, credentials, address, log.note, wait_s)
     show(f"The run is finished. This site's models are in {state}")
     if site.scenario.privacy:
         show(site.budget.statement())

@@ -25,6 +25,10 @@ Event = Literal[
     "extended",
     "data_changed",
     "rolled_back",
+    "refused",
+    "held_back",
+    "set_aside",
+    "forgotten",
 ]
 MOST_SPANS = 10
 

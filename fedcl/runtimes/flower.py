@@ -21,9 +21,10 @@ from fedcl.scenario import Scenario, located
 from fedcl.sites.client.door import Door, quotable
 from fedcl.sites.client.site import Site, open_site
 from fedcl.sites.client.supernode import TURN_S, answer_or_refuse
-from fedcl.sites.server.deployment import Deployment
+from fedcl.sites.server.deployment import Deployment, claim_folder
 from fedcl.sites.server.link import GridLink
 from fedcl.sites.server.rendezvous import Timeouts
+from fedcl.sites.server.requirements import Requirements
 
 _STATES = Path("fedcl-state")
 
@@ -130,10 +131,9 @@ def build_apps(app: Path) -> tuple[ServerApp, ClientApp]:
 def _coordinate(app: Path, grid: Grid, config: RunConfig) -> None:
     out = Path(config.out).expanduser().resolve()
     device = choose_device(config.device)
-    with (
-        config.load(app) as scenario,
-        Deployment.open(scenario, out, device, _FlowerLog(), config.extend) as deployment,
-    ):
+    with config.load(app) as scenario, claim_folder(scenario, out, config.extend) as folder:
+        requirements = Requirements(scenario)
+        deployment = Deployment(requirements, folder, device, _FlowerLog(), extend=config.extend)
         if deployment.needs_sites:
             timeouts = Timeouts(config.timeout, config.wait, linger_s=config.timeout)
             deployment.coordinate(GridLink("flower", grid), timeouts)

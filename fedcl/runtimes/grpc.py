@@ -3,17 +3,23 @@
 import json
 import math
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from fedcl.executor import choose_device
 from fedcl.results import Result, Watcher, load_run
 from fedcl.scenario import Scenario, portable
+from fedcl.sites.client.following import FollowingSite
 from fedcl.sites.client.site import Site
+from fedcl.sites.client.watched_files import SETTLE_S, WatchedFiles
+from fedcl.sites.deployable import check_can_follow, files_to_follow
 from fedcl.sites.protocol import PROTOCOL
 from fedcl.sites.same_scenario import is_same_signature
-from fedcl.sites.server.deployment import Deployment
+from fedcl.sites.server.deployment import Deployment, claim_folder
 from fedcl.sites.server.link import GridLink
+from fedcl.sites.server.periods import PeriodWatch
 from fedcl.sites.server.rendezvous import Timeouts
+from fedcl.sites.server.requirements import Requirements
 from fedcl.sites.transport.channel import split_address
 from fedcl.sites.transport.credentials import Credentials
 from fedcl.sites.transport.dial import UnreachableError, answer_server
@@ -21,6 +27,8 @@ from fedcl.sites.transport.grid import GrpcGrid
 
 FINISHED_WAIT_S = 10.0
 """How long a site whose run is finished looks for a server, in case the run was extended."""
+MOST_NEW_SITES = 1000
+"""How many sites may join a run while its server stays up. Threads are made only as they come."""
 
 
 class _GrpcLink(GridLink):
@@ -54,26 +62,44 @@ def serve(
     *,
     device: str = "auto",
     extend: bool = False,
+    follow: bool = False,
     timeouts: Timeouts | None = None,
     limit: int | None = None,
 ) -> Result:
-    """Coordinate a run of real sites, listening on `address` until the run is finished."""
+    """Coordinate a run of real sites, listening on `address` until the run is finished.
+
+    With `follow` it never is: each period that the sites' files bring is added to it.
+    """
     split_address(address)
-    with Deployment.open(scenario, out, choose_device(device), watch, extend) as deployment:
-        if deployment.needs_sites:
+    if follow:
+        check_can_follow(scenario)
+    timeouts = timeouts or Timeouts()
+    with claim_folder(scenario, out, extend) as folder:
+        next_turn = partial(
+            Deployment,
+            Requirements(scenario),
+            folder,
+            choose_device(device),
+            watch,
+            extend=extend,
+            periods=PeriodWatch(timeouts) if follow else None,
+        )
+        deployment = next_turn()
+        if follow or deployment.needs_sites:
             about = json.dumps({"protocol": PROTOCOL, "scenario": portable(scenario)}).encode()
-            sites = scenario.clients.count
             with GrpcGrid(
                 address,
                 credentials,
-                sites=sites,
+                sites=deployment.sites + MOST_NEW_SITES,
                 note=watch.note,
                 limit=limit,
                 folder=out,
                 description=about,
             ) as grid:
                 watch.note(f"Listening on {grid.address}.")
-                deployment.coordinate(_GrpcLink(grid), timeouts or Timeouts())
+                deployment.coordinate(_GrpcLink(grid), timeouts)
+                while follow:
+                    next_turn().coordinate(_GrpcLink(grid), timeouts)
     return load_run(out)
 
 
@@ -98,6 +124,24 @@ def join(
             if not _has_finished(site):
                 raise
             note("This run is finished already.")
+    if site.fault:
+        raise site.fault
+
+
+def follow(
+    site: Site,
+    credentials: Credentials,
+    address: str,
+    *,
+    wait_s: float = math.inf,
+    settle_s: float = SETTLE_S,
+) -> None:
+    """Take part in period after period. It ends only with a fault that no new rows can mend."""
+    following = FollowingSite(site, WatchedFiles(files_to_follow(site.scenario), settle_s))
+    site.certify(credentials)
+    with site.folder.claim():
+        has_news = following.has_news
+        answer_server(address, credentials, following, site.note, wait_s, has_news=has_news)
     if site.fault:
         raise site.fault
 

@@ -1,8 +1,12 @@
 """Which scenarios can run among real sites, and with whose rows."""
 
+from pathlib import Path
+
 from fedcl.core.errors import InputError
 from fedcl.core.options import declared
 from fedcl.data.own import sites
+from fedcl.data.own.options import is_reference
+from fedcl.data.own.source import Files
 from fedcl.scenario import Scenario
 from fedcl.scenario.private import check_private_choices
 
@@ -14,11 +18,6 @@ def hold_own_rows(scenario: Scenario) -> bool:
 
 def check_deployable(scenario: Scenario) -> None:
     """Raise InputError if the scenario can only be simulated."""
-    if hold_own_rows(scenario) and "count" not in scenario.clients.model_fields_set:
-        raise InputError(
-            "the server has no file to count the clients in. Say how many sites there are.",
-            "clients.count",
-        )
     if hold_own_rows(scenario) and scenario.strategy.needs_server_rows:
         raise InputError(
             f"'{scenario.strategy.kind}' needs rows on the server, and here each site holds only "
@@ -27,6 +26,48 @@ def check_deployable(scenario: Scenario) -> None:
         )
     _check_private_sites(scenario)
     scenario.strategy.topology.check_deployable(scenario.strategy.kind)
+
+
+def check_counted(scenario: Scenario) -> None:
+    """Raise InputError unless the server of a new run knows how many sites to wait for."""
+    if hold_own_rows(scenario) and "count" not in scenario.clients.model_fields_set:
+        raise InputError(
+            "the server has no file to count the clients in. Say how many sites it begins with.",
+            "clients.count",
+        )
+
+
+def check_can_follow(scenario: Scenario) -> None:
+    """Raise InputError unless the sites' files can bring period after period."""
+    if not hold_own_rows(scenario):
+        raise InputError(
+            "--follow needs sites that each hold a file of their own, which can grow. Use "
+            "`kind: files` with a `client` column.",
+            "data",
+        )
+    if "tasks" not in scenario.data.implied() or scenario.tasks.kind != "column":
+        raise InputError(
+            "--follow needs to know which period a row belongs to. Name the column of dates or "
+            "periods here, and leave `tasks` out.",
+            "data.task",
+        )
+    if scenario.checkpoint.every == "never":
+        raise InputError("--follow goes on from a checkpoint in each period", "checkpoint.every")
+
+
+def files_to_follow(scenario: Scenario) -> list[Path]:
+    """The paths at which a site's new rows appear. Raises InputError if there are none."""
+    check_can_follow(scenario)
+    data = scenario.data
+    assert isinstance(data, Files)
+    if is_reference(data.path):
+        raise InputError("--follow watches files, and cannot watch a function", "data.path")
+    return [path for path in (data.path, data.test_path) if path]
+
+
+def is_about_rows(error: InputError) -> bool:
+    """Whether other rows may mend an error, so that a following party waits for them."""
+    return error.key.partition(".")[0] in ("data", "tasks")
 
 
 def _check_private_sites(scenario: Scenario) -> None:

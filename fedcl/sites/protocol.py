@@ -39,7 +39,7 @@ from fedcl.network.records import (
 from fedcl.objectives.known import FinalCounts
 from fedcl.scenario.schema import LONGEST_CURVE
 
-PROTOCOL = 5
+PROTOCOL = 6
 """The protocol's version. Every packet carries it outside its JSON, where any release can read it.
 Raise it with each change to a header, because headers refuse unknown fields."""
 LONGEST_REASON = 2000
@@ -100,6 +100,8 @@ class JoinReply(Header):
     """What the fingerprint was taken of, so that a refusal can name the key that differs."""
     process: Name
     """A random id, by which the server tells a process that redials from a second process."""
+    code: dict[str, str] = {}
+    """The digests of the own files of its model and methods, by their names."""
 
 
 class DataSummary(JoinReply):
@@ -218,6 +220,8 @@ class Refusal(Header):
     safe_under_privacy: ClassVar[bool] = True
 
     reason: Reason
+    final: bool = True
+    """If false, other rows may mend the cause, so a site that follows its files stays."""
 
 
 class Receipt(Header):
@@ -313,9 +317,9 @@ class Packet:
         return {name: value for name, value in entries.items() if isinstance(value, torch.Tensor)}
 
 
-def refusal(reason: object) -> Packet:
+def refusal(reason: object, final: bool = True) -> Packet:
     """A `Refusal` with this reason, cut to the length that the protocol allows."""
-    return Packet(Refusal(reason=str(reason)[:LONGEST_REASON]))
+    return Packet(Refusal(reason=str(reason)[:LONGEST_REASON], final=final))
 
 
 def pack_weights(weights: Tensors) -> dict[str, ArrayRecord]:

@@ -7,6 +7,7 @@ import fedcl
 from fedcl.methods import Layout
 from fedcl.report import reporting
 from fedcl.sites.transport import dial
+from tests.sites.months import Months
 from tests.sites.processes import Processes
 from tests.sites.rig import Federation, assert_same_run
 
@@ -25,6 +26,12 @@ def federation(tmp_path, monkeypatch):
     monkeypatch.setattr(Layout, "__init__", one_at_a_time)
     with closing(Federation(tmp_path)) as own:
         yield own
+
+
+@pytest.fixture
+def months(federation, monkeypatch):
+    with closing(Months(federation, monkeypatch)) as study:
+        yield study
 
 
 @pytest.fixture

@@ -128,6 +128,7 @@ class Hospitals:
             "--out=out",
             "--device=cpu",
             f"--timeout={timeout}",
+            "--gather=0.1 s",
             *["--extend=study.yaml"] * extend,
             *more,
             **how,

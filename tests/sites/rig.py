@@ -80,9 +80,11 @@ class Federation:
         self.sites: list[Site] = []
         authority.update(self.certs, ["0", "1", "2", "3"])
 
-    def serve(self, scenario, log=None, *, timeout_s=LONG_S, wait_s=LONG_S, **options) -> Future:
+    def serve(
+        self, scenario, log=None, *, timeout_s=LONG_S, wait_s=LONG_S, gather_s=0, **options
+    ) -> Future:
         self.log, own = log or Watch(), Credentials.of_server(self.certs)
-        options |= {"device": "cpu", "timeouts": Timeouts(timeout_s, wait_s, LONG_S)}
+        options |= {"device": "cpu", "timeouts": Timeouts(timeout_s, wait_s, LONG_S, gather_s)}
         return start(lambda: serve(scenario, self.out, own, self.address, self.log, **options))
 
     def site(self, scenario, client, state=None) -> Site:

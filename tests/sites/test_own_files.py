@@ -82,7 +82,7 @@ def test_sites_give_the_pooled_run_through_a_crash_of_the_server(
     assert isinstance(federation.serve(server, Watch({3: crash})).exception(LONG_S), Crash)
     finish(federation.serve(server), *sites)
     assert "began without client 'east'" in str(late[0])
-    assert federation.log.said("its data cannot be used") and not federation.log.said("began")
+    assert federation.log.said("joins with the next period")
     fedcl.run(scenario(tmp_path / "all.csv", FIRST), tmp_path / "local", device="cpu")
     assert_pooled(tmp_path, FIRST)
 

@@ -18,6 +18,7 @@ from fedcl.executor import ClientExecutor
 from fedcl.network.records import to_record
 from fedcl.scenario import Scenario, fingerprint
 from fedcl.scenario.dump import fingerprints
+from fedcl.scenario.own_code import digests_by_file
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server.outputs import write_inputs, write_models
 from fedcl.sites import protocol
@@ -29,6 +30,7 @@ from fedcl.sites.client.secure import CertifiedIdentity, SecureSite
 from fedcl.sites.client.site_data import Agreement, Prepared, ScenarioData, SiteData
 from fedcl.sites.client.state_folder import StateFolder
 from fedcl.sites.client.store import SiteStore
+from fedcl.sites.deployable import hold_own_rows
 from fedcl.sites.protocol import Packet
 from fedcl.sites.transport.credentials import Credentials
 
@@ -54,6 +56,7 @@ class Site:
         self.fault: Exception | None = None
         """The error that stopped this site, if one did."""
         self._folder = store if isinstance(store, StateFolder) else None
+        self._code = digests_by_file(self.scenario)
         self._door = Door(self._folder.path if self._folder else None, bool(self.scenario.privacy))
         self._introduction = Introduction(data, store)
         self._prepared: Prepared | None = None
@@ -167,6 +170,9 @@ class Site:
         summary = request.wants == "data_summary" or lacks_terms
         if summary:  # The rows may have changed since they were read.
             self._agreement = None
+            vars(self).pop("signature", None)
+        elif hold_own_rows(self.scenario) and request.agreement:
+            self._check_listed(request.agreement)
         reply = self._introduce(summary, request.agreement)
         self._introduction.remember()
         did = "Described its data to" if summary else "Reached"
@@ -177,8 +183,15 @@ class Site:
 
     def _introduce(self, summary: bool, agreement: Agreement | None) -> Packet:
         if summary:
-            return self._introduction.summary(agreement)
-        return self._introduction.catalog(self.apply_agreement())
+            reply = self._introduction.summary(agreement)
+        else:
+            reply = self._introduction.catalog(self.apply_agreement())
+        return replace(reply, header=reply.header.model_copy(update={"code": self._code}))
+
+    def _check_listed(self, agreement: Agreement) -> None:
+        if self.name not in map(str, agreement["clients"]):
+            cause = f"the run began without client '{self.name}', who joins with the next period"
+            raise quotable(InputError(cause, "data"))
 
     def _prepare(self, agreement: Agreement | None) -> Prepared:
         prepared = self._introduction.prepare(agreement)

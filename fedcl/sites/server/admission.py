@@ -1,7 +1,7 @@
 """Who may take part, and what the server learns of the data from those who do."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import fields, replace
 from typing import Any
 
@@ -10,33 +10,43 @@ import numpy as np
 from fedcl.data import Catalog, Indices, Roster
 from fedcl.data.orders import draw_orders
 from fedcl.data.own import sites
-from fedcl.scenario import Scenario, fingerprint
 from fedcl.sites.deployable import hold_own_rows
 from fedcl.sites.protocol import JoinReply, JoinRequest, Packet, SiteCatalog
-from fedcl.sites.same_scenario import check_same_scenario
+from fedcl.sites.server.requirements import Requirements
 
 LARGEST_INPUT = 1 << 28
 """The most values in one example that a site can make the server build a model for."""
 
 
 class Admission:
-    """The `JoinPolicy` of a run: it admits sites that have the run's scenario and data."""
+    """The `JoinPolicy` of a run: it admits sites that have the run's scenario and data.
+
+    `barred` gives, by name, why a site has no part in the periods that are being added.
+    """
 
     arrival = "has joined"
 
-    def __init__(self, scenario: Scenario, run: str, agreement: dict[str, Any] | None) -> None:
+    def __init__(
+        self,
+        requirements: Requirements,
+        greeting: JoinRequest,
+        agreement: dict[str, Any] | None,
+        barred: Mapping[str, str],
+    ) -> None:
+        scenario = requirements.scenario
         self.scenario = scenario
         self._agreement = agreement if hold_own_rows(scenario) else None
         """It holds every site's counts, so sites are sent only its common part."""
         common = sites.common_part(self._agreement) if self._agreement else agreement
-        self.greeting = Packet(JoinRequest(run=run, agreement=common))
+        self.greeting = Packet(greeting.model_copy(update={"agreement": common}))
         self.names: tuple[int | str, ...] = tuple(
             agreement["clients"]
             if agreement and hold_own_rows(scenario)
             else range(scenario.clients.count)
         )
         self.replies: dict[int, SiteCatalog] = {}
-        self._fingerprint = fingerprint(scenario)
+        self._requirements = requirements
+        self._barred = barred
         self._places = {str(name): client for client, name in enumerate(self.names)}
         self._rows = (
             agreement.get("rows") or None if agreement and hold_own_rows(scenario) else None
@@ -56,14 +66,16 @@ class Admission:
         return int(self.sizes[client].sum())
 
     def check(self, reply: JoinReply) -> None:
-        """Raise ValueError unless the site has the run's scenario."""
-        check_same_scenario(reply, self.scenario, self._fingerprint)
+        """Raise ValueError unless the site has the run's scenario and code."""
+        self._requirements.check(reply)
 
     def admit(self, reply: JoinReply) -> int:
         """The number of the client that replied. Raises ValueError with a reason to turn it
         away."""
         if not isinstance(reply, SiteCatalog):
             raise ValueError("it did not send its catalog")
+        if reply.client in self._barred:
+            raise ValueError(f"its rows do not fit the others': {self._barred[reply.client]}")
         if reply.client not in self._places:
             raise ValueError(f"the scenario has no client '{reply.client}'")
         _check_form(reply)
@@ -134,7 +146,9 @@ def _check_rows(reply: SiteCatalog, summarised: dict[str, int]) -> None:
     # A task that it lacks has no bound: the site's summary of it may have come too late.
     for task, size in zip(reply.order, reply.sizes, strict=True):
         name = str(reply.catalog.tasks[task].name)
-        if size > (most := summarised.get(name, summarised.get("", size))):
+        # A task also trains the late rows of earlier periods.
+        most = sum(summarised.values()) if name in summarised or "" in summarised else size
+        if size > most:
             raise ValueError(
                 f"it claims {size:,} rows of task {name}, and its summary had {most:,}"
             )

@@ -54,6 +54,7 @@ class Attendance:
         self._checked = dict[int, SiteCatalog]()
         self.admission = admission
         self._active: set[int] = set()
+        self._positions = np.zeros(resolved.clients, np.int64)
 
     @property
     def members(self) -> set[int]:
@@ -61,9 +62,20 @@ class Attendance:
         return self._active - self.router.presence.retired
 
     @property
+    def _voters(self) -> set[int]:
+        """The members, but for those whose sites have said that they hold no row of their task."""
+        sizes = self.admission.sizes
+        empty = {
+            client
+            for client in self.members & self._replies.keys()
+            if not sizes[client, self._positions[client]]
+        }
+        return self.members - empty or self.members
+
+    @property
     def has_quorum(self) -> bool:
         """Whether enough members are connected, or are still waited for."""
-        members = self.members
+        members = self._voters
         router = self.router
         # `async` waits for no one, so its rounds would be used up while sites are cut off.
         there = (
@@ -81,7 +93,8 @@ class Attendance:
         resolved = self.resolved
         table = state.client_table
         number = state.round + 1
-        unfinished = resolved.timeline.finished(table.clock) < resolved.timeline.tasks
+        self._positions = resolved.timeline.finished(table.clock)
+        unfinished = self._positions < resolved.timeline.tasks
         active = unfinished & (resolved.first_round <= number) & (number <= resolved.last_round)
         self._active = set(np.flatnonzero(active).tolist())
         state.retired = sorted(self.router.presence.retired)
@@ -133,9 +146,9 @@ class Attendance:
         router = self.router
 
         def missing() -> set[int]:
-            return self.members - router.presence.present
+            return self._voters - router.presence.present
 
-        members = len(self.members)
+        members = len(self._voters)
         label = router.presence.label(missing())
         router.monitor.record(
             "waiting",

@@ -2,17 +2,18 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from fedcl.core.errors import InputError
+from fedcl.core.errors import InputError, RunError
 from fedcl.data import Catalog, Roster
 from fedcl.report.reporting import reported
 from fedcl.results import RunFolder, Watcher
@@ -21,21 +22,27 @@ from fedcl.scenario import Scenario
 from fedcl.scenario.comparison import as_begun, changes, in_words
 from fedcl.scenario.resolved import ResolvedScenario, resolve
 from fedcl.server import checkpoint, rollback
+from fedcl.server.coverage import Coverage
 from fedcl.server.extension import check_only_grows
 from fedcl.server.loop import is_finished, reopen, run_to_end
 from fedcl.server.state import CoordinatorState
-from fedcl.sites.deployable import check_deployable, hold_own_rows
+from fedcl.sites.deployable import check_counted, check_deployable, hold_own_rows, is_about_rows
+from fedcl.sites.protocol import JoinRequest
 from fedcl.sites.server.admission import Admission
-from fedcl.sites.server.discovery import SchemaDiscovery
+from fedcl.sites.server.discovery import Agreement, Proposal, SchemaDiscovery
 from fedcl.sites.server.handover import Handover
 from fedcl.sites.server.link import Link
 from fedcl.sites.server.monitor import Monitor
+from fedcl.sites.server.periods import PeriodWatch
+from fedcl.sites.server.reception import JoinPolicy
 from fedcl.sites.server.rendezvous import (
     Timeouts,
     await_known_sites,
     await_new_sites,
+    tell_why_not,
     wait_with_reminders,
 )
+from fedcl.sites.server.requirements import Requirements
 from fedcl.sites.server.router import NodeRouter
 from fedcl.sites.server.runtime import RemoteRuntime
 from fedcl.sites.server.uploads import HEADROOM, largest_reply
@@ -68,34 +75,51 @@ class Participants(NamedTuple):
     roster: Roster
 
 
-class Deployment:
-    """The server's side of a run with real sites. It starts, resumes or extends the run."""
+@dataclass(frozen=True, kw_only=True)
+class Opening:
+    """A run whose sites have joined, and which has passed every check."""
 
-    @classmethod
-    @contextmanager
-    def open(
-        cls, scenario: Scenario, out: Path, device: torch.device, watch: Watcher, extend: bool
-    ) -> Iterator[Self]:
-        """Claim the run folder, and make every check that needs no site."""
-        check_deployable(scenario)
-        begun = (out / SITES).is_file()
-        if extend and not begun:
-            raise InputError(f"{out} holds no deployed run to extend")
-        with RunFolder(out).claim(resume=begun) as folder:
-            yield cls(scenario, folder, device, watch, extend)
+    runtime: RemoteRuntime
+    saved: tuple[checkpoint.Checkpoint, Path] | None
+    away: frozenset[str] | None
+    """The sites that did not describe their rows. None if no site was asked to."""
+
+
+@contextmanager
+def claim_folder(scenario: Scenario, out: Path, extend: bool) -> Iterator[RunFolder]:
+    """Check that the scenario can be deployed, and hold its run folder."""
+    check_deployable(scenario)
+    begun = (out / SITES).is_file()
+    if extend and not begun:
+        raise InputError(f"{out} holds no deployed run to extend")
+    if not begun:
+        check_counted(scenario)
+    with RunFolder(out).claim(resume=begun) as folder:
+        yield folder
+
+
+class Deployment:
+    """The server's side of a run with real sites. It starts, resumes or extends the run, once.
+
+    Making one does every check that needs no site. With `periods` it is one turn of a following
+    server, which waits for a period however long that takes.
+    """
 
     def __init__(
         self,
-        scenario: Scenario,
+        requirements: Requirements,
         folder: RunFolder,
         device: torch.device,
         watch: Watcher,
-        extend: bool,
+        *,
+        extend: bool = False,
+        periods: PeriodWatch | None = None,
     ) -> None:
-        self.scenario = scenario
+        self.scenario = requirements.scenario
         self.folder = folder
         self.device = device
         self.watch = watch
+        self.periods = periods
         rollback.check_whole(folder.path)
         self.handover = Handover.read(folder)
         loaded = checkpoint.load(folder.path, device, watch.note)
@@ -105,16 +129,25 @@ class Deployment:
         if saved is None and extend:
             raise InputError(f"{folder.path} has no checkpoint to extend")
         if saved:
-            self.scenario = as_begun(scenario, saved.scenario)
+            self.scenario = as_begun(self.scenario, saved.scenario)
+        self.requirements = Requirements(self.scenario, requirements.code)
         self.before = Participants(saved.catalog, saved.roster) if saved else None
-        self.stage = self._find_stage(saved, extend)
-        if self.stage is Stage.FINISHED:
+        self._refusal: InputError | None = None
+        try:
+            self.stage = self._find_stage(saved, extend or periods is not None)
+        except InputError as error:
+            if not (extend or periods):
+                raise
+            self.stage = Stage.EXTENDED
+            self._refusal = error  # The sites wait for this extension, and must hear of it.
+        if self.stage is Stage.FINISHED and not periods:
             watch.note("This run is finished already.")
         self.monitor = Monitor(folder, watch.note)
         self.monitor.round = saved.state.round if saved else 0
-        count = scenario.clients.count
-        sampled = min(count, scenario.clients.sampling.size(count))
-        self.rules = scenario.round_rules(sampled, count)
+        self.sites = len(saved.roster.names) if saved else self.scenario.clients.count
+        """How many sites the run has, or begins with."""
+        sampled = min(self.sites, self.scenario.clients.sampling.size(self.sites))
+        self.rules = self.scenario.round_rules(sampled, self.sites)
 
     @property
     def needs_sites(self) -> bool:
@@ -127,31 +160,75 @@ class Deployment:
 
     def coordinate(self, link: Link, timeouts: Timeouts) -> None:
         """Wait for the sites, run the remaining rounds, and hand over the final models."""
+        if self._refusal:
+            self._refuse(self._refusal, link, self.sites, timeouts)
+            raise self._refusal
+        asks_for_rows = self.stage is Stage.ASKING_FOR_ROWS
+        is_opening = self.stage.needs_plan
+        try:
+            opening = self._open(link, timeouts)
+        except InputError as error:
+            self._refuse(error, link, 0, timeouts)
+            # A following server outlasts whatever other rows may mend.
+            if not (self.periods and (asks_for_rows or is_about_rows(error))):
+                raise
+        except RunError as error:
+            if not (self.periods and is_opening):
+                raise
+            self.watch.note(f"The period does not open yet: {error}")
+        else:
+            self._play(opening, timeouts)
+
+    def _open(self, link: Link, timeouts: Timeouts) -> Opening:
         link.limit_replies(HEADROOM)
-        router, admission, excused = self._open_router(link, timeouts)
-        now = self._meet_sites(router, admission, timeouts, excused)
-        stage = self._stage_with(now)
+        proposal = None
+        if self.stage.needs_plan and hold_own_rows(self.scenario):
+            proposal = self._discover(link, timeouts)
+        agreement = proposal.agreement if proposal and self.stage.needs_plan else self._agreement
+        barred = proposal.barred if proposal and self.stage.needs_plan else {}
+        admission = Admission(self.requirements, self._greeting, agreement, barred)
+        router = self._router(link, admission, timeouts)
+        away = proposal.away if proposal else None
+        if self.periods:  # The sites have just answered, and those that fail now may mend later.
+            timeouts = replace(timeouts, wait_s=timeouts.timeout_s)
+        now = self._meet_sites(router, admission, timeouts, away or frozenset())
+        if self.stage is Stage.ASKING_FOR_ROWS:
+            self._settle_stage(self.before is not None and now.catalog != self.before.catalog)
 
         resolved = resolve(self.scenario, now.catalog, now.roster, self.device, real=True)
         link.limit_replies(largest_reply(resolved))
-        extends = stage is Stage.EXTENDED
+        extends = self.stage is Stage.EXTENDED
         runtime = RemoteRuntime(resolved, router, admission, timeouts.timeout_s, extends)
         saved = reopen(self.folder.path, resolved, extends, self.watch.note)
+        if extends and saved:
+            Coverage(resolved, saved[0].state, router.presence.absent).check_plan()
+        return Opening(runtime=runtime, saved=saved, away=away)
 
-        if stage is Stage.FINISHED and saved:
+    def _play(self, opening: Opening, timeouts: Timeouts) -> None:
+        runtime = opening.runtime
+        resolved = runtime.resolved
+        router = runtime.router
+        saved = opening.saved
+        if self.stage is Stage.FINISHED and saved:
             kept, files = saved
             runtime.restore(kept.clients, files)
-            self._await_untold(router, resolved.clients, timeouts)
+            self._await_untold(router, opening.away, timeouts)
             state = kept.state
         else:
-            if extends and self.before:
+            if self.stage is Stage.EXTENDED and self.before:
                 self._record_extension(self.before, resolved)
             elif saved:
                 self._await_return(router, resolved, saved[0].state.round, timeouts)
             state = self._train(runtime, saved)
-
+            if self.periods:
+                self.periods.forget_attempt()
         self._hand_over(runtime, resolved.timeline.begun(state.client_table.clock).tolist())
         router.publish()
+
+    def _refuse(self, error: InputError, link: Link, sites: int, timeouts: Timeouts) -> None:
+        reason = f"the run cannot go on: {error}"
+        self.monitor.record("refused", "", f"The sites are told that {reason}")
+        tell_why_not(link, reason, sites, timeouts)
 
     def _find_stage(self, saved: checkpoint.Checkpoint | None, extend: bool) -> Stage:
         if saved is None:
@@ -178,32 +255,58 @@ class Deployment:
             check_only_grows(saved, found)
         return bool(found)
 
-    def _open_router(
-        self, link: Link, timeouts: Timeouts
-    ) -> tuple[NodeRouter, Admission, set[int]]:
-        """Also returns the clients that have been waited for in vain already."""
+    @property
+    def _agreement(self) -> Agreement | None:
+        """That of the run so far."""
+        return self.before.catalog.record.get("agreement") if self.before else None
+
+    @property
+    def _greeting(self) -> JoinRequest:
+        return JoinRequest(run=self.handover.run)
+
+    def _router(self, link: Link, policy: JoinPolicy, timeouts: Timeouts) -> NodeRouter:
         deadline_s = self.rules.deadline_s
         timeout_s = deadline_s if math.isfinite(deadline_s) else timeouts.timeout_s
-        agreement = self.before.catalog.record.get("agreement") if self.before else None
-        away: set[str] = set()
-        if self.stage.needs_plan and hold_own_rows(self.scenario):
-            discovery = SchemaDiscovery(self.scenario, self.handover.run, agreement)
-            first = NodeRouter(link, discovery, timeout_s, self.monitor)
-            agreement = discovery.agree(first, self.rules, timeouts.wait_s)
-            away = {
-                name for c, name in enumerate(discovery.names) if c not in first.presence.present
-            }
-        admission = Admission(self.scenario, self.handover.run, agreement)
-        router = NodeRouter(link, admission, timeout_s, self.monitor)
-        return router, admission, {c for c, name in enumerate(admission.names) if str(name) in away}
+        return NodeRouter(link, policy, timeout_s, self.monitor)
+
+    def _discover(self, link: Link, timeouts: Timeouts) -> Proposal:
+        """Ask the sites for their summaries. If those add nothing, the stage needs no new plan."""
+        discovery = SchemaDiscovery(self.requirements, self._greeting, self._agreement, self.rules)
+        router = self._router(link, discovery, timeouts)
+        clients = self.scenario.clients
+        asks_for_rows = self.stage is Stage.ASKING_FOR_ROWS
+        if self.periods:
+            proposal = self.periods.await_period(
+                discovery,
+                router,
+                count=self.sites,
+                untold=self._untold if asks_for_rows else (),
+            )
+            adds = bool(proposal.periods)
+        else:
+            count = clients.count if "count" in clients.model_fields_set else self.sites
+            discovery.await_summaries(router, count, timeouts)
+            proposal = discovery.propose(router)
+            adds = bool(proposal.periods) or count > self.sites
+        if asks_for_rows:
+            self._settle_stage(adds)
+        return proposal
+
+    @property
+    def _untold(self) -> Collection[int]:
+        return range(self.sites) if self.handover.rolled_back else self.handover.untold
 
     def _meet_sites(
-        self, router: NodeRouter, admission: Admission, timeouts: Timeouts, excused: set[int]
+        self, router: NodeRouter, admission: Admission, timeouts: Timeouts, away: Collection[str]
     ) -> Participants:
-        """The run's data and clients: the checkpoint's, or those of the sites that join."""
+        """The run's data and clients: the checkpoint's, or those of the sites that join.
+
+        The sites that are `away` have been waited for in vain already.
+        """
         if self.before and not self.stage.needs_plan:
             catalog, roster = self.before
         else:
+            excused = {client for client, name in enumerate(admission.names) if str(name) in away}
             catalog = await_new_sites(router, admission, self.rules, timeouts, excused)
             earlier = self.before.roster if self.before else None
             roster = admission.draw_roster(catalog, router.presence.present, earlier)
@@ -211,16 +314,18 @@ class Deployment:
         admission.roster = roster
         return Participants(catalog, roster)
 
-    def _stage_with(self, now: Participants) -> Stage:
-        """The stage once the sites have told of their rows. It is never `ASKING_FOR_ROWS`."""
-        if self.stage is not Stage.ASKING_FOR_ROWS:
-            return self.stage
-        if self.before and now.catalog != self.before.catalog:
-            return Stage.EXTENDED
-        if not is_finished(self.folder.path):
-            return Stage.INTERRUPTED
-        self.watch.note("This run is finished already, and the sites' files add nothing to it.")
-        return Stage.FINISHED
+    def _settle_stage(self, has_grown: bool) -> None:
+        """Leave `ASKING_FOR_ROWS`, now that the sites have told of their rows."""
+        if has_grown:
+            self.stage = Stage.EXTENDED
+        elif not is_finished(self.folder.path):
+            self.stage = Stage.INTERRUPTED
+        else:
+            self.stage = Stage.FINISHED
+            if not self.periods:
+                self.watch.note(
+                    "This run is finished already, and the sites' files add nothing to it."
+                )
 
     def _record_extension(self, before: Participants, now: ResolvedScenario) -> None:
         record = self.monitor.record
@@ -250,16 +355,19 @@ class Deployment:
         with reported(self.folder, resolved, None, self.watch) as watch:
             return run_to_end(resolved, runtime, self.folder, watch, saved)
 
-    def _await_untold(self, router: NodeRouter, clients: int, timeouts: Timeouts) -> None:
+    def _await_untold(
+        self, router: NodeRouter, away: Collection[str] | None, timeouts: Timeouts
+    ) -> None:
         """Wait for the sites of a finished run that lack its models, or may not know of its end."""
-        everyone = set(range(clients))
+        everyone = set(range(self.sites))
         seconds = timeouts.linger_s
         if self.handover.rolled_back:
             self.handover = Handover(run=self.handover.run, untold=sorted(everyone))
             seconds = timeouts.wait_s
-        if self.stage is Stage.ASKING_FOR_ROWS:  # They have been waited for already.
-            seconds = 0
         expected = everyone if hold_own_rows(self.scenario) else set(self.handover.untold)
+        if away is not None:  # The others are connected, and need only read their files.
+            expected = {client for client in everyone if router.presence.name(client) not in away}
+            seconds = timeouts.timeout_s
 
         def missing() -> set[int]:
             return (
@@ -285,10 +393,11 @@ class Deployment:
         told = runtime.shut_down(sorted(untold | presence.present), weights, begun)
         self._owe_models(untold - set(told) - presence.retired)
         if self.handover.untold:
-            self.watch.note(
-                f"The final models have not reached {presence.label(self.handover.untold)}. "
-                "To hand them over, start this server again while they are trying to join."
-            )
+            cure = "To hand them over, start this server again while they are trying to join."
+            if self.periods:
+                cure = "They get them when they return."
+            label = presence.label(self.handover.untold)
+            self.watch.note(f"The final models have not reached {label}. {cure}")
 
     def _owe_models(self, clients: Iterable[int]) -> None:
         self.handover = Handover(run=self.handover.run, untold=sorted(clients))

@@ -1,39 +1,71 @@
 """Finds the clients, labels, columns and scaling of a run in which each site has its own file."""
 
 import time
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from fedcl.core.errors import InputError, RunError
 from fedcl.data.own import sites
-from fedcl.scenario import Scenario, fingerprint
 from fedcl.schedule.schedules import RoundRules
 from fedcl.sites.protocol import DataSummary, JoinReply, JoinRequest, Packet
-from fedcl.sites.same_scenario import check_same_scenario
-from fedcl.sites.server.rendezvous import require_quorum, still_awaited, wait_with_reminders
+from fedcl.sites.server.rendezvous import (
+    Timeouts,
+    quorum_of,
+    require_quorum,
+    still_awaited,
+    wait_with_reminders,
+)
+from fedcl.sites.server.requirements import Requirements
 from fedcl.sites.server.router import NodeRouter
+
+Agreement = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Proposal:
+    """What the run's agreement would be if the sites that are there went on now."""
+
+    agreement: Agreement
+    periods: tuple[str, ...] = ()
+    """The tasks that it adds."""
+    away: frozenset[str] = frozenset()
+    """The sites that have had no say in it."""
+    barred: dict[str, str] = field(default_factory=dict)
+    """By site, why its summary does not fit the others'."""
 
 
 class SchemaDiscovery:
-    """A `JoinPolicy` that collects a summary of each site's data, before the run begins.
+    """A `JoinPolicy` that collects a summary of each site's data, before a period begins.
 
     `earlier` is the agreement of the run that is being extended, whose clients keep their numbers.
     """
 
     arrival = "has described its data"
 
-    def __init__(self, scenario: Scenario, run: str, earlier: dict[str, Any] | None) -> None:
-        self.scenario = scenario
+    def __init__(
+        self,
+        requirements: Requirements,
+        greeting: JoinRequest,
+        earlier: Agreement | None,
+        rules: RoundRules,
+    ) -> None:
+        self.scenario = requirements.scenario
         self.earlier = earlier
+        self.rules = rules
         common = sites.common_part(earlier) if earlier else None
-        self.greeting = Packet(JoinRequest(run=run, wants="data_summary", agreement=common))
+        asked = greeting.model_copy(update={"wants": "data_summary", "agreement": common})
+        self.greeting = Packet(asked)
         self.names = [str(name) for name in earlier["clients"]] if earlier else []
-        self._had = len(self.names)
-        self._fingerprint = fingerprint(scenario)
+        self.known = frozenset(range(len(self.names)))
+        """The clients that the run has already."""
+        self._requirements = requirements
         self._summaries: dict[int, dict[str, Any]] = {}
 
     def check(self, reply: JoinReply) -> None:
-        """Raise ValueError unless the site has the run's scenario."""
-        check_same_scenario(reply, self.scenario, self._fingerprint)
+        """Raise ValueError unless the site has the run's scenario and code."""
+        self._requirements.check(reply)
 
     def admit(self, reply: JoinReply) -> int:
         """Keep a site's summary and return its client number. Raises ValueError on a bad one."""
@@ -51,42 +83,75 @@ class SchemaDiscovery:
         self._summaries[client] = reply.summary
         return client
 
-    def agree(self, router: NodeRouter, rules: RoundRules, wait_s: float) -> dict[str, Any]:
-        """Wait for the sites' summaries, and combine them into the run's agreement.
+    def lacking(self, router: NodeRouter, count: int) -> int:
+        """How many new sites must still come for the run to have `count`."""
+        return max(0, count - len(self.known | router.presence.present))
 
-        Every new site must come, since it could bring a label that has no output. Of the sites
-        that the run has already, a quorum will do.
+    def await_summaries(self, router: NodeRouter, count: int, timeouts: Timeouts) -> None:
+        """Wait until the run has `count` sites, and for a quorum of those that it has already.
+
+        Raises RunError if they do not come in time.
         """
-        count = self.scenario.clients.count
-        earlier = set(range(self._had))
-        if count < self._had:
-            raise InputError(
-                f"is {count}, and the run has {self._had} clients. One that has left still counts: "
-                "retire it with `fedcl retire`.",
-                "clients.count",
-            )
-
-        def unknown() -> int:
-            return max(0, count - self._had - len(router.presence.present - earlier))
+        known = set(self.known)
+        began = time.monotonic()
 
         def missing() -> set[int]:
-            return still_awaited(router, earlier, rules)
+            return still_awaited(router, known, self.rules)
 
         def words() -> str:
-            noun = "sites" if unknown() > 1 else "site"
-            more = [f"{unknown()} more {noun}"] if unknown() else []
+            unknown = self.lacking(router, count)
+            noun = "sites" if unknown > 1 else "site"
+            more = [f"{unknown} more {noun}"] if unknown else []
             return " and ".join([router.presence.label(missing()), *more] if missing() else more)
 
-        until = time.monotonic() + wait_s
-        wait_with_reminders(router, lambda: not words(), until, missing, words)
-        if unknown():
+        wait_with_reminders(router, lambda: not words(), began + timeouts.wait_s, missing, words)
+        if self.lacking(router, count):
             raise RunError(
-                f"waited {wait_s:g} s for {words()}. New sites that hold their own files must all "
-                "be there at the beginning. Start them, and then this server again."
+                f"waited {timeouts.wait_s:g} s for {words()}. The sites that clients.count speaks "
+                "of must all be there at the beginning. Start them, and then this server again."
             )
-        if earlier:
-            require_quorum(router, earlier | router.presence.present, rules, wait_s)
-        new = sorted(router.presence.present - earlier)[: count - self._had]
-        there = sorted(router.presence.present & earlier) + new
-        summaries = {self.names[client]: self._summaries[client] for client in there}
-        return sites.agree(self.scenario.data, summaries, self.earlier)
+        if known:
+            # No one has announced a new site, so it gets the time that it needs to dial.
+            router.wait(lambda: False, began + timeouts.newcomer_s - time.monotonic())
+            router.wait(lambda: not router.is_greeting, timeouts.timeout_s)
+            require_quorum(router, known | router.presence.present, self.rules, timeouts.wait_s)
+
+    def has_quorum(self, router: NodeRouter, present: Collection[int]) -> bool:
+        """Whether a period could be trained by these clients."""
+        members = (self.known | set(present)) - router.presence.retired
+        return bool(present) and len(present) >= min(
+            len(members), quorum_of(self.rules, len(members))
+        )
+
+    def propose(self, router: NodeRouter) -> Proposal:
+        """Combine the summaries of the sites that are there. Raises InputError if they do not fit.
+
+        Once a run has begun, one site whose summary does not fit does not hold up a quorum.
+        """
+        present = router.presence.present
+        try:
+            return self._propose(present, {})
+        except InputError as error:
+            # The site that has described its rows last is the likeliest to have brought the fault.
+            for client in sorted(present, key=router.presence.nodes.__getitem__, reverse=True):
+                if self.earlier and self.has_quorum(router, present - {client}):
+                    with suppress(InputError):
+                        return self._propose(present - {client}, {self.names[client]: str(error)})
+            raise
+
+    def as_it_is(self, router: NodeRouter) -> Proposal:
+        """The proposal to leave the run as it stands."""
+        assert self.earlier is not None
+        present = {self.names[client] for client in router.presence.present}
+        return Proposal(agreement=self.earlier, away=frozenset(self.names) - present)
+
+    def _propose(self, clients: set[int], barred: dict[str, str]) -> Proposal:
+        summaries = {self.names[client]: self._summaries[client] for client in sorted(clients)}
+        agreement = sites.agree(self.scenario.data, summaries, self.earlier)
+        had = len(self.earlier["tasks"]) if self.earlier else 0
+        return Proposal(
+            agreement=agreement,
+            periods=tuple(task["name"] for task in agreement["tasks"][had:]),
+            away=frozenset(self.names) - summaries.keys(),
+            barred=barred,
+        )

@@ -26,6 +26,8 @@ class Monitor:
         self.round = 0
         """The rounds that are over."""
         self.retired = read_retired(folder.path)
+        self.awaits_rows = False
+        """Whether enough sites are there, and only the next period's rows are missing."""
         self._contacts: dict[str, str | None] = {}
         self._written: dict[str, Any] = {}
         self._refreshed_at = -math.inf
@@ -50,8 +52,9 @@ class Monitor:
     def refresh(self, sites: Mapping[str, SiteState], awaited: Sequence[str], idle: bool) -> None:
         """Write the status, and read the retirements. `idle` says that no round can be played."""
         self._refreshed_at = time.monotonic()
+        waiting = "waiting for rows" if self.awaits_rows else "waiting"
         status = {
-            "state": "waiting" if idle else "running",
+            "state": waiting if idle else "running",
             "waiting_for": list(awaited),
             "sites": {
                 name: {"state": state, "last_contact": self._contacts.get(name)}

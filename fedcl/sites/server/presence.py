@@ -30,6 +30,8 @@ class Presence:
         """The clients that are still waited for although their link is gone, and since when."""
         self.released: set[int] = set()
         """The clients that are expected to disconnect."""
+        self.is_resting = False
+        """Whether no period is open. A site then hangs up whenever it has news."""
         self.awaited: Callable[[], Iterable[int]] | None = None
         """While no round can be played, gives the clients that are waited for."""
 
@@ -76,7 +78,7 @@ class Presence:
 
     def cut_off(self, client: int) -> None:
         """A client's link is gone. It is waited for until the time-out."""
-        if client in self.released | self.absent:
+        if self.is_resting or client in self.released | self.absent:
             return
         self.cut_off_at[client] = time.monotonic()
         if self._timeout_s:

@@ -9,10 +9,14 @@ from fedcl.core.errors import RunError
 from fedcl.data import Catalog
 from fedcl.schedule.schedules import RoundRules
 from fedcl.sites.deployable import hold_own_rows
+from fedcl.sites.protocol import refusal
 from fedcl.sites.server.admission import Admission
-from fedcl.sites.server.router import NodeRouter
+from fedcl.sites.server.link import Link
+from fedcl.sites.server.router import POLL_S, NodeRouter
 
 REMINDER_S = 30.0
+NEWCOMER_S = 5.0
+"""A site that waits for its server dials at least once in this time."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,13 @@ class Timeouts:
     """How long the server waits for sites before it begins."""
     linger_s: float = 10.0
     """How long the server of a finished run listens for sites that missed its end."""
+    gather_s: float = 0.0
+    """How long a period that is ready waits for the sites that have no rows for it yet."""
+
+    @property
+    def newcomer_s(self) -> float:
+        """How long after its start a server listens for sites that it does not know of."""
+        return min(self.gather_s, NEWCOMER_S)
 
 
 def quorum_of(rules: RoundRules, members: int) -> int:
@@ -72,7 +83,7 @@ def await_new_sites(
         try:
             admission.admit(admission.replies[client])
         except ValueError as error:
-            router.turn_away(client, str(error))
+            router.turn_away(client, str(error), final=False)
     wait_with_reminders(router, lambda: not missing(), until, missing)
     require_quorum(router, everyone, rules, timeouts.wait_s)
     _begin_without(router, everyone)
@@ -138,6 +149,23 @@ def require_quorum(router: NodeRouter, clients: set[int], rules: RoundRules, wai
             f"waited {wait_s:g} s for {label}. The run needs {needed} to begin, "
             f"and has {len(members) - len(missing)}. Start them, and then this server again."
         )
+
+
+def tell_why_not(link: Link, reason: str, sites: int, timeouts: Timeouts) -> None:
+    """Tell every node why the run does not go on. So many `sites` get a moment to dial."""
+    packet = refusal(reason, final=False)
+    began = time.monotonic()
+    told: set[int] = set()
+    tickets: set[str] = set()
+    while (waited_s := time.monotonic() - began) < timeouts.linger_s:
+        online = link.nodes()
+        tickets.update(filter(None, link.send([(node, packet) for node in online - told])))
+        told |= online
+        if tickets:
+            tickets -= {ticket for ticket, _ in link.receive(tickets)}
+        if not (tickets and online) and (len(told) >= sites or waited_s >= timeouts.gather_s):
+            return
+        link.pause(POLL_S)
 
 
 def _begin_without(router: NodeRouter, expected: set[int]) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedcl.server.runtime import RoundInterrupted
-from fedcl.sites.protocol import JoinReply, Packet, Ping, Refusal, refusal
+from fedcl.sites.protocol import JoinReply, JoinRequest, Packet, Ping, Refusal, refusal
 from fedcl.sites.server.link import Answer, Link, NodeFailed
 from fedcl.sites.server.monitor import Monitor
 from fedcl.sites.server.overdue import Wait, Watchdog
@@ -79,6 +79,11 @@ class NodeRouter:
         waiting = {client for client, requests in self._requests.items() if requests}
         return waiting | {sent.request.client for sent in self._sent.values() if sent.request}
 
+    @property
+    def is_greeting(self) -> bool:
+        """Whether a node has yet to say which client it is."""
+        return any(isinstance(sent.packet.header, JoinRequest) for sent in self._sent.values())
+
     def post(self, request: Request) -> None:
         """Queue a request. One for an absent client is lost at once."""
         if request.client in self.presence.absent:
@@ -114,9 +119,9 @@ class NodeRouter:
         for request in self._requests.pop(client, ()):
             request.ended_at = time.monotonic()
 
-    def turn_away(self, client: int, reason: str) -> None:
+    def turn_away(self, client: int, reason: str, final: bool = True) -> None:
         """Send a refusal to a client that has joined, and go on without it."""
-        self._refuse(self.presence.nodes[client], self.presence.name(client), reason)
+        self._refuse(self.presence.nodes[client], self.presence.name(client), reason, final)
 
     def poll(self) -> None:
         """Read replies, notice nodes that came, went or are stuck, and send what is due."""
@@ -248,7 +253,7 @@ class NodeRouter:
         try:
             client = self._reception.number(reply)
         except ValueError as error:
-            self._refuse(node, reply.client, str(error))
+            self._refuse(node, reply.client, str(error), final=False)
             return
         if (old := self.presence.nodes.get(client)) is not None:  # It is stuck, or was cut off.
             self._disconnect(old)
@@ -256,11 +261,11 @@ class NodeRouter:
         self._reception.seat(client, node)
         self._just_admitted.add(client)
 
-    def _refuse(self, node: int, name: str | None, reason: str) -> None:
+    def _refuse(self, node: int, name: str | None, reason: str, final: bool = True) -> None:
         said = f"The site of {_who(node, name)} is turned away: {reason}."
         self.monitor.record("turned_away", name or "", said)
         self._drop(node)
-        self._send([(node, refusal(reason), None)])
+        self._send([(node, refusal(reason, final), None)])
 
     def _retry_later(self, node: int, reason: str) -> None:
         self.monitor.note(f"Node {node} failed: {reason[:1000]}")

@@ -1,0 +1,191 @@
+"""`serve --follow` and `join --follow`: one process for each party, month after month."""
+
+import os
+import time
+
+import pytest
+
+from fedcl.core.errors import InputError
+from fedcl.results.status import read_status
+from fedcl.runtimes import grpc
+from fedcl.sites.client import watched_files
+from fedcl.sites.client.watched_files import WatchedFiles
+from tests.server.interruptions import table
+from tests.sites.hospitals import ROWS
+from tests.sites.months import NAMES
+from tests.sites.rig import LONG_S, in_round, small, tamper, until
+
+TRAINING_ROWS = ROWS * 4 // 5
+
+
+def trained_rows(months, name):
+    """By round, the rows on which a site has said that it trained."""
+    words = (note.split() for note in months.notes[name] if "trained on" in note)
+    return {int(said[1].rstrip(":")): int(said[4]) for said in words}
+
+
+def test_a_month_is_trained_when_its_files_come_and_nothing_travels_before(months):
+    months.begin()
+    status = read_status(months.out)
+    assert (status["state"], status["round"]) == ("waiting for rows", 2)
+    audit = months.folder / "site-east" / "audit.jsonl"
+    sent = audit.read_text()
+    time.sleep(0.2)
+    assert audit.read_text() == sent
+
+    months.export(2)
+    months.until_trained("2026-02")
+    assert [row["clients"] for row in table(months.out, "rounds")] == ["3"] * 4
+    assert all(trained_rows(months, name)[4] == TRAINING_ROWS for name in NAMES)
+    assert not months.events("cut_off")
+
+
+@pytest.mark.slow
+def test_a_new_site_needs_only_its_certificate(months):
+    months.begin()
+    months.export(2, "west")
+    months.join("west")
+    months.until(lambda: "west" in read_status(months.out)["sites"])
+    assert months.periods == ["2026-01"]
+    months.export(2)
+    months.until_trained("2026-02")
+    assert [event["client"] for event in months.events("arrived")] == ["west"]
+    assert trained_rows(months, "west") == {3: TRAINING_ROWS, 4: TRAINING_ROWS}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda text: text[: len(text) // 2].rpartition(",")[0],
+        lambda text: "",
+        lambda text: text.replace("outcome", "result"),
+        lambda text: text.replace("2026-02", "soon", 3),
+    ],
+    ids=["cut short", "empty", "no label", "no date"],
+)
+def test_a_site_with_a_faulty_file_says_so_and_waits_for_a_mended_one(fault, months):
+    joined = months.begin()
+    months.export(2, "east")
+    file = months.file("east", 2)
+    file.write_text(fault(file.read_text()))
+    months.until_said("east", "This site waits")
+    months.until(lambda: months.events("stopped"))
+    months.export(2)
+    months.until_trained("2026-02")
+    assert trained_rows(months, "east")[4] == TRAINING_ROWS
+    assert not any(site.done() for site in joined)
+
+
+@pytest.mark.slow
+def test_a_site_that_missed_a_periods_end_gets_its_model_on_returning(months):
+    months.begin(gather_s=0.5)
+    file = months.file("east", 1)
+    sound = file.read_text()
+    file.write_text("")
+    months.until_said("east", "This site waits")
+    months.export(2, "north", "south")
+    months.until_trained("2026-02")
+    model = months.folder / "site-east" / "model.safetensors"
+    january = model.read_bytes()
+    file.write_text(sound)
+    months.until(lambda: model.read_bytes() != january)
+    months.assert_same_weights(months.folder / "site-east")
+    months.until_trained("2026-02")
+
+
+@pytest.mark.slow
+def test_a_server_that_is_killed_in_a_round_or_between_periods_goes_on(months):
+    months.begin()
+    months.kill_server()
+    tamper(months.sites["east"], in_round(4, months.kill_server))
+    months.export(2)
+    months.serve().exception(LONG_S)
+    months.serve()
+    months.until_trained("2026-02")
+    assert [row["outcome"] for row in table(months.out, "rounds")] == ["merged"] * 4
+
+
+@pytest.mark.slow
+def test_one_site_whose_rows_do_not_fit_is_told_so_and_holds_no_one_up(months):
+    months.begin(gather_s=0.5)
+    months.export(2, "east", edit=lambda rows: [[*row[:-1], row[-1].title()] for row in rows])
+    months.export(2, "north", "south")
+    months.until_trained("2026-02")
+    months.until_said("east", "is also spelled")
+    assert 4 not in trained_rows(months, "east")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("follow", [False, True])
+def test_the_sites_are_told_why_an_extension_is_refused(follow, months):
+    months.export(1)
+    months.serve(follow=False)
+    for site in [months.join(name, follow=False) for name in NAMES]:
+        site.result(LONG_S)
+    months.server.result(LONG_S)
+
+    sites = [months.join(name, follow) for name in NAMES]
+    server = months.serve(scenario=months.scenario(seed=1), follow=False, extend=True)
+    with pytest.raises(InputError, match="seed"):
+        server.result(LONG_S)
+    assert "seed" in months.events("refused")[0]["detail"]
+    for name, site in zip(NAMES, sites, strict=True):
+        if follow:
+            until(lambda name=name: any("seed: was 0" in note for note in months.notes[name]))
+            assert not site.done()
+        else:
+            assert "seed: was 0" in str(site.exception(LONG_S))
+
+
+def test_data_that_cannot_grow_is_refused_before_anything_is_written(months, federation):
+    with pytest.raises(InputError, match="a file of their own"):
+        federation.serve(small(), follow=True).result(LONG_S)
+    timeless = months.scenario("east", **{"data.task": None})
+    with pytest.raises(InputError, match="which period"):
+        federation.serve(timeless, follow=True).result(LONG_S)
+    with pytest.raises(InputError, match="which period"):
+        grpc.follow(federation.site(timeless, "east"), None, federation.address)
+    assert not federation.out.exists()
+
+
+class Clock:
+    def __init__(self):
+        self.now = 0.0
+        self.on_sleep = []
+
+    def monotonic(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += 1
+        if self.on_sleep:
+            self.on_sleep.pop()()
+
+
+@pytest.mark.parametrize("pattern", ["rows/may.csv", "rows", "rows/*.csv"])
+def test_files_count_as_changed_once_they_are_left_alone(pattern, tmp_path, monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr(watched_files, "time", clock)
+    file = tmp_path / "rows" / "may.csv"
+    file.parent.mkdir()
+    files = WatchedFiles([tmp_path / pattern], settle_s=2)
+    files.mark_read()
+    file.write_text("a\n1\n")
+    assert not files.has_changed()
+    clock.now += 2
+    assert files.has_changed()
+
+    notes = []
+    file.write_text("a\n1\n2\n")
+    clock.on_sleep = [lambda rows=rows: file.write_text("a\n" + "1\n" * rows) for rows in (5, 4, 3)]
+    files.await_settled(notes.append)
+    assert clock.now == 2 + 3 + 2
+    assert len(notes) == 1
+    assert "still being written" in notes[0]
+    files.mark_read()
+    assert not files.has_changed()
+    os.utime(file, (0, 0))
+    assert not files.has_changed()
+    clock.now += 2
+    assert files.has_changed()
