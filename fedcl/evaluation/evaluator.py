@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -145,6 +146,9 @@ class Evaluator:
                 latest = client_round.latest()
             can_predict = client_round is None or client_round.position >= 0
             predict = self.capabilities.predict if can_predict else None
+            met = request.met if model == "global" else ()
+            # All tasks that have begun share one mask, which takes long to find if they are many.
+            closed_for = cache(partial(context.closed, client, met=met))
             for position in positions:
                 changes = (
                     client_round.task_weights(position) if client_round and model == "local" else {}
@@ -152,13 +156,12 @@ class Evaluator:
                 if changes is None:
                     continue
                 known = range(max(request.begun, position + 1))
-                closed = context.closed(client, known, request.met if model == "global" else ())
                 rows = context.rows(client, [position], self.split)
                 weights = latest | changes if changes else latest
                 job = ScoringJob(
                     weights=weights,
                     rows=rows,
-                    closed=closed,
+                    closed=closed_for(known),
                     predict=predict,
                     client=client,
                     known=known,

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import torch
@@ -124,7 +125,7 @@ class ClientContext(ABC):
         It has met the client's tasks at `positions`, and the tasks `met`.
         """
         order = self.roster.orders[client]
-        tasks = frozenset((*(order[position] for position in positions), *met))
+        tasks = frozenset(chain(map(order.__getitem__, positions), met))
         if tasks not in self._class_masks:
             self._class_masks[tasks] = self._placed(self.objective.class_mask(self.catalog, tasks))
         return self._class_masks[tasks]

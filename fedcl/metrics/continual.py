@@ -14,6 +14,7 @@ A new metric of this kind is called from `fedcl.results.client_metrics.ClientHis
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import compress, islice, zip_longest
 
 PerTask = Sequence[float | None]
 Matrix = Sequence[PerTask]
@@ -49,10 +50,10 @@ def pooled(scores: PerTask, examples: Sequence[int], *, root: bool = False) -> f
         squares = [None if score is None else score * score for score in scores]
         squared = pooled(squares, examples)
         return None if squared is None else math.sqrt(squared)
-    known = [(s, rows) for s, rows in zip(scores, examples, strict=True) if s is not None and rows]
-    if not known:
+    totals = [s * rows for s, rows in zip(scores, examples, strict=True) if s is not None and rows]
+    if not totals:
         return None
-    return _sum([score * rows for score, rows in known]) / sum(rows for _, rows in known)
+    return _sum(totals) / sum(compress(examples, [score is not None for score in scores]))
 
 
 def pooled_incremental(
@@ -89,13 +90,13 @@ def forgetting(matrix: Matrix, *, lower_is_better: bool = False) -> float | None
     0.5
     """
     last = len(matrix) - 1
+    choose = min if lower_is_better else max
     drops = []
-    for j in range(last):
-        end = _at(matrix[last], j)
-        since = [_gain(_at(matrix[k], j), end, lower_is_better) for k in range(j, last)]
-        known = [drop for drop in since if drop is not None]
+    for j, column in enumerate(islice(zip_longest(*matrix), last)):
+        since = [score for score in column[j:last] if score is not None]
         # `max` would pass over a NaN that is not the first.
-        drops.append(math.nan if any(map(math.isnan, known)) else max(known, default=None))
+        best = math.nan if any(map(math.isnan, since)) else choose(since, default=None)
+        drops.append(_gain(best, column[last], lower_is_better))
     return mean(drops)
 
 

@@ -2,9 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
+
+import numpy as np
 
 from fedcl.core.formatting import count, ordinal
 from fedcl.report import charts
@@ -14,6 +17,7 @@ from fedcl.report.formatting import ScoreFormat
 from fedcl.report.page import Figure
 from fedcl.report.saved_run import SavedRun
 from fedcl.results.alike import AlikeClients
+from fedcl.results.columns import run_starts
 
 MOST_TASKS = 20
 MOST_BARS = 20
@@ -54,21 +58,19 @@ class ScoreHistory:
         self.latest: defaultdict[str, dict[int, float]] = defaultdict(dict)
         self.begun: dict[str, int] = {}
         self._names: dict[int, str | None] = {}
-        self._first: defaultdict[str, dict[str, int]] = defaultdict(dict)
+        self._firsts: list[int] = []
+        """The positions at which some client has begun a task for the first time."""
+        self._shown: list[int] = []
         self._now: defaultdict[int, RunningMean] = defaultdict(RunningMean)
         self._scored_in: dict[str, int] = {}
         self._alike = AlikeClients(run.path, "evaluations")
         self._read(run, watched)
 
     def _read(self, run: SavedRun, watched: Collection[str]) -> None:
-        wanted = run.summary["scored"]["model"]
         moment = None
         ends = []
-        names = ("model", "round", "client", "stage", "boundary", "position", "task", "score")
-        for row in self._alike.rows(*names, apart=watched):
-            model, round, client, stage, boundary, position, task, score = row
-            if model != wanted:
-                continue
+        for row in self._rows(run.summary["scored"]["model"], watched):
+            round, client, stage, boundary, position, task, score, first = row
             if round != moment:
                 self._add_point(moment, run.rounds)
                 moment = round
@@ -78,7 +80,7 @@ class ScoreHistory:
             self.begun[client] = max(self.begun.get(client, 0), stage if boundary else position)
             if boundary and stage == position and client in watched:
                 ends.append((client, round, stage))
-            position = self._first[client].setdefault(task, position)
+            position = first
             if score is None:
                 continue
             times = self._alike.count(client)
@@ -99,9 +101,40 @@ class ScoreHistory:
         self._add_point(moment, run.rounds)
         self.changes = {(who, when) for who, when, stage in ends if stage < self.begun[who]}
 
+    def _rows(self, model: str, watched: Collection[str]) -> Iterator[tuple[Any, ...]]:
+        """The model's rows that the figures need, each with the first position of its task.
+
+        Of a task that no chart shows, those are the rows of when it began and its latest score.
+        """
+        table = self._alike.columns(watched)
+        of_model = np.flatnonzero(table["model"].is_among({model}))
+        table = {name: column[of_model] for name, column in table.items()}
+        stages = table["stage"].integers()
+        positions = table["position"].integers()
+        clients = table["client"].codes.astype(np.int64)
+        pairs = clients * len(table["task"].values) + table["task"].codes
+        _, first_rows, pair = np.unique(pairs, return_index=True, return_inverse=True)
+        firsts = positions[first_rows][pair]
+        begun = np.where(table["boundary"].integers(), stages, positions).max(initial=0)
+        self._firsts = [
+            first for first in np.unique(positions[first_rows]).tolist() if first <= begun
+        ]
+        self._shown = evenly(self._firsts, MOST_TASKS)
+
+        needed = np.isin(firsts, self._shown) | (positions >= stages)
+        needed |= run_starts(clients, table["round"].codes)
+        needed[first_rows] = True
+        scored = np.flatnonzero(~table["score"].is_among({None}) & (firsts <= stages + 1))
+        latest = np.full(len(first_rows), -1)
+        np.maximum.at(latest, pair[scored], scored)
+        needed[latest[latest >= 0]] = True
+        names = ("round", "client", "stage", "boundary", "position", "task", "score")
+        cells = (table[name][needed].tolist() for name in names)
+        return zip(*cells, firsts[needed].tolist(), strict=True)
+
     def _add_point(self, round: int | None, last: int) -> None:
         if round is not None:
-            means = {position: mean.value for position, mean in self._now.items()}
+            means = {position: self._now[position].value for position in self._shown}
             self.curve[stretch(round, last)] = round, means
 
     @property
@@ -109,7 +142,7 @@ class ScoreHistory:
         """The most tasks that any client has begun."""
         return max(self.begun.values(), default=0)
 
-    @property
+    @cached_property
     def same_order(self) -> bool:
         """Whether all clients met the tasks in the same order."""
         return None not in self._names.values()
@@ -142,18 +175,10 @@ class ScoreHistory:
 
     def shown(self) -> tuple[list[int], str]:
         """The positions that fit in a chart, and what to say of them."""
-        begun = self.tasks
-        firsts = {
-            position
-            for client_firsts in self._first.values()
-            for position in client_firsts.values()
-            if position <= begun
-        }
-        positions = evenly(sorted(firsts), MOST_TASKS)
         note = "" if self.same_order else " Clients have their own orders, so tasks go by place."
-        if len(positions) < len(firsts):
-            note += f" {len(positions)} of {len(firsts)} tasks are shown."
-        return positions, note
+        if len(self._shown) < len(self._firsts):
+            note += f" {len(self._shown)} of {len(self._firsts)} tasks are shown."
+        return self._shown, note
 
 
 def over_time(scores: ScoreHistory) -> Figure | None:

@@ -5,38 +5,34 @@ Where clients are very many, each has few rows to be scored on, and so most reco
 
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedcl.core.randomness import scrambled
-from fedcl.results.tables import KINDS, LENGTHS, read_rows, unguard
+from fedcl.results.columns import Column, is_large, read_columns
 
 T = TypeVar("T")
-LARGE_BYTES = 1 << 20
-"""In a smaller table each client stands for itself."""
+FEW_CLIENTS = 20
+"""Among so few, and in a small table, each client stands for itself."""
 
 
 class AlikeClients:
     """Groups of the clients in a table. The first client of each group stands for it."""
 
     def __init__(self, folder: Path, table: str) -> None:
-        self._folder = folder
-        self._table = table
+        self._columns = read_columns(folder, table)
         self.names: list[str] = []
         """All clients in the order of their first rows, or none if the table is not grouped."""
-        self._owners = self._firsts = np.zeros(0, np.int64)
+        self._firsts = np.zeros(0, np.int64)
         self._counts: dict[str, int] = {}
-        path = folder / f"{table}.csv"
-        is_whole = not (folder / LENGTHS).exists()
-        if is_whole and path.is_file() and path.stat().st_size > LARGE_BYTES:
-            self._group(path)
+        if is_large(folder, table) and len(self._columns["client"].values) > FEW_CLIENTS:
+            self._group()
 
-    def rows(self, *columns: str, apart: Collection[str] = ()) -> Iterator[list[Any]]:
-        """As `read_rows`, for the clients that stand for a group. Those `apart` stand alone."""
+    def columns(self, apart: Collection[str] = ()) -> dict[str, Column]:
+        """The table's rows of the clients that stand for a group. Those `apart` stand alone."""
         if not self.names:
-            return read_rows(self._folder, self._table, *columns)
+            return self._columns
         alone = np.fromiter(map(set(apart).__contains__, self.names), bool, len(self.names))
         groups = np.where(alone, -1 - np.arange(len(alone)), self._firsts)
         _, firsts, group, counts = np.unique(
@@ -44,8 +40,14 @@ class AlikeClients:
         )
         self._firsts = firsts[group]
         self._counts = dict(zip((self.names[c] for c in firsts), counts.tolist(), strict=True))
-        wanted = self._firsts[self._owners] == self._owners
-        return read_rows(self._folder, self._table, *columns, only=wanted.tolist())
+        owners = self._columns["client"].codes
+        wanted = np.flatnonzero(self._firsts[owners] == owners)
+        return {name: column[wanted] for name, column in self._columns.items()}
+
+    def rows(self, *names: str, apart: Collection[str] = ()) -> Iterator[tuple[Any, ...]]:
+        """Some of those `columns`, one row at a time."""
+        columns = self.columns(apart)
+        return zip(*(columns[name].tolist() for name in names), strict=True)
 
     def count(self, client: str) -> int:
         """How many clients this one of `rows` stands for."""
@@ -59,29 +61,14 @@ class AlikeClients:
         pairs = zip(self.names, firsts, strict=True)
         return ((name, values[first]) for name, first in pairs if first in values)
 
-    def _group(self, path: Path) -> None:
-        import pyarrow as pa
-        from pyarrow import csv
-
-        as_text = csv.ConvertOptions(column_types=dict.fromkeys(KINDS[self._table], pa.string()))
-        try:
-            cells = csv.read_csv(path, None, csv.ParseOptions(newlines_in_values=True), as_text)
-            clients = cells["client"].combine_chunks().dictionary_encode()
-        except (pa.ArrowException, KeyError):  # `read_rows` will say where it is damaged.
-            return
-        hashes = np.zeros(len(cells), np.int64)
-        for column in cells.drop_columns("client").columns:
-            hashes = scrambled(hashes + 1 + _codes(column.combine_chunks().dictionary_encode()))
+    def _group(self) -> None:
+        clients = self._columns["client"]
+        hashes = np.zeros(len(clients.codes), np.int64)
+        for name, column in self._columns.items():
+            if name != "client":
+                hashes = scrambled(hashes + 1 + column.codes)
         # The order of a client's rows follows from their cells, so a sum of hashes will do.
-        self._owners = _codes(clients)
-        totals = np.zeros(len(clients.dictionary), np.int64)
-        np.add.at(totals, self._owners, hashes)
+        totals = np.zeros(len(clients.values), np.int64)
+        np.add.at(totals, clients.codes, hashes)
         self._firsts = np.unique(totals, return_inverse=True)[1]
-        del cells
-        pa.default_memory_pool().release_unused()
-        self.names = list(map(unguard, clients.dictionary.to_pylist()))
-
-
-def _codes(cells: Any) -> NDArray[np.int64]:
-    """The codes of an Arrow dictionary array, whose own `to_numpy` would import pandas."""
-    return cast(NDArray[np.int64], np.from_dlpack(cells.indices))
+        self.names = clients.values.tolist()

@@ -5,9 +5,9 @@ A new metric of scores is called in `ClientHistory.measure`, and one of costs in
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedcl.metrics import continual as metrics
 from fedcl.metrics import efficiency
@@ -17,6 +17,20 @@ from fedcl.results.tables import TABLES, read_rows
 ReferenceScores = dict[int, tuple[float | None, float | None]]
 """By position, the scores of the untrained model and of the jointly trained one."""
 _SIZES = ("parameters", "model_bytes", "state_bytes", "stored_bytes")
+
+
+class EvaluationRows(NamedTuple):
+    """Successive rows of `evaluations.csv` that are of one client, one model and one moment."""
+
+    round: int
+    stage: int
+    boundary: int
+    ahead: bool
+    """Whether they are a look ahead, at a boundary, at tasks that have not begun."""
+    positions: list[int]
+    tasks: list[str]
+    scores: list[float | None]
+    examples: list[int]
 
 
 class ClientHistory:
@@ -30,7 +44,8 @@ class ClientHistory:
         self._boundaries: defaultdict[int, dict[int, float | None]] = defaultdict(dict)
         self._moment: tuple[int, int, int] | None = None
         self._last: dict[int, float | None] = {}
-        self._tasks: dict[int, tuple[str, int]] = {}
+        self._tasks: dict[int, str] = {}
+        self._examples: dict[int, int] = {}
         self._begun = 0
 
     @property
@@ -38,34 +53,39 @@ class ClientHistory:
         """The round of the client's last evaluation."""
         return self._moment[0] if self._moment else 0
 
-    def add(self, row: Sequence[Any]) -> None:
-        """Take the next row: round, stage, boundary, position, task, score and examples."""
-        number, stage, boundary, position, task, score, examples = row
-        if (number, stage, boundary) != self._moment:
-            self._moment = (number, stage, boundary)
+    def add(self, rows: EvaluationRows) -> None:
+        """Take the next rows."""
+        moment = rows.round, rows.stage, rows.boundary
+        if moment != self._moment:
+            self._moment = moment
             self._last = {}
-            self._begun = stage
-        if boundary:
-            self._boundaries[stage][position] = score
-        # At a boundary, a position past the stage is a look ahead at a task not yet begun.
-        if position <= stage or not boundary:
-            self._last[position] = score
-            self._tasks[position] = task, examples
-            self._begun = max(self._begun, position)
+            self._begun = rows.stage
+        scores = dict(zip(rows.positions, rows.scores, strict=True))
+        if rows.boundary:
+            self._boundaries[rows.stage].update(scores)
+        if not rows.ahead:
+            self._last.update(scores)
+            self._tasks.update(zip(rows.positions, rows.tasks, strict=True))
+            self._examples.update(zip(rows.positions, rows.examples, strict=True))
+            self._begun = max(self._begun, *rows.positions)
 
     def last_scores(self) -> list[tuple[str, int, float | None]]:
         """(task, examples, score) in the last evaluation, for each task begun."""
-        return [(*self._tasks[position], score) for position, score in sorted(self._last.items())]
-
-    def stages(self) -> list[list[tuple[str, int, float | None]]]:
-        """As `last_scores`, after each of the tasks begun. Empty if those were not scored."""
-        if not self._whole:
-            return []
-        rows = [*(self._boundaries.get(stage, {}) for stage in range(1, self._begun)), self._last]
+        last = sorted(self._last.items())
         return [
-            [(*self._tasks[position], score) for position, score in row.items() if position <= k]
-            for k, row in enumerate(rows, 1)
+            (self._tasks[position], self._examples[position], score) for position, score in last
         ]
+
+    def stages(self) -> Iterator[tuple[list[float | None], list[int]]]:
+        """After each of the tasks begun, the scores of the tasks so far and their numbers of
+        examples. There are none if the tasks' ends were not scored."""
+        if not self._whole:
+            return
+        positions = range(1, self._begun + 1)
+        examples = [self._examples.get(position, 0) for position in positions]
+        ends = [*(self._boundaries.get(stage, {}) for stage in range(1, self._begun)), self._last]
+        for stage, scores in enumerate(ends, 1):
+            yield list(map(scores.get, positions[:stage])), examples[:stage]
 
     @property
     def _whole(self) -> bool:
@@ -75,7 +95,7 @@ class ClientHistory:
     def _by_task(self, matrix: list[list[float | None]]) -> tuple[list[list[Any]], list[int]]:
         """The matrix with each task's scores in its first column, and that column by position."""
         first: dict[object, int] = {}
-        tasks = (self._tasks.get(j + 1, (j,))[0] for j in range(self._begun))
+        tasks = (self._tasks.get(j + 1, j) for j in range(self._begun))
         columns = [first.setdefault(task, j) for j, task in enumerate(tasks)]
         if len(first) == len(columns):
             return matrix, columns
@@ -88,7 +108,7 @@ class ClientHistory:
             return {}
         stages = [self._boundaries.get(stage, {}) for stage in range(self._begun)]
         positions = range(1, self._begun + 1)
-        untrained, *matrix = ([row.get(p) for p in positions] for row in (*stages, self._last))
+        untrained, *matrix = (list(map(row.get, positions)) for row in (*stages, self._last))
         by_task, columns = self._by_task(matrix)
         # The task that was trained on last has not been forgotten, even if it came before too.
         left = [None if j == columns[-1] else score for j, score in enumerate(by_task[-1])]

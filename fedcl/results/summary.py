@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from itertools import chain, zip_longest
+from itertools import chain, pairwise
 from typing import Any, cast
 
 import numpy as np
@@ -12,7 +12,13 @@ from fedcl.metrics.continual import pooled, pooled_incremental, repeated_mean
 from fedcl.metrics.names import LOWER_IS_BETTER, MEAN_SCORES, METRICS, PER_CLIENT, is_loss, is_root
 from fedcl.metrics.totals import ConfusionRows, FinalFigures
 from fedcl.results.alike import AlikeClients
-from fedcl.results.client_metrics import ClientHistory, ReferenceScores, ResourceTable
+from fedcl.results.client_metrics import (
+    ClientHistory,
+    EvaluationRows,
+    ReferenceScores,
+    ResourceTable,
+)
+from fedcl.results.columns import run_starts
 from fedcl.results.folder import RunFolder, strict_json
 from fedcl.results.record import Communication, Figures, Metrics, Spread
 from fedcl.results.tables import CONFUSION, REFERENCE, read_rows
@@ -151,13 +157,21 @@ def _histories(
 ) -> tuple[str | None, dict[str, dict[str, ClientHistory]]]:
     """The split that was scored, and each model's history on each client."""
     histories: dict[str, dict[str, ClientHistory]] = defaultdict(lambda: defaultdict(ClientHistory))
-    split = None
-    keys = ("model", "client", "split")
-    cells = ("round", "stage", "boundary", "position", "task", "score", "examples")
-    for model, client, row_split, *row in alike.rows(*keys, *cells, apart=apart):
-        split = split or row_split
+    table = alike.columns(apart)
+    if not len(table["split"].codes):
+        return None, histories
+    split = table["split"].values[table["split"].codes[0]]
+    stages = table["stage"].integers()
+    ahead = (table["boundary"].integers() > 0) & (table["position"].integers() > stages)
+    keys = [table[name] for name in ("model", "client", "split", "round", "stage", "boundary")]
+    starts = np.flatnonzero(run_starts(ahead, *(key.codes for key in keys)))
+    heads = zip(*(key[starts].tolist() for key in keys), ahead[starts].tolist(), strict=True)
+    cells = [table[name].tolist() for name in ("position", "task", "score", "examples")]
+    spans = pairwise([*starts.tolist(), len(ahead)])
+    for (model, client, row_split, *moment), (start, stop) in zip(heads, spans, strict=True):
         if row_split == split:
-            histories[model][client].add(row)
+            rows = EvaluationRows._make([*moment, *(column[start:stop] for column in cells)])
+            histories[model][client].add(rows)
     return split, histories
 
 
@@ -186,14 +200,23 @@ def _metrics(
         for name in PER_CLIENT
     }
     found["pooled"] = pooled(*_all_rows(_last_scores(histories, alike)), root=root)
-    stages = zip_longest(*(history.stages() for history in histories.values()), fillvalue=[])
-    by_stage = [_all_rows(list(zip(ends, counts, strict=True))) for ends in stages]
-    scores = [stage_scores for stage_scores, _ in by_stage]
-    examples = [stage_rows for _, stage_rows in by_stage]
-    found["pooled_incremental"] = pooled_incremental(scores, examples, root=root)
+    found["pooled_incremental"] = pooled_incremental(*_by_stage(histories, counts), root=root)
     if final:
         found.update(final.metrics)
     return {name: found.get(name) for name in METRICS}
+
+
+def _by_stage(
+    histories: Mapping[str, ClientHistory], counts: Sequence[int]
+) -> tuple[list[list[float | None]], list[list[int]]]:
+    """After each task, all clients' scores so far, and the number of rows that have each."""
+    scores: dict[int, list[float | None]] = defaultdict(list)
+    examples: dict[int, list[int]] = defaultdict(list)
+    for history, times in zip(histories.values(), counts, strict=True):
+        for stage, (stage_scores, rows) in enumerate(history.stages()):
+            scores[stage] += stage_scores
+            examples[stage] += [size * times for size in rows]
+    return list(scores.values()), list(examples.values())
 
 
 def _last_scores(histories: Mapping[str, ClientHistory], alike: AlikeClients) -> LastScores:

@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import compress, islice
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -143,7 +143,8 @@ def unguard(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
 
 
-def _parser(kind: type) -> Callable[[str], Any]:
+def parser(kind: type) -> Callable[[str], Any]:
+    """What turns a cell of this kind into its value."""
     return unguard if kind is str else lambda cell: kind(cell) if cell else None
 
 
@@ -168,7 +169,7 @@ def table_names(folder: Path) -> list[str]:
     return sorted({*shared, *(file.stem for file in folder.glob("*.csv"))})
 
 
-def open_table(folder: Path, table: str) -> IO[bytes]:
+def _open_table(folder: Path, table: str) -> IO[bytes]:
     """The bytes of a table. Raises OSError."""
     path, length = table_file(folder, table)
     if length is None:
@@ -177,24 +178,19 @@ def open_table(folder: Path, table: str) -> IO[bytes]:
         return io.BytesIO(file.read(length))
 
 
-def read_rows(
-    folder: Path, table: str, *columns: str, only: Iterable[bool] | None = None
-) -> Iterator[list[Any]]:
-    """Those columns of a table, typed, one row at a time. An empty number is None.
-
-    `only` says for each row whether it is wanted.
-    """
+def read_rows(folder: Path, table: str, *columns: str) -> Iterator[list[Any]]:
+    """Those columns of a table, typed, one row at a time. An empty number is None."""
     path = folder / f"{table}.csv"
     try:
-        with io.TextIOWrapper(open_table(folder, table), encoding="utf-8-sig", newline="") as file:
+        with io.TextIOWrapper(_open_table(folder, table), encoding="utf-8-sig", newline="") as file:
             reader = csv.reader(file, strict=True)
             header = next(reader, [])
             if missing := [name for name in columns if name not in header]:
                 raise InputError(f"{path} is damaged: it has no column '{missing[0]}'")
             kinds = KINDS[table]
-            wanted = [(header.index(name), _parser(kinds[name])) for name in columns]
+            wanted = [(header.index(name), parser(kinds[name])) for name in columns]
             try:
-                for cells in reader if only is None else compress(reader, only):
+                for cells in reader:
                     if len(cells) != len(header):
                         raise ValueError(f"{len(cells)} cells where {len(header)} belong")
                     yield [parse(cells[place]) for place, parse in wanted]

@@ -7,7 +7,7 @@ import pytest
 
 import fedcl
 from fedcl.report import read_page
-from fedcl.results import alike
+from fedcl.results import alike, columns
 from fedcl.server import evaluation
 from tests.training.rig import OWN
 
@@ -62,7 +62,7 @@ def test_they_give_the_same_tables_summary_and_charts(sections, tmp_path, monkey
     singly = fedcl.run(scenario, tmp_path / "singly")
     expected = figures(singly)
     monkeypatch.setattr(evaluation, "MANY_CLIENTS", 7)
-    monkeypatch.setattr(alike, "LARGE_BYTES", 0)
+    monkeypatch.setattr(columns, "LARGE_BYTES", 0)
     together = fedcl.run(scenario, tmp_path / "together")
     groups = alike.AlikeClients(together.path, "evaluations")
     assert len(groups.names) == 300 > len({name for [name] in groups.rows("client")})
