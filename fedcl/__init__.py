@@ -9,6 +9,8 @@ from fedcl.core.offline import silence_flower as _silence_flower
 _silence_flower()  # before any module of ours can import Flower
 # torch would hand some CUDA products to Triton, which needs a C compiler.
 _os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
+# ONNX Runtime, which checks an export, would report to its makers as soon as it is imported.
+_os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from fedcl import metrics, strategies

@@ -21,6 +21,7 @@ EXTRAS = {
     "transformers": "data/encoder",
     "sentence_transformers": "data/encoder",
     "ray": "runtimes/ray",
+    "onnxruntime": "inference/export.py",
     "mlflow": "results/trackers",
     "tensorboard": "results/trackers",
 }
@@ -103,11 +104,13 @@ def test_the_wheel_works_without_extras_and_names_those_it_needs(wheel, tmp_path
         ["init", "t.csv"],
         ["run", "scenario.yaml", "--set", "schedule.rounds_per_task=1", "--out", "own"],
         ["predict", "own", "t.csv", "--out", "labels.csv"],
+        ["evaluate", "own", "t.csv"],
     ]
     needy = {
         "ray": ["run", *SHORT, "--runtime", "ray"],
         "mlflow": ["run", *SHORT, "--set", "logging.mlflow=true"],
         "tensorboard": ["run", *SHORT, "--set", "logging.tensorboard=true"],
+        "export": ["export", "own", "--out", "model.onnx"],
     }
     ends = use(tmp_path / "packages", tmp_path, *local, *needy.values(), hidden=EXTRAS)
     assert [end for end in ends[: len(local)] if end[0]] == []
@@ -156,9 +159,8 @@ def test_every_import_is_declared():
         for module in set(imported(file)) - sys.stdlib_module_names - {"fedcl"}:
             declared = PROJECT["dependencies"]
             if module in EXTRAS and file.is_relative_to(ROOT / "fedcl" / EXTRAS[module]):
-                declared = PROJECT["optional-dependencies"][
-                    "encoders" if module.endswith("transformers") else module
-                ]
+                extra = "encoders" if module.endswith("transformers") else module
+                declared = PROJECT["optional-dependencies"][extra.replace("onnxruntime", "export")]
             if not names(providers.get(module, [module])) & names(declared):
                 undeclared.add((file.relative_to(ROOT).as_posix(), module))
     assert undeclared == set()

@@ -16,6 +16,8 @@ from fedcl.cli import (
     compare,
     deployment,
     describe,
+    evaluate,
+    export,
     init,
     listing,
     operation,
@@ -41,6 +43,8 @@ app.command("tune", cls=compare.MultiMethodCommand)(tune.command)
 app.command("resume")(run.resume)
 app.command("report")(report.command)
 app.command("predict")(predict.command)
+app.command("evaluate")(evaluate.command)
+app.command("export")(export.command)
 app.command("init")(init.command)
 app.command("describe")(describe.command)
 app.command("list")(listing.list_names)
@@ -51,6 +55,7 @@ app.command("join")(deployment.join)
 app.command("health")(operation.health)
 app.command("status")(operation.status)
 app.command("retire")(operation.retire)
+app.command("forget")(operation.forget)
 app.command("rollback")(operation.rollback)
 
 
@@ -69,7 +74,11 @@ def _fedcl(_: Annotated[bool, _VERSION] = False) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit status: 0 done, 1 failed, 2 bad input, 130 interrupted."""
+    """Run a command and return its exit status: 0 if it is done.
+
+    Otherwise it is 1 for a failure, 2 for bad input, 3 if the new model was held back, and 130 for
+    an interruption.
+    """
     if arguments is None:
         # The process ends with this command. Python would then spend half a second looking for
         # garbage among the objects of torch and Flower.

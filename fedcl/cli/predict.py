@@ -1,30 +1,36 @@
 """`fedcl predict`: a trained model's answers for new rows, as CSV."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
 from fedcl.cli import arguments
 from fedcl.cli.arguments import argument, data_settings, option
-from fedcl.cli.terminal import note
+from fedcl.cli.terminal import note, tell
 from fedcl.core.errors import InputError
 
 _CELLS_AT_ONCE = 1 << 17
+_MOST_VERSIONS = 5
+
+ModelFolder = Annotated[Path, argument("DIR", "A run folder, or a site's state folder.")]
+RowsFile = Annotated[Path, argument("FILE", "A table, an .npz, an image or a folder of them.")]
+RowsClient = Annotated[
+    str | None, option("NAME", "Use this client's model for all rows. By default each row's own.")
+]
+RowsTask = Annotated[
+    str | None, option("NAME", "Treat all rows as this task. By default each row's own.")
+]
 
 
 def command(
     *,
-    folder: Annotated[Path, argument("DIR", "A run folder, or a site's state folder.")],
-    file: Annotated[Path, argument("FILE", "A table, an .npz, an image or a folder of them.")],
-    client: Annotated[
-        str | None,
-        option("NAME", "Use this client's model for all rows. By default each row's own."),
-    ] = None,
-    task: Annotated[
-        str | None, option("NAME", "Treat all rows as this task. By default each row's own.")
-    ] = None,
+    folder: ModelFolder,
+    file: RowsFile,
+    client: RowsClient = None,
+    task: RowsTask = None,
     probabilities: Annotated[
         bool, option(None, "Add a column with the probability of each label.", "--probabilities")
     ] = False,
@@ -37,15 +43,18 @@ def command(
     from fedcl.inference.trained import TrainedRun
 
     run = TrainedRun(folder, data_settings(settings), trust_code=trust_code)
-    found = predict(run, file, client, task)
+    with naming_the_option():
+        found = predict(run, file, client, task)
+    tell(f"Model: {some_versions(found.versions)}")
     if run.scenario.privacy and (said := _privacy_statement(run.path)):
         note(said)
     objective = run.layout.objective
     columns, cells = objective.prediction_table(found.blocks, found.names, probabilities)
-    header = ["row", *columns]
+    header = ["row", *columns, "model_version"]
+    each_row = zip(found.rows, found.known, cells, found.versions, strict=True)
     rows = (
-        (row, *(row_cells if known else [None] * len(row_cells)))
-        for row, known, row_cells in zip(found.rows, found.known, cells, strict=True)
+        (row, *(row_cells if known else [None] * len(row_cells)), version)
+        for row, known, row_cells, version in each_row
     )
     if out is None:
         sys.stdout.flush()
@@ -55,6 +64,25 @@ def command(
         _write_whole(out, _encoded(header, rows))
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}") from None
+
+
+@contextmanager
+def naming_the_option() -> Iterator[None]:
+    """A cure that names a key of `data` is given to these commands as an option."""
+    try:
+        yield
+    except InputError as error:
+        if not (error.key.startswith("data.") and "data." in error.message):
+            raise
+        hint = "This command takes such a key as --set data.KEY=VALUE."
+        raise InputError(f"{error.message.rstrip('.')}. {hint}", error.key) from None
+
+
+def some_versions(versions: Iterable[str | None]) -> str:
+    """The first few of the versions that have answered, as text."""
+    distinct = [version for version in dict.fromkeys(versions) if version]
+    more = len(distinct) - _MOST_VERSIONS
+    return ", ".join(distinct[:_MOST_VERSIONS]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _encoded(header: list[str], rows: Iterator[tuple[Any, ...]]) -> Iterator[bytes]:

@@ -18,7 +18,7 @@ class FigureFormat(StrEnum):
 
 
 def command(
-    folder: Annotated[Path, argument("DIR", "A run's or a comparison's folder.")],
+    folder: Annotated[Path, argument("DIR", "A run's, a comparison's or a site's folder.")],
     figures: Annotated[
         list[FigureFormat] | None,
         option(None, "Also save each figure in this format, as for a paper. Repeatable."),

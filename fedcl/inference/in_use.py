@@ -47,12 +47,16 @@ class Verdict(BaseModel):
     best: Version
     """The best model that the site has used, which later ones must also match."""
     reason: Reason
+    better: bool = False
+    """Whether the new model is better than the previous one, beyond chance."""
     unlike: tuple[str, ...]
     """The new periods on whose rows the previous model is far worse than on its own periods."""
     score: str
     """The name of the objective's score."""
     rows: int
-    """How many held-out rows the models were scored on."""
+    """How many rows the models were scored on."""
+    held_out: bool = True
+    """False if those were training rows, because the site holds none out."""
     new_score: float | None
     previous_score: float | None
     sentence: str

@@ -34,26 +34,43 @@ class Predictions:
     asked for, because a long file with many labels has more values than fit in memory."""
     known: Mask
     """False for a row that has too few rows before it for a window."""
+    versions: list[str | None]
+    """The version of the model that answers each row."""
 
 
-def predict(run: TrainedRun, file: Path, client: str | None, task: str | None) -> Predictions:
-    """Predict every row of `file`. `client` and `task`, if given, replace each row's own."""
+@dataclass(frozen=True)
+class Assigned:
+    """A file's inputs, each with the model that answers it."""
+
+    unseen: Unseen
+    groups: Indices
+    """For each input, the number of its model."""
+    model_of: Callable[[int], TrainedModel]
+
+    @property
+    def models(self) -> range:
+        """The numbers of the models."""
+        return range(int(self.groups.max()) + 1)
+
+
+def assign(
+    run: TrainedRun, file: Path, client: str | None, task: str | None, *, answered: bool = False
+) -> Assigned:
+    """Read `file`, and find each row's model. `client` and `task` replace each row's own."""
     run.need_labels()
     roles: list[Role] = []
     if client is None and run.site is None and run.personal:
         roles += ["client"] if run.scenario.clients.partition.by_column else []
     if task is None and run.scenario.tasks.kind == "column":
         roles += ["task"] if run.needs_task or run.has_task_models() else []
-    unseen = read_unseen(run.scenario.data, run.catalog, file, roles)
-    row_names = [_short(unseen.records.place(row)) for row in range(len(unseen.records))]
+    unseen = read_unseen(run.scenario.data, run.catalog, file, roles, answered=answered)
     kept_roles = {role: column for role, column in unseen.records.roles.items() if role in roles}
     records = replace(unseen.records, roles=kept_roles)
     clients = _given(records, "client", client)
     tasks = _given(records, "task", task)
-    pairs, groups = np.unique(
-        ((clients.codes + 1) << 32 | (tasks.codes + 1))[unseen.rows], return_inverse=True
-    )
-    first_rows = unseen.rows[np.unique(groups, return_index=True)[1]]
+    pairs = ((clients.codes + 1) << 32 | (tasks.codes + 1))[unseen.rows]
+    _, first, groups = np.unique(pairs, return_index=True, return_inverse=True)
+    first_rows = unseen.rows[first]
 
     @lru_cache(max(1, _BYTES_OF_LOADED_MODELS // nbytes(run.layout.initial())))
     def model_of(group: int) -> TrainedModel:
@@ -67,30 +84,47 @@ def predict(run: TrainedRun, file: Path, client: str | None, task: str | None) -
             where = f"{records.place(row)}: " if records.roles else ""
             raise InputError(where + error.message) from None
 
+    return Assigned(unseen, groups, model_of)
+
+
+def predict(run: TrainedRun, file: Path, client: str | None, task: str | None) -> Predictions:
+    """Predict every row of `file`. `client` and `task`, if given, replace each row's own."""
+    assigned = assign(run, file, client, task)
+    unseen = assigned.unseen
+    records = unseen.records
     # Every model is loaded here, so that a mistake is reported before any row is written.
-    models = map(model_of, range(len(pairs)))
-    given = dict.fromkeys(name for model in models for name in model.labels or model.targets)
+    given: dict[str, None] = {}
+    by_model = []
+    for model in map(assigned.model_of, assigned.models):
+        given |= dict.fromkeys(model.labels or model.targets)
+        by_model.append(model.version)
     labels = list(dict.fromkeys(run.catalog.record["labels"]))
     if not given.keys() <= set(labels):  # Shared outputs, each for a label of every task.
         labels = list(given)
     known = np.zeros(len(records), dtype=np.bool_)
     known[unseen.rows] = True
-    return Predictions(row_names, labels, _blocks(unseen, groups, model_of, labels), known)
+    versions = np.full(len(records), None)
+    versions[unseen.rows] = np.array(by_model, dtype=object)[assigned.groups]
+    return Predictions(
+        rows=[_short(records.place(row)) for row in range(len(records))],
+        names=labels,
+        blocks=_blocks(assigned, labels),
+        known=known,
+        versions=versions.tolist(),
+    )
 
 
-def _blocks(
-    unseen: Unseen, groups: Indices, model_of: Callable[[int], TrainedModel], labels: list[str]
-) -> Iterator[NDArray[np.float64]]:
-    """`groups` says which model answers each of the inputs."""
+def _blocks(assigned: Assigned, labels: list[str]) -> Iterator[NDArray[np.float64]]:
+    unseen = assigned.unseen
     places = {label: at for at, label in enumerate(labels)}
     step = max(1, _VALUES_IN_A_BLOCK // len(labels))
     for start in range(0, len(unseen.records), step):
         values = np.zeros((min(step, len(unseen.records) - start), len(labels)))
         inputs = np.flatnonzero((unseen.rows >= start) & (unseen.rows < start + step))
-        present, members = np.unique(groups[inputs], return_inverse=True)
+        present, members = np.unique(assigned.groups[inputs], return_inverse=True)
         shares = Shares.of(inputs, members, len(present))
         for share, group in enumerate(present.tolist()):
-            model = model_of(group)
+            model = assigned.model_of(group)
             names = model.labels or model.targets
             for answered, block in answer(model, unseen.inputs, shares[share]):
                 rows = unseen.rows[answered] - start

@@ -1,10 +1,12 @@
 """The models that a run or a site has left in its folder, ready to predict."""
 
 import hashlib
+import logging
 import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -41,6 +43,7 @@ _CPU = torch.device("cpu")
 _VALUES_AT_ONCE = 1 << 18
 _LONGEST_NAME = 120
 """File systems take 255 bytes, and encoding makes a letter up to 12."""
+_log = logging.getLogger(__name__)
 
 
 class TrainedModel(nn.Module):
@@ -91,13 +94,25 @@ class TrainedModel(nn.Module):
                 f"the model was trained on floats, and these pixels are {x.dtype}. Give floats: "
                 "from 0 to 1 for a run on image files, or else in the units of its arrays."
             )
-        return self.from_stored(x)
+        return self.from_stored(self.without_marks(x))
+
+    def without_marks(self, x: Tensor) -> Tensor:
+        """The inputs, with NaN for each number that `data.missing_values` calls missing."""
+        if not (self.columns and x.is_floating_point()):
+            return x
+        for mark in self._run.marks:
+            x = torch.where(x == mark, torch.nan, x)
+        return x
 
     def from_stored(self, x: Tensor) -> Tensor:
         """As `forward`, for values in the units in which the run stored its own rows."""
+        outputs = self.masked(self.unmasked(self.scaled(x)))
+        return self._run.layout.objective.in_user_units(outputs)
+
+    def scaled(self, x: Tensor) -> Tensor:
+        """Values in the run's stored units, filled in and scaled."""
         scaler = self._run.scaling.on(self._run.catalog.input_shape, x.device, torch.float64)
-        scaled = scaler(x.to(torch.float64, copy=True))
-        return self._run.layout.objective.in_user_units(self.masked(self.unmasked(scaled)))
+        return scaler(x.to(torch.float64, copy=True))
 
     def unmasked(self, scaled: Tensor) -> Tensor:
         """The outputs for inputs that are scaled already, before the logit mask."""
@@ -138,17 +153,23 @@ class TrainedModel(nn.Module):
         from fedcl.data.own.unseen import read_unseen
 
         self._run.need_labels()
+        _log.info("Model %s answers.", self.version)
         return read_unseen(self._run.scenario.data, self._run.catalog, data, ())
+
+
+def in_blocks(values: Any, rows: Indices) -> Iterator[tuple[Indices, Tensor]]:
+    """Those rows of `values`, as many at a time as a model should take."""
+    step = min(max(_VALUES_AT_ONCE // int(np.prod(values.shape[1:])), 1), 4096)
+    for start in range(0, len(rows), step):
+        block = rows[start : start + step]
+        yield block, torch.from_numpy(values[block])
 
 
 @torch.no_grad()
 def answer(model: TrainedModel, values: Any, rows: Indices) -> Iterator[tuple[Indices, Tensor]]:
     """Those rows of `values` a block at a time, each with its class probabilities or targets."""
-    step = min(max(_VALUES_AT_ONCE // int(np.prod(values.shape[1:])), 1), 4096)
-    for start in range(0, len(rows), step):
-        block = rows[start : start + step]
-        stored = torch.from_numpy(values[block]).to(model._closed.device)
-        outputs = model.from_stored(stored).cpu()
+    for block, stored in in_blocks(values, rows):
+        outputs = model.from_stored(stored.to(model._closed.device)).cpu()
         yield block, model._run.layout.objective.predicted_values(outputs)
 
 
@@ -220,6 +241,15 @@ class TrainedRun:
     def needs_task(self) -> bool:
         """Whether each task has outputs of its own, so that a prediction must be told the task."""
         return self.catalog.setting == "task" and len(self.tasks) > 1 and self.catalog.outputs > 0
+
+    @cached_property
+    def marks(self) -> list[float]:
+        """The numbers that stand for a missing value in the run's tables."""
+        marks = []
+        for text in getattr(self.scenario.data, "missing_values", None) or ():
+            with suppress(ValueError):
+                marks.append(float(text))
+        return marks
 
     def version(self, client: str | None = None) -> str:
         """The version of a client's model, or else of the site's or the global one."""

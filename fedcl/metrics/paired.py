@@ -8,6 +8,10 @@ from numpy.typing import NDArray
 SIGNIFICANCE = 0.005
 """How often two equally good models may be told apart by one test. A month takes several tests at
 each of several sites."""
+_FOR_A_READER = 0.025
+"""For each direction of a finding that only informs. Together they make the customary 5%."""
+_HUGE = 1e100
+"""Stands in for an error that is not finite."""
 _MOST_UNITS = 256
 _FLIPS = 4000
 
@@ -35,10 +39,15 @@ def is_worse(
     new: Errors, old: Errors, units: Units, margin: float, significance: float = SIGNIFICANCE
 ) -> bool:
     """Whether the mean error has risen beyond chance, and by more than `margin`."""
-    rises = new - old
+    rises = np.minimum(new, _HUGE) - np.minimum(old, _HUGE)
     if not len(rises) or rises.mean() <= margin:
         return False
     return chance_of_rise(rises, units) <= significance
+
+
+def is_clearly_lower(errors: Errors, others: Errors, units: Units) -> bool:
+    """Whether a report may call a model better than another."""
+    return is_worse(others, errors, units, 0, _FOR_A_READER)
 
 
 def is_harder(errors: Errors, units: Units, others: Errors, other_units: Units) -> bool:

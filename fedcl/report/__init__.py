@@ -1,4 +1,4 @@
-"""`report.html` and its figures, made from a run's or a comparison's folder alone."""
+"""`report.html` and its figures, made from a run's, a comparison's or a site's folder alone."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -7,13 +7,15 @@ from fedcl.core.errors import InputError
 from fedcl.report.comparison import comparison_page
 from fedcl.report.page import Page, render, save_figures
 from fedcl.report.run import run_page
+from fedcl.report.site import site_page
 from fedcl.results import RunFolder
+from fedcl.results.status import is_site
 
 __all__ = ["export_figures", "try_report", "write_report"]
 
 
 def write_report(folder: Path) -> Path:
-    """Write `report.html` in a run's or a comparison's folder, and return its path."""
+    """Write `report.html` in the folder of a run, a comparison or a site, and return its path."""
     folder = folder.expanduser()
     RunFolder(folder).write_text("report.html", render(read_page(folder)))
     return folder / "report.html"
@@ -34,9 +36,11 @@ def export_figures(folder: Path, format: str, out: Path | None) -> list[Path]:
 
 
 def read_page(folder: Path) -> Page:
-    """The contents of the report of a run's or a comparison's folder."""
+    """The contents of the report of the folder of a run, a comparison or a site."""
     compared = (folder / "comparison.json").is_file()
     try:
+        if is_site(folder):
+            return site_page(folder)
         return comparison_page(folder) if compared else run_page(folder)
     except InputError:
         raise

@@ -93,7 +93,7 @@ class Section:
 
 @dataclass(frozen=True)
 class Page:
-    """The contents of a whole report. `kind` is `run` or `comparison`."""
+    """The contents of a whole report. `kind` is `run`, `comparison` or `site`."""
 
     kind: str
     title: str

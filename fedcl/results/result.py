@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, cast
 from fedcl.core.errors import InputError, suggest
 from fedcl.core.trust import opening
 from fedcl.migrations.records import read_summary
+from fedcl.results.status import is_site
+from fedcl.results.tables import table_names
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -17,12 +19,12 @@ if TYPE_CHECKING:
     from fedcl.inference.trained import TrainedModel
     from fedcl.metrics.names import ScoredModel
     from fedcl.results.record import Summary
-    from fedcl.scenario import Scenario
+    from fedcl.scenario import Overrides, Scenario
 
 
 @dataclass(frozen=True, repr=False)
 class Result:
-    """A run's summary. Its scenario, tables and weights are read when they are asked for."""
+    """A run's summary, or a site's status. All else is read when it is asked for."""
 
     path: Path
     summary: dict[str, Any]
@@ -60,7 +62,7 @@ class Result:
     @property
     def tables(self) -> list[str]:
         """The names of the run's tables, with those of its methods, such as `attention`."""
-        return sorted(file.stem for file in self.path.glob("*.csv"))
+        return table_names(self.path)
 
     def table(self, name: str) -> "DataFrame":
         """One of `tables`. The names of clients and tasks are text, as they were given."""
@@ -76,16 +78,18 @@ class Result:
         task: int | str | None = None,
         *,
         scored: "ScoredModel | None" = None,
+        overrides: "Overrides" = (),
         trust_code: bool = False,
     ) -> "TrainedModel":
         """The model that was scored: the global one, or a client's own, for one of its tasks.
 
         `scored` picks among the models that the run scored: `global`, `local` or `latest`.
+        `overrides` say how to read new files, such as `{"data.missing_values": [-999]}`.
         `trust_code` lets the run's own code run even if this user has not run it before.
         """
         from fedcl.inference.trained import TrainedRun
 
-        run = TrainedRun(self.path, trust_code=trust_code or self._trust_code)
+        run = TrainedRun(self.path, overrides, trust_code=trust_code or self._trust_code)
         return run.model(client, task, scored)
 
     def weights(self) -> dict[str, "Tensor"]:
@@ -93,7 +97,9 @@ class Result:
         from safetensors import SafetensorError
         from safetensors.torch import load_file
 
-        file = self.path / "model.safetensors"
+        from fedcl.inference.in_use import folder_in_use
+
+        file = folder_in_use(self.path) / "model.safetensors"
         if not file.exists():
             personal = self.path / "clients"
             hint = f" The clients' own models are in {personal}." if personal.is_dir() else ""
@@ -104,9 +110,11 @@ class Result:
         except (OSError, SafetensorError) as error:
             raise InputError(f"{file} is damaged: {error}") from None
 
-    def _repr_html_(self) -> str:
+    def _repr_html_(self) -> str | None:
         from fedcl.results.captions import summary_html
 
+        if "site" in self.summary:
+            return None
         return summary_html(self.path, cast("Summary", self.summary))
 
     def __repr__(self) -> str:
@@ -115,7 +123,7 @@ class Result:
 
 
 def load_run(path: str | os.PathLike[str], *, trust_code: bool = False) -> Result:
-    """Read the run in a folder.
+    """Read a run's folder, or a site's state folder.
 
     Its `scenario` and `model()` import the own code that the run names. They refuse code that this
     user has not run before, unless `trust_code` is set.
@@ -124,6 +132,10 @@ def load_run(path: str | os.PathLike[str], *, trust_code: bool = False) -> Resul
     file = folder / "summary.json"
     if not folder.is_dir():
         raise InputError(f"{folder} is not a run: there is no such folder")
+    if is_site(folder):
+        from fedcl.results.site import read_site_status
+
+        return Result(folder.absolute(), read_site_status(folder), trust_code)
     if not file.exists():
         if (folder / "rounds.csv").exists():
             raise InputError(f"{folder} has no summary.json: its run is still going, or was killed")

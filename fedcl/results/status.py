@@ -14,7 +14,7 @@ from fedcl.core.formats import read_json
 from fedcl.core.formatting import duration, size
 from fedcl.core.locking import is_locked
 from fedcl.migrations.records import read_summary
-from fedcl.results.tables import read_rows
+from fedcl.results.tables import read_rows, table_names
 
 SITES = "sites.json"
 """Marks a run folder as a deployment's. It holds the run's id, and the sites still to be told
@@ -27,13 +27,18 @@ RECENT_ROUNDS = 100
 RunStatus = dict[str, Any]
 
 
+def is_site(folder: Path) -> bool:
+    """Whether this is a site's state folder, and not a run's."""
+    return (folder / "site.json").is_file()
+
+
 def read_status(run: Path) -> RunStatus:
     """What `fedcl status --json` prints.
 
     While a process holds the folder the state is `running`, or `waiting` for sites. Otherwise it
     is `finished`, `failed` or `interrupted`.
     """
-    if not (run / "rounds.csv").is_file():
+    if "rounds" not in table_names(run):
         raise InputError(f"{run} holds no run")
     file = run / "summary.json"
     live = is_locked(run)

@@ -127,7 +127,7 @@ def test_each_row_gets_its_own_tasks_outputs(cli, opposed, method):
     assert predicted(cli("predict r new.csv")) == table.label.tolist()
     found = pd.read_csv(io.StringIO(cli("predict r new.csv --task 1 --probabilities")))
     assert found.row.tolist() == list(range(2, 402))
-    assert found.iloc[:, 3:].sum(axis=1).to_numpy() == pytest.approx(1, abs=1e-5)
+    assert found.filter(like="probability of").sum(axis=1).to_numpy() == pytest.approx(1, abs=1e-5)
     closed = fedcl.load_run("r").model("A", 2)(torch.tensor([[490.0]])).isinf()
     assert closed.tolist() == [[True, True, False, False]]
     table.drop(columns="month").to_csv("new.csv", index=False)

@@ -76,6 +76,7 @@ def test_fedavg_finds_least_squares_and_scores_it_in_the_users_units(
     capsys.readouterr()
     assert main(["predict", str(result.path), str(tmp_path / "test.csv")]) == 0
     printed = pd.read_csv(io.StringIO(capsys.readouterr().out), index_col="row")
+    assert set(printed.pop("model_version")) == {result.model().version}
     assert list(printed) == (targets if len(targets) > 1 else ["prediction"])
     assert printed.to_numpy() == pytest.approx(expected)
 
@@ -100,7 +101,7 @@ def test_a_forecasts_baseline_is_the_last_value_and_predict_needs_a_window(tmp_p
     new.to_csv(tmp_path / "new.csv", index=False)
     capsys.readouterr()
     assert main(["predict", str(result.path), str(tmp_path / "new.csv")]) == 0
-    assert capsys.readouterr().out.splitlines()[3:] == ["4,", "5,", "6,"]
+    assert capsys.readouterr().out.splitlines()[3:] == ["4,,", "5,,", "6,,"]
     with pytest.raises(fedcl.InputError, match="rows are 2 apart, and the run's were 1"):
         result.model().predict(new.assign(t=new.t * 2))
 

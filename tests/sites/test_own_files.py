@@ -89,7 +89,8 @@ def test_sites_give_the_pooled_run_through_a_crash_of_the_server(
     def predicted(folder, *more):
         file = tmp_path / "north.csv"
         assert main(["predict", str(tmp_path / folder), str(file), "--probabilities", *more]) == 0
-        return capsys.readouterr().out.splitlines()
+        # The last column is the version, which follows even the last bits of the weights.
+        return [line.rpartition(",")[0] for line in capsys.readouterr().out.splitlines()]
 
     expected = predicted("local", "--client", "north")
     assert predicted("site-north") == expected and len(expected) == 1 + 2 * 20

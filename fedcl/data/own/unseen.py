@@ -1,4 +1,4 @@
-"""Rows to predict, read as a run read its own, from the run's record alone."""
+"""Rows to predict or to score, read and checked as a run read its own, from its record alone."""
 
 import os
 from collections.abc import Collection
@@ -7,24 +7,31 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from fedcl.core.errors import InputError
+from fedcl.core.errors import InputError, suggest
 from fedcl.data.catalog import Catalog, Indices
 from fedcl.data.encoder import KEY
+from fedcl.data.naming import column_key
 from fedcl.data.own import images
 from fedcl.data.own.content import Content
 from fedcl.data.own.formats import read_path
 from fedcl.data.own.gaps import settle_missing
 from fedcl.data.own.inputs import to_inputs
 from fedcl.data.own.loading import under_agreed_defaults
+from fedcl.data.own.marks import _NINES as NINES
 from fedcl.data.own.objects import from_object
 from fedcl.data.own.options import FileOptions, Role
-from fedcl.data.own.reading import interpret, other_columns
+from fedcl.data.own.reading import LABELS, interpret, other_columns
 from fedcl.data.own.records import Records, Values
+from fedcl.data.own.scale import check_scale
 from fedcl.data.own.series import GAP, Series
 from fedcl.data.own.terms import Agreement
 from fedcl.data.sources.base import Source
 from fedcl.data.windows import Windows
+
+_FARTHEST_NINES = 6
+"""How many standard deviations from the run's mean a number such as 999 may lie as a real value."""
 
 
 @dataclass(frozen=True)
@@ -35,11 +42,16 @@ class Unseen:
     inputs: Values | Windows
     rows: Indices
     """The row of each input. A window belongs to its last row, and a series' first rows have
-    none."""
+    none. Among answered rows it belongs to the row that holds its answer."""
 
 
-def read_unseen(source: Source, catalog: Catalog, data: Any, roles: Collection[Role]) -> Unseen:
-    """Reads a path or a data frame into the model's inputs, before scaling."""
+def read_unseen(
+    source: Source, catalog: Catalog, data: Any, roles: Collection[Role], *, answered: bool = False
+) -> Unseen:
+    """Reads a path or a data frame into the model's inputs, before scaling.
+
+    Rows that are `answered` must have their label or their targets.
+    """
     encoder = source.encoder
     raw = catalog.record.get("encoded")
     if encoder:
@@ -60,8 +72,10 @@ def read_unseen(source: Source, catalog: Catalog, data: Any, roles: Collection[R
         path = Path(data).expanduser()
         wanted = [*like.features, *other_columns(options)]
         wanted += [name for role, name in options.roles().items() if role in roles]
+        if answered:
+            wanted += options.target or ([options.label] if options.label else LABELS)
         deep = scale == 1 and not source.binarize
-        content = read_path(path, options, wanted, like.shape, labelled=False, key="", deep=deep)
+        content = read_path(path, options, wanted, like.shape, labelled=answered, key="", deep=deep)
         pictures = path.is_dir() or path.suffix.lower() in images.SUFFIXES
     else:
         content = from_object("the data", data, options)
@@ -71,7 +85,8 @@ def read_unseen(source: Source, catalog: Catalog, data: Any, roles: Collection[R
         content = replace(content, array=content.array[:, None])
     if raw and shape and content.array is not None and content.array.ndim == 4:
         like = like.model_copy(update={"shape": content.array.shape[1:]})  # The encoder resizes.
-    records = _read_inputs(content, options, like, roles)
+    records = _read_inputs(content, options, like, roles, answered)
+    _check_as_training_does(records, options, like)
     values = to_inputs(records, like) if like.features else records.values
     origin = content.table.origin
     if source.binarize and not options.binarize:
@@ -93,32 +108,115 @@ def read_unseen(source: Source, catalog: Catalog, data: Any, roles: Collection[R
         values = encoder.encode_images(values, np.arange(len(values)), scale, keep=False)
     if not options.length:
         return Unseen(records, values, np.arange(len(records)))
-    series = Series.of(records)
+    return _windows(records, np.asarray(values), options, like, origin, answered=answered)
+
+
+def _windows(
+    records: Records,
+    values: NDArray[Any],
+    options: FileOptions,
+    like: Agreement,
+    origin: str,
+    *,
+    answered: bool,
+) -> Unseen:
+    length = options.length or 1
+    horizon = options.horizon if answered else 0
+    timed = np.arange(len(records))
+    if records.time is not None:
+        timed = np.flatnonzero(~np.isnan(records.time))
+    series = Series.of(records.take(timed))
     for step in series.steps.values():
         if like.step and not 1 / GAP < step / like.step < GAP:
             cause = f"{origin}: its rows are {step:g} apart, and the run's were {like.step:g}"
             raise InputError(cause, "data.time")
-    if not len(ends := series.window_ends(options.length, 0)):
-        cause = f"{origin} has no {options.length} consecutive rows, which the model needs"
+    order = timed[series.order]
+    ends = series.window_ends(length, horizon)
+    if records.targets is not None:
+        ends = ends[~np.isnan(records.targets.sum(1))[order[ends + horizon]]]
+    if not len(ends):
+        cause = f"{origin} has no {length + horizon} consecutive rows, which the model needs"
         raise InputError(cause)
-    windows = Windows(np.asarray(values), series.order, ends, options.length)
-    return Unseen(records, windows, series.order[ends])
+    return Unseen(records, Windows(values, order, ends, length), order[ends + horizon])
 
 
 def _read_inputs(
-    content: Content, options: FileOptions, like: Agreement, roles: Collection[Role]
+    content: Content, options: FileOptions, like: Agreement, roles: Collection[Role], answered: bool
 ) -> Records:
-    """Rows to predict, with those of the `roles` that they have a column for. None is dropped."""
+    """The rows, with those of the `roles` that they have a column for.
+
+    A row to predict is never dropped. An answered row is dropped where training would drop it.
+    """
     table = content.table
     if not table.rows:
         raise InputError(f"{table.origin} has a header and no rows")
     named = {role: table.find(name) for role, name in options.roles().items() if role in roles}
     columns = {role: name for role, name in named.items() if name}
-    records = interpret(table, [content.array], columns, options, like, answered=False)
-    rule = "refuse" if options.missing == "refuse" else "fill"
-    return settle_missing(
-        records, {}, options.model_copy(update={"missing": rule}), all_needed=True
-    )
+    answers: dict[Role, str] = {}
+    if answered and not options.target:
+        answers = {"label": _label_column(content, options)}
+    # Only a series needs its times, and nothing is split or cut into tasks here.
+    unsplit: dict[str, Any] = {} if "task" in columns else {"period": "none"}
+    if not options.length:
+        unsplit |= {"split": "random", "time": None}
+    reading = options.model_copy(update=unsplit)
+    records = interpret(table, [content.array], answers | columns, reading, like, answered=answered)
+    if answered:
+        return settle_missing(records, answers, options, all_needed=options.missing != "drop")
+    if options.missing != "drop":
+        return settle_missing(records, {}, options, all_needed=True)
+    return _filled(records, options.model_copy(update={"missing": "fill"}))
+
+
+def _filled(records: Records, options: FileOptions) -> Records:
+    """Under `missing: drop`, a row without its time stays, as a row that gets no window."""
+    if records.time is None:
+        return settle_missing(records, {}, options, all_needed=True)
+    timed = np.flatnonzero(~np.isnan(records.time))
+    settled = settle_missing(records.take(timed), {}, options, all_needed=True)
+    np.asarray(records.values)[timed] = settled.values
+    return records
+
+
+def _label_column(content: Content, options: FileOptions) -> str:
+    table = content.table
+    name = options.label or content.label or next(filter(table.find, LABELS), None)
+    if name is None:
+        hint = suggest("", list(table.columns)[:50])
+        raise InputError(f"which column of {table.origin} holds the labels? {hint}", "data.label")
+    return table.need(name, "data.label")
+
+
+def _check_as_training_does(records: Records, options: FileOptions, like: Agreement) -> None:
+    if options.missing_values is None:
+        _refuse_lone_marks(records, like)
+    if options.scale == "accept" or not (like.mean or like.target_mean):
+        return
+    try:
+        check_scale(records, np.zeros(len(records), np.int64), like)
+    except InputError as error:
+        raise InputError(error.message.replace(" on all sites", ""), error.key) from None
+
+
+def _refuse_lone_marks(records: Records, like: Agreement) -> None:
+    """A few rows cannot show that -999 is far from all other values, but the run's scale can."""
+    places = {column_key(name): at for at, name in enumerate(records.numeric)}
+    for name, mean, std in zip(like.numeric, like.mean, like.std, strict=False):
+        values = np.asarray(records.values)[:, places[column_key(name)]]
+        far = np.abs(values - mean) > _FARTHEST_NINES * std
+        # Amounts vary so much that a mark lies near their mean, but none of them is negative.
+        far |= (
+            (values <= -99) & (mean > 0) & (np.nanmin(values, initial=0, where=values > -99) == 0)
+        )
+        extremes = (values[far].min(), values[far].max()) if far.any() else ()
+        for mark in filter(NINES.fullmatch, (f"{value:.15g}" for value in extremes)):
+            raise InputError(
+                f"{records.place(int((values == float(mark)).argmax()))}, column '{name}': {mark} "
+                "is far from the values that the model was trained on, so it may mean 'missing'. "
+                f"If so, set data.missing_values to [{mark}]. If it is a real value, set that to "
+                "[].",
+                "data.missing_values",
+            )
 
 
 def _of_named_data(shape: tuple[int, ...], features: tuple[str, ...]) -> Agreement:

@@ -13,7 +13,14 @@ from fedcl.evaluation.evaluator import FinalModels
 from fedcl.inference.in_use import Reason, Verdict, read_verdicts, record_verdict
 from fedcl.inference.trained import TrainedRun
 from fedcl.metrics.names import ScoreKind
-from fedcl.metrics.paired import SIGNIFICANCE, Errors, is_harder, is_worse, unit_means
+from fedcl.metrics.paired import (
+    SIGNIFICANCE,
+    Errors,
+    is_clearly_lower,
+    is_harder,
+    is_worse,
+    unit_means,
+)
 from fedcl.results import RunFolder
 from fedcl.results.events import timestamp
 from fedcl.scenario import dump_scenario
@@ -38,7 +45,7 @@ _HELD_BACK: tuple[Reason, ...] = ("worse", "declined", "forgot")
 _WHY: dict[Reason, str] = {
     "first": "it is this site's first",
     "no_worse": "it is no worse than {previous}",
-    "untested": "this site has no held-out rows to test it on",
+    "untested": "this site has no rows to test it on",
     "experiment": "a run on a named data set is an experiment, and has no gate",
     "restored": "the run was rolled back to it",
     "ordered": "the earlier models must not be used any more",
@@ -206,6 +213,10 @@ class Gate:
         scenario = self._context.resolved.scenario
         periods = run.tasks_of(self._name)[: max(offer.begun, 1)]
         held_out = self._rows(range(len(periods)), scenario.evaluation.split)
+        holds_out = len(held_out) > 0
+        if not holds_out:
+            # A private site trains on all its rows, and privacy keeps a model from memorising them.
+            held_out = self._rows(range(len(periods)), "train")
         new = _Scored(run.version(), run, held_out.errors(run))
         old = self._scored(in_use, held_out)
         best = new.version
@@ -235,9 +246,11 @@ class Gate:
             previous=old.version if old else None,
             best=best,
             reason=reason,
+            better=old is not None and is_clearly_lower(new.errors, old.errors, held_out.units),
             unlike=unlike,
             score=held_out.score_name,
             rows=len(held_out),
+            held_out=holds_out,
             new_score=held_out.score(new.errors),
             previous_score=held_out.score(old.errors) if old else None,
             sentence="",
@@ -332,7 +345,8 @@ def _sentence(verdict: Verdict) -> str:
     if not verdict.rows:
         return said
     new = "not finite" if verdict.new_score is None else f"{verdict.new_score:.4g}"
-    scores = f"On {verdict.rows:,} held-out rows its {verdict.score} is {new}"
+    which = "held-out" if verdict.held_out else "training"
+    scores = f"On {verdict.rows:,} {which} rows its {verdict.score} is {new}"
     if verdict.previous_score is not None:
         scores += f", and that of {verdict.previous} is {verdict.previous_score:.4g}"
     return f"{said} {scores}."

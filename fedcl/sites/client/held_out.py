@@ -2,12 +2,13 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from fedcl.data import Catalog, Indices, Split
@@ -44,9 +45,10 @@ class OwnRows:
         return len(self.rows)
 
     def joined(self, other: "OwnRows") -> "OwnRows":
-        """These rows, and then the `other` ones."""
-        index = np.append(self.rows.index, other.rows.index)
-        return OwnRows(self.context, Rows(index, np.append(self.rows.task, other.rows.task)))
+        """These rows, and then those of the `other` ones that are not among them."""
+        added = other.rows[np.flatnonzero(~np.isin(other.rows.index, self.rows.index))]
+        index = np.append(self.rows.index, added.index)
+        return OwnRows(self.context, Rows(index, np.append(self.rows.task, added.task)))
 
     @property
     def score_name(self) -> str:
@@ -79,23 +81,21 @@ class OwnRows:
         mean = float(errors.mean())
         return self.context.objective.mean_score(mean if self.kind.lower_is_better else 1 - mean)
 
-    @torch.no_grad()
     def errors(self, run: TrainedRun) -> Errors:
         """Each row's error under the model that `predict` would use for it.
 
         The model may be older than some columns, labels and periods. It is not given the new
         columns, never answers a new label, and answers a new period as it does its latest.
         """
-        context = self.context
         errors = np.empty(len(self))
-        step = rows_per_pass(context)
-        with context.training.switches(context.layout.device):
-            for task, places in self._by_model(run).items():
-                model = run.model(None, task)
-                for start in range(0, len(places), step):
-                    some = places[start : start + step]
-                    errors[some] = self._errors(model, run.catalog, self.rows[some])
-        return np.where(np.isnan(errors), np.inf, errors)
+        for task, places in self._by_model(run).items():
+            outputs_of = partial(_outputs, run.model(None, task), run.catalog, self.context)
+            errors[places] = self._errors(outputs_of, self.rows[places])
+        return errors
+
+    def errors_of_network(self, network: nn.Module) -> Errors:
+        """Each row's error under a network that has today's inputs and outputs."""
+        return self._errors(lambda x, _: network(x), self.rows)
 
     def _by_model(self, run: TrainedRun) -> dict[str | None, Indices]:
         """The places of the rows that each file answers, under a task that selects that file."""
@@ -110,17 +110,33 @@ class OwnRows:
             places[name if name in met else latest].append(np.flatnonzero(self.rows.task == task))
         return {name: np.concatenate(parts) for name, parts in places.items()}
 
-    def _errors(self, model: TrainedModel, then: Catalog, rows: Rows) -> Errors:
+    @torch.no_grad()
+    def _errors(self, outputs_of: Callable[[Tensor, bool], Tensor], rows: Rows) -> Errors:
+        """`outputs_of` is given some inputs, and whether their tasks have outputs of their own."""
         context = self.context
-        x, y, task_masks = context.fetch(rows)
-        outputs = model.unmasked(_as_inputs_of(then, context.catalog, x))
-        added = context.catalog.outputs - then.outputs if context.objective.has_head else 0
-        if task_masks is not None:
-            outputs = functional.pad(outputs, (0, added)) + task_masks
-        else:
-            outputs = functional.pad(model.masked(outputs), (0, added), value=-torch.inf)
-        scores = context.objective.scores([outputs], x, y).double().cpu().numpy()
-        return scores if self.kind.lower_is_better else 1 - scores
+        scores = np.empty(len(rows))
+        step = rows_per_pass(context)
+        with context.training.switches(context.layout.device):
+            for start in range(0, len(rows), step):
+                x, y, task_masks = context.fetch(rows[start : start + step])
+                outputs = outputs_of(x, task_masks is not None)
+                masked = outputs if task_masks is None else outputs + task_masks
+                scores[start : start + step] = (
+                    context.objective.scores([masked], x, y).cpu().numpy()
+                )
+        errors = scores if self.kind.lower_is_better else 1 - scores
+        return np.where(np.isnan(errors), np.inf, errors)
+
+
+def _outputs(
+    model: TrainedModel, then: Catalog, context: TrainingContext, x: Tensor, by_task: bool
+) -> Tensor:
+    """A saved model's outputs, widened to those that the run has today."""
+    outputs = model.unmasked(_as_inputs_of(then, context.catalog, x))
+    added = context.catalog.outputs - then.outputs if context.objective.has_head else 0
+    if by_task:  # The outputs of a new task are those of an untrained head.
+        return functional.pad(outputs, (0, added))
+    return functional.pad(model.masked(outputs), (0, added), value=-torch.inf)
 
 
 def _is_series(data: FileOptions) -> bool:
