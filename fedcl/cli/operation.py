@@ -17,12 +17,17 @@ if TYPE_CHECKING:
 RunPath = Annotated[Path, argument("DIR", "The run folder.")]
 
 
-def status(folder: RunPath, as_json: arguments.Json = False) -> None:
+def status(
+    folder: Annotated[Path, argument("DIR", "A run folder, or a site's state folder.")],
+    as_json: arguments.Json = False,
+) -> None:
     """Show where a run stands, each site's last contact, and whom the server waits for."""
     from fedcl.results.retirement import read_retired
-    from fedcl.results.status import how_to_resume, read_status
+    from fedcl.results.status import how_to_resume, is_site, read_status
 
-    found = read_status(run := folder.expanduser())
+    if is_site(run := folder.expanduser()):
+        return _site_status(run, as_json)
+    found = read_status(run)
     for name in read_retired(run) & found["sites"].keys():
         found["sites"][name]["state"] = "retired"
     if as_json:
@@ -45,6 +50,16 @@ def status(folder: RunPath, as_json: arguments.Json = False) -> None:
         rows = [(name, site["state"], site["last_contact"] or "never") for name, site in sites]
         show_table(("site", "state", "last contact"), rows)
     return None
+
+
+def _site_status(site: Path, as_json: bool) -> None:
+    from fedcl.results.site import read_site_status, site_status_in_words
+
+    found = read_site_status(site)
+    if as_json:
+        print(json.dumps(found, indent=2))
+    else:
+        show("\n".join(site_status_in_words(found)))
 
 
 def health(
