@@ -18,12 +18,20 @@ from fedcl.data.naming import as_name
 from fedcl.data.orders import Orders, draw_orders
 from fedcl.data.outputs import Outputs, lay_out
 from fedcl.data.partitions import Partition
+from fedcl.data.period_rules import PeriodRules
 from fedcl.data.reader import Reader
-from fedcl.data.record import DataRecord, EncodedRecord, ModelRecord, TargetsRecord, TaskRecord
+from fedcl.data.record import (
+    DataRecord,
+    EncodedRecord,
+    FirstSizes,
+    ModelRecord,
+    TargetsRecord,
+    TaskRecord,
+)
 from fedcl.data.scaling import Scaling
 from fedcl.data.sources.base import Source
 from fedcl.data.streams import Streams
-from fedcl.data.tasks import Cut, Tasks
+from fedcl.data.tasks import Column, Cut, Tasks
 
 
 def build_streams(
@@ -35,6 +43,7 @@ def build_streams(
     *,
     agreed: dict[str, Any] | None = None,
     site: str | None = None,
+    rules: PeriodRules | None = None,
 ) -> Streams:
     """Loads the data, cuts it into tasks, and deals each task to the clients that have it.
 
@@ -43,7 +52,8 @@ def build_streams(
     """
     if clients < 1:
         raise InputError("there must be at least one client", "clients.count")
-    examples, encoded = _encoded(source.load(seed, agreed, site), source)
+    loaded = source.load_under(rules or PeriodRules(), seed, agreed, site)
+    examples, encoded = _encoded(loaded, source)
     names = _client_names(examples, partition, clients)
     clients = len(names)
     if partition.needs_labels and not examples.label_names:
@@ -66,7 +76,9 @@ def build_streams(
     holds = _holds(table, len(cuts), everything=tasks.order == "shared")
     holders = map(np.flatnonzero, holds.T)
     dealer = Dealer(examples, partition, source.validation_fraction, clients, seed)
-    holdings = _deal(dealer, cuts, holders, whole=site is None or examples.agreement is None)
+    by_period = isinstance(tasks, Column) and examples.agreement is not None
+    whole = not by_period and (site is None or examples.agreement is None)
+    holdings = _deal(dealer, cuts, holders, whole)
 
     scaling = examples.scaling or Scaling(examples.full_scale)
     if source.standardize and examples.scaling is None:
@@ -83,10 +95,21 @@ def build_streams(
         holdings = blur_rows(holdings, holds, examples.labels, tasks.moved_share)
         outputs = blur_outputs(outputs, list(holdings), tasks.setting)
     model = _model(examples, cuts, outputs, tasks.setting, source.standardize)
+    if by_period and (first := _first_sizes(examples, cuts, outputs, tasks.setting)):
+        model["first"] = first
     catalog = Catalog.from_record(_record(examples, scaling, source.binarize, encoded, model))
     roster = Roster(names, orders, _sizes(table, holdings))
     reader = Reader.of(examples, outputs.targets, scaling, transform)
-    return Streams(catalog, roster, holdings, reader, _server_rows(examples, cuts))
+    return Streams(
+        catalog,
+        roster,
+        holdings,
+        reader,
+        _server_rows(examples, cuts),
+        groups=examples.groups,
+        placements=examples.placements,
+        _periods=examples.groupings.get("period") if by_period else None,
+    )
 
 
 def _encoded(examples: Examples, source: Source) -> tuple[Examples, EncodedRecord | None]:
@@ -144,7 +167,8 @@ def _holds(table: Indices, tasks: int, everything: bool) -> Mask:
 def _deal(
     dealer: Dealer, cuts: list[Cut], holders: Iterable[Indices], whole: bool
 ) -> dict[int, Holdings]:
-    """`whole` is false at a site that has only its own rows, and so may lack a task."""
+    """`whole` is false where a task may lack rows: at a site that has only its own, and where the
+    rows of a period may since have been erased."""
     examples = dealer.examples
     kept = examples.is_test.copy()
     for held in (examples.is_server, examples.is_validation):
@@ -229,6 +253,20 @@ def _record(
         "forecast": examples.targets.forecast,
     }
     return {"targets": targets, **record}
+
+
+def _first_sizes(
+    examples: Examples, cuts: list[Cut], outputs: Outputs, setting: Setting
+) -> FirstSizes | None:
+    """The model's sizes in the first task, if later tasks have added to them."""
+    if examples.agreement is None or examples.agreement["defaults"] < 3:
+        return None
+    used = len(cuts[0].classes)
+    if setting == "class" and examples.targets is None:
+        used = examples.groupings["task"].known[0]
+    if not examples.added_inputs and used == len(outputs.names):
+        return None
+    return {"inputs": examples.input_shape[0] - examples.added_inputs, "outputs": used}
 
 
 def _model(

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from fedcl.data.catalog import Indices
 from fedcl.data.encoder import Encoded
 from fedcl.data.mapped import Mapped
+from fedcl.data.own.placements import Placements
 from fedcl.data.scaling import Scaling
 from fedcl.data.windows import Windows
 
@@ -72,6 +73,12 @@ class Examples:
     """For a user's own files, what sites and later extensions must keep to."""
     targets: Targets | None = None
     """For regression, in place of labels."""
+    placements: Mapping[str, Placements] | None = None
+    """For a user's own files, each client's memory of the side and the task of its rows."""
+    groups: Indices | None = None
+    """Each row's patient, recording or the like, as a number, where `data.group` names them."""
+    added_inputs: int = 0
+    """How many of the last input columns came with a later task than the first."""
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -40,6 +40,13 @@ class TaskRecord(TypedDict):
     """What shared outputs stand for in this task, if their names do not say so."""
 
 
+class FirstSizes(TypedDict):
+    """How many input columns and outputs a model has in its first task."""
+
+    inputs: int
+    outputs: int
+
+
 class ModelRecord(TypedDict):
     """All that it takes to rebuild the model and to name its answers, without the data."""
 
@@ -48,6 +55,8 @@ class ModelRecord(TypedDict):
     tasks: list[TaskRecord]
     output_names: list[str]
     binary: bool
+    first: NotRequired[FirstSizes]
+    """Where later tasks add inputs or outputs. Their weights begin at 0."""
 
 
 class DataRecord(TypedDict):

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from fedcl.data.catalog import Catalog, Indices, Roster, Split
 from fedcl.data.encoder import Encoded
+from fedcl.data.examples import Grouping
 from fedcl.data.holdings import Holdings, Shares
+from fedcl.data.own.placements import Placements, beside
 from fedcl.data.reader import Reader
 from fedcl.data.transforms import RowKeys
 
@@ -25,6 +27,36 @@ class Streams:
     _holdings: Mapping[int, Holdings]
     _reader: Reader
     _server_rows: tuple[Indices, ...]
+    groups: Indices | None = None
+    """Each row's patient, recording or the like, as a number, where `data.group` names them."""
+    placements: Mapping[str, Placements] | None = None
+    """For a user's own files, each client's memory of the side and the task of its rows."""
+    _periods: Grouping | None = None
+
+    @property
+    def agreed(self) -> dict[str, Any] | None:
+        """What `build_streams` takes as `agreed` to give these streams again."""
+        agreement = self.catalog.record.get("agreement")
+        return None if agreement is None else beside(agreement, self.placements)
+
+    def late_rows(self, client: int, task: int) -> dict[str, int]:
+        """By period, the client's training rows in a task that are of another period than it."""
+        periods = self._periods
+        if periods is None:
+            return {}
+        name = str(self.catalog.tasks[task].name)
+        codes, sizes = np.unique(
+            periods.codes[self.shares(task, "train")[client]], return_counts=True
+        )
+        found = zip((periods.names[code] for code in codes), sizes.tolist(), strict=True)
+        return {period: size for period, size in found if period != name}
+
+    def stored(self, rows: Indices) -> NDArray[Any]:
+        """The rows' inputs as they were read: neither filled in nor scaled."""
+        stored = self._reader.stored
+        if isinstance(stored, Tensor):
+            return stored[torch.from_numpy(np.array(rows))].cpu().numpy()
+        return stored[rows]
 
     def rows(self, client: int, position: int, split: Split) -> Indices:
         """The client's rows in the task at that position of its order. A view: do not write."""

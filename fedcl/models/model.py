@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from copy import deepcopy
+from functools import partial
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr
@@ -11,10 +12,12 @@ from fedcl.core.errors import InputError
 from fedcl.core.options import Component, declared
 from fedcl.core.tensors import Tensors
 from fedcl.data import Catalog
+from fedcl.data.record import FirstSizes
 from fedcl.models.freezing import freeze
 from fedcl.models.memory import build_if_it_fits
 from fedcl.models.tracing import trace
 from fedcl.models.weights import WeightsSource, load_weights, stored_shapes
+from fedcl.models.widening import start_from
 from fedcl.objectives.base import Objective
 from fedcl.objectives.classification import Classification
 from fedcl.objectives.known import for_data
@@ -47,6 +50,7 @@ class Model(Component):
     A pattern that starts with `!` takes back earlier ones."""
 
     _saved_shapes: dict[str, Shape] = PrivateAttr({})
+    _first: FirstSizes | None = PrivateAttr(None)
 
     def settled(self) -> Self:
         """The recipe with the defaults filled in that follow from the files of `weights`."""
@@ -54,7 +58,12 @@ class Model(Component):
 
     def for_data(self, catalog: Catalog) -> Self:
         """The recipe for this data, where `build` needs more of it than its shape."""
-        return self
+        first = catalog.record["model"].get("first") if "model" in catalog.record else None
+        if first is None or self.weights is not None or self.freeze:
+            return self
+        recipe = self.model_copy()
+        recipe._first = first
+        return recipe
 
     def for_saved(self, shapes: dict[str, Shape]) -> Self:
         """The recipe for a run's saved model with these `shapes`. It does not read `weights`,
@@ -72,10 +81,20 @@ class Model(Component):
         """A new network. The caller seeds torch's generator."""
 
     def create(self, input_shape: Shape, outputs: int) -> nn.Module:
-        """The network that a run starts from."""
+        """The network that a run starts from.
+
+        Its weights are drawn for the first task's inputs and outputs, as if no other were to come.
+        """
+        narrower = None
+        if first := self._first:
+            shape = (first["inputs"], *input_shape[1:])
+            build = partial(self.build, shape, first["outputs"])
+            narrower = build_if_it_fits(build, not self.freeze)
         module = build_if_it_fits(lambda: self.build(input_shape, outputs), not self.freeze)
         if any(map(nn.parameter.is_lazy, module.parameters())):
             raise InputError("a lazy layer has no size yet. Give it one from input_shape.", "model")
+        if narrower is not None:
+            start_from(module, narrower)
         if self.weights is not None:
             head = None
             if self.objective.has_head:

@@ -93,7 +93,9 @@ class Classification(Objective):
         return head_masks(catalog)
 
     def class_mask(self, catalog: Catalog, tasks: Iterable[int]) -> Tensor | None:
-        if catalog.setting != "class":
+        # Tasks that share their outputs still know nothing of a label that a later one brings.
+        gains_labels = catalog.setting == "domain" and "first" in catalog.record.get("model", ())
+        if catalog.setting != "class" and not gains_labels:
             return None
         mask = _mask(catalog, tasks)
         return mask if mask.any() else None

@@ -18,11 +18,11 @@ from fedcl.core.out_of_memory import explaining_out_of_memory
 from fedcl.core.trust import opening
 from fedcl.data import Streams
 from fedcl.executor import choose_device, prepare
-from fedcl.migrations.records import read_data_record
 from fedcl.models.memory import check_round_fits
 from fedcl.report.reporting import reported
 from fedcl.results import LogWatcher, Result, RunFolder, Watcher, load_run
 from fedcl.results.trackers import check_trackers
+from fedcl.runner.agreed import prepare_again, write_placements
 from fedcl.runner.estimate import estimate
 from fedcl.runner.predictions import write_predictions
 from fedcl.runner.reference import write_reference
@@ -32,7 +32,7 @@ from fedcl.runtimes.ray.own_code import check_importable
 from fedcl.scenario import Overrides, Scenario, ScenarioSource, dump_scenario, located
 from fedcl.scenario.comparison import as_begun_in
 from fedcl.scenario.resolved import ResolvedScenario
-from fedcl.server import checkpoint
+from fedcl.server import checkpoint, rollback
 from fedcl.server.coverage import check_new_run
 from fedcl.server.loop import is_finished, reopen, run_to_end
 from fedcl.server.runtime import how_it_runs
@@ -86,6 +86,7 @@ def launch(
         closing(clients),  # only once the folder is ours, because this deletes spilled states
         reported(folder, resolved, streams, watch) as watch,
     ):
+        write_placements(folder.path, streams)
         resolved = write_reference(folder, resolved, streams, watch.note)
         write_predictions(folder, resolved, streams, run_to_end(resolved, clients, folder, watch))
     return load_run(out)
@@ -130,6 +131,7 @@ def relaunch(
     """As `resume`, with a `Watcher` that is told of the run's progress."""
     ray = ray_options(runtime)
     out = path.expanduser()
+    rollback.check_whole(out)
     if not (out / "scenario.yaml").is_file():
         raise InputError(f"{out} holds no run to resume: it has no scenario.yaml")
     if (out / "sites.json").is_file():
@@ -146,7 +148,7 @@ def relaunch(
             located(out / "scenario.yaml" if extend is None else extend) as scenario,
         ):
             begun = as_begun_in(scenario, out)
-            resolved, streams = prepare(begun, choose_device(device), _agreement(out))
+            resolved, streams = prepare_again(begun, choose_device(device), out, watch.note)
             saved = reopen(out, resolved, extend is not None, watch.note)
         if saved is None:
             watch.note("There is no checkpoint, so the run starts again.")
@@ -164,6 +166,7 @@ def relaunch(
                 if key in before and key in now and before[key] != now[key]:
                     change = f"{key.replace('_', ' ')} changed from {before[key]} to {now[key]}"
                     watch.note(f"The {change}, so rounding may differ.")
+            write_placements(folder.path, streams)
             resolved = write_reference(folder, resolved, streams, watch.note)
             with reported(folder, resolved, streams, watch) as live:
                 state = run_to_end(resolved, clients, folder, live, saved)
@@ -178,12 +181,6 @@ def choose_folder(out: str | os.PathLike[str] | None, name: str) -> Path:
     slug = re.sub(r"\W+", "-", name)[:48].strip("-") or "run"
     # The random end keeps apart runs that start in the same second.
     return Path("runs", f"{slug}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
-
-
-def _agreement(out: Path) -> dict[str, Any] | None:
-    """The columns and the scaling with which a run on a user's own files began."""
-    file = out / "data.json"
-    return read_data_record(file).get("agreement") if file.exists() else None
 
 
 def _lost_last_checkpoint(out: Path) -> bool:

@@ -20,6 +20,7 @@ from fedcl.privacy.mechanisms import protection_of
 from fedcl.privacy.protection import Protection
 from fedcl.privacy.sums import ReleasesSums
 from fedcl.scenario.compatibility import check_combination
+from fedcl.scenario.periods import period_rules, rounds_of_tasks
 from fedcl.scenario.private import check_private_model, privacy_notes, resolve_privacy
 from fedcl.scenario.schema import Scenario
 from fedcl.scenario.secure import check_secure_rounds, secure_strategy
@@ -40,6 +41,7 @@ def load_streams(
         scenario.seed,
         agreed=agreed,
         site=site,
+        rules=period_rules(scenario),
     )
 
 
@@ -195,7 +197,8 @@ def resolve(
     clients = len(roster.names)
     schedule = scenario.schedule
     strategy: BaseStrategy = secure_strategy(scenario) if scenario.secure else scenario.strategy
-    timeline = Timeline(schedule.boundaries, schedule.rounds_per_task, roster, scenario.seed)
+    rounds = rounds_of_tasks(schedule.rounds_per_task, catalog, roster)
+    timeline = Timeline(schedule.boundaries, rounds, roster, scenario.seed)
     privacy = resolve_privacy(scenario, catalog, roster, timeline, real)
     if privacy and isinstance(strategy, ReleasesSums):
         strategy = strategy.with_noise(privacy)
@@ -214,7 +217,7 @@ def resolve(
         check_secure_rounds(scenario, rules, roster)
     if privacy and described is None:
         check_private_model(privacy, model.layout, model.capabilities)
-    notes = [*model.notes, *_count_notes(scenario, clients)]
+    notes = [*model.notes, *([] if real else _count_notes(scenario, clients))]
     if privacy:
         notes += privacy_notes(scenario, privacy, clients)
 

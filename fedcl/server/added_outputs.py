@@ -1,6 +1,6 @@
-"""Giving a trained model further outputs, for the classes of added tasks."""
+"""Giving a trained model further outputs and inputs, for new classes and new categories."""
 
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
 from torch import Size, Tensor
@@ -8,14 +8,45 @@ from torch import Size, Tensor
 from fedcl.core.errors import InputError
 from fedcl.core.seeding import seeded
 from fedcl.models.binding import Binding
+from fedcl.models.widening import padded
 from fedcl.scenario.resolved import ResolvedScenario
 
-Grown = dict[str, tuple[tuple[int, ...], int]]
-"""By name, the shape that a tensor had and the rows that it has now."""
+_EXAMPLES = "x"
+"""What a memory calls the inputs of the rows that it keeps."""
+
+
+@dataclass(frozen=True)
+class Grown:
+    """The tensors that are larger now than when they were stored."""
+
+    outputs: dict[str, tuple[tuple[int, ...], int]]
+    """By name, the shape that a tensor had and the rows that it has now."""
+    inputs: dict[str, int]
+    """By name, how long the second axis of a tensor is now."""
+
+    def __bool__(self) -> bool:
+        return bool(self.outputs or self.inputs)
 
 
 def grown_outputs(outputs: int, resolved: ResolvedScenario) -> Grown:
-    """The tensors that gain rows when a model with so many `outputs` becomes this run's model."""
+    """What grows when a model of an earlier task, with so many `outputs`, becomes this run's."""
+    return Grown(_with_more_rows(outputs, resolved), _with_more_columns(resolved))
+
+
+def _with_more_columns(resolved: ResolvedScenario) -> dict[str, int]:
+    """A new category is the last input. Only models whose first layer takes them all gain any."""
+    catalog = resolved.catalog
+    if not catalog.record.get("agreement", {}).get("added_inputs"):
+        return {}
+    layout = resolved.layout
+    first_layer = layout.hidden_weights[0] if layout.hidden_weights else layout.head
+    assert first_layer is not None
+    return {first_layer: layout.initial()[first_layer].shape[1], _EXAMPLES: catalog.input_shape[0]}
+
+
+def _with_more_rows(
+    outputs: int, resolved: ResolvedScenario
+) -> dict[str, tuple[tuple[int, ...], int]]:
     rows = resolved.catalog.outputs
     layout = resolved.layout
     if outputs == rows or not layout.objective.has_head:
@@ -48,7 +79,7 @@ def _added_heads(outputs: int, resolved: ResolvedScenario) -> dict[str, Size]:
 
 
 def pad(node: Any, grown: Grown, name: Any = None) -> Any:
-    """New outputs start at 0, in the weights and in all else that is kept under their names."""
+    """What is new starts at 0, in the weights and in all else that is kept under their names."""
     if not grown:
         return node
     if isinstance(node, Tensor):
@@ -64,14 +95,16 @@ def pad(node: Any, grown: Grown, name: Any = None) -> Any:
 
 
 def _pad_tensor(tensor: Tensor, grown: Grown, name: Any) -> Tensor:
-    if name is None and tensor.ndim > 1 and any(tensor.shape == s for s, _ in grown.values()):
+    had = grown.outputs.values()
+    if name is None and tensor.ndim > 1 and any(tensor.shape == s for s, _ in had):
         raise InputError(
             "this run's method keeps its tensors in a list without their names, so it cannot be "
             "given more outputs",
             "tasks",
         )
-    if name not in grown or tensor.shape[:1] != grown[name][0][:1]:
-        return tensor
-    padded = tensor.new_zeros(grown[name][1], *tensor.shape[1:])
-    padded[: len(tensor)] = tensor
-    return padded
+    shape = list(tensor.shape)
+    if name in grown.outputs and tensor.shape[:1] == grown.outputs[name][0][:1]:
+        shape[0] = grown.outputs[name][1]
+    if name in grown.inputs and tensor.ndim > 1:
+        shape[1] = grown.inputs[name]
+    return tensor if shape == list(tensor.shape) else padded(tensor, tuple(shape))

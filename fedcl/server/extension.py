@@ -9,7 +9,8 @@ from fedcl.core.errors import InputError
 from fedcl.data import encoder
 from fedcl.methods.growth import out_of_bounds
 from fedcl.migrations.archives import todays_weights
-from fedcl.scenario.comparison import Change, changes
+from fedcl.scenario.comparison import Change
+from fedcl.scenario.ownership import ROUNDS, is_adjustable, shared_changes
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server.added_outputs import grown_outputs, pad
 from fedcl.server.checkpoint import Checkpoint
@@ -43,11 +44,14 @@ def continued(saved: Checkpoint, resolved: ResolvedScenario, extend: bool) -> Ch
     """`saved`, fitted to `resolved`. Raises InputError unless that is the same or only adds."""
     weights = todays_weights(saved.state.weights, resolved.layout, resolved.shared)
     saved = replace(saved, state=replace(saved.state, weights=weights))
-    changed = changes(saved.scenario, resolved.filled)
+    changed = shared_changes(saved.scenario, resolved.filled)
     own_files = "agreement" in resolved.catalog.record
-    grew = own_files and (extend or saved.finished) and resolved.catalog != saved.catalog
+    opens_period = len(resolved.catalog.tasks) > len(saved.catalog.tasks)
+    gains_client = resolved.clients > len(saved.roster.names)
+    grew = own_files and (extend or saved.finished) and (opens_period or gains_client)
     if not changed and not grew:
-        _check_same_data(saved, resolved)
+        if not (own_files and saved.finished):  # There, rows that have changed wait for a period.
+            _check_same_data(saved, resolved)
         _check_model(saved, resolved)
         return saved
     # An extension that was killed before its first checkpoint is resumed without the flag.
@@ -55,6 +59,10 @@ def continued(saved: Checkpoint, resolved: ResolvedScenario, extend: bool) -> Ch
         key, old, new = changed[0]
         raise InputError(f"was {old!r} and is now {new!r}, but a run resumes as it began", key)
     check_only_grows(saved, changed)
+    for key, old, new in () if opens_period else changed:
+        if is_adjustable(key) and key != ROUNDS:
+            cause = f"was {old!r} and is now {new!r}, and it may change only when a period opens"
+            raise InputError(cause, key)
     _check_old_data(saved, resolved)
     _check_streams(saved, resolved)
     table = _extended_table(saved, resolved)
@@ -72,8 +80,12 @@ def continued(saved: Checkpoint, resolved: ResolvedScenario, extend: bool) -> Ch
 
 def check_only_grows(saved: Checkpoint, changed: list[Change]) -> None:
     """What can be refused from the scenario alone, before any data is seen."""
-    adds_tasks = any(change.key == _PUBLIC_TASKS for change in changed)
+    public = saved.scenario["data"].get("public") or {}
+    adds_tasks = public.get("calendar") or any(change.key == _PUBLIC_TASKS for change in changed)
+    own_files = "agreement" in saved.catalog.record
     for key, old, new in changed:
+        if own_files and is_adjustable(key):
+            continue
         if key == _PUBLIC_LABELS and set(old) < set(new):  # New ones go last, wherever they stand.
             if not adds_tasks:
                 raise InputError("a new label may only come with a new task", key)
@@ -116,7 +128,7 @@ def _check_old_data(saved: Checkpoint, resolved: ResolvedScenario) -> None:
     changed = [name for name, sha in old["files"].items() if new["files"].get(name) != sha]
     # An agreement compares the old rows of a file that has grown, but knows nothing of an encoder.
     _refuse_changed([name for name in changed if "agreement" not in new or name == encoder.KEY])
-    if old["scaling"] != new["scaling"]:
+    if "agreement" not in new and old["scaling"] != new["scaling"]:
         _refuse("the inputs would be scaled otherwise", "data.standardize")
 
 
@@ -148,7 +160,9 @@ def _check_model(saved: Checkpoint, resolved: ResolvedScenario) -> None:
 def _check_streams(saved: Checkpoint, resolved: ResolvedScenario) -> None:
     old = saved.catalog
     new = resolved.catalog
-    if new.tasks[: len(old.tasks)] != old.tasks or new.input_shape != old.input_shape:
+    # An agreement keeps the inputs, except that it adds one for each new category.
+    same_inputs = "agreement" in new.record or new.input_shape == old.input_shape
+    if new.tasks[: len(old.tasks)] != old.tasks or not same_inputs:
         _refuse("the tasks that have been learned would change", "tasks")
     # In the domain setting an output stands for a label of each task, so its name grows.
     if new.setting != "domain" and new.output_names[: old.outputs] != old.output_names:

@@ -1,271 +1,296 @@
 """From the sites' summaries to one agreement. A simulation is the case of one summary."""
 
-import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from statistics import median
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from fedcl.core.errors import InputError
 from fedcl.data.naming import as_name, column_key, in_order, in_sequence
 from fedcl.data.orders import MOST_TASKS
-from fedcl.data.own.changes import describe_changes
-from fedcl.data.own.groups import lookalikes
+from fedcl.data.own import changes
+from fedcl.data.own.agreed_inputs import check_alike, first_inputs, later_inputs
+from fedcl.data.own.groups import extended
 from fedcl.data.own.options import FileOptions
-from fedcl.data.own.scale import sites_in_scale
-from fedcl.data.own.series import GAP
-from fedcl.data.own.terms import MOST_CATEGORIES, AgreedTask, Agreement, Cell, Summary
+from fedcl.data.own.readiness import Opening, open_periods
+from fedcl.data.own.terms import DIGESTS, AgreedTask, Agreement, Cell, Summary
+from fedcl.data.period_rules import PeriodRules
 
-DIGESTS = 1 << 48
-"""Digests add up modulo this, which any reader of JSON holds exactly."""
+Cells = dict[str, dict[str, Cell]]
+"""By period and client."""
+SetAside = Mapping[str, Mapping[str, int]]
+"""By client and period, the digest of rows that must not be used."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """An agreement, and a sentence for each period that waits. Without a task there is none."""
+
+    agreement: Agreement | None
+    waiting: tuple[str, ...] = ()
 
 
 def agree(
-    options: FileOptions, summaries: Mapping[str, Summary], earlier: Agreement | None
-) -> Agreement:
+    options: FileOptions,
+    summaries: Mapping[str, Summary],
+    earlier: Agreement | None,
+    rules: PeriodRules,
+    *,
+    retired: Collection[str] = (),
+    set_aside: SetAside | None = None,
+) -> Outcome:
     """Settles the columns, scaling, labels, clients and tasks.
 
-    `earlier` keeps its columns and scaling, and gains labels, clients and tasks at the end. Its
-    clients that send no summary keep their place, and changes to its rows go on the record.
+    `earlier` keeps what it has, and gains the periods that are ready, with their labels, categories
+    and clients. Its clients that send no summary keep their place, and changes to its rows go on
+    the record. The `retired` are no part of a quorum.
     """
     sites = {site: summaries[site] for site in sorted(summaries, key=in_order)}
-    _check_alike(sites)
+    check_alike(sites)
+    real = "" not in sites
+    had = tuple(map(str, earlier.clients)) if earlier else ()
+    absent = [client for client in had if real and client not in sites]
+    files = _files(sites, earlier, absent)
+    where = ", ".join(files)[:200]
+    cells = _cells(sites)
+    aside = _still_aside(cells, earlier, set_aside or {})
+    dated = next(iter(sites.values())).period is not None
+    opening = _opening(cells, aside, earlier, rules, dated=dated, absent=absent, retired=retired)
+    old = [task.name for task in earlier.tasks] if earlier else []
+    names = extended(old, opening.periods, options, "task", order=opening.periods.index)
+    if not names:
+        return Outcome(None, opening.waiting)
+    if len(names) > MOST_TASKS:
+        raise InputError(f"there are {len(names):,} tasks, and can be {MOST_TASKS:,}", "data.task")
+
+    homes = _homes(cells, opening.periods, earlier)
+    clients = had
+    if opening.periods or not dated:
+        clients = _clients(sites, homes, names, had, options)
+    # What real sites say of their earlier rows goes on the record with the next period.
+    is_settled = earlier and (files == earlier.files or (real and earlier.has_tasks))
+    if is_settled and not opening.periods and clients == had:
+        return Outcome(earlier, opening.waiting)
+    cells = {
+        period: {client: cell for client, cell in cells[period].items() if client in clients}
+        for period in sorted(homes)
+    }
+    if not earlier and not any(cell.test for found in cells.values() for cell in found.values()):
+        cause = f"{where} has too few rows to cut any off for testing"
+        raise InputError(cause, "data.test_fraction")
+    brought = _brought(cells, homes, aside, old, opening.periods)
+    late = {
+        label for s in sites.values() for part in s.parts.values() for label in part.late_labels
+    }
+    labels, tasks = _labels_and_tasks(cells, brought, late, earlier, options=options, where=where)
+    if earlier:
+        inputs = later_inputs(options, sites, brought, earlier, rules)
+    else:
+        inputs = first_inputs(options, sites, brought, rules, where)
+
+    fields: dict[str, Any] = inputs | _rows(sites, cells, inputs["features"], earlier, absent)
+    if earlier and (opening.periods or clients != had):
+        fields["past"] = len(old) if opening.periods and rules.in_step else 0
+    if aside or (earlier and earlier.set_aside):
+        fields["set_aside"] = aside
+    agreed = Agreement(
+        **fields, files=files, labels=labels, clients=tuple(map(as_name, clients)), tasks=tasks
+    )
+    sentences = [*earlier.changes, *changes.of_rows(earlier, agreed)] if earlier else []
+    if earlier and not earlier.digests and not absent:  # It has only one digest for a task.
+        sentences += [
+            f"After task {old[-1] or 0}, the rows of task {task.name or 0} changed."
+            for task in earlier.tasks
+            if task.digest != _digest(c for n, c in cells.get(task.name, {}).items() if n in had)
+        ]
+    sentences += changes.of_periods(earlier, agreed, homes)
+    return Outcome(agreed.model_copy(update={"changes": tuple(sentences)}), opening.waiting)
+
+
+def _files(
+    sites: Mapping[str, Summary], earlier: Agreement | None, absent: list[str]
+) -> dict[str, str]:
     files = {
         f"{site}/{name}" if site else name: sha
         for site, summary in sites.items()
         for name, sha in summary.files.items()
     }
-    where = ", ".join(files)[:200]
-    real = "" not in sites
-    absent = [str(c) for c in earlier.clients if str(c) not in sites] if earlier and real else []
     if earlier:
         files |= {n: sha for n, sha in earlier.files.items() if n.rpartition("/")[0] in absent}
-    cells: dict[str, dict[str, Cell]] = defaultdict(dict)
+    return files
+
+
+def _cells(sites: Mapping[str, Summary]) -> Cells:
+    cells: Cells = defaultdict(dict)
     for summary in sites.values():
         for client, part in summary.parts.items():
-            for task, cell in part.cells.items():
-                cells[task][client] = cell
-    every = [cell for task in cells.values() for cell in task.values()]
-    if not any(cell.test for cell in every):
-        raise InputError(
-            f"{where} has too few rows to cut any off for testing", "data.test_fraction"
+            for period, cell in part.cells.items():
+                cells[period][client] = cell
+    return dict(cells)
+
+
+def _still_aside(
+    cells: Cells, earlier: Agreement | None, more: SetAside
+) -> dict[str, dict[str, int]]:
+    """The rows that are set aside, without those that have changed since."""
+    aside: dict[str, dict[str, int]] = {}
+    for given in (earlier.set_aside if earlier else {}, more):
+        for client, periods in given.items():
+            for period, digest in periods.items():
+                cell = cells.get(period, {}).get(client)
+                if cell is None or cell.digest == digest:
+                    aside.setdefault(client, {})[period] = digest
+    return aside
+
+
+def _opening(
+    cells: Cells,
+    aside: SetAside,
+    earlier: Agreement | None,
+    rules: PeriodRules,
+    *,
+    dated: bool,
+    absent: list[str],
+    retired: Collection[str],
+) -> Opening:
+    """Tasks that are mere names have no order in time, so a run begins with all of them."""
+    if earlier is None and not dated:
+        return Opening(tuple(sorted(cells, key=in_sequence)))
+    rows: dict[str, dict[str, int]] = defaultdict(dict)
+    passed = set()
+    for period, found in cells.items():
+        for client, cell in found.items():
+            rows[client][period] = cell.train
+        if all(period in aside.get(client, ()) for client in found):
+            passed.add(period)
+    tasks = []
+    if earlier:
+        tasks = [task.name for task in earlier.tasks]
+        passed.update(*earlier.rows.values())
+        rows |= {client: earlier.rows.get(client, {}) for client in absent}
+    members = {client: counts for client, counts in rows.items() if client not in retired}
+    return open_periods(members, tasks, passed, rules, dated=dated)
+
+
+def _homes(cells: Cells, opened: tuple[str, ...], earlier: Agreement | None) -> dict[str, str]:
+    """For each period that does not wait, the task that takes its rows. That of a period which
+    was passed over in an earlier extension is not known, and is empty."""
+    homes = {}
+    following = None
+    for period in sorted(cells, key=in_sequence, reverse=True):
+        following = period if period in opened else following
+        if following is not None:
+            homes[period] = following
+    if earlier:
+        homes |= {p: "" for periods in earlier.rows.values() for p in periods if p in cells}
+        homes |= {task.name: task.name for task in earlier.tasks if task.name in cells}
+    return homes
+
+
+def _clients(
+    sites: Mapping[str, Summary],
+    homes: Mapping[str, str],
+    tasks: tuple[str, ...],
+    had: tuple[str, ...],
+    options: FileOptions,
+) -> tuple[str, ...]:
+    """New clients are numbered by their first task, as if each had joined with it."""
+    places = {task: at for at, task in enumerate(tasks)}
+    first = {
+        client: min((places.get(homes[p], 0) for p in part.cells if p in homes), default=len(tasks))
+        for summary in sites.values()
+        for client, part in summary.parts.items()
+    }
+    # A real site takes part once it has asked to. A simulation knows a client by its rows alone.
+    found = [client for client, at in first.items() if at < len(tasks) or client in sites]
+    return extended(had, found, options, "client", order=lambda c: (first[c], in_order(c)))
+
+
+def _brought(
+    cells: Cells, homes: Mapping[str, str], aside: SetAside, old: list[str], opened: tuple[str, ...]
+) -> dict[str, list[Cell]]:
+    """For each new task, the cells whose rows it takes.
+
+    Earlier periods may have gained rows, so the first new task is also brought theirs. Those list
+    no training rows, since it is not known which of them are late.
+    """
+    brought: dict[str, list[Cell]] = {task: [] for task in opened}
+    for period, found in cells.items() if opened else ():
+        usable = [cell for client, cell in found.items() if period not in aside.get(client, ())]
+        if homes[period] in opened:
+            brought[homes[period]] += usable
+        elif old:
+            brought[opened[0]] += [cell.model_copy(update={"train": 0}) for cell in usable]
+    return brought
+
+
+def _labels_and_tasks(
+    cells: Cells,
+    brought: Mapping[str, list[Cell]],
+    late: set[str],
+    earlier: Agreement | None,
+    *,
+    options: FileOptions,
+    where: str,
+) -> tuple[tuple[str, ...], tuple[AgreedTask, ...]]:
+    """Labels are numbered by the task that brings them, so later tasks move no output."""
+    labels = earlier.labels if earlier else ()
+    tasks = [
+        task.model_copy(update={"digest": _digest(cells.get(task.name, {}).values())})
+        for task in (earlier.tasks if earlier else ())
+    ]
+    if earlier and not earlier.has_tasks:
+        gained = {label for cell in cells[""].values() for label in cell.labels} - set(labels)
+        if gained:
+            cause = f"{where} has gained the label '{min(gained)}'"
+            raise InputError(f"{cause}. A new label may only come with a new task.", "data")
+    for name, found in brought.items():
+        if not any(cell.train for cell in found):
+            raise InputError(f"task {name} has no training rows in {where}", "data.task")
+        held = late | {
+            label
+            for cell in found
+            for label in cell.labels
+            if cell.train or not earlier or label not in labels
+        }
+        late = set()
+        labels = extended(labels, held, options, "label")
+        tasks.append(
+            AgreedTask(
+                name=name,
+                labels=tuple(at for at, label in enumerate(labels) if label in held),
+                known=len(labels),
+                digest=_digest(cells[name].values()),
+            )
         )
-    found = {label for cell in every for label in cell.labels}
-    labels = _extended(earlier.labels if earlier else (), found, options, "label")
     if len(labels) == 1 and not earlier:
         raise InputError(f"every row of {where} has the label '{labels[0]}'", "data.label")
-    had = tuple(map(str, earlier.clients)) if earlier else ()
-    clients = _extended(had, {c for task in cells.values() for c in task}, options, "client")
-    if earlier:
-        names = {task.name for task in earlier.tasks}
-        same = (files, labels, clients) == (earlier.files, earlier.labels, had)
-        if same and cells.keys() <= names:
-            return earlier
-    inputs = _kept(earlier, sites) if earlier else _inputs(options, sites, where)
+    return labels, tuple(tasks)
+
+
+def _rows(
+    sites: Mapping[str, Summary],
+    cells: Cells,
+    features: Iterable[str],
+    earlier: Agreement | None,
+    absent: list[str],
+) -> dict[str, Any]:
+    """The agreement's `rows` and `digests`."""
     # A digest that covers a column which the run does not use could never be repeated.
-    used = set(map(column_key, inputs["features"]))
+    used = set(map(column_key, features))
     wider = {c for s in sites.values() if set(map(column_key, s.features)) - used for c in s.parts}
     rows = defaultdict[str, dict[str, int]](dict)
     digests = defaultdict[str, dict[str, int]](dict)
-    for task in sorted(cells):
-        for client, cell in cells[task].items():
-            rows[client][task] = cell.train
-            digests[client][task] = 0 if client in wider else cell.digest
-    changes: tuple[str, ...] = ()
+    for period, found in cells.items():
+        for client, cell in found.items():
+            rows[client][period] = cell.train
+            digests[client][period] = 0 if client in wider else cell.digest
     if earlier:
         for client in earlier.digests.keys() & absent:
             rows[client] = earlier.rows[client]
             digests[client] = earlier.digests[client]
-        changes = (*earlier.changes, *describe_changes(earlier, rows, digests))
-    tasks = _tasks(cells, labels, earlier, options, where)
-    if earlier and not earlier.digests and not absent:  # It has only one digest for a task.
-        changes += tuple(
-            f"After task {earlier.tasks[-1].name or 0}, the rows of task {old.name or 0} changed."
-            for old in earlier.tasks
-            if old.digest != _digest(c for n, c in cells[old.name].items() if n in had)
-        )
-    return Agreement(
-        **inputs,
-        files=files,
-        labels=labels,
-        clients=tuple(map(as_name, clients)),
-        tasks=tasks,
-        rows=dict(sorted(rows.items())),
-        digests=dict(sorted(digests.items())),
-        changes=changes,
-    )
-
-
-def _extended(
-    had: tuple[str, ...], found: Iterable[str], options: FileOptions, what: str
-) -> tuple[str, ...]:
-    names = (*had, *sorted(set(found) - set(had), key=in_sequence if what == "task" else in_order))
-    if options.match_case is None and (pair := lookalikes(names)):
-        raise InputError(
-            f"the {what} '{pair[0]}' is also spelled '{pair[1]}'. Set this to false if they are "
-            "one value, or to true if they are two.",
-            "data.match_case",
-        )
-    return names
-
-
-def _check_alike(sites: Mapping[str, Summary]) -> None:
-    (first, model), *others = sites.items()
-    leaks = {column_key(name) for summary in sites.values() for name in summary.left_out}
-    keys = {column_key(name): name for name in model.features}
-    for site, summary in others:
-        for field, key in (("shape", "image_size"), ("full_scale", "path"), ("period", "period")):
-            if (found := getattr(summary, field)) != (other := getattr(model, field)):
-                raise InputError(
-                    f"the {field.replace('_', ' ')} is {found} at {site} and {other} at {first}",
-                    f"data.{key}",
-                )
-        if summary.step and model.step and not 1 / GAP < summary.step / model.step < GAP:
-            cause = f"rows are {summary.step:g} apart at {site}, and {model.step:g} at {first}"
-            raise InputError(cause, "data.time")
-        if len(summary.targets) != len(model.targets):
-            raise InputError(f"{site} has other targets than {first}", "data.target")
-        columns = {column_key(name): name for name in summary.features}
-        for key in sorted((columns.keys() ^ keys.keys()) - leaks)[:1]:
-            has, lacks = (site, first) if key in columns else (first, site)
-            raise InputError(
-                f"'{(columns | keys)[key]}' is an input column at {has} and not at {lacks}. List "
-                "the columns that all sites have.",
-                "data.features",
-            )
+    return {"rows": dict(sorted(rows.items())), "digests": dict(sorted(digests.items()))}
 
 
 def _digest(cells: Iterable[Cell]) -> int:
     return sum(cell.digest for cell in cells) % DIGESTS
-
-
-def _tasks(
-    cells: Mapping[str, Mapping[str, Cell]],
-    labels: tuple[str, ...],
-    earlier: Agreement | None,
-    options: FileOptions,
-    where: str,
-) -> tuple[AgreedTask, ...]:
-    before = {task.name: task for task in earlier.tasks} if earlier else {}
-    known = {name: task.known for name, task in before.items()}
-    names = _extended(tuple(known), cells, options, "task")
-    if len(names) > MOST_TASKS:
-        raise InputError(f"there are {len(names):,} tasks, and can be {MOST_TASKS:,}", "data.task")
-    if earlier and earlier.period and list(names) != sorted(names):
-        raise InputError(
-            f"{where} has gained {names[len(known)]}, and the run has already learned "
-            f"{max(known)}. An extension may only add later periods.",
-            "data",
-        )
-    places = {label: at for at, label in enumerate(labels)}
-    tasks = []
-    for name in names:
-        task_cells = cells.get(name, {}).values()
-        if name not in before and not any(cell.train for cell in task_cells):
-            raise InputError(f"task {name} has no training rows in {where}", "data.task")
-        found = {places[label] for cell in task_cells for label in cell.labels}
-        held = tuple(sorted(found.union(before[name].labels if name in before else ())))
-        if name in before and held and held[-1] >= known[name]:
-            cause = f"task {name} has gained the label '{labels[held[-1]]}' in {where}"
-            raise InputError(f"{cause}. A new label may only come with a new task.", "data")
-        width = max(known.get(name, len(labels)), max(held, default=-1) + 1)
-        tasks.append(AgreedTask(name=name, labels=held, known=width, digest=_digest(task_cells)))
-    return tuple(tasks)
-
-
-def _kept(earlier: Agreement, sites: Mapping[str, Summary]) -> dict[str, Any]:
-    for summary in sites.values():
-        if (summary.shape, summary.full_scale) != (earlier.shape, earlier.full_scale):
-            raise InputError("the inputs have another shape or type than the run's", "data.path")
-    kept = earlier.model_dump(
-        exclude={"files", "labels", "clients", "tasks", "rows", "digests", "changes"}
-    )
-    return kept | {"binary": earlier.binary and all(s.binary for s in sites.values())}
-
-
-def _inputs(options: FileOptions, sites: Mapping[str, Summary], where: str) -> dict[str, Any]:
-    first = next(iter(sites.values()))
-    leaks = {column_key(name) for summary in sites.values() for name in summary.left_out}
-    names = {key: name for name in first.features if (key := column_key(name)) not in leaks}
-    values: dict[str, set[str]] = defaultdict(set)
-    for summary in sites.values():
-        for name, listed in summary.categories.items():
-            if column_key(name) in names:
-                values[names[column_key(name)]].update(listed)
-    moments = _moments(sites, options.scale == "check")
-    if not moments.keys() >= set(range(len(first.targets))):
-        raise InputError(f"{where} has too few training rows with a target", "data.target")
-    for name, found in values.items():
-        if column_key(name) in moments:
-            raise InputError(
-                f"'{name}' holds numbers at some sites and text at others. If its values are "
-                "categories, list it here.",
-                "data.categorical",
-            )
-        if len(found) > MOST_CATEGORIES:
-            raise InputError(f"'{name}' has over {MOST_CATEGORIES:,} categories", "data.ignore")
-    categories = {
-        n: _extended((), found, options, "category") for n, found in values.items() if found
-    }
-    # A column without a value in any training row has nothing to teach.
-    features = tuple(n for key, n in names.items() if n in categories or key in moments)
-    if not (features or first.shape):
-        raise InputError(f"{where} has no column with values to learn from", "data.features")
-    numeric = [column_key(name) for name in features if name not in categories]
-    keys = [str(channel) for channel in range(first.channels)] if first.shape else numeric
-    steps = [summary.step for summary in sites.values() if summary.step]
-    return {
-        "defaults": 2,
-        "targets": first.targets,
-        "target_mean": tuple(moments[at][0] for at in range(len(first.targets))),
-        "target_std": tuple(moments[at][1] for at in range(len(first.targets))),
-        "step": median(steps) if steps else None,
-        "shape": first.shape,
-        "full_scale": first.full_scale,
-        "period": first.period,
-        "binary": all(summary.binary for summary in sites.values()),
-        "features": features,
-        "categories": {name: categories[name] for name in features if name in categories},
-        "mean": tuple(moments.get(key, (0.0, 1.0))[0] for key in keys),
-        "std": tuple(moments.get(key, (0.0, 1.0))[1] for key in keys),
-    }
-
-
-def _moments(sites: Mapping[str, Summary], check: bool) -> dict[str | int, tuple[float, float]]:
-    """The mean and spread of each column by its key, and of each target by its number.
-
-    `fsum` is exact, so the clients' order does not matter.
-    """
-    found: dict[str | int, dict[str, NDArray[np.float64]]] = defaultdict(dict)
-    for site, summary in sites.items():
-        names = map(str, range(summary.channels)) if summary.shape else summary.numeric
-        keys: list[str | int] = [*map(column_key, names), *range(len(summary.targets))]
-        table = np.array([(p.count, p.mean, p.squares) for p in summary.parts.values()])
-        for at, key in enumerate(keys):
-            found[key][site] = table[:, :, at]
-    moments = {}
-    for key, blocks in found.items():
-        pooled = {site: _pooled(block) for site, block in blocks.items()}
-        sizes = {
-            site: math.hypot(*moments) for site, moments in pooled.items() if moments and moments[1]
-        }
-        name = summary.targets[key] if isinstance(key, int) else key
-        odd = sizes.keys() - sites_in_scale(name, sizes) if check and not summary.shape else set()
-        if both := _pooled(np.concatenate([b for site, b in blocks.items() if site not in odd])):
-            # A constant column is only centred. Rounding may leave it a spread that is not 0.
-            mean, std = both
-            is_target = isinstance(key, int)
-            unit = 1 if is_target else summary.full_scale
-            moments[key] = mean, std if std > 1e-13 * abs(mean) else unit
-    return moments
-
-
-def _pooled(parts: NDArray[np.float64]) -> tuple[float, float] | None:
-    count, means, squares = parts.T
-    if not (total := math.fsum(count)):
-        return None
-    mean = math.fsum(count * means) / total
-    return mean, math.sqrt(math.fsum(squares + count * (means - mean) ** 2) / total)

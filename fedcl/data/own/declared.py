@@ -1,24 +1,33 @@
 """Reading a user's files under `data.public`, where the scenario alone settles the agreement."""
 
-import logging
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import date
+from functools import partial
 
 import numpy as np
 
 from fedcl.core.errors import InputError
+from fedcl.core.formatting import count
 from fedcl.data.examples import Examples
 from fedcl.data.naming import as_name, column_key, in_order
+from fedcl.data.orders import MOST_TASKS
+from fedcl.data.own import calendar, changes
+from fedcl.data.own.agreement import Outcome
 from fedcl.data.own.by_row import read_by_row
 from fedcl.data.own.groups import recode
 from fedcl.data.own.inputs import to_examples
 from fedcl.data.own.options import FileOptions
+from fedcl.data.own.placing import Limits, place, presume
+from fedcl.data.own.readiness import open_periods
 from fedcl.data.own.reading import read_records
+from fedcl.data.own.recall import Cutter, Memory, recall, rows_by_client
 from fedcl.data.own.records import Records
 from fedcl.data.own.splits import Splits, split
 from fedcl.data.own.terms import AgreedTask, Agreement, Part, Summary
+from fedcl.data.period_rules import PeriodRules
 
-_log = logging.getLogger(__name__)
+_HISTORY = {"past", "rounds", "changes"}
 _PIXELS = (0.0, 255.0)
 
 
@@ -42,8 +51,11 @@ def declared_agreement(
     clients: Iterable[str],
     earlier: Agreement | None,
     files: Mapping[str, str],
+    tasks: Sequence[str],
+    *,
+    rules: PeriodRules,
 ) -> Agreement:
-    """The agreement that the scenario declares.
+    """The agreement that the scenario declares, with these of its `tasks`.
 
     An `earlier` one's clients and labels keep their place, and its tasks keep their outputs.
     """
@@ -61,8 +73,12 @@ def declared_agreement(
     earlier_labels = [name for name in earlier.labels if name in public.labels] if earlier else []
     labels = tuple(dict.fromkeys([*earlier_labels, *public.labels]))
     known = {task.name: min(task.known, len(labels)) for task in earlier.tasks} if earlier else {}
-    widths = {name: known.get(name, len(labels)) for name in public.tasks or ("",)}
-    return Agreement(
+    widths = {name: known.get(name, len(labels)) for name in tasks}
+    history = earlier.model_dump(include=_HISTORY, exclude_unset=True) if earlier else {}
+    if earlier and len(tasks) > len(earlier.tasks):
+        history["past"] = len(earlier.tasks) if rules.in_step else 0
+    agreed = Agreement(
+        **history,
         defaults=2,
         shape=public.shape or (),
         full_scale=255 if public.shape else 1,
@@ -83,35 +99,101 @@ def declared_agreement(
         target_mean=target_mean,
         target_std=target_std,
     )
+    if earlier and (sentences := changes.of_labels(agreed, len(earlier.tasks))):
+        return agreed.model_copy(update={"changes": (*earlier.changes, *sentences)})
+    return agreed
+
+
+def agree(
+    options: FileOptions,
+    sites: Iterable[str],
+    earlier: Agreement | None,
+    rules: PeriodRules,
+    now: date | None,
+) -> Outcome:
+    """The agreement of real sites. The periods of a calendar open by the day that it is `now`."""
+    assert options.public is not None
+    if options.public.calendar is None:
+        tasks = options.public.tasks or ("",)
+        return Outcome(declared_agreement(options, sites, earlier, {}, tasks, rules=rules))
+    had = len(earlier.tasks) if earlier else 0
+    ended = calendar.ended_periods(options, now or calendar.today())
+    grace = count(options.public.calendar.grace_days, "day")
+    following = max(had, len(ended))
+    waiting = tuple(
+        f"Period {name} waits: it opens {grace} after its end."
+        for name in calendar.first_periods(options, following + 1)[following:]
+    )
+    if len(ended) <= had:
+        return Outcome(earlier, waiting)
+    return Outcome(declared_agreement(options, sites, earlier, {}, ended, rules=rules), waiting)
 
 
 def load_declared(
-    options: FileOptions, seed: int, agreed: Agreement | None, site: str | None
+    options: FileOptions,
+    rules: PeriodRules,
+    seed: int,
+    agreed: Agreement | None,
+    *,
+    memory: Memory | None,
+    site: str | None,
 ) -> Examples:
-    """Read the files as the scenario declares them. `agreed` only orders clients and labels.
+    """Read the files as the scenario declares them. `agreed` only orders clients and labels, and
+    says how many periods have opened.
 
     A real `site` trains on all of its rows. If it held some out, one row could decide which others.
     """
+    assert options.public is not None
     options = options.model_copy(update={"period": options.period or "none"})
-    terms = declared_agreement(options, (), agreed, {})
+    tasks = options.public.tasks or ("",)
+    if options.public.calendar:
+        opened = len(agreed.tasks) if agreed and site is not None else MOST_TASKS
+        tasks = calendar.first_periods(options, opened)
+    terms = declared_agreement(options, (), agreed, {}, tasks, rules=rules)
     if options.length:  # A window spans rows, so only `privacy.unit: client` allows one.
         records = _declared_rows(read_records(options, terms, site), terms)
     else:
         records = read_by_row(options, terms, site)
-    records = _with_outputs(records, terms)
+    cut: Cutter = _as_given
     if site is None:
         if not len(records):
             raise InputError(f"{options.path} has no row that fits it", "data.public")
-        terms = declared_agreement(options, records.role("client").names, agreed, records.files)
-        return to_examples(records, split(records, options, seed), terms, options)
+        cut = partial(split, options=options, seed=seed)
+        if options.public.calendar:
+            tasks = tasks[: _periods_with_rows(records, tasks, agreed, rules)]
+        clients = records.role("client").names
+        terms = declared_agreement(options, clients, agreed, records.files, tasks, rules=rules)
+    else:
+        terms = declared_agreement(options, [site], agreed, {}, tasks, rules=rules)
+    if memory is None and agreed is not None:
+        memory = presume(records, agreed, cut)
+    recalled = recall(records, memory or {}, terms, cut)
+    return to_examples(place(recalled, terms, Limits(once=True)), terms, options)
+
+
+def _as_given(records: Records) -> Splits:
     none = np.zeros(len(records), np.bool_)
-    test = none if records.given_test is None else records.given_test
-    validation = none if records.given_validation is None else records.given_validation
     cells = records.role("task").codes
-    splits = Splits(
-        cells=cells, tickets=cells.astype(np.uint64), test=test, server=none, validation=validation
+    return Splits(
+        cells=cells,
+        tickets=cells.astype(np.uint64),
+        test=none if records.given_test is None else records.given_test,
+        server=none,
+        validation=none if records.given_validation is None else records.given_validation,
     )
-    return to_examples(records, splits, declared_agreement(options, [site], agreed, {}), options)
+
+
+def _periods_with_rows(
+    records: Records, periods: Sequence[str], agreed: Agreement | None, rules: PeriodRules
+) -> int:
+    """A simulation has no clock, so its calendar ends with the last period that is ready."""
+    names = records.role("task").names
+    rows = {}
+    for client, found in rows_by_client(records):
+        sizes = np.bincount(records.role("task").codes[found], minlength=len(names))
+        rows[client] = {names[code]: int(sizes[code]) for code in np.flatnonzero(sizes)}
+    ready = open_periods(rows, (), (), rules, dated=True).periods
+    return max([len(agreed.tasks) if agreed else 1, *(periods.index(name) + 1 for name in ready)])
 
 
 def _declared_rows(records: Records, terms: Agreement) -> Records:
@@ -127,23 +209,6 @@ def _declared_rows(records: Records, terms: Agreement) -> Records:
         cause = f"{records.place(row)} has the label '{labels.names[labels.codes[row]]}'"
         raise InputError(f"{cause}, which it does not list", "data.public.labels")
     return records
-
-
-def _with_outputs(records: Records, terms: Agreement) -> Records:
-    """Leaves out each row whose label was added after its task, which has no output for it.
-
-    A refusal would tell the server, which says when each label was added, that there is such a row.
-    """
-    if not terms.labels:
-        return records
-    tasks = recode(records.role("task"), [task.name for task in terms.tasks])
-    known = np.array([task.known for task in terms.tasks])
-    fits = recode(records.role("label"), terms.labels) < known[tasks]
-    if fits.all():
-        return records
-    first = records.place(np.flatnonzero(~fits)[0])
-    _log.warning("Rows whose label is newer than their task are left out. The first is %s.", first)
-    return records.take(np.flatnonzero(fits))
 
 
 def _moments(ranges: list[tuple[float, float]]) -> tuple[tuple[float, ...], tuple[float, ...]]:

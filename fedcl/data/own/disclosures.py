@@ -4,6 +4,7 @@ Two means whose rows differ by one give that row away. So each figure is kept wi
 rows behind it, and is repeated until those differ by ten from the rows of each earlier value.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from fedcl.data.catalog import Indices
 from fedcl.data.cuts import draw_lots
+from fedcl.data.own.placements import Placements
 from fedcl.data.own.terms import LEAST_ROWS
 
 Sketch = list[int]
@@ -83,6 +85,8 @@ class Disclosures(_Record):
     period: str | None = None
     features: tuple[str, ...] = ()
     """The input columns that the digests in `tasks` cover."""
+    placements: Placements | None = None
+    """The side and the task of each of its rows. None of that is ever disclosed."""
 
     def tell(self, name: str, now: Figure) -> Any:
         """The value to disclose: an earlier one of nearly the same rows, or else this one."""
@@ -113,8 +117,22 @@ class Disclosures(_Record):
                 return np.sort(order[left_out:])
         return order[:0]
 
-    def tell_size(self, task: str, size: int) -> int:
-        """The number of training rows to disclose for a task of the run, which has `size`."""
+    def tell_size(self, task: str, size: int, late: Mapping[str, int]) -> int:
+        """The number of training rows to disclose for a task of the run, which has `size`.
+
+        `late` says how many of them are of which other periods. Fewer than ten are not counted.
+        """
+        told = 0
+        for period, rows in late.items():
+            if rows >= LEAST_ROWS and (period in self.tasks or task not in self.tasks):
+                counted = self.tell(f"late/{task}/{period}", Figure(value=rows, used=[rows]))
+                told += min(counted, self.tasks[period].told) if period in self.tasks else counted
+        size -= sum(late.values())
+        if late and size < LEAST_ROWS and task not in self.tasks:
+            return told
+        return told + self._tell_own_size(task, size)
+
+    def _tell_own_size(self, task: str, size: int) -> int:
         # Without a task column the summary has one task, and the scenario cuts it into several.
         rows = self.tasks.get(task) or self.tasks.get("")
         if rows is not None:

@@ -3,6 +3,7 @@
 import glob
 import hashlib
 import json
+import logging
 import os
 from collections import Counter
 from collections.abc import Collection
@@ -35,6 +36,7 @@ _OTHER_FORMATS = (
     ".zst",
 )
 _TABLES = {".csv", ".tsv", ".parquet", ".xlsx", ".xls", ".ods", ".jsonl", ".ndjson"}
+_log = logging.getLogger(__name__)
 
 
 def table_files(path: Path, beside_images: bool = False) -> list[Path]:
@@ -141,17 +143,23 @@ def with_file_name(table: Table, path: Path, options: FileOptions) -> Table:
 
 def _read_file(path: Path, options: FileOptions, wanted: Collection[str]) -> Content:
     sha = file_sha(path)
+    wanted = [*wanted, *options.rename]
     if path.suffix.lower() == ".npz":
         table, array = read_npz(path, wanted)
-        return Content(table, sha, array)
+        return Content(table.renamed(options.scenario_name), sha, array)
     form = options.model_dump(include={"separator", "encoding", "sheet", "header"})
-    return Content(with_file_name(read_table(path, wanted, **form), path, options), sha)
+    table = read_table(path, wanted, **form).renamed(options.scenario_name)
+    return Content(with_file_name(table, path, options), sha)
 
 
 def _read_files(
     files: list[Path], options: FileOptions, wanted: Collection[str], key: str
 ) -> Content:
-    """Several tables as one. Each must have every column that is used."""
+    """Several tables as one. Each must have every column that is used.
+
+    Unless the inputs are listed, they are the first file's. Where each file is a client's, none
+    comes first, and so all must have the same.
+    """
     for file in files:
         check_file(file)
     contents = [_read_file(file, options, wanted) for file in files]
@@ -160,10 +168,17 @@ def _read_files(
     check_stems(files, options)
     tables = [content.table for content in contents]
     needed = {*map(column_key, wanted)}
-    for table in tables if options.features is None else ():
-        needed |= {*map(column_key, table.columns)} - {*map(column_key, options.ignore)}
-    for name in (name for table in tables[1:] for name in table.columns):
+    ignored = {*map(column_key, options.ignore)}
+    if options.features is None:
+        for table in tables if options.client == FILE else tables[:1]:
+            needed |= {*map(column_key, table.columns)} - ignored
+    # Each name, with the first table that has it.
+    later = {name: table for table in reversed(tables[1:]) for name in table.columns}
+    for name, table in later.items():
         if column_key(name) in needed:
             tables[0].need(name, key)
+        elif options.features is None and not (tables[0].find(name) or column_key(name) in ignored):
+            note = "%s: column '%s' is left out, because %s lacks it."
+            _log.warning(note, table.origin, name, tables[0].origin)
     optional = [name for name in tables[0].columns if column_key(name) not in needed]
     return Content(tables[0].then(tables[1:], optional, key), joint_sha(files, contents))

@@ -1,12 +1,14 @@
 """Columns of names: labels, clients, tasks and categories."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fedcl.core.errors import InputError
 from fedcl.data.catalog import Indices
 from fedcl.data.examples import Grouping
 from fedcl.data.naming import fold, in_order, tidy
@@ -96,6 +98,24 @@ def lookalikes(names: Iterable[str]) -> tuple[str, str] | None:
     return None
 
 
+def extended(
+    had: Sequence[str],
+    found: Iterable[str],
+    options: FileOptions,
+    what: str,
+    order: Callable[[str], Any] = in_order,
+) -> tuple[str, ...]:
+    """The names that a run `had`, and then those `found` that are new. `what` says what of."""
+    names = (*had, *sorted(set(found) - set(had), key=order))
+    if options.match_case is None and len(names) > len(had) and (pair := lookalikes(names)):
+        raise InputError(
+            f"the {what} '{pair[0]}' is also spelled '{pair[1]}'. Set this to false wherever the "
+            "files are read if they are one value, or to true at every party if they are two.",
+            "data.match_case",
+        )
+    return names
+
+
 def recode(groups: Grouping, names: Sequence[str]) -> Indices:
     """Each row's index in `names`, or -1."""
     places = {name: at for at, name in enumerate(names)}
@@ -118,6 +138,12 @@ def renamed(groups: Grouping, names: Sequence[str]) -> Grouping:
     """Groups that get one name become one. An empty name is a missing value."""
     kept = tuple(sorted(set(names) - {""}, key=in_order))
     return Grouping(recode(Grouping(groups.codes, tuple(names)), kept), kept)
+
+
+def respelled(groups: Grouping, known: Iterable[str]) -> Grouping:
+    """The groups, of which each takes the `known` name that differs from its own in case alone."""
+    spellings = {fold(name): name for name in known}
+    return renamed(groups, [spellings.get(fold(name), name) for name in groups.names])
 
 
 def first_row(groups: Grouping, code: int) -> int:

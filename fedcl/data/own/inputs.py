@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import replace
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from fedcl.data.examples import Examples, Grouping, Mask, Targets
 from fedcl.data.naming import column_key
 from fedcl.data.own.groups import recode
 from fedcl.data.own.options import FileOptions
+from fedcl.data.own.placing import Placed
 from fedcl.data.own.records import Records, Values
 from fedcl.data.own.series import Series
 from fedcl.data.own.splits import Splits
@@ -25,10 +25,10 @@ from fedcl.data.windows import Windows
 _log = logging.getLogger(__name__)
 
 
-def to_examples(
-    records: Records, splits: Splits, agreed: Agreement, options: FileOptions
-) -> Examples:
-    """Encodes the records with the agreed columns, labels, clients and tasks."""
+def to_examples(placed: Placed, agreed: Agreement, options: FileOptions) -> Examples:
+    """Encodes the rows with the agreed columns, labels, clients and tasks."""
+    records = placed.records
+    splits = placed.splits
     groupings = {}
     if "client" in records.roles:
         names = tuple(map(str, agreed.clients))
@@ -36,8 +36,9 @@ def to_examples(
     if "task" in records.roles:
         names = tuple(task.name for task in agreed.tasks)
         classes, known = zip(*((task.labels, task.known) for task in agreed.tasks), strict=True)
-        groupings["task"] = Grouping(recode(records.roles["task"], names), names, classes, known)
-    inputs: Values | Windows = to_inputs(records, agreed)
+        groupings["task"] = Grouping(placed.tasks, names, classes, known)
+        groupings["period"] = records.roles["task"]
+    inputs: Values | Windows = _as_in_their_tasks(to_inputs(records, agreed), placed.tasks, agreed)
     rows: Indices | slice = slice(None)
     if options.length:
         inputs, rows = _windows(records, np.asarray(inputs), splits, options)
@@ -65,7 +66,7 @@ def to_examples(
         files=agreed.files,
         full_scale=agreed.full_scale,
         binary=agreed.binary,
-        columns=tuple(name for name, _ in _columns(agreed)),
+        columns=tuple(n if value is None else f"{n}={value}" for n, value in _columns(agreed)),
         groupings=groupings,
         is_server=splits.server[rows] if options.server_fraction else None,
         is_validation=splits.validation[rows]
@@ -73,7 +74,24 @@ def to_examples(
         else None,
         scaling=_scaling(agreed, options.standardize),
         agreement=agreed.record(),
+        placements=placed.memory,
+        groups=records.roles["group"].codes[rows] if "group" in records.roles else None,
+        added_inputs=len(agreed.added_inputs),
     )
+
+
+def _as_in_their_tasks(inputs: Values, tasks: Indices, agreed: Agreement) -> Values:
+    """Takes from each row the inputs that only a later task than its own has brought."""
+    since = {name: task for name, task in agreed.scaled_from.items() if task is not None}
+    if not (since or agreed.added_inputs):
+        return inputs
+    inputs = np.array(inputs)
+    columns = _columns(agreed)
+    for name, task in since.items():
+        inputs[tasks < task, columns.index((name, None))] = np.nan
+    for at, (_, _, task) in enumerate(agreed.added_inputs, len(columns) - len(agreed.added_inputs)):
+        inputs[tasks < task, at] = 0
+    return inputs
 
 
 def _windows(
@@ -113,6 +131,7 @@ def to_inputs(records: Records, agreed: Agreement) -> Values:
     numeric = {column_key(name): at for at, name in enumerate(records.numeric)}
     if not agreed.categories and list(numeric) == [column_key(n) for n in agreed.features]:
         return records.values
+    places = {column: at for at, column in enumerate(_columns(agreed))}
     widths = [len(agreed.categories.get(name, "_")) for name in agreed.features]
     if (size := 8 * len(records) * sum(widths)) > memory_bytes() // 2:
         raise InputError(
@@ -121,9 +140,8 @@ def to_inputs(records: Records, agreed: Agreement) -> Values:
             "data.ignore",
         )
     inputs = np.zeros((len(records), sum(widths)))
-    starts = dict(zip(agreed.features, accumulate(widths, initial=0), strict=False))
     sources = [numeric[column_key(name)] for name in agreed.numeric]
-    targets = [starts[name] for name in agreed.numeric]
+    targets = [places[name, None] for name in agreed.numeric]
     for rows, block in records.blocks():
         inputs[rows[0] : rows[-1] + 1, targets] = block[:, sources, 0]
     categories = {column_key(name): groups for name, groups in records.categories.items()}
@@ -131,7 +149,7 @@ def to_inputs(records: Records, agreed: Agreement) -> Values:
         groups = categories[column_key(name)]
         codes = recode(groups, values)
         rows = np.flatnonzero(codes >= 0)
-        inputs[rows, starts[name] + codes[rows]] = 1
+        inputs[rows, np.array([places[name, value] for value in values], np.int64)[codes[rows]]] = 1
         if len(unknown := np.flatnonzero((codes < 0) & (groups.codes >= 0))):
             note = "%s, column '%s': %r is no known category, so it counts as missing (%d rows)."
             value = groups.names[groups.codes[unknown[0]]]
@@ -139,20 +157,18 @@ def to_inputs(records: Records, agreed: Agreement) -> Values:
     return inputs
 
 
-def _columns(agreed: Agreement) -> list[tuple[str, int | None]]:
-    """Each input's name, and its place among the number columns."""
-    places = {name: at for at, name in enumerate(agreed.numeric)}
-    columns: list[tuple[str, int | None]] = []
-    for name in agreed.features:
-        if name in places:
-            columns.append((name, places[name]))
-        else:
-            columns += [(f"{name}={value}", None) for value in agreed.categories[name]]
-    return columns
+def _columns(agreed: Agreement) -> list[tuple[str, str | None]]:
+    """Each input's column, and its category unless the column holds numbers."""
+    added = dict.fromkeys((name, value) for name, value, _ in agreed.added_inputs)
+    every = [(n, value) for n in agreed.features for value in agreed.categories.get(n, [None])]
+    return [*(column for column in every if column not in added), *added]
 
 
 def _scaling(agreed: Agreement, standardize: bool) -> Scaling:
-    places = range(agreed.channels) if agreed.shape else [at for _, at in _columns(agreed)]
+    numeric = {name: at for at, name in enumerate(agreed.numeric)}
+    places = (
+        range(agreed.channels) if agreed.shape else [numeric.get(n) for n, _ in _columns(agreed)]
+    )
     scale = agreed.full_scale
     mean = tuple(0.0 if at is None else agreed.mean[at] / scale for at in places)
     std = tuple(1.0 if at is None else agreed.std[at] / scale for at in places)

@@ -1,57 +1,78 @@
 """The whole way from a user's files to examples, in a simulation or at one site."""
 
 import logging
-from functools import lru_cache
+from collections.abc import Collection, Mapping
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fedcl.core.errors import InputError
-from fedcl.data.examples import Examples
+from fedcl.core.formatting import count
+from fedcl.data.catalog import Indices
+from fedcl.data.examples import Examples, Mask
+from fedcl.data.naming import column_key
+from fedcl.data.own import placements
 from fedcl.data.own.agreement import agree
 from fedcl.data.own.declared import blank_summary, load_declared
 from fedcl.data.own.disclosures import Disclosures
 from fedcl.data.own.formats import table_files
-from fedcl.data.own.groups import recode
+from fedcl.data.own.groups import extended, first_row
 from fedcl.data.own.inputs import to_examples
 from fedcl.data.own.options import FileOptions
+from fedcl.data.own.placing import Limits, late_rows, place, presume
+from fedcl.data.own.readiness import real_periods
 from fedcl.data.own.reading import read_records
+from fedcl.data.own.recall import Memory, Recalled, recall
 from fedcl.data.own.records import Records
 from fedcl.data.own.scale import check_scale
-from fedcl.data.own.splits import Splits, split
+from fedcl.data.own.splits import split
 from fedcl.data.own.summary import summarise
-from fedcl.data.own.terms import LEAST_ROWS, NO_ROWS, Agreement, Summary
+from fedcl.data.own.terms import Agreement, Summary
 from fedcl.data.own.withholding import withhold
+from fedcl.data.period_rules import PeriodRules
 
+_MOST_NOTES = 5
 _log = logging.getLogger(__name__)
 
 
 def load(
-    options: FileOptions, seed: int, agreed: dict[str, Any] | None, site: str | None
+    options: FileOptions,
+    rules: PeriodRules,
+    seed: int,
+    agreed: dict[str, Any] | None,
+    site: str | None,
 ) -> Examples:
     """Reads, splits and encodes the files. A `site` reads only its own rows, as was `agreed`."""
-    terms = read_agreement(agreed)
+    agreed, memory = placements.taken_from(agreed)
+    earlier = read_agreement(agreed)
     if options.public:
-        return load_declared(options, seed, terms, site)
-    options = under_agreed_defaults(options, terms)
-    site = site if terms else None
-    records = _read(options, terms, site)
-    if terms is not None and site is not None:
-        records = _agreed_rows(records, terms, site)
-    splits = split(records, options, seed)
-    if terms is None or site is None:
-        earlier = terms
-        terms = agree(options, {"": summarise(records, splits, options)}, terms)
-        if earlier is not None and terms is not earlier:
-            _check_scale(records, splits, terms, options)
+        return load_declared(options, rules, seed, earlier, memory=memory, site=site)
+    options = under_agreed_defaults(options, earlier)
+    site = site if earlier else None
+    if earlier and site is not None and site not in map(str, earlier.clients):
+        cause = f"the run began without client '{site}', which can join when the next period opens"
+        raise InputError(cause, "data")
+    known = earlier.rows if earlier and site is None else None
+    recalled = _recall(options, seed, earlier, memory, site, known=known)
+    if earlier and site is not None:
+        terms = earlier
+        described = terms.digests.get(site)
     else:
-        _check_unchanged(records, splits, terms, options, site)
-        _check_scale(records, splits, terms, options)
-        if (known := _with_agreed_labels(records, terms)) is not records:
-            records = known
-            splits = split(records, options, seed)
-    return to_examples(records, splits, terms, options)
+        terms = _agree_alone(recalled, options, rules, earlier)
+        described = None
+    limits = Limits(shared_outputs=rules.shared_outputs, described=described)
+    placed = place(recalled, terms, limits)
+    unchecked = placed.is_new | (site is not None and memory is None)
+    try:
+        _check_scale(placed.records, placed.splits.cells, unchecked, terms, options)
+    except InputError as doubt:
+        if earlier:
+            raise
+        # A new simulation may be meant to show such a shift.
+        _log.warning("A real site would stop at a later task, where %s", doubt.message)
+    return to_examples(placed, terms, options)
 
 
 def summarise_site(
@@ -65,19 +86,24 @@ def summarise_site(
     if options.server_fraction:
         raise InputError("the server cannot hold rows of the sites' files", "data.server_fraction")
     terms = read_agreement(earlier)
-    if options.public:
-        load_declared(options, seed, terms, site)  # so that a faulty file shows at once
+    memory = {site: told.placements} if told and told.placements else None
+    if options.public:  # It is read so that a faulty file shows at once.
+        load_declared(options, PeriodRules(), seed, terms, memory=memory, site=site)
         return blank_summary(site)
     options = under_agreed_defaults(options, terms)
-    records = _read(options, terms, site)
-    splits = split(records, options, seed)
+    known = {site: told.tasks} if told and told.tasks else None
+    recalled = _recall(options, seed, terms, memory, site, known=known)
+    records = recalled.records
+    late = late_rows(recalled, terms)
+    summary = summarise(records, recalled.splits, options, terms, late, disclosed=True)
     if terms is not None:
-        _check_scale(records, splits, terms, options)
-    summary = summarise(records, splits, options, disclosed=True)
-    if terms is not None:
-        # A run's categories are fixed when it begins, so a site need not name any further ones.
-        summary = summary.model_copy(update={"categories": dict.fromkeys(summary.categories, ())})
-    return summary if told is None else withhold(summary, records, splits, terms, told)
+        _check_scale(records, recalled.splits.cells, late | (recalled.entries < 0), terms, options)
+        _check_spelling(summary, terms, options)
+    _note_slivers(summary, records, terms)
+    if told is None:
+        return summary
+    told.placements = recalled.memory.get(site, told.placements)
+    return withhold(summary, records, recalled.splits, late, terms, told=told)
 
 
 def read_agreement(given: dict[str, Any] | None) -> Agreement | None:
@@ -94,65 +120,69 @@ def under_agreed_defaults(options: FileOptions, terms: Agreement | None) -> File
     return options.model_copy(update=then)
 
 
-def _agreed_rows(records: Records, terms: Agreement, site: str) -> Records:
-    """Rows of tasks that the run lacks wait for the next extension.
-
-    So do those of a task that the site has not described, if they are too few to be counted aloud.
-    """
-    if site not in map(str, terms.clients):
-        raise InputError(f"the run began without client '{site}'. Extend it to add one.", "data")
-    tasks = records.role("task")
-    agreed = {task.name for task in terms.tasks}
-    described = terms.digests.get(site) or agreed
-    sizes = np.bincount(tasks.codes, minlength=len(tasks.names))
-    known = [
-        code
-        for code, name in enumerate(tasks.names)
-        if name in described or (name in agreed and sizes[code] >= LEAST_ROWS)
-    ]
-    if not len(rows := np.flatnonzero(np.isin(tasks.codes, known))):
-        raise InputError("the data has changed since the run began: its tasks are gone", "data")
-    return records.take(rows)
+def _recall(
+    options: FileOptions,
+    seed: int,
+    terms: Agreement | None,
+    memory: Memory | None,
+    site: str | None,
+    *,
+    known: Mapping[str, Collection[str]] | None,
+) -> Recalled:
+    """Read the rows. `known` has the periods that each client had, for want of a `memory`."""
+    records = _read(options, terms, site)
+    cut = partial(split, options=options, seed=seed)
+    if memory is None and terms is not None:
+        memory = presume(records, terms, cut, known)
+    return recall(records, memory or {}, terms, cut)
 
 
-def _with_agreed_labels(records: Records, terms: Agreement) -> Records:
-    """A label that is new to a task is not disclosed for a few rows, so those rows wait."""
-    if "label" not in records.roles:
-        return records
-    agreed = np.zeros((len(terms.tasks), len(terms.labels) + 1), np.bool_)
-    for at, task in enumerate(terms.tasks):
-        agreed[at, list(task.labels)] = True
-    tasks = recode(records.role("task"), [task.name for task in terms.tasks])
-    known = agreed[tasks, recode(records.role("label"), terms.labels)]
-    if not known.all():
-        note = "%s: its task was agreed without its label, so the row is left out (%d such rows)."
-        _log.warning(note, records.place(int(known.argmin())), (~known).sum())
-    return records.take(np.flatnonzero(known))
+def _agree_alone(
+    recalled: Recalled, options: FileOptions, rules: PeriodRules, earlier: Agreement | None
+) -> Agreement:
+    """The agreement of a simulation, which has every client's rows."""
+    late = late_rows(recalled, earlier)
+    summary = summarise(recalled.records, recalled.splits, options, earlier, late)
+    outcome = agree(options, {"": summary}, earlier, rules)
+    if outcome.agreement is None:
+        raise InputError(f"no period can open. {outcome.waiting[0]}", "data.period")
+    for sentence in outcome.waiting[:1]:
+        _log.warning("%s", sentence)
+    return outcome.agreement
 
 
-def _check_unchanged(
-    records: Records, splits: Splits, terms: Agreement, options: FileOptions, site: str
+def _check_scale(
+    records: Records, cells: Indices, is_new: Mask, terms: Agreement, options: FileOptions
 ) -> None:
-    if not terms.files:  # The site has no record of what it described.
-        return
-    changed = [name for name, sha in records.files.items() if sha not in terms.files.values()]
-    if changed and site in terms.digests:
-        cells = summarise(records, splits, options, disclosed=True).parts[site].cells
-        now = {task: cells.get(task, NO_ROWS) for task in terms.digests[site]}
-        same = {task: cell.train for task, cell in now.items()} == terms.rows[site]
-        if same and all(terms.digests[site][task] in (0, now[task].digest) for task in now):
-            return
-    if changed:
-        raise InputError(
-            f"the data has changed since the run began: {changed[0]}. Put the earlier file back "
-            "until the run has finished. The next extension accepts the changes.",
-            "data",
+    """Rows that were accepted once are not checked again."""
+    if options.scale == "check" and len(rows := np.flatnonzero(is_new)):
+        check_scale(records.take(rows), cells[rows], terms)
+
+
+def _check_spelling(summary: Summary, terms: Agreement, options: FileOptions) -> None:
+    """A name that the run spells otherwise stops this site, and not the server with all others."""
+    [part] = summary.parts.values()
+    cells = part.cells.values()
+    extended(terms.labels, (label for cell in cells for label in cell.labels), options, "label")
+    agreed = {column_key(name): values for name, values in terms.categories.items()}
+    for name in summary.categories:
+        found = (value for cell in cells for value in cell.categories.get(name, ()))
+        extended(agreed[column_key(name)], found, options, "category")
+
+
+def _note_slivers(summary: Summary, records: Records, terms: Agreement | None) -> None:
+    [part] = summary.parts.values()
+    periods = records.role("task")
+    real = real_periods({period: cell.train for period, cell in part.cells.items()})
+    tasks = {task.name for task in terms.tasks} if terms else set()
+    for period in sorted(part.cells.keys() - real - tasks)[-_MOST_NOTES:]:
+        cell = part.cells[period]
+        _log.warning(
+            "%s is of period %s, which has only %s here. They do not count towards opening it.",
+            records.place(first_row(periods, periods.names.index(period))),
+            period,
+            count(cell.train + cell.test, "row"),
         )
-
-
-def _check_scale(records: Records, splits: Splits, terms: Agreement, options: FileOptions) -> None:
-    if options.scale == "check":
-        check_scale(records, splits.cells, terms)
 
 
 def _read(options: FileOptions, like: Agreement | None, site: str | None) -> Records:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from fedcl.core.errors import InputError
 from fedcl.data.own.records import Records
 
-_NINES = re.compile(r"-?9{2,}(\.9+)?|-9|-?(7{3,}|8{3,}|3276[78]|65535)")
+NINES = re.compile(r"-?9{2,}(\.9+)?|-9|-?(7{3,}|8{3,}|3276[78]|65535)")
 _LEAST_ROWS = 10
 
 
@@ -48,7 +48,7 @@ def _mark(column: NDArray[np.float64]) -> float | None:
         high = rest.max()
         gap = max(low - extreme, extreme - high)
         repeated = len(values) - len(rest) > 1
-        if _NINES.fullmatch(_spelled(extreme)):
+        if NINES.fullmatch(_spelled(extreme)):
             far = gap > 3 * rest.std() and (repeated or gap > high - low) and high > low
             suspect = far or (extreme < 0 <= low)
         else:

@@ -236,10 +236,14 @@ def _are_numbers(
     measured = with_units.mean() > 0.9 and with_units.sum() > 20
     if sure or measured or numbers[codes].sum() >= wrong.sum():
         row = int(wrong.argmax())
-        cause = (
-            f"{str(table.columns[name][row])[:60]!r} is not a number. Mend it, list it in "
-            "data.missing_values, or list the column in data.categorical or data.ignore."
-        )
+        # A target, or a column that a run has begun with, can become nothing else.
+        cures = "Mend it, or list it in data.missing_values."
+        if not sure:
+            cures = (
+                "Mend it, list it in data.missing_values, or list the column in data.categorical "
+                "or data.ignore."
+            )
+        cause = f"{str(table.columns[name][row])[:60]!r} is not a number. {cures}"
         raise table.fault(row, name, cause, "data.path")
     return False
 

@@ -66,7 +66,8 @@ def from_object(origin: str, data: Any, options: FileOptions) -> Content:
     columns = dict(zip(table.column_names, table.columns, strict=True))
     rows = len(table) if array is None else len(array)
     place = numbered(origin, range(rows), "index")
-    return Content(Table(origin, columns, rows, place), sha.hexdigest(), array)
+    named = Table(origin, columns, rows, place).renamed(options.scenario_name)
+    return Content(named, sha.hexdigest(), array)
 
 
 def _gather(

@@ -49,8 +49,8 @@ class FileOptions(Source):
     test_fraction: float = Field(default=0.2, gt=0, lt=1)
     """The share of each client's rows in each task that is cut off, if there is no `test_path`."""
     standardize: bool = True
-    """Whether each number column or channel gets mean 0 and variance 1 on the training rows. Turn
-    it off for token numbers. It is off for images that go through an `encoder`."""
+    """Whether each number column or channel gets mean 0 and variance 1 on the first task's training
+    rows. Turn it off for token numbers. It is off for images that go through an `encoder`."""
     label: Text | None = None
     """The column to predict. By default the one called `label` or `y`."""
     target: Texts | None = None
@@ -87,6 +87,9 @@ class FileOptions(Source):
     features: Texts | None = None
     """The input columns, in this order. By default all others, in the order of their names, except
     row numbers, ids, times, and recodings of the label or target."""
+    rename: dict[Text, Text] = Field(default_factory=dict)
+    """This party's names for the scenario's columns, such as `{"*_MW": load}`. In a name, `*`
+    stands for any text and `?` for one character. A file that lacks the name is read as it is."""
     ignore: Texts = ()
     """Columns that are not inputs. List those that a prediction could not rely on, such as ids."""
     categorical: Texts = ()
@@ -173,8 +176,12 @@ class FileOptions(Source):
                     "list the labels if the data has them, and none for a target",
                 ),
                 "public.tasks": (
-                    bool(public.tasks) != bool(self.task),
-                    "list the tasks if data.task names a column, and else none",
+                    bool(public.tasks or public.calendar) != bool(self.task),
+                    "list the tasks or give a calendar if data.task names a column, and else not",
+                ),
+                "public.calendar": (
+                    public.calendar and (public.tasks or self.period in (None, "none")),
+                    "it needs data.period, and takes the place of data.public.tasks",
                 ),
                 "public.ranges": (
                     set(map(column_key, self.target or ())) - ranges,
@@ -186,6 +193,9 @@ class FileOptions(Source):
             if made:
                 raise InputError(cause, key)
         return self
+
+    def __hash__(self) -> int:
+        return hash(self.path)  # pydantic's own hash would fail on the mappings.
 
     @property
     def length(self) -> int | None:
@@ -199,6 +209,17 @@ class FileOptions(Source):
     @property
     def has_validation(self) -> bool:
         return super().has_validation or self.path.is_dir() or is_reference(self.path)
+
+    def scenario_name(self, column: str) -> str:
+        """What `rename` makes of a column's name. A whole name wins over a pattern."""
+        if not self.rename:
+            return column
+        key = column_key(column)
+        for given in sorted(self.rename, key=lambda given: column_key(given) != key):
+            pattern = re.escape(column_key(given)).replace(r"\*", ".*").replace(r"\?", ".")
+            if key and re.fullmatch(pattern, key):
+                return self.rename[given]
+        return column
 
     def roles(self) -> dict[Role, str]:
         """The names of the label, client, task and group columns, as far as they are set."""

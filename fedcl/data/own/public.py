@@ -1,5 +1,6 @@
 """The keys of `data.public`: what is known of a user's data without looking at a row."""
 
+from datetime import date
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
@@ -13,7 +14,7 @@ def _as_cell(value: Any) -> Any:
     """YAML reads values such as 3 and true as a number and a truth value."""
     if isinstance(value, bool):
         return str(value).lower()
-    return tidy(str(value)) if isinstance(value, str | int | float) else value
+    return tidy(str(value)) if isinstance(value, str | int | float | date) else value
 
 
 def _distinct(names: tuple[str, ...]) -> tuple[str, ...]:
@@ -24,6 +25,16 @@ def _distinct(names: tuple[str, ...]) -> tuple[str, ...]:
 
 Name = Annotated[str, BeforeValidator(_as_cell, json_schema_input_type=str | float | bool)]
 Names = Annotated[tuple[Name, ...], Field(max_length=1000), AfterValidator(_distinct)]
+
+
+class Calendar(Options):
+    """Periods without an end. The server's clock opens each, and no count of rows."""
+
+    first: Name
+    """The first period, or a day in it, such as `2026-01`."""
+    grace_days: Annotated[int, Field(ge=0, le=3660)] = 7
+    """How many days after its end a period opens. Give the sites time to export it. Rows that come
+    later still are trained with the next period."""
 
 
 class Public(Options):
@@ -37,6 +48,9 @@ class Public(Options):
     tasks: Names = ()
     """The values of the `task` column, or its periods such as `2026-01`, in order. Rows of other
     tasks wait until an extension adds those."""
+    calendar: Calendar | None = None
+    """In place of `tasks`, every `data.period` from a first one on. A run then goes on with no edit
+    of its scenario."""
     ranges: dict[Name, tuple[float, float]] = Field(default_factory=dict)
     """For each number column and target, a low and a high value between which most values lie. They
     set the scaling. Only a value that lies a million such widths outside counts as missing."""

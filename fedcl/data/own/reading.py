@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fedcl.core.errors import InputError, suggest
 from fedcl.data.examples import Grouping
 from fedcl.data.mapped import Mapped
-from fedcl.data.naming import fold, tidy
+from fedcl.data.naming import column_key, fold, tidy
 from fedcl.data.own import groups
 from fedcl.data.own.features import read_features
 from fedcl.data.own.formats import read_path
@@ -29,6 +29,9 @@ _log = logging.getLogger(__name__)
 def read_records(options: FileOptions, like: Agreement | None, site: str | None) -> Records:
     """Reads the training and test files. `like` fixes the columns, and a `site` gets only its
     rows."""
+    if like is not None and like.features:  # Whatever other columns the files have gained.
+        columns_of_files = [n for n in like.features if not n.startswith(f"{options.text}[")]
+        options = options.model_copy(update={"features": tuple(columns_of_files)})
     named = options.roles()
     newer = like is None or like.defaults > 1
     answers = options.target or (() if options.label else LABELS)
@@ -83,7 +86,7 @@ def read_records(options: FileOptions, like: Agreement | None, site: str | None)
     records = interpret(table, arrays, columns, options, like, private=site is not None)
     records = replace(records, files=files, **given)
     if site is not None:
-        records = records.take(_site_rows(records, site, table.origin, options))
+        records = records.take(_site_rows(records, site, table.origin, options, like))
     supervised = label or options.target
     if not supervised and not all(np.isin(block, (0, 1)).all() for _, block in records.blocks()):
         hint = suggest("", list(table.columns)[:50])
@@ -140,6 +143,9 @@ def interpret(
         labels=labels,
         private=private,
     )
+    categories = found.categories
+    if like is not None and options.match_case is False:
+        roles, categories = _spelled_as_agreed(roles, categories, like)
     values: Values = found.values if tabular else join_arrays(arrays, table.origin, like)
     if tabular and not found.names:
         raise InputError(f"{table.origin} has no column to learn from", "data.features")
@@ -153,7 +159,7 @@ def interpret(
         values=values,
         full_scale=scale,
         features=found.names,
-        categories=found.categories,
+        categories=categories,
         roles=roles,
         period=timing.period,
         given_test=None,
@@ -162,9 +168,26 @@ def interpret(
         target_names=tuple(targets),
         targets=found.targets,
         time=timing.times,
+        time_columns=tuple(timing.columns),
         texts=texts,
         encoded=frozenset(encoded),
         left_out=found.left_out,
+    )
+
+
+def _spelled_as_agreed(
+    roles: dict[Role, Grouping], categories: dict[str, Grouping], like: Agreement
+) -> tuple[dict[Role, Grouping], dict[str, Grouping]]:
+    """Names whose letter case does not count take the spelling that the run has for them."""
+    names: dict[Role, list[str]] = {
+        "label": list(like.labels),
+        "client": list(map(str, like.clients)),
+        "task": [task.name for task in like.tasks],
+    }
+    values = {column_key(name): listed for name, listed in like.categories.items()}
+    return (
+        {role: groups.respelled(found, names.get(role, ())) for role, found in roles.items()},
+        {n: groups.respelled(found, values[column_key(n)]) for n, found in categories.items()},
     )
 
 
@@ -220,10 +243,12 @@ def _with_site(table: Table, options: FileOptions, site: str | None) -> Table:
     return replace(table, columns=table.columns | {options.client: column})
 
 
-def _site_rows(records: Records, site: str, origin: str, options: FileOptions) -> NDArray[np.int64]:
+def _site_rows(
+    records: Records, site: str, origin: str, options: FileOptions, like: Agreement | None
+) -> NDArray[np.int64]:
     clients = records.role("client")
     name = fold(tidy(site)) if options.match_case is False else tidy(site)
-    if name != site:
+    if name != site and not (like and site in map(str, like.clients)):
         raise InputError(f"this client must join as '{name}', not as '{site}'", "data.client")
     if site not in clients.names:
         hint = suggest(site, clients.names[:50])

@@ -39,6 +39,7 @@ class Records:
     targets: NDArray[np.float64] | None = None
     """For regression, of the shape (rows, targets). A missing value is NaN."""
     time: NDArray[np.float64] | None = None
+    time_columns: tuple[str, ...] = ()
     texts: Grouping | None = None
     """The column of free text, from which the `encoded` columns were computed."""
     encoded: frozenset[str] = frozenset()

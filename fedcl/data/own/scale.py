@@ -16,7 +16,7 @@ FARTHEST = 25
 """How many agreed standard deviations a task's rows may lie from the agreed mean, on average."""
 APART = 100
 """How many times larger or smaller than the others' a site's values may be."""
-_ADVICE = "Check its unit. If the values are right, set data.scale: accept on all sites."
+_ADVICE = "Check its unit. If the values are right, set data.scale: accept"
 
 
 def check_scale(records: Records, cells: Indices, agreed: Agreement) -> None:
@@ -38,7 +38,8 @@ def check_scale(records: Records, cells: Indices, agreed: Agreement) -> None:
         if ((distances > FARTHEST * counts) & (counts >= LEAST_ROWS)).any() or (
             distances.sum() > FARTHEST * max(counts.sum(), LEAST_ROWS)
         ):
-            raise InputError(f"the column '{name}' is far outside the agreed scale. {_ADVICE}", KEY)
+            cause = f"the column '{name}' is far outside the agreed scale"
+            raise InputError(f"{cause}. {_ADVICE}.", KEY)
 
 
 def sites_in_scale(name: str, sizes: Mapping[str, float]) -> set[str]:
@@ -57,4 +58,4 @@ def sites_in_scale(name: str, sizes: Mapping[str, float]) -> set[str]:
     least = min(known, key=known.__getitem__)
     most = max(known, key=known.__getitem__)
     cause = f"the column '{name}' is over {APART} times as large at {most} as at {least}"
-    raise InputError(f"{cause}. {_ADVICE}", KEY)
+    raise InputError(f"{cause}. {_ADVICE} at the server and at {most}.", KEY)

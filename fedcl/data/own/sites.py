@@ -1,8 +1,9 @@
 """How sites that each hold only their own file come to the labels, columns and scaling that a
 simulation on all their rows would have. Summaries and agreements are plain JSON."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+from datetime import date
 from typing import Any
 
 from fedcl.core.errors import InputError
@@ -14,6 +15,7 @@ from fedcl.data.own.disclosures import Disclosures
 from fedcl.data.own.source import Files
 from fedcl.data.own.terms import Agreement, Summary
 from fedcl.data.partitions import Partition
+from fedcl.data.period_rules import PeriodRules
 from fedcl.data.sources.base import Source
 
 Json = dict[str, Any]
@@ -27,6 +29,15 @@ def hold_own_rows(source: Source, partition: Partition) -> bool:
 def declares(source: Source) -> bool:
     """Whether the scenario declares the labels, columns and tasks in the sites' place."""
     return isinstance(source, Files) and source.public is not None
+
+
+def can_grow(source: Source) -> bool:
+    """Whether further tasks can come with no edit of the scenario."""
+    if not isinstance(source, Files):
+        return False
+    if source.public:
+        return source.public.calendar is not None
+    return "tasks" in source.implied()
 
 
 def summarise(
@@ -63,6 +74,8 @@ def settle(agreement: Json | None, told: Disclosures) -> None:
 def common_part(agreement: Json) -> Json:
     """What every site may know of an agreement: no site's counts, digests, files or changes."""
     common = {k: v for k, v in agreement.items() if k not in ("rows", "digests", "changes")}
+    if "set_aside" in common:
+        common["set_aside"] = {c: dict.fromkeys(p, 0) for c, p in common["set_aside"].items()}
     return common | {"files": {}, "tasks": [task | {"digest": 0} for task in agreement["tasks"]]}
 
 
@@ -95,7 +108,27 @@ def check(summary: Json) -> None:
 
 
 def agree(source: Source, summaries: Mapping[str, Json], earlier: Json | None = None) -> Json:
-    """What `build_streams` takes as `agreed`. It reads no file."""
+    """What `build_streams` takes as `agreed`, under the default rules. It reads no file."""
+    agreement, waiting = agree_under(PeriodRules(), source, summaries, earlier)
+    if agreement is None:
+        raise InputError(f"no period can open. {waiting[0]}", "data.period")
+    return agreement
+
+
+def agree_under(
+    rules: PeriodRules,
+    source: Source,
+    summaries: Mapping[str, Json],
+    earlier: Json | None,
+    *,
+    retired: Collection[str] = (),
+    set_aside: Mapping[str, Mapping[str, int]] | None = None,
+    now: date | None = None,
+) -> tuple[Json | None, tuple[str, ...]]:
+    """The agreement, and sentences that say what waits.
+
+    The agreement is `earlier` itself if it has gained nothing, and None if it has no task yet.
+    """
     from fedcl.data.own import agreement, declared, loading
 
     assert isinstance(source, Files)
@@ -105,5 +138,9 @@ def agree(source: Source, summaries: Mapping[str, Json], earlier: Json | None = 
             raise InputError(f"the summary of {site} speaks of other clients", "data")
     before = loading.read_agreement(earlier)
     if source.public:
-        return declared.declared_agreement(source, read, before, {}).record()
-    return agreement.agree(source, read, before).record()
+        outcome = declared.agree(source, read, before, rules, now)
+    else:
+        outcome = agreement.agree(source, read, before, rules, retired=retired, set_aside=set_aside)
+    if outcome.agreement is None or outcome.agreement == before:
+        return earlier, outcome.waiting
+    return outcome.agreement.record(), outcome.waiting

@@ -9,6 +9,7 @@ from fedcl.core.importing import import_object
 from fedcl.data.examples import Examples
 from fedcl.data.flower_datasets import PARTITION, is_federated
 from fedcl.data.own.options import FileOptions, is_reference
+from fedcl.data.period_rules import PeriodRules
 from fedcl.data.sources.base import Source
 
 
@@ -32,9 +33,14 @@ class Files(FileOptions):
     def load(
         self, seed: int, agreed: dict[str, Any] | None = None, site: str | None = None
     ) -> Examples:
+        return self.load_under(PeriodRules(), seed, agreed, site)
+
+    def load_under(
+        self, rules: PeriodRules, seed: int, agreed: dict[str, Any] | None, site: str | None
+    ) -> Examples:
         from fedcl.data.own.loading import load  # Only own data needs the table libraries.
 
-        return load(self, seed, agreed, site)
+        return load(self, rules, seed, agreed, site)
 
 
 def _is_federated(path: Path) -> bool:

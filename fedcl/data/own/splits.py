@@ -5,7 +5,7 @@ names. So a site that holds only its own rows cuts them as a simulation of all s
 rows of later tasks do not move the earlier ones.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,9 @@ from fedcl.data.cuts import draw_lots, hold_back_by_lot, hold_back_latest, ranks
 from fedcl.data.examples import Grouping, Mask
 from fedcl.data.own.options import FileOptions
 from fedcl.data.own.records import Records
+
+TRAIN, TEST, SERVER, VALIDATION = range(4)
+"""The sides of the split, as `Placements` store them."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,22 @@ class Splits:
     test: Mask
     server: Mask
     validation: Mask
+
+    @property
+    def sides(self) -> Indices:
+        """Each row's side."""
+        held = [self.test, self.server, self.validation]
+        return np.select(held, [TEST, SERVER, VALIDATION], TRAIN)
+
+    def with_sides(self, sides: Indices) -> "Splits":
+        """The same rows on other sides."""
+        return replace(
+            self, test=sides == TEST, server=sides == SERVER, validation=sides == VALIDATION
+        )
+
+    def take(self, rows: Indices) -> "Splits":
+        """Selects rows."""
+        return Splits(**{name: values[rows] for name, values in vars(self).items()})
 
 
 def split(records: Records, options: FileOptions, seed: int) -> Splits:

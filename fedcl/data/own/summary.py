@@ -1,7 +1,7 @@
 """What can be said of a user's rows without showing one."""
 
 import math
-from dataclasses import replace
+from collections.abc import Collection, Sequence
 from statistics import median
 
 import numpy as np
@@ -10,49 +10,65 @@ from numpy.typing import NDArray
 from fedcl.core.randomness import address
 from fedcl.data.catalog import Indices
 from fedcl.data.cuts import draw_lots
+from fedcl.data.examples import Grouping, Mask
 from fedcl.data.holdings import Shares
 from fedcl.data.naming import column_key
-from fedcl.data.own.agreement import DIGESTS
+from fedcl.data.own.groups import recode
+from fedcl.data.own.moments import earliest_moments
 from fedcl.data.own.options import FileOptions
 from fedcl.data.own.records import Records
 from fedcl.data.own.series import Series
 from fedcl.data.own.splits import Splits, name_keys
-from fedcl.data.own.terms import LEAST_ROWS, Cell, Part, Summary
+from fedcl.data.own.terms import (
+    DIGESTS,
+    LEAST_ROWS,
+    MOST_CATEGORIES,
+    Agreement,
+    Cell,
+    Part,
+    Summary,
+)
 
 
 def summarise(
-    records: Records, splits: Splits, options: FileOptions, disclosed: bool = False
+    records: Records,
+    splits: Splits,
+    options: FileOptions,
+    terms: Agreement | None,
+    late: Mask,
+    *,
+    disclosed: bool = False,
 ) -> Summary:
-    """Counts each client's rows and labels by task, and measures its training rows' moments.
+    """Counts each client's rows and labels by period, and measures its first training rows.
 
-    A summary that will be `disclosed` withholds the moments and digests of a few rows.
+    It leaves out the categories that the `terms` have, and lists the labels of the `late` rows. A
+    summary that will be `disclosed` withholds the moments, digests and labels of a few rows.
     """
     least = LEAST_ROWS if disclosed else 0
     clients = records.role("client")
-    train = np.flatnonzero(~splits.test & ~splits.validation)
-    shares = Shares.of(train, clients.codes[train], len(clients.names))
+    labels = records.role("label")
+    training = ~splits.test & ~splits.validation
+    shares = Shares.of(np.arange(len(records)), clients.codes, len(clients.names))
     parts = {}
-    for client, cells in _cells(records, splits, least).items():
-        found = _moments(records, shares[client])
-        if records.targets is not None:
-            found = np.hstack(
-                [found, _moments(replace(records, values=records.targets), shares[client])]
-            )
-        found[:, found[0] < least] = 0
-        count = found[0].astype(int).tolist()
-        mean = found[1].tolist()
-        squares = found[2].tolist()
-        parts[clients.names[client]] = Part(cells=cells, count=count, mean=mean, squares=squares)
+    for client, cells in _cells(records, splits, training, terms, least).items():
+        rows = shares[client]
+        sizes = {period: cell.train for period, cell in cells.items()}
+        first, varied = earliest_moments(records, rows[training[rows]], sizes, least)
+        late_codes = labels.codes[rows[late[rows]]]
+        tells_labels = "label" in records.roles and len(late_codes) >= least
+        parts[clients.names[client]] = Part(
+            **dict(first),
+            cells=cells,
+            varied=varied,
+            late_labels=tuple(labels.names[c] for c in np.unique(late_codes) if tells_labels),
+        )
     return Summary(
         shape=() if records.features else records.values.shape[1:],
         full_scale=records.full_scale,
         binary=all(((block == 0) | (block == 1)).all() for _, block in records.blocks())
         and records.full_scale == 1,
         features=records.features,
-        categories={
-            name: tuple(groups.names[code] for code in np.unique(groups.codes[train]) if code >= 0)
-            for name, groups in records.categories.items()
-        },
+        categories=dict.fromkeys(records.categories, ()),
         period=records.period,
         files=dict(records.files),
         parts=parts,
@@ -60,31 +76,51 @@ def summarise(
         step=median(steps)
         if options.length and (steps := Series.of(records).steps.values())
         else None,
+        time=records.time_columns,
         left_out=records.left_out,
     )
 
 
-def _cells(records: Records, splits: Splits, least: int) -> dict[int, dict[str, Cell]]:
+def _cells(
+    records: Records, splits: Splits, training: Mask, terms: Agreement | None, least: int
+) -> dict[int, dict[str, Cell]]:
     clients = records.role("client")
     tasks = records.role("task")
-    labels = records.role("label")
     cells = splits.cells
     count = int(splits.cells.max()) + 1
     test = np.bincount(cells[splits.test], minlength=count).tolist()
     train = np.bincount(cells[~splits.test], minlength=count).tolist()
     digests = np.zeros(count, dtype=np.uint64)
-    member = np.empty(count, dtype=np.int64)
     np.add.at(digests, cells, row_digests(records, splits.tickets))
-    member[cells] = np.arange(len(cells))
-    held: list[list[str]] = [[] for _ in range(count)]
+    labels = {}
     if "label" in records.roles:
-        for pair in np.unique(cells * len(labels.names) + labels.codes).tolist():
-            held[pair // len(labels.names)].append(labels.names[pair % len(labels.names)])
+        labels = _names_by_cell(records.roles["label"], cells, np.arange(len(cells)))
+    agreed = {column_key(name): v for name, v in terms.categories.items()} if terms else {}
+    categories = {}
+    for name, groups in records.categories.items():
+        is_new = (groups.codes >= 0) & (recode(groups, agreed.get(column_key(name), ())) < 0)
+        categories[name] = _names_by_cell(groups, cells, np.flatnonzero(training & is_new))
     found: dict[int, dict[str, Cell]] = {}
-    for at, row in enumerate(member):
-        digest = int(digests[at]) % DIGESTS if train[at] + test[at] >= least else 0
-        cell = Cell(train=train[at], test=test[at], labels=tuple(held[at]), digest=digest)
-        found.setdefault(int(clients.codes[row]), {})[tasks.names[tasks.codes[row]]] = cell
+    for at, row in zip(*np.unique(cells, return_index=True), strict=True):
+        found.setdefault(int(clients.codes[row]), {})[tasks.names[tasks.codes[row]]] = Cell(
+            train=train[at],
+            test=test[at],
+            labels=tuple(labels.get(at, ())),
+            digest=int(digests[at]) % DIGESTS if train[at] + test[at] >= least else 0,
+            categories={
+                name: tuple(values[at][:MOST_CATEGORIES])
+                for name, values in categories.items()
+                if at in values
+            },
+        )
+    return found
+
+
+def _names_by_cell(groups: Grouping, cells: Indices, rows: Indices) -> dict[int, list[str]]:
+    found: dict[int, list[str]] = {}
+    for pair in np.unique(cells[rows] * len(groups.names) + groups.codes[rows]).tolist():
+        cell, code = divmod(pair, len(groups.names))
+        found.setdefault(cell, []).append(groups.names[code])
     return found
 
 
@@ -97,34 +133,24 @@ def row_digests(records: Records, tickets: NDArray[np.uint64]) -> NDArray[np.uin
         total += name_keys(records.texts, "text")
     for values in () if records.targets is None else records.targets.T:
         total = total * np.uint64(3) + np.nan_to_num(values).view(np.uint64)
+    total += number_digests(records, [set(map(column_key, records.numeric))])[:, 0]
+    return draw_lots(total, 0, "digest")
+
+
+def number_digests(records: Records, parts: Sequence[Collection[str]]) -> NDArray[np.uint64]:
+    """[rows, parts]: a digest of the number columns whose keys each part has, or of an array."""
     if records.features:
         keys = np.array([address(0, column_key(name)) for name in records.numeric], np.uint64)
     else:
         keys = np.arange(math.prod(records.values.shape[1:]), dtype=np.uint64)
-    weights = draw_lots(keys, 0, "digest") | np.uint64(1)
-    if records.encoded:  # Their last bits depend on the machine.
-        weights[[name in records.encoded for name in records.numeric]] = 0
+    weights = np.tile(draw_lots(keys, 0, "digest")[:, None] | np.uint64(1), len(parts))
+    for at, name in enumerate(records.numeric):
+        # The last bits of an encoder's features depend on the machine.
+        weights[at, [name in records.encoded or column_key(name) not in p for p in parts]] = 0
+    digests = np.empty((len(records), len(parts)), np.uint64)
     for rows, block in records.blocks():
         bits = block.view(np.uint64) + np.uint64(1)
         bits[np.isnan(block)] = 0
         bits ^= bits >> np.uint64(32)
-        total[rows] += bits.reshape(len(rows), len(weights)) @ weights
-    return draw_lots(total, 0, "digest")
-
-
-def _moments(records: Records, rows: Indices) -> NDArray[np.float64]:
-    """Each channel's count, mean and sum of squared deviations. They are merged block by block
-    (Chan et al. 1979), which a large mean does not disturb."""
-    count, mean, squares = np.zeros((3, records.values.shape[1]))
-    for _, block in records.blocks(rows):
-        absent = np.isnan(block)
-        block[absent] = 0
-        more = block.shape[0] * block.shape[2] - absent.sum((0, 2))
-        centre = block.sum((0, 2)) / np.maximum(more, 1)
-        block -= centre[:, None]
-        block[absent] = 0
-        share = more / np.maximum(count + more, 1)
-        squares += (block * block).sum((0, 2)) + (centre - mean) ** 2 * count * share
-        mean += (centre - mean) * share
-        count += more
-    return np.stack([count, mean, squares])
+        digests[rows] = bits.reshape(len(rows), len(weights)) @ weights
+    return digests

@@ -8,6 +8,8 @@ from fedcl.core.errors import InputError
 from fedcl.data.own.options import Period
 
 MOST_CATEGORIES = 1000
+DIGESTS = 1 << 48
+"""Digests add up modulo this, which any reader of JSON holds exactly."""
 LEAST_ROWS = 10
 """A site discloses no statistic of fewer rows."""
 Count = Annotated[int, Field(ge=0, lt=1 << 62)]
@@ -37,21 +39,40 @@ class Cell(_Terms):
     test: Count
     labels: tuple[str, ...]
     digest: Count
+    categories: dict[str, Annotated[tuple[str, ...], Field(max_length=MOST_CATEGORIES)]] = Field(
+        default_factory=dict
+    )
+    """By column, the values in the training rows that the run does not know yet."""
 
 
 NO_ROWS = Cell(train=0, test=0, labels=(), digest=0)
 
 
-class Part(_Terms):
-    """One client's rows. The moments are of its training rows: by number column or channel, and
-    then by target."""
+class Moments(_Terms):
+    """Of one client's earliest training rows: by number column or channel, and then by target."""
 
-    cells: dict[str, Cell]
-    """By task. Without a task column there is one, with an empty name."""
     count: tuple[Count, ...]
     mean: tuple[Size, ...]
     squares: tuple[Annotated[float, Field(ge=0, le=1e250)], ...]
     """The sum of squared distances from the mean."""
+    until: tuple[str, ...] = ()
+    """The last period whose rows are behind each figure."""
+
+
+class Part(Moments):
+    """One client's rows, with the moments of each column's first period that has enough values."""
+
+    cells: dict[str, Cell]
+    """By period. Without a task column there is one, with an empty name."""
+    varied: Moments | None = None
+    """For the columns that were constant then, the moments up to the period in which they vary."""
+    late_labels: tuple[str, ...] = ()
+    """The labels of its rows that came too late for their own task."""
+
+    @property
+    def stages(self) -> list[Moments]:
+        """Its moments, the earlier first."""
+        return [self, self.varied] if self.varied else [self]
 
 
 class _Inputs(_Terms):
@@ -64,12 +85,14 @@ class _Inputs(_Terms):
     features: tuple[str, ...]
     """A table's input columns."""
     categories: dict[str, Annotated[tuple[str, ...], Field(max_length=MOST_CATEGORIES)]]
-    """For those that hold categories, the values in the training rows."""
+    """Those that hold categories, with their agreed values. A summary's are in its cells."""
     period: Period | None
     files: dict[str, str]
     targets: tuple[str, ...] = ()
     step: Annotated[float, Field(gt=0)] | None = None
     """In time series, the usual time between two rows."""
+    time: tuple[str, ...] | None = None
+    """The columns that say when a row was recorded, so that a further date is not taken for one."""
 
     @property
     def numeric(self) -> tuple[str, ...]:
@@ -92,11 +115,11 @@ class Summary(_Inputs):
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
-        parts = self.parts.values()
+        stages = [stage for part in self.parts.values() for stage in part.stages]
         if any(
-            len(m) != self.channels + len(self.targets)
-            for p in parts
-            for m in (p.count, p.mean, p.squares)
+            len(figures) != self.channels + len(self.targets)
+            for stage in stages
+            for figures in (stage.count, stage.mean, stage.squares, stage.until or stage.count)
         ):
             raise ValueError("its moments do not fit its columns")
         if not self.categories.keys() <= set(self.features):
@@ -128,13 +151,36 @@ class Agreement(_Inputs):
     target_std: tuple[float, ...] = ()
     defaults: int
     """How the files are read. Under 1 the rows are split at random, the first row is a header, -999
-    is a value and a folder `val` is a class. Under 2 the scenario and the files decide these."""
+    is a value and a folder `val` is a class. From 2 on the scenario and the files decide these.
+    From 3 on the scaling, the inputs and the outputs of a task owe nothing to later tasks."""
+    past: Count = 0
+    """How many tasks were over when the latest ones opened."""
+    added_inputs: tuple[tuple[str, str, Count], ...] = ()
+    """The column, the value and the first task of each category that the first task lacked. Their
+    inputs come after all others."""
+    scaled_from: dict[str, Count | None] = Field(default_factory=dict)
+    """For each number column that was empty or constant in the first task, the task in which it
+    began to vary, if it has. It is no input before that."""
+    set_aside: dict[str, dict[str, Count]] = Field(default_factory=dict)
+    """By client and period, the digest of rows that are not used for as long as they have it."""
+    rounds: tuple[Annotated[int, Field(ge=1, lt=1 << 31)], ...] = ()
+    """The rounds of the tasks before `schedule.rounds_per_task` was last changed."""
     rows: dict[str, dict[str, Count]] = Field(default_factory=dict)
-    """By client and task, the rows that are not test rows."""
+    """By client and period, the rows that are not test rows. Periods that wait are left out."""
     digests: dict[str, dict[str, Count]] = Field(default_factory=dict)
     """By client and task, a number by which a change to the rows is noticed. 0 if there is none."""
     changes: tuple[str, ...] = ()
-    """A sentence for each change to earlier rows that an extension has accepted."""
+    """A sentence for each change that came with a period: to rows, labels, categories or rates."""
+
+    @property
+    def has_tasks(self) -> bool:
+        """Whether a column cuts the rows into tasks, so that further ones may come."""
+        return [task.name for task in self.tasks] != [""]
+
+    @property
+    def unscaled(self) -> list[str]:
+        """The number columns that have not varied yet."""
+        return [name for name, task in self.scaled_from.items() if task is None]
 
     def record(self) -> dict[str, Any]:
         """The agreement as JSON. One that a run has stored is written as it was."""

@@ -44,7 +44,7 @@ def read_timing(
     if answered or ordered:
         columns = [table.need(name, "data.time") for name in options.time or ()]
     if ordered and not columns:
-        columns = [task] if task and used else only_dates(table, options, answered)
+        columns = [task] if task and used else only_dates(table, options, answered, like)
     if not columns:
         return Timing([], None, tasks, used)
     found, dated = times.read_times(table, columns, options)
@@ -55,8 +55,13 @@ def read_timing(
     return Timing(columns, found, tasks, used)
 
 
-def only_dates(table: Table, options: FileOptions, answered: bool) -> list[str]:
-    """The table's one column of dates that has no other use, if it has one."""
+def only_dates(
+    table: Table, options: FileOptions, answered: bool, like: Agreement | None = None
+) -> list[str]:
+    """The table's one column of dates that has no other use, if it has one.
+
+    A run that is `like` it keeps the column that it began with, or goes on without one.
+    """
     named = (
         *options.ignore,
         *options.categorical,
@@ -67,6 +72,9 @@ def only_dates(table: Table, options: FileOptions, answered: bool) -> list[str]:
         name for role, name in options.roles().items() if role != "task" or options.period == "none"
     ]
     found = times.date_columns(table, {*map(table.find, (*named, *others))})
+    if like is not None and like.time is not None:
+        kept = [name for name in found if name in map(table.find, like.time)]
+        found = kept if kept or not like.time else found
     if len(found) > 1:
         raise InputError(
             f"{table.origin} has several columns of dates: {', '.join(found)}. Name the one that "

@@ -1,7 +1,7 @@
 """Turns a site's true summary into one that is ten rows or more from each earlier one, or equal."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -9,21 +9,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcl.core.errors import InputError
+from fedcl.data.catalog import Indices
 from fedcl.data.examples import Mask
 from fedcl.data.holdings import Shares
-from fedcl.data.naming import column_key
+from fedcl.data.naming import column_key, in_sequence
 from fedcl.data.own.disclosures import BUCKETS, Disclosures, Figure, TaskRows, buckets, sketch
+from fedcl.data.own.groups import recode
+from fedcl.data.own.readiness import real_periods
 from fedcl.data.own.records import Records
 from fedcl.data.own.splits import Splits, name_keys
 from fedcl.data.own.summary import row_digests
-from fedcl.data.own.terms import LEAST_ROWS, NO_ROWS, Agreement, Cell, Part, Summary
+from fedcl.data.own.terms import LEAST_ROWS, NO_ROWS, Agreement, Cell, Moments, Part, Summary
 
 _OF_THE_FILE = {"files", "binary", "step"}
 _log = logging.getLogger(__name__)
 
 
 def withhold(
-    true: Summary, records: Records, splits: Splits, terms: Agreement | None, told: Disclosures
+    true: Summary,
+    records: Records,
+    splits: Splits,
+    late: Mask,
+    terms: Agreement | None,
+    *,
+    told: Disclosures,
 ) -> Summary:
     """The summary to send, which is entered in `told`. `terms` are those that the server sent.
 
@@ -36,16 +45,29 @@ def withhold(
     [(site, part)] = true.parts.items()
     keys = row_digests(records, np.zeros(len(records), np.uint64))
     cells = _cells(part.cells, records, keys, terms, told)
-    facts = Figure(value=true.model_dump(mode="json", include=_OF_THE_FILE), used=sketch(keys))
+    described = recode(records.role("task"), list(cells)) >= 0
+    of_the_file = true.model_dump(mode="json", include=_OF_THE_FILE)
+    facts = Figure(value=of_the_file, used=sketch(keys[described]))
     changes: dict[str, Any] = dict(told.tell("file", facts))
-    # A run's scaling is fixed when it begins, so an extension needs no moments.
-    moments = [[0, 0.0, 0.0]] * len(part.count)
-    if terms is None and not told.unrecorded:
-        training = ~splits.test & ~splits.validation
-        moments = list(_moments(true, records, training, told))
-        changes["categories"] = dict(_categories(true, records, told))
-    count, mean, squares = (tuple(column[at] for column in moments) for at in range(3))
-    changes["parts"] = {site: Part(cells=cells, count=count, mean=mean, squares=squares)}
+    # What a run has scaled stays so, and an extension needs only the other columns' moments.
+    wanted = _names(true) if terms is None else [_of_column(name) for name in terms.unscaled]
+    training = ~splits.test & ~splits.validation
+    first, *varied = (
+        _moments(stage, true, records, training, () if told.unrecorded else wanted, told=told)
+        for stage in part.stages
+    )
+    late_labels = ()
+    if part.late_labels:
+        rows = sketch(name_keys(records.role("label"), "label")[late])
+        late_labels = told.tell("late labels", Figure(value=part.late_labels, used=rows))
+    changes["parts"] = {
+        site: Part(
+            **dict(first),
+            cells=cells,
+            varied=next((stage for stage in varied if any(stage.count)), None),
+            late_labels=late_labels,
+        )
+    }
     told.files |= {sha: name for name, sha in true.files.items()}
     told.features = true.features
     told.period = told.period if told.settled else true.period
@@ -66,8 +88,10 @@ def adopt(sent: Summary, told: Disclosures) -> None:
         told.tell(f"digest/{task}", Figure(value=cell.digest, used=rows))
     rows = [sum(cell.train + cell.test for cell in part.cells.values())]
     told.tell("file", Figure(value=sent.model_dump(mode="json", include=_OF_THE_FILE), used=rows))
-    for name, *moments in zip(_names(sent), part.count, part.mean, part.squares, strict=True):
-        told.tell(name, Figure(value=moments, used=moments[:1]))
+    for stage in part.stages:
+        figures = zip(_names(sent), stage.count, stage.mean, stage.squares, strict=True)
+        for name, *moments in figures:
+            told.tell(name, Figure(value=moments, used=moments[:1]))
     told.tasks = {
         task: TaskRows(train=cell.train, digest=cell.digest, told=cell.train)
         for task, cell in part.cells.items()
@@ -88,14 +112,23 @@ def _cells(
     shares = Shares.of(np.arange(len(records)), tasks.codes, len(tasks.names))
     rows_of = {task: shares[code] for code, task in enumerate(tasks.names)}
     labels = name_keys(records.role("label"), "label")
+    categories = np.zeros(len(records), np.uint64)
+    for name, groups in records.categories.items():
+        categories += name_keys(groups, column_key(name))
     cells = {}
     described = {}
-    for task in _tasks_to_tell(true, terms, told):
+    for task in _tasks_to_tell(true, terms, told, records.period is not None):
         cell = true.get(task, NO_ROWS)
         rows = rows_of.get(task, np.empty(0, np.int64))
         pool = [len(rows)]
         if task not in told.settled:
             told.figures.pop(f"labels/{task}", None)
+            told.figures.pop(f"new categories/{task}", None)
+        new_categories = {}
+        # A run that began under earlier defaults keeps its categories.
+        if records.categories and (terms is None or terms.defaults > 2):
+            figure = Figure(value=cell.categories, used=sketch(categories[rows]))
+            new_categories = told.tell(f"new categories/{task}", figure)
         cells[task] = Cell(
             train=told.tell(
                 f"train/{task}", Figure(value=cell.train, used=[cell.train], pool=pool)
@@ -105,14 +138,28 @@ def _cells(
                 f"labels/{task}", Figure(value=cell.labels, used=sketch(labels[rows]))
             ),
             digest=told.tell(f"digest/{task}", Figure(value=cell.digest, used=sketch(keys[rows]))),
+            categories=new_categories,
         )
         described[task] = TaskRows(train=cell.train, digest=cell.digest, told=cells[task].train)
     told.tasks = described
     return cells
 
 
-def _tasks_to_tell(true: dict[str, Cell], terms: Agreement | None, told: Disclosures) -> list[str]:
-    """New tasks wait until they have ten rows together. A small task that is erased stays."""
+def _tasks_to_tell(
+    true: dict[str, Cell], terms: Agreement | None, told: Disclosures, dated: bool
+) -> list[str]:
+    """New tasks wait until they have ten rows together. A small task that is erased stays.
+
+    A sliver after the site's last real period could open nothing, and so is not spoken of.
+    """
+    agreed = told.settled if terms is None else [task.name for task in terms.tasks]
+    real = real_periods({period: cell.train for period, cell in true.items()})
+    last = max(map(in_sequence, real or true))
+    true = {
+        period: cell
+        for period, cell in true.items()
+        if in_sequence(period) <= last or period in agreed or not dated
+    }
     new = [task for task in true if f"train/{task}" not in told.figures]
     tasks = list(true)
     rows = sum(true[task].train + true[task].test for task in new)
@@ -120,7 +167,6 @@ def _tasks_to_tell(true: dict[str, Cell], terms: Agreement | None, told: Disclos
         note = "The rows of task %s wait until there are %d new ones, which hide each other."
         _log.warning(note, new[0], LEAST_ROWS)
         tasks = [task for task in true if task not in new]
-    agreed = told.settled if terms is None else [task.name for task in terms.tasks]
     return tasks + [
         task
         for task, before in told.tasks.items()
@@ -132,43 +178,63 @@ def _names(summary: Summary) -> list[str]:
     """What the moments of each column and target are remembered as."""
     columns = map(str, range(summary.channels)) if summary.shape else summary.numeric
     targets = (f"target/{column_key(name)}" for name in summary.targets)
-    return [*(f"column/{column_key(name)}" for name in columns), *targets]
+    return [*map(_of_column, columns), *targets]
 
 
-def _moments(true: Summary, records: Records, training: Mask, told: Disclosures) -> Iterator[Any]:
+def _of_column(name: str) -> str:
+    return f"column/{column_key(name)}"
+
+
+def _moments(
+    stage: Moments,
+    true: Summary,
+    records: Records,
+    training: Mask,
+    wanted: Collection[str],
+    *,
+    told: Disclosures,
+) -> Moments:
     """Column by column, since ten new rows may bring only one value of a column."""
-    [part] = true.parts.values()
-    sketches = [_column_sketches(records, training)]
+    names = _names(true)
+    values = [[0, 0.0, 0.0]] * len(names)
+    sketches = _sketches(stage, records, training) if wanted else ()
+    for at, sides in enumerate(sketches):
+        # A first figure that has fallen below ten values may still have to be repeated.
+        repeats = isinstance(stage, Part) and names[at] in told.figures
+        if names[at] in wanted and (stage.count[at] or repeats):
+            value = [stage.count[at], stage.mean[at], stage.squares[at]]
+            now = Figure(value=value, used=sides[1].tolist(), pool=sides.sum(0).tolist())
+            values[at] = told.tell(names[at], now)
+    count, mean, squares = (tuple(value[at] for value in values) for at in range(3))
+    until = tuple(last if rows else "" for last, rows in zip(stage.until, count, strict=True))
+    return Moments(count=count, mean=mean, squares=squares, until=until)
+
+
+def _sketches(stage: Moments, records: Records, training: Mask) -> NDArray[np.int64]:
+    """For each column and target, the sketches of the values up to its last period."""
+    periods = sorted(records.role("task").names, key=in_sequence)
+    ranks = recode(records.role("task"), periods)
+    limits = np.array([periods.index(last) if last else len(periods) for last in stage.until])
+    channels = records.values.shape[1]
+    sketches = [_column_sketches(records, training, ranks, limits[:channels])]
     if records.targets is not None:
         targets = replace(records, values=records.targets, encoded=frozenset())
-        sketches.append(_column_sketches(targets, training))
-    for at, (name, sides) in enumerate(zip(_names(true), np.concatenate(sketches), strict=True)):
-        value = [part.count[at], part.mean[at], part.squares[at]]
-        if part.count[at] or name in told.figures:
-            now = Figure(value=value, used=sides[1].tolist(), pool=sides.sum(0).tolist())
-            value = told.tell(name, now)
-        yield value
+        sketches.append(_column_sketches(targets, training, ranks, limits[channels:]))
+    return np.concatenate(sketches)
 
 
-def _column_sketches(records: Records, training: Mask) -> NDArray[np.int64]:
-    """[columns, held out or training, buckets], of the values that are not missing."""
-    columns = records.values.shape[1]
-    counts = np.zeros((columns, 2, BUCKETS), np.int64)
+def _column_sketches(
+    records: Records, training: Mask, ranks: Indices, limits: Indices
+) -> NDArray[np.int64]:
+    """[columns, held out or training, buckets], of the values that are not missing, in the rows
+    whose rank is within the column's limit."""
+    counts = np.zeros((len(limits), 2, BUCKETS), np.int64)
     texts = name_keys(records.texts, "text") if records.texts and records.encoded else None
-    for rows, block in records.blocks():
+    for rows, block in records.blocks(np.flatnonzero(ranks <= limits.max(initial=-1))):
         bits = block.view(np.uint64)
         keys = (bits ^ (bits >> np.uint64(32))).sum(2)
         if texts is not None:  # The last bits of an encoder's features depend on the machine.
             keys[:, [name in records.encoded for name in records.numeric]] = texts[rows, None]
-        row, column = np.nonzero(~np.isnan(block).all(2))
+        row, column = np.nonzero(~np.isnan(block).all(2) & (ranks[rows, None] <= limits))
         np.add.at(counts, (column, training[rows[row]].astype(int), buckets(keys)[row, column]), 1)
     return counts
-
-
-def _categories(true: Summary, records: Records, told: Disclosures) -> Iterator[tuple[str, Any]]:
-    for name, values in true.categories.items():
-        figure = f"categories/{column_key(name)}"
-        if not told.settled:
-            told.figures.pop(figure, None)
-        rows = sketch(name_keys(records.categories[name], "category"))
-        yield name, told.tell(figure, Figure(value=values, used=rows))

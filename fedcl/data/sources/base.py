@@ -12,6 +12,7 @@ from fedcl.core.randomness import generator
 from fedcl.data.cuts import hold_back
 from fedcl.data.encoder import Encoder
 from fedcl.data.examples import Examples
+from fedcl.data.period_rules import PeriodRules
 
 EncoderOption = Annotated[Encoder, BeforeValidator(lambda value: value, json_schema_input_type=str)]
 """A bare word may stand for the section."""
@@ -77,6 +78,12 @@ class Source(Component):
     def implied(self) -> dict[str, Any]:
         """The defaults of other sections that follow from these options, as a partial scenario."""
         return {}
+
+    def load_under(
+        self, rules: PeriodRules, seed: int, agreed: dict[str, Any] | None, site: str | None
+    ) -> Examples:
+        """As `load`. Only a source whose periods open one after another needs the `rules`."""
+        return self.load(seed, agreed, site)
 
     def load(
         self, seed: int, agreed: dict[str, Any] | None = None, site: str | None = None

@@ -53,7 +53,7 @@ class RayRuntime(LocalRuntime):
             device="cuda" if gpus else "cpu",
             threads=self.threads,
             cohort=cohort,
-            agreed=resolved.catalog.record.get("agreement"),
+            agreed=streams.agreed,
             gpu_share=float(gpus),
         )
         self.pool = ActorPool(session, self.shares, gpus, json.dumps(asdict(config)), note)

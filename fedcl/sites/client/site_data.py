@@ -11,7 +11,7 @@ from flwr.app import ArrayRecord
 from fedcl.core.errors import InputError, suggest
 from fedcl.data import Catalog, Streams
 from fedcl.data.encoder import encoding_on
-from fedcl.data.own import sites
+from fedcl.data.own import placements, sites
 from fedcl.data.own.disclosures import Disclosures
 from fedcl.executor import prepare
 from fedcl.scenario import Scenario, portable
@@ -51,6 +51,8 @@ class SiteData(Protocol):
     """Whether the rows can be read only once the server has settled the tasks and labels."""
     discloses: bool
     """Whether its counts tell of the site's own rows, so that it must remember what it has said."""
+    places_rows: bool = False
+    """Whether its rows may change between tasks, so that it must remember where each one went."""
 
     def settings(self) -> dict[str, Any]:
         """What must be the same at every site."""
@@ -79,6 +81,7 @@ class ScenarioData(SiteData):
         self.needs_agreement = hold_own_rows(scenario)
         # A private site discloses nothing of its rows, and a shipped data set is no secret.
         self.discloses = self.needs_agreement and not sites.declares(scenario.data)
+        self.places_rows = self.needs_agreement
 
     def settings(self) -> dict[str, Any]:
         return portable(self.scenario)
@@ -93,18 +96,23 @@ class ScenarioData(SiteData):
 
     def prepare(self, agreement: Agreement | None, told: Disclosures | None) -> Prepared:
         if agreement is not None and told is not None:
-            agreement = sites.with_described_rows(agreement, self.name, told)
+            if self.discloses:
+                agreement = sites.with_described_rows(agreement, self.name, told)
+            memory = {self.name: told.placements} if told.placements else None
+            agreement = placements.beside(agreement, memory)
         site = self.name if self.needs_agreement else None
         resolved, streams = prepare(self.scenario, self.device, agreement, site, real=True)
         names = [str(name) for name in resolved.roster.names]
         if self.name not in names:
             hint = suggest(self.name, names[:50])
             raise quotable(InputError(f"the scenario has no client '{self.name}'. {hint}"))
+        if told is not None and streams.placements is not None:
+            told.placements = streams.placements.get(self.name, told.placements)
         return Prepared(resolved, streams, names.index(self.name))
 
     def describe(self, resolved: ResolvedScenario, told: Disclosures | None) -> Description:
         catalog = resolved.catalog
-        if told is None:
+        if told is None or not self.discloses:
             return Description(catalog)
         agreement = catalog.record["agreement"]
         sites.settle(agreement, told)

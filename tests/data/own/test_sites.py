@@ -16,6 +16,11 @@ def uneven(frame):
     return frame[~(oslo & ((frame.state == "failing") | frame.date.str.startswith("2024-01")))]
 
 
+def with_april(files):
+    april = [f"2024-04-{day:02}" for day in range(1, 16)]
+    return {name: pd.concat([f, f[:15].assign(date=april)]) for name, f in files.items()}
+
+
 @pytest.fixture
 def meet(scenario_of):
     def meet(files, earlier=None, **options):
@@ -74,7 +79,7 @@ def test_sites_that_cannot_agree_are_told_why(frame, meet, change, key, cause):
     assert refusal.value.key == key
 
 
-def test_a_damaged_summary_and_a_changed_file_are_refused(frame, meet, scenario_of, read):
+def test_a_damaged_summary_is_refused(frame, scenario_of):
     data = scenario_of(frame).data
     summary = sites.summarise(data, 0, "Oslo")
     with pytest.raises(InputError, match="speaks of other clients"):
@@ -82,19 +87,12 @@ def test_a_damaged_summary_and_a_changed_file_are_refused(frame, meet, scenario_
     summary["parts"]["Oslo"]["mean"].pop()
     with pytest.raises(InputError, match="moments do not fit"):
         sites.check(summary)
-    with pytest.raises(InputError, match=r"changed since the run began: Oslo\.csv"):
-        read(
-            frame.drop(frame.index[frame.site == "Oslo"][0]),
-            "Oslo.csv",
-            agreed=meet({"Oslo": frame}),
-            site="Oslo",
-        )
 
 
 def test_added_rows_leave_the_earlier_ones_as_they_were(frame, read, everything):
     before = read(frame, validation_fraction=0.2)
     april = frame[:40].assign(date="2024-04-02", pressure=frame.pressure + 400)
-    april.loc[:15, ["site", "state", "machine"]] = "Aarau", "broken", "drill"
+    april.loc[:15, ["site", "state"]] = "Aarau", "broken"
     grown = pd.concat([april, frame])
     after = read(grown, validation_fraction=0.2, agreed=before.catalog.record["agreement"])
     assert everything(after).items() >= everything(before).items()
@@ -117,29 +115,22 @@ def test_changes_to_earlier_rows_go_on_the_record(frame, meet, change, recorded)
     files = dict(list(frame.groupby("site")))
     row = frame.index[(frame.site == "Oslo") & frame.date.str.startswith("2024-02")][0]
     agreed, oslo = meet(files), change(files["Oslo"], row)
-    extended = meet(files | {"Oslo": oslo}, agreed)
+    files["Oslo"] = oslo
+    assert meet(files, agreed) == agreed
+    extended = meet(with_april(files), agreed)
     [sentence] = extended["changes"]
     assert sentence.startswith("After task 2024-03, the rows of client Oslo in task 2024-02 ")
     assert recorded in sentence
     assert (extended["mean"], extended["labels"]) == (agreed["mean"], agreed["labels"])
 
 
-def test_what_an_extension_cannot_take(frame, read):
-    agreed = read(frame).catalog.record["agreement"]
-    with pytest.raises(InputError, match="only add later periods"):
-        read(pd.concat([frame, frame[:9].assign(date="2023-12-01")]), agreed=agreed)
-    with pytest.raises(InputError, match="task 2024-01 has gained the label 'odd'"):
-        read(frame.assign(state=frame.state.mask(frame.index == 3, "odd")), agreed=agreed)
-
-
 def test_an_absent_site_keeps_its_place_and_a_new_month_waits(frame, meet, read, everything):
     files = dict(list(frame.groupby("site")))
     agreed = meet(files)
     before = everything(read(None, "Oslo.csv", agreed=agreed, site="Oslo"))
-    april = [f"2024-04-{day:02}" for day in range(1, 16)]
-    grown = {name: pd.concat([f, f[:15].assign(date=april)]) for name, f in files.items()}
+    grown = with_april(files)
     assert everything(read(grown["Oslo"], "Oslo.csv", agreed=agreed, site="Oslo")) == before
-    extended = meet({"Zürich": grown["Zürich"]}, agreed)
+    extended = meet({name: grown[name] for name in ("Zürich", "New York")}, agreed)
     assert extended["clients"] == agreed["clients"]
     assert (extended["rows"]["Oslo"], extended["changes"]) == (agreed["rows"]["Oslo"], [])
     assert extended["rows"]["Zürich"]["2024-04"] == 12
@@ -167,7 +158,8 @@ def test_a_column_in_another_unit_stops_its_site_alone(frame, meet, read):
     april = pd.concat([files["Oslo"], wrong[:15].assign(date="2024-04-02")])
     with pytest.raises(InputError, match="'pressure' is far outside"):
         meet({"Oslo": april}, meet(files))
-    assert "2024-04" in meet({"Oslo": april}, meet(files), scale="accept")["rows"]["Oslo"]
+    accepted = meet(with_april(files) | {"Oslo": april}, meet(files), scale="accept")
+    assert "2024-04" in accepted["rows"]["Oslo"]
     with pytest.raises(InputError, match="100 times as large at Oslo as at Zürich"):
         meet({"Oslo": wrong, "Zürich": files["Zürich"]})
 

@@ -33,11 +33,12 @@ def test_each_row_reaches_the_client_task_and_label_that_its_columns_name(frame,
 
 
 @pytest.mark.parametrize("sections", [{}, {"clients": {"partition": "dirichlet", "count": 3}}])
-def test_scaling_is_measured_on_training_rows_alone(frame, read, everything, sections):
+def test_scaling_is_measured_on_the_first_training_rows_alone(frame, read, everything, sections):
     frame["pressure"] += 1.7e9  # float32 would round its spread away
     found = everything(read(frame, validation_fraction=0.25, sections=sections))
-    train = np.array([row for key, (x, _) in found.items() if key[2] == "train" for row in x])
-    assert 100 < len(train) < 116  # 180 x 0.8 x 0.75 = 108, rounded in nine cells
+    first = ("2024-01", "train")
+    train = np.array([row for key, (x, _) in found.items() if key[1:] == first for row in x])
+    assert 32 < len(train) < 40  # 60 x 0.8 x 0.75 = 36, rounded in three cells
     assert train[:, 2:].mean(0) == pytest.approx(0, abs=1e-6)
     assert train[:, 2:].std(0) == pytest.approx(1, abs=1e-6)
     assert set(train[:, :2].ravel()) == {0, 1}

@@ -59,8 +59,8 @@ def _read_file(path: Path, needed: Collection[str], options: FileOptions) -> Con
     sha = formats.file_sha(path)
     if path.suffix.lower() == ".npz":
         wanted = [*needed, *options.roles().values(), *(options.time or ()), "label", "y"]
-        table, array = read_npz(path, wanted, by_row=True)
-        return Content(table, sha, array)
+        table, array = read_npz(path, [*wanted, *options.rename], by_row=True)
+        return Content(table.renamed(options.scenario_name), sha, array)
     table = read_table(path, [name for name in needed if name != FILE], options)
     return Content(formats.with_file_name(table, path, options), sha)
 

@@ -152,7 +152,7 @@ class _RowReader:
         self._lacks(found.codes < 0, name, "is missing", required=True)
         cause = "is no date, or may have the day or the month first, which data.date_format settles"
         self._lacks(undated & (codes < 0), name, cause, required=True)
-        self._note(codes < 0, name, "is not in data.public.tasks, so the row waits")
+        self._note(codes < 0, name, "is in none of the run's tasks, so the row waits")
         self.usable &= codes >= 0
         return Grouping(codes, declared)
 

@@ -22,6 +22,7 @@ from fedcl.data.own.tables import Table, numbered
 from fedcl.data.own.tables.delimited import SEPARATORS, with_tabs
 from fedcl.data.own.tables.formats import format_of, read_bytes, read_parquet
 from fedcl.data.own.tables.header import HEAD, name_columns, numbered_columns
+from fedcl.data.own.tables.table import RENAME_IT
 from fedcl.data.own.tables.workbook import read_sheets
 
 Cells = Sequence[str]
@@ -32,7 +33,7 @@ def read_table(path: Path, needed: Collection[str], options: FileOptions) -> Tab
     """Read a table of any format. Its header is the first row that has all the `needed` names."""
     match format_of(path):
         case "parquet":
-            return read_parquet(path)
+            return read_parquet(path).renamed(options.scenario_name)
         case "workbook":
             return _read_workbook(path, needed, options)
         case "json":
@@ -66,7 +67,7 @@ def _read_delimited(
         rows = _lists(_first_cells(line, separators, width) for line in lines)
         return _table(origin, numbered_columns(width), rows, 0, options.separator == ";")
     candidates = [(at, mark) for at in range(min(HEAD, len(lines))) for mark in separators]
-    headers = [_split(lines[at], mark) or [] for at, mark in candidates]
+    headers = [_renamed(_split(lines[at], mark) or [], options) for at, mark in candidates]
     found = _find_header(origin, headers, needed)
     at, separator = candidates[found]
     rows = _split_all(lines[at + 1 :], separator)
@@ -124,7 +125,12 @@ def _find_header(origin: str, rows: Sequence[Cells], needed: Collection[str]) ->
         raise InputError(f"{origin} is empty")
     nearest = min(range(len(rows)), key=lambda at: len(lacking[at]))
     name = lacking[nearest][0]
-    raise InputError(f"{origin} has no column '{name}'. {suggest(name, rows[nearest][:200])}")
+    hint = suggest(name, rows[nearest][:200])
+    raise InputError(f"{origin} has no column '{name}'. {hint} {RENAME_IT}")
+
+
+def _renamed(header: Cells, options: FileOptions) -> Cells:
+    return [options.scenario_name(name) for name in header]
 
 
 def _read_workbook(path: Path, needed: Collection[str], options: FileOptions) -> Table:
@@ -138,7 +144,7 @@ def _read_workbook(path: Path, needed: Collection[str], options: FileOptions) ->
         above = 0
     else:
         candidates = [(name, at) for name in sheets for at in range(min(HEAD, len(sheets[name])))]
-        headers = [sheets[name][at] for name, at in candidates]
+        headers = [_renamed(sheets[name][at], options) for name, at in candidates]
         found = _find_header(str(path), headers, needed)
         header = headers[found]
         above = candidates[found][1] + 1
@@ -169,7 +175,7 @@ def _read_json(origin: str, lines: list[str], options: FileOptions) -> Table:
     def cells(item: Any) -> Cells | None:
         if not isinstance(item, dict):
             return None
-        values = {column_key(name): value for name, value in item.items()}
+        values = {column_key(options.scenario_name(name)): value for name, value in item.items()}
         if options.label is None:
             values.setdefault("label", values.get("y"))
         return [_spell(values.get(key), options) for key in header]

@@ -11,6 +11,8 @@ from fedcl.core.errors import InputError, suggest
 from fedcl.data.catalog import Indices
 from fedcl.data.naming import column_key
 
+RENAME_IT = "If the file calls it otherwise, say so under data.rename."
+
 
 @dataclass(frozen=True)
 class Table:
@@ -40,8 +42,19 @@ class Table:
         """As `find`, but a missing column is an error that suggests the nearest names."""
         if (found := self.find(name)) is None:
             hint = suggest(name, list(self.columns)[:200])
-            raise InputError(f"{self.origin} has no column '{name}'. {hint}", key)
+            raise InputError(f"{self.origin} has no column '{name}'. {hint} {RENAME_IT}", key)
         return found
+
+    def renamed(self, new_name: Callable[[str], str]) -> "Table":
+        """The table with other names for its columns, of which no two may become one."""
+        names = {name: new_name(name) for name in self.columns}
+        sources: dict[str, str] = {}
+        for name, new in names.items():
+            other = sources.setdefault(column_key(new), name)
+            if other != name and (new, names[other]) != (name, other):
+                cause = f"{self.origin}: both '{other}' and '{name}' would be called '{new}'"
+                raise InputError(f"{cause}. Give one of them another name here.", "data.rename")
+        return replace(self, columns={new: self.columns[name] for name, new in names.items()})
 
     def flat(self, name: str, key: str = "") -> pa.ChunkedArray:
         """The column. It is refused if it holds lists, records or bytes."""

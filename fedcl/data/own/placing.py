@@ -1,0 +1,250 @@
+"""Gives each row the task in which it is learned.
+
+That is its own period, if the period is a task that the client has yet to train on. A row that
+comes later, a corrected one, and one whose period had no quorum or was missed, go with the next
+task. Where there is none yet, the row waits.
+"""
+
+import logging
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedcl.core.formatting import count
+from fedcl.data.catalog import Indices
+from fedcl.data.examples import Grouping, Mask
+from fedcl.data.naming import in_sequence
+from fedcl.data.own.groups import recode
+from fedcl.data.own.placements import ENTRY, NO_TASK, Entries, Placements
+from fedcl.data.own.recall import (
+    Cutter,
+    Memory,
+    Recalled,
+    codes_in,
+    period_codes,
+    recall,
+    row_keys,
+    rows_by_client,
+)
+from fedcl.data.own.records import Records
+from fedcl.data.own.splits import TRAIN, Splits
+from fedcl.data.own.terms import LEAST_ROWS, Agreement
+
+_MOST_NOTES = 5
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """What keeps a row from a task."""
+
+    shared_outputs: bool = False
+    """Whether a task takes any label that was known when it opened, or only those that it lists."""
+    once: bool = False
+    """Whether a row that was trained on stays in its task, whatever happens. Privacy needs that."""
+    described: Collection[str] | None = None
+    """At a site that discloses counts, the periods that it has described. No other task takes so
+    few rows that their count or their score would give them away."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placed:
+    """The rows that have a task, and the memory that now includes them."""
+
+    records: Records
+    splits: Splits
+    tasks: Indices
+    """For each row, its task's place in the agreement."""
+    is_new: Mask
+    """The rows that were not in their task before."""
+    memory: Memory
+
+
+def place(recalled: Recalled, terms: Agreement, limits: Limits, *, quiet: bool = False) -> Placed:
+    """Place the rows under an agreement. Unless `quiet`, log those that are late or wait."""
+    records = recalled.records
+    placer = _Placer(recalled, terms, limits)
+    clients = set(map(str, terms.clients))
+    memory = dict(recalled.memory)
+    for client, rows in rows_by_client(records):
+        if client in clients:
+            memory[client] = placer.place(client, rows)
+    if not quiet:
+        _note(records, placer.tasks, placer.is_new, terms)
+    kept = np.flatnonzero(placer.tasks >= 0)
+    return Placed(
+        records=records.take(kept),
+        splits=recalled.splits.take(kept),
+        tasks=placer.tasks[kept],
+        is_new=placer.is_new[kept],
+        memory=memory,
+    )
+
+
+def presume(
+    records: Records,
+    terms: Agreement,
+    cut: Cutter,
+    known: Mapping[str, Collection[str]] | None = None,
+) -> Memory:
+    """The memory of a party that has none, though its run has begun.
+
+    Each row is taken to have been there when its period was trained, unless the periods that
+    were `known` of its client show otherwise.
+    """
+    if known:
+        periods = records.role("task")
+        was_there = np.zeros(len(records), np.bool_)
+        for client, rows in rows_by_client(records):
+            listed = list(known.get(client, ()))
+            was_there[rows] = recode(Grouping(periods.codes[rows], periods.names), listed) >= 0
+        records = records.take(np.flatnonzero(was_there))
+    from_the_start = terms.model_copy(update={"past": 0})
+    recalled = recall(records, {}, terms, cut)
+    memory = place(recalled, from_the_start, Limits(shared_outputs=True), quiet=True).memory
+    tasks = [task.name for task in terms.tasks]
+    return {
+        client: memory.get(client, Placements(offered=tasks)).with_trained(tasks)
+        for client in map(str, terms.clients)
+        if client in records.role("client").names
+    }
+
+
+def late_rows(recalled: Recalled, terms: Agreement | None) -> Mask:
+    """The rows of the run's periods that the next task will take."""
+    records = recalled.records
+    if terms is None:
+        return np.zeros(len(records), np.bool_)
+    late = recode(records.role("task"), [task.name for task in terms.tasks]) >= 0
+    for client, rows in rows_by_client(records):
+        placements = recalled.memory.get(client)
+        if placements is None or recalled.keys is None:
+            continue
+        rows = rows[recalled.entries[rows] >= 0]
+        entries = placements.entries[recalled.entries[rows]]
+        trained = codes_in(list(placements.names), placements.trained)
+        late[rows] = ~np.isin(entries["task"], trained) | (entries["key"] != recalled.keys[rows])
+    return late
+
+
+class _Placer:
+    """Places one client's rows after another."""
+
+    def __init__(self, recalled: Recalled, terms: Agreement, limits: Limits) -> None:
+        records = recalled.records
+        self._recalled = recalled
+        self._terms = terms
+        self._limits = limits
+        self._names = [task.name for task in terms.tasks]
+        self._keys = row_keys(records, terms) if recalled.keys is None else recalled.keys
+        self._sides = recalled.splits.sides
+        self._periods = records.role("task")
+        self._labels = recode(records.role("label"), terms.labels or ("",))
+        # The last row and the last column stand for no task and for an unknown label.
+        self._takes = np.zeros((len(terms.tasks) + 1, max(len(terms.labels), 1) + 1), np.bool_)
+        for at, task in enumerate(terms.tasks):
+            labels = range(task.known) if limits.shared_outputs else task.labels
+            self._takes[at, list(labels) if terms.labels else [0]] = True
+        self._destinations: dict[tuple[int, ...], Indices] = {}
+        self.tasks = np.full(len(records), -1)
+        self.is_new = np.zeros(len(records), np.bool_)
+
+    def place(self, client: str, rows: Indices) -> Placements:
+        """Fill in `tasks` for the client's rows, and return its new memory."""
+        before = self._recalled.memory.get(client, Placements())
+        names = list(before.names)
+        task_codes = codes_in(names, self._names)
+        found = self._recalled.entries[rows]
+        blank = np.zeros(1, ENTRY)
+        blank["task"] = NO_TASK
+        entries = np.append(before.entries, blank)[found]
+        # Without a task column there is no later task, so the one task takes every row.
+        trained = before.trained if self._terms.has_tasks else []
+        is_open = ~np.isin(self._names, trained) & (np.arange(len(task_codes)) >= self._terms.past)
+        former = recode(Grouping(entries["task"], tuple(names)), self._names)
+        was_trained = np.isin(entries["task"], codes_in(names, trained))
+        in_open_task = np.append(is_open, False)[former]
+        corrected = (found >= 0) & (entries["key"] != self._keys[rows])
+
+        # A held-out row stays where it is scored. A training row goes on until it is learned.
+        unlearned = ~was_trained | (corrected & (not self._limits.once))
+        due = (self._sides[rows] == TRAIN) & unlearned & ~in_open_task
+        due |= ~self._takes[former, self._labels[rows]] & ~(was_trained & self._limits.once)
+        in_latest_task = former >= self._terms.past
+        aside = self._is_set_aside(client, rows) & (due | corrected | in_latest_task)
+        target = self._destination(tuple(np.flatnonzero(is_open).tolist()))
+        target = target[self._periods.codes[rows]]
+        moves = due & ~aside & self._takes[target, self._labels[rows]]
+        moves &= ~self._too_few(np.where(moves, target, former))[target]
+        tasks = np.where(moves, target, former)
+        tasks[aside | ~self._takes[tasks, self._labels[rows]]] = -1
+        self.tasks[rows] = tasks
+        self.is_new[rows] = moves
+
+        # A corrected row keeps its former hash for as long as it is due, so that it stays due.
+        entries["key"] = np.where(moves | ~(due | aside), self._keys[rows], entries["key"])
+        entries["task"][moves] = task_codes[target[moves]]
+        entries["task"][aside & in_latest_task] = NO_TASK
+        entries["period"] = period_codes(self._recalled.records, rows, names)
+        entries["side"] = self._sides[rows]
+        entries["gone"] = False
+        kept = np.append(entries[moves | (found >= 0)], _gone(before.entries, found))
+        offered = sorted({*before.offered, *self._names})
+        return before.with_entries(kept, names).model_copy(update={"offered": offered})
+
+    def _is_set_aside(self, client: str, rows: Indices) -> Mask:
+        periods = Grouping(self._periods.codes[rows], self._periods.names)
+        return recode(periods, list(self._terms.set_aside.get(client, ()))) >= 0
+
+    def _destination(self, open_tasks: tuple[int, ...]) -> Indices:
+        """For each period of the file, the one of these tasks that takes its rows, or -1."""
+        if open_tasks not in self._destinations:
+            places = {self._names[at]: at for at in open_tasks}
+            periods = self._periods.names
+            tasks = set(self._names)
+            following = -1
+            found = {}
+            for name in sorted({*periods, *places}, key=in_sequence, reverse=True):
+                following = found[name] = places.get(name, following)
+                if following < 0 and name in tasks and open_tasks:
+                    found[name] = open_tasks[0]
+            self._destinations[open_tasks] = np.array([found[name] for name in periods], np.int64)
+        return self._destinations[open_tasks]
+
+    def _too_few(self, tasks: Indices) -> Mask:
+        """By task, and last for no task, whether it may not have the rows that these give it."""
+        described = self._limits.described
+        sizes = np.bincount(tasks[tasks >= 0], minlength=len(self._names) + 1)
+        if described is None:
+            return np.zeros(len(sizes), np.bool_)
+        return (sizes < LEAST_ROWS) & ~np.isin([*self._names, ""], list(described))
+
+
+def _gone(old: Entries, found: Indices) -> Entries:
+    gone = np.delete(old, found[found >= 0])
+    gone["gone"] = True
+    return gone
+
+
+def _note(records: Records, tasks: Indices, is_new: Mask, terms: Agreement) -> None:
+    if "task" not in records.roles:
+        return
+    periods = records.roles["task"]
+    names = [task.name for task in terms.tasks]
+    in_own_period = recode(periods, names)
+    noted = np.flatnonzero((tasks < 0) | (is_new & (tasks != in_own_period)))
+    pairs = periods.codes[noted] * (len(names) + 1) + tasks[noted] + 1
+    _, firsts, sizes = np.unique(pairs, return_index=True, return_counts=True)
+    for row, size in zip(noted[firsts][-_MOST_NOTES:], sizes[-_MOST_NOTES:], strict=True):
+        fate = "It waits for the next period that opens"
+        if tasks[row] >= 0:
+            fate = f"It is trained with {names[tasks[row]]}"
+        elif in_own_period[row] < 0:
+            fate = "It waits until that period or a later one opens"
+        period = periods.names[periods.codes[row]]
+        rows = count(int(size), "such row")
+        _log.warning("%s is of period %s. %s (%s).", records.place(row), period, fate, rows)
+    if len(sizes) > _MOST_NOTES:
+        rows = count(int(sizes[:-_MOST_NOTES].sum()), "row")
+        _log.warning("Earlier periods have %s more that wait or are trained later.", rows)
