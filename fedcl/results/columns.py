@@ -92,4 +92,4 @@ def _column(chunks: Any, kind: type) -> Column:
     cells = chunks.combine_chunks()
     values = list(map(parser(kind), cells.dictionary.to_pylist()))
     # Arrow's own `to_numpy` would import pandas.
-    return Column(np.from_dlpack(cells.indices).copy(), np.array(values, object))
+    return Column(np.from_dlpack(cells.indices).astype(np.int32), np.array(values, object))

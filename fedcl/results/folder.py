@@ -32,6 +32,8 @@ WRITTEN = (
     "checkpoint",
 )
 """The files and folders that any run may write."""
+PLACEMENTS = "placements.json"
+"""Where a simulation has put each row of a user's own files. A rollback leaves it as it is."""
 
 
 class RunFolder:
@@ -135,7 +137,7 @@ class RunFolder:
         for work in ("comparison", "search"):
             if (self.path / f"{work}.json").is_file():
                 raise InputError(f"{self.path} holds a {work}. Choose another folder.")
-        found = [name for name in WRITTEN if os.path.lexists(self.path / name)]
+        found = [name for name in (*WRITTEN, PLACEMENTS) if os.path.lexists(self.path / name)]
         if {"summary.json", "rounds.csv"} & set(found):
             raise InputError(f"{self.path} already holds a run. Choose another folder.")
         if names := ", ".join(found):

@@ -51,7 +51,7 @@ def retire(run: Path, name: str, undo: bool = False) -> str:
 def _read(run: Path, key: str) -> set[str]:
     if not (path := run / RETIRED).exists():
         return set()
-    names = ({"withdrawn": []} | read_json(path)).get(key)
+    names = read_json(path).get(key, [] if key == "withdrawn" else None)
     if not isinstance(names, list):
         raise InputError(f"{path} is damaged: it lists no clients")
     return set(map(str, names))

@@ -97,6 +97,7 @@ def test_an_ending_copies_no_table_and_still_reads_as_the_run_did(project):
     assert [file.name for file in files if file.stat().st_ino not in had] == ["lengths.json"]
     assert not (ending / "evaluations.csv").exists()
     assert tables_of(ending) == before != tables_of(run)
+    assert fedcl.load_run(ending).rounds["round"].tolist() == [1, 2]
     assert write_report(ending).is_file()
 
 

@@ -37,6 +37,9 @@ _WRITTEN = (
     "states",
     "models",
     "gate.jsonl",
+    "review.json",
+    "alone.safetensors",
+    "report.html",
 )
 
 
