@@ -19,7 +19,7 @@ from fedcl.data.own.formats import read_path
 from fedcl.data.own.gaps import settle_missing
 from fedcl.data.own.inputs import to_inputs
 from fedcl.data.own.loading import under_agreed_defaults
-from fedcl.data.own.marks import _NINES as NINES
+from fedcl.data.own.marks import NINES
 from fedcl.data.own.objects import from_object
 from fedcl.data.own.options import FileOptions, Role
 from fedcl.data.own.reading import LABELS, interpret, other_columns
@@ -190,12 +190,8 @@ def _label_column(content: Content, options: FileOptions) -> str:
 def _check_as_training_does(records: Records, options: FileOptions, like: Agreement) -> None:
     if options.missing_values is None:
         _refuse_lone_marks(records, like)
-    if options.scale == "accept" or not (like.mean or like.target_mean):
-        return
-    try:
+    if options.scale == "check" and (like.mean or like.target_mean):
         check_scale(records, np.zeros(len(records), np.int64), like)
-    except InputError as error:
-        raise InputError(error.message.replace(" on all sites", ""), error.key) from None
 
 
 def _refuse_lone_marks(records: Records, like: Agreement) -> None:
