@@ -157,7 +157,7 @@ def _leaks(sites: Mapping[str, Summary]) -> set[str]:
 def _values(cells: Iterable[Cell], columns: Iterable[str]) -> dict[str, set[str]]:
     """The categories that the cells have in these columns, under the columns' agreed names."""
     names = {column_key(name): name for name in columns}
-    found = defaultdict(set)
+    found: dict[str, set[str]] = defaultdict(set)
     for cell in cells:
         for name, values in cell.categories.items():
             if values and column_key(name) in names:

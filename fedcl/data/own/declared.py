@@ -143,8 +143,8 @@ def load_declared(
 
     A real `site` trains on all of its rows. If it held some out, one row could decide which others.
     """
-    assert options.public is not None
     options = options.model_copy(update={"period": options.period or "none"})
+    assert options.public is not None
     tasks = options.public.tasks or ("",)
     if options.public.calendar:
         opened = len(agreed.tasks) if agreed and site is not None else MOST_TASKS

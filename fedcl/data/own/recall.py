@@ -90,7 +90,8 @@ def row_keys(records: Records, terms: Agreement) -> NDArray[np.uint64]:
     for values in numbers if records.time is None else [records.time, *numbers]:
         halves[:, 1] = draw_lots(halves[:, 1] + np.nan_to_num(values).view(np.uint64), 0, "key")
     short = draw_lots(halves, 0, "key") >> HALF
-    return (short[:, 0] << HALF) | short[:, 1]
+    keys: NDArray[np.uint64] = (short[:, 0] << HALF) | short[:, 1]
+    return keys
 
 
 def rows_by_client(records: Records) -> Iterator[tuple[str, Indices]]:
