@@ -199,7 +199,11 @@ def test_a_private_run_follows_the_calendar_and_pays_for_no_row_twice(
         monkeypatch.setattr(calendar, "today", lambda: date.fromisoformat(day))
         deploy({"north": north, "south": until(4, ["south"])}, **shared)
         [site] = [site for site in federation.sites[-2:] if site.name == "north"]
-        return site.resolved.roster.sizes[site.client].tolist()
+        streams = site.apply_agreement().streams
+        tasks = range(len(streams.catalog.tasks))
+        held = [[len(streams.shares(t, side).rows) for side in ("train", "test")] for t in tasks]
+        assert 0.05 < sum(test for _, test in held) / np.sum(held) < 0.4
+        return np.sum(held, 1).tolist()
 
     assert on("2026-03-05", until(1, ["north"])) == [30]
     assert on("2026-03-06", until(1, ["north"])) == [30, 0]

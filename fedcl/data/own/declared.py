@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from datetime import date
 from functools import partial
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from fedcl.core.errors import InputError
 from fedcl.core.formatting import count
+from fedcl.data.cuts import draw_lots
 from fedcl.data.examples import Examples
 from fedcl.data.naming import as_name, column_key, in_order
 from fedcl.data.orders import MOST_TASKS
@@ -21,9 +23,9 @@ from fedcl.data.own.options import FileOptions
 from fedcl.data.own.placing import Limits, place, presume
 from fedcl.data.own.readiness import open_periods
 from fedcl.data.own.reading import read_records
-from fedcl.data.own.recall import Cutter, Memory, recall, rows_by_client
+from fedcl.data.own.recall import Cutter, Memory, recall, row_keys, rows_by_client
 from fedcl.data.own.records import Records
-from fedcl.data.own.splits import Splits, split
+from fedcl.data.own.splits import Splits, name_keys, split
 from fedcl.data.own.terms import AgreedTask, Agreement, Part, Summary
 from fedcl.data.period_rules import PeriodRules
 
@@ -141,7 +143,7 @@ def load_declared(
     """Read the files as the scenario declares them. `agreed` only orders clients and labels, and
     says how many periods have opened.
 
-    A real `site` trains on all of its rows. If it held some out, one row could decide which others.
+    A real `site` holds rows out only under a calendar, to judge each new model by them.
     """
     options = options.model_copy(update={"period": options.period or "none"})
     assert options.public is not None
@@ -165,9 +167,11 @@ def load_declared(
         terms = declared_agreement(options, clients, agreed, records.files, tasks, rules=rules)
     else:
         terms = declared_agreement(options, [site], agreed, {}, tasks, rules=rules)
+        if options.public.calendar:
+            cut = partial(_each_by_itself, terms=terms, options=options, seed=seed)
     if memory is None and agreed is not None:
         memory = presume(records, agreed, cut)
-    recalled = recall(records, memory or {}, terms, cut)
+    recalled = recall(records, memory or {}, terms, cut, by_row=site is not None)
     return to_examples(place(recalled, terms, Limits(once=True)), terms, options)
 
 
@@ -181,6 +185,19 @@ def _as_given(records: Records) -> Splits:
         server=none,
         validation=none if records.given_validation is None else records.given_validation,
     )
+
+
+def _each_by_itself(records: Records, terms: Agreement, options: FileOptions, seed: int) -> Splits:
+    """A row's side follows from its values, or its group's name. No row decides another's."""
+    if options.length:  # Windows need runs of rows, and privacy then covers the site as a whole.
+        return split(records, options, seed)
+    splits = _as_given(records)
+    if records.given_test is not None:
+        return splits
+    groups = records.roles.get("group")
+    keys = row_keys(records, terms) if groups is None else name_keys(groups, "group")
+    test = draw_lots(keys, seed, "test-rows") < options.test_fraction * 2.0**64
+    return replace(splits, test=test & ~splits.validation)
 
 
 def _periods_with_rows(

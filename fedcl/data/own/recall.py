@@ -38,8 +38,13 @@ class Recalled:
     """The rows' hashes, if there was any entry to compare them with."""
 
 
-def recall(records: Records, memory: Memory, terms: Agreement | None, cut: Cutter) -> Recalled:
-    """Find each row in the memory, and split those that are new."""
+def recall(
+    records: Records, memory: Memory, terms: Agreement | None, cut: Cutter, *, by_row: bool = False
+) -> Recalled:
+    """Find each row in the memory, and split those that are new.
+
+    `by_row` leaves the side of every new row to `cut`, whatever became of the other rows.
+    """
     splits = cut(records)
     entries = np.full(len(records), -1)
     if terms is None or not any(placements.rows for placements in memory.values()):
@@ -55,10 +60,11 @@ def recall(records: Records, memory: Memory, terms: Agreement | None, cut: Cutte
         entries[rows], doubtful[rows] = match(old, keys[rows], periods)
         known = rows[(entries[rows] >= 0) & ~doubtful[rows]]
         sides[known] = old["side"][entries[known]]
-    _keep_groups_together(records, sides)
-    # Such a row may be one that was learned, in another form, so it must not be scored.
-    sides[doubtful & (sides == _UNKNOWN)] = TRAIN
-    _keep_groups_together(records, sides)
+    if not by_row:
+        _keep_groups_together(records, sides)
+        # Such a row may be one that was learned, in another form, so it must not be scored.
+        sides[doubtful & (sides == _UNKNOWN)] = TRAIN
+        _keep_groups_together(records, sides)
     if len(new := np.flatnonzero(sides == _UNKNOWN)):
         sides[new] = cut(records.take(new)).sides
     splits = splits.with_sides(sides)

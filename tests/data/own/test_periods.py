@@ -1,13 +1,19 @@
 """Rows that come late, early and wrong. Each row's `mark` is a number that no other row has."""
 
+from datetime import date
+
 import numpy as np
 import pandas as pd
 import pytest
 
 from fedcl.core.errors import InputError
+from fedcl.data.own import sites
+from fedcl.data.own.disclosures import Disclosures
+from fedcl.data.own.placements import Placements, beside
 from fedcl.data.own.readiness import open_periods, real_periods
 from fedcl.data.period_rules import PeriodRules
 from fedcl.scenario.resolved import load_streams
+from fedcl.sites.periods import agree, rows_added
 
 SITES = ("east", "north", "south")
 
@@ -210,3 +216,52 @@ def test_files_may_name_their_columns_as_they_like_and_gain_others(step, tmp_pat
         assert streams.roster.sizes.tolist() == [[32, 32]] * 3
     with pytest.raises(InputError, match="both 'mark' and 'flow' would be called 'x'"):
         read(rename={"????": "x", "site": "site", "date": "date"})
+
+
+def test_at_a_private_site_no_row_decides_the_side_of_another(scenario_of):
+    public = {"rows": 30, "labels": ["ok", "worn"], "calendar": {"first": "2026-01"}}
+    public["ranges"] = {"mark": [0, 1e7], "flow": [-3, 3]}
+
+    def sides(rows):
+        scenario = scenario_of(rows, public=public)
+        summary = sites.summarise(scenario.data, 0, "east")
+        agreed = agree(scenario, {"east": summary}, None, now=date(2026, 2, 8)).agreement
+        return where(load_streams(scenario, agreed, "east"))
+
+    rows = export("east", 1, rows=1000)
+    every = sides(rows)
+    assert 160 < [side for _, side in every.values()].count("test") < 240
+    assert sides(rows[::-3]).items() <= every.items()
+
+
+def test_rows_that_are_set_aside_wait_until_they_change(scenario_of):
+    records = {site: Disclosures(placements=Placements()) for site in SITES}
+
+    def meet(rows, earlier, **options):
+        """The agreement, and east's rows under it. Every site then trains."""
+        scenario = scenario_of(rows, features=["mark", "flow"], scale="accept")
+        summaries = {}
+        for site, told in records.items():
+            tasks = [task["name"] for task in earlier["tasks"]] if earlier else []
+            told.placements = told.placements.taken_back_to(tasks)
+            summaries[site] = sites.summarise(scenario.data, 0, site, earlier, told)
+        agreement = agree(scenario, summaries, earlier, **options).agreement
+        for site, told in reversed(records.items()):
+            agreed = beside(sites.common_part(agreement), {site: told.placements})
+            streams = load_streams(scenario, agreed, site)
+            told.placements = streams.placements[site].with_trained(names(streams))
+        return agreement, streams
+
+    def spoiled(rows):
+        return rows.assign(flow=rows.flow + ((rows.site == "east") & (rows.date == "2026-02")))
+
+    january, _ = meet(months(1), None)
+    held_back, _ = meet(spoiled(months(1, 2)), january)
+    aside = {"east": rows_added(held_back, january, "east")}
+    february, streams = meet(spoiled(months(1, 2)), january, set_aside=aside)
+    assert tasks_of(streams, export("east", 2)) == {None}
+    march, streams = meet(spoiled(months(1, 2, 3)), february)
+    assert tasks_of(streams, export("east", 2)) == {None}
+    _, streams = meet(months(1, 2, 3, 4), march)
+    assert tasks_of(streams, export("east", 2)) == {"2026-04"}
+    assert tasks_of(streams, export("east", 1)) == {"2026-01"}

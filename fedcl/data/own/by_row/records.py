@@ -97,7 +97,8 @@ class _RowReader:
             roles["client"] = self._clients(options.client)
         if options.task is not None:
             roles["task"] = self._tasks(self._table.need(options.task, "data.task"))
-        if options.group is not None and self._site is None:
+        splits_rows = self._site is None or (options.public and options.public.calendar)
+        if options.group is not None and splits_rows:
             roles["group"] = self._names(self._table.need(options.group, "data.group"))
         if terms.labels:
             roles["label"] = self._labels()
@@ -187,7 +188,7 @@ class _RowReader:
         return np.where(far, np.nan, values)
 
     def _times(self) -> NDArray[np.float64] | None:
-        """They only decide which rows a simulation holds out. A real site holds out none."""
+        """They only decide which rows a simulation holds out. At a real site no order counts."""
         options = self._options
         table = self._table
         if self._site is not None or options.split in ("random", "group"):
