@@ -7,12 +7,13 @@ from typing import ClassVar
 from pydantic import PositiveInt
 from torch import nn
 
-from fedcl.models.model import Dropout, Model, Shape
+from fedcl.models.model import Dropout, Shape
+from fedcl.models.relative import Layered
 
 Layers = OrderedDict[str, nn.Module]
 
 
-class MLP(Model):
+class MLP(Layered):
     """Dense layers with ReLU."""
 
     standard_layers: ClassVar[bool] = True
@@ -27,16 +28,16 @@ class MLP(Model):
 
     def build(self, input_shape: Shape, outputs: int) -> nn.Module:
         widths = (math.prod(input_shape), *self.hidden)
-        return nn.Sequential(dense_layers(widths, outputs, self.dropout, self.batch_norm))
+        return self.in_a_row(dense_layers(widths, outputs, self.dropout, self.batch_norm))
 
 
-class Linear(Model):
+class Linear(Layered):
     """One dense layer: logistic regression on labels, and least squares on targets."""
 
     standard_layers: ClassVar[bool] = True
 
     def build(self, input_shape: Shape, outputs: int) -> nn.Module:
-        return nn.Sequential(dense_layers((math.prod(input_shape),), outputs, dropout=0))
+        return self.in_a_row(dense_layers((math.prod(input_shape),), outputs, dropout=0))
 
 
 def dense_layers(widths: Shape, outputs: int, dropout: float, batch_norm: bool = False) -> Layers:

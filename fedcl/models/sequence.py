@@ -8,10 +8,11 @@ from torch import nn
 
 from fedcl.core.errors import InputError
 from fedcl.models.mlp import Layers, dense_layers
-from fedcl.models.model import Dropout, Model, Shape
+from fedcl.models.model import Dropout, Shape
+from fedcl.models.relative import Layered
 
 
-class Conv1D(Model):
+class Conv1D(Layered):
     """Convolutions along a window of a time series, each of which halves it, then dense layers."""
 
     standard_layers: ClassVar[bool] = True
@@ -44,4 +45,4 @@ class Conv1D(Model):
             width = channels
             steps = (steps + 2 * padding - self.kernel) // 2 + 1
         layers |= dense_layers((width * steps, *self.hidden), outputs, self.dropout)
-        return nn.Sequential(layers)
+        return self.in_a_row(layers)
