@@ -108,7 +108,7 @@ def build_streams(
         _server_rows(examples, cuts),
         groups=examples.groups,
         placements=examples.placements,
-        _periods=examples.groupings.get("period") if by_period else None,
+        periods=examples.groupings.get("period") if by_period else None,
     )
 
 

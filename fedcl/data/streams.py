@@ -31,7 +31,8 @@ class Streams:
     """Each row's patient, recording or the like, as a number, where `data.group` names them."""
     placements: Mapping[str, Placements] | None = None
     """For a user's own files, each client's memory of the side and the task of its rows."""
-    _periods: Grouping | None = None
+    periods: Grouping | None = None
+    """Each row's own period. A late row is trained in a later task than that."""
 
     @property
     def agreed(self) -> dict[str, Any] | None:
@@ -41,7 +42,7 @@ class Streams:
 
     def late_rows(self, client: int, task: int) -> dict[str, int]:
         """By period, the client's training rows in a task that are of another period than it."""
-        periods = self._periods
+        periods = self.periods
         if periods is None:
             return {}
         name = str(self.catalog.tasks[task].name)
