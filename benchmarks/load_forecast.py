@@ -19,8 +19,10 @@ SCENARIO = Path(__file__).parent.parent / "examples" / "grid-load" / "day-ahead.
 AHEAD = pd.Timedelta(hours=24)
 
 
-def forecasts(folder: Path, *, validate: bool = False, settings: Sequence[str] = ()) -> pd.DataFrame:
-    """Train the example. Returns each scored hour's load, its forecast, and the load a day before."""
+def forecasts(
+    folder: Path, *, validate: bool = False, settings: Sequence[str] = ()
+) -> pd.DataFrame:
+    """Train the example. Returns each scored hour's load, forecast and load a day before."""
     first, last = (2016, 2016) if validate else (2017, 2018)
     overrides = [f"data.path={folder.resolve()}", f"tasks.count={first - 2002}", *settings]
     with tempfile.TemporaryDirectory() as out:

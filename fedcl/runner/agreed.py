@@ -15,12 +15,12 @@ from fedcl.data.encoder import encoding_on
 from fedcl.data.own import placements, sites
 from fedcl.data.own.placements import Placements
 from fedcl.migrations.records import read_data_record
+from fedcl.results.folder import PLACEMENTS
 from fedcl.scenario import Scenario, portable
 from fedcl.scenario.periods import with_adjustments
 from fedcl.scenario.resolved import ResolvedScenario, load_streams, resolve
 from fedcl.server import checkpoint
 
-PLACEMENTS = "placements.json"
 _MEMORY = TypeAdapter(dict[str, Placements])
 
 

@@ -13,20 +13,33 @@ from fedcl.schedule.schedules import Sync
 
 Json = dict[str, Any]
 GROWING_MODELS = ("mlp", "linear", "conv1d")
-GROWING_STRATEGIES = ("fedavg", "fedprox", "fedcurv", "scaffold", "fedbuff", "fedasync", "local")
+GROWING_STRATEGIES = (
+    "local",
+    "fedavg",
+    "fedprox",
+    "fedcurv",
+    "fedweit",
+    "scaffold",
+    "fedbuff",
+    "fedasync",
+)
 GROWING_LEARNERS = (
     "finetune",
     "cumulative",
-    "replay",
+    "stable-sgd",
     "ewc",
     "online-ewc",
     "si",
     "mas",
+    "imm",
     "lwf",
+    "replay",
     "derpp",
     "er-ace",
+    "icarl",
     "gem",
     "agem",
+    "apd",
 )
 """These keep nothing of the inputs' width but weights, figures for each weight, and examples."""
 

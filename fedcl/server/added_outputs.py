@@ -3,10 +3,12 @@
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
+import torch
 from torch import Size, Tensor
 
 from fedcl.core.errors import InputError
 from fedcl.core.seeding import seeded
+from fedcl.core.tensors import Sparse
 from fedcl.models.binding import Binding
 from fedcl.models.widening import padded
 from fedcl.scenario.resolved import ResolvedScenario
@@ -21,8 +23,9 @@ class Grown:
 
     outputs: dict[str, tuple[tuple[int, ...], int]]
     """By name, the shape that a tensor had and the rows that it has now."""
-    inputs: dict[str, int]
-    """By name, how long the second axis of a tensor is now."""
+    inputs: dict[str, tuple[int, range]]
+    """By name, the axis along which a tensor takes the inputs, counted from its last, and the
+    lengths that this axis may have had. Their `stop` is its length now."""
 
     def __bool__(self) -> bool:
         return bool(self.outputs or self.inputs)
@@ -33,15 +36,22 @@ def grown_outputs(outputs: int, resolved: ResolvedScenario) -> Grown:
     return Grown(_with_more_rows(outputs, resolved), _with_more_columns(resolved))
 
 
-def _with_more_columns(resolved: ResolvedScenario) -> dict[str, int]:
+def _with_more_columns(resolved: ResolvedScenario) -> dict[str, tuple[int, range]]:
     """A new category is the last input. Only models whose first layer takes them all gain any."""
     catalog = resolved.catalog
-    if not catalog.record.get("agreement", {}).get("added_inputs"):
+    added = len(catalog.record.get("agreement", {}).get("added_inputs", ()))
+    if not added:
         return {}
     layout = resolved.layout
     first_layer = layout.hidden_weights[0] if layout.hidden_weights else layout.head
     assert first_layer is not None
-    return {first_layer: layout.initial()[first_layer].shape[1], _EXAMPLES: catalog.input_shape[0]}
+    weight = layout.initial()[first_layer]
+    columns = catalog.input_shape[0]
+    each = weight.shape[1] // columns  # A dense layer takes each column's whole window.
+    return {
+        first_layer: (1 - weight.ndim, range((columns - added) * each, columns * each)),
+        _EXAMPLES: (-len(catalog.input_shape), range(columns - added, columns)),
+    }
 
 
 def _with_more_rows(
@@ -84,6 +94,9 @@ def pad(node: Any, grown: Grown, name: Any = None) -> Any:
         return node
     if isinstance(node, Tensor):
         return _pad_tensor(node, grown, name)
+    if isinstance(node, Sparse) and name in grown.inputs and len(node.shape) > 1:
+        held = Sparse(node.shape, node.index, torch.ones_like(node.index)).dense()
+        return Sparse.of(_pad_tensor(node.dense(), grown, name), _pad_tensor(held, grown, name) > 0)
     if isinstance(node, dict):
         return {key: pad(value, grown, key) for key, value in node.items()}
     if isinstance(node, list | tuple):
@@ -105,6 +118,8 @@ def _pad_tensor(tensor: Tensor, grown: Grown, name: Any) -> Tensor:
     shape = list(tensor.shape)
     if name in grown.outputs and tensor.shape[:1] == grown.outputs[name][0][:1]:
         shape[0] = grown.outputs[name][1]
-    if name in grown.inputs and tensor.ndim > 1:
-        shape[1] = grown.inputs[name]
+    # A method's own version of a weight is named after it, as in `fc1.weight:adaptive`.
+    axis, lengths = grown.inputs.get(str(name).partition(":")[0], (0, range(0)))
+    if 0 < -axis < tensor.ndim and shape[axis] in lengths:
+        shape[axis] = lengths.stop
     return tensor if shape == list(tensor.shape) else padded(tensor, tuple(shape))

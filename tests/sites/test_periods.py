@@ -54,8 +54,10 @@ def study(path, frame=None, **overrides):
 
 
 def assert_same_weights(first, second):
-    weights = (load_file(folder / "model.safetensors") for folder in (first, second))
-    torch.testing.assert_close(*weights, rtol=0, atol=1e-9)
+    files = [path.relative_to(second) for path in second.glob("clients/**/*.safetensors")]
+    for name in files or ["model.safetensors"]:
+        weights = (load_file(folder / name) for folder in (first, second))
+        torch.testing.assert_close(*weights, rtol=0, atol=1e-9)
 
 
 def changes(folder):
@@ -85,22 +87,29 @@ def deploy(federation):
     return deploy
 
 
-def test_a_simulation_ends_as_its_extensions_do(tmp_path):
+@pytest.mark.parametrize(
+    "choice", [{"learner": "replay"}, pytest.param({"method": "fedweit"}, marks=pytest.mark.slow)]
+)
+def test_a_simulation_ends_as_its_extensions_do(choice, tmp_path):
     file = tmp_path / "all.csv"
-    fedcl.run(study(file, until(1), learner="replay"), tmp_path / "lived", device="cpu")
+    sites = ["north", "south"]
+    fedcl.run(study(file, until(1, sites), **choice), tmp_path / "lived", device="cpu")
     for month in (2, 3):
-        fedcl.resume(tmp_path / "lived", extend=study(file, until(month), learner="replay"))
-    whole = fedcl.run(study(file, learner="replay"), tmp_path / "whole", device="cpu")
+        fedcl.resume(tmp_path / "lived", extend=study(file, until(month, sites), **choice))
+    whole = fedcl.run(study(file, **choice), tmp_path / "whole", device="cpu")
     assert_same_weights(tmp_path / "lived", tmp_path / "whole")
-    assert list(whole.model().columns) == ["flow", "pump=B", "pump=C", "pump=A"]
-    assert load_file(tmp_path / "lived/model.safetensors")["fc1.weight"][:, -1].any()
+    model = whole.model(client="north")
+    assert list(model.columns) == ["flow", "pump=B", "pump=C", "pump=A"]
+    assert not torch.equal(*model(torch.tensor([[0.0, 0, 0, 0], [0, 0, 0, 1]])))
     assert changes(tmp_path / "lived") == [
         "Task 2026-02 brings the label 'leak'.",
         "Task 2026-02 brings the category 'A' of 'pump'.",
     ]
 
 
-@pytest.mark.parametrize("setting", ["domain", "class", "task"])
+@pytest.mark.parametrize(
+    "setting", ["domain", *(pytest.param(s, marks=pytest.mark.slow) for s in ("class", "task"))]
+)
 def test_no_score_depends_on_a_later_tasks_rows(setting, tmp_path):
     def scores(name, frame):
         scenario = study(tmp_path / f"{name}.csv", frame, tasks__setting=setting)
@@ -116,6 +125,7 @@ def test_no_score_depends_on_a_later_tasks_rows(setting, tmp_path):
     assert float(losses[0]) == pytest.approx(float(losses[1]), abs=1e-9)
 
 
+@pytest.mark.slow
 def test_rates_rounds_and_the_way_of_reading_may_change_as_a_period_opens(tmp_path):
     file, out = tmp_path / "all.csv", tmp_path / "out"
     fedcl.run(study(file, until(2)), out, device="cpu")

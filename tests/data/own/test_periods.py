@@ -234,6 +234,7 @@ def test_at_a_private_site_no_row_decides_the_side_of_another(scenario_of):
     assert sides(rows[::-3]).items() <= every.items()
 
 
+@pytest.mark.slow
 def test_rows_that_are_set_aside_wait_until_they_change(scenario_of):
     records = {site: Disclosures(placements=Placements()) for site in SITES}
 
