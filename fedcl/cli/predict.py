@@ -72,7 +72,8 @@ def naming_the_option() -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        if not (error.key.startswith("data.") and "data." in error.message):
+        names_a_key = error.key.startswith("data.") and error.key != "data.path"
+        if not (names_a_key or "data." in error.message):
             raise
         hint = "This command takes such a key as --set data.KEY=VALUE."
         raise InputError(f"{error.message.rstrip('.')}. {hint}", error.key) from None

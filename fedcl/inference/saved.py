@@ -8,9 +8,11 @@ import torch
 from safetensors import safe_open
 
 from fedcl.core.errors import InputError
+from fedcl.core.formats import read_json
 from fedcl.core.tensors import Tensors
 from fedcl.inference import versions
 from fedcl.methods import Layout
+from fedcl.migrations.archives import read_yaml
 from fedcl.models.adapters import merged
 
 GLOBAL = "model.safetensors"
@@ -66,17 +68,30 @@ def read_model(folder: Path, file: Path) -> Tensors:
     return merged({name: tensor.clone() for name, tensor in _mapped(folder, file).items()})
 
 
-def read_version(file: Path, rounds: int) -> str:
-    """The version of the model in a file. One that names none is taken to be of so many `rounds`.
+def read_version(file: Path, rounds: int | None = None) -> str:
+    """The version of the model in a file. It raises as `read_model` does.
 
-    It raises as `read_model` does.
+    A file that names none gets one from its weights, and from the `rounds` of its run.
     """
     with safe_open(file, "pt") as opened:
         metadata: dict[str, str] = opened.metadata() or {}
         if versions.KEY in metadata:
             return metadata[versions.KEY]
         names = opened.keys()
-        return versions.version_of(rounds, [{name: opened.get_tensor(name) for name in names}])
+        tensors = {name: opened.get_tensor(name) for name in names}
+        return versions.version_of(_planned_rounds(file) if rounds is None else rounds, [tensors])
+
+
+def _planned_rounds(file: Path) -> int:
+    """By the files beside a model, which a server and its sites have alike. No own code is run."""
+    folder = next(parent for parent in file.parents if (parent / "data.json").is_file())
+    try:
+        scenario = read_yaml(folder / "scenario.yaml")
+        rounds = scenario["schedule"]["rounds_per_task"]
+        tasks = len(read_json(folder / "data.json")["model"]["tasks"])
+        return rounds * tasks if isinstance(rounds, int) else int(sum(rounds))
+    except (LookupError, TypeError):  # Someone has shortened the scenario by hand.
+        return 0
 
 
 def saved_shapes(folder: Path) -> dict[str, tuple[int, ...]]:

@@ -303,10 +303,8 @@ class TrainedRun:
         return TrainedModel(self, predictor, labels, open_outputs, self._version(file))
 
     def _version(self, file: Path) -> str:
-        rounds = self.scenario.schedule.rounds_per_task
-        tasks = max(map(len, self.orders.values()))
         try:
-            return read_version(file, rounds * tasks if isinstance(rounds, int) else sum(rounds))
+            return read_version(file)
         except (OSError, SafetensorError) as error:
             raise InputError(f"{file} is damaged: {error}") from None
 

@@ -145,7 +145,10 @@ def _scores_chart(
     }
     styles = charts.series("model", models, legend=legend)
     lines = charts.layer("line", color=styles["color"])
-    points = charts.layer(charts.point(50), **styles)
+    # Equal scores are common, so each model's marks are smaller than those that they may cover.
+    areas = {"domain": models, "range": [160, 60, 30][: len(models)]}
+    area = {"field": "model", "type": "nominal", "scale": areas, "legend": None}
+    points = charts.layer(charts.point(50), size=area, **styles)
     return {"data": {"values": rows}, "encoding": encoding, "layer": [lines, points]}
 
 
@@ -177,16 +180,16 @@ def _verdicts(verdicts: list[Verdict], score: ScoreFormat) -> HtmlTable | None:
             (
                 verdict.period,
                 _outcome(verdict),
-                verdict.version,
-                verdict.in_use,
                 _show(score, verdict.new_score),
                 _show(score, verdict.previous_score),
                 f"{verdict.rows:,}",
+                verdict.version,
+                verdict.in_use,
             )
             for verdict in reversed(verdicts)
         ],
-        columns=("period", "verdict", "new model", "in use", f"new {score.name}", "before", "rows"),
-        numeric=3,
+        columns=("period", "verdict", score.name, "before", "rows", "new model", "in use"),
+        numeric=5,
         caption=f"On this site's {which} rows. Alike means that the difference may be chance, or "
         "is slight. A model that is worse is held back.",
         wide=True,

@@ -189,9 +189,14 @@ def _budget(site: Path, options: dict[str, Any] | None) -> dict[str, Any] | None
 
 def _stored_version(site: Path) -> str | None:
     """The version of a model that the site got before it kept verdicts."""
-    from fedcl.inference.trained import TrainedRun
+    from safetensors import SafetensorError
 
-    try:
-        return TrainedRun(site).version()
-    except InputError:
+    from fedcl.inference.saved import GLOBAL, read_version
+
+    files = [*site.glob("clients/*.safetensors"), *site.glob(GLOBAL)]
+    if not (files and (site / "data.json").is_file()):
         return None
+    try:
+        return read_version(files[0])
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"{files[0]} is damaged: {error}") from None

@@ -110,5 +110,19 @@ def test_a_lone_mark_is_refused_until_it_is_explained(triage, command, column):
     assert model.predict(marked) == cured["prediction"].tolist()
 
 
+@pytest.mark.parametrize(
+    ("spoil", "cure"),
+    [
+        (lambda table: table.rename(columns={"pulse": "beats"}), "data.rename={beats: pulse}"),
+        (lambda table: table.assign(ward=["EAST", *table["ward"][1:]]), "data.match_case=false"),
+    ],
+)
+def test_a_cure_gives_the_clean_files_score(triage, command, spoil, cure):
+    table = visits(1).sort_values("ward")
+    assert cure.partition("=")[0] in command("evaluate", triage, spoil(table), status=2)
+    cured = command("evaluate", triage, spoil(table), "--json", "--set", cure)
+    assert cured == command("evaluate", triage, table, "--json")
+
+
 def test_a_real_value_of_nines_is_no_mark(triage, command):
     assert len(command("predict", triage, visits(1, 1).assign(pulse=99, cost=999))) == 1

@@ -9,13 +9,16 @@ import torch
 from safetensors.torch import load_file
 from scipy.stats import binomtest
 
+import fedcl
 from fedcl.evaluation.evaluator import FinalModels
 from fedcl.inference.in_use import read_verdicts
 from fedcl.inference.trained import TrainedRun
+from fedcl.inference.versions import version_of
 from fedcl.metrics.names import SCORES
 from fedcl.metrics.paired import chance_of_rise
 from fedcl.sites.client import gate
 from fedcl.sites.client.gate import Evidence, judge
+from fedcl.sites.client.held_out import OwnRows
 from fedcl.sites.client.model_shelf import ModelShelf
 from tests.sites.ward import Ward, month_of, rule
 
@@ -147,6 +150,40 @@ def test_the_old_model_is_wrong_on_a_new_label(tmp_path):
     assert in_use(ward).labels == ("high", "low", "new")
 
 
+def test_the_old_model_is_not_given_a_new_category(tmp_path):
+    ward = Ward(tmp_path, {"label": "state", "features": ["pulse", "bed"]})
+    ward.add(month_of(1).assign(bed=["b", "c"] * 100))
+    weights = rule()["head.weight"]
+    ward.offer(rule() | {"head.weight": torch.cat([weights, torch.zeros(2, 1)], 1)})
+    ward.add(month_of(2).assign(bed=["a", "c"] * 100))
+    verdict = ward.offer(rule() | {"head.weight": torch.cat([weights, torch.zeros(2, 2)], 1)})
+    assert (verdict.reason, verdict.new_score, verdict.previous_score) == ("no_worse", 1, 1)
+    assert in_use(ward).columns == ("pulse", "bed=b", "bed=c", "bed=a")
+
+
+def test_the_rows_of_a_patient_are_one_unit(tmp_path):
+    ward = Ward(tmp_path, {"label": "state", "features": ["pulse", "weight"], "group": "patient"})
+    ward.add(month_of(1).assign(patient=[f"p{n % 20}" for n in range(200)]))
+    held_out = OwnRows.of(ward.context, 0, [0], "test")
+    assert set(np.unique(held_out.units, return_counts=True)[1]) == {10}
+
+
+def test_overlapping_windows_are_one_unit(tmp_path):
+    ward = Ward(tmp_path, DOSE | {"window": 4, "horizon": 1}).add(month_of(1))
+    held_out = OwnRows.of(ward.context, 0, [0], "test")
+    assert len(held_out) == 40 - 4
+    assert np.bincount(held_out.units).tolist() == [10, 10, 10, 6]
+
+
+def test_a_model_that_stays_reads_the_files_as_they_are_now(tmp_path):
+    ward = Ward(tmp_path)
+    ward.add(month_of(1)).offer(rule())
+    ward.months[0] = ward.months[0].rename(columns={"pulse": "beats"})
+    ward.settings["data"]["rename"] = {"beats": "pulse"}
+    assert ward.add(month_of(2).rename(columns={"pulse": "beats"})).offer(rule(-1)).held_back
+    assert in_use(ward).predict(ward.file)[:200] == month_of(1)["state"].tolist()
+
+
 @pytest.mark.parametrize("slope", [0.0, float("nan")])
 def test_a_regression_is_judged_by_its_own_error(tmp_path, slope):
     def line(slope):
@@ -218,5 +255,9 @@ def test_a_model_from_before_the_first_verdict_is_defended(tmp_path):
 def test_a_stored_model_gets_a_version_and_is_left_as_it_is(release):
     folder = Path(__file__).parents[1] / f"promises/stored-{release}/finished-site"
     before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-    assert TrainedRun(folder).model(None, None).version.startswith("v")
+    run = TrainedRun(folder)
+    rounds = run.scenario.schedule.rounds_per_task * len(run.tasks)
+    weights = load_file(folder / "model.safetensors")
+    assert run.model(None, None).version == version_of(rounds, [weights])
+    assert fedcl.load_run(folder).summary["version"] == run.version()
     assert before == {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

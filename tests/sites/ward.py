@@ -7,6 +7,7 @@ import pandas as pd
 import torch
 
 import fedcl
+from fedcl.data.own.placements import beside
 from fedcl.executor import prepare
 from fedcl.sites.client.gate import Gate, Offer
 from fedcl.training.context import TrainingContext
@@ -54,7 +55,10 @@ class Ward:
         self.months += months
         pd.concat(self.months).to_csv(self.file, index=False)
         resolved, streams = prepare(fedcl.load_scenario(self.settings), CPU, self.agreement)
-        self.agreement = resolved.catalog.record["agreement"]
+        agreement = resolved.catalog.record["agreement"]
+        tasks = [task.name for task in resolved.catalog.tasks]
+        memory = {name: rows.with_trained(tasks) for name, rows in streams.placements.items()}
+        self.agreement = beside(agreement, memory)
         self.context = TrainingContext(resolved, streams)
         return self
 

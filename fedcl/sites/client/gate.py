@@ -324,13 +324,16 @@ def _unlike_periods(held_out: OwnRows, unseen: OwnRows, old: _Scored) -> tuple[s
     usual = old.errors[known]
     limit = usual.mean() + _collapse(usual, held_out.kind)
     errors = unseen.errors(old.run)
+    periods = held_out.context.streams.periods
     unlike = []
     for task in np.unique(unseen.rows.task).tolist():
+        name = str(tasks[task].name)
         rows = unseen.rows.task == task
-        if errors[rows].mean() > limit and is_harder(
-            errors[rows], unseen.units[rows], usual, held_out.units[known]
-        ):
-            unlike.append(str(tasks[task].name))
+        if periods:  # Late rows of other periods say nothing of this one.
+            rows &= np.array(periods.names)[periods.codes[unseen.rows.index]] == name
+        collapses = rows.any() and errors[rows].mean() > limit
+        if collapses and is_harder(errors[rows], unseen.units[rows], usual, held_out.units[known]):
+            unlike.append(name)
     return tuple(unlike)
 
 

@@ -21,6 +21,9 @@ from fedcl.metrics.names import SCORES, ScoreKind
 from fedcl.metrics.paired import Errors
 from fedcl.training.context import TrainingContext
 
+_FEWEST_GROUPS = 10
+"""Among fewer groups no test could tell any fall from chance. They are then taken to be all that
+the site has, such as its machines, and their rows are the sample."""
 _WINDOWS_IN_A_BLOCK = 2
 """A block of rows is this many windows long, so that most of its windows overlap no other block."""
 
@@ -65,8 +68,11 @@ class OwnRows:
     def units(self) -> Indices:
         """A number for each row, shared by rows that depend on each other.
 
-        Those are the rows of a group, and neighbours in time.
+        Those are the rows of a group, or else neighbours in time.
         """
+        groups = self.context.streams.groups
+        if groups is not None and len(np.unique(groups)) >= _FEWEST_GROUPS:
+            return groups[self.rows.index]
         data = self.context.resolved.scenario.data
         if not (isinstance(data, FileOptions) and _is_series(data)):
             return self.rows.index  # A row that several tasks show is one unit.
