@@ -31,6 +31,7 @@ _CONTENTS = {
     "score_reply": "scores and counts of errors on held-out rows",
     "measure_reply": "the memory and the work that training took",
     "receipt": "that the site is there, or has its model",
+    "judgement": "whether the site uses the new model, and which periods are unlike the others",
     "refusal": "why the site could not go on",
 }
 _PRIVATE_CONTENTS = {
@@ -46,6 +47,9 @@ def site_page(site: Path) -> Page:
     status = read_site_status(site)
     verdicts = read_verdicts(site)
     review = read_review(site)
+    sent = read_sent(site, review)
+    if review and not review.is_of(verdicts):
+        review = None
     score = ScoreFormat(status["score"] or "")
     last = verdicts[-1] if verdicts else None
     newest = [d for d in review.drifts if d.period == last.period] if review and last else []
@@ -73,7 +77,7 @@ def site_page(site: Path) -> Page:
             Section("Which columns have drifted?", [_drifts(review)]),
             Section(
                 "What did I send?",
-                [_sent(read_sent(site, review), bool(status["privacy"])), _budget(status)],
+                [_sent(sent, bool(status["privacy"])), _budget(status)],
             ),
         ],
     )

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from fedcl.core.errors import InputError
 from fedcl.core.formatting import count, size
 from fedcl.core.locking import is_locked
-from fedcl.inference.in_use import read_verdicts
+from fedcl.inference.in_use import Verdict, read_verdicts
 from fedcl.migrations.records import read_owner
 
 REVIEW = "review.json"
@@ -74,6 +74,10 @@ class Review(_Record):
     drifts: list[Drift]
     sent: Sent
 
+    def is_of(self, verdicts: list[Verdict]) -> bool:
+        """Whether it was made after the last of these verdicts."""
+        return len(verdicts) == self.verdicts and verdicts[-1].version == self.offered
+
 
 def read_review(site: Path) -> Review | None:
     """The site's latest review, if it has made one."""
@@ -119,6 +123,7 @@ def read_site_status(site: Path) -> SiteStatus:
     last = verdicts[-1] if verdicts else None
     review = read_review(site)
     sent = read_sent(site, review)
+    drifts = review.drifts if review and review.is_of(verdicts) else []
     state = "finished" if owner.get("finished") else "interrupted"
     score = None
     if last:
@@ -131,7 +136,7 @@ def read_site_status(site: Path) -> SiteStatus:
         "verdict": last.model_dump(mode="json") if last else None,
         "score": last.score if last else None,
         "metrics": {"pooled": score},
-        "drifts": [drift.model_dump() for drift in review.drifts] if review else [],
+        "drifts": [drift.model_dump() for drift in drifts],
         "messages": sum(sent.messages.values()),
         "up_bytes": sum(sent.bytes.values()),
         "privacy": _budget(site, (owner.get("settings") or {}).get("privacy")),

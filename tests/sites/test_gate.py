@@ -212,6 +212,8 @@ def test_each_period_is_answered_by_its_own_model(tmp_path):
     assert ward.add(swapped(month_of(3))).offer(shared, [(0, forgetful)]).held_back
     assert ward.offer(shared) is None
     assert in_use(ward).version == first.version
+    assert ward.offer(shared, replace=True) is None
+    assert not list(ward.state.rglob("north*"))
 
 
 @pytest.mark.parametrize(("owner", "step"), [(gate, "record_verdict"), (ModelShelf, "show")])

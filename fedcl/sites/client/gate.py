@@ -161,7 +161,9 @@ class Gate:
         draft = self._write_draft(offer)
         if (new := self._open_draft(draft)) is None:
             self._note("This site has trained no model of its own, so there is none to hand over.")
-            if in_use is None:
+            if offer.replace:
+                self._shelf.clear()
+            if offer.replace or in_use is None:
                 self._shelf.show(draft)
             return None
         last = verdicts[-1] if verdicts else None

@@ -9,7 +9,7 @@ from fedcl.client.store import link
 from fedcl.core.archive import sync_folder
 from fedcl.core.disk import deny_others
 from fedcl.core.errors import RunError
-from fedcl.inference.in_use import MODELS
+from fedcl.inference.in_use import MODELS, VERDICTS
 from fedcl.inference.saved import FROZEN, GLOBAL
 
 _MODEL_FILES = ("scenario.yaml", "data.json", GLOBAL, FROZEN, "clients")
@@ -71,6 +71,15 @@ class ModelShelf:
             for folder in list(self.path.iterdir()):
                 if folder.is_dir() and folder.name not in versions:
                     shutil.rmtree(folder.rename(self._draft))
+
+    def clear(self) -> None:
+        """Delete every model but the draft, and all verdicts."""
+        with self._writing():
+            shutil.rmtree(self.site / "clients", ignore_errors=True)
+            for name in (GLOBAL, FROZEN, VERDICTS):
+                (self.site / name).unlink(missing_ok=True)
+            for folder in self.path.glob("v*"):
+                shutil.rmtree(folder)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from fedcl.core.disk import deny_others
-from fedcl.core.errors import InputError, RunError
 from fedcl.data import Streams
 from fedcl.data.own.options import FileOptions
 from fedcl.inference.in_use import MODELS, Verdict, read_verdicts
@@ -42,19 +41,14 @@ def review(site: Path, context: TrainingContext, client: int, note: Callable[[st
     try:
         verdicts = read_verdicts(site)
         last = read_review(site)
-        if _is_due(last, verdicts) and hold_own_rows(context.resolved.scenario):
+        is_due = verdicts and not (last and last.is_of(verdicts))
+        if is_due and hold_own_rows(context.resolved.scenario):
             made = _Reviewer(site, context, client, verdicts).review(last, note)
             RunFolder(site).write_text(REVIEW, made.model_dump_json(indent=2))
-    except (InputError, RunError) as error:
+    except Exception as error:  # It runs the user's model, and must not stop a following site.
         note(f"This site's report lacks its newest figures: {error}")
     try_report(site, note)
     deny_others(site, site / REVIEW, site / "report.html")
-
-
-def _is_due(last: Review | None, verdicts: list[Verdict]) -> bool:
-    if not verdicts:
-        return False
-    return last is None or (last.verdicts, last.offered) != (len(verdicts), verdicts[-1].version)
 
 
 class _Reviewer:
