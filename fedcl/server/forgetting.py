@@ -8,9 +8,10 @@ import re
 import shutil
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 import torch
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fedcl.core.archive import sync_folder
 from fedcl.core.errors import InputError, RunError, suggest
@@ -35,15 +36,32 @@ _DECISIONS = ("retired", "reinstated", "forgotten")
 """The events that say nothing of anyone's rows."""
 
 
-class _Forgetting(TypedDict):
-    """One entry of `forgotten.json`."""
+RowsBySite = dict[str, dict[str, int]]
+"""By site and period, the digest of some rows."""
+
+
+class _Forgetting(BaseModel):
+    """One time that sites were forgotten."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
 
     clients: list[str]
     round: int
     """The round that the run went back to."""
     serial: int
     """The number of the first job after that round."""
-    remaining: list[str]
+
+
+class _Record(BaseModel):
+    """The content of `forgotten.json`."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    done: list[_Forgetting] = []
+    begun: list[str] = []
+    """The sites that are being forgotten. What follows was noted before anything was deleted."""
+    remaining: list[str] = []
+    set_aside: RowsBySite = {}
 
 
 def forget(run: Path, name: str, note: Callable[[str], None]) -> None:
@@ -77,8 +95,8 @@ def carry_out(folder: RunFolder, note: Callable[[str], None]) -> None:
     if not (names := _pending(run)):
         return
     try:
-        others = sorted(_known_sites(run) - read_withdrawn(run))
-        _write_status(folder, others)  # first, since a second try may find the names nowhere else
+        record = _begin(folder, names)
+        _write_status(folder, record.remaining)
         _go_back(folder, names)
         saved = checkpoint.load(run, torch.device("cpu"), note)
         round = saved[0].state.round if saved else 0
@@ -94,37 +112,36 @@ def carry_out(folder: RunFolder, note: Callable[[str], None]) -> None:
         record_event(run, round, "forgotten", name, said)
         note(said)
     sync_folder(run)
-    entry = _Forgetting(
-        clients=sorted(names),
-        round=round,
-        serial=saved[0].state.serial if saved else 0,
-        remaining=others,
-    )
-    folder.write_json(FORGOTTEN, {"times": [*_history(run), entry]})
+    serial = saved[0].state.serial if saved else 0
+    done = [*record.done, _Forgetting(clients=record.begun, round=round, serial=serial)]
+    folder.write_json(FORGOTTEN, record.model_copy(update={"done": done, "begun": []}).model_dump())
     _name_what_is_left(run, note)
 
 
 def extends(run: Path, saved: checkpoint.Checkpoint | None, extend: bool) -> bool:
     """Whether a server extends its run. After a site is forgotten, the flag has no say in that."""
-    history = _history(run)
+    history = _read(run).done
     if history and saved is None:
         return False
-    if history and saved and saved.finished and saved.state.round == history[-1]["round"]:
+    if history and saved and saved.finished and saved.state.round == history[-1].round:
         return True
     return extend
 
 
 def remaining(run: Path) -> list[str] | None:
     """The sites with which the run is played again, or None if it has never forgotten one."""
-    if not (history := _history(run)):
-        return None
-    retired = read_retired(run)
-    return [name for name in history[-1]["remaining"] if name not in retired]
+    record = _read(run)
+    return sorted(set(record.remaining) - read_retired(run)) if record.done else None
+
+
+def rows_set_aside(run: Path) -> RowsBySite:
+    """The other sites' rows that had spoiled a model, and must not spoil its replacement."""
+    return _read(run).set_aside
 
 
 def first_touched_serials(run: Path) -> tuple[int, ...]:
     """For each time that sites were forgotten, the first job whose state the others must delete."""
-    return tuple(entry["serial"] for entry in _history(run))
+    return tuple(entry.serial for entry in _read(run).done)
 
 
 # Before anything is changed
@@ -171,30 +188,54 @@ def _known_sites(run: Path) -> set[str]:
     known = {*(_clients(run) or ()), *(_clients(run / rollback.UNDONE) or ())}
     if (run / STATUS).is_file():
         known.update(read_json(run / STATUS)["sites"])
-    return known.union(remaining(run) or ())
+    return known.union(_read(run).remaining)
 
 
 def _clients(version: Path) -> list[str] | None:
     """The sites whose rows have had a part in a version of the run. None if that is unknown."""
     if not (version / "data.json").is_file():
         return None
-    return list(map(str, read_json(version / "data.json")["agreement"]["clients"]))
+    agreement = _agreement(version)
+    return [*map(str, agreement["clients"]), *agreement.get("set_aside", ())]
 
 
-def _history(run: Path) -> list[_Forgetting]:
-    if not (run / FORGOTTEN).exists():
-        return []
-    history = read_json(run / FORGOTTEN).get("times")
-    if not isinstance(history, list):
-        raise InputError(f"{run / FORGOTTEN} is damaged: it lists nothing")
-    return history
+def _agreement(version: Path) -> dict[str, Any]:
+    file = version / "data.json"
+    return dict(read_json(file)["agreement"]) if file.is_file() else {}
+
+
+def _read(run: Path) -> _Record:
+    file = run / FORGOTTEN
+    try:
+        return _Record.model_validate(read_json(file) if file.exists() else {})
+    except ValidationError as error:
+        raise InputError(f"{file} is damaged: {error.errors()[0]['msg']}") from None
 
 
 def _pending(run: Path) -> set[str]:
-    return read_withdrawn(run).difference(*(entry["clients"] for entry in _history(run)))
+    return read_withdrawn(run).difference(*(entry.clients for entry in _read(run).done))
 
 
 # Going back
+
+
+def _begin(folder: RunFolder, names: set[str]) -> _Record:
+    """Note what the replay needs to know of the versions that are about to be deleted."""
+    run = folder.path
+    record = _read(run)
+    if record.begun == sorted(names):
+        return record
+    others = sorted(_known_sites(run) - read_withdrawn(run))
+    # The sites must take the next model whatever it scores, so suspect rows get no further try.
+    suspects = [setback["suspects"] for setback in read_json(run / SITES).get("setbacks", ())]
+    set_aside: RowsBySite = {}
+    for rows in (record.set_aside, _agreement(run).get("set_aside", {}), *suspects):
+        for site in filter(rows.get, others):
+            set_aside[site] = set_aside.get(site, {}) | rows[site]
+    record = _Record(done=record.done, begun=sorted(names), remaining=others, set_aside=set_aside)
+    folder.write_json(FORGOTTEN, record.model_dump())
+    sync_folder(run)
+    return record
 
 
 def _go_back(folder: RunFolder, names: set[str]) -> None:
