@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from fedcl.core.archive import replace_bytes
 from fedcl.core.errors import InputError, RunError
+from fedcl.inference.predictor import Predictor
 from fedcl.inference.saved import PRIVACY, privacy_statement
 from fedcl.inference.trained import TrainedModel, TrainedRun
 
@@ -32,6 +33,9 @@ class _Exported(nn.Module):
     def __init__(self, model: TrainedModel, run: TrainedRun) -> None:
         super().__init__()
         self.model = model
+        for predictor in model.children():
+            assert isinstance(predictor, Predictor)
+            predictor.prepare_for_tracing()
         self._white = run.scaling.divisor
         self._binarize = run.scenario.data.binarize and len(run.catalog.input_shape) == 3
         self.eval()
@@ -161,6 +165,8 @@ def _root_cause(error: BaseException) -> str:
     first_line = str(error).strip().partition("\n")[0]
     if "data-dependent" in first_line:
         return "what it computes depends on the values of its input, which a fixed graph cannot do"
+    if "Constraints violated" in first_line:
+        return "its graph would fit only one size of batch"
     return first_line or type(error).__name__
 
 

@@ -10,7 +10,7 @@ from fedcl.core.tensors import Tensors
 from fedcl.methods import Layout, Method, Passes
 from fedcl.methods.capabilities import predictor
 from fedcl.models.binding import Binding
-from fedcl.training.single import functional_model
+from fedcl.training.single import FunctionalModel, functional_model
 
 
 class Predictor(nn.Module):
@@ -27,9 +27,16 @@ class Predictor(nn.Module):
             self.register_buffer(f"added{number}", tensors[name].to(layout.device))
         self._predict = predictor(methods)
         self._layout = layout
+        self._functional: FunctionalModel | None = None
         if self._predict is None and layout.trace.random_in_scoring:
             self._predict = Passes.__call__  # which draws for each row as scoring did
         self.eval()
+
+    def prepare_for_tracing(self) -> None:
+        """Build the network that a method's `predict` runs, since none can be built in a trace."""
+        if self._predict is not None:
+            self._functional = functional_model(self._layout).prepared()
+            self._functional.binding(training=False)  # which a user's model builds only on demand
 
     def forward(self, x: Tensor) -> Tensor:
         """The model's outputs for a batch, of shape (rows, outputs)."""
@@ -39,4 +46,5 @@ class Predictor(nn.Module):
         added = {name: self.get_buffer(f"added{n}") for n, name in enumerate(self._names)}
         binding = Binding(self.network)
         weights = binding.tensors() | binding.extra_state() | added
-        return self._predict(Passes.of(functional_model(self._layout)), weights, x)
+        functional = self._functional or functional_model(self._layout)
+        return self._predict(Passes.of(functional), weights, x)

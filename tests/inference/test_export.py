@@ -46,7 +46,7 @@ def exported(result, out, *options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["fedavg", "fedcurv", "fedweit"])
+@pytest.mark.parametrize("method", ["fedavg", "fedcurv", "fedweit", "ranpac"])
 def test_onnx_runtime_gives_the_answers_of_predict(tmp_path, method):
     data = BY_MONTH | {"missing_values": [-999]}
     result = train(tmp_path, visits(), data, method=method)
