@@ -27,6 +27,7 @@ Reason = Literal[
     "worse",
     "declined",
     "forgot",
+    "outvoted",
 ]
 
 

@@ -123,13 +123,15 @@ def test_a_worse_model_is_held_back_and_a_sound_one_follows(tmp_path):
     assert [verdict.version[:3] for verdict in read_verdicts(ward.state)] == ["v2-", "v4-", "v6-"]
 
 
-def test_a_model_that_fits_only_the_sites_faulty_month_is_held_back(tmp_path):
+@pytest.mark.parametrize("rows", [20, 200])
+def test_a_model_that_fits_only_the_sites_faulty_month_is_held_back(tmp_path, rows):
     ward = Ward(tmp_path)
-    ward.add(month_of(1)).offer(rule())
-    verdict = ward.add(swapped(month_of(2, rows=400))).offer(rule(-1))
+    ward.add(month_of(1, rows)).offer(rule())
+    verdict = ward.add(swapped(month_of(2, 2 * rows))).offer(rule(-1))
     assert verdict.new_score > verdict.previous_score
     assert (verdict.reason, verdict.unlike) == ("forgot", ("m002",))
     assert not ward.offer(rule(2)).held_back
+    assert ward.offer(rule(3), outvoted=True).reason == "outvoted"
 
 
 def test_a_site_with_few_held_out_rows_still_sees_a_collapse(tmp_path):

@@ -41,7 +41,7 @@ WILD = 25
 FEW_UNITS = 30
 """With fewer independent held-out rows than this, even a large fall may look like chance."""
 
-_HELD_BACK: tuple[Reason, ...] = ("worse", "declined", "forgot")
+_HELD_BACK: tuple[Reason, ...] = ("worse", "declined", "forgot", "outvoted")
 _WHY: dict[Reason, str] = {
     "first": "it is this site's first",
     "no_worse": "it is no worse than {previous}",
@@ -52,6 +52,7 @@ _WHY: dict[Reason, str] = {
     "worse": "it is worse than {previous}, beyond chance",
     "declined": "it is worse than the earlier {best}, beyond chance",
     "forgot": "it is far worse than {previous} on all periods before the newest",
+    "outvoted": "most sites have found it worse than their own",
 }
 
 
@@ -69,6 +70,8 @@ class Offer:
     """The rounds of the run, as the server counts them."""
     replace: bool = False
     """Whether the earlier models must go, as when a site has withdrawn its consent."""
+    outvoted: bool = False
+    """Whether most sites hold the models back. A site whose own rows are faulty may well not."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,6 +154,14 @@ class Gate:
         self._note = note
         self._shelf = ModelShelf(site)
 
+    def trial(self, offer: Offer) -> Verdict | None:
+        """The verdict that `offer` would give. The model in use stays, and nothing is recorded."""
+        verdicts = read_verdicts(self._site)
+        in_use = verdicts[-1].in_use if verdicts else self._adopt()
+        if (new := self._open_draft(self._write_draft(offer))) is None:
+            return None
+        return self._decide(offer, new, None if offer.replace else in_use, verdicts)
+
     def offer(self, offer: Offer) -> Verdict | None:
         """Put the models into use or hold them back. The same offer gets the same verdict again.
 
@@ -217,7 +228,7 @@ class Gate:
         held_out = self._rows(range(len(periods)), scenario.evaluation.split)
         holds_out = len(held_out) > 0
         if not holds_out:
-            # A private site trains on all its rows, and privacy keeps a model from memorising them.
+            # A private site may train on all its rows. Privacy keeps a model from memorising them.
             held_out = self._rows(range(len(periods)), "train")
         new = _Scored(run.version(), run, held_out.errors(run))
         old = self._scored(in_use, held_out)
@@ -240,6 +251,9 @@ class Gate:
             best = verdicts[-1].best if verdicts else old.version
             reason, best = self._test(held_out, unseen, new, old, best)
             unlike = _unlike_periods(held_out, unseen, old)
+        if offer.outvoted and old and reason in ("no_worse", "untested"):
+            reason = "outvoted"
+            best = verdicts[-1].best if verdicts else old.version
         verdict = Verdict(
             time=timestamp(),
             period=periods[-1],
@@ -277,12 +291,29 @@ class Gate:
         ).tamed()
         reason = judge(evidence)
         if reason == "no_worse" and len(np.unique(held_out.units)) < FEW_UNITS:
-            # Training rows flatter the new model, so one that is worse even with them is worse.
-            rows = held_out.joined(unseen)
-            if _has_risen(rows.errors(new.run), rows.errors(old.run), rows.units):
-                reason = "worse"
+            reason = self._test_with_training_rows(evidence, held_out, unseen, new, old)
         is_best = reason == "no_worse" and evidence.new.mean() <= evidence.best.mean()
         return reason, new.version if is_best else best.version
+
+    def _test_with_training_rows(
+        self, evidence: Evidence, held_out: OwnRows, unseen: OwnRows, new: _Scored, old: _Scored
+    ) -> Reason:
+        """A second test, for a site whose held-out rows are too few to tell a fall from chance."""
+        # These rows flatter the new model, so one that is worse even with them is worse.
+        rows = held_out.joined(unseen)
+        if _has_risen(rows.errors(new.run), rows.errors(old.run), rows.units):
+            return "worse"
+        # Those of earlier periods flatter the old model, so they can only confirm a collapse.
+        earlier = evidence.periods != evidence.periods[-1]
+        if not earlier.any():
+            return "no_worse"
+        margin = _collapse(evidence.in_use[earlier], evidence.kind)
+        if (evidence.new - evidence.in_use)[earlier].mean() <= margin:
+            return "no_worse"
+        newest = self._context.roster.orders[self._client].index(int(evidence.periods[-1]))
+        rows = self._rows(range(newest), "train")
+        is_lost = is_worse(rows.errors(new.run), rows.errors(old.run), rows.units, margin)
+        return "forgot" if is_lost else "no_worse"
 
     def _rows(self, positions: Iterable[int], split: Split) -> OwnRows:
         return OwnRows.of(self._context, self._client, list(positions), split)
