@@ -36,6 +36,8 @@ _LISTS = (
     "clients.compute.",
 )
 """These may gain entries at their end."""
+_MAY_BE_SETTLED = ("data.time", "data.split")
+"""A file that has gained a column of dates may need these. Earlier rows keep their side."""
 _UNLISTED = {"clients.join": 1, "clients.leave": None}
 """What holds for every client while there is no list."""
 
@@ -84,7 +86,7 @@ def check_only_grows(saved: Checkpoint, changed: list[Change]) -> None:
     adds_tasks = public.get("calendar") or any(change.key == _PUBLIC_TASKS for change in changed)
     own_files = "agreement" in saved.catalog.record
     for key, old, new in changed:
-        if own_files and is_adjustable(key):
+        if own_files and (is_adjustable(key) or (old is None and key in _MAY_BE_SETTLED)):
             continue
         if key == _PUBLIC_LABELS and set(old) < set(new):  # New ones go last, wherever they stand.
             if not adds_tasks:

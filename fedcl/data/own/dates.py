@@ -86,8 +86,9 @@ def to_periods(
     if None in days:
         at = days.index(None)
         cause = (
-            f"'{texts[at][:60]}' is not a date{f' like {form}' if form else ''}. Mend it, set "
-            "data.date_format, or set data.period: none if the column holds no dates."
+            f"'{texts[at][:60]}' is not a date{f' like {form}' if form else ''}. Mend it, or "
+            "set data.date_format. If the column holds no dates, begin a run with "
+            "data.period: none."
         )
         raise DateError(at, cause)
     if period is None:

@@ -34,6 +34,7 @@ from fedcl.data.own.withholding import withhold
 from fedcl.data.period_rules import PeriodRules
 
 _MOST_NOTES = 5
+_GLANCE = 50_000
 _log = logging.getLogger(__name__)
 
 
@@ -65,6 +66,8 @@ def load(
     limits = Limits(shared_outputs=rules.shared_outputs, described=described)
     placed = place(recalled, terms, limits)
     unchecked = placed.is_new | (site is not None and memory is None)
+    if earlier is None:  # That only leads to a note, for which some of the rows will do.
+        unchecked[np.arange(len(unchecked)) % (len(unchecked) // _GLANCE + 1) > 0] = False
     try:
         _check_scale(placed.records, placed.splits.cells, unchecked, terms, options)
     except InputError as doubt:

@@ -266,3 +266,24 @@ def test_rows_that_are_set_aside_wait_until_they_change(scenario_of):
     _, streams = meet(months(1, 2, 3, 4), march)
     assert tasks_of(streams, export("east", 2)) == {"2026-04"}
     assert tasks_of(streams, export("east", 1)) == {"2026-01"}
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "cure"),
+    [
+        ("flow", -999, {"missing_values": [-999]}),
+        ("flow", "off", {"missing_values": ["off"]}),
+        ("flow", "inf", {"missing_values": ["inf"]}),
+        ("state", "", {"missing": "drop"}),
+        ("state", "OK", {"match_case": False}),
+    ],
+)
+def test_the_cure_that_a_message_names_works_in_a_later_month(column, value, cure, step):
+    rows = months(1, 2).assign(state=lambda f: f.state.str.title()).astype({"flow": object})
+    first = step([rows[:120]])
+    rows.loc[130, column] = value
+    with pytest.raises(InputError, match=f"data.{next(iter(cure))}"):
+        step([rows], first)
+    later = step([rows], first, **cure)
+    assert where(later).items() > where(first).items()
+    assert later.catalog.record["labels"] == ["Ok", "Worn"]
