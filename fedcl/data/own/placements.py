@@ -49,6 +49,10 @@ class Placements(BaseModel):
         """A copy in which only these tasks can count as trained, as after a rollback."""
         return self.model_copy(update={"trained": sorted(set(self.trained).intersection(tasks))})
 
+    def with_offered(self, tasks: Iterable[str]) -> "Placements":
+        """A copy in which these tasks count as offered too."""
+        return self.model_copy(update={"offered": sorted({*self.offered, *tasks})})
+
     def with_trained(self, tasks: Iterable[str]) -> "Placements":
         """A copy in which these tasks count as trained too."""
         return self.model_copy(update={"trained": sorted({*self.trained, *tasks})})

@@ -70,6 +70,8 @@ def place(recalled: Recalled, terms: Agreement, limits: Limits, *, quiet: bool =
     for client, rows in rows_by_client(records):
         if client in clients:
             memory[client] = placer.place(client, rows)
+    # A client that has no row yet has been offered the tasks too.
+    memory = {client: found.with_offered(placer.names) for client, found in memory.items()}
     if not quiet:
         _note(records, placer.tasks, placer.is_new, terms)
     kept = np.flatnonzero(placer.tasks >= 0)
@@ -136,7 +138,7 @@ class _Placer:
         self._recalled = recalled
         self._terms = terms
         self._limits = limits
-        self._names = [task.name for task in terms.tasks]
+        self.names = [task.name for task in terms.tasks]
         self._keys = row_keys(records, terms) if recalled.keys is None else recalled.keys
         self._sides = recalled.splits.sides
         self._periods = records.role("task")
@@ -154,15 +156,15 @@ class _Placer:
         """Fill in `tasks` for the client's rows, and return its new memory."""
         before = self._recalled.memory.get(client, Placements())
         names = list(before.names)
-        task_codes = codes_in(names, self._names)
+        task_codes = codes_in(names, self.names)
         found = self._recalled.entries[rows]
         blank = np.zeros(1, ENTRY)
         blank["task"] = NO_TASK
         entries = np.append(before.entries, blank)[found]
         # Without a task column there is no later task, so the one task takes every row.
         trained = before.trained if self._terms.has_tasks else []
-        is_open = ~np.isin(self._names, trained) & (np.arange(len(task_codes)) >= self._terms.past)
-        former = recode(Grouping(entries["task"], tuple(names)), self._names)
+        is_open = ~np.isin(self.names, trained) & (np.arange(len(task_codes)) >= self._terms.past)
+        former = recode(Grouping(entries["task"], tuple(names)), self.names)
         was_trained = np.isin(entries["task"], codes_in(names, trained))
         in_open_task = np.append(is_open, False)[former]
         corrected = (found >= 0) & (entries["key"] != self._keys[rows])
@@ -190,8 +192,7 @@ class _Placer:
         entries["side"] = self._sides[rows]
         entries["gone"] = False
         kept = np.append(entries[moves | (found >= 0)], _gone(before.entries, found))
-        offered = sorted({*before.offered, *self._names})
-        return before.with_entries(kept, names).model_copy(update={"offered": offered})
+        return before.with_entries(kept, names)
 
     def _is_set_aside(self, client: str, rows: Indices) -> Mask:
         periods = Grouping(self._periods.codes[rows], self._periods.names)
@@ -200,9 +201,9 @@ class _Placer:
     def _destination(self, open_tasks: tuple[int, ...]) -> Indices:
         """For each period of the file, the one of these tasks that takes its rows, or -1."""
         if open_tasks not in self._destinations:
-            places = {self._names[at]: at for at in open_tasks}
+            places = {self.names[at]: at for at in open_tasks}
             periods = self._periods.names
-            tasks = set(self._names)
+            tasks = set(self.names)
             following = -1
             found = {}
             for name in sorted({*periods, *places}, key=in_sequence, reverse=True):
@@ -215,10 +216,10 @@ class _Placer:
     def _too_few(self, tasks: Indices) -> Mask:
         """By task, and last for no task, whether it may not have the rows that these give it."""
         described = self._limits.described
-        sizes = np.bincount(tasks[tasks >= 0], minlength=len(self._names) + 1)
+        sizes = np.bincount(tasks[tasks >= 0], minlength=len(self.names) + 1)
         if described is None:
             return np.zeros(len(sizes), np.bool_)
-        return (sizes < LEAST_ROWS) & ~np.isin([*self._names, ""], list(described))
+        return (sizes < LEAST_ROWS) & ~np.isin([*self.names, ""], list(described))
 
 
 def _gone(old: Entries, found: Indices) -> Entries:

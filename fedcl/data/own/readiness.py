@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import median
+from statistics import median_low
 
 import numpy as np
 
@@ -52,7 +52,7 @@ def real_periods(rows: Counts, typical: int | None = None) -> set[str]:
         size = rows[period]
         if not size or size < min(LEAST_ROWS, SLIVER * typical):
             continue
-        if not before or size >= SLIVER * median(before[-USUAL_OVER:]):
+        if not before or size >= SLIVER * median_low(before[-USUAL_OVER:]):
             real.add(period)
         before.append(size)
     return real

@@ -119,9 +119,10 @@ def test_a_site_is_in_the_quorum_from_its_beginning_until_it_has_long_been_silen
     assert opened(a=range(1, 7), b=range(1, 7), c=[1, 2, 3, 4], d=[1], e=[1]) == [*range(1, 7)]
 
 
-def test_a_site_that_has_shrunk_for_good_counts_again():
+def test_the_usual_rows_follow_a_lasting_change_and_not_one_export():
     sizes = dict(zip("abcdefghij", [400] * 3 + [50] * 7, strict=True))
-    assert sorted(real_periods(sizes)) == list("abchij")
+    assert sorted(real_periods(sizes)) == list("abcghij")
+    assert real_periods({"a": 60, "b": 600, "c": 60}) == {"a", "b", "c"}
 
 
 def test_late_rows_a_late_site_and_a_new_sites_history_go_with_the_next_period(step):
