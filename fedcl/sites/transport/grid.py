@@ -35,6 +35,7 @@ MAX_CONNECTIONS = 4
 """The connections that one site may hold. All but one are left over from cut links."""
 RECHECK_S = 1.0
 """How often an idle connection is checked against the revocation list."""
+SWAP_PAUSE_S = 0.5
 
 _Ending = tuple[grpc.StatusCode, str]
 _HUNG_UP: _Ending = (grpc.StatusCode.UNAVAILABLE, "the connection was closed")
@@ -75,6 +76,8 @@ class GrpcGrid(Grid):
     ) -> None:
         self._revoked = Revocations(credentials.folder)
         self._upkeep = Upkeep(credentials, note)
+        self._offered = credentials
+        """The certificates that gRPC was given last."""
         self._running = ExitStack()
         self._note = note
         self._limit = limit
@@ -103,7 +106,7 @@ class GrpcGrid(Grid):
         # gRPC asks for the certificates at each handshake, so renewed ones need no restart.
         tls = grpc.dynamic_ssl_server_credentials(
             _tls_settings(credentials),
-            lambda: _tls_settings(self._upkeep.current()),
+            self._renewed_settings,
             require_client_authentication=True,
         )
         host, port = split_address(address)
@@ -213,6 +216,17 @@ class GrpcGrid(Grid):
                     break
             self.pause(0.05)
         return list(self.pull_messages(names))
+
+    def _renewed_settings(self) -> grpc.ServerCertificateConfiguration | None:
+        """The settings with renewed certificates, or None if gRPC has the current ones."""
+        current = self._upkeep.current()
+        if current == self._offered:
+            return None
+        self._offered = current
+        # gRPC frees the old settings at once, and crashes if another handshake is just taking them.
+        # New handshakes wait for this call, so a pause lets those that have begun get past that.
+        time.sleep(SWAP_PAUSE_S)
+        return _tls_settings(current)
 
     def _serve_site(
         self, chunks: Iterator[bytes], context: grpc.ServicerContext

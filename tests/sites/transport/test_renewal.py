@@ -1,6 +1,7 @@
 """Certificates near their end, their renewal, and clocks that are wrong."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -14,6 +15,7 @@ from fedcl.sites.transport import grid as grid_module
 from fedcl.sites.transport.credentials import Credentials, Revocations, read_certificate
 from fedcl.sites.transport.dial import answer_server
 from fedcl.sites.transport.grid import GrpcGrid
+from fedcl.sites.transport.health import reach
 from tests.sites.rig import LONG_S, start, until
 from tests.sites.transport.test_certificates import contents
 from tests.sites.transport.test_link import Echo
@@ -88,7 +90,10 @@ def test_a_younger_certificate_gets_the_renewed_authority(ending):
     assert (ending / "clients/late/ca.pem").read_bytes() == (ending / "ca/ca.pem").read_bytes()
 
 
-def test_old_and_renewed_files_meet_and_a_running_server_takes_up_its_own(ending, tmp_path, capsys):
+def test_old_and_renewed_files_meet_and_a_running_server_takes_up_its_own(
+    ending, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr(grid_module, "SWAP_PAUSE_S", 0)
     old = shutil.copytree(ending, tmp_path / "old")
     log = []
     with listen(ending, log.append) as grid, listen(old) as old_grid:
@@ -103,6 +108,16 @@ def test_old_and_renewed_files_meet_and_a_running_server_takes_up_its_own(ending
         make(ending, "--revoke=0")
         for files in (old, ending):
             assert "revoked" in health(grid, files / "clients/0", capsys)[1]
+
+
+@pytest.mark.slow
+def test_a_server_outlasts_many_sites_that_dial_while_it_is_renewed(ending):
+    site = Credentials.of_client(ending, "0")
+    with listen(ending) as grid, ThreadPoolExecutor(8) as pool:
+        answers = [pool.submit(reach, grid.address, site, str, str) for _ in range(400)]
+        answers[100].result(LONG_S)
+        make(ending)
+        assert [answer.result(LONG_S) for answer in answers] == [{}] * 400
 
 
 def test_a_party_that_keeps_running_warns_each_day_until_its_files_are_renewed(
