@@ -9,6 +9,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated
 
+import typer
+
 from fedcl.cli import arguments
 from fedcl.cli.arguments import Words, argument, option
 from fedcl.cli.log import TimedLog
@@ -17,12 +19,19 @@ from fedcl.cli.terminal import show, tell
 from fedcl.core.errors import InputError
 
 if TYPE_CHECKING:
+    from fedcl.scenario import Scenario
     from fedcl.sites.client.site import Site
+
+HELD_BACK = 3
+"""The exit status of a run that has finished, and whose new model was held back."""
 
 _CERTS = option("DIR", "The folder of `fedcl certs`, or your own folder in it.")
 _ADDRESS = option("HOST:PORT", "The address at which `fedcl serve` listens.")
 Certs = Annotated[Path, _CERTS]
 Address = Annotated[str, _ADDRESS]
+AllowFixed = Annotated[
+    bool, option(None, "With --follow, run data that cannot grow once, and exit.", "--allow-fixed")
+]
 
 
 def seconds(text: str, option: str) -> float:
@@ -64,7 +73,7 @@ def certs(
         list[Path] | None, option("FILE", "Certify the key in a site's request. Repeatable.")
     ] = None,
 ) -> None:
-    """Make the certificates for `serve` and `join`. Run it again to add or revoke clients."""
+    """Make the certificates for `serve` and `join`. Run it again to add, revoke or renew."""
     from fedcl.sites.transport import authority
 
     names = [*map(str, range(clients)), *(client or ())]
@@ -74,7 +83,7 @@ def certs(
         raise InputError("--request is for a site, and the other options are for the authority")
     else:
         done = authority.request(folder, request)
-    for line in done or ["Nothing to add."]:
+    for line in done or ["Nothing to add or renew."]:
         show(line)
 
 
@@ -93,6 +102,7 @@ def serve(
         bool,
         option(None, "Stay up, and train each period that the sites bring.", "--follow"),
     ] = False,
+    allow_fixed: AllowFixed = False,
     gather: Annotated[
         str, option("TIME", "How long a period that is ready waits for the other sites' rows.")
     ] = "15 s",
@@ -118,6 +128,7 @@ def serve(
 
         from fedcl.runtimes import grpc
         from fedcl.scenario import located
+        from fedcl.sites.server.handover import Handover
         from fedcl.sites.server.prometheus import exported
         from fedcl.sites.server.rendezvous import Timeouts
 
@@ -136,11 +147,26 @@ def serve(
                 TimedLog(),
                 device=device,
                 extend=extend is not None,
-                follow=follow,
+                follow=follow and not (allow_fixed and _is_fixed(checked)),
                 timeouts=timeouts,
                 limit=limit,
             )
     show_summary(result.summary["name"], result.summary, out)
+    if setbacks := Handover.read(out).setbacks:
+        tell(
+            f"That is the run before {setbacks[-1].period}, whose model most sites have held back."
+        )
+        raise typer.Exit(HELD_BACK)
+
+
+def _is_fixed(scenario: "Scenario") -> bool:
+    from fedcl.sites.deployable import check_can_follow
+
+    try:
+        check_can_follow(scenario)
+    except InputError:
+        return True
+    return False
 
 
 def _size(text: str) -> int:
@@ -176,6 +202,7 @@ def join(
     follow: Annotated[
         bool, option(None, "Stay up, and tell the server when the files have new rows.", "--follow")
     ] = False,
+    allow_fixed: AllowFixed = False,
     settle: Annotated[
         str, option("TIME", "How long the files must be left alone before --follow reads them.")
     ] = "2 s",
@@ -211,11 +238,12 @@ def join(
         split_address(address)
         credentials = Credentials.of_client(certs, client)
 
+        from fedcl.inference.in_use import read_verdicts
         from fedcl.runtimes import grpc
 
         wait_s = math.inf if wait is None else seconds(wait, "--wait")
         site = handler(state)
-        if follow:
+        if follow and not (allow_fixed and _is_fixed(site.scenario)):
             settle_s = seconds(settle, "--settle")
             grpc.follow(site, credentials, address, wait_s=wait_s, settle_s=settle_s)
         else:
@@ -223,6 +251,9 @@ def join(
     show(f"The run is finished. This site's models are in {state}")
     if site.scenario.privacy:
         show(site.budget.statement())
+    if (verdicts := read_verdicts(state)) and verdicts[-1].held_back:
+        tell(verdicts[-1].sentence)
+        raise typer.Exit(HELD_BACK)
 
 
 def _show_preview(site: "Site") -> None:

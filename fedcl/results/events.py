@@ -27,7 +27,6 @@ Event = Literal[
     "rolled_back",
     "refused",
     "held_back",
-    "set_aside",
     "forgotten",
 ]
 MOST_SPANS = 10

@@ -22,6 +22,7 @@ from fedcl.sites.client.door import Door, quotable
 from fedcl.sites.client.site import Site, open_site
 from fedcl.sites.client.supernode import TURN_S, answer_or_refuse
 from fedcl.sites.server.deployment import Deployment, claim_folder
+from fedcl.sites.server.handover import Handover
 from fedcl.sites.server.link import GridLink
 from fedcl.sites.server.rendezvous import Timeouts
 from fedcl.sites.server.requirements import Requirements
@@ -137,6 +138,8 @@ def _coordinate(app: Path, grid: Grid, config: RunConfig) -> None:
         if deployment.needs_sites:
             timeouts = Timeouts(config.timeout, config.wait, linger_s=config.timeout)
             deployment.coordinate(GridLink("flower", grid), timeouts)
+    if Handover.read(out).setbacks:
+        _log.warning("Most sites have held the new model back, so the run stays as it was.")
     _log.info("The run is finished. Its folder is %s", out)
 
 

@@ -124,6 +124,7 @@ def join(
             if not _has_finished(site):
                 raise
             note("This run is finished already.")
+        site.review()
     if site.fault:
         raise site.fault
 
@@ -148,6 +149,6 @@ def follow(
 
 def _has_finished(site: Site) -> bool:
     stored = site.folder.finished
-    if stored is None:
+    if stored is None or site.folder.model_withdrawn:
         return False
     return is_same_signature(stored, site.signature, site.scenario, site.folder.path)

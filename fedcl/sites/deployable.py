@@ -45,7 +45,12 @@ def check_can_follow(scenario: Scenario) -> None:
             "`kind: files` with a `client` column.",
             "data",
         )
-    if "tasks" not in scenario.data.implied() or scenario.tasks.kind != "column":
+    if sites.declares(scenario.data) and not sites.can_grow(scenario.data):
+        raise InputError(
+            "--follow cannot add to a list of tasks. Declare `data.public.calendar` in its place.",
+            "data.public.tasks",
+        )
+    if not sites.can_grow(scenario.data) or scenario.tasks.kind != "column":
         raise InputError(
             "--follow needs to know which period a row belongs to. Name the column of dates or "
             "periods here, and leave `tasks` out.",

@@ -27,6 +27,7 @@ from fedcl.client import messages
 from fedcl.client.messages import Count
 from fedcl.core.tensors import Tensors, map_tensors
 from fedcl.data import Catalog
+from fedcl.inference.in_use import Version
 from fedcl.network import WEIGHTS
 from fedcl.network.records import (
     CONFIG,
@@ -89,6 +90,8 @@ class JoinRequest(Header):
     """The kind of reply that the server needs."""
     agreement: dict[str, Any] | None = None
     """The labels, columns and scaling under which a user's own files are read."""
+    forgotten: tuple[Count, ...] = ()
+    """For each time that a site was forgotten, the first job whose state it has touched."""
 
 
 class JoinReply(Header):
@@ -205,13 +208,28 @@ class MeasureReply(Header):
         return usage
 
 
-class Shutdown(Header):
-    """Tells a site that the run is finished. The packet's part is the final global model."""
-
-    safe_under_privacy: ClassVar[bool] = True
+class ModelOffer(Header):
+    """What a site needs to build its final models. The packet's part is the final global model."""
 
     start: Count | None
     begun: Count
+    rounds: Count | None = None
+    """The run's rounds as the server counts them, which are part of the model's version."""
+
+
+class ModelTrial(ModelOffer):
+    """Asks a site whether it would put the final models into use. It answers with a `Judgement`."""
+
+    asks_for: ClassVar[str] = "whether a new model passes on its rows, and which periods look odd"
+
+
+class Shutdown(ModelOffer):
+    """Tells a site that the run is finished, and hands the final models over."""
+
+    safe_under_privacy: ClassVar[bool] = True
+
+    outvoted: bool = False
+    """Whether most sites hold the models back, so that every site must."""
 
 
 class Refusal(Header):
@@ -226,6 +244,25 @@ class Refusal(Header):
 
 class Receipt(Header):
     """Confirms that a site is there, or that it has saved its final models."""
+
+
+class Judgement(Receipt):
+    """The receipt for the final models, with the site's verdict on them. It tells no score.
+
+    A private site sends a plain `Receipt`, since its verdict depends on its rows.
+    """
+
+    version: Version
+    in_use: Version
+    compared: bool
+    """Whether the site has tested the model against an earlier one."""
+    unlike: tuple[Name, ...]
+    """The new periods on whose rows the earlier model is far worse than on its own periods."""
+
+    @property
+    def held_back(self) -> bool:
+        """Whether the site has kept the model that it had."""
+        return self.in_use != self.version
 
 
 H = TypeVar("H", bound=Header)

@@ -13,10 +13,11 @@ from flwr.app import Message
 
 import fedcl
 from fedcl.client.messages import Job
-from fedcl.data.own.declared import declared_agreement
+from fedcl.data.own.declared import blank_summary
 from fedcl.network.records import ensure_identity
 from fedcl.sites import protocol
 from fedcl.sites.client.site import open_site
+from fedcl.sites.periods import agree
 from fedcl.sites.protocol import Packet, pack_weights
 from tests.sites.processes import script
 
@@ -54,7 +55,8 @@ def as_message(packet):
 
 
 def greeting(scenario, roster):
-    agreement = declared_agreement(scenario.data, roster, None, {}).record()
+    summaries = {name: blank_summary(name).model_dump(mode="json") for name in roster}
+    agreement = agree(scenario, summaries, None).agreement
     return Packet(protocol.JoinRequest(run="run", agreement=agreement))
 
 

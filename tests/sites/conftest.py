@@ -16,6 +16,7 @@ from tests.sites.rig import Federation, assert_same_run
 def federation(tmp_path, monkeypatch):
     monkeypatch.setattr(dial, "LONGEST_RETRY_S", 0.1)
     monkeypatch.setattr(reporting, "try_report", lambda *_: None)  # a third of a small run's time
+    monkeypatch.setattr("fedcl.sites.client.site.review", lambda *_: None)
     turn, build = threading.Lock(), Layout.__init__
 
     def one_at_a_time(*arguments, **options):

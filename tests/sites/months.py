@@ -126,6 +126,18 @@ class Months:
     def events(self, event):
         return [row for row in read_events(self.out) if row["event"] == event]
 
+    def simulate(self):
+        """The folder of a simulation on all hospitals' files together."""
+        rows = [
+            [name, *row]
+            for name in NAMES
+            for file in sorted((self.folder / name).iterdir(), key=lambda file: int(file.stem))
+            for row in list(csv.reader(file.read_text().splitlines()))[1:]
+        ]
+        with (self.folder / "pooled.csv").open("w", newline="") as file:
+            csv.writer(file).writerows([["site", *COLUMNS], *rows])
+        return fedcl.run(self.scenario("pooled.csv"), self.folder / "local", device="cpu").path
+
     def assert_same_weights(self, other):
         """The server's global model is that in another folder."""
         models = [load_file(folder / "model.safetensors") for folder in (self.out, other)]

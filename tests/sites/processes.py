@@ -125,7 +125,9 @@ class Processes:
             assert time.monotonic() < deadline, "it never happened"
             time.sleep(0.05)
 
-    def close(self) -> None:
-        for process in self.started:
+    def close(self, show_logs=True) -> None:
+        started, self.started = self.started, []
+        for process in started:
             process.kill()
-            print(f"--- {process.log.name}\n{process.output[-3000:]}")  # shown if the test failed
+            if show_logs:  # pytest shows them only if the test has failed.
+                print(f"--- {process.log.name}\n{process.output[-3000:]}")

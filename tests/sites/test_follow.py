@@ -1,6 +1,7 @@
 """`serve --follow` and `join --follow`: one process for each party, month after month."""
 
 import os
+import threading
 import time
 
 import pytest
@@ -38,6 +39,18 @@ def test_a_month_is_trained_when_its_files_come_and_nothing_travels_before(month
     assert [row["clients"] for row in table(months.out, "rounds")] == ["3"] * 4
     assert all(trained_rows(months, name)[4] == TRAINING_ROWS for name in NAMES)
     assert not months.events("cut_off")
+
+
+@pytest.mark.slow
+def test_a_followed_year_ends_with_the_weights_of_its_simulation(months):
+    months.begin()
+    threads = []
+    for month in range(2, 13):
+        months.export(month)
+        months.until_trained(f"2026-{month:02}")
+        threads.append(threading.active_count())
+    assert min(threads[-3:]) <= max(threads[:3]) + 2
+    months.assert_same_weights(months.simulate())
 
 
 @pytest.mark.slow

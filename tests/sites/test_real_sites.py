@@ -273,7 +273,9 @@ def test_a_huge_update_row_count_or_message_is_rejected_by_name(processes):
     bloated = study.join("d", fault=("bloat", 3))
     assert liar.wait() == 2
     claim = r"client e is turned away: it claims 1,000,000,000 rows of task 2026-01, .* had (\d+)"
-    assert int(re.search(claim, server.output)[1]) < ROWS
+    assert (
+        int(re.search(claim, server.output)[1]) < 2 * ROWS
+    )  # A task may take the other's late rows.
     before = peak_memory(server) if Path("/proc").is_dir() else None
     sites.append(study.join("e"))
     study.until_paused("a", server)

@@ -1,5 +1,7 @@
 """`join --follow`: a site that stays for period after period, and tells of its new rows."""
 
+import threading
+
 from flwr.app import Message
 
 from fedcl.core.errors import InputError
@@ -22,7 +24,10 @@ class FollowingSite:
         self._files = files
         self._is_resting = False
         """Whether the site has no part in a period, either none being open or its rows faulty."""
-        self._has_read = False
+        self._holds_rows = False
+        """Whether it has read its rows for the open period, and need not read them again."""
+        self._review: threading.Thread | None = None
+        """Writes the site's report while the receipt for a model travels."""
 
     @property
     def over(self) -> bool:
@@ -36,25 +41,34 @@ class FollowingSite:
     def answer(self, message: Message) -> Message:
         """The reply to a request."""
         site = self._site
+        if self._review:
+            self._review.join()
         header = _header(message)
         if isinstance(header, protocol.Ping):
             return site.answer(message)
         summarises = isinstance(header, protocol.JoinRequest) and header.wants == "data_summary"
-        reads_anew = summarises or not self._has_read
         self._is_resting = False
-        if isinstance(header, protocol.JoinRequest) and reads_anew:
+        if isinstance(header, protocol.JoinRequest) and self._will_read(header):
             self._files.await_settled(site.note)
             self._files.mark_read()
-            self._has_read = True
         reply = site.answer(message)
         if site.fault is None:
-            self._is_resting = summarises
+            # A private site's periods open by the calendar, and it tells no one of a change.
+            self._is_resting = summarises and not site.scenario.privacy
+            self._holds_rows = not summarises
+            if isinstance(header, protocol.Shutdown):
+                self._review = threading.Thread(target=site.review, daemon=True)
+                self._review.start()
         elif _may_pass(site.fault, header):
             site.note(f"This site waits, and tries again when anything changes: {site.fault}")
             site.fault = None
-            self._has_read = False
+            self._holds_rows = False
             self._is_resting = True
         return reply
+
+    def _will_read(self, greeting: protocol.JoinRequest) -> bool:
+        is_same_period = greeting.agreement == self._site.store.agreement
+        return greeting.wants == "data_summary" or not (self._holds_rows and is_same_period)
 
 
 def _header(message: Message) -> Header | None:

@@ -1,6 +1,5 @@
 """A site's side of a run, at `fedcl join` and in a Flower app: it answers the server's requests."""
 
-import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -15,17 +14,20 @@ from fedcl.client.state import ClientState
 from fedcl.core.errors import InputError, RunError
 from fedcl.core.out_of_memory import explaining_out_of_memory
 from fedcl.executor import ClientExecutor
+from fedcl.inference.in_use import Verdict
 from fedcl.network.records import to_record
 from fedcl.scenario import Scenario, fingerprint
 from fedcl.scenario.dump import fingerprints
 from fedcl.scenario.own_code import digests_by_file
+from fedcl.scenario.ownership import shared_fingerprint
 from fedcl.scenario.resolved import ResolvedScenario
-from fedcl.server.outputs import write_inputs, write_models
 from fedcl.sites import protocol
 from fedcl.sites.client import private
 from fedcl.sites.client.budget import SiteBudget
 from fedcl.sites.client.door import Door, disclosure, quotable
+from fedcl.sites.client.gate import Gate, Offer
 from fedcl.sites.client.introduction import Introduction
+from fedcl.sites.client.review import review
 from fedcl.sites.client.secure import CertifiedIdentity, SecureSite
 from fedcl.sites.client.site_data import Agreement, Prepared, ScenarioData, SiteData
 from fedcl.sites.client.state_folder import StateFolder
@@ -63,6 +65,7 @@ class Site:
         self._agreement: Agreement | None = None
         self._last_job: tuple[Packet, Packet] | None = None
         self._secure: SecureSite | None = None
+        self._is_review_due = False
         if not data.needs_agreement:
             self._prepare(None)
 
@@ -113,6 +116,15 @@ class Site:
         round = asked.header.job.round if isinstance(asked.header, protocol.TrainRequest) else None
         return self._door.send(packet, message, round)
 
+    def review(self) -> None:
+        """Write the site's own report, if a model has been handed over since the last one.
+
+        It trains a model, so call it only once the receipt is on its way.
+        """
+        if self._is_review_due:
+            self._is_review_due = False
+            review(self.folder.path, self.executor.context, self.client, self.note)
+
     def preview(self) -> dict[str, Any]:
         """What this site would say of its data to a server now. It writes nothing."""
         self.folder.read_owner()
@@ -149,6 +161,8 @@ class Site:
                 return self._score(header, packet)
             case protocol.MeasureRequest():
                 return self._measure(header, packet)
+            case protocol.ModelTrial():
+                return self._receipt(self._gate().trial(self._offer(header, packet)))
             case protocol.Shutdown():
                 return self._finish(header, packet)
             case protocol.Refusal():
@@ -166,6 +180,8 @@ class Site:
     def _join(self, request: protocol.JoinRequest) -> Packet:
         budget = self.budget if self._folder else None  # It refuses a ledger that is not whole.
         self.store.enter(request.run, request.agreement)
+        if self._folder:
+            self._folder.take_up_forgetting(request.forgotten, self.note)
         lacks_terms = self.data.needs_agreement and request.agreement is None
         summary = request.wants == "data_summary" or lacks_terms
         if summary:  # The rows may have changed since they were read.
@@ -229,7 +245,7 @@ class Site:
         answer = Packet(protocol.TrainReply(reply=reply), parts)
         if not self.scenario.secure:
             return answer
-        run = f"{self.store.run}/{fingerprint(self.scenario)}"
+        run = f"{self.store.run}/{shared_fingerprint(self.scenario)}"
         recorded_as = [f"{self.store.run}/{hashed}" for hashed in self._recorded_fingerprints]
         secure = self._secure_site()
         return secure.seal(self.resolved, run, self.client, packet, answer, recorded_as=recorded_as)
@@ -247,20 +263,46 @@ class Site:
         usage = self.executor.meter.usage(asked, self._state(request.start))
         return Packet(protocol.MeasureReply(usage=usage))
 
+    # A period's end
+
     def _finish(self, request: protocol.Shutdown, packet: Packet) -> Packet:
         folder = self.folder
+        offer = replace(self._offer(request, packet), outvoted=request.outvoted)
+        verdict = self._gate().offer(offer)
+        if folder.model_withdrawn:
+            folder.mark_model_replaced()
+        folder.mark_finished(self.signature)
+        self._is_review_due = True
+        self.over = True
+        return self._receipt(verdict)
+
+    def _gate(self) -> Gate:
+        return Gate(self.folder.path, self.executor.context, self.client, self.note)
+
+    def _offer(self, request: protocol.ModelOffer, packet: Packet) -> Offer:
         final_models = []
         if request.start is not None and self.resolved.keeps_weights:
             state = self._state(request.start)
             models = self.executor.evaluator.final_models(self.client, state, request.begun)
             final_models = [(self.client, models)]
-            # After a rollback the folder would still hold models of tasks that were taken back.
-            shutil.rmtree(folder.path / "clients", ignore_errors=True)
-        write_inputs(folder.files, self.resolved)
-        write_models(folder.files, self.resolved, packet.weights(self.data.device), final_models)
-        folder.mark_finished(self.signature)
-        self.over = True
-        return Packet(protocol.Receipt())
+        return Offer(
+            weights=packet.weights(self.data.device),
+            final_models=final_models,
+            begun=request.begun,
+            rounds=request.rounds,
+            replace=self.folder.model_withdrawn,
+        )
+
+    def _receipt(self, verdict: Verdict | None) -> Packet:
+        if verdict is None or self.scenario.privacy:
+            return Packet(protocol.Receipt())
+        judgement = protocol.Judgement(
+            version=verdict.version,
+            in_use=verdict.in_use,
+            compared=verdict.compared,
+            unlike=verdict.unlike,
+        )
+        return Packet(judgement)
 
     def _state(self, serial: int | None) -> ClientState:
         return self.store.load(serial, self.resolved)

@@ -23,6 +23,7 @@ def answer_or_refuse(
     try:
         with opening as site:
             reply = site.answer(message)
+            site.review()  # The process ends with this message, so there is no later moment.
     except Exception as error:
         _log_fault(error)
         cause = error

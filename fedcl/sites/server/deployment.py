@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -19,21 +19,23 @@ from fedcl.report.reporting import reported
 from fedcl.results import RunFolder, Watcher
 from fedcl.results.status import SITES
 from fedcl.scenario import Scenario
-from fedcl.scenario.comparison import as_begun, changes, in_words
+from fedcl.scenario.comparison import as_begun, in_words
+from fedcl.scenario.ownership import shared_changes
 from fedcl.scenario.resolved import ResolvedScenario, resolve
-from fedcl.server import checkpoint, rollback
+from fedcl.server import checkpoint, forgetting, rollback
 from fedcl.server.coverage import Coverage
 from fedcl.server.extension import check_only_grows
 from fedcl.server.loop import is_finished, reopen, run_to_end
 from fedcl.server.state import CoordinatorState
 from fedcl.sites.deployable import check_counted, check_deployable, hold_own_rows, is_about_rows
-from fedcl.sites.protocol import JoinRequest
+from fedcl.sites.protocol import JoinRequest, Judgement, Receipt
 from fedcl.sites.server.admission import Admission
-from fedcl.sites.server.discovery import Agreement, Proposal, SchemaDiscovery
+from fedcl.sites.server.discovery import Proposal, SchemaDiscovery
 from fedcl.sites.server.handover import Handover
 from fedcl.sites.server.link import Link
 from fedcl.sites.server.monitor import Monitor
 from fedcl.sites.server.periods import PeriodWatch
+from fedcl.sites.server.presence import Presence
 from fedcl.sites.server.reception import JoinPolicy
 from fedcl.sites.server.rendezvous import (
     Timeouts,
@@ -45,7 +47,14 @@ from fedcl.sites.server.rendezvous import (
 from fedcl.sites.server.requirements import Requirements
 from fedcl.sites.server.router import NodeRouter
 from fedcl.sites.server.runtime import RemoteRuntime
+from fedcl.sites.server.setbacks import Agreement
 from fedcl.sites.server.uploads import HEADROOM, largest_reply
+from fedcl.sites.server.verdicts import (
+    count_verdicts,
+    record_verdicts,
+    round_to_return_to,
+    take_back_if_due,
+)
 
 
 class Stage(Enum):
@@ -120,12 +129,14 @@ class Deployment:
         self.device = device
         self.watch = watch
         self.periods = periods
+        forgetting.carry_out(folder, watch.note)
+        self.handover = take_back_if_due(Handover.read(folder.path), folder)
         rollback.check_whole(folder.path)
-        self.handover = Handover.read(folder)
         loaded = checkpoint.load(folder.path, device, watch.note)
         self.handover.write(folder)  # only after `load`, which refuses the folder of a newer fedcl
         # The checkpoint is not kept: `reopen` reads it again, and a model should not be held twice.
         saved = loaded[0] if loaded else None
+        extend = forgetting.extends(folder.path, saved, extend)
         if saved is None and extend:
             raise InputError(f"{folder.path} has no checkpoint to extend")
         if saved:
@@ -144,7 +155,10 @@ class Deployment:
             watch.note("This run is finished already.")
         self.monitor = Monitor(folder, watch.note)
         self.monitor.round = saved.state.round if saved else 0
-        self.sites = len(saved.roster.names) if saved else self.scenario.clients.count
+        self._stored_settings = saved.scenario if saved else None
+        self._remaining = forgetting.remaining(folder.path)
+        first_sites = len(self._remaining) if self._remaining else self.scenario.clients.count
+        self.sites = len(saved.roster.names) if saved else first_sites
         """How many sites the run has, or begins with."""
         sampled = min(self.sites, self.scenario.clients.sampling.size(self.sites))
         self.rules = self.scenario.round_rules(sampled, self.sites)
@@ -189,7 +203,14 @@ class Deployment:
         admission = Admission(self.requirements, self._greeting, agreement, barred)
         router = self._router(link, admission, timeouts)
         away = proposal.away if proposal else None
-        if self.periods:  # The sites have just answered, and those that fail now may mend later.
+        if self.periods and proposal:
+            # The sites have just answered. Those that read their files get the time that it takes,
+            # and any other that is missing now can still join.
+            there = {c for c, name in enumerate(admission.names) if str(name) not in proposal.away}
+            presence = router.presence
+            router.wait(
+                lambda: there <= presence.present or not router.is_greeting, timeouts.wait_s
+            )
             timeouts = replace(timeouts, wait_s=timeouts.timeout_s)
         now = self._meet_sites(router, admission, timeouts, away or frozenset())
         if self.stage is Stage.ASKING_FOR_ROWS:
@@ -215,14 +236,15 @@ class Deployment:
             self._await_untold(router, opening.away, timeouts)
             state = kept.state
         else:
-            if self.stage is Stage.EXTENDED and self.before:
-                self._record_extension(self.before, resolved)
+            if self.stage.needs_plan:
+                self._record_plan(resolved)
             elif saved:
                 self._await_return(router, resolved, saved[0].state.round, timeouts)
             state = self._train(runtime, saved)
             if self.periods:
-                self.periods.forget_attempt()
-        self._hand_over(runtime, resolved.timeline.begun(state.client_table.clock).tolist())
+                self.periods.note_trained()
+        if not (self.periods and forgetting.is_pending(self.folder.path)):
+            self._hand_over(runtime, state)
         router.publish()
 
     def _refuse(self, error: InputError, link: Link, sites: int, timeouts: Timeouts) -> None:
@@ -237,12 +259,14 @@ class Deployment:
             return Stage.EXTENDED
         if not saved.finished:
             return Stage.INTERRUPTED
-        if extend and "agreement" in saved.catalog.record:
+        # The next period may start only from a model that the sites have judged.
+        is_judged = not self.handover.awaits_verdicts(saved.state.round)
+        if extend and is_judged and "agreement" in saved.catalog.record:
             return Stage.ASKING_FOR_ROWS
         return Stage.FINISHED if is_finished(self.folder.path) else Stage.INTERRUPTED
 
     def _differs(self, saved: checkpoint.Checkpoint, extend: bool) -> bool:
-        found = changes(saved.scenario, self.scenario)
+        found = shared_changes(saved.scenario, self.scenario)
         if self.scenario.evaluation.model is None:  # The run has filled it in, from its methods.
             found = [change for change in found if change.key != "evaluation.model"]
         if found and not extend:
@@ -262,7 +286,8 @@ class Deployment:
 
     @property
     def _greeting(self) -> JoinRequest:
-        return JoinRequest(run=self.handover.run)
+        forgotten = forgetting.first_touched_serials(self.folder.path)
+        return JoinRequest(run=self.handover.run, forgotten=forgotten)
 
     def _router(self, link: Link, policy: JoinPolicy, timeouts: Timeouts) -> NodeRouter:
         deadline_s = self.rules.deadline_s
@@ -271,7 +296,14 @@ class Deployment:
 
     def _discover(self, link: Link, timeouts: Timeouts) -> Proposal:
         """Ask the sites for their summaries. If those add nothing, the stage needs no new plan."""
-        discovery = SchemaDiscovery(self.requirements, self._greeting, self._agreement, self.rules)
+        discovery = SchemaDiscovery(
+            self.requirements,
+            self._greeting,
+            self.rules,
+            earlier=self._agreement,
+            stored_settings=self._stored_settings,
+            setbacks=self.handover.setbacks,
+        )
         router = self._router(link, discovery, timeouts)
         clients = self.scenario.clients
         asks_for_rows = self.stage is Stage.ASKING_FOR_ROWS
@@ -282,14 +314,18 @@ class Deployment:
                 count=self.sites,
                 untold=self._untold if asks_for_rows else (),
             )
-            adds = bool(proposal.periods)
+            self.monitor.awaits_rows = False
         else:
-            count = clients.count if "count" in clients.model_fields_set else self.sites
+            is_counted = "count" in clients.model_fields_set and self._remaining is None
+            count = clients.count if is_counted else self.sites
             discovery.await_summaries(router, count, timeouts)
             proposal = discovery.propose(router)
-            adds = bool(proposal.periods) or count > self.sites
+            if proposal.agreement is None:
+                raise InputError(" ".join(proposal.waiting), "data")
+            for sentence in proposal.waiting:
+                self.watch.note(sentence)
         if asks_for_rows:
-            self._settle_stage(adds)
+            self._settle_stage(proposal.agreement is not discovery.earlier)
         return proposal
 
     @property
@@ -327,16 +363,15 @@ class Deployment:
                     "This run is finished already, and the sites' files add nothing to it."
                 )
 
-    def _record_extension(self, before: Participants, now: ResolvedScenario) -> None:
+    def _record_plan(self, now: ResolvedScenario) -> None:
+        """Put on the record what a new or extended run has gained."""
         record = self.monitor.record
-        record("extended", "", f"The run is extended to {now.rounds} rounds.")
-        for name in now.roster.names[len(before.roster.names) :]:
-            record("arrived", name, f"Client {name} is new to the run.")
-        had, has = (
-            catalog.record.get("agreement", {}).get("changes", [])
-            for catalog in (before.catalog, now.catalog)
-        )
-        for change in has[len(had) :]:
+        if self.before:
+            record("extended", "", f"The run is extended to {now.rounds} rounds.")
+            for name in now.roster.names[len(self.before.roster.names) :]:
+                record("arrived", name, f"Client {name} is new to the run.")
+        had = (self._agreement or {}).get("changes", [])
+        for change in now.catalog.record.get("agreement", {}).get("changes", [])[len(had) :]:
             record("data_changed", "", change)
 
     def _await_return(
@@ -351,7 +386,13 @@ class Deployment:
         self, runtime: RemoteRuntime, saved: tuple[checkpoint.Checkpoint, Path] | None
     ) -> CoordinatorState:
         resolved = runtime.resolved
-        self._owe_models(range(resolved.clients))
+        judged_until = self.handover.judged_until
+        if self.stage.needs_plan:
+            judged_until = saved[0].state.round if saved else 0
+        everyone = list(range(resolved.clients))
+        self.handover = self.handover.write(
+            self.folder, untold=everyone, rolled_back=False, judged_until=judged_until
+        )
         with reported(self.folder, resolved, None, self.watch) as watch:
             return run_to_end(resolved, runtime, self.folder, watch, saved)
 
@@ -360,9 +401,11 @@ class Deployment:
     ) -> None:
         """Wait for the sites of a finished run that lack its models, or may not know of its end."""
         everyone = set(range(self.sites))
-        seconds = timeouts.linger_s
+        seconds = timeouts.timeout_s if self.periods else timeouts.linger_s
         if self.handover.rolled_back:
-            self.handover = Handover(run=self.handover.run, untold=sorted(everyone))
+            self.handover = self.handover.model_copy(
+                update={"untold": sorted(everyone), "rolled_back": False}
+            )
             seconds = timeouts.wait_s
         expected = everyone if hold_own_rows(self.scenario) else set(self.handover.untold)
         if away is not None:  # The others are connected, and need only read their files.
@@ -381,24 +424,45 @@ class Deployment:
         for client in everyone - router.presence.present:
             router.give_up(client)
 
-    def _hand_over(self, runtime: RemoteRuntime, begun: list[int]) -> None:
-        """Send the final models. No site may leave earlier, since a crash could set the run
-        back."""
+    def _hand_over(self, runtime: RemoteRuntime, state: CoordinatorState) -> None:
+        """Have the sites try the final models, and then send those for good.
+
+        No site may leave earlier, since a crash could set the run back.
+        """
         resolved = runtime.resolved
         presence = runtime.router.presence
         file = self.folder.path / "model.safetensors"
         model = load_file(file) if resolved.capabilities.has_global else {}
         weights = {name: model[name] for name in resolved.shared if name in model}
+        begun = resolved.timeline.begun(state.client_table.clock).tolist()
         untold = set(self.handover.untold)
-        told = runtime.shut_down(sorted(untold | presence.present), weights, begun)
-        self._owe_models(untold - set(told) - presence.retired)
-        if self.handover.untold:
+        clients = sorted(untold | presence.present)
+        if self.handover.awaits_verdicts(state.round):
+            if (began := round_to_return_to(resolved, self.monitor)) is None:
+                self.handover = self.handover.write(self.folder, judged_until=None)
+            elif trials := runtime.try_models(clients, weights, begun):
+                verdicts = _verdicts(presence, trials)
+                self.handover = count_verdicts(
+                    self.handover, resolved, self.monitor, verdicts, began
+                )
+        outvoted = self.handover.returning_to is not None
+        receipts = runtime.shut_down(clients, weights, begun, outvoted=outvoted)
+        newly_told = {client: receipts[client] for client in untold & receipts.keys()}
+        record_verdicts(self.monitor, _verdicts(presence, newly_told))
+        untold -= receipts.keys() | presence.retired
+        self.handover = self.handover.write(self.folder, untold=sorted(untold))
+        self.handover = take_back_if_due(self.handover, self.folder)
+        if untold:
             cure = "To hand them over, start this server again while they are trying to join."
             if self.periods:
                 cure = "They get them when they return."
-            label = presence.label(self.handover.untold)
-            self.watch.note(f"The final models have not reached {label}. {cure}")
+            self.watch.note(f"The final models have not reached {presence.label(untold)}. {cure}")
 
-    def _owe_models(self, clients: Iterable[int]) -> None:
-        self.handover = Handover(run=self.handover.run, untold=sorted(clients))
-        self.handover.write(self.folder)
+
+def _verdicts(presence: Presence, receipts: Mapping[int, Receipt]) -> dict[str, Judgement]:
+    """By site, the receipts that hold a verdict."""
+    return {
+        presence.name(client): receipt
+        for client, receipt in sorted(receipts.items())
+        if isinstance(receipt, Judgement)
+    }

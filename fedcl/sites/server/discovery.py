@@ -1,14 +1,17 @@
 """Finds the clients, labels, columns and scaling of a run in which each site has its own file."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from fedcl.core.errors import InputError, RunError
 from fedcl.data.own import sites
+from fedcl.scenario.ownership import shared_fingerprint
 from fedcl.schedule.schedules import RoundRules
+from fedcl.server import forgetting
+from fedcl.sites.periods import agree
 from fedcl.sites.protocol import DataSummary, JoinReply, JoinRequest, Packet
 from fedcl.sites.server.rendezvous import (
     Timeouts,
@@ -19,17 +22,19 @@ from fedcl.sites.server.rendezvous import (
 )
 from fedcl.sites.server.requirements import Requirements
 from fedcl.sites.server.router import NodeRouter
-
-Agreement = dict[str, Any]
+from fedcl.sites.server.setbacks import Agreement, Setback, is_repeat, rows_to_set_aside
 
 
 @dataclass(frozen=True, kw_only=True)
 class Proposal:
     """What the run's agreement would be if the sites that are there went on now."""
 
-    agreement: Agreement
+    agreement: Agreement | None
+    """The run's own if nothing is gained. None while not even a first period is ready."""
     periods: tuple[str, ...] = ()
     """The tasks that it adds."""
+    waiting: tuple[str, ...] = ()
+    """Sentences for the log that say which rows wait, and why."""
     away: frozenset[str] = frozenset()
     """The sites that have had no say in it."""
     barred: dict[str, str] = field(default_factory=dict)
@@ -48,8 +53,11 @@ class SchemaDiscovery:
         self,
         requirements: Requirements,
         greeting: JoinRequest,
-        earlier: Agreement | None,
         rules: RoundRules,
+        *,
+        earlier: Agreement | None,
+        stored_settings: Mapping[str, Any] | None,
+        setbacks: Sequence[Setback],
     ) -> None:
         self.scenario = requirements.scenario
         self.earlier = earlier
@@ -61,6 +69,8 @@ class SchemaDiscovery:
         self.known = frozenset(range(len(self.names)))
         """The clients that the run has already."""
         self._requirements = requirements
+        self._stored_settings = stored_settings
+        self._setbacks = setbacks
         self._summaries: dict[int, dict[str, Any]] = {}
 
     def check(self, reply: JoinReply) -> None:
@@ -130,13 +140,14 @@ class SchemaDiscovery:
         """
         present = router.presence.present
         try:
-            return self._propose(present, {})
+            return self._propose(router, present, {})
         except InputError as error:
             # The site that has described its rows last is the likeliest to have brought the fault.
             for client in sorted(present, key=router.presence.nodes.__getitem__, reverse=True):
                 if self.earlier and self.has_quorum(router, present - {client}):
                     with suppress(InputError):
-                        return self._propose(present - {client}, {self.names[client]: str(error)})
+                        barred = {self.names[client]: str(error)}
+                        return self._propose(router, present - {client}, barred)
             raise
 
     def as_it_is(self, router: NodeRouter) -> Proposal:
@@ -145,13 +156,34 @@ class SchemaDiscovery:
         present = {self.names[client] for client in router.presence.present}
         return Proposal(agreement=self.earlier, away=frozenset(self.names) - present)
 
-    def _propose(self, clients: set[int], barred: dict[str, str]) -> Proposal:
+    def _propose(self, router: NodeRouter, clients: set[int], barred: dict[str, str]) -> Proposal:
+        earlier = self.earlier
         summaries = {self.names[client]: self._summaries[client] for client in sorted(clients)}
-        agreement = sites.agree(self.scenario.data, summaries, self.earlier)
-        had = len(self.earlier["tasks"]) if self.earlier else 0
+        # After a site is forgotten the run is played again, without the rows that had spoiled it.
+        aside = forgetting.rows_set_aside(router.monitor.folder.path)
+        for site, rows in rows_to_set_aside(self._setbacks).items():
+            aside[site] = aside.get(site, {}) | rows
+        outcome = agree(
+            self.scenario,
+            summaries,
+            earlier,
+            retired=router.monitor.retired,
+            set_aside=aside,
+            stored=self._stored_settings,
+        )
+        agreement = outcome.agreement
+        waiting = outcome.waiting
+        settings = shared_fingerprint(self.scenario)
+        if agreement and earlier and is_repeat(self._setbacks, agreement, earlier, settings):
+            agreement = earlier
+            held_back = self._setbacks[-1].period
+            waiting = (f"{held_back} was held back, and waits for corrected rows or a new period.",)
+        tasks = agreement["tasks"] if agreement else []
+        had = len(earlier["tasks"]) if earlier else 0
         return Proposal(
             agreement=agreement,
-            periods=tuple(task["name"] for task in agreement["tasks"][had:]),
+            periods=tuple(task["name"] for task in tasks[had:]),
+            waiting=waiting,
             away=frozenset(self.names) - summaries.keys(),
             barred=barred,
         )

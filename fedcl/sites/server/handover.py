@@ -1,18 +1,24 @@
-"""`sites.json`: what the server still owes to the sites. It outlives checkpoints and rollbacks."""
+"""`sites.json`: what the server owes to the sites, and what they have made of its models.
 
-import json
+It outlives checkpoints and rollbacks.
+"""
+
 import secrets
-from dataclasses import asdict, dataclass
-from typing import Self
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fedcl.core.errors import InputError
 from fedcl.results import RunFolder
 from fedcl.results.status import SITES
+from fedcl.sites.server.setbacks import Setback
 
 
-@dataclass(frozen=True, kw_only=True)
-class Handover:
-    """Which sites of a run lack its final models."""
+class Handover(BaseModel):
+    """Which sites of a run lack its final models, and which models they have held back."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
 
     run: str
     """The name by which the sites know this run."""
@@ -20,23 +26,32 @@ class Handover:
     """The clients that have not confirmed that they saved the final models."""
     rolled_back: bool = False
     """Whether the sites hold the models of an extension that has been taken back."""
+    judged_until: int | None = None
+    """While the sites' verdicts are outstanding, the last round whose model they have judged."""
+    setbacks: tuple[Setback, ...] = ()
+    """The tries that were held back since the last model that passed."""
+    returning_to: int | None = None
+    """While such a try is being taken back, the round at which it began."""
 
     @classmethod
-    def read(cls, folder: RunFolder) -> Self:
+    def read(cls, run: Path) -> Self:
         """The folder's record, or that of a new run."""
-        path = folder.path / SITES
+        path = run / SITES
         if not path.exists():
             return cls(run=secrets.token_hex(8), untold=[])
         try:
-            sites = json.loads(path.read_bytes())
-            return cls(
-                untold=[int(client) for client in sites["untold"]],
-                run=str(sites["run"]),
-                rolled_back=bool(sites.get("rolled_back")),
-            )
-        except (OSError, ValueError, LookupError, TypeError) as error:
+            return cls.model_validate_json(path.read_bytes())
+        except OSError as error:
             raise InputError(f"{path} is damaged: {error}") from None
+        except ValidationError as error:
+            raise InputError(f"{path} is damaged: {error.errors()[0]['msg']}") from None
 
-    def write(self, folder: RunFolder) -> None:
-        """Replace the folder's record."""
-        folder.write_json(SITES, asdict(self))
+    def write(self, folder: RunFolder, **changes: Any) -> Self:
+        """Replace the folder's record by this one with some `changes`, and return that."""
+        changed = self.model_copy(update=changes)
+        folder.write_json(SITES, changed.model_dump(mode="json"))
+        return changed
+
+    def awaits_verdicts(self, round: int) -> bool:
+        """Whether the sites have yet to judge the model of a run that has ended at this round."""
+        return self.judged_until is not None and round > self.judged_until

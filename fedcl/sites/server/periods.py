@@ -3,18 +3,33 @@
 import math
 import time
 from collections.abc import Collection
+from typing import NamedTuple
 
+from fedcl.core.errors import RunError
+from fedcl.server import forgetting
 from fedcl.sites.server.discovery import Proposal, SchemaDiscovery
 from fedcl.sites.server.rendezvous import Timeouts
 from fedcl.sites.server.router import NodeRouter
 
 LOOK_S = 0.5
-RECONSIDER_S = 10.0
+RECONSIDER_S = 5.0
 """How often the same summaries are combined again, since a period may wait for a date."""
 
-_Scene = tuple[frozenset[int], frozenset[int]]
-"""The nodes that are connected, and the retired clients. A site whose files have changed dials
-again, and is then a new node."""
+_NOTHING = Proposal(agreement=None)
+
+
+class _Scene(NamedTuple):
+    """Who is there. A site whose files have changed dials again, and is then another node."""
+
+    nodes: frozenset[int]
+    """The nodes that have described their rows."""
+    retired: frozenset[int]
+
+
+class _Attempt(NamedTuple):
+    scene: _Scene
+    periods: tuple[str, ...] | None
+    """Those that were to open. None if the summaries did not even fit each other."""
 
 
 class PeriodWatch:
@@ -23,78 +38,69 @@ class PeriodWatch:
     def __init__(self, timeouts: Timeouts) -> None:
         self._timeouts = timeouts
         self._not_before = time.monotonic() + timeouts.newcomer_s
-        self._tried: tuple[_Scene, tuple[str, ...] | None] | None = None
-        """The last attempt to open periods. It is not repeated until something has changed."""
+        self._attempt: _Attempt | None = None
+        """The last one, unless it led to training. It is not repeated while nothing changes."""
         self._offered: set[int] = set()
-        """The nodes that have been offered the models which their sites lacked."""
+        """The nodes that were last offered the models which their sites lacked."""
+        self._said: tuple[str, ...] = ()
 
     def await_period(
-        self,
-        discovery: SchemaDiscovery,
-        router: NodeRouter,
-        *,
-        count: int,
-        untold: Collection[int],
+        self, discovery: SchemaDiscovery, router: NodeRouter, *, count: int, untold: Collection[int]
     ) -> Proposal:
-        """The next period's agreement, as soon as `count` sites are known and it is ready.
+        """The next period's agreement, as soon as it is ready and the run has `count` sites.
 
         It adds no period if one of the `untold` clients has come for its models. Raises InputError
-        if the summaries do not fit each other.
+        if the summaries do not fit each other, and RunError if a site must be forgotten first.
         """
         presence = router.presence
-        proposal = None
-        considered: tuple[_Scene, frozenset[int]] | None = None
+        presence.is_resting = True
+        proposal = _NOTHING
+        considered: _Scene | None = None
         reconsider_at = math.inf
         open_at = math.inf
-        said = ""
-        presence.is_resting = True
-        try:
-            while True:
-                router.wait(lambda: False, LOOK_S)
-                now = time.monotonic()
-                scene = frozenset(router.link.nodes()), frozenset(presence.retired)
-                present = frozenset(presence.present)
-                enough = discovery.has_quorum(router, present)
-                enough &= not discovery.lacking(router, count)
-                if not enough:
-                    proposal = None
-                elif considered != (scene, present) or now >= reconsider_at:
-                    proposal = self._propose(discovery, router, scene)
-                    reconsider_at = now + RECONSIDER_S
-                considered = scene, present
-                awaited = _without_rows(discovery, router, proposal)
-                open_at = min(open_at, now + self._timeouts.gather_s) if proposal else math.inf
-                is_complete = not awaited and not router.is_greeting and now >= self._not_before
-                if proposal and (is_complete or now >= open_at):
-                    self._tried = scene, proposal.periods
-                    return proposal
-                if not proposal and self._has_come_for_models(router, untold):
-                    return discovery.as_it_is(router)
-                presence.awaited = awaited.copy
-                router.monitor.awaits_rows = enough
-                words = _in_words(discovery, router, proposal, count, enough)
-                if words != said and not router.is_greeting:
-                    router.monitor.note(words)
-                    said = words
-        finally:
-            presence.awaited = None
-            router.monitor.awaits_rows = False
+        while True:
+            router.wait(lambda: False, LOOK_S)
+            if router.monitor.retired and forgetting.is_pending(router.monitor.folder.path):
+                raise RunError("a site has withdrawn its consent, and is forgotten first")
+            now = time.monotonic()
+            present = presence.present
+            nodes = frozenset(presence.nodes[client] for client in present)
+            scene = _Scene(nodes, frozenset(presence.retired))
+            obstacle = _obstacle(discovery, router, count)
+            if obstacle:
+                proposal = _NOTHING
+                considered = None
+            elif scene != considered or now >= reconsider_at:
+                proposal = self._propose(discovery, router, scene)
+                considered = scene
+                reconsider_at = now + RECONSIDER_S
+            awaited = _without_rows(discovery, router, proposal)
+            open_at = min(open_at, now + self._timeouts.gather_s) if proposal.periods else math.inf
+            is_complete = not awaited and not router.is_greeting and now >= self._not_before
+            if proposal.periods and (is_complete or now >= open_at):
+                self._attempt = _Attempt(scene, proposal.periods)
+                return proposal
+            if not proposal.periods and self._has_come_for_models(router, untold):
+                return discovery.as_it_is(router)
+            presence.awaited = (awaited - present if obstacle else awaited).copy
+            router.monitor.awaits_rows = not obstacle or router.is_greeting
+            if not router.is_greeting:
+                self._say(router, (obstacle,) if obstacle else _in_words(router, proposal, awaited))
 
-    def _propose(
-        self, discovery: SchemaDiscovery, router: NodeRouter, scene: _Scene
-    ) -> Proposal | None:
-        """The proposal, if it adds a period and has not just failed."""
-        if self._tried == (scene, None):
-            return None
-        tried = self._tried
-        self._tried = scene, None  # which remains if the summaries do not fit
+    def note_trained(self) -> None:
+        """The last attempt has led to training, so the same sites may open another period."""
+        self._attempt = None
+        self._said = ()
+
+    def _propose(self, discovery: SchemaDiscovery, router: NodeRouter, scene: _Scene) -> Proposal:
+        """What the summaries add, unless just that has been tried in vain."""
+        last = self._attempt
+        if last == _Attempt(scene, None):
+            return _NOTHING
+        self._attempt = _Attempt(scene, None)  # which remains if `propose` raises
         proposal = discovery.propose(router)
-        self._tried = tried
-        return proposal if proposal.periods and tried != (scene, proposal.periods) else None
-
-    def forget_attempt(self) -> None:
-        """A period has been trained, so the same sites may open another."""
-        self._tried = None
+        self._attempt = last
+        return _NOTHING if last == _Attempt(scene, proposal.periods) else proposal
 
     def _has_come_for_models(self, router: NodeRouter, untold: Collection[int]) -> bool:
         presence = router.presence
@@ -104,37 +110,42 @@ class PeriodWatch:
         self._offered = nodes
         return True
 
+    def _say(self, router: NodeRouter, sentences: tuple[str, ...]) -> None:
+        """Log only what is new, since the wait may last for months."""
+        for sentence in sentences:
+            if sentence not in self._said:
+                router.monitor.note(sentence)
+        self._said = sentences
 
-def _without_rows(
-    discovery: SchemaDiscovery, router: NodeRouter, proposal: Proposal | None
-) -> set[int]:
+
+def _obstacle(discovery: SchemaDiscovery, router: NodeRouter, count: int) -> str | None:
+    """Why no period can open whatever the rows are, as a sentence."""
+    presence = router.presence
+    if lacking := discovery.lacking(router, count):
+        return f"Waiting for {lacking} of the first {count} sites."
+    if not discovery.has_quorum(router, presence.present):
+        absent = discovery.known - presence.present - presence.retired
+        return f"Waiting for {presence.label(absent)}: too few sites are there for a period."
+    return None
+
+
+def _without_rows(discovery: SchemaDiscovery, router: NodeRouter, proposal: Proposal) -> set[int]:
     """The clients that may yet bring rows of the newest period."""
     presence = router.presence
-    members = (discovery.known | presence.present) - presence.retired
-    if proposal is None:
-        return set(members)
+    members = (presence.present | discovery.known) - presence.retired
+    if not (proposal.agreement and proposal.periods):
+        return members
     rows = proposal.agreement.get("rows")
     if not rows:  # Private sites tell no counts.
-        return set(members - presence.present)
+        return members - presence.present
     newest = proposal.periods[-1]
     return {client for client in members if not rows.get(presence.name(client), {}).get(newest)}
 
 
-def _in_words(
-    discovery: SchemaDiscovery,
-    router: NodeRouter,
-    proposal: Proposal | None,
-    count: int,
-    enough: bool,
-) -> str:
-    presence = router.presence
-    if lacking := discovery.lacking(router, count):
-        return f"Waiting for {lacking} more of the first {count} sites."
-    if not enough:
-        absent = discovery.known - presence.present - presence.retired
-        return f"Waiting for {presence.label(absent)}: too few sites are there for a period."
-    if proposal is None:
-        return "Waiting for the rows of the next period."
-    awaited = _without_rows(discovery, router, proposal)
-    late = f" It waits a little for {presence.label(awaited)}." if awaited else ""
-    return f"Period {proposal.periods[-1]} is ready.{late}"
+def _in_words(router: NodeRouter, proposal: Proposal, awaited: set[int]) -> tuple[str, ...]:
+    if not proposal.periods:
+        return "Waiting for the rows of the next period.", *proposal.waiting
+    sentence = f"Period {proposal.periods[-1]} is ready."
+    if awaited:
+        sentence += f" It waits a little for {router.presence.label(awaited)}."
+    return sentence, *proposal.waiting

@@ -177,18 +177,17 @@ class RemoteRuntime(Runtime, Sites):
     def final_models(self, begun: Sequence[int]) -> Iterator[tuple[int, FinalModels]]:
         return iter(())
 
-    def shut_down(self, clients: list[int], weights: Tensors, begun: Sequence[int]) -> list[int]:
-        """Tell these sites that the run is finished. Returns those that saved their models."""
-        parts = pack_weights(weights)
-        accepted = self.versions.accepted
-        requests = []
-        lacking = self.attendance.lacking_state()
-        for client in clients:
-            start = None if client in lacking else accepted.get(client)
-            header = protocol.Shutdown(start=start, begun=begun[client])
-            requests.append(Request(client, Packet(header, parts), partial(self._receipt, client)))
-        self._await(self._post(requests), self.router.wait)
-        return [request.client for request in requests if request.result]
+    def try_models(
+        self, clients: list[int], weights: Tensors, begun: Sequence[int]
+    ) -> dict[int, protocol.Receipt]:
+        """Ask these sites what they would make of the final models. Returns their answers."""
+        return self._offer(protocol.ModelTrial, clients, weights, begun)
+
+    def shut_down(
+        self, clients: list[int], weights: Tensors, begun: Sequence[int], *, outvoted: bool
+    ) -> dict[int, protocol.Receipt]:
+        """Tell these sites that the run is finished. Returns the receipts for their models."""
+        return self._offer(partial(protocol.Shutdown, outvoted=outvoted), clients, weights, begun)
 
     def snapshot(self) -> tuple[dict[str, Any], dict[str, Path]]:
         self.versions.mark()
@@ -227,6 +226,25 @@ class RemoteRuntime(Runtime, Sites):
             "notes": notes if keys else [],
         }
 
+    def _offer(
+        self,
+        kind: Callable[..., protocol.ModelOffer],
+        clients: list[int],
+        weights: Tensors,
+        begun: Sequence[int],
+    ) -> dict[int, protocol.Receipt]:
+        parts = pack_weights(weights)
+        lacking = self.attendance.lacking_state()
+        requests = []
+        for client in clients:
+            start = None if client in lacking else self.versions.accepted.get(client)
+            header = kind(start=start, begun=begun[client], rounds=self.resolved.rounds)
+            read = partial(self._receipt, client, header)
+            rows = int(self.sizes[client].sum())  # The site scores the models on all its tasks.
+            requests.append(Request(client, Packet(header, parts), read, rows))
+        self._await(self._post(requests), self.router.wait)
+        return {request.client: request.result for request in requests if request.result}
+
     def _post(self, requests: list[Request]) -> list[Request]:
         for request in requests:
             self.router.post(request)
@@ -245,9 +263,12 @@ class RemoteRuntime(Runtime, Sites):
                 f"No answer in {self._longest_s:g} s from {self.router.presence.label(late)}."
             )
 
-    def _receipt(self, client: int, packet: Packet) -> bool:
-        self.router.presence.released.add(client)
-        return isinstance(packet.header, protocol.Receipt)
+    def _receipt(
+        self, client: int, asked: protocol.ModelOffer, packet: Packet
+    ) -> protocol.Receipt | None:
+        if isinstance(asked, protocol.Shutdown):
+            self.router.presence.released.add(client)
+        return packet.header if isinstance(packet.header, protocol.Receipt) else None
 
 
 def _packed_models(
