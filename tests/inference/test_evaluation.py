@@ -70,6 +70,7 @@ def test_each_row_is_scored_by_its_own_model(tmp_path, command, setting):
     assert sorted(found["versions"]) == sorted(set(said["model_version"]))
 
 
+@pytest.mark.slow
 def test_a_forecast_is_scored_against_the_later_row(tmp_path, command):
     days = pd.date_range("2026-01-01", periods=80).astype(str)
     table = pd.DataFrame({"day": days, "level": 50 + 9 * np.sin(np.arange(80))})
@@ -98,6 +99,7 @@ def test_a_column_in_another_unit_is_refused_until_it_is_accepted(triage, comman
 
 
 @pytest.mark.parametrize("column", ["pulse", "cost"])
+@pytest.mark.slow
 def test_a_lone_mark_is_refused_until_it_is_explained(triage, command, column):
     marked = visits(1, 1).assign(**{column: -999})
     assert "data.missing_values to [-999]" in command("predict", triage, marked, status=2)
@@ -117,6 +119,7 @@ def test_a_lone_mark_is_refused_until_it_is_explained(triage, command, column):
         (lambda table: table.assign(ward=["EAST", *table["ward"][1:]]), "data.match_case=false"),
     ],
 )
+@pytest.mark.slow
 def test_a_cure_gives_the_clean_files_score(triage, command, spoil, cure):
     table = visits(1).sort_values("ward")
     assert cure.partition("=")[0] in command("evaluate", triage, spoil(table), status=2)

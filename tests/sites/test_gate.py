@@ -124,6 +124,7 @@ def test_a_worse_model_is_held_back_and_a_sound_one_follows(tmp_path):
 
 
 @pytest.mark.parametrize("rows", [20, 200])
+@pytest.mark.slow
 def test_a_model_that_fits_only_the_sites_faulty_month_is_held_back(tmp_path, rows):
     ward = Ward(tmp_path)
     ward.add(month_of(1, rows)).offer(rule())
@@ -152,6 +153,7 @@ def test_the_old_model_is_wrong_on_a_new_label(tmp_path):
     assert in_use(ward).labels == ("high", "low", "new")
 
 
+@pytest.mark.slow
 def test_the_old_model_is_not_given_a_new_category(tmp_path):
     ward = Ward(tmp_path, {"label": "state", "features": ["pulse", "bed"]})
     ward.add(month_of(1).assign(bed=["b", "c"] * 100))
@@ -177,6 +179,7 @@ def test_overlapping_windows_are_one_unit(tmp_path):
     assert np.bincount(held_out.units).tolist() == [10, 10, 10, 6]
 
 
+@pytest.mark.slow
 def test_a_model_that_stays_reads_the_files_as_they_are_now(tmp_path):
     ward = Ward(tmp_path)
     ward.add(month_of(1)).offer(rule())
@@ -196,6 +199,7 @@ def test_a_regression_is_judged_by_its_own_error(tmp_path, slope):
     assert ward.add(month_of(2)).offer(line(slope)).held_back
 
 
+@pytest.mark.slow
 def test_each_period_is_answered_by_its_own_model(tmp_path):
     ward = Ward(tmp_path, method="fedweit", model={"kind": "mlp", "hidden": [2]})
     layout = ward.add(month_of(1), swapped(month_of(2))).context.layout
@@ -219,6 +223,7 @@ def test_each_period_is_answered_by_its_own_model(tmp_path):
 
 
 @pytest.mark.parametrize(("owner", "step"), [(gate, "record_verdict"), (ModelShelf, "show")])
+@pytest.mark.slow
 def test_a_crash_leaves_one_whole_model(tmp_path, monkeypatch, owner, step):
     ward = Ward(tmp_path)
     ward.add(month_of(1)).offer(rule())
@@ -235,6 +240,7 @@ def test_a_crash_leaves_one_whole_model(tmp_path, monkeypatch, owner, step):
     assert len(read_verdicts(ward.state)) == 2
 
 
+@pytest.mark.slow
 def test_a_rollback_restores_a_model_and_a_withdrawal_leaves_no_other(tmp_path):
     ward = Ward(tmp_path).add(month_of(1))
     poor = ward.offer(rule(-1))
@@ -247,6 +253,7 @@ def test_a_rollback_restores_a_model_and_a_withdrawal_leaves_no_other(tmp_path):
     assert [path.name for path in (ward.state / "models").iterdir()] == [ordered.version]
 
 
+@pytest.mark.slow
 def test_a_model_from_before_the_first_verdict_is_defended(tmp_path):
     ward = Ward(tmp_path)
     first = ward.add(month_of(1)).offer(rule())

@@ -108,6 +108,7 @@ def test_a_later_period_takes_no_more_steps(tmp_path, monkeypatch):
     assert trained == [one_period, alone.MOST_PERIODS * one_period, one_period, 0]
 
 
+@pytest.mark.slow
 def test_the_folder_opens_as_a_run_does(year, capsys):
     result = fedcl.load_run(year.state)
     assert result.model().version == result.summary["version"]
@@ -138,6 +139,7 @@ def test_a_private_site_sees_what_it_has_sent_and_spent(tmp_path):
     assert status["privacy"]["left"] == pytest.approx(EPSILON - status["privacy"]["epsilon"])
 
 
+@pytest.mark.slow
 def test_a_site_that_holds_no_rows_out_is_guarded_and_reviewed(tmp_path):
     ward = Ward(tmp_path).add(month_of(1))
     nothing = np.empty(0, np.int64)

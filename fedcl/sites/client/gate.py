@@ -178,11 +178,7 @@ class Gate:
                 self._shelf.show(draft)
             return None
         last = verdicts[-1] if verdicts else None
-        if (
-            last
-            and last.version == new.version()
-            and (last.reason == "ordered" or not offer.replace)
-        ):
+        if last and _is_repeated(last, new.version(), offer):
             verdict = last
         else:
             verdict = self._decide(offer, new, None if offer.replace else in_use, verdicts)
@@ -340,6 +336,10 @@ class Gate:
         if old.scenario.data != data:
             text = dump_scenario(old.scenario.model_copy(update={"data": data}))
             RunFolder(old.path).write_text("scenario.yaml", text)
+
+
+def _is_repeated(last: Verdict, version: str, offer: Offer) -> bool:
+    return last.version == version and (last.reason == "ordered" or not offer.replace)
 
 
 def _was_in_use(version: str, verdicts: list[Verdict]) -> bool:
