@@ -150,10 +150,15 @@ def _scores_chart(
     styles = charts.series("model", models, legend=legend)
     lines = charts.layer("line", color=styles["color"])
     # Equal scores are common, so each model's marks are smaller than those that they may cover.
-    areas = {"domain": models, "range": [160, 60, 30][: len(models)]}
-    area = {"field": "model", "type": "nominal", "scale": areas, "legend": None}
-    points = charts.layer(charts.point(50), size=area, **styles)
-    return {"data": {"values": rows}, "encoding": encoding, "layer": [lines, points]}
+    points = [
+        charts.layer(charts.point(area), **styles) | {"transform": [{"filter": _only(model)}]}
+        for model, area in zip(models, (160, 60, 30), strict=False)
+    ]
+    return {"data": {"values": rows}, "encoding": encoding, "layer": [lines, *points]}
+
+
+def _only(model: str) -> charts.Spec:
+    return {"field": "model", "equal": model}
 
 
 def _history(verdicts: list[Verdict], score: ScoreFormat) -> Figure | None:
