@@ -21,15 +21,18 @@ from fedcl.methods import (
 )
 from fedcl.methods.averaging import average, mix
 from fedcl.network import WEIGHTS, Codec, Levels, Payload, Sparsifier, dense
+from fedcl.network.bits.forms import Approximate, Importance, Significant
 from fedcl.schedule import Candidates, Sampler
 from fedcl.strategies import FedAvg, Strategy
 
 __all__ = [
     "WEIGHTS",
+    "Approximate",
     "Candidates",
     "Client",
     "Codec",
     "FedAvg",
+    "Importance",
     "InputError",
     "Layout",
     "Learner",
@@ -40,6 +43,7 @@ __all__ = [
     "Sample",
     "Sampler",
     "Server",
+    "Significant",
     "Sparse",
     "Sparsifier",
     "Step",

@@ -85,12 +85,15 @@ PARTS = (
     "gradients",
     "prototypes",
 )
+LOWRANK = {"kind": "lowrank", "rank": 2}
 CODECS = [
     *[{}] * 2,
     {"compression": {"up": "float16"}},
     {"compression": {"up": "int8", "down": "int8", "parts": dict.fromkeys(PARTS, "int8")}},
     {"compression": {"up": [TOPK, "int4"]}},
     {"compression": {"up": TOPK, "down": TOPK}},
+    {"compression": {"up": [LOWRANK, "int8"], "down": ["difference", "int4"]}},
+    *[{"compression": {"bits": 2}}] * 2,
 ]
 SCORING = [
     {"evaluation.metrics": ["learning_curve_area", "trace_overlap"]},

@@ -147,6 +147,7 @@ class _Log:
 def show_comparison(comparison: "Comparison") -> None:
     """Print a comparison's table section by section, and then its legend and its problems."""
     from fedcl.compare.display import DisplayColumn, labels, legend, sections
+    from fedcl.compare.savings import findings
 
     rows = comparison.rows
     names = labels(comparison)
@@ -174,3 +175,5 @@ def show_comparison(comparison: "Comparison") -> None:
     show()
     for line in (*legend(comparison), *comparison.problems):
         show(line)
+    for line in findings(rows):
+        show(line, "bold")

@@ -45,6 +45,8 @@ def command(
             f"Estimate for this CPU: {duration(cost['training_s'])} of training steps, "
             f"{duration(cost['scoring_s'])} of scoring, {size(cost['memory_bytes'])} of memory"
         )
+    if cost["up_bytes"]:
+        show(f"Traffic: about {size(cost['up_bytes'])} up and {size(cost['down_bytes'])} down")
     show()
     _show_tasks(found["clients"])
     show()

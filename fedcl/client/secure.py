@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from fedcl.client.messages import EncodedPayload, Job, Reply
 from fedcl.core.errors import RunError
@@ -11,13 +11,25 @@ from fedcl.core.tensors import Tensors
 from fedcl.methods import Server, Update
 from fedcl.methods.aggregation import SummingStrategy
 from fedcl.methods.passes import FunctionalNet
-from fedcl.network import WEIGHTS, Encoded, dense, pack
+from fedcl.network import WEIGHTS, Encoded, Payload, dense, pack
 from fedcl.privacy.secure.messages import Message
 from fedcl.privacy.secure.primitives import digest
 from fedcl.privacy.secure.quantization import Bits, Contribution
 from fedcl.privacy.secure.site import Identity, Participant, Release
+from fedcl.scenario.channels import channel_of
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.training.single import functional_model
+
+_START = "#start"
+
+
+def unsealed(upload: Payload, start: Tensors | None) -> EncodedPayload:
+    """An upload as `SecureClients.seal` takes it. It is never sent, so it has no codec.
+
+    `start` is the weights that the client trained from, where its download alone does not tell.
+    """
+    parts = upload if start is None else {**upload, _START: start}
+    return {name: Encoded(part) for name, part in parts.items()}
 
 
 class SecureClients:
@@ -85,12 +97,14 @@ class SecureClients:
     def _contribution(self, job: Job, reply: Reply) -> Contribution | str:
         """What the strategy would take from this reply, or else what is wrong with it."""
         resolved = self._resolved
-        start = self._decoded(job.payload.get(WEIGHTS))
+        payload = cast(Payload, {name: part.entries for name, part in reply.payload.items()})
+        if _START in payload:
+            start = cast(Tensors, payload.pop(_START))
+        else:
+            start = self._decoded(job.payload.get(WEIGHTS))
         layout = resolved.layout
-        channel = resolved.scenario.compression.channel("up")
         resting = layout.resting(job.position)  # which only some clients are still sent
         start = {name: value for name, value in start.items() if name not in resting}
-        payload = {name: channel.decode(name, part) for name, part in reply.payload.items()}
         # A strategy checks whole models, so what rests is filled in with its first values.
         rest = {name: layout.initial()[name] for name in resting.intersection(resolved.shared)}
         whole = {WEIGHTS: {**payload[WEIGHTS], **rest}} if WEIGHTS in payload else {}
@@ -136,7 +150,7 @@ class SecureClients:
     def _decoded(self, encoded: Encoded | None) -> Tensors:
         """A round's clients are all sent one object, which is decoded once."""
         if encoded is not self._download[0]:
-            channel = self._resolved.scenario.compression.channel("down")
+            channel = channel_of(self._resolved, "down")
             parts = {WEIGHTS: channel.decode(WEIGHTS, encoded)} if encoded else {}
             self._download = encoded, dense(parts, WEIGHTS)
         return self._download[1]

@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedcl.client.downloads import Download, DownloadDecoder
 from fedcl.client.growth import GrowingRound
-from fedcl.client.messages import Job, Reply
+from fedcl.client.messages import EncodedPayload, Job, Reply
 from fedcl.client.round import ClientRound
+from fedcl.client.secure import unsealed
 from fedcl.client.state import ClientState
 from fedcl.core.errors import RunError
 from fedcl.core.machine import prepare_for_training
@@ -19,8 +21,9 @@ from fedcl.core.out_of_memory import memory_cure
 from fedcl.core.randomness import address
 from fedcl.core.seeding import seeded
 from fedcl.core.tensors import Tensors, map_tensors
-from fedcl.network import WEIGHTS, Part, Payload, dense
+from fedcl.network import Payload
 from fedcl.privacy.protection import Sender
+from fedcl.scenario.channels import channel_of, first_weights, rounds_between_turns
 from fedcl.training.context import TrainingContext
 from fedcl.training.optimizers import optimizer_for
 from fedcl.training.shortcuts import values_per_step
@@ -30,8 +33,8 @@ from fedcl.training.trainer import train
 
 Assignment = tuple[Job, ClientState]
 Done = tuple[Reply, ClientState]
-DecodedParts = dict[tuple[int, int], Part]
-"""The parts of downloads that were decoded already. Most clients are sent the same objects."""
+_LONGEST_WAIT = 20
+"""The most rounds between a client's turns for which a residual is worth its memory."""
 
 
 @dataclass(kw_only=True)
@@ -41,7 +44,7 @@ class Started:
     job: Job
     before: ClientState
     client_round: ClientRound
-    download: Tensors
+    download: Download
     spec: TrainSpec
     rows: int
     loss: Tensor | None = None
@@ -64,12 +67,11 @@ class Worker:
         self.context = context
         self.keep_weights = context.resolved.keeps_weights
         capabilities = context.capabilities
-        compression = context.resolved.scenario.compression
         self.round_type: type[ClientRound] = (
             ClientRound if capabilities.bounds is None else GrowingRound
         )
-        self.up = compression.channel("up")
-        self.down = compression.channel("down")
+        self._up = channel_of(context.resolved, "up", keeps_residual=_keeps_residual(context))
+        self._down = channel_of(context.resolved, "down")
         batched = context.net.batched and capabilities.batchable
         self.width = (width or self._width_by_rule()) if batched else 1
         threaded = context.net.batched and context.layout.device.type == "cpu"
@@ -116,17 +118,17 @@ class Worker:
 
         # Clients of like size share a cohort, so that it stays wide until its last step.
         ranked = sorted(assignments, key=lambda assignment: -rows_of(assignment[0]))
-        decoded: DecodedParts = {}
+        decoder = self.decoder()
         work = [training.examples(rows_of(job)) for job, _ in ranked]
         lead = STEP_ROWS / training.batch_rows(max([1, *work])) if self.threads > 1 else 0
         groups = cohorts(ranked, self.width, self.threads, work, lead)
-        results = map_in_threads(lambda group: self._train(group, decoded), groups, self.threads)
+        results = map_in_threads(lambda group: self._train(group, decoder), groups, self.threads)
         done = {serial: result for group in results for serial, result in group.items()}
         return [done[job.serial] for job, _ in assignments]
 
-    def _train(self, group: Sequence[Assignment], decoded: DecodedParts) -> dict[int, Done]:
+    def _train(self, group: Sequence[Assignment], decoder: DownloadDecoder) -> dict[int, Done]:
         self.context.net.single.prepared()  # for this thread, before a hook can enter a transform
-        begun = [self.begin(job, state, decoded) for job, state in group]
+        begun = [self.begin(job, state, decoder) for job, state in group]
         alike: dict[Hashable, list[Started]] = defaultdict(list)
         for started in sorted(begun, key=lambda started: -started.spec.plan.steps):
             if started.spec.plan.steps:
@@ -144,17 +146,15 @@ class Worker:
             for started in begun
         }
 
-    def begin(self, job: Job, state: ClientState, decoded: DecodedParts) -> Started:
+    def decoder(self) -> DownloadDecoder:
+        """A decoder for the downloads of one batch of jobs."""
+        return DownloadDecoder(self._down, first_weights(self.context.resolved))
+
+    def begin(self, job: Job, state: ClientState, decoder: DownloadDecoder) -> Started:
         """Have the client take its download, and plan its training."""
-        payload: Payload = {}
-        for part, encoded in job.payload.items():
-            key = id(encoded), id(state.held)
-            if key not in decoded:
-                decoded[key] = self.down.decode(part, encoded, state.held)
-            payload[part] = decoded[key]
+        download = decoder.decode(job.payload, state.held)
         client_round = self.round_type(self._hook_context, job.client, state, job.round)
-        client_round.receive(payload, job.position)
-        download = dense(payload, WEIGHTS)
+        client_round.receive(download.payload, job.position)
         spec, rows = client_round.train_spec(job.repeat, job.of_task, job.of_run)
         return Started(
             job=job,
@@ -168,6 +168,7 @@ class Worker:
     def _end(self, started: Started, loss: float) -> Done:
         job = started.job
         client_round = started.client_round
+        download = started.download
         plan = started.spec.plan
         trains = client_round.strategy.trains
         worked_on = int(plan.counts.sum()) if trains else started.rows
@@ -178,28 +179,34 @@ class Worker:
             client_round.close()
         upload = client_round.reply() if busy else {}
         if not busy or not (trains or upload):
-            return Reply({}, examples=0, trained=0, loss=loss, skipped=plan.skipped), started.before
+            silence = Reply({}, examples=0, trained=0, loss=loss, skipped=plan.skipped)
+            return silence, replace(started.before, held=download.held)
         place = (job.client, job.round, job.repeat)
-        sender = Sender(place=place, start=started.download, layout=resolved.layout)
+        sender = Sender(place=place, start=download.weights, layout=resolved.layout)
         for step in resolved.protection.upload_steps:
             upload = step(upload, sender)
-        encoded = {}
-        residual = started.before.residual
-        for part, tensors in upload.items():
-            key = address(self.context.seed, "upload", *place, part)
-            reference = self.context.capabilities.topology.reference(started.download)
-            encoded[part], left = self.up.encode(
-                part, tensors, reference=reference, residual=residual, key=key
-            )
-            residual = left if part == WEIGHTS else residual
+        encoded, residual = self._encoded(upload, started, place)
         state = client_round.state(self.keep_weights)
         if state.weights or state.moments.slots or any(state.methods):
             state = map_tensors(_compact, state)
-        held = started.download if self.down.sparsifies else None
         reply = Reply(
             encoded, examples=started.rows, trained=worked_on, loss=loss, skipped=plan.skipped
         )
-        return self._disclosed(reply), replace(state, residual=residual, held=held)
+        return self._disclosed(reply), replace(state, residual=residual, held=download.held)
+
+    def _encoded(
+        self, upload: Payload, started: Started, place: tuple[int, ...]
+    ) -> tuple[EncodedPayload, Tensors | None]:
+        """The upload as it leaves the worker, and the client's next residual."""
+        download = started.download
+        if self.context.resolved.scenario.secure:
+            return unsealed(upload, download.weights if self._down.follows else None), None
+        return self._up.encode_all(
+            upload,
+            reference=self.context.capabilities.topology.reference(download.weights),
+            residual=started.before.residual,
+            key=lambda part: address(self.context.seed, "upload", *place, part),
+        )
 
     def _disclosed(self, reply: Reply) -> Reply:
         """A private client gives the public number of rows. A real one tells no other figure."""
@@ -215,6 +222,13 @@ class Worker:
     def seeded_model(self, key: int) -> AbstractContextManager[None]:
         """A model that could not be batched may draw from torch's global generator."""
         return seeded(key, self.context.layout.device) if self.context.net.live else nullcontext()
+
+
+def _keeps_residual(context: TrainingContext) -> bool:
+    """Under `bits`, a client that is seldom sampled keeps none, since it would go stale."""
+    resolved = context.resolved
+    is_rare = rounds_between_turns(resolved) > _LONGEST_WAIT
+    return not (is_rare and channel_of(resolved, "up").budgeted)
 
 
 def _compact(tensor: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from fedcl.compare.measure import measure
 from fedcl.compare.on_ray import run_on_ray
 from fedcl.compare.planning import PlannedRun, find_baseline, find_stored, plan_runs
 from fedcl.compare.rows import Comparison, ComparisonRow, SeedResult, mark_fronts
+from fedcl.compare.savings import mark_savings
 from fedcl.compare.worker import RunRequest
 from fedcl.core.errors import InputError
 from fedcl.core.formatting import count
@@ -111,11 +112,13 @@ def _rows(
         if run.scenario is not None:
             row.scored_by = run.score
             row.common = run.common
+            row.is_exact = run.scenario.compression.is_exact
             evaluation = run.scenario.evaluation
             row.model = evaluation.model
             row.split = evaluation.split
         row.runs.append(_read(run, out, errors.get(run.folder), target))
     mark_fronts(list(rows.values()))
+    mark_savings(list(rows.values()))
     return list(rows.values())
 
 

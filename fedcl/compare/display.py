@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from fedcl.compare.measure import FURTHER_SCORES
 from fedcl.compare.rows import CONFIDENCE, Comparison, ComparisonRow, Estimate
-from fedcl.core.formatting import duration, size
+from fedcl.core.formatting import duration, ratio, size
 from fedcl.metrics.names import is_fraction, is_loss
 from fedcl.report import basis
 
@@ -93,6 +93,8 @@ def sections(comparison: Comparison) -> list[list[DisplayColumn]]:
         *means("up", "up_bytes", size),
         *means("down", "down_bytes", size),
         *if_any("peer", "peer_bytes", size),
+        *means("total", "total_bytes", size),
+        *column("fewer than float32", lambda r: ratio(r.fewer_bytes) if r.fewer_bytes else ""),
         *if_any("wasted", "wasted_bytes", size),
         *if_any("simulated", "simulated_s", duration),
         *means("wall", "wall_s", duration),

@@ -13,6 +13,7 @@ from fedcl.compare.display import labels, legend, one_line, sections
 from fedcl.compare.latex import latex
 from fedcl.compare.measure import ESTIMATED, FIGURES, TO_TARGET
 from fedcl.compare.rows import FRONTS, Comparison, ComparisonRow
+from fedcl.compare.savings import findings
 from fedcl.core.formats import FORMAT
 from fedcl.results import RunFolder
 
@@ -34,8 +35,9 @@ def save(comparison: Comparison, out: Path) -> None:
         records.append({"method": row.method, **variation, **figures})
         rows.append({"method": row.method, "variation": variation, **figures, "runs": runs})
     head = {"format": FORMAT, "name": comparison.name, "set": comparison.overrides}
+    answers = {"target": comparison.target, "findings": findings(comparison.rows)}
     # First, because it is what tells the next command that the other files are ours.
-    folder.write_json("comparison.json", {**head, "target": comparison.target, "rows": rows})
+    folder.write_json("comparison.json", {**head, **answers, "rows": rows})
     folder.write_table("comparison.csv", list(records[0]), [list(r.values()) for r in records])
     folder.write_text("comparison.md", markdown(comparison))
     folder.write_text("comparison.tex", latex(comparison))
@@ -48,6 +50,7 @@ def _figures(row: ComparisonRow, comparison: Comparison) -> dict[str, Any]:
         statistics = {"mean": row.mean, "std": row.std}
         return {f"{f}_{name}": of(f) for f in figures for name, of in statistics.items()}
 
+    savings = {"times_fewer_bytes": row.fewer_bytes, "cheapest": row.is_cheapest}
     return {
         "status": row.status,
         "seeds": len(row.runs),
@@ -61,6 +64,7 @@ def _figures(row: ComparisonRow, comparison: Comparison) -> dict[str, Any]:
         **({} if target is None else {"seeds_reached": row.reached, **spread(TO_TARGET)}),
         **_estimates(row, comparison.baseline),
         **{front: row.fronts.get(front) for front in FRONTS},
+        **(savings if any(each.is_cheapest for each in comparison.rows) else {}),
         "error": "; ".join(row.problems) or None,
         "caution": "; ".join(row.cautions) or None,
     }
@@ -89,7 +93,8 @@ def markdown(comparison: Comparison) -> str:
         *map(line, zip(*(column.cells for column in columns), strict=True)),
     ]
     problems = [f"- {_markdown(problem)}" for problem in comparison.problems]
-    blocks = [[f"# {_markdown(comparison.name)}"], table, legend(comparison), problems]
+    found = list(map(_markdown, findings(comparison.rows)))
+    blocks = [[f"# {_markdown(comparison.name)}"], table, found, legend(comparison), problems]
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
 
 

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fedcl.compare.grid import Variant
-from fedcl.compare.own_code import code_digests, own_files
 from fedcl.core.errors import InputError
 from fedcl.core.formats import read_versioned
 from fedcl.core.locking import locked
@@ -22,6 +21,7 @@ from fedcl.results.folder import strict_json
 from fedcl.scenario import Scenario, fingerprint, load_scenario, portable
 from fedcl.scenario.comparison import as_begun_in, changes
 from fedcl.scenario.dump import fingerprints
+from fedcl.scenario.own_code import code_digests, own_files
 from fedcl.server.loop import is_finished
 
 

@@ -47,10 +47,14 @@ def latex(comparison: Comparison) -> str:
         "up_bytes": "up (MB)",
         "down_bytes": "down (MB)",
         "peer_bytes": "between peers (MB)",
+        "total_bytes": "total (MB)",
     }
     shown = [f for f in titles if f == "score" or any(row.mean(f) for row in rows)]
     columns = [[_text(cell) for cell in (column.title, *column.cells)] for column in names]
     columns += [[_text(titles[f]), *(_figure(row, f, rows) for row in rows)] for f in shown]
+    if any(row.fewer_bytes for row in rows):
+        ratios = (rf"${row.fewer_bytes:.1f}\times$" if row.fewer_bytes else "--" for row in rows)
+        columns.append(["fewer than float32", *ratios])
     head, *body = (" & ".join(cells) + r" \\" for cells in zip(*columns, strict=True))
     comments = [comparison.name, "Needs the booktabs package.", _READING]
     privacy = basis.explain_privacy([row.privacy for row in rows])
@@ -59,7 +63,7 @@ def latex(comparison: Comparison) -> str:
     footnote = [rf"\multicolumn{{{len(columns)}}}{{l}}{{{_SIMULATED}}} \\"] if privacy else []
     lines = [
         *(f"% {one_line(text)}" for text in comments),
-        rf"\begin{{tabular}}{{{'l' * len(names)}{'r' * len(shown)}}}",
+        rf"\begin{{tabular}}{{{'l' * len(names)}{'r' * (len(columns) - len(names))}}}",
         *(r"\toprule", head, r"\midrule", *body, r"\bottomrule"),
         *footnote,
         r"\end{tabular}",

@@ -74,6 +74,12 @@ class ComparisonRow:
     split: str | None = None
     common: bool = False
     """Whether `score` is on all clients' rows together, and not on each client's own."""
+    is_exact: bool = False
+    """Whether nothing is compressed."""
+    fewer_bytes: float | None = None
+    """How many times its bytes the same row without compression sends, if the table has that."""
+    is_cheapest: bool | None = None
+    """Whether it is the cheapest of its method's compressions that scores nearly as the best."""
 
     def basis(self, figure: str = "score") -> Hashable:
         """A figure is ranked and differenced only between rows for which this is equal."""

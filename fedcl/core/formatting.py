@@ -29,3 +29,8 @@ def duration(seconds: float | None) -> str:
     unit, length = ("h", 3600) if seconds >= 7200 else ("min", 60) if seconds >= 120 else ("s", 1)
     value = seconds / length
     return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
+
+
+def ratio(times: float) -> str:
+    """How many times something is, such as `8.5x` or `107x`."""
+    return f"{times:,.{0 if times >= 10 else 1}f}x"

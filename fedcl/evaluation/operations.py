@@ -75,7 +75,7 @@ class JobMeter:
         rows = context.rows(job.client, [job.position], self.split)
         if not len(rows):
             return []
-        visit = double.begin(job, before, {})
+        visit = double.begin(job, before, double.decoder())
         spec = visit.spec
         plan = visit.spec.plan
         points = []

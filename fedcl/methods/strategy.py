@@ -1,20 +1,29 @@
 """The hooks of a strategy: what the server and the clients send, and how uploads are merged."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
-from typing import ClassVar, Literal
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, Literal, NamedTuple
 
 from torch import Tensor
 
 from fedcl.core.tensors import Tensors
 from fedcl.methods.client import Client
+from fedcl.methods.layout import Layout
 from fedcl.methods.method import Method
 from fedcl.methods.server import Server, Update, Visit
 from fedcl.methods.topology import Topology
 from fedcl.network import WEIGHTS, Part, Payload, dense
+from fedcl.network.bits.forms import Form
 
 Growth = Literal["common", "whole"]
 """What a strategy is sent of a network that grows: the part that can be averaged, or all of it."""
+
+
+class UsualValues(NamedTuple):
+    """By part, how many values a job usually sends each way."""
+
+    up: Mapping[str, int]
+    down: Mapping[str, int]
 
 
 class BaseStrategy(Method):
@@ -41,6 +50,17 @@ class BaseStrategy(Method):
     growth: ClassVar[Growth | None] = None
     """What `weights` holds of a network that grows: its `common` part or the `whole`, in any shapes
     within the learner's bounds. None refuses such learners. A subclass does not inherit this."""
+
+    def forms(self, layout: Layout) -> Mapping[str, Form | None]:
+        """By part, how `compression.bits` codes it. None sends a part exactly. By default the
+        weights share the budget, and each value of another part keeps 11 significant bits."""
+        return {}
+
+    def usual_values(self, layout: Layout, shared: Tensors) -> UsualValues:
+        """What `fedcl describe` counts for a job, if the `shared` tensors are these. By default
+        each of the `uploads` is as large as they are, and travels both ways."""
+        parts = dict.fromkeys(self.uploads, sum(tensor.numel() for tensor in shared.values()))
+        return UsualValues(up=parts, down=parts)
 
     # On the server
 

@@ -44,11 +44,17 @@ class PeerToPeer(Topology):
         return None
 
     def check_codecs(self, strategy: str, compression: Compression) -> None:
+        if compression.channel("up").bits:
+            raise InputError(
+                f"under '{strategy}' neighbours hold no common model to send differences from. "
+                "Use compression.up: float16 or int8.",
+                "compression.bits",
+            )
         if not compression.channel("down").exact:
             raise InputError(f"'{strategy}' has no server to download from", "compression.down")
-        if compression.channel("up").sparsifies:
+        if compression.channel("up").sparsifies or compression.channel("up").follows:
             raise InputError(
-                f"under '{strategy}' a neighbour does not hold the weights that a sparse update "
+                f"under '{strategy}' a neighbour does not hold the weights that such an update "
                 "would be a difference from. Use float16 or int8.",
                 "compression.up",
             )

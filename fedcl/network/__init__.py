@@ -1,16 +1,27 @@
 """How a payload becomes bytes, and how long bytes and training take on the simulated clock."""
 
 from fedcl.core.tensors import Sparse
+from fedcl.network.broadcast import Broadcast
 from fedcl.network.channel import Channel
 from fedcl.network.codecs import CODECS, Codec, Sparsifier
 from fedcl.network.compression import Compression
-from fedcl.network.encoded import WEIGHTS, Coded, Encoded, Levels, Part, Payload, dense
+from fedcl.network.encoded import (
+    WEIGHTS,
+    Coded,
+    Encoded,
+    Levels,
+    ModelFacts,
+    Packed,
+    Part,
+    Payload,
+    dense,
+)
 from fedcl.network.links import Compute, Links, Network
 from fedcl.network.units import Duration, parse_duration
 from fedcl.network.wire import pack, unpack
 
-STORED: tuple[type, ...] = (Encoded, Coded, Levels, Sparse)
-"""The dataclasses that an `Encoded` is made of, for whoever saves one and builds it again."""
+STORED: tuple[type, ...] = (Encoded, Coded, Packed, Levels, Sparse, Broadcast)
+"""The dataclasses of messages and of the server's broadcast, for whoever saves them."""
 
 __all__ = [
     "CODECS",
@@ -24,6 +35,7 @@ __all__ = [
     "Encoded",
     "Levels",
     "Links",
+    "ModelFacts",
     "Network",
     "Part",
     "Payload",

@@ -1,12 +1,15 @@
 """Tensors, levels and positions as little-endian bytes, and back from untrusted ones."""
 
+import math
 import struct
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedcl.network.encoded import Levels, bit_bytes, index_width, uses_bitmap
+from fedcl.network.entropy import Reader, Writer
 
 # A type's code is its place here, so new ones go at the end.
 DTYPES = (
@@ -33,6 +36,14 @@ DTYPES = (
     torch.float8_e8m0fnu,
     torch.float4_e2m1fn_x2,
 )
+WORKING = {
+    torch.float16: torch.float32,
+    torch.bfloat16: torch.float32,
+    torch.float32: torch.float32,
+    torch.float64: torch.float64,
+}
+"""The types that codecs apply to, and the type in which the arithmetic on each is done."""
+MAX_RANK = 64
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -65,13 +76,52 @@ def tensor_bytes(tensor: Tensor) -> bytes:
     return flat.view(torch.uint8).numpy().tobytes()
 
 
+def from_bytes(data: bytes) -> Tensor:
+    """Bytes as a tensor, in which form they can travel and be stored."""
+    return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
+
+
+def as_bytes(entry: object) -> bytes:
+    """The inverse of `from_bytes`. Raises ValueError for anything else."""
+    if not (isinstance(entry, Tensor) and entry.dtype is torch.uint8 and entry.ndim == 1):
+        raise ValueError("it should be a string of bytes")
+    return entry.numpy(force=True).tobytes()
+
+
+def write_tensor(out: Writer, tensor: Tensor) -> None:
+    """Add a tensor's values to an entropy-coded message, exactly."""
+    out.raw(tensor_bytes(tensor))
+
+
+def read_tensor(source: Reader, dtype: torch.dtype, count: int) -> Tensor:
+    """The flat tensor that `write_tensor` wrote. Its `count` must have been claimed."""
+    length = bit_bytes(count) if dtype is torch.bool else count * dtype.itemsize
+    return WireReader(source.raw(length)).tensor(dtype, count)
+
+
+def write_shape(out: Writer, shape: Sequence[int]) -> None:
+    """Add a shape to an entropy-coded message."""
+    out.number(len(shape), MAX_RANK + 1)
+    for side in shape:
+        out.size(side)
+
+
+def read_shape(source: Reader) -> tuple[int, ...]:
+    """The shape that `write_shape` wrote."""
+    return possible(tuple(source.size() for _ in range(source.number(MAX_RANK + 1))))
+
+
+def possible(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape. Raises ValueError if no tensor can have it."""
+    # An empty tensor has no data to bound its other sides, and their strides could overflow.
+    if len(shape) > MAX_RANK or math.prod(side or 1 for side in shape) >= 1 << 56:
+        raise ValueError("its shape is too large for any tensor")
+    return shape
+
+
 def level_bytes(levels: Levels) -> bytes:
     """Quantisation levels, packed at their number of bits."""
-    values = levels.values.cpu().numpy().reshape(-1)
-    if values.dtype != np.uint8 or not 1 <= levels.bits <= 8:
-        raise ValueError("levels are uint8 and take 1 to 8 bits")
-    if int(values.max(initial=0)) >> levels.bits:
-        raise ValueError(f"a level does not fit {levels.bits} bits")
+    values = levels.checked()
     if levels.bits < 8:
         bits = np.unpackbits(values[:, None], axis=1, count=levels.bits, bitorder="little")
         values = np.packbits(bits, bitorder="little")

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedcl.core.tensors import Sparse, Tensors
@@ -16,6 +18,20 @@ Payload = dict[str, Part]
 part (`fisher`, `knowledge`, ...) travels exactly unless the scenario names it."""
 
 WEIGHTS = "weights"
+CODED = "#coded"
+"""The name of the bytes that stand for a whole part."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFacts:
+    """What both ends of a channel know of the model."""
+
+    values: int = 1 << 24
+    """How many values its shared tensors can have. That bounds what a message may claim."""
+    buffers: frozenset[str] = frozenset()
+    alive: Mapping[str, Tensor] = field(default_factory=dict)
+    """For each masked kernel, the entries that count."""
+    device: torch.device = field(default=torch.device("cpu"))
 
 
 def dense(payload: Payload, part: str) -> Tensors:
@@ -35,6 +51,15 @@ class Levels:
 
     values: Tensor
     bits: int
+
+    def checked(self) -> NDArray[np.uint8]:
+        """The flat values on the CPU. Raises ValueError unless they fit `bits`."""
+        values = self.values.numpy(force=True).reshape(-1)
+        if values.dtype != np.uint8 or not 1 <= self.bits <= 8:
+            raise ValueError("levels are uint8 and take 1 to 8 bits")
+        if int(values.max(initial=0)) >> self.bits:
+            raise ValueError(f"a level does not fit {self.bits} bits")
+        return values
 
 
 Array = Tensor | Levels
@@ -58,7 +83,16 @@ class Coded:
     """Whether it was sent as a `Sparse`, and so decodes to one."""
 
 
-Entry = Tensor | Sparse | Coded
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """A `Coded` whose positions and arrays are entropy-coded into the bytes `data`."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    data: Tensor
+
+
+Entry = Tensor | Sparse | Coded | Packed
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +106,8 @@ class Encoded:
         """The length of `pack(self)`."""
         size = MESSAGE_HEADER
         for name, entry in self.entries.items():
-            size += ENTRY_HEADER + len(name.encode()) + COUNT * len(entry.shape) + _body(entry)
+            size += ENTRY_HEADER + len(name.encode()) + COUNT * len(entry.shape)
+            size += body_size(entry)
         return size
 
 
@@ -91,9 +126,12 @@ def uses_bitmap(places: int, kept: int) -> bool:
     return bit_bytes(places) < kept * index_width(places)
 
 
-def _body(entry: Entry) -> int:
+def body_size(entry: Entry) -> int:
+    """The bytes of an entry after its name and shape."""
     if isinstance(entry, Tensor):
         return _data(entry)
+    if isinstance(entry, Packed):
+        return COUNT + _data(entry.data)
     size = 0
     if entry.index is not None:
         places = math.prod(entry.shape)

@@ -4,20 +4,23 @@ import math
 import struct
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from fedcl.core.tensors import Sparse
 from fedcl.network import arrays
 from fedcl.network.arrays import DTYPES, WireReader, dtype_code, dtype_name, dtype_of
-from fedcl.network.encoded import Array, Coded, Encoded, Entry, Levels
+from fedcl.network.encoded import Array, Coded, Encoded, Entry, Levels, Packed
 
 MAGIC = b"FCL\x01"
 POSITIONS = 1
 SPARSE = 2
 CODED = 4
 DELTA = 8
+PACKED = 16
 FORMS = {
     0,
+    PACKED,
     POSITIONS | SPARSE,
     CODED,
     CODED | DELTA,
@@ -27,7 +30,6 @@ FORMS = {
 }
 LEVELS = 128
 """An array of levels has this plus its bits as its type code."""
-MAX_RANK = 64
 
 _NAMED = {dtype_name(dtype): dtype for dtype in DTYPES}
 
@@ -69,6 +71,9 @@ def _write_entry(name: str, entry: Entry) -> Iterator[bytes]:
     elif isinstance(entry, Sparse):
         form = POSITIONS | SPARSE
         dtype = entry.values.dtype
+    elif isinstance(entry, Packed):
+        form = PACKED
+        dtype = _NAMED[entry.dtype]
     else:
         form = CODED
         if entry.index is not None:
@@ -84,6 +89,9 @@ def _write_entry(name: str, entry: Entry) -> Iterator[bytes]:
     yield struct.pack(f"<BBB{rank}I", form, dtype_code(dtype), rank, *entry.shape)
     if isinstance(entry, Tensor):
         yield arrays.tensor_bytes(entry)
+        return
+    if isinstance(entry, Packed):
+        yield struct.pack("<I", len(entry.data)) + arrays.as_bytes(entry.data)
         return
     if entry.index is not None:
         yield arrays.position_bytes(entry.index, math.prod(entry.shape))
@@ -109,13 +117,12 @@ def _read_entry(reader: WireReader) -> Entry:
     rank = reader.number(1)
     if form not in FORMS:
         raise ValueError(f"unknown form {form}")
-    shape = tuple(reader.number(4) for _ in range(rank))
-    # An empty tensor has no data to bound its other sides, and their strides could overflow.
-    if rank > MAX_RANK or math.prod(side or 1 for side in shape) >= 1 << 56:
-        raise ValueError("its shape is too large for any tensor")
+    shape = arrays.possible(tuple(reader.number(4) for _ in range(rank)))
     count = math.prod(shape)
     if form == 0:
         return reader.tensor(dtype, count).view(shape)
+    if form == PACKED:
+        return Packed(shape, dtype_name(dtype), reader.tensor(torch.uint8, reader.number(4)))
     index = None
     if form & POSITIONS:
         index = reader.positions(count)

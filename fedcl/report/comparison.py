@@ -8,11 +8,12 @@ from typing import Any
 from urllib.parse import quote
 
 from fedcl.core.errors import InputError
-from fedcl.core.formatting import NOTHING, count, duration, size
+from fedcl.core.formatting import NOTHING, count, duration, ratio, size
 from fedcl.migrations.comparisons import read_comparison
 from fedcl.report import basis, card, compass, privacy
 from fedcl.report.comparison_figures import ComparisonFigures, SavedRow, traffic
 from fedcl.report.formatting import ScoreFormat, plain
+from fedcl.report.frontier import frontier
 from fedcl.report.page import Figure, HtmlTable, Link, Page, Section, Tile
 from fedcl.report.saved_run import SavedRun
 
@@ -31,11 +32,12 @@ def comparison_page(folder: Path) -> Page:
     for names, peers in groups.items():
         score = peers[0].score
         drawn = ComparisonFigures(peers, score, entries, "".join(f"-{name}" for name in names))
-        results += [drawn.estimates("score"), drawn.differences()]
+        by_bits = frontier(drawn)
+        results += [by_bits, drawn.estimates("score"), drawn.differences()]
         results += [drawn.estimates("forgetting"), drawn.curves()]
         costs += [
             privacy.against_epsilon(drawn),
-            drawn.front("total_bytes"),
+            None if by_bits else drawn.front("total_bytes"),
             drawn.front("simulated_s"),
         ]
         tiles += [] if unranked else _tiles(peers, score)
@@ -60,7 +62,8 @@ def comparison_page(folder: Path) -> Page:
         if (text := entry.row.get(key))
     ]
     alerts += _missed(entries, saved["target"])
-    return Page("comparison", saved["name"], _lead(entries), tiles, sections, alerts)
+    lead = " ".join([_lead(entries), *saved.get("findings", ())])
+    return Page("comparison", saved["name"], lead, tiles, sections, alerts)
 
 
 def _missed(entries: list[SavedRow], target: float | None) -> list[str]:
@@ -163,6 +166,9 @@ def _table(entries: list[SavedRow], target: float | None) -> HtmlTable:
         f"forgetting{suffix}": [interval(e, "forgetting") for e in entries],
         "privacy": [basis.privacy_cell(e.row) or NOTHING for e in entries],
         "sent": [size(e.get("total_bytes")) for e in entries],
+        "fewer than float32": [
+            ratio(times) if (times := e.row.get("times_fewer_bytes")) else NOTHING for e in entries
+        ],
         "simulated": [duration(e.get("simulated_s") or None) for e in entries],
         "wall": [duration(e.get("wall_s")) for e in entries],
     }

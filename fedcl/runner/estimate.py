@@ -15,6 +15,7 @@ from fedcl.data import Indices
 from fedcl.evaluation.scoring import ScoringJob, mean_scores, rows_per_pass
 from fedcl.methods import Server, Visit
 from fedcl.methods.aggregation import prepared
+from fedcl.runner.traffic import estimate_traffic
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.training.single import functional_model
 from fedcl.training.spec import TrainSpec
@@ -27,14 +28,16 @@ _ENOUGH_S = 1.0
 
 
 def estimate(worker: Worker, held_out: Indices) -> dict[str, float | None]:
-    """The seconds that training steps and scoring will take, and the most bytes of memory.
+    """The seconds that training steps and scoring will take, the most bytes of memory, and the
+    bytes that will be sent.
 
     `held_out` has, by position, the rows that all clients together are scored on.
     """
     resolved = worker.context.resolved
     cohort = _first_cohort(worker)
     if not cohort:
-        return dict.fromkeys(("training_s", "scoring_s", "memory_bytes"))
+        unknown = dict.fromkeys(("training_s", "scoring_s", "memory_bytes"))
+        return {**unknown, **estimate_traffic(resolved)}
     before = peak_memory_bytes()
     training_s = _row_seconds(worker, cohort) * _trained_rows(resolved)
     scoring_s = _scoring_seconds(worker, cohort[0]) * _scored_rows(resolved, held_out)
@@ -46,6 +49,7 @@ def estimate(worker: Worker, held_out: Indices) -> dict[str, float | None]:
         "training_s": training_s / threads,
         "scoring_s": scoring_s / threads,
         "memory_bytes": used + (threads - 1) * (used - before) + models * model,
+        **estimate_traffic(resolved),
     }
 
 

@@ -148,11 +148,16 @@ def _of_clients(scenario: Scenario, clients: int) -> _Refusals:
             f"{alone}, and a secure sum needs several. Let all clients train in each round.",
         ),
         (
-            scenario.secure and not scenario.compression.channel("down").exact,
+            scenario.secure and not _downloads_are_the_global_model(scenario),
             "compression.down",
             "the server cannot clip a secure sum again, so clients must start from its exact model",
         ),
     ]
+
+
+def _downloads_are_the_global_model(scenario: Scenario) -> bool:
+    downlink = scenario.compression.channel("down")
+    return downlink.exact or downlink.follows
 
 
 def check_private_model(mechanism: Mechanism, layout: Layout, capabilities: Capabilities) -> None:

@@ -36,14 +36,15 @@ def secure_strategy(scenario: Scenario) -> SummingStrategy:
             f"'power-of-choice' needs each client's loss, which {_KEY} hides", "clients.sampling"
         )
     masked = f"under {_KEY} an upload is masked, and so cannot be compressed"
-    if not compression.channel("up").exact:
+    uplink = compression.channel("up")
+    if not (uplink.exact or uplink.budgeted):  # `bits` then apply to the downloads alone.
         raise InputError(masked, "compression.up")
     if compressed := compression.parts.keys() & strategy.uploads:
         raise InputError(masked, f"compression.parts.{min(compressed)}")
     if compression.channel("down").sparsifies:
         raise InputError(
             f"sparse downloads leave clients with different models, and {_KEY} adds changes from "
-            "one. Use float16 or int8.",
+            "one. Use compression.bits.",
             "compression.down",
         )
     return summed

@@ -1,4 +1,4 @@
-"""Chooses which clients train next, and encodes their downloads into jobs."""
+"""Chooses which clients train next, and makes their jobs."""
 
 import math
 from collections import Counter
@@ -6,16 +6,16 @@ from functools import partial
 
 import numpy as np
 
-from fedcl.client.messages import EncodedPayload, Job
+from fedcl.client.messages import Job
 from fedcl.core.errors import RunError
-from fedcl.core.randomness import address, generator
-from fedcl.core.tensors import Tensors
+from fedcl.core.randomness import generator
 from fedcl.data import Indices
 from fedcl.methods import Server, Visit
-from fedcl.network import WEIGHTS, Encoded, Part, dense
+from fedcl.network import WEIGHTS, Part
 from fedcl.privacy.protection import Draw, Payments
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.schedule import Candidates
+from fedcl.server.downloads import Downloads
 from fedcl.server.jobs import PendingJob
 from fedcl.server.plan import RoundPlan
 from fedcl.server.runtime import Runtime
@@ -37,6 +37,7 @@ class Dispatcher:
         server: Server,
         runtime: Runtime,
         payments: Payments,
+        downloads: Downloads,
     ) -> None:
         self.resolved = resolved
         self.plan = plan
@@ -44,13 +45,12 @@ class Dispatcher:
         self.server = server
         self.queue = runtime.queue
         self._payments = payments
-        self.down = resolved.scenario.compression.channel("down")
+        self._downloads = downloads
         self.benched: set[int] = set()
         """Clients that are not asked again in this round."""
         self._repeats: Counter[int] = Counter()
         self._looks = 0
         self._cut: dict[tuple[int, frozenset[str]], tuple[Part, Part]] = {}
-        self._packed: dict[tuple[str, int, int], tuple[Encoded, Tensors, object]] = {}
 
     def fill(self) -> None:
         """Send work to as many clients as there are free slots."""
@@ -145,11 +145,7 @@ class Dispatcher:
         known = resolved.layout.settled(had) | resolved.layout.waiting(position)
         if WEIGHTS in payload and known:
             payload = {**payload, WEIGHTS: self._without(payload[WEIGHTS], known)}
-        encoded: EncodedPayload = {}
-        download: Tensors = {}
-        for name, part in payload.items():
-            encoded[name], decoded = self._pack(name, part, state.held.get(client))
-            download = decoded if name == WEIGHTS else download
+        download = self._downloads.encode(client, payload)
         closes = bool(table.clock[client] + 1 == resolved.timeline.ends[client, position])
         of_task, of_run = resolved.timeline.rounds_over(client, position, int(table.clock[client]))
         job = Job(
@@ -159,7 +155,7 @@ class Dispatcher:
             repeat=self._repeats[client],
             position=position,
             closes=closes,
-            payload=encoded,
+            payload=download.payload,
             of_task=of_task,
             of_run=of_run,
         )
@@ -167,19 +163,9 @@ class Dispatcher:
         state.serial += 1
         self._repeats[client] += 1
         copies = resolved.strategy.recipients(server, client)
-        return PendingJob(job, state.version, download, copies, self.queue.now)
+        return PendingJob(job, state.version, download.weights, copies, self.queue.now)
 
     def _without(self, part: Part, names: frozenset[str]) -> Part:
         """The same object for the same arguments, so that it is still encoded only once."""
         rest = {name: value for name, value in part.items() if name not in names}
         return self._cut.setdefault((id(part), names), (rest, part))[0]
-
-    def _pack(self, name: str, part: Part, held: Tensors | None) -> tuple[Encoded, Tensors]:
-        which = name, id(part), id(held)
-        if which not in self._packed:
-            key = address(self.resolved.seed, "download", self.server.round, name)
-            encoded, _ = self.down.encode(name, part, reference=held, key=key)
-            decoded = {WEIGHTS: self.down.decode(name, encoded, held)} if name == WEIGHTS else {}
-            # The last entry keeps both objects alive, so that their ids are not used again.
-            self._packed[which] = encoded, dense(decoded, WEIGHTS), (part, held)
-        return self._packed[which][:2]

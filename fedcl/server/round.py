@@ -13,6 +13,7 @@ from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server.collection import Accepted, Collector, Intake, SingleUploads
 from fedcl.server.coverage import Coverage
 from fedcl.server.dispatcher import Dispatcher
+from fedcl.server.downloads import Downloads
 from fedcl.server.jobs import JobOutcome, PendingJob
 from fedcl.server.ledger import Ledger, Transfer
 from fedcl.server.plan import plan_round
@@ -59,9 +60,16 @@ class Round:
         self._coverage = Coverage(resolved, state, runtime.queue.absent)
         self.plan = plan_round(resolved, state, self._coverage, payments)
         self.ledger = Ledger(resolved, self.plan.number)
+        self._downloads = Downloads(resolved, state, runtime.queue)
         self._server = self._prepared_server()
         self._dispatcher = Dispatcher(
-            resolved, self.plan, state, server=self._server, runtime=runtime, payments=payments
+            resolved,
+            self.plan,
+            state,
+            server=self._server,
+            runtime=runtime,
+            payments=payments,
+            downloads=self._downloads,
         )
         self._aggregator = resolved.protection.aggregator(resolved.strategy, self._server, payments)
         intake = Intake(
@@ -262,14 +270,15 @@ class Round:
         job = pending.job
         transfers = self.ledger.transfers(pending) if transfers is None else transfers
         self.ledger.enter(job.client, transfers, outcome, state.version - pending.version)
-        self._runtime.settle(job, outcome == "merged")
+        is_idle = outcome == "empty" and self._downloads.is_kept_without_update(pending)
+        self._runtime.settle(job, outcome == "merged" or is_idle)
+        if outcome == "merged" or is_idle:
+            self._downloads.kept(pending)
         if self._resolved.timeline.own_clock and self._counts(pending, outcome):
             table.clock[job.client] += 1
         if outcome == "merged":
             table.position[job.client] = job.position
             table.seen[job.client] = job.round
-            if self._dispatcher.down.sparsifies:
-                state.held[job.client] = pending.download
 
     def _counts(self, pending: PendingJob, outcome: JobOutcome) -> bool:
         """Whether a job counts towards the task of a client that keeps its own clock."""
@@ -287,7 +296,9 @@ class Round:
         # Clients no longer download a settled tensor, so no server optimiser may move it.
         settled = resolved.layout.settled(int(state.client_table.position.max()))
         final = {name: value for name, value in state.weights.items() if name in settled}
-        state.weights = server.weights | final
+        staying = self.plan.number <= resolved.last_rounds(state.retired)
+        with resolved.scenario.training.switches(resolved.layout.device):
+            state.weights = self._downloads.published(server.weights | final, staying)
         state.strategy_state = server.state
         state.version += 1
         met = set(state.met)

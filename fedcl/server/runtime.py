@@ -69,6 +69,9 @@ class JobQueue(Protocol):
     def recall(self, in_flight: Sequence[PendingJob]) -> None:
         """Stop waiting for these jobs, which are all that are under way."""
 
+    def has_first_weights(self, client: int) -> bool:
+        """Whether the client's untrained model is the server's, bit for bit."""
+
     def hurry(self) -> None:
         """The user wants to stop. Rather than wait for long, raise RoundInterrupted."""
 

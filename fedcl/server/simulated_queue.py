@@ -60,6 +60,10 @@ class SimulatedQueue:
         reached_s = _instant(self.now + self.links.download_s(client, _size(request)))
         return reached_s, _instant(reached_s + self.links.upload_s(client, _size(answer)))
 
+    def has_first_weights(self, client: int) -> bool:
+        """Every simulated client has the server's untrained model."""
+        return True
+
     def hurry(self) -> None:
         """Nothing here waits."""
 

@@ -11,6 +11,7 @@ from fedcl.data import Indices, Roster
 from fedcl.data.examples import Mask
 from fedcl.methods import State
 from fedcl.metrics.totals import FinalTotals
+from fedcl.network.broadcast import NOTHING, Broadcast
 from fedcl.server.jobs import PendingJob
 
 
@@ -61,7 +62,9 @@ class CoordinatorState:
     arrived: list[PendingJob] = field(default_factory=list)
     """The jobs that ended at this instant, and are not yet taken in."""
     held: dict[int, Tensors] = field(default_factory=dict)
-    """The weights that each client holds, where downloads are differences from them."""
+    """The weights that each client holds, where a sparsifier takes differences from them."""
+    broadcast: Broadcast | None = None
+    """The latest steps of the global model, where downloads are the same differences for all."""
     met: list[int] = field(default_factory=list)
     """The tasks of the updates merged so far."""
     failing: list[int] = field(default_factory=list)
@@ -87,6 +90,7 @@ class CoordinatorState:
             in_flight=[replace(pending) for pending in self.in_flight],
             arrived=[replace(pending) for pending in self.arrived],
             held=dict(self.held),
+            broadcast=self.broadcast and self.broadcast.copy(),
             uploaded=dict(self.uploaded),
         )
 
@@ -103,5 +107,7 @@ class CoordinatorState:
     def start_afresh(self, client: int) -> None:
         """Treat a client that has lost its state as one that has never had a download."""
         self.held.pop(client, None)
+        if self.broadcast and client < len(self.broadcast.holds):
+            self.broadcast.holds[client] = NOTHING
         self.client_table.position[client] = -1
         self.client_table.seen[client] = 0

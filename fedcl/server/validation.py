@@ -7,6 +7,7 @@ from dataclasses import replace
 from fedcl.core.tensors import all_finite
 from fedcl.methods import Server, Update
 from fedcl.network import WEIGHTS
+from fedcl.scenario.channels import channel_of
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server.jobs import PendingJob
 
@@ -17,7 +18,7 @@ def validate_uploads(
     resolved: ResolvedScenario, server: Server, version: int, in_flight: Sequence[PendingJob]
 ) -> dict[int, Update | str]:
     """By serial number, each upload's update, or else what is wrong with it."""
-    channel = resolved.scenario.compression.channel("up")
+    channel = channel_of(resolved, "up")
     found: dict[int, Update | str] = {}
     sound: dict[int, Update] = {}
     for pending in in_flight:
@@ -31,7 +32,7 @@ def validate_uploads(
             continue
         reference = resolved.capabilities.topology.reference(start)
         try:
-            payload = {n: channel.decode(n, e, reference) for n, e in reply.payload.items()}
+            payload = channel.decode_all(reply.payload, reference)
         except ValueError as error:
             found[job.serial] = f"it cannot be decoded ({error})"
             continue

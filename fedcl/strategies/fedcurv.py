@@ -12,10 +12,12 @@ import torch
 from pydantic import NonNegativeFloat, PositiveInt
 
 from fedcl.core.tensors import Tensors, nest, unnest
-from fedcl.methods import Client, Penalty, Server, Update, Visit
+from fedcl.methods import Client, Layout, Penalty, Server, Update, Visit
 from fedcl.methods.aggregation import HasSummedForm, SummingStrategy
 from fedcl.methods.averaging import RunningMean, average, combine
+from fedcl.methods.strategy import UsualValues
 from fedcl.network import WEIGHTS, Payload, dense
+from fedcl.network.bits.forms import Form, Importance, Weighted
 from fedcl.strategies.base import Strategy
 
 
@@ -33,13 +35,21 @@ class FedCurv(HasSummedForm, Strategy):
     """How many of a client's rows its Fisher is estimated on. By default all. Set it to save time
     on large clients."""
 
+    def forms(self, layout: Layout) -> Mapping[str, Form | None]:
+        return {"fisher": Importance(), "pull": Weighted(by="fisher")}
+
+    def usual_values(self, layout: Layout, shared: Tensors) -> UsualValues:
+        parts = super().usual_values(layout, shared).up
+        return UsualValues(up=parts, down={**parts, "pull": parts["fisher"]})
+
     def send(self, server: Server, visit: Visit) -> Payload:
         if not server.state:
             return {WEIGHTS: server.weights}
         u = server.state["u"]
         v = server.state["v"]
         if last_term := server.state["terms"].get(str(visit.client)):
-            u, v = _without(last_term, u, v, server.weights)
+            # Coded downloads leave the global model a little short of the merged one.
+            u, v = _without(last_term, u, v, server.state.get("x", server.weights))
         return {WEIGHTS: server.weights, "fisher": u, "pull": v}
 
     def receive(self, client: Client, payload: Payload) -> Client:
@@ -73,7 +83,7 @@ class FedCurv(HasSummedForm, Strategy):
         terms = dict([*older, *new.items()][-count:])
         u = combine([term["fisher"] for term in terms.values()], [1] * len(terms))
         v = combine([_pull(term, server.weights) for term in terms.values()], [1] * len(terms))
-        return server.remember(terms=terms, u=u, v=v)
+        return server.remember(terms=terms, u=u, v=v, x=server.weights)
 
     def summed(self) -> SummingStrategy:
         return SummedFedCurv(**dict(self))
@@ -84,6 +94,10 @@ class SummedFedCurv(SummingStrategy, FedCurv):
     as well, and takes its own term out of the sums that it is sent."""
 
     stores: ClassVar[str] = "its last weights and their Fisher information"
+
+    def forms(self, layout: Layout) -> Mapping[str, Form | None]:
+        """A client's own term can be nearly all of a sum, so any rounding would spoil the rest."""
+        return {"fisher": None, "pull": None}
 
     def send(self, server: Server, visit: Visit) -> Payload:
         if not server.state:

@@ -5,7 +5,7 @@ The server averages each row over those who sent it, and hands out A's when a cl
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, ClassVar, Literal
 
 import torch
@@ -13,11 +13,14 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt
 from torch import Tensor
 
 from fedcl.core.randomness import generator
-from fedcl.core.tensors import Sparse
+from fedcl.core.tensors import Sparse, Tensors
 from fedcl.learners.shared.decomposition import Decomposition, Knowledge
 from fedcl.learners.shared.gates import by_unit
 from fedcl.methods import Client, Layout, Server, Update, Visit
+from fedcl.methods.strategy import UsualValues
 from fedcl.network import WEIGHTS, Part, Payload
+from fedcl.network.bits.forms import Form, Significant
+from fedcl.network.rows import pack_rows, unpack_rows
 from fedcl.strategies.base import Strategy
 
 KNOWLEDGE = "knowledge"
@@ -48,6 +51,17 @@ class FedWeIT(Decomposition, Strategy):
     own_knowledge: bool = False
     """Whether a task also attends to the client's own last task-adaptive part, as in the authors'
     code. That sends nothing more."""
+
+    def forms(self, layout: Layout) -> Mapping[str, Form | None]:
+        """Knowledge is only ever a small addition, so the nearest power of two does for a value."""
+        return {KNOWLEDGE: Significant(1)}
+
+    def usual_values(self, layout: Layout, shared: Tensors) -> UsualValues:
+        base = 0
+        for kernel, b in shared.items():
+            alive = self.alive(layout, kernel)
+            base += b.numel() if alive is None else int(alive.sum())
+        return UsualValues(up={WEIGHTS: round(self.fraction * base)}, down={WEIGHTS: base})
 
     # The client
 
@@ -159,16 +173,10 @@ class FedWeIT(Decomposition, Strategy):
     # Rows of B, as they travel
 
     def _pack(self, layout: Layout | None, kernel: str, b: Tensor, units: Tensor) -> Sparse:
-        alive = self.alive(layout, kernel) if layout else None
-        values = b[units].flatten() if alive is None else b[units][alive[units]]
-        return Sparse(shape=(len(b),), index=units, values=values)
+        return pack_rows(b[units], units, b, self.alive(layout, kernel) if layout else None)
 
     def _rows(self, layout: Layout | None, kernel: str, b: Tensor, rows: Sparse) -> Tensor:
-        """The rows that were sent, with `b`'s own values where an entry does not travel."""
-        alive = self.alive(layout, kernel) if layout else None
-        if alive is None:
-            return rows.values.view(len(rows.index), *b.shape[1:])
-        return b[rows.index].masked_scatter_(alive[rows.index], rows.values)
+        return unpack_rows(rows, b, self.alive(layout, kernel) if layout else None)
 
 
 def _last_updated(server: Server, kernel: str) -> Tensor:

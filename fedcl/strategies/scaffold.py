@@ -7,16 +7,18 @@ The paper reads that mean off the distance moved, as (x - y) / (K lr), which hol
 alone. Adding up the gradients gives the same there, and holds for any optimiser.
 """
 
+from collections.abc import Mapping
 from typing import ClassVar
 
 import torch
 from pydantic import PositiveFloat
 
 from fedcl.core.tensors import Tensors, nest, unnest
-from fedcl.methods import Client, Penalty, Server, Step, Update, Visit
+from fedcl.methods import Client, Layout, Penalty, Server, Step, Update, Visit
 from fedcl.methods.aggregation import SummingStrategy
 from fedcl.methods.averaging import RunningMean, combine, rebased, stepped
 from fedcl.network import WEIGHTS, Payload, dense
+from fedcl.network.bits.forms import Approximate, Form
 from fedcl.strategies.base import Strategy
 
 
@@ -30,6 +32,10 @@ class Scaffold(SummingStrategy, Strategy):
 
     server_lr: PositiveFloat = 1.0
     """The server's step along the clients' mean change. Lower it if the global model oscillates."""
+
+    def forms(self, layout: Layout) -> Mapping[str, Form | None]:
+        """The server adds up the controls' changes, so all that one leaves out must come later."""
+        return {"control": Approximate(carried=1.0)}
 
     def send(self, server: Server, visit: Visit) -> Payload:
         return {WEIGHTS: server.weights, "control": _control(server)}

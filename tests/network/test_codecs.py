@@ -13,6 +13,8 @@ ONE_BIT = {"kind": "quantize", "bits": 1}
 HALF = {"kind": "topk", "fraction": 0.5}
 ROUNDING = ["float16", "bfloat16", "int8", "int4", "int2", ONE_BIT]
 LOSSY = [*ROUNDING, HALF, [HALF, "int8"], [HALF, "float16"]]
+RANK_TWO = {"kind": "lowrank", "rank": 2}
+LOSSY += [RANK_TWO, [RANK_TWO, "int4"], ["difference", "int4"]]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 
@@ -68,10 +70,71 @@ def test_a_channel_describes_its_own_direction(codec, exact, sparsifies):
         ([HALF, "int4"], 4 + 125 + 1 + 5 + 250 + 5 + 2 * 4),
     ],
 )
-def test_size_of_a_thousand_values(codec, body):
+def test_a_thousand_values_take_at_most_their_plain_size(codec, body):
     tensors = {"w": noise(1000)}
     encoded, _ = up(codec).encode(WEIGHTS, tensors, reference=zeros_like(tensors))
-    assert encoded.size == len(pack(encoded)) == 8 + (5 + 1 + 4) + body
+    assert encoded.size == len(pack(encoded))
+    assert 0.5 * body < encoded.size - (8 + 5 + 1 + 4) <= body
+
+
+def entropy_bytes(*counts):
+    return sum(count * math.log2(sum(counts) / count) for count in counts) / 8
+
+
+def test_levels_take_their_entropy():
+    # Each block of 250 has one 1, which sets its scale, and else -1 at every tenth place.
+    values = torch.zeros(400, 250)
+    values[:, ::10] = -1
+    values[:, 1] = 1
+    channel = up({"kind": "int2", "block": 250})
+    encoded, _ = channel.encode(WEIGHTS, {"w": values})
+    ideal = entropy_bytes(400, 400 * 25, 400 * 224) + 400 * 4
+    assert ideal < encoded.size < ideal + 60
+    assert torch.equal(send(channel, {"w": values})["w"], values)
+
+
+def test_positions_take_their_entropy():
+    tensors = {"w": noise(200_000)}
+    channel = up({"kind": "topk", "fraction": 0.01})
+    encoded, _ = channel.encode(WEIGHTS, tensors, reference=zeros_like(tensors))
+    positions = encoded.size - 2000 * 4
+    assert positions == pytest.approx(entropy_bytes(2000, 198_000), rel=0.04)
+
+
+@pytest.mark.parametrize("shape", [(30, 50), (50, 30), (20, 3, 5, 5)])
+def test_lowrank_sends_a_change_of_that_rank_whole(shape):
+    reference = {"w": noise(*shape)}
+    change = noise(shape[0], 2, seed=1) @ noise(2, math.prod(shape[1:]), seed=2)
+    tensors = {"w": reference["w"] + change.view(shape)}
+    encoded, _ = up(RANK_TWO).encode(WEIGHTS, tensors, reference=reference)
+    assert 0 < encoded.size - 4 * 2 * sum(change.shape) < 60
+    torch.testing.assert_close(send(up(RANK_TWO), tensors, reference), tensors, rtol=0, atol=1e-4)
+
+
+def test_lowrank_loses_little_more_than_the_truncated_svd():
+    matrix = noise(60, 90) * 0.7 ** torch.arange(60.0)[:, None]
+    arrived = send(up({"kind": "lowrank", "rank": 4}), {"w": matrix}, {"w": 0 * matrix})["w"]
+    least = torch.linalg.svdvals(matrix)[4:].norm()
+    assert least <= (arrived - matrix).norm() < 1.05 * least
+
+
+@pytest.mark.parametrize("codec", [RANK_TWO, [RANK_TWO, "int4"], ["difference", "int2"]])
+def test_differences_and_their_residual_add_up(codec):
+    channel = up(codec)
+    reference = {"w": noise(12, 20), "bias": noise(12)}
+    residual = None
+    wanted = zeros_like(reference)
+    got = zeros_like(reference)
+    for key in range(5):
+        tensors = {name: value + noise(*value.shape, seed=key) for name, value in reference.items()}
+        encoded, residual = channel.encode(
+            WEIGHTS, tensors, reference=reference, residual=residual, key=key
+        )
+        for name, arrived in channel.decode(WEIGHTS, encoded, reference).items():
+            wanted[name] += tensors[name]
+            got[name] += arrived
+    for name in reference:
+        torch.testing.assert_close(got[name] + residual[name], wanted[name], rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -251,7 +314,7 @@ def test_an_encoded_part_can_be_rebuilt_from_its_fields():
     assert pack(copy) == pack(encoded)
     assert len(tensors_in(copy)) == 5
     coded = copy.entries["w"]
-    assert {Encoded, type(coded), type(coded.arrays[0]), type(copy.entries["s"])} == set(STORED)
+    assert {Encoded, type(coded), type(coded.arrays[0]), type(copy.entries["s"])} <= set(STORED)
     assert isinstance(coded.arrays[0], Levels)
 
 
@@ -268,6 +331,10 @@ def test_compression_dumps_and_loads_back(codec):
         ({"up": []}, "not a chain"),
         ({"up": ["int8", "topk"]}, "not a chain"),
         ({"up": ["topk", "topk"]}, "not a chain"),
+        ({"up": ["lowrank", "topk"]}, "not a chain"),
+        ({"up": ["topk", "difference"]}, "not a chain"),
+        ({"bits": 0}, "bits"),
+        ({"bits": 33}, "bits"),
         ({"up": ["topk", "none"]}, "not a chain"),
         ({"down": ["float16", "int8"]}, "not a chain"),
         ({"up": ["topk", "int9"]}, "unknown kind 'int9'"),

@@ -67,7 +67,8 @@ def scenarios(draw):
             "up": each(one_of("unlimited", "3 kB/s")),
             "down": draw(one_of("unlimited", "10 kB/s")),
         },
-        compression={way: draw(one_of("none", "int8", TOPK)) for way in ("up", "down")},
+        compression={way: draw(one_of("none", "int8", TOPK)) for way in ("up", "down")}
+        | {"bits": draw(one_of(None, 2))},
         schedule=schedule | {"boundaries": draw(one_of("shared", "drawn", "progress", listed))},
         evaluation={"every": "end"},
     )

@@ -3,6 +3,7 @@
 from fedcl.core.registry import Registry
 from fedcl.network.codecs.base import Codec, Exact, Sparsifier
 from fedcl.network.codecs.cast import BFloat16, Float16
+from fedcl.network.codecs.lowrank import Difference, LowRank
 from fedcl.network.codecs.quantize import Int2, Int4, Int8, Quantize
 from fedcl.network.codecs.topk import TopK
 
@@ -18,7 +19,9 @@ CODECS: Registry[Codec] = Registry(
         "int2": Int2,
         "quantize": Quantize,
         "topk": TopK,
+        "difference": Difference,
+        "lowrank": LowRank,
     },
 )
 
-__all__ = ["CODECS", "Codec", "Exact", "Sparsifier"]
+__all__ = ["CODECS", "Codec", "Difference", "Exact", "Sparsifier"]

@@ -11,6 +11,7 @@ from torch import Tensor
 from fedcl.client.messages import Reply
 from fedcl.core.tensors import Sparse, Tensors
 from fedcl.network import WEIGHTS
+from fedcl.scenario.channels import channel_of
 from fedcl.scenario.resolved import ResolvedScenario
 
 FACTOR = 20
@@ -40,15 +41,15 @@ class UpdateSize:
 
 def measure(resolved: ResolvedScenario, reply: Reply, download: Tensors) -> UpdateSize:
     """The size of a reply's upload. What is malformed or NaN is left to the round's own checks."""
-    channel = resolved.scenario.compression.channel("up")
+    channel = channel_of(resolved, "up")
     buffers = resolved.layout.buffers
     reference = resolved.capabilities.topology.reference(download)
     norms = dict[str, float]()
-    for part, encoded in reply.payload.items():
-        try:
-            decoded = channel.decode(part, encoded, reference)
-        except ValueError:
-            continue
+    try:
+        payload = channel.decode_all(reply.payload, reference)
+    except ValueError:
+        payload = {}
+    for part, decoded in payload.items():
         for name, value in decoded.items():
             tensor = value.values if isinstance(value, Sparse) else value
             start = download.get(name) if part == WEIGHTS and tensor is value else None

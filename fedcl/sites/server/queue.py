@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 
 from fedcl.client.messages import Job
 from fedcl.network.records import to_record
+from fedcl.scenario.channels import first_checksum
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.schedule import RoundRules
 from fedcl.server.jobs import PendingJob
@@ -111,6 +112,14 @@ class RemoteQueue(JobQueue):
             self._collect(pending.job.serial)
         if self.lost and self._lacks_majority():
             raise RoundAbandoned
+
+    def has_first_weights(self, client: int) -> bool:
+        reply = self.attendance.admission.replies.get(client)
+        return reply is not None and reply.first_weights == self._first_checksum
+
+    @cached_property
+    def _first_checksum(self) -> int | None:
+        return first_checksum(self.resolved)
 
     def hurry(self) -> None:
         self.router.hurry()

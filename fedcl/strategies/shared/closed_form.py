@@ -20,12 +20,15 @@ from fedcl.methods.aggregation import SummingStrategy
 from fedcl.methods.averaging import RunningMean
 from fedcl.methods.capabilities import has
 from fedcl.methods.method import hook_names
-from fedcl.network import Payload, dense
+from fedcl.methods.strategy import UsualValues
+from fedcl.network import WEIGHTS, Payload, dense
+from fedcl.network.bits.forms import Form, Significant
 from fedcl.privacy.mechanism import Mechanism
 from fedcl.privacy.sums import NoisySums, ReleasesSums
 from fedcl.strategies.shared import class_sums, triangle
 from fedcl.strategies.shared.class_sums import CLASS_SUMS, ROWS
 from fedcl.strategies.shared.distilling import ClassifierStrategy
+from fedcl.strategies.shared.gram_factor import GramFactor
 
 GRAM = "gram"
 SUMS = "sums"
@@ -80,6 +83,19 @@ class ClosedFormHead(ReleasesSums, SummingStrategy, ClassifierStrategy):
     def settled_tensors(self, layout: Layout) -> Mapping[str, int]:
         head = head_names(layout)
         return {name: 0 for name in (*layout.trainable, *layout.buffers) if name not in head}
+
+    def forms(self, layout: Layout) -> Mapping[str, Form | None]:
+        """A head is sent once, so no later round could make up for a coarse one. Noise leaves a
+        Gram matrix with no thin factor."""
+        gram = Significant() if self._noise else GramFactor(self.width(layout))
+        return {WEIGHTS: Significant(), GRAM: gram}
+
+    def usual_values(self, layout: Layout, shared: Tensors) -> UsualValues:
+        width = self.width(layout)
+        classes = max(len(task.outputs) for task in layout.catalog.tasks)
+        sizes = {CLASS_SUMS: classes * width, GRAM: triangle.triangle_size(width)}
+        head = sum(tensor.numel() for tensor in shared.values())
+        return UsualValues(up={part: sizes[part] for part in self.uploads}, down={WEIGHTS: head})
 
     # The client
 

@@ -1,5 +1,6 @@
 """What the strategies whose server runs the model have in common."""
 
+from collections.abc import Mapping
 from typing import ClassVar
 
 import torch
@@ -13,6 +14,7 @@ from fedcl.methods.aggregation import SummingStrategy
 from fedcl.methods.averaging import RunningMean, discounted
 from fedcl.methods.capabilities import alters_network, has, keeps_own_model
 from fedcl.network import Payload, dense
+from fedcl.network.bits.forms import Approximate, Form
 from fedcl.strategies.base import Strategy
 
 TEACHER = "teacher"
@@ -54,6 +56,10 @@ class TeacherStrategy(SummingStrategy, ClassifierStrategy):
 
     def refuses(self, other: Method) -> str | None:
         return loss_conflict(other) or task_mixing_conflict(other) or super().refuses(other)
+
+    def forms(self, layout: Layout) -> Mapping[str, Form | None]:
+        """A teacher is an earlier global model, and so is close to the one that clients hold."""
+        return {TEACHER: Approximate(is_difference=True)}
 
     def send(self, server: Server, visit: Visit) -> Payload:
         """With what `set_teacher` kept, for a client that has kept no download since then."""

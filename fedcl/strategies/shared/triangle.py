@@ -32,6 +32,27 @@ def diagonal(triangle: Tensor) -> Tensor:
     return torch.cat([first * (height + 1) + even, second * (height + 1) + height * (1 - even)])
 
 
+def thin_factor(triangle: Tensor, most_rank: int) -> Tensor | None:
+    """F, such that F^T F is the matrix to within rounding. None if it needs over `most_rank` rows.
+
+    This is Cholesky's method with pivoting, on the matrix scaled to a diagonal of ones.
+    """
+    values = triangle.cpu()
+    lengths = values[diagonal(values)].clamp_min(0).sqrt()
+    side = len(lengths)
+    lower, _ = _lapack("tfttr", values)(side, values.numpy(), uplo="L")
+    units = torch.where(lengths > 0, lengths, 1).numpy()
+    lower /= units
+    lower /= units[:, None]
+    tolerance = 100 * torch.finfo(values.dtype).eps
+    factorize = _lapack("pstrf", values)
+    factor, pivots, rank, _ = factorize(lower, tol=tolerance, lower=True, overwrite_a=True)
+    if not 0 < rank <= most_rank:
+        return None
+    rows = torch.from_numpy(factor[:, :rank].T).triu()
+    return rows[:, torch.from_numpy(pivots).argsort()] * lengths
+
+
 def solve(triangle: Tensor, ridge: float, targets: Tensor) -> Tensor | None:
     """The rows of targets (matrix + ridge I)^-1. None unless that sum is positive definite."""
     shifted = triangle.to("cpu", copy=True)

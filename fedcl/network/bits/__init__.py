@@ -1,0 +1,1 @@
+"""`compression.bits`: a part as one entropy-coded message, within a budget of bits."""
