@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fedcl.data.catalog import Indices
 from fedcl.data.encoder import Encoded
 from fedcl.data.mapped import Mapped
-from fedcl.data.own.placements import Placements
+from fedcl.data.placements import Placements
 from fedcl.data.scaling import Scaling
 from fedcl.data.windows import Windows
 

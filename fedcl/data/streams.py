@@ -13,7 +13,7 @@ from fedcl.data.catalog import Catalog, Indices, Roster, Split
 from fedcl.data.encoder import Encoded
 from fedcl.data.examples import Grouping
 from fedcl.data.holdings import Holdings, Shares
-from fedcl.data.own.placements import Placements, beside
+from fedcl.data.placements import Placements, beside
 from fedcl.data.reader import Reader
 from fedcl.data.transforms import RowKeys
 

@@ -54,7 +54,8 @@ class Relative(nn.Module):
             changes = layer(changes)
         # In the `task` setting each task has an output for each target.
         changes = changes.unflatten(1, (-1, len(self.pasts)))
-        return (torch.stack(levels, 2) + torch.stack(spreads, 2) * changes).flatten(1)
+        forecasts: Tensor = torch.stack(levels, 2) + torch.stack(spreads, 2) * changes
+        return forecasts.flatten(1)
 
 
 class Layered(Model):

@@ -10,10 +10,10 @@ from pydantic import TypeAdapter, ValidationError
 
 from fedcl.core import archive
 from fedcl.core.errors import InputError, RunError
-from fedcl.data import Streams
+from fedcl.data import Streams, placements
 from fedcl.data.encoder import encoding_on
-from fedcl.data.own import placements, sites
-from fedcl.data.own.placements import Placements
+from fedcl.data.own import sites
+from fedcl.data.placements import Placements
 from fedcl.migrations.records import read_data_record
 from fedcl.results.folder import PLACEMENTS
 from fedcl.scenario import Scenario, portable

@@ -87,9 +87,8 @@ def deploy(federation):
     return deploy
 
 
-@pytest.mark.parametrize(
-    "choice", [{"learner": "replay"}, pytest.param({"method": "fedweit"}, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("choice", [{"learner": "replay"}, {"method": "fedweit"}])
 def test_a_simulation_ends_as_its_extensions_do(choice, tmp_path):
     file = tmp_path / "all.csv"
     sites = ["north", "south"]

@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 
 import fedcl
-from fedcl.data.own.placements import beside
+from fedcl.data.placements import beside
 from fedcl.executor import prepare
 from fedcl.sites.client.gate import Gate, Offer
 from fedcl.training.context import TrainingContext

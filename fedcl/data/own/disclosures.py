@@ -13,8 +13,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from fedcl.data.catalog import Indices
 from fedcl.data.cuts import draw_lots
-from fedcl.data.own.placements import Placements
 from fedcl.data.own.terms import LEAST_ROWS
+from fedcl.data.placements import Placements
 
 Sketch = list[int]
 """How many rows hash to each bucket. It holds no row, so an erased row leaves nothing here."""

@@ -10,10 +10,10 @@ import numpy as np
 
 from fedcl.core.errors import InputError
 from fedcl.core.formatting import count
+from fedcl.data import placements
 from fedcl.data.catalog import Indices
 from fedcl.data.examples import Examples, Mask
 from fedcl.data.naming import column_key
-from fedcl.data.own import placements
 from fedcl.data.own.agreement import agree
 from fedcl.data.own.declared import blank_summary, load_declared
 from fedcl.data.own.disclosures import Disclosures

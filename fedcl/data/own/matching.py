@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from fedcl.data.catalog import Indices
 from fedcl.data.cuts import draw_lots, ranks
 from fedcl.data.examples import Mask
-from fedcl.data.own.placements import Entries
+from fedcl.data.placements import Entries
 
 HALF = np.uint64(32)
 """The bits in each half of a row's hash."""

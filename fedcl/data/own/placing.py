@@ -16,7 +16,6 @@ from fedcl.data.catalog import Indices
 from fedcl.data.examples import Grouping, Mask
 from fedcl.data.naming import in_sequence
 from fedcl.data.own.groups import recode
-from fedcl.data.own.placements import ENTRY, NO_TASK, Entries, Placements
 from fedcl.data.own.recall import (
     Cutter,
     Memory,
@@ -30,6 +29,7 @@ from fedcl.data.own.recall import (
 from fedcl.data.own.records import Records
 from fedcl.data.own.splits import TRAIN, Splits
 from fedcl.data.own.terms import LEAST_ROWS, Agreement
+from fedcl.data.placements import ENTRY, NO_TASK, Entries, Placements
 
 _MOST_NOTES = 5
 _log = logging.getLogger(__name__)

@@ -12,11 +12,11 @@ from fedcl.data.examples import Mask
 from fedcl.data.holdings import Shares
 from fedcl.data.naming import column_key
 from fedcl.data.own.matching import HALF, match
-from fedcl.data.own.placements import Placements
 from fedcl.data.own.records import Records
 from fedcl.data.own.splits import TRAIN, Splits, name_keys
 from fedcl.data.own.summary import number_digests
 from fedcl.data.own.terms import Agreement
+from fedcl.data.placements import Placements
 
 Memory = Mapping[str, Placements]
 """By client."""

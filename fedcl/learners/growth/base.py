@@ -24,7 +24,7 @@ class DenseGrowth(Growing):
         """The model as a chain of dense layers. Any other model is refused."""
         refusal = (
             f"'{self.kind}' grows a predictor that is a chain of dense layers and ReLUs. "
-            "Use 'mlp' without batch_norm, or a learner such as 'packnet' or 'replay'."
+            "Use 'mlp' without batch_norm and relative, or a learner such as 'packnet' or 'replay'."
         )
         layout.objective.require_targets(refusal, "model")
         if (chain := find_chain(layout)) is None:

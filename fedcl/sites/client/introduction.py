@@ -7,7 +7,7 @@ from typing import Any
 
 from fedcl.client.messages import Reply
 from fedcl.data.own.disclosures import Disclosures
-from fedcl.data.own.placements import Placements
+from fedcl.data.placements import Placements
 from fedcl.privacy.mechanism import ALL_TASKS
 from fedcl.privacy.spending import Spending
 from fedcl.scenario.dump import hash_of

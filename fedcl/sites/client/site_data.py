@@ -9,9 +9,9 @@ import torch
 from flwr.app import ArrayRecord
 
 from fedcl.core.errors import InputError, suggest
-from fedcl.data import Catalog, Streams
+from fedcl.data import Catalog, Streams, placements
 from fedcl.data.encoder import encoding_on
-from fedcl.data.own import placements, sites
+from fedcl.data.own import sites
 from fedcl.data.own.disclosures import Disclosures
 from fedcl.executor import prepare
 from fedcl.scenario import Scenario, portable

@@ -9,9 +9,9 @@ import pytest
 from fedcl.core.errors import InputError
 from fedcl.data.own import sites
 from fedcl.data.own.disclosures import Disclosures
-from fedcl.data.own.placements import Placements, beside
 from fedcl.data.own.readiness import open_periods, real_periods
 from fedcl.data.period_rules import PeriodRules
+from fedcl.data.placements import Placements, beside
 from fedcl.scenario.resolved import load_streams
 from fedcl.sites.periods import agree, rows_added
 
