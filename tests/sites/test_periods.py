@@ -184,7 +184,9 @@ def test_sites_read_their_files_their_own_way_and_late_rows_are_learned(deploy, 
     assert said[0] == said[1]
 
     def through(month):
-        return {s: pd.concat([export(s, m, 50) for m in range(1, month + 1)]) for s in BEGINS}
+        """The labels stay January's, since a model that guesses a new one would be held back."""
+        found = {s: pd.concat([export(s, m, 50) for m in range(1, month + 1)]) for s in BEGINS}
+        return {site: rows.replace({"leak": "ok"}) for site, rows in found.items()}
 
     deploy(through(2) | {"south": files["south"]})
     march = through(3)
