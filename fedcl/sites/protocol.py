@@ -123,6 +123,8 @@ class SiteCatalog(JoinReply):
     """The saved states that the site holds, by the serial numbers of their jobs."""
     model: dict[str, Any] | None = None
     """In a Flower app, the roles of the model's tensors. The parts are those that methods add."""
+    first_weights: Count | None = None
+    """The checksum of the site's untrained model, where a download may begin at that."""
 
 
 class Ping(Header):

@@ -11,9 +11,9 @@ from fedcl.core.errors import InputError
 from fedcl.core.journal import Journal
 from fedcl.results.events import timestamp
 from fedcl.results.folder import strict_json
+from fedcl.results.site import AUDIT
 from fedcl.sites.protocol import Packet, refusal
 
-AUDIT = "audit.jsonl"
 _QUOTABLE = "quotable"
 _CAUSES = {
     "data": "its data cannot be used",

@@ -1,9 +1,9 @@
 """`join --preview`: what a site would send after its first message, in words."""
 
+from fedcl.results.site import AUDIT
 from fedcl.scenario import Scenario
 from fedcl.sites import protocol
 from fedcl.sites.client import private
-from fedcl.sites.client.door import AUDIT
 from fedcl.sites.client.site import Site
 
 

@@ -33,6 +33,7 @@ from fedcl.sites.client.site_data import Agreement, Prepared, ScenarioData, Site
 from fedcl.sites.client.state_folder import StateFolder
 from fedcl.sites.client.store import SiteStore
 from fedcl.sites.deployable import hold_own_rows
+from fedcl.sites.global_model import unpack_model
 from fedcl.sites.protocol import Packet
 from fedcl.sites.transport.credentials import Credentials
 
@@ -251,16 +252,18 @@ class Site:
         return secure.seal(self.resolved, run, self.client, packet, answer, recorded_as=recorded_as)
 
     def _score(self, request: protocol.ScoreRequest, packet: Packet) -> Packet:
-        weights = packet.weights(self.data.device)
+        state = self._state(request.start)
+        weights = unpack_model(self.resolved, packet, state.held)
         asked = replace(request.request, client=self.client, weights=weights)
-        found = self.executor.evaluator.score([(asked, self._state(request.start))])
+        found = self.executor.evaluator.score([(asked, state)])
         reply = protocol.ScoreReply(scores=tuple(found.scores[0]), counts=tuple(found.counts))
         return Packet(reply)
 
     def _measure(self, request: protocol.MeasureRequest, packet: Packet) -> Packet:
-        weights = packet.weights(self.data.device)
+        state = self._state(request.start)
+        weights = unpack_model(self.resolved, packet, state.held)
         asked = replace(request.request, client=self.client, weights=weights)
-        usage = self.executor.meter.usage(asked, self._state(request.start))
+        usage = self.executor.meter.usage(asked, state)
         return Packet(protocol.MeasureReply(usage=usage))
 
     # A period's end
@@ -280,13 +283,13 @@ class Site:
         return Gate(self.folder.path, self.executor.context, self.client, self.note)
 
     def _offer(self, request: protocol.ModelOffer, packet: Packet) -> Offer:
+        state = self._state(request.start)
         final_models = []
         if request.start is not None and self.resolved.keeps_weights:
-            state = self._state(request.start)
             models = self.executor.evaluator.final_models(self.client, state, request.begun)
             final_models = [(self.client, models)]
         return Offer(
-            weights=packet.weights(self.data.device),
+            weights=unpack_model(self.resolved, packet, state.held),
             final_models=final_models,
             begun=request.begun,
             rounds=request.rounds,

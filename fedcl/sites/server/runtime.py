@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from flwr.app import ArrayRecord
 
 from fedcl.client.messages import (
     EncodedPayload,
@@ -29,7 +28,8 @@ from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server.runtime import Arrivals, RoundAbandoned, Runtime, RuntimeFacts, Sites
 from fedcl.server.state import CoordinatorState
 from fedcl.sites import protocol
-from fedcl.sites.protocol import Packet, pack_weights
+from fedcl.sites.global_model import ModelPacker
+from fedcl.sites.protocol import Packet
 from fedcl.sites.server.attendance import Attendance, Membership
 from fedcl.sites.server.queue import RemoteQueue
 from fedcl.sites.server.router import NodeRouter, Request
@@ -60,6 +60,8 @@ class RemoteRuntime(Runtime, Sites):
         self.queue = self._queue = RemoteQueue(self.attendance)
         self.sites = self
         self._extends = extends
+        self._state: CoordinatorState | None = None
+        """The coordinator's, once a round has been opened."""
         self._replays = Counter[int]()
         self._fresh_starts = Counter[int]()
         # Where rounds have a deadline, a site that is there but slow cannot hold up the rest.
@@ -75,6 +77,7 @@ class RemoteRuntime(Runtime, Sites):
 
     def open_round(self, state: CoordinatorState) -> None:
         self.router.monitor.round = state.round
+        self._state = state
         afresh = self.attendance.open_round(state)
         self._fresh_starts.update(afresh)
         for pending in [pending for pending in state.in_flight if pending.client in afresh]:
@@ -144,13 +147,12 @@ class RemoteRuntime(Runtime, Sites):
 
     def ask_for_scores(self, requests: Sequence[EvalRequest]) -> list[Request]:
         """The first half of `evaluate`, for a caller that carries the messages itself."""
-        packed = _packed_models(requests)
+        packers = self._packers(requests)
         sent = []
         for asked in requests:
             start = self.versions.accepted.get(asked.client)
-            packet = Packet(
-                protocol.ScoreRequest(start=start, request=asked), packed[id(asked.weights)]
-            )
+            parts = packers[id(asked.weights)].parts(asked.client, has_state=start is not None)
+            packet = Packet(protocol.ScoreRequest(start=start, request=asked), parts)
             read = partial(read_scores, self.resolved, asked)
             rows = int(self.sizes[asked.client, : asked.upto].sum())
             sent.append(Request(asked.client, packet, read, rows))
@@ -164,12 +166,13 @@ class RemoteRuntime(Runtime, Sites):
     def measure(self, requests: Sequence[ResourceRequest]) -> list[ResourceUsage | None]:
         # A run that waits for no scores at a task's end does not wait for sizes either.
         skipped = self.router.busy if self.resolved.scenario.evaluation.every == "end" else set()
-        packed = _packed_models(requests)
-        accepted = self.versions.accepted
+        packers = self._packers(requests)
         sent = []
         for asked in requests:
-            header = protocol.MeasureRequest(start=accepted.get(asked.client), request=asked)
-            sent.append(Request(asked.client, Packet(header, packed[id(asked.weights)]), _usage))
+            start = self.versions.accepted.get(asked.client)
+            parts = packers[id(asked.weights)].parts(asked.client, has_state=start is not None)
+            packet = Packet(protocol.MeasureRequest(start=start, request=asked), parts)
+            sent.append(Request(asked.client, packet, _usage))
         asked_for = [request for request in sent if request.client not in skipped]
         self._await(self._post(asked_for), self.attendance.wait)
         return [request.result for request in sent]
@@ -233,17 +236,27 @@ class RemoteRuntime(Runtime, Sites):
         weights: Tensors,
         begun: Sequence[int],
     ) -> dict[int, protocol.Receipt]:
-        parts = pack_weights(weights)
+        packer = self._packer(weights)
         lacking = self.attendance.lacking_state()
         requests = []
         for client in clients:
             start = None if client in lacking else self.versions.accepted.get(client)
             header = kind(start=start, begun=begun[client], rounds=self.resolved.rounds)
+            parts = packer.parts(client, has_state=start is not None)
             read = partial(self._receipt, client, header)
             rows = int(self.sizes[client].sum())  # The site scores the models on all its tasks.
             requests.append(Request(client, Packet(header, parts), read, rows))
         self._await(self._post(requests), self.router.wait)
         return {request.client: request.result for request in requests if request.result}
+
+    def _packer(self, weights: Tensors) -> ModelPacker:
+        broadcast = self._state.broadcast if self._state else None
+        return ModelPacker(self.resolved, weights, broadcast, self._queue.has_first_weights)
+
+    def _packers(self, requests: Sequence[EvalRequest | ResourceRequest]) -> dict[int, ModelPacker]:
+        """One for each distinct model in the requests, by the model's `id`."""
+        models = {id(request.weights): request.weights for request in requests}
+        return {key: self._packer(weights) for key, weights in models.items()}
 
     def _post(self, requests: list[Request]) -> list[Request]:
         for request in requests:
@@ -269,14 +282,6 @@ class RemoteRuntime(Runtime, Sites):
         if isinstance(asked, protocol.Shutdown):
             self.router.presence.released.add(client)
         return packet.header if isinstance(packet.header, protocol.Receipt) else None
-
-
-def _packed_models(
-    requests: Sequence[EvalRequest | ResourceRequest],
-) -> dict[int, dict[str, ArrayRecord]]:
-    """The record of each distinct model in the requests, by the model's `id`."""
-    models = {id(request.weights): request.weights for request in requests}
-    return {key: pack_weights(weights) for key, weights in models.items()}
 
 
 def _usage(packet: Packet) -> ResourceUsage | None:
