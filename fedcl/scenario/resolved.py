@@ -220,6 +220,11 @@ def resolve(
     notes = [*model.notes, *([] if real else _count_notes(scenario, clients))]
     if privacy:
         notes += privacy_notes(scenario, privacy, clients)
+    if scenario.secure and scenario.compression.channel("up").budgeted:
+        notes.append(
+            "compression.bits codes the downloads alone. A masked upload looks like noise, so it "
+            "cannot be compressed."
+        )
 
     return ResolvedScenario(
         scenario=scenario,

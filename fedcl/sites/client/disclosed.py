@@ -8,7 +8,7 @@ from fedcl.core import archive
 from fedcl.core.errors import InputError, RunError
 from fedcl.data.own.disclosures import Disclosures
 from fedcl.migrations.disclosures import from_audit_log
-from fedcl.sites.client.door import AUDIT
+from fedcl.results.site import AUDIT
 
 DISCLOSED = "disclosed.json"
 

@@ -10,6 +10,7 @@ from fedcl.data.own.disclosures import Disclosures
 from fedcl.data.placements import Placements
 from fedcl.privacy.mechanism import ALL_TASKS
 from fedcl.privacy.spending import Spending
+from fedcl.scenario.channels import first_checksum
 from fedcl.scenario.dump import hash_of
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.sites.client.site_data import Agreement, Prepared, SiteData
@@ -59,6 +60,7 @@ class Introduction:
             sizes=tuple(sizes),
             states=tuple(self._store.serials()),
             model=description.model,
+            first_weights=first_checksum(resolved),
         )
         return Packet(header, dict(description.tensors))
 
