@@ -248,11 +248,13 @@ def join(
             grpc.follow(site, credentials, address, wait_s=wait_s, settle_s=settle_s)
         else:
             grpc.join(site, credentials, address, log.note, wait_s)
-    show(f"The run is finished. This site's models are in {state}")
+    verdicts = read_verdicts(state)
+    if verdicts or not site.was_outvoted:
+        show(f"The run is finished. This site's models are in {state}")
     if site.scenario.privacy:
         show(site.budget.statement())
-    if (verdicts := read_verdicts(state)) and verdicts[-1].held_back:
-        tell(verdicts[-1].sentence)
+    if site.was_outvoted or (verdicts and verdicts[-1].held_back):
+        tell("The new model is held back.")
         raise typer.Exit(HELD_BACK)
 
 

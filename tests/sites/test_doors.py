@@ -33,6 +33,8 @@ METHODS = {
     "fedcurv": {"strategy": "fedcurv"},
     "fedweit": {"strategy": "fedweit"},
     "fedprox": {"strategy": "fedprox", "learner": "replay", "compression": {"up": "int8"}},
+    "coded fedavg": {"compression": {"bits": 2}},
+    "coded fedweit": {"strategy": "fedweit", "compression": {"bits": 2}},
     "confedmade": {
         "strategy": "confedmade",
         "model": {"kind": "made", "hidden": 8},

@@ -1,22 +1,39 @@
 """`serve --follow` and `join --follow`: one process for each party, month after month."""
 
+import gc
 import os
 import threading
 import time
 
 import pytest
 
+import fedcl
+from fedcl.cli import main
 from fedcl.core.errors import InputError
 from fedcl.results.status import read_status
 from fedcl.runtimes import grpc
+from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.sites.client import watched_files
 from fedcl.sites.client.watched_files import WatchedFiles
 from tests.server.interruptions import table
 from tests.sites.hospitals import ROWS
 from tests.sites.months import NAMES
-from tests.sites.rig import LONG_S, in_round, small, tamper, until
+from tests.sites.rig import LONG_S, finish, in_round, small, tamper, until
 
 TRAINING_ROWS = ROWS * 4 // 5
+NETS = """
+import math
+
+from slopes import SLOPE
+from torch import nn
+
+
+class Net(nn.Sequential):
+    def __init__(self, input_shape, outputs):
+        super().__init__(
+            nn.Flatten(), nn.LeakyReLU(SLOPE), nn.Linear(math.prod(input_shape), outputs)
+        )
+"""
 
 
 def trained_rows(months, name):
@@ -45,11 +62,16 @@ def test_a_month_is_trained_when_its_files_come_and_nothing_travels_before(month
 def test_a_followed_year_ends_with_the_weights_of_its_simulation(months):
     months.begin()
     threads = []
+    plans = []
     for month in range(2, 13):
         months.export(month)
         months.until_trained(f"2026-{month:02}")
         threads.append(threading.active_count())
+        if month in (3, 12):
+            gc.collect()
+            plans.append(sum(type(thing) is ResolvedScenario for thing in gc.get_objects()))
     assert min(threads[-3:]) <= max(threads[:3]) + 2
+    assert plans[1] <= plans[0]
     months.assert_same_weights(months.simulate())
 
 
@@ -149,6 +171,66 @@ def test_the_sites_are_told_why_an_extension_is_refused(follow, months):
             assert not site.done()
         else:
             assert "seed: was 0" in str(site.exception(LONG_S))
+
+
+@pytest.mark.slow
+def test_a_site_that_joins_after_its_period_has_opened_trains_on_its_rows(months):
+    def let_east_in():
+        months.join("east")
+        until(lambda: months.events("returned"))
+
+    months.export(1)
+    months.serve(gather_s=0.2)
+    months.join("east", follow=False)
+    months.join("north")
+    months.join("south")
+    months.until_trained("2026-01")
+    tamper(months.sites["north"], in_round(3, let_east_in))
+    months.export(2)
+    months.until_trained("2026-02")
+    assert trained_rows(months, "east")[4] == TRAINING_ROWS
+    assert [row["clients"] for row in table(months.out, "rounds")][2:] == ["2", "3"]
+
+
+@pytest.mark.slow
+def test_a_site_without_rows_does_not_make_up_a_rounds_quorum(months):
+    def fail():
+        raise RuntimeError("the disk has failed")
+
+    months.begin(gather_s=0.2)
+    tamper(months.sites["south"], in_round(3, fail))
+    months.export(2, "north", "south")
+    months.until(lambda: months.events("waiting"))
+    assert "waits for client south: it needs 2 of 2" in months.events("waiting")[0]["detail"]
+    assert len(table(months.out, "rounds")) == 2
+
+
+@pytest.mark.slow
+def test_a_site_with_another_version_of_an_own_file_is_turned_away_by_its_name(
+    federation, tmp_path
+):
+    def scenario(party, slope):
+        folder = tmp_path / party
+        folder.mkdir()
+        (folder / "slopes.py").write_text(f"SLOPE = {slope}\n")
+        (folder / "nets.py").write_text(NETS)
+        (folder / "study.yaml").write_text("{data: digits, clients: {count: 1}, model: 'nets:Net'}")
+        return fedcl.load_scenario(folder / "study.yaml", overrides=["schedule.rounds_per_task=1"])
+
+    server = federation.serve(scenario("hub", 0.1))
+    with pytest.raises(InputError, match=r"another version of slopes\.py than the server"):
+        federation.join(federation.site(scenario("edited", 0.2), 0)).result(LONG_S)
+    finish(server, federation.join(federation.site(scenario("same", 0.1), 0)))
+
+
+@pytest.mark.slow
+def test_allow_fixed_trains_a_data_set_once(federation, processes):
+    common = ["quickstart", "--follow", "--certs=certs", f"--address={federation.address}"]
+    common += ["--set=clients.count=1", "--set=schedule.rounds_per_task=1", "--device=cpu"]
+    assert main(["serve", *common, f"--certs={federation.certs}", f"--out={federation.out}"]) == 2
+    server = processes.start("fedcl", "serve", *common, "--allow-fixed", "--out=out")
+    site = processes.start("fedcl", "join", *common, "--allow-fixed", "--client=0", "--state=state")
+    assert (server.wait(), site.wait()) == (0, 0)
 
 
 def test_data_that_cannot_grow_is_refused_before_anything_is_written(months, federation):

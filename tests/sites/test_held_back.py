@@ -6,15 +6,17 @@ import pytest
 import torch
 
 from fedcl.inference.in_use import read_verdicts
+from fedcl.scenario import dump_scenario
 from fedcl.server import rollback
 from fedcl.sites.protocol import Judgement, pack_weights
-from fedcl.sites.server import deployment
+from fedcl.sites.server import delivery
 from fedcl.sites.server.handover import Handover
 from fedcl.sites.server.setbacks import Setback, is_repeat, rows_to_set_aside
 from tests.server.interruptions import Crash
 from tests.sites.hospitals import Hospitals, visits
 from tests.sites.months import NAMES, swapped
 from tests.sites.rig import LONG_S, round_of, tamper
+from tests.sites.test_flower import Nodes
 
 EAGER = {"training.batch_size": 16}
 
@@ -143,11 +145,52 @@ def test_rows_that_stay_faulty_are_set_aside_and_the_next_month_passes(months):
 
 
 @pytest.mark.slow
+def test_a_site_that_comes_with_a_spoiled_month_gets_no_model_until_one_passes(months):
+    months.settings = EAGER
+    months.begin()
+    months.export(2, "west")
+    months.join("west")
+    months.until_said("west", "Described")
+    spoil_february(months)
+    until_held_back(months)
+    assert not (months.folder / "site-west" / "model.safetensors").exists()
+    months.export(2, "east", edit=many)
+    months.until_trained("2026-02")
+    months.assert_same_weights(months.folder / "site-west")
+
+
+@pytest.mark.slow
+def test_flowers_runtime_waits_for_a_quorum_and_holds_a_spoiled_month_back(months, caplog):
+    def play(**run):
+        for name in (*NAMES, "nowhere"):
+            (months.folder / f"{name}.yaml").write_text(dump_scenario(months.scenario(name)))
+        files = {name: str(months.folder / f"{name}.yaml") for name in (*NAMES, "nowhere")}
+        nodes = [
+            {"client": name, "scenario": files[name], "state": str(months.folder / f"site-{name}")}
+            for name in NAMES
+        ]
+        Nodes(months.folder, *nodes, scenario=files["nowhere"], set="", **run).play()
+
+    months.settings = EAGER
+    months.export(1)
+    play()
+    january = live_model(months, "north")
+    months.export(2, "east", edit=lambda rows: swapped(many(rows)))
+    play(extend=True)
+    assert not months.events("extended")
+    months.export(2, "north", "south")
+    play(extend=True)
+    assert "Most sites have held the new model back" in caplog.text
+    assert months.periods == ["2026-01"]
+    assert all(live_model(months, name) == january for name in NAMES)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "step"),
     [
-        (deployment, "count_verdicts"),
-        (deployment, "record_verdicts"),
+        (delivery, "count_verdicts"),
+        (delivery, "record_verdicts"),
         (rollback, "take_back"),
         (rollback, "clear"),
     ],

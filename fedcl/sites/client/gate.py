@@ -166,9 +166,13 @@ class Gate:
         """Put the models into use or hold them back. The same offer gets the same verdict again.
 
         There is no verdict if the method has only clients' own models, and this site has none.
+        Nor is there one if the site's first model is outvoted.
         """
         verdicts = read_verdicts(self._site)
         in_use = verdicts[-1].in_use if verdicts else self._adopt()
+        if offer.outvoted and in_use is None:
+            self._note("Most sites hold the new model back, so this site has none in use yet.")
+            return None
         draft = self._write_draft(offer)
         if (new := self._open_draft(draft)) is None:
             self._note("This site has trained no model of its own, so there is none to hand over.")

@@ -56,6 +56,8 @@ class Site:
         self.name = data.name
         self.scenario = data.scenario
         self.over = False
+        self.was_outvoted = False
+        """Whether most sites have held back the last model that this process was handed."""
         self.fault: Exception | None = None
         """The error that stopped this site, if one did."""
         self._folder = store if isinstance(store, StateFolder) else None
@@ -275,7 +277,8 @@ class Site:
         if folder.model_withdrawn:
             folder.mark_model_replaced()
         folder.mark_finished(self.signature)
-        self._is_review_due = True
+        self.was_outvoted = request.outvoted
+        self._is_review_due = verdict is not None
         self.over = True
         return self._receipt(verdict)
 

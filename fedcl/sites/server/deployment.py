@@ -1,8 +1,7 @@
 """A run with real sites, from an empty folder or from where it stopped."""
 
 import math
-import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -11,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
 
 from fedcl.core.errors import InputError, RunError
 from fedcl.data import Catalog, Roster
@@ -28,21 +26,20 @@ from fedcl.server.extension import check_only_grows
 from fedcl.server.loop import is_finished, reopen, run_to_end
 from fedcl.server.state import CoordinatorState
 from fedcl.sites.deployable import check_counted, check_deployable, hold_own_rows, is_about_rows
-from fedcl.sites.protocol import JoinRequest, Judgement, Receipt
+from fedcl.sites.protocol import JoinRequest
 from fedcl.sites.server.admission import Admission
+from fedcl.sites.server.delivery import await_recipients, hand_over
 from fedcl.sites.server.discovery import Proposal, SchemaDiscovery
 from fedcl.sites.server.handover import Handover
 from fedcl.sites.server.link import Link
 from fedcl.sites.server.monitor import Monitor
 from fedcl.sites.server.periods import PeriodWatch
-from fedcl.sites.server.presence import Presence
 from fedcl.sites.server.reception import JoinPolicy
 from fedcl.sites.server.rendezvous import (
     Timeouts,
     await_known_sites,
     await_new_sites,
     tell_why_not,
-    wait_with_reminders,
 )
 from fedcl.sites.server.requirements import Requirements
 from fedcl.sites.server.router import NodeRouter
@@ -50,9 +47,6 @@ from fedcl.sites.server.runtime import RemoteRuntime
 from fedcl.sites.server.setbacks import Agreement
 from fedcl.sites.server.uploads import HEADROOM, largest_reply
 from fedcl.sites.server.verdicts import (
-    count_verdicts,
-    record_verdicts,
-    round_to_return_to,
     take_back_if_due,
 )
 
@@ -178,16 +172,16 @@ class Deployment:
             self._refuse(self._refusal, link, self.sites, timeouts)
             raise self._refusal
         asks_for_rows = self.stage is Stage.ASKING_FOR_ROWS
-        is_opening = self.stage.needs_plan
+        is_watching = self.periods is not None and self.stage.needs_plan
         try:
             opening = self._open(link, timeouts)
         except InputError as error:
             self._refuse(error, link, 0, timeouts)
             # A following server outlasts whatever other rows may mend.
-            if not (self.periods and (asks_for_rows or is_about_rows(error))):
+            if not (is_watching and (asks_for_rows or is_about_rows(error))):
                 raise
         except RunError as error:
-            if not (self.periods and is_opening):
+            if not is_watching:
                 raise
             self.watch.note(f"The period does not open yet: {error}")
         else:
@@ -330,7 +324,9 @@ class Deployment:
 
     @property
     def _untold(self) -> Collection[int]:
-        return range(self.sites) if self.handover.rolled_back else self.handover.untold
+        """The clients that lack the run's models."""
+        untold = self.handover.untold
+        return [c for c in range(self.sites) if self.handover.rolled_back or c in untold]
 
     def _meet_sites(
         self, router: NodeRouter, admission: Admission, timeouts: Timeouts, away: Collection[str]
@@ -407,62 +403,17 @@ class Deployment:
                 update={"untold": sorted(everyone), "rolled_back": False}
             )
             seconds = timeouts.wait_s
-        expected = everyone if hold_own_rows(self.scenario) else set(self.handover.untold)
+        expected = everyone if hold_own_rows(self.scenario) else set(self._untold)
         if away is not None:  # The others are connected, and need only read their files.
             expected = {client for client in everyone if router.presence.name(client) not in away}
             seconds = timeouts.timeout_s
-
-        def missing() -> set[int]:
-            return (
-                expected
-                - router.presence.present
-                - router.presence.retired
-                - router.presence.stopped
-            )
-
-        wait_with_reminders(router, lambda: not missing(), time.monotonic() + seconds, missing)
-        for client in everyone - router.presence.present:
-            router.give_up(client)
+        await_recipients(router, expected, seconds)
 
     def _hand_over(self, runtime: RemoteRuntime, state: CoordinatorState) -> None:
-        """Have the sites try the final models, and then send those for good.
-
-        No site may leave earlier, since a crash could set the run back.
-        """
-        resolved = runtime.resolved
-        presence = runtime.router.presence
-        file = self.folder.path / "model.safetensors"
-        model = load_file(file) if resolved.capabilities.has_global else {}
-        weights = {name: model[name] for name in resolved.shared if name in model}
-        begun = resolved.timeline.begun(state.client_table.clock).tolist()
-        untold = set(self.handover.untold)
-        clients = sorted(untold | presence.present)
-        if self.handover.awaits_verdicts(state.round):
-            if (began := round_to_return_to(resolved, self.monitor)) is None:
-                self.handover = self.handover.write(self.folder, judged_until=None)
-            elif trials := runtime.try_models(clients, weights, begun):
-                verdicts = _verdicts(presence, trials)
-                self.handover = count_verdicts(
-                    self.handover, resolved, self.monitor, verdicts, began
-                )
-        outvoted = self.handover.returning_to is not None
-        receipts = runtime.shut_down(clients, weights, begun, outvoted=outvoted)
-        newly_told = {client: receipts[client] for client in untold & receipts.keys()}
-        record_verdicts(self.monitor, _verdicts(presence, newly_told))
-        untold -= receipts.keys() | presence.retired
-        self.handover = self.handover.write(self.folder, untold=sorted(untold))
-        self.handover = take_back_if_due(self.handover, self.folder)
-        if untold:
+        self.handover = hand_over(self.handover, runtime, state)
+        if self.handover.untold:
             cure = "To hand them over, start this server again while they are trying to join."
             if self.periods:
                 cure = "They get them when they return."
-            self.watch.note(f"The final models have not reached {presence.label(untold)}. {cure}")
-
-
-def _verdicts(presence: Presence, receipts: Mapping[int, Receipt]) -> dict[str, Judgement]:
-    """By site, the receipts that hold a verdict."""
-    return {
-        presence.name(client): receipt
-        for client, receipt in sorted(receipts.items())
-        if isinstance(receipt, Judgement)
-    }
+            label = runtime.router.presence.label(self.handover.untold)
+            self.watch.note(f"The final models have not reached {label}. {cure}")
