@@ -31,6 +31,8 @@ x-client: &client
     - --certs=/certs
     - --address=server:9092
     - --state=/state/${FEDCL_RUN:-run-1}
+    - --follow
+    - --allow-fixed # A data set that cannot grow is trained once.
   depends_on:
     certs: {condition: service_completed_successfully}
     # Not `service_healthy`: clients retry, and the server of a finished run exits at once.
@@ -88,6 +90,8 @@ services:
       - --certs=/certs
       - --address=0.0.0.0:9092
       - --out=/runs/${FEDCL_RUN:-run-1}
+      - --follow
+      - --allow-fixed # A data set that cannot grow is trained once.
     command: [--wait, 10 min]
     depends_on:
       certs: {condition: service_completed_successfully}

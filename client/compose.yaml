@@ -28,6 +28,8 @@ services:
       - --certs=/certs
       - --address=${FEDCL_SERVER:-server:9092}
       - --state=/state/${FEDCL_RUN:-run-1}
+      - --follow
+      - --allow-fixed # A data set that cannot grow is trained once.
     command: --client "${FEDCL_CLIENT:-0}" ${FEDCL_OPTIONS:-}
     # Without `create_host_path: false`, Docker would make a missing folder, as root's.
     volumes:
@@ -41,6 +43,6 @@ services:
       interval: 30s
       timeout: 20s
       start_period: 2m
-    # A crash resumes from the saved state. The limit is for a site that the server turns away.
-    restart: on-failure:5
+    # A crash resumes from the saved state. There is no limit, since the site may run for years.
+    restart: ${FEDCL_RESTART:-on-failure}
     stop_grace_period: 1m

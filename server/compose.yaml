@@ -29,6 +29,8 @@ services:
       - --certs=/certs
       - --address=0.0.0.0:9092
       - --out=/runs/${FEDCL_RUN:-run-1}
+      - --follow
+      - --allow-fixed # A data set that cannot grow is trained once.
     command: ${FEDCL_OPTIONS:-}
     ports: ["${FEDCL_PORT:-9092}:9092"]
     volumes:
@@ -41,6 +43,6 @@ services:
       interval: 30s
       timeout: 20s
       start_period: 2m
-    # A crash resumes from the checkpoint. The limit is for a mistake in the scenario.
-    restart: on-failure:5
+    # A crash resumes from the checkpoint. There is no limit, since the server may run for years.
+    restart: ${FEDCL_RESTART:-on-failure}
     stop_grace_period: 1m # time to write a checkpoint

@@ -6,6 +6,7 @@
 import hashlib
 import json
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -17,6 +18,7 @@ from safetensors.torch import load_file
 
 import fedcl
 from tests.docker.dockerfile import REPOSITORY
+from tests.sites.hospitals import COLUMNS, visits
 from tests.sites.rig import free_port
 
 # The time limit of a test leaves out the building of the image, which has a limit of its own.
@@ -174,6 +176,37 @@ def test_up_keeps_keys_apart_and_restarts_a_killed_client_and_server(project, ch
     events = fedcl.load_run(tmp_path / "run").summary["sites"]["events"]
     assert "resumed" in [own["event"] for own in events]
     assert_matches_a_local_run(tmp_path / "run", scenario, tmp_path / "local", tolerance=1e-8)
+
+
+def test_one_definition_follows_three_months_through_a_crash(project, checkout, tmp_path):
+    scenario = checkout / "server/scenario/scenario.yaml"
+    scenario.write_text(
+        "data: {kind: files, path: /data/rows, label: outcome, client: site, task: month,\n"
+        "       ignore: [patient]}\n"
+        "clients: {count: 3}\nmodel: linear\nschedule: {rounds_per_task: 2}\n"
+        "training: {lr: 0.3, dtype: float64}\n"
+    )
+    up = project(checkout)
+    up("up", "--detach", "--no-build")
+    pooled = tmp_path / "pooled"
+    pooled.mkdir()
+    for month in (1, 2, 3):
+        for name, service in enumerate(CLIENTS):
+            rows = [["site", *COLUMNS], *([name, *row] for row in visits(str(name), month))]
+            text = "".join(",".join(map(str, row)) + "\n" for row in rows)
+            (pooled / f"{name}-{month}.csv").write_text(text)
+            write = f'mkdir -p /data/rows && printf %s "$0" > /data/rows/{month}.csv'
+            up.run_in(service, "sh", "-c", write, text)
+        until(
+            lambda m=month: re.search(rf"Model v{2 * m}-\w+ is in use at 3", up("logs", "server"))
+        )
+        if month == 2:
+            up.run_in("server", "python", "-c", KILL, check=False)
+
+    assert [up.inspect(service)["RestartCount"] for service in ("server", *CLIENTS)] == [1, 0, 0, 0]
+    call("docker", "cp", f"{up.container('client-0')}:/state/run-1", tmp_path / "site")
+    overrides = {"data.path": str(pooled)}
+    assert_matches_a_local_run(tmp_path / "site", scenario, tmp_path / "local", overrides, 1e-8)
 
 
 def test_two_operators_follow_their_readmes(project, checkout, tmp_path):

@@ -30,6 +30,12 @@ def test_up_starts_certificates_a_server_and_three_clients(compose, checkout):
     assert [services[name]["command"] for name in CLIENTS] == [["--client", n] for n in "012"]
 
 
+def test_every_party_follows_its_files(project, compose, checkout):
+    parties = [project["services"][name] for name in ("server", *CLIENTS)]
+    parties += [compose(checkout / role)["services"][role] for role in ("server", "client")]
+    assert all("--follow" in party["entrypoint"] for party in parties)
+
+
 def test_each_container_mounts_its_own_key_alone(project):
     keys = {
         name: {m["source"] for m in service["volumes"] if m["source"].startswith("keys-")}
