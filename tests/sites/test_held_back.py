@@ -160,6 +160,33 @@ def test_a_site_that_comes_with_a_spoiled_month_gets_no_model_until_one_passes(m
 
 
 @pytest.mark.slow
+def test_with_secure_sums_each_site_guards_its_model_and_no_round_is_played_twice(months):
+    months.settings = EAGER | {"secure_aggregation": True}
+    months.begin()
+    january = live_model(months, "north")
+    spoil_february(months)
+    months.until_trained("2026-02")
+    assert live_model(months, "north") == january
+    assert "north" in {event["client"] for event in months.events("held_back")}
+    assert not months.events("rolled_back")
+
+
+@pytest.mark.slow
+def test_coded_downloads_go_on_after_a_month_is_taken_back(months):
+    months.settings = EAGER | {"compression": {"bits": 4}, "model": {"kind": "mlp", "hidden": [64]}}
+    months.begin()
+    spoil_february(months)
+    until_held_back(months)
+    months.export(3, "east", edit=many)
+    months.export(3, "north", "south")
+    months.until_trained("2026-03")
+    assert months.periods == ["2026-01", "2026-02", "2026-03"]
+    assert not months.events("stopped")
+    for name in NAMES:
+        months.assert_same_weights(months.folder / f"site-{name}")
+
+
+@pytest.mark.slow
 def test_flowers_runtime_waits_for_a_quorum_and_holds_a_spoiled_month_back(months, caplog):
     def play(**run):
         for name in (*NAMES, "nowhere"):

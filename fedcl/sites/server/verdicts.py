@@ -21,7 +21,9 @@ from fedcl.sites.server.setbacks import Setback
 
 def round_to_return_to(resolved: ResolvedScenario, monitor: Monitor) -> int | None:
     """Where the run's last extension began. None if the sites have no say in whether it stands."""
-    if resolved.scenario.privacy or not hold_own_rows(resolved.scenario):
+    scenario = resolved.scenario
+    # Two secure sums from one model would differ by the update of the site whose rows had changed.
+    if scenario.privacy or scenario.secure or not hold_own_rows(scenario):
         return None
     endings = kept_endings(monitor.folder.path)
     return max((round for round in endings if round < monitor.round), default=None)
