@@ -1,6 +1,7 @@
-"""The measured columns of docs/reproductions.md, by their titles."""
+"""The measured columns of the pages of results, by their titles."""
 
 import math
+import operator
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -20,9 +21,19 @@ class Column:
     scenario: str | None = None
     """In place of the table's."""
     keys: tuple[str, ...] = ()
+    against_float32: Callable[[float, float], float] | None = None
+    """Sets each run's figure against that of the same run without compression."""
+
+    def variants(self, keys: Sequence[str]) -> list[Sequence[str]]:
+        """The keys of the runs behind a cell, in a row that has these."""
+        exact = [key for key in keys if not key.startswith("compression.")]
+        return [keys, exact] if self.against_float32 else [keys]
 
     def cell(self, results: Sequence[Result]) -> str:
         values = [self.figure(result) for result in results]
+        if self.against_float32:
+            seeds = len(values) // 2
+            values = list(map(self.against_float32, values[:seeds], values[seeds:]))
         mean = f"{statistics.fmean(values):z,.{self.digits}f}"
         if self.spread and len(values) > 1:
             return f"{mean} ± {statistics.stdev(values):.{self.digits}f}"
@@ -37,6 +48,20 @@ def metric(name: str, scale: float = 1, model: str | None = None) -> Figure:
 
 def sent(direction: str, unit: float) -> Figure:
     return lambda result: result.summary["communication"][f"{direction}_bytes"] / unit
+
+
+def both_ways(result: Result) -> float:
+    return sent("up", 1e6)(result) + sent("down", 1e6)(result)
+
+
+def shown_score(result: Result) -> float:
+    """An accuracy in percent, or any other score as it is."""
+    return result.metrics["final"] * (100 if result.summary["score"] == "accuracy" else 1)
+
+
+def merit(result: Result) -> float:
+    """The score, with the sign that makes more better."""
+    return shown_score(result) * (1 if result.summary["score"] == "accuracy" else -1)
 
 
 def sent_per_task(direction: str) -> Figure:
@@ -64,6 +89,10 @@ COLUMNS = {
     "forgetting, latest": Column(metric("forgetting", model="latest"), 1),
     "MB up": Column(sent("up", 1e6)),
     "MB down": Column(sent("down", 1e6)),
+    "MB both ways": Column(both_ways, 1),
+    "times fewer": Column(both_ways, against_float32=lambda coded, exact: exact / coded),
+    "score": Column(shown_score, 2),
+    "better by": Column(merit, 2, spread=True, against_float32=operator.sub),
     "GB up": Column(sent_per_task("up"), 2),
     "GB down": Column(sent_per_task("down"), 2),
     "parameters": Column(kept("parameters")),

@@ -6,6 +6,9 @@ The server and three sites each have a network namespace, with no route out. Eac
 of its own to the server, through `wirefilter`. It needs Linux, root, and Debian's iproute2,
 vde-switch and vde-wirefilter. A figure is the mean round, without the first three and the last
 three. The simulator is told the delay and the rate. It knows nothing of loss.
+
+With `--bits B` it runs FedAvg with and without that compression, and counts the bytes that cross
+the server's interfaces from the first handshake to the final models.
 """
 
 import argparse
@@ -18,7 +21,7 @@ import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import fedcl
 from fedcl.sites.transport import authority
@@ -92,13 +95,27 @@ class Hosts(ExitStack):
         tcp = dict(zip(names.split(), map(int, counts.split()), strict=True))
         return tcp["RetransSegs"] / tcp["OutSegs"]
 
+    def bytes_sent(self) -> int:
+        """The bytes of all frames that have crossed the server's links, in either direction."""
+        read = ["ip", "-n", self.name("server"), "-json", "-statistics", "link"]
+        links = json.loads(subprocess.check_output(read))
+        counts = [link["stats64"] for link in links if link["ifname"].startswith("near")]
+        return sum(count[way]["bytes"] for count in counts for way in ("rx", "tx"))
+
+
+class Measured(NamedTuple):
+    round_s: float
+    resent_share: float
+    frame_bytes: int
+    communication: dict[str, Any]
+
 
 def mean_round_s(result: fedcl.Result) -> float:
     ends = result.rounds["simulated_s"].tolist()[2:-3]
     return (ends[-1] - ends[0]) / (len(ends) - 1)
 
 
-def measure(folder: Path, scenario: dict[str, Any], link: list[float]) -> tuple[float, float]:
+def measure(folder: Path, scenario: dict[str, Any], link: list[float]) -> Measured:
     (folder / "study.yaml").write_text(json.dumps(scenario))
     addresses = [f"192.0.2.{4 * site + 1}" for site in range(SITES)]
     authority.update(folder / "certs", list(map(str, range(SITES))), addresses)
@@ -119,7 +136,33 @@ def measure(folder: Path, scenario: dict[str, Any], link: list[float]) -> tuple[
         }
         for host, process in parties.items():
             assert process.wait(LONGEST_S) == 0, (folder / f"{host}.log").read_text()
-        return mean_round_s(fedcl.load_run(folder / "out")), hosts.resent_share()
+        result = fedcl.load_run(folder / "out")
+        return Measured(
+            round_s=mean_round_s(result),
+            resent_share=hosts.resent_share(),
+            frame_bytes=hosts.bytes_sent(),
+            communication=result.summary["communication"],
+        )
+
+
+def compare_bits(bits: float, link: list[float]) -> None:
+    print("| bits | ledger, MB | messages, MB | frames, MB | round, s |\n|---|---|---|---|---|")
+    for setting in (32, bits):
+        scenario = {
+            "data": "digits",
+            "clients": {"count": SITES},
+            "model": {"kind": "mlp", "hidden": [1000, 1000]},
+            "training": {"lr": 0.05, "steps": 1},
+            "schedule": {"rounds_per_task": 10 if setting == 32 else 45},
+            "compression": {"bits": setting},
+        }
+        with tempfile.TemporaryDirectory() as folder:
+            measured = measure(Path(folder), scenario, link)
+        sent = measured.communication
+        ledger = sent["up_bytes"] + sent["down_bytes"]
+        messages = sum(sent["wire"].values())
+        sizes = (f"{size / 1e6:.2f}" for size in (ledger, messages, measured.frame_bytes))
+        print(f"| {setting:g} | {' | '.join(sizes)} | {measured.round_s:.3f} |", flush=True)
 
 
 def main() -> None:
@@ -127,7 +170,11 @@ def main() -> None:
     parser.add_argument("--delay-ms", type=float, default=25, help="one way")
     parser.add_argument("--mbit", type=float, default=20, help="each way")
     parser.add_argument("--loss", nargs="+", type=float, default=[0, 1], help="percent, each way")
+    parser.add_argument("--bits", type=float, help="set this compression against float32")
     args = parser.parse_args()
+    if args.bits:
+        compare_bits(args.bits, [args.delay_ms, args.mbit, 0])
+        return
     rate = f"{args.mbit} Mbit/s"
     print(
         "| schedule | loss | segments resent | measured, s | simulated, s |\n|---|---|---|---|---|"
@@ -144,7 +191,7 @@ def main() -> None:
         for loss in args.loss:
             with tempfile.TemporaryDirectory() as folder:
                 simulated = mean_round_s(fedcl.run(scenario, Path(folder, "local"), device="cpu"))
-                real, resent = measure(Path(folder), scenario, [args.delay_ms, args.mbit, loss])
+                real, resent, *_ = measure(Path(folder), scenario, [args.delay_ms, args.mbit, loss])
             print(
                 f"| {name} | {loss:g}% | {resent:.1%} | {real:.3f} | {simulated:.3f} |", flush=True
             )

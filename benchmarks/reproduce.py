@@ -1,10 +1,11 @@
-"""Reruns a table of docs/reproductions.md, and writes the measured cells into that page.
+"""Reruns a table of a page of results, and writes the measured cells into that page.
 
     python -m benchmarks.reproduce TABLE [--rows TEXT ...] [--jobs N] [--out DIR]
 
 The page says what to run. The comment above a table has its name, its scenario, and keys to set. A
 row's first cell has a method and further keys, each in backticks, and a column `seeds` says how
-many to run. To add a row, write those cells. Finished runs are kept, and stopped ones resumed.
+many to run. A column `scenario` has the row's own scenario and keys. To add a row, write those
+cells. Finished runs are kept, and stopped ones resumed.
 """
 
 import argparse
@@ -23,7 +24,8 @@ from fedcl.compare.executor import run_locally
 from fedcl.compare.worker import RunRequest
 from fedcl.core.machine import claim_process
 
-PAGE = Path(__file__).parents[1] / "docs" / "reproductions.md"
+DOCS = Path(__file__).parents[1] / "docs"
+PAGES = (DOCS / "reproductions.md", DOCS / "communication.md")
 
 
 @dataclass(frozen=True)
@@ -58,9 +60,7 @@ class Table:
 
     def __init__(self, page: str, name: str) -> None:
         found = re.search(rf"<!-- table {re.escape(name)}: (.+) -->\n\n?((?:\|.*\n)+)", page)
-        if not found:
-            names = ", ".join(re.findall(r"<!-- table (\S+):", page))
-            raise SystemExit(f"The page has no table '{name}'. It has: {names}.")
+        assert found is not None
         self.scenario, *self.keys = found[1].split()
         self._before = page[: found.start(2)]
         self._after = page[found.end(2) :]
@@ -71,18 +71,24 @@ class Table:
             dict(zip(self.titles, row + [""] * len(self.titles), strict=False)) for row in rows
         ]
 
+    def label(self, row: dict[str, str]) -> str:
+        """The cells that say which row this is."""
+        return f"{row[self.titles[0]]} {row.get('scenario', '')}".strip()
+
     def runs(self, row: dict[str, str]) -> dict[str, list[Run]]:
         """By title, the runs behind each measured cell of a row. A cell of `n/a` has none."""
         method, *keys = re.findall("`(.+?)`", row[self.titles[0]])
+        scenario, *of_scenario = re.findall("`(.+?)`", row.get("scenario", "")) or [self.scenario]
         seeds = range(int(row.get("seeds") or 1))
         return {
             title: [
                 Run(
-                    column.scenario or self.scenario,
+                    column.scenario or scenario,
                     method,
-                    (*self.keys, *keys, *column.keys),
+                    (*self.keys, *of_scenario, *variant, *column.keys),
                     seed,
                 )
+                for variant in column.variants(keys)
                 for seed in seeds
             ]
             for title in self.titles
@@ -98,14 +104,19 @@ class Table:
         return self._before + "".join(lines) + self._after
 
 
+def tables() -> dict[str, Path]:
+    """The page of each table, by the table's name."""
+    texts = {page: page.read_text(encoding="utf-8") for page in PAGES}
+    return {name: page for page in PAGES for name in re.findall(r"<!-- table (\S+):", texts[page])}
+
+
 def reproduce(page: Path, name: str, chosen: Sequence[str], out: Path, jobs: int) -> None:
-    """Rerun the rows whose first cell holds one of the `chosen` texts, or else all rows."""
+    """Rerun the rows whose label holds one of the `chosen` texts, or else all rows."""
     table = Table(page.read_text(encoding="utf-8"), name)
-    first = table.titles[0]
-    rows = [row for row in table.rows if not chosen or any(text in row[first] for text in chosen)]
+    rows = [row for row in table.rows if not chosen or any(t in table.label(row) for t in chosen)]
     if not rows:
         raise SystemExit(f"No row of '{name}' holds {' or '.join(chosen)}.")
-    unwritten = {row[first]: table.runs(row) for row in rows}
+    unwritten = {table.label(row): table.runs(row) for row in rows}
     requests = {
         run: run.request(out)
         for cells in unwritten.values()
@@ -134,22 +145,23 @@ def reproduce(page: Path, name: str, chosen: Sequence[str], out: Path, jobs: int
 
 def _write_row(page: Path, name: str, label: str, measured: dict[str, str]) -> None:
     table = Table(page.read_text(encoding="utf-8"), name)  # Hours may have passed.
-    first = table.titles[0]
-    table.rows = [row | measured if row[first] == label else row for row in table.rows]
+    table.rows = [row | measured if table.label(row) == label else row for row in table.rows]
     page.write_text(table.page(), encoding="utf-8")
     print(label, *measured.values(), sep=" | ", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("table")
-    parser.add_argument("--rows", nargs="+", default=[], help="text in the first cell of the rows")
+    parser.add_argument("table", choices=tables())
+    parser.add_argument(
+        "--rows", nargs="+", default=[], help="text in the method or scenario of a row"
+    )
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at once")
     parser.add_argument("--out", type=Path, default=Path("runs/reproductions"))
     args = parser.parse_args()
     torch.set_num_threads(1)  # so that no figure depends on --jobs
     claim_process()
-    reproduce(PAGE, args.table, args.rows, args.out, args.jobs)
+    reproduce(tables()[args.table], args.table, args.rows, args.out, args.jobs)
 
 
 if __name__ == "__main__":

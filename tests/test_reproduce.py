@@ -1,11 +1,10 @@
 """The command that reruns a table of the reproductions page."""
 
-import re
 
 import pytest
 
 import fedcl
-from benchmarks.reproduce import PAGE, Table, reproduce
+from benchmarks.reproduce import Table, reproduce, tables
 
 TEXT = """Before.
 
@@ -30,9 +29,19 @@ def test_only_the_measured_cells_of_the_chosen_rows_are_written(tmp_path):
     assert page.read_text() == TEXT.replace("| 99 |  |  |", cells)
 
 
-@pytest.mark.parametrize("name", re.findall(r"<!-- table (\S+):", PAGE.read_text("utf-8")))
+def test_a_compressed_row_is_set_against_its_twin_in_float32(tmp_path):
+    (page := tmp_path / "page.md").write_text(
+        "<!-- table tiny: unused schedule.rounds_per_task=1 -->\n\n"
+        "| method | scenario | times fewer |\n|---|---|---|\n"
+        "| `fedavg` `compression.up=float16` `compression.down=float16` | `quickstart` |  |\n"
+    )
+    reproduce(page, "tiny", [], tmp_path / "runs", 1)
+    assert page.read_text().endswith("| `quickstart` | 2 |\n")
+
+
+@pytest.mark.parametrize("name", tables())
 def test_each_row_of_the_page_is_a_scenario_and_has_its_figures(name, tmp_path):
-    table = Table(PAGE.read_text("utf-8"), name)
+    table = Table(tables()[name].read_text("utf-8"), name)
     for row in table.rows:
         cells = table.runs(row)
         assert cells
