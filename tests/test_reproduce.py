@@ -1,6 +1,5 @@
 """The command that reruns a table of the reproductions page."""
 
-
 import pytest
 
 import fedcl

@@ -135,7 +135,7 @@ class Channel:
         residual: Tensors | None,
         key: Callable[[str], int],
     ) -> tuple[dict[str, Encoded], Tensors | None]:
-        """As `encode`, for a whole payload. `key` gives each part's key.
+        """As `encode`, for a whole upload. `key` gives each part's key.
 
         Parts that keep to a budget share what the other parts leave of the payload's. The residual
         of a part other than `weights` is nested under its name.
@@ -146,17 +146,18 @@ class Channel:
         encoded = {}
         for part in [*(part for part in payload if part not in budgeted), *budgeted]:
             is_nested = part != WEIGHTS
+            coder = self._coder(part)
             scale = max(spare / wanted, _LEAST_SHARE) if wanted else 1
             encoded[part], left = self.encode(
                 part,
-                payload[part],
+                coder.form.thinned(payload[part], self.bits or 0) if coder else payload[part],
                 reference=reference,
                 residual=unnest(part, residual) if residual and is_nested else residual,
                 key=key(part),
                 budget=scale * self.share(payload[part]) if part in budgeted else None,
                 beside=payload,
             )
-            if self._coder(part) and part not in budgeted:
+            if coder and part not in budgeted:
                 spare -= encoded[part].size
             if left is not None:
                 residual = (residual or {}) | nest(part, left) if is_nested else left

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any
 
-import constriction
+import constriction  # type: ignore[import-untyped]
 import numpy as np
 from numpy.typing import NDArray
 
@@ -203,7 +203,7 @@ class Reader:
         for width in np.unique(widths).tolist():
             chosen = widths == width
             gaps[chosen] = self.words(int(chosen.sum()), width) + (1 << width)
-        index = gaps.cumsum() - 1
+        index: NDArray[np.int64] = gaps.cumsum() - 1
         if count and index[-1] >= places:
             raise ValueError(f"its positions do not lie within {places} places")
         return index

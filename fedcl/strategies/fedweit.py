@@ -19,7 +19,7 @@ from fedcl.learners.shared.gates import by_unit
 from fedcl.methods import Client, Layout, Server, Update, Visit
 from fedcl.methods.strategy import UsualValues
 from fedcl.network import WEIGHTS, Part, Payload
-from fedcl.network.bits.forms import Form, Significant
+from fedcl.network.bits.forms import Form, Largest
 from fedcl.network.rows import pack_rows, unpack_rows
 from fedcl.strategies.base import Strategy
 
@@ -53,8 +53,7 @@ class FedWeIT(Decomposition, Strategy):
     code. That sends nothing more."""
 
     def forms(self, layout: Layout) -> Mapping[str, Form | None]:
-        """Knowledge is only ever a small addition, so the nearest power of two does for a value."""
-        return {KNOWLEDGE: Significant(1)}
+        return {KNOWLEDGE: Largest()}
 
     def usual_values(self, layout: Layout, shared: Tensors) -> UsualValues:
         base = 0

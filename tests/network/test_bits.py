@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from fedcl.core.tensors import Sparse, map_tensors, tensors_in
 from fedcl.network import WEIGHTS, Compression, Encoded, ModelFacts, pack, unpack
 from fedcl.network.arrays import as_bytes, from_bytes
-from fedcl.network.bits.forms import CARRIED, Importance, Significant, Weighted
+from fedcl.network.bits.forms import CARRIED, Importance, Largest, Weighted
 from fedcl.network.broadcast import Broadcast, receive
 from fedcl.network.encoded import CODED, Packed
 from fedcl.network.factors import leading_factors
@@ -20,7 +20,7 @@ from fedcl.strategies.shared.gram_factor import GramFactor
 FORMS = {
     "fisher": Importance(),
     "pull": Weighted(by="fisher"),
-    "knowledge": Significant(1),
+    "knowledge": Largest(),
     "gram": GramFactor(40),
 }
 
@@ -153,13 +153,17 @@ def test_rows_that_the_receiver_holds_cost_their_positions_alone():
     assert sizes[WEIGHTS] < 50
 
 
-def test_knowledge_keeps_its_places_and_signs_and_can_be_passed_on_without_further_loss():
-    adaptive = Sparse.of(noise(60, 400), noise(60, 400, seed=1) > 1.5)
-    first = send(channel(1), {"knowledge": {"0/w": adaptive}}, {})[0]
-    got = first["knowledge"]["0/w"]
-    assert (got.shape, got.index.tolist()) == (adaptive.shape, adaptive.index.tolist())
-    torch.testing.assert_close(got.values, adaptive.values, rtol=1 / 3 + 1e-6, atol=0)
-    assert torch.equal(send(channel(1), first, {})[0]["knowledge"]["0/w"].values, got.values)
+@pytest.mark.parametrize(("bits", "kept"), [(0.1, 100), (3, 500), (6, 1000)])
+def test_knowledge_keeps_its_largest_values_and_is_passed_on_without_further_loss(bits, kept):
+    adaptive = Sparse((60, 400), torch.arange(0, 24_000, 24), noise(1000))
+    uploaded = send(channel(bits), {"knowledge": {"0/w": adaptive}}, {})[0]["knowledge"]
+    got = uploaded["0/w"]
+    largest = adaptive.values.abs().topk(kept).indices.sort().values
+    assert (got.shape, got.index.tolist()) == (adaptive.shape, adaptive.index[largest].tolist())
+    torch.testing.assert_close(got.values, adaptive.values[largest], rtol=1 / 3 + 1e-6, atol=0)
+    down = Compression(bits=bits).channel("down", forms=FORMS)
+    passed_on = down.decode("knowledge", down.encode("knowledge", uploaded)[0])
+    assert torch.equal(passed_on["0/w"].dense(), got.dense())
 
 
 def test_a_fisher_is_the_product_of_its_sums_and_the_pull_keeps_its_offsets():

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedcl.core.tensors import Tensors
+from fedcl.core.tensors import Sparse, Tensors
 from fedcl.network.bits.allocation import approximate
 from fedcl.network.bits.approximation import SCALE_BITS, SMALLEST_SCALE, Factored, Rounded
-from fedcl.network.encoded import Payload, dense
+from fedcl.network.codecs.topk import TopK
+from fedcl.network.encoded import Part, Payload, dense
 from fedcl.network.entropy import Reader, Writer
 from fedcl.network.factors import as_matrix
 
@@ -65,6 +66,10 @@ class Form(ABC):
         """Whether it can code this tensor. Any other is sent as `Significant`."""
         return True
 
+    def thinned(self, part: Part, rate: float) -> Part:
+        """What a client uploads of the part, at `rate` bits for each of its values."""
+        return part
+
     @abstractmethod
     def write(
         self, out: Writer, slots: Sequence[Slot], values: Sequence[Tensor], allowance: Allowance
@@ -108,7 +113,7 @@ class Significant(Form):
         out.number(floor, 0xFF)
         out.symbols((exponents - floor).clip(min=0))
         out.words(rounded[present], width)
-        out.words(negative, int(negative.any()))
+        out.words(negative.view(np.uint8), int(negative.any()))
 
     def read(self, source: Reader, slot: Slot, beside: Payload) -> Tensor:
         return self.read_one(source, math.prod(slot.shape)).view(slot.shape).to(slot.dtype)
@@ -128,6 +133,30 @@ class Significant(Form):
         signs = source.words(len(mantissas), is_signed) << 31
         patterns[present] |= (mantissas | signs).astype(np.uint32)
         return torch.from_numpy(patterns.view(np.float32))
+
+
+@dataclass(frozen=True)
+class Largest(Significant):
+    """For sparse tensors that may be rough. An upload keeps as many of the largest values as the
+    budget affords, each as the nearest power of two. The server can pass those on with no loss."""
+
+    _BITS_WITH_POSITION: ClassVar[int] = 6
+    _LEAST_SHARE: ClassVar[float] = 0.1
+
+    bits: int = 1
+
+    def thinned(self, part: Part, rate: float) -> Part:
+        share = max(rate / self._BITS_WITH_POSITION, self._LEAST_SHARE)
+        kept = dict(part)
+        for name, entry in part.items():
+            if (
+                share < 1
+                and isinstance(entry, Sparse)
+                and len(entry.values) == len(entry.index) > 0
+            ):
+                chosen = TopK(fraction=share).select(entry.values, np.random.default_rng(0))
+                kept[name] = Sparse(entry.shape, entry.index[chosen], entry.values[chosen])
+        return kept
 
 
 @dataclass(frozen=True)
@@ -204,7 +233,7 @@ class Importance(Form):
         rows = self._SUMS.read_one(source, slot.shape[0])
         columns = self._SUMS.read_one(source, math.prod(slot.shape[1:]))
         product = torch.outer(rows.to(slot.dtype), columns.to(slot.dtype))
-        return torch.nn.functional.threshold_(product, SMALLEST_SCALE, 0).view(slot.shape)
+        return torch.threshold_(product, SMALLEST_SCALE, 0).view(slot.shape)
 
 
 @dataclass(frozen=True)
