@@ -136,3 +136,20 @@ def test_private_runs_give_the_cpus_weights(keys, cuda):
     on_cpu = Federation(scenario).play(1)
     with cuda():
         assert difference(Federation(scenario, device="cuda").play(1), on_cpu)[0] < 1e-8
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"strategy": "fedcurv", "compression.bits": 4},
+        {"strategy": "fedweit", "compression.bits": 4},
+        {"strategy": "fed3r", "compression.bits": 4},
+        {"compression": {"up": ["topk", "int4"], "down": [{"kind": "lowrank", "rank": 2}, "int4"]}},
+    ],
+    ids=["fedcurv", "fedweit", "fed3r", "chains"],
+)
+def test_coded_runs_give_the_cpus_weights(keys, cuda):
+    scenario = Contract().scenario(keys | {"training.steps": 2, "schedule.rounds_per_task": 1})
+    on_cpu = Federation(scenario).play(2)
+    with cuda():
+        assert difference(Federation(scenario, device="cuda").play(2), on_cpu)[0] < 1e-8
