@@ -48,7 +48,7 @@ class Channel:
     ) -> None:
         self._chains = {part: CodecChain(stages) for part, stages in codecs.items()}
         self._keeps_residual = keeps_residual
-        self._carried = None if keeps_residual and not carries_all else float(keeps_residual)
+        self._carries_all = carries_all
         self._forms = {WEIGHTS: CHANGES, **(forms or {})}
         self.model = model or ModelFacts()
         self.bits = bits
@@ -194,8 +194,10 @@ class Channel:
             return None
         if (form := self._forms.get(part, Significant())) is None:
             return None
-        if self._carried is not None:
-            form = carrying(form, self._carried)
+        if not self._keeps_residual:
+            form = carrying(form, 0.0)
+        elif self._carries_all:
+            form = carrying(form, 1.0)
         return PartCoder(form, self.model, self._most_values(part))
 
     def _most_values(self, part: str) -> int:

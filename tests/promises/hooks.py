@@ -21,7 +21,7 @@ HEAD = """\
 | `State` | dicts and lists of tensors, numbers and text |
 | `Frozen` | a dict from names to `True`, or to a boolean mask that broadcasts to the tensor |
 """
-STRATEGY = "prepare send receive reply fault merge contribution apply_total"
+STRATEGY = "prepare send receive reply fault merge contribution apply_total forms"
 SECTIONS = [
     (
         "Hooks of learners and strategies",

@@ -38,6 +38,7 @@ def test_every_client_trains_from_the_global_model_whatever_became_of_its_last_j
     assert len(by_version) > 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -81,6 +82,7 @@ def test_a_gossip_has_no_common_model_to_send_differences_from(run):
         run(strategy="gossip", compression={"bits": 1})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sampled", "rounds"), [(3, 4), (1, 4), (1, 2)])
 def test_an_extension_may_add_outputs(tmp_path, sampled, rounds):
     def extended(bits):
@@ -101,6 +103,7 @@ def test_an_extension_may_add_outputs(tmp_path, sampled, rounds):
     torch.testing.assert_close(coded, extended(32), rtol=0, atol=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "protection",
     [
