@@ -28,7 +28,8 @@ def points() -> charts.ChartData:
     found = [{"method": name, "fewer": 1, "change": 0} for name in NAMES.values()]
     for row in table.rows:
         method = re.findall("`(.+?)`", row["method"])[0]
-        if method in NAMES and row["scenario"].startswith(SCENARIOS):
+        is_budgeted = "compression.bits" in row["method"]
+        if method in NAMES and is_budgeted and row["scenario"].startswith(SCENARIOS):
             fewer = float(row["times fewer"].replace(",", ""))
             change = float(row["better by"].split()[0])
             found.append({"method": NAMES[method], "fewer": fewer, "change": change})

@@ -6,9 +6,10 @@ So any machine decodes the same numbers. A message ends with a CRC-32 of all tha
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import constriction
 import numpy as np
@@ -22,6 +23,8 @@ _PIECE = 16
 """The most bits that one uniform symbol holds."""
 _SPREADS = np.array([math.ldexp(2 + n % 2, n // 2 - 13) for n in range(50)])
 """The mean magnitudes for which `rows` has a distribution. Number 0 stands for a row of zeros."""
+_BETWEEN_SPREADS = _SPREADS[:-1] * 1.2
+_SPREAD_BITS = 6
 _REACH = np.minimum(np.ceil(24 * _SPREADS) + 24, LARGEST).astype(np.int32)
 _REACH[0] = 0
 _models = constriction.stream.model
@@ -109,14 +112,15 @@ class Writer:
         for width in np.unique(widths).tolist():
             self.words(gaps[widths == width], width)
 
-    def rows(self, matrix: Integers) -> None:
+    def rows(self, fitted: "FittedRows") -> None:
         """Signed numbers. Each row has a two-sided geometric distribution of its own spread."""
-        spreads, bits = _fit_rows(matrix)
-        self.words(spreads, 6)
-        for spread in sorted(set(spreads.tolist()) - {0}):
-            symbols = matrix[spreads == spread].ravel() + _REACH[spread]
-            self._runs.append((symbols.astype(np.int32, copy=False), _geometric(spread)))
-        self.bits += bits
+        matrix, spreads, bits = fitted
+        self.words(spreads, _SPREAD_BITS)
+        order = spreads.argsort(kind="stable")
+        symbols = (matrix[order] + _REACH[spreads[order], None]).astype(np.int32, copy=False)
+        for spread, start, stop in _spans(spreads):
+            self._runs.append((symbols[start:stop].ravel(), _geometric(spread)))
+        self.bits += bits - _SPREAD_BITS * len(spreads)
 
     def finish(self) -> bytes:
         """The message."""
@@ -210,14 +214,15 @@ class Reader:
 
     def rows(self, shape: Sequence[int]) -> NDArray[np.int32]:
         count, length = shape
-        spreads = self.words(count, 6)
+        spreads = self.words(count, _SPREAD_BITS)
         if spreads.max(initial=0) >= len(_SPREADS):
             raise ValueError("a row has an unknown distribution")
-        matrix = np.zeros(shape, np.int32)
-        for spread in sorted(set(spreads.tolist()) - {0}):
-            chosen = spreads == spread
-            symbols = self._coder.decode(_geometric(spread), int(chosen.sum()) * length)
-            matrix[chosen] = symbols.reshape(-1, length) - _REACH[spread]
+        symbols = np.zeros(count * length, np.int32)
+        for spread, start, stop in _spans(spreads):
+            decoded = self._coder.decode(_geometric(spread), (stop - start) * length)
+            symbols[start * length : stop * length] = decoded
+        places = spreads.argsort(kind="stable").argsort()
+        matrix: NDArray[np.int32] = symbols.reshape(count, length)[places] - _REACH[spreads, None]
         return matrix
 
     def finish(self) -> None:
@@ -226,21 +231,33 @@ class Reader:
             raise ValueError("something follows its end")
 
 
-def row_bits(matrix: Integers) -> float:
-    """The bits that `Writer.rows` takes for this matrix."""
-    return 6 * len(matrix) + _fit_rows(matrix)[1]
+class FittedRows(NamedTuple):
+    """A matrix of signed numbers, with the number of each row's distribution."""
+
+    matrix: Integers
+    spreads: NDArray[np.int64]
+    bits: float
+    """What `Writer.rows` takes for it."""
+
+    @classmethod
+    def of(cls, matrix: Integers) -> "FittedRows":
+        """The matrix with the distributions that suit its rows best."""
+        sizes = np.abs(matrix)
+        length = matrix.shape[1]
+        magnitudes = sizes.sum(1) / length
+        nearest = _BETWEEN_SPREADS.searchsorted(magnitudes)
+        spreads = np.maximum(nearest, _REACH.searchsorted(sizes.max(1)))
+        bits = length * geometric_bits(_SPREADS[spreads], magnitudes)
+        return cls(matrix, spreads, _SPREAD_BITS * len(matrix) + float(bits[spreads > 0].sum()))
 
 
-def _fit_rows(matrix: Integers) -> tuple[NDArray[np.int64], float]:
-    """The number of each row's distribution, and the bits of all rows under them."""
-    sizes = np.abs(matrix)
-    totals = sizes.sum(1)
-    length = matrix.shape[1]
-    nearest = np.searchsorted(_SPREADS[:-1] * 1.2, totals / length)
-    wide_enough = np.searchsorted(_REACH, sizes.max(1))
-    spreads = np.maximum(nearest, wide_enough)
-    bits = length * geometric_bits(_SPREADS[spreads], totals / length)
-    return spreads, float(bits[spreads > 0].sum())
+def _spans(spreads: NDArray[np.int64]) -> Iterator[tuple[int, int, int]]:
+    """Each spread but 0, and where its rows start and stop once the rows are sorted by spread."""
+    start = 0
+    for spread, count in sorted(Counter(spreads.tolist()).items()):
+        if spread:
+            yield spread, start, start + count
+        start += count
 
 
 def geometric_bits(spread: NDArray[Any], magnitude: NDArray[Any]) -> NDArray[np.float64]:

@@ -22,6 +22,12 @@ def as_matrix(tensor: Tensor) -> Tensor:
     return tensor.reshape(len(tensor) if tensor.ndim > 1 else 1, -1)
 
 
+def largest_magnitude(tensor: Tensor) -> float:
+    """The largest absolute value of a tensor that is not empty. It is NaN if any value is."""
+    lowest, highest = torch.aminmax(tensor)
+    return max(-float(lowest), float(highest))
+
+
 def leading_factors(matrix: Tensor, rank: int, rng: np.random.Generator) -> Factors:
     """The `rank` strongest directions of a matrix with no more rows than columns.
 

@@ -318,3 +318,11 @@ def test_damage_under_a_matching_checksum_is_refused_or_stays_small(sample, dama
     except ValueError:
         return
     assert sum(tensor.numel() for tensor in tensors_in(dict(part))) < 2**25
+
+
+@pytest.mark.parametrize("shape", [(2, 5), (10, 64)])
+def test_a_tiny_model_gets_more_than_its_headings_take(shape):
+    change = {"w": torch.outer(noise(shape[0]), noise(shape[1])), "bias": noise(shape[0])}
+    zeros = map_tensors(torch.zeros_like, change)
+    arrived = send(channel(0.01), {WEIGHTS: change}, zeros)[0][WEIGHTS]
+    assert error(arrived, change) < 0.1 * error(zeros, change)

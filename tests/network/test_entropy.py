@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from fedcl.network.entropy import LARGEST, Reader, Writer
+from fedcl.network.entropy import LARGEST, FittedRows, Reader, Writer
 
 RNG = np.random.default_rng(0)
 
@@ -23,7 +23,7 @@ def test_everything_comes_back_in_order():
     out.symbols(np.full(4, 255))
     out.positions(index, 2**32)
     out.positions(np.arange(0), 10)
-    out.rows(matrix)
+    out.rows(FittedRows.of(matrix))
     source = Reader(out.finish(), 100)
     assert [source.number(7), source.size(), source.size(), source.text()] == [5, 0, 2**50, "größe"]
     assert source.words(9, 40).tolist() == words.tolist()
@@ -40,7 +40,7 @@ def test_rows_take_the_entropy_of_their_distribution(ratio):
     # The difference of two geometric numbers has the probabilities ratio**|k| (1 - r) / (1 + r).
     first, second = RNG.geometric(1 - ratio, size=(2, 8, 5000))
     out = Writer()
-    out.rows(first - second)
+    out.rows(FittedRows.of(first - second))
     mean_magnitude = 2 * ratio / (1 - ratio**2)
     entropy = math.log2((1 + ratio) / (1 - ratio)) - mean_magnitude * math.log2(ratio)
     assert 8 * len(out.finish()) == pytest.approx(entropy * first.size, rel=0.03)

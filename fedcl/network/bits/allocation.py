@@ -23,7 +23,7 @@ from fedcl.network.bits.approximation import (
     to_levels,
 )
 from fedcl.network.entropy import LARGEST, geometric_bits
-from fedcl.network.factors import leading_factors
+from fedcl.network.factors import largest_magnitude, leading_factors
 
 _WORTH_OF_A_BIT = 0.14
 """The squared error that a bit must remove, in squared steps. A fine grid has 2 ln 2 / 12."""
@@ -100,7 +100,7 @@ class _Choices:
     def __init__(self, matrix: Tensor, rate: float, largest: int, rng: np.random.Generator) -> None:
         rows, columns = matrix.shape
         self._values = matrix.numpy(force=True)
-        self._peak = float(max(self._values.max(), -self._values.min()))
+        self._peak = largest_magnitude(matrix)
         scaled = matrix / self._peak
         favour = (matrix.numel() / largest) ** _FAVOUR_SMALL
         unit = float(scaled.norm()) / math.sqrt(matrix.numel()) * favour

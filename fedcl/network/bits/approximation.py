@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedcl.network.entropy import LARGEST, Reader, Writer, row_bits
+from fedcl.network.entropy import LARGEST, FittedRows, Reader, Writer
 from fedcl.network.factors import exact_product
 
 Floats = NDArray[np.floating[Any]]
@@ -49,15 +49,19 @@ class Rounded:
         return cls(levels.astype(np.int32) * bool(scale), scale)
 
     @cached_property
+    def _rows(self) -> FittedRows:
+        return FittedRows.of(_long_rows(self.levels))
+
+    @property
     def bits(self) -> float:
         """Its length."""
-        return SCALE_BITS + (row_bits(_long_rows(self.levels)) if self.scale else 0)
+        return SCALE_BITS + (self._rows.bits if self.scale else 0)
 
     def write(self, out: Writer) -> None:
         """Add it to a message."""
         _write_scale(out, self.scale)
         if self.scale:
-            out.rows(_long_rows(self.levels))
+            out.rows(self._rows)
 
     @classmethod
     def read(cls, source: Reader, shape: tuple[int, int]) -> Self:
@@ -110,18 +114,22 @@ class Factored:
         )
 
     @cached_property
+    def _rows(self) -> tuple[FittedRows, FittedRows]:
+        return FittedRows.of(self.left), FittedRows.of(self.right)
+
+    @property
     def bits(self) -> float:
         """Its length."""
         side = SCALE_BITS + 9 + _GAIN_BITS * len(self.gains)
-        return side + row_bits(self.left) + row_bits(self.right)
+        return side + self._rows[0].bits + self._rows[1].bits
 
     def write(self, out: Writer) -> None:
         """Add it to a message."""
         _write_scale(out, self.scale)
         out.number(len(self.gains), min(self.left.shape[1], MOST_RANK) + 1)
         out.words(self.gains, _GAIN_BITS)
-        out.rows(self.left)
-        out.rows(self.right)
+        for factor in self._rows:
+            out.rows(factor)
 
     @classmethod
     def read(cls, source: Reader, shape: tuple[int, int]) -> Self:

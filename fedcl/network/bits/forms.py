@@ -16,9 +16,10 @@ from fedcl.network.bits.approximation import SCALE_BITS, SMALLEST_SCALE, Factore
 from fedcl.network.codecs.topk import TopK
 from fedcl.network.encoded import Part, Payload, dense
 from fedcl.network.entropy import Reader, Writer
-from fedcl.network.factors import as_matrix
+from fedcl.network.factors import as_matrix, largest_magnitude
 
 _MANTISSA = 23
+_LEAST_BITS = 1024
 _INFINITY = 0xFF << _MANTISSA
 
 
@@ -174,9 +175,12 @@ class Approximate(Form):
         self, out: Writer, slots: Sequence[Slot], values: Sequence[Tensor], allowance: Allowance
     ) -> list[Tensor] | None:
         matrices = [_lying(as_matrix(tensor)) for tensor in values]
-        counts = [bool(max(map(abs, torch.aminmax(m))) > SMALLEST_SCALE) for m in matrices]
+        counts = [largest_magnitude(matrix) > SMALLEST_SCALE for matrix in matrices]
         nonzero = [matrix for matrix, count in zip(matrices, counts, strict=True) if count]
-        budget = max(1, allowance.bits - len(slots) - SCALE_BITS * counts.count(False))
+        budget = allowance.bits - len(slots) - SCALE_BITS * counts.count(False)
+        # The headings of a tiny model can take all of its budget, and it must learn all the same.
+        least = min(_LEAST_BITS, 8 * sum(map(torch.numel, nonzero))) + 32 * len(nonzero)
+        budget = max(budget, least)
         found = iter(approximate(nonzero, budget, allowance.rng) if nonzero else ())
         sent = []
         for slot, matrix, count in zip(slots, matrices, counts, strict=True):

@@ -14,6 +14,7 @@ from fedcl.network.bits.headings import Extent, Heading, Headings
 from fedcl.network.codecs.cast import saturate
 from fedcl.network.encoded import ModelFacts, Part, Payload
 from fedcl.network.entropy import Reader, Writer
+from fedcl.network.factors import largest_magnitude
 
 _LARGEST_VALUE = 1e18
 """The square of a larger value would not fit a float32. Such a tensor is sent exactly."""
@@ -110,7 +111,7 @@ class PartCoder:
         if heading.dtype not in WORKING or not values.numel():
             return Route.EXACT
         # NaN and inf must arrive as they are, for the server to reject them.
-        if not all(abs(float(edge)) < _LARGEST_VALUE for edge in torch.aminmax(values)):
+        if not largest_magnitude(values) < _LARGEST_VALUE:
             return Route.EXACT
         if heading.name in self._model.buffers:
             return Route.SIGNIFICANT if heading.name.endswith(_STATISTICS) else Route.EXACT
