@@ -47,8 +47,9 @@ def latex(comparison: Comparison) -> str:
         "up_bytes": "up (MB)",
         "down_bytes": "down (MB)",
         "peer_bytes": "between peers (MB)",
-        "total_bytes": "total (MB)",
     }
+    if any(row.is_cheapest for row in rows):
+        titles["total_bytes"] = "total (MB)"
     shown = [f for f in titles if f == "score" or any(row.mean(f) for row in rows)]
     columns = [[_text(cell) for cell in (column.title, *column.cells)] for column in names]
     columns += [[_text(titles[f]), *(_figure(row, f, rows) for row in rows)] for f in shown]

@@ -7,10 +7,8 @@ dataclass is stored under its own name and those of its fields, so renaming one 
 
 import hashlib
 import json
-import os
 import zlib
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +19,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, load_file, save, save_file
 from torch import Tensor
 
-from fedcl.core.disk import flush_to_disk
+from fedcl.core.disk import flush_to_disk, sync_folder
 from fedcl.core.errors import RunError
 from fedcl.core.tensors import Tensors
 
@@ -76,28 +74,6 @@ def replace(tree: Any, path: Path) -> None:
     except (OSError, TypeError) as error:
         raise RunError(f"cannot write {path}: {error}") from error
     sync_folder(path.parent)
-
-
-def replace_bytes(path: Path, data: bytes, mode: int) -> None:
-    """Write a file so that a crash leaves either the old one or the new one. Raises OSError."""
-    draft = path.with_name(f".{path.name}.partial")
-    draft.unlink(missing_ok=True)
-    with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-        file.write(data)
-        file.flush()
-        flush_to_disk(file.fileno())
-    draft.replace(path)
-    sync_folder(path.parent)
-
-
-def sync_folder(folder: Path) -> None:
-    """Flush a folder to disk, so that a rename inside it survives a power cut."""
-    with suppress(OSError):  # Windows and some network file systems cannot sync a folder
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            flush_to_disk(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def read(

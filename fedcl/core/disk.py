@@ -48,3 +48,25 @@ def _restrict_access_list(path: Path) -> None:
         logging.getLogger(__name__).warning(
             "Other users may be able to read %s: %s", path, done.stderr.strip()
         )
+
+
+def replace_bytes(path: Path, data: bytes, mode: int) -> None:
+    """Write a file so that a crash leaves either the old one or the new one. Raises OSError."""
+    draft = path.with_name(f".{path.name}.partial")
+    draft.unlink(missing_ok=True)
+    with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        file.write(data)
+        file.flush()
+        flush_to_disk(file.fileno())
+    draft.replace(path)
+    sync_folder(path.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    """Flush a folder to disk, so that a rename inside it survives a power cut."""
+    with suppress(OSError):  # Windows and some network file systems cannot sync a folder
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            flush_to_disk(descriptor)
+        finally:
+            os.close(descriptor)

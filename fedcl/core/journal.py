@@ -4,8 +4,7 @@ import mmap
 import os
 from pathlib import Path
 
-from fedcl.core.archive import sync_folder
-from fedcl.core.disk import flush_to_disk
+from fedcl.core.disk import flush_to_disk, sync_folder
 from fedcl.core.errors import InputError, RunError
 
 

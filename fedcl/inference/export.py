@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from fedcl.core.archive import replace_bytes
+from fedcl.core.disk import replace_bytes
 from fedcl.core.errors import InputError, RunError
 from fedcl.inference.predictor import Predictor
 from fedcl.inference.saved import PRIVACY, privacy_statement

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from fedcl.core.archive import replace_bytes
+from fedcl.core.disk import replace_bytes
 from fedcl.core.errors import InputError, RunError
 from fedcl.core.journal import Journal
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from fedcl.core import archive
+from fedcl.core.disk import replace_bytes
 from fedcl.core.errors import RunError
 from fedcl.core.formats import FORMAT, read_json, read_versioned, yaml_text
 from fedcl.migrations import records
@@ -99,4 +100,4 @@ def _replace_json(file: Path, values: dict[str, Any]) -> None:
 def _replace(file: Path, data: bytes) -> None:
     """A site's files are its owner's alone, and stay so."""
     mode = stat.S_IMODE(file.stat().st_mode) if file.exists() else 0o666
-    archive.replace_bytes(file, data, mode)
+    replace_bytes(file, data, mode)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from pydantic import TypeAdapter, ValidationError
 
-from fedcl.core import archive
+from fedcl.core.disk import replace_bytes
 from fedcl.core.errors import InputError, RunError
 from fedcl.data import Streams, placements
 from fedcl.data.encoder import encoding_on
@@ -49,7 +49,7 @@ def write_placements(run: Path, streams: Streams) -> None:
     reached = {str(streams.catalog.tasks[t].name) for order in streams.roster.orders for t in order}
     memory = {client: found.with_trained(reached) for client, found in streams.placements.items()}
     try:
-        archive.replace_bytes(run / PLACEMENTS, _MEMORY.dump_json(memory), 0o666)
+        replace_bytes(run / PLACEMENTS, _MEMORY.dump_json(memory), 0o666)
     except OSError as error:
         raise RunError(f"cannot write {run / PLACEMENTS}: {error.strerror}") from error
 

@@ -13,6 +13,7 @@ from fedcl.client.messages import Job, Reply
 from fedcl.client.state import STORED
 from fedcl.client.store import link
 from fedcl.core import archive
+from fedcl.core.disk import sync_folder
 from fedcl.core.errors import InputError, RunError
 from fedcl.core.formats import FORMAT, check_format
 from fedcl.data import Catalog, Roster, Task
@@ -82,9 +83,9 @@ def save(run: Path, checkpoint: Checkpoint, files: Mapping[str, Path]) -> None:
             link(source, draft / name)
             with (draft / name).open("ab") as file:
                 os.fsync(file.fileno())
-        archive.sync_folder(draft)
+        sync_folder(draft)
         draft.rename(root / f"{int(older[0].name) + 1 if older else 0:06}")
-        archive.sync_folder(root)  # or a power cut could keep the deletion and lose the renaming
+        sync_folder(root)  # or a power cut could keep the deletion and lose the renaming
         for folder in older[KEPT - 1 :]:
             # Renamed first, so that a kill cannot leave half a checkpoint under a number.
             shutil.rmtree(folder.rename(draft), ignore_errors=True)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from fedcl.core.archive import sync_folder
+from fedcl.core.disk import sync_folder
 from fedcl.core.errors import InputError, RunError, suggest
 from fedcl.core.formats import read_json
 from fedcl.core.locking import is_locked

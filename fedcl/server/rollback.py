@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fedcl.client.store import link
-from fedcl.core.archive import sync_folder
+from fedcl.core.disk import sync_folder
 from fedcl.core.errors import InputError, RunError
 from fedcl.core.formats import read_json
 from fedcl.inference.saved import EARLIER, kept_endings

@@ -194,8 +194,9 @@ def test_a_run_goes_on_with_next_months_rows(cli, opposed):
     result = fedcl.load_run("r")
     assert result.summary["rounds"] == 9
     assert json.loads(Path("r/data.json").read_text())["scaling"] == before["scaling"]
-    [change] = json.loads(Path("r/data.json").read_text())["agreement"]["changes"]
+    change, new_label = json.loads(Path("r/data.json").read_text())["agreement"]["changes"]
     assert "in task 1" in change
+    assert new_label == "Task 3 brings the label 'off'."
     assert result.model("0 new").predict(pd.DataFrame({"x": [600]})) == ["off"]
 
 

@@ -105,6 +105,7 @@ def test_the_servers_passes_have_the_runs_precision_and_the_process_gets_its_own
     assert switches() == before
 
 
+@pytest.mark.slow
 def test_clients_that_overfill_the_card_are_trained_scored_and_resumed(small_card, tmp_path):
     scenario = {
         "data": {"kind": "digits", "test_fraction": 0.5},

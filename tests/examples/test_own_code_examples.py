@@ -20,6 +20,7 @@ def test_it_is_under_40_lines(example):
     assert len(file.read_text().splitlines()) < 40
 
 
+@pytest.mark.slow
 def test_the_model_learns_and_is_batched(tmp_path):
     assert metrics("own-model", tmp_path)["final"] > 0.85
     model = {"kind": "network:Residual", "width": 8}
@@ -31,6 +32,7 @@ def test_the_model_learns_and_is_batched(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_learner_forgets_less_than_fedavg(tmp_path):
     own = metrics("own-learner", tmp_path / "own")
     assert (
@@ -40,6 +42,7 @@ def test_the_learner_forgets_less_than_fedavg(tmp_path):
     check_method(learner="keepsakes:Keepsakes", base=EXAMPLES / "own-learner")
 
 
+@pytest.mark.slow
 def test_the_strategy_learns_faster_than_fedavg(tmp_path):
     own = metrics("own-strategy", tmp_path / "own")
     assert own["final"] > metrics("own-strategy", tmp_path / "plain", method="fedavg")["final"]

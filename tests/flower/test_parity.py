@@ -46,6 +46,7 @@ def assert_same(mirror, result):
 
 
 @pytest.mark.parametrize("strategy", ["fedavg", "fedprox", "fedcurv", "fedweit"])
+@pytest.mark.slow
 def test_a_users_model_with_batch_norm_ends_as_in_the_simulator(strategy):
     mirror = Mirror(simulate(strategy=strategy), normed, fresh=strategy == "fedweit")
     result = mirror.start()

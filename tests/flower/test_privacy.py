@@ -52,6 +52,7 @@ class Study:
         return result
 
 
+@pytest.mark.slow
 def test_nodes_tell_no_figure_and_spend_their_epsilon_on_each_month(tmp_path):
     study = Study(tmp_path)
     result = study.start(out=tmp_path / "out")
@@ -76,6 +77,7 @@ def test_nodes_tell_no_figure_and_spend_their_epsilon_on_each_month(tmp_path):
     assert (privacy["simulated"], round(privacy["epsilon"], 1)) == (False, 2)
 
 
+@pytest.mark.slow
 def test_tasks_share_one_budget_unless_they_are_declared_disjoint(tmp_path):
     study = Study(tmp_path, disjoint=False)
     study.start()

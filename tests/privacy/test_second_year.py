@@ -66,6 +66,7 @@ def assert_has_learned_both_years(result, spent_before):
 
 @pytest.mark.parametrize("setting", ["domain", pytest.param("class", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("method", METHODS, ids=str)
+@pytest.mark.slow
 def test_a_simulation_gains_a_year_and_a_label(tmp_path, method, setting):
     tasks = {"kind": "column", "setting": setting}
     first, second = both_years(write_table(tmp_path / "rows.csv"), tasks=tasks, **method)

@@ -116,6 +116,7 @@ def test_the_same_weights_bytes_and_scores(method, door, federation):
 
 
 @pytest.mark.parametrize("method", ["fedcurv", "fedweit"])
+@pytest.mark.slow
 def test_a_next_month_whose_rows_the_first_did_not_have(method, door, federation):
     results = []
     for each in (door, Simulation(federation)):

@@ -13,6 +13,7 @@ from tests.sites.test_private import run
         {"privacy": {"unit": "client", "epsilon": 2}, "learner": "replay"},
     ],
 )
+@pytest.mark.slow
 def test_a_private_site_without_rows_uploads_in_every_round(sections, federation):
     result, sent = run(federation, [0, 40, 50], **sections)
     assert result.rounds["clients"].tolist() == [3, 3]

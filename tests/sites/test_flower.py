@@ -79,6 +79,7 @@ class Nodes:
         return [self.replies.pop(name) for name in names if name in self.replies]
 
 
+@pytest.mark.slow
 def test_the_app_gives_the_local_run_despite_nodes_that_fail(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(reception, "REJOIN_S", 0)
     grid = Nodes(tmp_path, {"client": 0}, {"partition-id": 1}, {"client": 7}, {})

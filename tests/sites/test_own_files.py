@@ -127,6 +127,7 @@ def test_what_the_sites_cannot_agree_on_is_named(federation, join, tmp_path):
         server.result(LONG_S)
 
 
+@pytest.mark.slow
 def test_flowers_nodes_remember_the_agreement_between_messages(tmp_path):
     def written(name, names):
         (tmp_path / f"{name}.yaml").write_text(

@@ -58,6 +58,7 @@ def join_all(federation, method, **sections):
 
 
 @pytest.mark.parametrize(("method", "secure"), [("cumulative", True), ("fed3r", False)])
+@pytest.mark.slow
 def test_a_round_that_was_lost_with_the_server_is_merged_again(method, secure, federation):
     scenario, sites = join_all(federation, method, secure_aggregation=secure)
     with pytest.raises(PowerCut):
@@ -93,6 +94,7 @@ def test_a_site_that_restarts_within_a_secure_sum_costs_no_one_their_budget(fede
     assert_whole(federation.folder, "fed3r")
 
 
+@pytest.mark.slow
 def test_an_extension_that_was_rolled_back_is_made_again_from_the_stored_uploads(federation):
     def play(years, **options):
         tasks = {"kind": "column", "count": years}

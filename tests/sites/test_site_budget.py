@@ -28,6 +28,7 @@ def epsilon_of(noise, rate, steps):
 
 @pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_no_sequence_of_messages_gets_more_than_the_budget_out_of_a_site(
     method, seed, tmp_path, monkeypatch
 ):

@@ -44,6 +44,7 @@ def test_stock_krum_takes_the_update_nearest_to_its_neighbours():
         ("Bulyan", {"num_malicious_nodes": 1}, 3.5),
     ],
 )
+@pytest.mark.slow
 def test_a_robust_merge_shuts_out_faulty_statistics(kind, options, variance):
     model = {"kind": "mlp", "hidden": [4], "batch_norm": True}
     run = Federation(scenario(strategy={"kind": f"flower:{kind}", **options}, model=model))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from fedcl.core import archive
+from fedcl.core.disk import replace_bytes
 from fedcl.core.errors import InputError, RunError
 from fedcl.data.own.disclosures import Disclosures
 from fedcl.migrations.disclosures import from_audit_log
@@ -33,6 +33,6 @@ def write_disclosures(folder: Path, told: Disclosures) -> None:
     """Replace the file durably. Only its owner can read it."""
     path = folder / DISCLOSED
     try:
-        archive.replace_bytes(path, told.model_dump_json().encode(), 0o600)
+        replace_bytes(path, told.model_dump_json().encode(), 0o600)
     except OSError as error:
         raise RunError(f"cannot write {path}: {error.strerror}") from error

@@ -6,8 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fedcl.client.store import link
-from fedcl.core.archive import sync_folder
-from fedcl.core.disk import deny_others
+from fedcl.core.disk import deny_others, sync_folder
 from fedcl.core.errors import RunError
 from fedcl.inference.in_use import MODELS, VERDICTS
 from fedcl.inference.saved import FROZEN, GLOBAL
