@@ -29,7 +29,9 @@ def frontier(drawn: ComparisonFigures) -> Figure | None:
         }
         for entry in entries
     ]
-    x = sized("bytes", "bytes sent, up and down", scale={"type": "log", "padding": 24})
+    x = sized(
+        "bytes", "bytes sent, up and down", scale={"type": "log", "padding": 24, "nice": False}
+    )
     y = scored("score", drawn.score, (row["score"] for row in rows))
     series = charts.series("method", [_line(entry) for entry in drawn.everyone])
     tooltip = tips("method", "bits", score=drawn.score.format, bytes=".3~s")
