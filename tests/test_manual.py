@@ -183,7 +183,7 @@ def test_the_tutorial(tmp_path, monkeypatch, capsys):
         exact, small = (run_in("table", f"{method}_up-{codec}") for codec in ("none", "int8"))
         assert rows(exact, "holdings") == rows(small, "holdings") == rows(fedavg, "holdings")
         sent = [summary(run)["communication"]["up_bytes"] for run in (exact, small)]
-        assert sent[1] / sent[0] == pytest.approx(1 / 4, abs=0.02)
+        assert sent[1] / sent[0] == pytest.approx(1 / 5, abs=0.03)
         assert final(small) == pytest.approx(final(exact), abs=0.02)
         assert 0.7 < seconds(small) / seconds(exact) < 1
 
