@@ -15,6 +15,8 @@ from tests.flower.rig import Mirror
 from tests.strategies.test_contract import CASES
 from tests.training.rig import USUAL_PROTOCOL, scenario
 
+pytestmark = pytest.mark.slow
+
 TASKS = {"count": 3, "order": [[0, 1], [1, 2], [2, 0]]}
 EVERY_ROUND = {"every": "round"}
 NORMED = {"kind": "mlp", "hidden": [12], "batch_norm": True}
@@ -46,7 +48,6 @@ def assert_same(mirror, result):
 
 
 @pytest.mark.parametrize("strategy", ["fedavg", "fedprox", "fedcurv", "fedweit"])
-@pytest.mark.slow
 def test_a_users_model_with_batch_norm_ends_as_in_the_simulator(strategy):
     mirror = Mirror(simulate(strategy=strategy), normed, fresh=strategy == "fedweit")
     result = mirror.start()
@@ -56,7 +57,6 @@ def test_a_users_model_with_batch_norm_ends_as_in_the_simulator(strategy):
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [name for name in CASES if CASES[name].scenario().schedule.kind == "sync"]
 )

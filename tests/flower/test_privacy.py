@@ -15,6 +15,8 @@ from fedcl.flower import client_app
 from fedcl.strategies import FedAvg
 from tests.flower.rig import Grid
 
+pytestmark = pytest.mark.slow
+
 PRIVACY = {"unit": "example", "epsilon": 2}
 
 
@@ -52,7 +54,6 @@ class Study:
         return result
 
 
-@pytest.mark.slow
 def test_nodes_tell_no_figure_and_spend_their_epsilon_on_each_month(tmp_path):
     study = Study(tmp_path)
     result = study.start(out=tmp_path / "out")
@@ -77,7 +78,6 @@ def test_nodes_tell_no_figure_and_spend_their_epsilon_on_each_month(tmp_path):
     assert (privacy["simulated"], round(privacy["epsilon"], 1)) == (False, 2)
 
 
-@pytest.mark.slow
 def test_tasks_share_one_budget_unless_they_are_declared_disjoint(tmp_path):
     study = Study(tmp_path, disjoint=False)
     study.start()

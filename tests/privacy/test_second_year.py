@@ -11,6 +11,8 @@ from fedcl.data.own import sites
 from fedcl.scenario.resolved import load_streams
 from tests.sites.conftest import federation  # noqa: F401
 
+pytestmark = pytest.mark.slow
+
 ROWS = 200
 METHODS = [
     {"learner": "lwf"},
@@ -66,7 +68,6 @@ def assert_has_learned_both_years(result, spent_before):
 
 @pytest.mark.parametrize("setting", ["domain", pytest.param("class", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("method", METHODS, ids=str)
-@pytest.mark.slow
 def test_a_simulation_gains_a_year_and_a_label(tmp_path, method, setting):
     tasks = {"kind": "column", "setting": setting}
     first, second = both_years(write_table(tmp_path / "rows.csv"), tasks=tasks, **method)
@@ -75,7 +76,6 @@ def test_a_simulation_gains_a_year_and_a_label(tmp_path, method, setting):
     assert_has_learned_both_years(result, spent)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS, ids=str)
 def test_real_sites_gain_a_year_and_a_label(tmp_path, federation, method):  # noqa: F811
     first, second = both_years(write_table(tmp_path / "rows.csv"), **method)

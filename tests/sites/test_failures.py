@@ -22,6 +22,8 @@ from tests.sites.rig import (
     until,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def dying(federation, scenario, client, round):
     return federation.join(tamper(federation.site(scenario, client), in_round(round, crash)))
@@ -130,7 +132,6 @@ def test_a_late_update_rolls_back(federation):
     assert starts[:2] == [None, None]
 
 
-@pytest.mark.slow
 def test_a_deadline_ends_the_wait_for_a_dead_site(federation):
     scenario = small(schedule__deadline="3 s", tasks__count=1)
     sites = federation.join_all(scenario, [0, 2])

@@ -15,6 +15,8 @@ from tests.sites.clinics import EPSILON, ROUNDS, YEARS, clinic, doomed, lines
 from tests.sites.processes import script
 from tests.sites.rig import LONG_S, finish, free_port
 
+pytestmark = pytest.mark.slow
+
 NAMES = ("0", "1", "2")
 METHODS = {
     "cumulative": {"learner": "cumulative"},
@@ -58,7 +60,6 @@ def join_all(federation, method, **sections):
 
 
 @pytest.mark.parametrize(("method", "secure"), [("cumulative", True), ("fed3r", False)])
-@pytest.mark.slow
 def test_a_round_that_was_lost_with_the_server_is_merged_again(method, secure, federation):
     scenario, sites = join_all(federation, method, secure_aggregation=secure)
     with pytest.raises(PowerCut):
@@ -94,7 +95,6 @@ def test_a_site_that_restarts_within_a_secure_sum_costs_no_one_their_budget(fede
     assert_whole(federation.folder, "fed3r")
 
 
-@pytest.mark.slow
 def test_an_extension_that_was_rolled_back_is_made_again_from_the_stored_uploads(federation):
     def play(years, **options):
         tasks = {"kind": "column", "count": years}
@@ -109,7 +109,6 @@ def test_an_extension_that_was_rolled_back_is_made_again_from_the_stored_uploads
     assert_whole(federation.folder, "cumulative")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("secure", [False, True])
 @pytest.mark.parametrize("method", METHODS)
 def test_kills_at_seeded_moments_lose_no_round(method, secure, processes, tmp_path):

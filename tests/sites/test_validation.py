@@ -11,6 +11,8 @@ from tests.report.folders import Report
 from tests.server.interruptions import crash
 from tests.sites.rig import LONG_S, finish, in_round, small, tamper
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("every", ["task", "end"])
 def test_sites_that_die_in_the_last_task_are_left_out_and_named(every, federation, capsys):
