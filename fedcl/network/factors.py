@@ -6,8 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_POWER_ITERATIONS = 1
-
 
 class Factors(NamedTuple):
     """The matrix is about `left.T @ right`. The rows of `left` are orthonormal, and those of
@@ -39,9 +37,8 @@ def leading_factors(matrix: Tensor, rank: int, rng: np.random.Generator) -> Fact
     if 2 * rank < len(matrix):
         start = rng.standard_normal((len(matrix), rank), dtype=np.float32)
         projected = torch.from_numpy(start).to(matrix).T @ matrix
-        for _ in range(_POWER_ITERATIONS):
-            basis = torch.linalg.qr(matrix @ projected.T).Q
-            projected = basis.T @ matrix
+        basis = torch.linalg.qr(matrix @ projected.T).Q
+        projected = basis.T @ matrix
     rotation = torch.linalg.eigh(projected @ projected.T).eigenvectors.flip(1)[:, :rank].T
     left = rotation if basis is None else rotation @ basis.T
     # An eigenvector's sign is arbitrary, and each library has its own habit.

@@ -271,8 +271,9 @@ class Round:
         transfers = self.ledger.transfers(pending) if transfers is None else transfers
         self.ledger.enter(job.client, transfers, outcome, state.version - pending.version)
         is_idle = outcome == "empty" and self._downloads.is_kept_without_update(pending)
-        self._runtime.settle(job, outcome == "merged" or is_idle)
-        if outcome == "merged" or is_idle:
+        keeps_state = outcome == "merged" or is_idle
+        self._runtime.settle(job, keeps_state)
+        if keeps_state:
             self._downloads.kept(pending)
         if self._resolved.timeline.own_clock and self._counts(pending, outcome):
             table.clock[job.client] += 1

@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor
 
 from fedcl.network.codecs.base import Codec
-from fedcl.network.factors import as_matrix, exact_product, leading_factors
+from fedcl.network.factors import as_matrix, exact_product, largest_magnitude, leading_factors
 
 _FACTOR_BITS = 20
 """Factors are multiplied as whole numbers of so many bits. Any sum of products then fits 52."""
@@ -53,7 +53,7 @@ class LowRank(Difference):
             return tensor.reshape(-1)
         if not tensor.isfinite().all():
             return tensor.new_full((count,), math.nan)
-        size = float(tensor.abs().max()) or 1.0
+        size = largest_magnitude(tensor) or 1.0
         matrix = as_matrix(tensor) / size
         is_tall = len(matrix) > matrix.shape[1]
         # Two spare directions make the first ones come out better.
@@ -67,7 +67,7 @@ class LowRank(Difference):
     def expand(self, values: Tensor, shape: Sequence[int]) -> Tensor:
         if len(values) == math.prod(shape):
             return super().expand(values, shape)
-        largest = float(values.abs().max())
+        largest = largest_magnitude(values)
         unit = math.ldexp(1, max(math.frexp(largest)[1], -48) - _FACTOR_BITS)
         levels = (values.double() / unit).round()
         left, right = levels.tensor_split([self.rank * shape[0]])
