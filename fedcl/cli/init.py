@@ -5,7 +5,6 @@ import json
 import os
 import re
 import sys
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,6 +13,7 @@ import typer
 
 from fedcl.cli import arguments
 from fedcl.cli.arguments import argument, data_settings, option
+from fedcl.cli.recipe import FOR_DIGITS, recipe_for
 from fedcl.cli.terminal import show
 from fedcl.core.errors import InputError, suggest
 from fedcl.core.formatting import count
@@ -29,18 +29,6 @@ clients:
   count: 5
   partition: {kind: dirichlet, alpha: 1.0}  # or iid, shards, quantity
 """
-_METHOD = """\
-model: {model}
-strategy: fedavg  # what is sent, and how it is merged. `fedcl list` shows the others
-learner: finetune  # how a client avoids forgetting, such as {{kind: ewc, strength: 100}}
-training: {{{training}}}
-schedule: {{rounds_per_task: 20}}
-"""
-_SGD = "optimizer: sgd, lr: 0.1, batch_size: 32, epochs: 1"
-_ADAM = "optimizer: adam, lr: 0.003, batch_size: 32"
-_ADAM_ON_MANY = "optimizer: adam, lr: 0.001, batch_size: 256"
-_MANY_ROWS = 50_000
-_LONG_WINDOW = 16
 _PLAIN = re.compile(r"(?!(true|false|null|yes|no|on|off)$)[A-Za-z][\w./-]*", re.IGNORECASE)
 
 
@@ -65,7 +53,7 @@ def command(
     """Start a project: look at the data in FILE and write a commented scenario that runs."""
     if os.path.lexists(out):
         raise InputError(f"{out} exists already. Name another file with --out.")
-    text = _DIGITS + _METHOD.format(model="{kind: mlp, hidden: [100]}", training=_SGD)
+    text = _DIGITS + FOR_DIGITS
     found: list[str] = []
     keys = {"label": label, "target": target, "client": client, "task": task}
     given = {k: v for k, v in (keys | {"window": window, "horizon": horizon}).items() if v}
@@ -107,7 +95,6 @@ def _draft(
     chosen = scenario.data.model_dump(mode="json")
     lines, found = _data_lines(chosen, scenario.data.model_fields_set, streams, columns, out)
     found = [f"{line} (a guess)" if line.partition(":")[0] in guessed else line for line in found]
-    rows = int(streams.roster.sizes.sum())
     if not scenario.clients.partition.by_column:
         some = min(5, int(streams.roster.sizes.min()))
         lines.append(
@@ -115,19 +102,8 @@ def _draft(
         )
     if scenario.tasks.kind == "column":
         lines.append("tasks: {kind: column, setting: domain}  # one set of outputs. Or task, class")
-    training = _SGD
-    if chosen["target"] or chosen["window"]:
-        training = _ADAM if rows < _MANY_ROWS else _ADAM_ON_MANY
-        # A forecast is tested on a later period, which a close fit to the earlier one misses.
-        training += ", weight_decay: 0.003" if chosen["horizon"] else ""
-    if rare := _rare_label(streams):
-        training += ", class_weights: balanced"
-        found.append(f"training: balanced class weights, because the label {rare!r:.40} is rare")
-    model = "{kind: mlp, hidden: [64, 64]}  # or module:name for your own"
-    if (chosen["window"] or 0) >= _LONG_WINDOW:
-        model = "conv1d  # or mlp, or module:name for your own"
-    model = model if streams.catalog.outputs else "made"
-    return "\n".join(lines) + "\n" + _METHOD.format(model=model, training=training), found
+    recipe = recipe_for(scenario, streams)
+    return "\n".join(lines) + "\n" + recipe.text, [*found, *recipe.remarks]
 
 
 def _data_lines(
@@ -189,18 +165,6 @@ def _data_lines(
         else catalog.input_shape
     )
     return lines, [*found, f"inputs: {inputs}"]
-
-
-def _rare_label(streams: "Streams") -> str | None:
-    """The rarest label, if it has under a fifth of an even share of the training rows."""
-    rows: Counter[str] = Counter()
-    for client in streams.describe()["clients"]:
-        for task in client["tasks"]:
-            rows.update(task["classes"])
-    if len(rows) < 2:
-        return None
-    label, fewest = rows.most_common()[-1]
-    return label if 5 * fewest * len(rows) < rows.total() else None
 
 
 def _ask(key: str, question: str, candidates: Sequence[str]) -> str:
