@@ -20,8 +20,8 @@ import torch
 
 import fedcl
 from benchmarks.columns import COLUMNS
-from fedcl.compare.executor import run_locally
-from fedcl.compare.worker import RunRequest
+from fedcl.comparing.executor import run_locally
+from fedcl.comparing.worker import RunRequest
 from fedcl.core.machine import claim_process
 
 DOCS = Path(__file__).parents[1] / "docs"

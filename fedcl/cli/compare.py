@@ -15,8 +15,8 @@ from fedcl.core.errors import RunError
 from fedcl.core.formatting import count
 
 if TYPE_CHECKING:
-    from fedcl.compare.planning import PlannedRun
-    from fedcl.compare.rows import Comparison
+    from fedcl.comparing.planning import PlannedRun
+    from fedcl.comparing.rows import Comparison
 
 _TITLE_WIDTH = 10
 
@@ -86,10 +86,10 @@ def command(
     ray_gpus: arguments.RayGpus = None,
 ) -> None:
     """Run SCENARIO under several methods, settings and seeds, and make one table."""
-    from fedcl.compare.grid import variants
+    from fedcl.comparing.grid import variants
 
     grid = variants(methods or (), vary or ())  # Checked before the slow import of torch.
-    from fedcl.compare.comparison import compare
+    from fedcl.comparing.comparison import compare
     from fedcl.runner.simulation import choose_folder
 
     out = choose_folder(out, f"compare-{Path(scenario).stem}")
@@ -146,8 +146,8 @@ class _Log:
 
 def show_comparison(comparison: "Comparison") -> None:
     """Print a comparison's table section by section, and then its legend and its problems."""
-    from fedcl.compare.display import DisplayColumn, labels, legend, sections
-    from fedcl.compare.savings import findings
+    from fedcl.comparing.display import DisplayColumn, labels, legend, sections
+    from fedcl.comparing.savings import findings
 
     rows = comparison.rows
     names = labels(comparison)

@@ -37,7 +37,7 @@ def command(
     cohort: arguments.Cohort = None,
 ) -> None:
     """Choose each method's settings on validation rows, and write and run the winners."""
-    from fedcl.compare.grid import method_names
+    from fedcl.comparing.grid import method_names
 
     first = _first_tasks(first_tasks)
     names = method_names(methods or ())

@@ -7,7 +7,7 @@ from typing import Any
 
 import optuna
 
-from fedcl.compare.grid import Variant
+from fedcl.comparing.grid import Variant
 from fedcl.tuning.space import SearchChoices, SearchRange, SearchSpace
 
 RANDOM_TRIALS = 6

@@ -8,12 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Literal, Protocol
 
-from fedcl.compare.common_rows import read_common
-from fedcl.compare.executor import run_locally
-from fedcl.compare.folders import claim, progress_of
-from fedcl.compare.grid import Variant
-from fedcl.compare.planning import RunChecker, method_label, scored_as, sets_method
-from fedcl.compare.worker import RunRequest
+from fedcl.comparing.common_rows import read_common
+from fedcl.comparing.executor import run_locally
+from fedcl.comparing.folders import claim, progress_of
+from fedcl.comparing.grid import Variant
+from fedcl.comparing.planning import RunChecker, method_label, scored_as, sets_method
+from fedcl.comparing.worker import RunRequest
 from fedcl.core.errors import InputError, RunError
 from fedcl.core.formats import FORMAT
 from fedcl.data.encoder import encoding_on

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import compress
 from typing import Any
 
-from fedcl.compare.grid import split_values
+from fedcl.comparing.grid import split_values
 from fedcl.core.errors import InputError, suggest
 from fedcl.learners.regularization.ewc import default_strength
 from fedcl.scenario import Scenario, load_scenario

@@ -8,7 +8,7 @@ import pytest
 
 import fedcl
 from fedcl.cli import main
-from fedcl.compare.grid import Variant
+from fedcl.comparing.grid import Variant
 from fedcl.tuning import search
 from fedcl.tuning.protocol import TuningProtocol
 from fedcl.tuning.sampling import explore

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
-from fedcl.compare.rows import ComparisonRow
+from fedcl.comparing.rows import ComparisonRow
 from fedcl.core.formatting import duration, ratio, size
 from fedcl.metrics.names import is_fraction, is_loss
 

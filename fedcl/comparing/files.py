@@ -9,11 +9,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from fedcl.compare.display import labels, legend, one_line, sections
-from fedcl.compare.latex import latex
-from fedcl.compare.measure import ESTIMATED, FIGURES, TO_TARGET
-from fedcl.compare.rows import FRONTS, Comparison, ComparisonRow
-from fedcl.compare.savings import findings
+from fedcl.comparing.display import labels, legend, one_line, sections
+from fedcl.comparing.latex import latex
+from fedcl.comparing.measure import ESTIMATED, FIGURES, TO_TARGET
+from fedcl.comparing.rows import FRONTS, Comparison, ComparisonRow
+from fedcl.comparing.savings import findings
 from fedcl.core.formats import FORMAT
 from fedcl.results import RunFolder
 

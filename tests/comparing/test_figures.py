@@ -2,10 +2,10 @@ import csv
 
 import pytest
 
-from fedcl.compare.files import save
-from fedcl.compare.grid import Variant
-from fedcl.compare.measure import cost_to_reach
-from fedcl.compare.rows import Comparison, ComparisonRow, SeedResult, mark_fronts
+from fedcl.comparing.files import save
+from fedcl.comparing.grid import Variant
+from fedcl.comparing.measure import cost_to_reach
+from fedcl.comparing.rows import Comparison, ComparisonRow, SeedResult, mark_fronts
 from fedcl.results import RunFolder
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from fedcl.compare.grid import split_values, variants
+from fedcl.comparing.grid import split_values, variants
 from fedcl.core.machine import usable_cpus
 
 

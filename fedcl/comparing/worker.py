@@ -39,7 +39,7 @@ class _Silent:
 
 def perform(request: RunRequest) -> str | None:
     """Start or resume the run, and take it to its end. Returns what went wrong, or None."""
-    from fedcl.compare.common_rows import FILE, score_on_common_rows
+    from fedcl.comparing.common_rows import FILE, score_on_common_rows
     from fedcl.results import RunFolder
     from fedcl.runner.simulation import launch, relaunch
     from fedcl.scenario import load_scenario

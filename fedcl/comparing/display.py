@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from fedcl.compare.measure import FURTHER_SCORES
-from fedcl.compare.rows import CONFIDENCE, Comparison, ComparisonRow, Estimate
+from fedcl.comparing.measure import FURTHER_SCORES
+from fedcl.comparing.rows import CONFIDENCE, Comparison, ComparisonRow, Estimate
 from fedcl.core.formatting import duration, ratio, size
 from fedcl.metrics.names import is_fraction, is_loss
 from fedcl.report import basis

@@ -16,7 +16,7 @@ from multiprocessing.connection import wait
 
 import torch
 
-from fedcl.compare.worker import RunRequest, perform, serve
+from fedcl.comparing.worker import RunRequest, perform, serve
 from fedcl.core.machine import usable_cpus
 
 OnDone = Callable[[RunRequest, str | None], None]

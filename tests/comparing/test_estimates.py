@@ -4,9 +4,9 @@ import pytest
 from scipy import stats
 
 from fedcl.cli.compare import show_comparison
-from fedcl.compare.files import save
-from fedcl.compare.grid import Variant
-from fedcl.compare.rows import Comparison, ComparisonRow, SeedResult, mark_fronts
+from fedcl.comparing.files import save
+from fedcl.comparing.grid import Variant
+from fedcl.comparing.rows import Comparison, ComparisonRow, SeedResult, mark_fronts
 
 
 def row(method, *scores, scored_by="accuracy"):

@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from fedcl.compare import executor
+from fedcl.comparing import executor
 
 
 def test_on_an_imitated_windows_many_jobs_stay_within_what_it_can_wait_for(monkeypatch):

@@ -11,11 +11,11 @@ import pytest
 
 import fedcl
 from fedcl.cli import main
-from fedcl.compare import executor
-from fedcl.compare.folders import folder_name
-from fedcl.compare.grid import Variant
-from fedcl.compare.planning import plan_runs
-from fedcl.compare.worker import _Silent
+from fedcl.comparing import executor
+from fedcl.comparing.folders import folder_name
+from fedcl.comparing.grid import Variant
+from fedcl.comparing.planning import plan_runs
+from fedcl.comparing.worker import _Silent
 
 SCENARIO = """\
 name: "[bold]x[/red]"
@@ -133,7 +133,7 @@ def test_a_run_whose_name_has_no_hash_of_its_code_is_found_until_the_code_is_edi
     (code := tmp_path / "own.py").write_text(OWN)
     (file := tmp_path / "mine.yaml").write_text(SCENARIO)
     [run] = plan_runs(file, [Variant("dies")], [], 1, None)
-    with patch("fedcl.compare.folders.code_digests", return_value=[]):
+    with patch("fedcl.comparing.folders.code_digests", return_value=[]):
         former = folder_name(run.method, run.variant, run.scenario, run.data)
     fedcl.run(run.scenario, tmp_path / former)
     assert run.found_in(tmp_path).folder == former != run.folder

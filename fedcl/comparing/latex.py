@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from fedcl.compare.display import DisplayColumn, explain_scores, labels, one_line, score_name
-from fedcl.compare.rows import Comparison, ComparisonRow
+from fedcl.comparing.display import DisplayColumn, explain_scores, labels, one_line, score_name
+from fedcl.comparing.rows import Comparison, ComparisonRow
 from fedcl.metrics.names import is_fraction, is_loss
 from fedcl.report import basis
 

@@ -5,17 +5,17 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from fedcl.compare.common_rows import read_common
-from fedcl.compare.executor import RunExecutor, run_locally
-from fedcl.compare.files import WRITTEN, save
-from fedcl.compare.folders import claim, progress_of
-from fedcl.compare.grid import Variant
-from fedcl.compare.measure import measure
-from fedcl.compare.on_ray import run_on_ray
-from fedcl.compare.planning import PlannedRun, find_baseline, find_stored, plan_runs
-from fedcl.compare.rows import Comparison, ComparisonRow, SeedResult, mark_fronts
-from fedcl.compare.savings import mark_savings
-from fedcl.compare.worker import RunRequest
+from fedcl.comparing.common_rows import read_common
+from fedcl.comparing.executor import RunExecutor, run_locally
+from fedcl.comparing.files import WRITTEN, save
+from fedcl.comparing.folders import claim, progress_of
+from fedcl.comparing.grid import Variant
+from fedcl.comparing.measure import measure
+from fedcl.comparing.on_ray import run_on_ray
+from fedcl.comparing.planning import PlannedRun, find_baseline, find_stored, plan_runs
+from fedcl.comparing.rows import Comparison, ComparisonRow, SeedResult, mark_fronts
+from fedcl.comparing.savings import mark_savings
+from fedcl.comparing.worker import RunRequest
 from fedcl.core.errors import InputError
 from fedcl.core.formatting import count
 from fedcl.data.encoder import encoding_on

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from fedcl.compare.folders import folder_name, stored_run
-from fedcl.compare.grid import Variant
-from fedcl.compare.worker import describe_failure
+from fedcl.comparing.folders import folder_name, stored_run
+from fedcl.comparing.grid import Variant
+from fedcl.comparing.worker import describe_failure
 from fedcl.core.errors import InputError, suggest
 from fedcl.data import Catalog, Roster, build_streams
 from fedcl.metrics.names import is_fraction

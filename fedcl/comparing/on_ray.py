@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from fedcl.compare.executor import GRACE_S, OnDone
-from fedcl.compare.worker import RunRequest, perform
+from fedcl.comparing.executor import GRACE_S, OnDone
+from fedcl.comparing.worker import RunRequest, perform
 from fedcl.core.machine import claim_process
 from fedcl.runtimes.ray import RayOptions, connect
 from fedcl.runtimes.ray.session import adopt

@@ -3,9 +3,9 @@ import json
 import pytest
 
 from fedcl.cli import main
-from fedcl.compare.grid import Variant
-from fedcl.compare.rows import ComparisonRow, SeedResult
-from fedcl.compare.savings import findings, mark_savings
+from fedcl.comparing.grid import Variant
+from fedcl.comparing.rows import ComparisonRow, SeedResult
+from fedcl.comparing.savings import findings, mark_savings
 from fedcl.report.comparison import comparison_page
 
 

@@ -10,7 +10,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any, Literal
 
-from fedcl.compare.grid import Variant
+from fedcl.comparing.grid import Variant
 from fedcl.core.errors import InputError
 from fedcl.core.formats import read_versioned
 from fedcl.core.locking import locked

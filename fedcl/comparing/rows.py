@@ -8,8 +8,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from fedcl.compare.grid import Variant
-from fedcl.compare.measure import Figures
+from fedcl.comparing.grid import Variant
+from fedcl.comparing.measure import Figures
 from fedcl.core.formatting import count
 from fedcl.metrics.names import is_loss
 from fedcl.report.formatting import plain
