@@ -13,6 +13,7 @@ from fedcl.cli.arguments import Words, option, runtime_choice
 from fedcl.cli.terminal import console, note, plain, show, show_folder, tell
 from fedcl.core.errors import RunError
 from fedcl.core.formatting import count
+from fedcl.core.machine import importing_for_good
 
 if TYPE_CHECKING:
     from fedcl.comparing.planning import PlannedRun
@@ -89,8 +90,9 @@ def command(
     from fedcl.comparing.grid import variants
 
     grid = variants(methods or (), vary or ())  # Checked before the slow import of torch.
-    from fedcl.comparing.comparison import compare
-    from fedcl.runner.simulation import choose_folder
+    with importing_for_good():
+        from fedcl.comparing.comparison import compare
+        from fedcl.runner.simulation import choose_folder
 
     out = choose_folder(out, f"compare-{Path(scenario).stem}")
     comparison = compare(

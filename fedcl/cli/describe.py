@@ -8,6 +8,7 @@ from typing import Any
 from fedcl.cli import arguments
 from fedcl.cli.terminal import note, show, show_table
 from fedcl.core.formatting import count, duration, size
+from fedcl.core.machine import importing_for_good
 
 _MAX_ROWS = 60
 _MAX_CLASSES = 5
@@ -22,7 +23,8 @@ def command(
     as_json: arguments.Json = False,
 ) -> None:
     """Check SCENARIO and show who holds what, and what a run would cost."""
-    from fedcl.scenario import located
+    with importing_for_good():
+        from fedcl.scenario import located
 
     with located(scenario, method=method, overrides=settings or (), seed=seed) as checked:
         from fedcl.runner.simulation import describe

@@ -14,6 +14,7 @@ from fedcl.cli.predict import (
 )
 from fedcl.cli.terminal import show, show_table
 from fedcl.core.formatting import NOTHING
+from fedcl.core.machine import importing_for_good
 
 
 def command(
@@ -27,9 +28,10 @@ def command(
     trust_code: arguments.TrustCode = False,
 ) -> None:
     """Score the model trained in DIR on FILE, whose rows have their labels or targets."""
-    from fedcl.inference.evaluation import evaluate
-    from fedcl.inference.trained import TrainedRun
-    from fedcl.results.folder import strict_json
+    with importing_for_good():
+        from fedcl.inference.evaluation import evaluate
+        from fedcl.inference.trained import TrainedRun
+        from fedcl.results.folder import strict_json
 
     run = TrainedRun(folder, arguments.data_settings(settings), trust_code=trust_code)
     with naming_the_option():

@@ -7,6 +7,7 @@ from fedcl.cli import arguments
 from fedcl.cli.arguments import option
 from fedcl.cli.predict import ModelFolder
 from fedcl.cli.terminal import show
+from fedcl.core.machine import importing_for_good
 
 
 def command(
@@ -22,8 +23,9 @@ def command(
     trust_code: arguments.TrustCode = False,
 ) -> None:
     """Write the model trained in DIR, with its filling and scaling, as ONNX or torch.export."""
-    from fedcl.inference.export import export
-    from fedcl.inference.trained import TrainedRun
+    with importing_for_good():
+        from fedcl.inference.export import export
+        from fedcl.inference.trained import TrainedRun
 
     version = export(TrainedRun(folder, trust_code=trust_code), out.expanduser(), client, task)
     show(f"Model {version} is in {out}, and gives the same answers there.")

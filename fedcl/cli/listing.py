@@ -8,16 +8,18 @@ from typing import Annotated
 from fedcl.cli import arguments
 from fedcl.cli.arguments import option
 from fedcl.cli.terminal import show, show_table
+from fedcl.core.machine import importing_for_good
 
 
 def list_names(as_json: arguments.Json = False) -> None:
     """List the scenarios, methods, strategies, learners, codecs and data sets to choose from."""
-    from fedcl.data import SOURCES
-    from fedcl.learners import LEARNERS
-    from fedcl.network import CODECS
-    from fedcl.scenario.layers import Layer
-    from fedcl.scenario.shipped import shipped_presets, shipped_scenarios
-    from fedcl.strategies import STRATEGIES
+    with importing_for_good():
+        from fedcl.data import SOURCES
+        from fedcl.learners import LEARNERS
+        from fedcl.network import CODECS
+        from fedcl.scenario.layers import Layer
+        from fedcl.scenario.shipped import shipped_presets, shipped_scenarios
+        from fedcl.strategies import STRATEGIES
 
     files = {"scenarios": shipped_scenarios(), "methods": shipped_presets()}
     kinds = {

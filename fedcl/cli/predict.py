@@ -11,6 +11,7 @@ from fedcl.cli import arguments
 from fedcl.cli.arguments import argument, data_settings, option
 from fedcl.cli.terminal import note, tell
 from fedcl.core.errors import InputError
+from fedcl.core.machine import importing_for_good
 
 _CELLS_AT_ONCE = 1 << 17
 _MOST_VERSIONS = 5
@@ -39,8 +40,9 @@ def command(
     trust_code: arguments.TrustCode = False,
 ) -> None:
     """Predict the label or target of each row of FILE with the model trained in DIR. Prints CSV."""
-    from fedcl.inference.predictions import predict
-    from fedcl.inference.trained import TrainedRun
+    with importing_for_good():
+        from fedcl.inference.predictions import predict
+        from fedcl.inference.trained import TrainedRun
 
     run = TrainedRun(folder, data_settings(settings), trust_code=trust_code)
     with naming_the_option():

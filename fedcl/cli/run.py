@@ -8,6 +8,7 @@ from fedcl.cli.arguments import argument, option, runtime_choice
 from fedcl.cli.progress import ProgressBar
 from fedcl.cli.terminal import show, show_folder, show_table
 from fedcl.core.formatting import count, size
+from fedcl.core.machine import importing_for_good
 
 if TYPE_CHECKING:
     from fedcl.results.record import Summary
@@ -29,8 +30,9 @@ def run(
     cohort: arguments.Cohort = None,
 ) -> None:
     """Run SCENARIO, a YAML file or a name from `fedcl list`, and write a run folder."""
-    from fedcl.runner.simulation import choose_folder, launch
-    from fedcl.scenario import located
+    with importing_for_good():
+        from fedcl.runner.simulation import choose_folder, launch
+        from fedcl.scenario import located
 
     where = runtime_choice(runtime, ray_address, ray_workers, ray_cpus, ray_gpus)
     loading = located(scenario, method=method, overrides=settings or (), seed=seed)
@@ -121,7 +123,8 @@ def resume(
     trust_code: arguments.TrustCode = False,
 ) -> None:
     """Continue the run in DIR from its last checkpoint, as after Ctrl-C or a crash."""
-    from fedcl.runner import simulation
+    with importing_for_good():
+        from fedcl.runner import simulation
 
     where = runtime_choice(runtime, ray_address, ray_workers, ray_cpus, ray_gpus)
     with ProgressBar() as bar:

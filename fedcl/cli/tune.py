@@ -9,6 +9,7 @@ from fedcl.cli.run import show_summary
 from fedcl.cli.terminal import note, show, show_table, tell
 from fedcl.core.errors import InputError, RunError
 from fedcl.core.formatting import count
+from fedcl.core.machine import importing_for_good
 
 if TYPE_CHECKING:
     from fedcl.tuning.search import Search, TrialResult
@@ -41,7 +42,8 @@ def command(
 
     first = _first_tasks(first_tasks)
     names = method_names(methods or ())
-    from fedcl.tuning.search import BEST, TABLE, tune
+    with importing_for_good():
+        from fedcl.tuning.search import BEST, TABLE, tune
 
     out = out.expanduser()
     searches = tune(

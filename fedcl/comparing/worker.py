@@ -8,12 +8,13 @@ import sys
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from fedcl.core.errors import InputError, RunError
-from fedcl.core.machine import claim_process
+from fedcl.core.machine import claim_process, importing_for_good
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,10 @@ def serve(pipe: Connection, threads: int) -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Thread(target=_end_with_parent, daemon=True).start()
         claim_process()
-        import torch
+        with importing_for_good():
+            import torch
+
+            import_module("fedcl.runner.simulation")
 
         torch.set_num_threads(threads)
         while True:

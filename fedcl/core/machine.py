@@ -1,12 +1,13 @@
 """This process's share of its machine: how much memory and how many CPUs it may use."""
 
 import ctypes
+import gc
 import os
 import platform
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -41,6 +42,23 @@ def peak_memory_bytes() -> int:
 def claim_process() -> None:
     """Say that this process is fedcl's own, and not a user's program that imports fedcl."""
     _claimed.set()
+
+
+@contextmanager
+def importing_for_good() -> Iterator[None]:
+    """Around the imports of a claimed process: keep the garbage collector away from them.
+
+    It would search the objects of torch and Flower again and again, and never find any to free.
+    """
+    if not _claimed.is_set():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def prepare_for_training() -> None:

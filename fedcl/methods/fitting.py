@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fedcl.core.tensors import Tensors
+from fedcl.methods.eager import Adam
 
 T = TypeVar("T")
 
@@ -50,7 +51,7 @@ def fit(
 ) -> Tensors:
     """A copy of `weights` after a step of Adam on `loss(weights, batch)` for each batch."""
     fitted = {name: value.detach().clone().requires_grad_() for name, value in weights.items()}
-    adam = torch.optim.Adam(fitted.values(), lr, fused=True)
+    adam = Adam(fitted.values(), lr)
     with torch.enable_grad():
         for batch in batches:
             adam.zero_grad()

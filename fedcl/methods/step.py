@@ -9,6 +9,7 @@ from torch import Tensor
 from fedcl.core.tensors import Tensors
 from fedcl.methods.augmentation import Augmenter
 from fedcl.methods.draws import Draws, hashed
+from fedcl.methods.eager import gradient
 from fedcl.methods.passes import Passes
 
 
@@ -70,8 +71,7 @@ class Step:
 
         if self.net.guarded:
             return self._by_autograd(of, names)
-        found: Tensors = torch.func.grad(of)({name: self.weights[name] for name in names})
-        return found
+        return gradient(of, {name: self.weights[name] for name in names})
 
     def _by_autograd(self, loss: Callable[[Tensors], Tensor], names: list[str]) -> Tensors:
         leaves = {name: self.weights[name].detach().clone().requires_grad_() for name in names}

@@ -14,6 +14,13 @@ from fedcl.objectives.base import FisherLabels, Objective, Table
 from fedcl.objectives.confusion import CONFUSION_METRICS, ConfusionTally
 
 
+def cross_entropies(outputs: Tensor, y: Tensor) -> Tensor:
+    """Each row's cross-entropy. Under `vmap`, torch's own runs in Python and imports sympy."""
+    if torch._C._are_functorch_transforms_active():
+        return -outputs.log_softmax(1).gather(1, y[:, None])[:, 0]
+    return functional.cross_entropy(outputs, y, reduction="none")
+
+
 class Classification(Objective):
     """A row's target is the number of the output that stands for its label."""
 
@@ -30,7 +37,7 @@ class Classification(Objective):
             )
 
     def losses(self, outputs: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        return functional.cross_entropy(outputs, y, reduction="none")
+        return cross_entropies(outputs, y)
 
     def scores(self, outputs: list[Tensor], x: Tensor, y: Tensor) -> Tensor:
         return self.predictions(outputs[0]) == y

@@ -1,15 +1,22 @@
-"""From noise to epsilon and back, by Opacus's accountant for Rényi differential privacy (RDP)."""
+"""From noise to epsilon and back, by Opacus's analysis of Rényi differential privacy (RDP)."""
 
-import logging
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from fedcl.core.libraries import lone_module
+
 ACCOUNTANT = "rdp"
-_HIGH_ORDERS = [64, 96, 128, 192, 256, 384, 512, 768, 1024]
-"""Opacus's own orders end at 63, with which it can prove no epsilon below about 0.1."""
+ORDERS = [
+    *(1 + tenths / 10 for tenths in range(1, 100)),
+    *range(12, 64),
+    # Opacus's own orders end here, and with them it can prove no epsilon below about 0.1.
+    *(64, 96, 128, 192, 256, 384, 512, 768, 1024),
+]
+_MOST_NOISE = 1e6
 
 
 class Releases(NamedTuple):
@@ -23,38 +30,54 @@ class Releases(NamedTuple):
 @lru_cache(maxsize=4096)
 def epsilon_of(history: tuple[Releases, ...], delta: float) -> float:
     """What all these releases together spend."""
-    with _opacus() as (accountants, orders):
-        accountant = accountants.create_accountant(ACCOUNTANT)
-        accountant.history = list(history)
-        return max(0.0, float(accountant.get_epsilon(delta, alphas=orders)))
+    if not history:
+        return 0.0
+    rdp = sum(_rdp_of_a_step(noise, rate) * steps for noise, rate, steps in history)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Optimal order is the")  # The bound holds all the same.
+        epsilon, _ = _analysis().get_privacy_spent(orders=ORDERS, rdp=rdp, delta=delta)
+    return max(0.0, float(epsilon))
 
 
 @lru_cache(maxsize=256)
 def noise_for(epsilon: float, delta: float, sampling_rate: float, steps: int) -> float:
     """A noise multiplier with which these steps spend at least 99.8% of `epsilon`, and no more
-    than all of it. Raises ValueError if there is none."""
-    with _opacus() as (accountants, orders):
-        found = accountants.utils.get_noise_multiplier(
-            target_epsilon=epsilon,
-            target_delta=delta,
-            sample_rate=sampling_rate,
-            steps=steps,
-            accountant=ACCOUNTANT,
-            epsilon_tolerance=epsilon / 500,
-            alphas=orders,
-        )
-    return float(found)
+    than all of it. Raises ValueError if there is none.
+
+    The bisection tries the values that Opacus's `get_noise_multiplier` tries, and ends as it does.
+    """
+
+    def spent(noise: float) -> float:
+        return epsilon_of((Releases(noise, sampling_rate, steps),), delta)
+
+    low = 0.0
+    high = 20.0
+    while spent(high) > epsilon:
+        high *= 2
+        if high > _MOST_NOISE:
+            raise ValueError(f"no noise keeps {steps} steps within an epsilon of {epsilon}")
+    while epsilon - spent(high) > epsilon / 500:
+        middle = (low + high) / 2
+        if spent(middle) < epsilon:
+            high = middle
+        else:
+            low = middle
+    return high
 
 
-@contextmanager
-def _opacus() -> Iterator[tuple[Any, list[float]]]:
-    """Opacus's accountants and the orders to use. Only a private run pays for the import."""
-    # On import it configures Python's root logger, unless that has a handler.
-    logging.root.addHandler(handler := logging.NullHandler())
-    try:
-        import opacus.accountants.utils
-    finally:
-        logging.root.removeHandler(handler)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Optimal order is the")  # The bound holds all the same.
-        yield opacus.accountants, opacus.accountants.RDPAccountant.DEFAULT_ALPHAS + _HIGH_ORDERS
+@lru_cache(maxsize=4096)
+def _rdp_of_a_step(noise_multiplier: float, sampling_rate: float) -> NDArray[np.float64]:
+    """The RDP at each order. It is slow to compute, and a run asks for it in every round."""
+    rdp: NDArray[np.float64] = _analysis().compute_rdp(
+        q=sampling_rate, noise_multiplier=noise_multiplier, steps=1, orders=ORDERS
+    )
+    return rdp
+
+
+@cache
+def _analysis() -> Any:
+    """The module `opacus.accountants.analysis.rdp`, which needs only NumPy and SciPy.
+
+    An import would first load the rest of Opacus, and with it torch's compiler.
+    """
+    return lone_module("opacus.accountants.analysis.rdp")

@@ -19,6 +19,7 @@ from fedcl.core.randomness import generator
 from fedcl.core.tensors import Tensors
 from fedcl.methods import Method, Passes, Sample, Server, Update, Visit
 from fedcl.methods.averaging import average
+from fedcl.methods.eager import Adam
 from fedcl.methods.growth import Growing
 from fedcl.methods.strategy import Growth
 from fedcl.metrics.names import is_loss
@@ -107,14 +108,14 @@ class FedDF(ClassifierStrategy):
     def _distil(self, server: Server, net: Passes, soft: Sample, held_out: Sample) -> Tensors:
         student = {name: value.clone() for name, value in server.weights.items()}
         trained = [student[name].requires_grad_() for name in server.parameters]
-        adam = torch.optim.Adam(trained, lr=self.lr, fused=True)
+        adam = Adam(trained, self.lr)
         best = server.weights
         most = _correct(net, student, held_out)
         waited = 0
         batches = soft.batches(self.batch_size, self.steps, server.generator("batches"))
         for done, batch in enumerate(batches, 1):
             cosine = (1 + math.cos(math.pi * (done - 1) / self.steps)) / 2
-            adam.param_groups[0]["lr"] = self.lr * cosine
+            adam.lr = self.lr * cosine
             adam.zero_grad()
             outputs = net.train()(student, batch.x)
             among = batch.closed == 0

@@ -14,7 +14,7 @@ from typing import Annotated, ClassVar
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
-from torch.nn.functional import cross_entropy, linear, normalize
+from torch.nn.functional import linear, normalize
 
 from fedcl.core.tensors import Tensors, nest, unnest
 from fedcl.learners.shared.distillation import weights_for_extra_pass
@@ -23,6 +23,7 @@ from fedcl.methods import Client, Method, Server, Step, Update, Visit
 from fedcl.methods.aggregation import SummingStrategy
 from fedcl.methods.averaging import RunningMean, discounted, mix
 from fedcl.network import WEIGHTS, Payload, dense
+from fedcl.objectives.classification import cross_entropies
 from fedcl.strategies.shared import distilling
 
 PROTOTYPES = "prototypes"
@@ -90,8 +91,8 @@ class FedSpace(SummingStrategy, distilling.ClassifierStrategy):
         points = given["means"][labels] + given["radius"] * noise
         real = count > 0
 
-        usual = cross_entropy(step.outputs, step.y, reduction="none")
-        tempered = cross_entropy(step.outputs / self.temperature, step.y, reduction="none")
+        usual = cross_entropies(step.outputs, step.y)
+        tempered = cross_entropies(step.outputs / self.temperature, step.y)
         loss = step.loss + step.mean(tempered - usual)
         bias = step.weights.get(head.removesuffix("weight") + "bias")
         guessed = linear(points, step.weights[head], bias) / self.temperature
@@ -100,7 +101,7 @@ class FedSpace(SummingStrategy, distilling.ClassifierStrategy):
             torch.cat([step.y, labels]),
             torch.cat([step.share > 0, real.expand(draws)]),
         )
-        loss = loss + self.prototype * real * cross_entropy(guessed, labels)
+        loss = loss + self.prototype * real * cross_entropies(guessed, labels).mean()
         return loss + self.contrast * step.mean(each[:-draws])
 
     @torch.no_grad()

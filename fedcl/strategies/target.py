@@ -10,14 +10,13 @@ from typing import ClassVar
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
-from torch.nn.functional import cross_entropy
 
 from fedcl.core.tensors import Tensors
 from fedcl.learners.shared.distillation import close
 from fedcl.learners.shared.memory import replay_rows
 from fedcl.methods import Client, Layout, Server, Step, Training
 from fedcl.network import Payload, dense
-from fedcl.objectives.classification import divergence
+from fedcl.objectives.classification import cross_entropies, divergence
 from fedcl.strategies.shared import distilling
 from fedcl.strategies.shared.inversion import Inversion
 
@@ -81,8 +80,8 @@ class TARGET(distilling.TeacherStrategy):
         given = step.inputs
         if not given:
             return step.loss
-        usual = cross_entropy(step.outputs, step.y, reduction="none")
-        new = cross_entropy(close(step.outputs, given["new"]), step.y, reduction="none")
+        usual = cross_entropies(step.outputs, step.y)
+        new = cross_entropies(close(step.outputs, given["new"]), step.y)
         rows = step.random.integers(len(given["x"]), len(given["batch"]))
         outputs = step.run(given["x"][rows])
         answers = given["answers"][rows]

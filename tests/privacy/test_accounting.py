@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 import torch
+from opacus.accountants import RDPAccountant
+from opacus.accountants.utils import get_noise_multiplier
 from scipy import stats
 
-from fedcl.privacy.accounting import Releases, epsilon_of, noise_for
+from fedcl.privacy.accounting import ORDERS, Releases, epsilon_of, noise_for
 from fedcl.privacy.randomness import SeededRandomness, SystemRandomness
 
 
@@ -26,6 +28,24 @@ def test_the_noise_for_a_budget_has_its_reference_value_and_keeps_within_it():
     noise = noise_for(8, 1e-5, 0.04, 2000)
     assert noise == pytest.approx(1.3562, abs=0.01)
     assert 7.98 < epsilon_of((Releases(noise, 0.04, 2000),), 1e-5) <= 8
+
+
+def test_epsilon_and_noise_have_the_bits_that_opacus_gives():
+    accountant = RDPAccountant()
+    assert ORDERS[: len(accountant.DEFAULT_ALPHAS)] == accountant.DEFAULT_ALPHAS
+    accountant.history = [Releases(1.1, 0.02, 300), Releases(3, 1, 7), Releases(1.1, 0.02, 5)]
+    theirs = accountant.get_epsilon(1e-6, alphas=ORDERS)
+    assert epsilon_of(tuple(accountant.history), 1e-6) == theirs
+    for epsilon, steps in ((3, 10), (0.2, 400)):  # The second needs more than the first guess.
+        theirs = get_noise_multiplier(
+            target_epsilon=epsilon,
+            target_delta=1e-5,
+            sample_rate=1,
+            steps=steps,
+            epsilon_tolerance=epsilon / 500,
+            alphas=ORDERS,
+        )
+        assert noise_for(epsilon, 1e-5, 1, steps) == theirs
 
 
 @pytest.mark.parametrize("random", [SeededRandomness(0), SystemRandomness()])

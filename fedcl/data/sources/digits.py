@@ -6,6 +6,7 @@ from typing import ClassVar
 import numpy as np
 from pydantic import Field
 
+from fedcl.core.libraries import installed_file
 from fedcl.data.examples import Examples
 from fedcl.data.sources.base import Source
 from fedcl.data.store import digest
@@ -25,9 +26,9 @@ class Digits(Source):
 
 @cache
 def _digits() -> Examples:
-    from sklearn.datasets import load_digits  # Slow to import, and only this source needs it.
-
-    table = np.column_stack(load_digits(return_X_y=True)).astype(np.uint8)
+    # The file that `load_digits` reads. Importing scikit-learn takes longer than the quickstart.
+    path = installed_file("sklearn", "datasets/data/digits.csv.gz")
+    table = np.loadtxt(path, delimiter=",").astype(np.uint8)
     return Examples(
         inputs=np.ascontiguousarray(table[:, :64]).reshape(-1, 1, 8, 8),
         labels=table[:, 64].astype(np.int64),

@@ -22,6 +22,7 @@ from fedcl.core.tensors import Tensors
 from fedcl.learners.growth.base import Widening
 from fedcl.learners.growth.chain import Chain, random_units
 from fedcl.methods import Client, Frozen, Sample, Step
+from fedcl.methods.eager import Adam
 from fedcl.methods.growth import corner, overlay
 
 
@@ -175,7 +176,7 @@ class DEN(Widening):
         size = client.training.batch_rows(len(rows))
         trained = {name: weights[name].clone().requires_grad_() for name in free}
         partial = [name for name, mask in free.items() if not mask.all()]
-        adam = torch.optim.Adam(trained.values(), self.lr, fused=True)
+        adam = Adam(trained.values(), self.lr)
         for batch in rows.batches(size, steps, client.generator("den batches")):
             with torch.enable_grad():
                 loss = chain.losses(weights | trained, batch).mean()

@@ -18,6 +18,7 @@ from fedcl.core.tensors import Tensors
 from fedcl.learners.growth.base import PooledGrowth, lowest
 from fedcl.learners.growth.chain import Chain, affine, with_ones
 from fedcl.methods import Client, Sample
+from fedcl.methods.eager import gradient
 from fedcl.methods.fitting import fit
 
 POINTS = 3
@@ -107,7 +108,7 @@ def gate_gradients(chain: Chain, weights: Tensors, changes: Tensors, rows: Sampl
     }
     for point in range(POINTS):
         gates = {layer: torch.full_like(t, (point + 0.5) / POINTS) for layer, t in total.items()}
-        found = torch.func.grad(trial_loss, argnums=3)(chain, weights, changes, gates, rows)
+        found = gradient(lambda at: trial_loss(chain, weights, changes, at, rows), gates)
         total = {layer: t + found[layer] / POINTS for layer, t in total.items()}
     return total
 

@@ -5,12 +5,13 @@ import math
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, grad, vmap
-from torch.nn.functional import cross_entropy
+from torch.func import functional_call, vmap
 
 from fedcl.core.randomness import generator
 from fedcl.core.tensors import Tensors
 from fedcl.methods import Layout
+from fedcl.methods.eager import LBFGS, gradient
+from fedcl.objectives.classification import cross_entropies
 
 _CHANNELS = 12
 _UNITS = 32
@@ -34,10 +35,14 @@ class Encoder:
     def encode(self, x: Tensor, y: Tensor) -> Tensors:
         """Each row's gradient of its cross-entropy, along a leading axis."""
 
-        def loss(weights: Tensors, row: Tensor, label: Tensor) -> Tensor:
-            return cross_entropy(functional_call(self._module, weights, row[None]), label[None])
+        def of_one_row(row: Tensor, label: Tensor) -> Tensors:
+            def loss(weights: Tensors) -> Tensor:
+                outputs = functional_call(self._module, weights, row[None])
+                return cross_entropies(outputs, label[None]).sum()
 
-        gradients: Tensors = vmap(grad(loss), in_dims=(None, 0, 0))(self.weights, x, y)
+            return gradient(loss, self.weights)
+
+        gradients: Tensors = vmap(of_one_row)(x, y)
         return gradients
 
     @torch.enable_grad()
@@ -46,9 +51,7 @@ class Encoder:
         bias = gradients[list(self.weights)[-1]]
         y = bias.argmin(1)  # softmax - one-hot is below 0 at the label alone
         x = bias.new_zeros(len(y), *self._shape, requires_grad=True)
-        search = torch.optim.LBFGS(
-            [x], max_iter=iterations, history_size=10, line_search_fn="strong_wolfe"
-        )
+        search = LBFGS([x], max_iter=iterations, history_size=10, line_search_fn="strong_wolfe")
 
         def mismatch() -> Tensor:
             guessed = self.encode(x, y)

@@ -19,10 +19,12 @@ from fedcl.core.seeding import seeded
 from fedcl.core.tensors import Tensors
 from fedcl.learners.shared.distillation import close
 from fedcl.methods import Layout, Passes, Server, fit
+from fedcl.methods.eager import Adam
 from fedcl.objectives.classification import divergence
 
 NOISE = 256
 _GENERATOR_LR = 0.002
+_BETAS = (0.5, 0.999)
 _NOISE_LR = 0.01
 _STUDENT_LR = 0.001
 _STUDENT_TEMPERATURE = 20
@@ -75,10 +77,10 @@ class Inversion(Options):
             noise = torch.from_numpy(draw.standard_normal((self.batch_size, NOISE)))
             noise = noise.to(layout.device, layout.dtype).requires_grad_()
             labels = classes[torch.from_numpy(draw.integers(len(classes), size=self.batch_size))]
-            adam = torch.optim.Adam(
-                generator.parameters(), lr=_GENERATOR_LR, betas=(0.5, 0.999), fused=True
+            optimisers = (
+                Adam(generator.parameters(), _GENERATOR_LR, _BETAS),
+                Adam([noise], _NOISE_LR, _BETAS),
             )
-            adam.add_param_group({"params": [noise], "lr": _NOISE_LR})
             tried: list[tuple[float, Tensor]] = []
             for _ in range(self.steps):
                 x = generator(noise)
@@ -92,9 +94,10 @@ class Inversion(Options):
                     known=known,
                 )
                 tried = [min([*tried, (loss.item(), x.detach())], key=lambda one: one[0])]
-                adam.zero_grad()
                 loss.backward()
-                adam.step()
+                for adam in optimisers:
+                    adam.step()
+                    adam.zero_grad()
             pool.append(tried[0][1])
             if self.warmup <= turn < self.rounds - 1:
                 picks = draw.integers(len(pool), size=self.student_steps)
