@@ -14,40 +14,50 @@ _os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from fedcl import metrics, strategies
+    from fedcl.comparing.entry import ComparisonResult, compare
     from fedcl.core.errors import InputError, RunError
     from fedcl.methods import Learner
     from fedcl.results import Result, load_run
     from fedcl.runner.simulation import resume, run
     from fedcl.scenario import Scenario, load_scenario
     from fedcl.strategies import Strategy
+    from fedcl.tuning.entry import TuningResult, tune
 
 __all__ = [
+    "ComparisonResult",
     "InputError",
     "Learner",
     "Result",
     "RunError",
     "Scenario",
     "Strategy",
+    "TuningResult",
+    "compare",
     "load_run",
     "load_scenario",
     "metrics",
     "resume",
     "run",
     "strategies",
+    "tune",
 ]
 
 # Names are imported on first use, because torch takes seconds and `fedcl --help` should not.
 _HOMES = {
+    "ComparisonResult": "comparing.entry",
     "InputError": "core.errors",
     "Learner": "methods",
     "Result": "results",
     "RunError": "core.errors",
     "Scenario": "scenario",
     "Strategy": "strategies",
+    "TuningResult": "tuning.entry",
+    "compare": "comparing.entry",
     "load_run": "results",
     "load_scenario": "scenario",
     "resume": "runner.simulation",
     "run": "runner.simulation",
+    "tune": "tuning.entry",
 }
 
 if not TYPE_CHECKING:  # Hidden from type checkers, which would then accept any misspelt name.

@@ -1,5 +1,6 @@
 """`fedcl compare`: its options, its progress lines, and its table on the terminal."""
 
+from functools import partial
 from pathlib import Path
 from textwrap import wrap
 from typing import TYPE_CHECKING, Annotated, Any
@@ -16,7 +17,6 @@ from fedcl.core.formatting import count
 from fedcl.core.machine import importing_for_good
 
 if TYPE_CHECKING:
-    from fedcl.comparing.planning import PlannedRun
     from fedcl.comparing.rows import Comparison
 
 _TITLE_WIDTH = 10
@@ -92,6 +92,7 @@ def command(
     grid = variants(methods or (), vary or ())  # Checked before the slow import of torch.
     with importing_for_good():
         from fedcl.comparing.comparison import compare
+        from fedcl.comparing.progress import ComparisonLog
         from fedcl.runner.simulation import choose_folder
 
     out = choose_folder(out, f"compare-{Path(scenario).stem}")
@@ -99,7 +100,7 @@ def command(
         scenario,
         out,
         grid,
-        _Log(),
+        ComparisonLog(tell=tell, note=note, refuse=partial(tell, label="refused", style="yellow")),
         overrides=settings or (),
         seeds=seeds,
         target=target,
@@ -109,41 +110,13 @@ def command(
         jobs=jobs,
         runtime=runtime_choice(runtime, ray_address, ray_workers, ray_cpus, ray_gpus),
     )
-    notes = (
-        f"{row.method}: {text}" for row in comparison.rows for run in row.runs for text in run.notes
-    )
-    for text in dict.fromkeys(notes):
+    for text in comparison.notes:
         note(text)
     show_comparison(comparison)
     show_folder(out)
     runs = [run for row in comparison.rows for run in row.runs]
     if missing := sum(run.status != "finished" for run in runs):
         raise RunError(f"{missing:,} of {count(len(runs), 'run')} did not finish")
-
-
-class _Log:
-    """A `ComparisonWatcher` that writes a line to standard error for each run that ends."""
-
-    def __init__(self) -> None:
-        self._ended = self._total = 0
-        self._refusals: set[tuple[str, str]] = set()
-
-    def begin(self, to_run: int, finished: int) -> None:
-        self._total = to_run
-        tell(f"{count(to_run, 'run')} to do, {finished:,} finished already")
-
-    def ended(self, run: "PlannedRun", error: str | None) -> None:
-        self._ended += 1
-        outcome = "finished" if error is None else f"failed: {error}"
-        tell(f"{self._ended}/{self._total}  {run.label}, seed {run.seed} {outcome}")
-
-    def note(self, text: str) -> None:
-        note(text)
-
-    def refused(self, run: "PlannedRun", reason: str) -> None:
-        if (run.label, reason) not in self._refusals:
-            self._refusals.add((run.label, reason))
-            tell(f"{run.label}: {reason}", label="refused", style="yellow")
 
 
 def show_comparison(comparison: "Comparison") -> None:

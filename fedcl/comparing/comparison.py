@@ -23,8 +23,10 @@ from fedcl.executor import choose_device
 from fedcl.report import try_report
 from fedcl.report.basis import ON_COMMON_ROWS
 from fedcl.results import load_run
-from fedcl.runtimes.ray import RuntimeChoice, ray_options
+from fedcl.runtimes.ray import RayOptions, RuntimeChoice, ray_options
+from fedcl.runtimes.ray.own_code import check_importable
 from fedcl.scenario import ScenarioSource, fingerprint
+from fedcl.scenario.own_code import names_in_memory
 from fedcl.server.loop import is_finished
 
 Errors = dict[str | None, str | None]
@@ -65,18 +67,11 @@ def compare(
 ) -> Comparison:
     """Run what `out` does not hold yet, and save the table there. Failed runs are rows in it."""
     ray = ray_options(runtime)
-    on_gpu = choose_device(device).type == "cuda"
-    if ray is not None:
-        if jobs is not None:
-            raise InputError("under --runtime ray, --ray-workers says how many runs go at once")
-        if on_gpu and ray.gpus is None:
-            ray = ray.model_copy(update={"gpus": 1.0})
-        executor: RunExecutor = partial(run_on_ray, options=ray, note=watch.note)
-    else:
-        # Each run sizes its cohorts as if the GPU's memory were its own.
-        executor = partial(run_locally, jobs=(jobs or 1) if on_gpu else jobs)
+    if ray is not None and jobs is not None:
+        raise InputError("under --runtime ray, --ray-workers says how many runs go at once")
     with encoding_on(choose_device(device)):
         runs = find_stored(plan_runs(source, variants, overrides, seeds, target), out, watch.note)
+    executor = _executor(runs, ray, jobs, choose_device(device).type == "cuda", watch)
     baseline_row = find_baseline(runs, baseline)
     errors: Errors = {}
 
@@ -101,6 +96,27 @@ def compare(
         comparison = tabulate()
         try_report(out, watch.note)
     return comparison
+
+
+def _executor(
+    runs: Sequence[PlannedRun],
+    ray: RayOptions | None,
+    jobs: int | None,
+    on_gpu: bool,
+    watch: ComparisonWatcher,
+) -> RunExecutor:
+    scenarios = [run.scenario for run in runs if run.scenario]
+    if ray is not None:
+        for scenario in scenarios:
+            check_importable(scenario)
+        if on_gpu and ray.gpus is None:
+            ray = ray.model_copy(update={"gpus": 1.0})
+        return partial(run_on_ray, options=ray, note=watch.note)
+    if jobs != 1 and any(map(names_in_memory, scenarios)):
+        watch.note("The runs go one at a time, because only this process has their data or code.")
+        jobs = 1
+    # Each run sizes its cohorts as if the GPU's memory were its own.
+    return partial(run_locally, jobs=(jobs or 1) if on_gpu else jobs)
 
 
 def _rows(

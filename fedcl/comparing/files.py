@@ -26,21 +26,28 @@ _HTML = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 def save(comparison: Comparison, out: Path) -> None:
     """Write the four `comparison.*` files in `out`."""
     folder = RunFolder(out)  # for its files that are whole or absent
-    records = []
     rows = []
     for row in comparison.rows:
         variation = dict(row.variant.variation)
         figures = _figures(row, comparison)
         runs = [asdict(run) for run in row.runs]
-        records.append({"method": row.method, **variation, **figures})
         rows.append({"method": row.method, "variation": variation, **figures, "runs": runs})
     head = {"format": FORMAT, "name": comparison.name, "set": comparison.overrides}
     answers = {"target": comparison.target, "findings": findings(comparison.rows)}
     # First, because it is what tells the next command that the other files are ours.
     folder.write_json("comparison.json", {**head, **answers, "rows": rows})
-    folder.write_table("comparison.csv", list(records[0]), [list(r.values()) for r in records])
+    table = records(comparison)
+    folder.write_table("comparison.csv", list(table[0]), [list(row.values()) for row in table])
     folder.write_text("comparison.md", markdown(comparison))
     folder.write_text("comparison.tex", latex(comparison))
+
+
+def records(comparison: Comparison) -> list[dict[str, Any]]:
+    """The rows of `comparison.csv`."""
+    return [
+        {"method": row.method, **dict(row.variant.variation), **_figures(row, comparison)}
+        for row in comparison.rows
+    ]
 
 
 def _figures(row: ComparisonRow, comparison: Comparison) -> dict[str, Any]:

@@ -215,6 +215,7 @@ class RunChecker:
         run = PlannedRun(variant, method, scenario.seed)
         try:
             check_trackers(scenario)
+            _check_named(scenario)
             resolved = resolve(scenario, *self.divide(scenario), torch.device("cpu"))
             check_new_run(resolved)
         except Exception as error:  # Own code may raise anything, and the others can still run.
@@ -235,6 +236,15 @@ class RunChecker:
             streams = build_streams(*choices)
             self._divided[key] = streams.catalog, streams.roster
         return self._divided[key]
+
+
+def _check_named(scenario: Scenario) -> None:
+    """A run is started from its scenario's names, and not from the objects in it."""
+    if "<locals>" in scenario.model_dump_json(exclude={"name", "description"}):
+        raise InputError(
+            "a class that is defined inside a function has no name under which a run could find "
+            "it. Move it to the top level of the notebook, the script or a module."
+        )
 
 
 def _check_target(target: float, scores: set[str]) -> None:

@@ -233,6 +233,12 @@ class Comparison:
         return [key for key, _ in self.rows[0].variant.variation]
 
     @property
+    def notes(self) -> list[str]:
+        """What the runs have noted, once for each method."""
+        noted = ((row.method, run.notes) for row in self.rows for run in row.runs)
+        return list(dict.fromkeys(f"{method}: {text}" for method, notes in noted for text in notes))
+
+    @property
     def problems(self) -> list[str]:
         """A line for each failure, refusal or caution, under its row's label."""
         return [f"{r.label}: {text}" for r in self.rows for text in (*r.problems, *r.cautions)]

@@ -44,6 +44,7 @@ def perform(request: RunRequest) -> str | None:
     from fedcl.results import RunFolder
     from fedcl.runner.simulation import launch, relaunch
     from fedcl.scenario import load_scenario
+    from fedcl.scenario.own_code import names_in_memory
     from fedcl.server.loop import is_finished
 
     folder = Path(request.folder)
@@ -52,7 +53,9 @@ def perform(request: RunRequest) -> str | None:
         if not request.resume:
             launch(scenario, folder, device=request.device, cohort=request.cohort, watch=_Silent())
         elif not is_finished(folder):
-            relaunch(folder, device=request.device, cohort=request.cohort, watch=_Silent())
+            # The data is the same by its hash, but may be another object than when the run began.
+            data = scenario.data if names_in_memory(scenario) else None
+            relaunch(folder, _Silent(), data=data, device=request.device, cohort=request.cohort)
         if request.common:
             try:
                 found = score_on_common_rows(folder, scenario, request.device, request.cohort)

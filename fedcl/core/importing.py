@@ -16,14 +16,16 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from fedcl.core import in_memory
+from fedcl.core.code_hash import INSTALLED
 from fedcl.core.errors import InputError, suggest
 from fedcl.core.trust import UntrustedError, admit, opened_folder
 
-INSTALLED = ("site-packages", "dist-packages")
-
 
 def import_object(reference: str, folder: Path) -> Any:
-    """What `module:name` names, from a file in `folder` or else from an installed module."""
+    """What `module:name` names, from a file in `folder`, an installed module, or this process."""
+    if reference.startswith(in_memory.PREFIX):
+        return in_memory.find(reference, folder, opened_folder())
     module_name, _, name = reference.rpartition(":")
     file = file_of(reference, folder)
     opened = opened_folder()

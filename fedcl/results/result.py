@@ -1,6 +1,7 @@
 """A run, read back from its folder."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -29,6 +30,8 @@ class Result:
     path: Path
     summary: dict[str, Any]
     _trust_code: bool = field(default=False, compare=False)
+    _data: object = field(default=None, compare=False)
+    """The run's `data` section, which keeps data that was given in Python findable."""
 
     @property
     def metrics(self) -> dict[str, float | None]:
@@ -122,16 +125,26 @@ class Result:
         return f"Result({str(self.path)!r}, metrics={known})"
 
 
-def load_run(path: str | os.PathLike[str], *, trust_code: bool = False) -> Result:
+def load_run(
+    path: str | os.PathLike[str],
+    *,
+    model: Callable[..., Any] | None = None,
+    trust_code: bool = False,
+) -> Result:
     """Read a run's folder, or a site's state folder.
 
     Its `scenario` and `model()` import the own code that the run names. They refuse code that this
-    user has not run before, unless `trust_code` is set.
+    user has not run before, unless `trust_code` is set. If the run was given its `model` as a
+    function in another process, they need that function again.
     """
     folder = Path(path).expanduser()
     file = folder / "summary.json"
     if not folder.is_dir():
         raise InputError(f"{folder} is not a run: there is no such folder")
+    if model is not None:
+        from fedcl.scenario.objects import give_model_again
+
+        give_model_again(folder, model, trust_code)
     if is_site(folder):
         from fedcl.results.site import read_site_status
 

@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ from fedcl.runtimes.ray import RayOptions, RayRuntime, RuntimeChoice, connect, r
 from fedcl.runtimes.ray.own_code import check_importable
 from fedcl.scenario import Overrides, Scenario, ScenarioSource, dump_scenario, located
 from fedcl.scenario.comparison import as_begun_in
+from fedcl.scenario.objects import give_model_again
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server import checkpoint, rollback
 from fedcl.server.coverage import check_new_run
@@ -55,7 +57,8 @@ def run(
 ) -> Result:
     """Run a scenario (a file, a shipped name, a mapping or a `Scenario`) and return its result.
 
-    The run is written to `out`, by default a new folder under `runs/`. Bad input raises
+    In a mapping or in `overrides`, `data` may be a data frame or a data set, and `model` a function
+    or a class. The run is written to `out`, by default a new folder under `runs/`. Bad input raises
     `InputError` before training, and a run that cannot go on raises `RunError`. `runtime` is
     `local`, `ray`, or a mapping such as `{"kind": "ray", "workers": 4, "gpus": 0.25}`.
     """
@@ -89,13 +92,15 @@ def launch(
         write_placements(folder.path, streams)
         resolved = write_reference(folder, resolved, streams, watch.note)
         write_predictions(folder, resolved, streams, run_to_end(resolved, clients, folder, watch))
-    return load_run(out)
+    return replace(load_run(out), _data=scenario.data)
 
 
 def resume(
     path: str | os.PathLike[str],
     *,
     extend: ScenarioSource | None = None,
+    data: Any = None,
+    model: Callable[..., Any] | None = None,
     device: str = "auto",
     runtime: RuntimeChoice = "local",
     cohort: int | None = None,
@@ -104,12 +109,16 @@ def resume(
     """Go on with the run in `path` from its last checkpoint.
 
     `extend` is a scenario that differs from the run's only by added tasks, rounds or clients.
+    `data` and `model` are the objects that the run was given, which its folder does not hold.
     `trust_code` lets the run's own code run even if this user has not run it before.
     """
+    if model is not None:
+        give_model_again(Path(path).expanduser(), model, trust_code)
     return relaunch(
         Path(path),
         LogWatcher(),
         extend,
+        data=data,
         device=device,
         runtime=runtime,
         cohort=cohort,
@@ -123,6 +132,7 @@ def relaunch(
     watch: Watcher,
     extend: ScenarioSource | None = None,
     *,
+    data: Any = None,
     device: str = "auto",
     runtime: RuntimeChoice = "local",
     cohort: int | None = None,
@@ -143,9 +153,10 @@ def relaunch(
             return load_run(out, trust_code=trust_code)
         # An extension is a scenario that the user names, as for `run`. Own data is imported only
         # when it is read, so `prepare` belongs inside.
+        source = out / "scenario.yaml" if extend is None else extend
         with (
             opening(out, trust_code or extend is not None),
-            located(out / "scenario.yaml" if extend is None else extend) as scenario,
+            located(source, overrides={} if data is None else {"data": data}) as scenario,
         ):
             begun = as_begun_in(scenario, out)
             resolved, streams = prepare_again(begun, choose_device(device), out, watch.note)
@@ -171,7 +182,7 @@ def relaunch(
             with reported(folder, resolved, streams, watch) as live:
                 state = run_to_end(resolved, clients, folder, live, saved)
                 write_predictions(folder, resolved, streams, state)
-    return load_run(out, trust_code=trust_code)
+    return replace(load_run(out, trust_code=trust_code), _data=scenario.data)
 
 
 def choose_folder(out: str | os.PathLike[str] | None, name: str) -> Path:

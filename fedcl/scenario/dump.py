@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 from fedcl.core.formats import FORMAT, yaml_text
+from fedcl.core.in_memory import by_definition
 from fedcl.migrations.scenarios import formerly_hashed
 from fedcl.models.weights import digest
 from fedcl.scenario.schema import Scenario
@@ -35,6 +36,7 @@ def portable(scenario: Scenario) -> dict[str, Any]:
     settled = scenario.model_copy(update={"model": scenario.model.settled()})
     values = settled.model_dump(mode="json", exclude=_INCIDENTAL, context={"portable": True})
     del values["clients"]["state_memory"]
+    values["model"]["kind"] = by_definition(scenario.model.kind)
     values["model"]["weights"] = scenario.model.weights and digest(scenario.model.weights)
     return _without_later_keys(values, scenario)
 

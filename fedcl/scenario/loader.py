@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from fedcl.scenario.errors import explain
 from fedcl.scenario.layers import Layer, Overrides, blame, override_layers
 from fedcl.scenario.limits import check_limits
 from fedcl.scenario.merge import merge, unpack
+from fedcl.scenario.objects import Namer
 from fedcl.scenario.presets import chosen_layers, preset_layers
 from fedcl.scenario.relocation import relocated
 from fedcl.scenario.schema import Scenario
@@ -56,9 +58,11 @@ def located(
     given = {"method": method, "seed": seed}
     flags = [Layer({k: v}, f"--{k} {v}") for k, v in given.items() if v is not None]
     flags += override_layers(overrides)
+    namer = Namer()
 
     layers = [file, *flags]
     try:
+        file, *flags = (replace(layer, values=namer.named(layer.values)) for layer in layers)
         folder = _base(file, flags, folder)
         layers = _stack(file, flags, complete)
         scenario = _validate(layers, folder)

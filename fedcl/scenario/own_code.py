@@ -1,14 +1,17 @@
-"""The user's own Python files that decide a run's result."""
+"""The user's own code that decides a run's result, in files or in memory."""
 
 import ast
 import hashlib
 import os
+import secrets
 import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from fedcl.core.importing import INSTALLED, file_of
+from fedcl.core import in_memory
+from fedcl.core.code_hash import INSTALLED, hash_code
+from fedcl.core.importing import file_of, import_object
 from fedcl.scenario.schema import Scenario
 
 
@@ -21,8 +24,23 @@ def own_files(scenario: Scenario) -> list[Path]:
 
 
 def code_digests(scenario: Scenario) -> list[str]:
-    """A hash of each of `own_files`, which is the same on every machine."""
-    return [_digest(file) for file in own_files(scenario)]
+    """A hash of each of `own_files`, and of each function or class that is in memory alone.
+
+    Code that reads something opaque gets a random one, so that it never passes for the same.
+    """
+    digests = [_digest(file) for file in own_files(scenario)]
+    for name in names_in_memory(scenario):
+        if not name.endswith(in_memory.DATA):  # A run's record of its data has that hash.
+            digests.append(hash_code(import_object(name, Path())).whole or secrets.token_hex())
+    return digests
+
+
+def names_in_memory(scenario: Scenario) -> list[str]:
+    """What the scenario names that no other process can find: objects that were given in Python,
+    and what a notebook or the running script defines."""
+    values = scenario.model_dump(mode="json", exclude={"name", "description"})
+    names = {text.rpartition(os.sep)[2]: None for text in _texts(values)}
+    return [name for name in names if name.startswith((in_memory.PREFIX, "__main__:"))]
 
 
 def digests_by_file(scenario: Scenario) -> dict[str, str]:

@@ -1,12 +1,12 @@
 """The searches of one or several methods, from their checks to their winners' runs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from fedcl.comparing.common_rows import read_common
 from fedcl.comparing.executor import run_locally
@@ -257,16 +257,32 @@ def _write_head(out: Path, searches: Sequence[Search]) -> None:
     RunFolder(out).write_json("search.json", head | searched | _privacy_note(searches))
 
 
-def _write_table(out: Path, searches: Sequence[Search]) -> None:
-    keys = list(dict.fromkeys(key for search in searches for key in search.space))
-    privacy = _privacy_note(searches)
+def trial_records(
+    searches: Sequence[Search], values_of: Callable[[Variant], Mapping[str, Any]]
+) -> list[dict[str, Any]]:
+    """The rows of `trials.csv`. `values_of` gives a trial's settings by key."""
+    keys = dict.fromkeys(key for search in searches for key in search.space)
     rows = []
     for search in searches:
         best = search.best
         for trial in search.trials:
-            settings = map(dict(trial.settings.variation).get, keys)
-            result = trial.scored_by, trial.score, trial is best, trial.folder
-            row = [trial.number, *settings, *result, trial.error, search.method]
-            rows.append([*row, *privacy.values()])
-    columns = ["trial", *keys, "scored_by", "validation_score", "best", "folder", "error", "method"]
-    RunFolder(out).write_table(TABLE, [*columns, *privacy], rows)
+            rows.append(
+                {
+                    "trial": trial.number,
+                    **keys,
+                    **values_of(trial.settings),
+                    "scored_by": trial.scored_by,
+                    "validation_score": trial.score,
+                    "best": trial is best,
+                    "folder": trial.folder,
+                    "error": trial.error,
+                    "method": search.method,
+                    **_privacy_note(searches),
+                }
+            )
+    return rows
+
+
+def _write_table(out: Path, searches: Sequence[Search]) -> None:
+    rows = trial_records(searches, lambda settings: dict(settings.variation))
+    RunFolder(out).write_table(TABLE, list(rows[0]), [list(row.values()) for row in rows])

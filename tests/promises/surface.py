@@ -17,6 +17,8 @@ from fedcl.testing.federation import Federation
 SHOWN = {
     fedcl.Result: "evaluations messages metrics model path rounds scenario summary table tables "
     "weights",
+    fedcl.ComparisonResult: "path runs table",
+    fedcl.TuningResult: "path results scenario settings table trials",
     Method: "added_tensors after_step batchable effective end_round end_task forward frozen "
     "generative gradient in_step learning_rate loss needs_task_labels penalty personal positions "
     "predict private refuses rehearses reveals review settled_tensors start_round start_task "
@@ -54,7 +56,14 @@ def _members():
 def _python():
     for module in (fedcl, extend, flower, metrics, strategies, testing):
         yield from (f"python {module.__name__}.{name}" for name in module.__all__)
-    for function in (fedcl.run, fedcl.resume, fedcl.load_scenario, fedcl.load_run):
+    for function in (
+        fedcl.run,
+        fedcl.resume,
+        fedcl.compare,
+        fedcl.tune,
+        fedcl.load_scenario,
+        fedcl.load_run,
+    ):
         names = inspect.signature(function).parameters
         yield from (f"python fedcl.{function.__name__}({name})" for name in names)
     yield from (f"python {cls.__name__}.{name}" for cls, name in _members())

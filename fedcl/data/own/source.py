@@ -5,6 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pydantic import PrivateAttr
+
+from fedcl.core import in_memory
 from fedcl.core.importing import import_object
 from fedcl.data.examples import Examples
 from fedcl.data.flower_datasets import PARTITION, is_federated
@@ -15,6 +18,13 @@ from fedcl.data.sources.base import Source
 
 class Files(FileOptions):
     """Your own table, arrays, images or data set."""
+
+    _held: tuple[in_memory.HeldData, ...] = PrivateAttr(default=())
+    """Data that was given in Python stays findable for as long as these options are kept."""
+
+    def model_post_init(self, context: Any) -> None:
+        paths = filter(None, (self.path, self.test_path))
+        self._held = tuple(filter(None, map(in_memory.held_at, paths)))
 
     def implied(self) -> dict[str, Any]:
         implied: dict[str, Any] = {}
@@ -45,6 +55,8 @@ class Files(FileOptions):
 
 def _is_federated(path: Path) -> bool:
     """Whether the path is a `module:name` for a `FederatedDataset`, which loads no row yet."""
+    if path.name == in_memory.DATA and not in_memory.held_at(path):
+        return False  # A trained model needs no data, and reading it reports that it is gone.
     if not is_reference(path):
         return False
     found = import_object(path.name, path.parent)

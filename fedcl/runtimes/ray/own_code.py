@@ -9,15 +9,16 @@ from pathlib import Path
 
 from fedcl.core.errors import InputError
 from fedcl.scenario import Scenario, portable
+from fedcl.scenario.own_code import names_in_memory
 
 
 def check_importable(scenario: Scenario) -> None:
-    """Raise InputError if the scenario names a class that a worker could not import."""
-    text = json.dumps(portable(scenario))
-    if '"__main__:' in text or "<locals>" in text:
+    """Raise InputError if the scenario names something that a worker could not import."""
+    if names_in_memory(scenario) or "<locals>" in json.dumps(portable(scenario)):
         raise InputError(
             "a Ray worker cannot import a class that is defined in the running script or inside a "
-            "function. Move it to the top level of a module."
+            "function, nor data or a model that is given as an object. Move it to the top level of "
+            "a module and name it as module:name, or use the local runtime."
         )
 
 
