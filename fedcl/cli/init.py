@@ -4,7 +4,6 @@ import glob
 import json
 import os
 import re
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,13 +12,15 @@ import typer
 
 from fedcl.cli import arguments
 from fedcl.cli.arguments import argument, data_settings, option
+from fedcl.cli.honest_inputs import honest_inputs
 from fedcl.cli.recipe import FOR_DIGITS, recipe_for
-from fedcl.cli.terminal import show
+from fedcl.cli.terminal import can_ask, show
 from fedcl.core.errors import InputError, suggest
 from fedcl.core.formatting import count
 
 if TYPE_CHECKING:
     from fedcl.data import Streams
+    from fedcl.scenario import Scenario
 
 _HEADER = "# Every key but `data` has a default. `fedcl schema` lists them.\n"
 _DIGITS = """\
@@ -42,10 +43,10 @@ def command(
         list[Path] | None, argument("[FILE]", "Your data: a file, folder or glob. Else the digits.")
     ] = None,
     out: Annotated[Path, option("FILE", "The scenario to write.")] = Path("scenario.yaml"),
-    label: Annotated[str | None, _column("names the class to predict")] = None,
+    label: Annotated[list[str] | None, _column("names the class to predict")] = None,
     target: Annotated[list[str] | None, _column("holds a number to predict")] = None,
-    client: Annotated[str | None, _column("names the client")] = None,
-    task: Annotated[str | None, _column("names or dates the task")] = None,
+    client: Annotated[list[str] | None, _column("names the client")] = None,
+    task: Annotated[list[str] | None, _column("names or dates the task")] = None,
     window: Annotated[int | None, option("ROWS", "Make an input of so many rows in time.")] = None,
     horizon: Annotated[int | None, option("ROWS", "Forecast so many rows ahead.")] = None,
     settings: arguments.DataSettings = None,
@@ -55,7 +56,12 @@ def command(
         raise InputError(f"{out} exists already. Name another file with --out.")
     text = _DIGITS + FOR_DIGITS
     found: list[str] = []
-    keys = {"label": label, "target": target, "client": client, "task": task}
+    keys = {
+        "label": label[0] if label and len(label) == 1 else label,  # The scenario refuses several.
+        "target": target,
+        "client": _only("client", client),
+        "task": _only("task", task),
+    }
     given = {k: v for k, v in (keys | {"window": window, "horizon": horizon}).items() if v}
     if files:
         text, found = _draft(files, out, given, data_settings(settings))
@@ -71,11 +77,16 @@ def command(
     show(f"Wrote {out}. Check it with `fedcl describe {out}`, and train with `fedcl run {out}`.")
 
 
+def _only(flag: str, columns: list[str] | None) -> str | None:
+    if columns and len(columns) > 1:
+        raise InputError(f"--{flag} names one column, and was given {len(columns)}")
+    return columns[0] if columns else None
+
+
 def _draft(
     files: list[Path], out: Path, given: dict[str, Any], settings: list[str]
 ) -> tuple[str, list[str]]:
     """The scenario and what was found. The data is read in full, so what is written runs."""
-    from fedcl.data import build_streams
     from fedcl.data.own.guess import guess_keys
     from fedcl.data.own.options import FileOptions
     from fedcl.scenario import load_scenario
@@ -83,18 +94,23 @@ def _draft(
     data = {"kind": "files", "path": _one_path(files), **given}
     options = load_scenario({"data": data}, overrides=settings).data
     assert isinstance(options, FileOptions)
-    guessed, columns = guess_keys(options, _ask)
+    guessed, columns, remarks = guess_keys(options, _ask)
     scenario = load_scenario({"data": data | guessed}, overrides=settings)
-    try:
-        streams = build_streams(scenario.data, scenario.tasks, scenario.clients.partition, 1, 0)
-    except InputError as error:
-        keys = ", ".join(f"{key}: {_yaml(value)}" for key, value in guessed.items())
-        hint = f"It was read with the guesses {keys}. " if keys else ""
-        hint += "Give a key with --set data.KEY=VALUE."
-        raise InputError(f"{error.message.rstrip('.')}. {hint}", error.key) from None
+    streams = _streams(scenario, guessed)
+    inputs, doubts = honest_inputs(scenario, streams)
+    if inputs is not None:
+        scenario = load_scenario(
+            {"data": data | guessed | {"features": inputs}}, overrides=settings
+        )
+        streams = _streams(scenario, guessed)
     chosen = scenario.data.model_dump(mode="json")
+    if (encoder := scenario.data.encoder) and encoder.model_fields_set <= {"weights"}:
+        chosen["encoder"] = encoder.weights
     lines, found = _data_lines(chosen, scenario.data.model_fields_set, streams, columns, out)
     found = [f"{line} (a guess)" if line.partition(":")[0] in guessed else line for line in found]
+    told = [*(f"{key}: {remark}" for key, remark in remarks.items()), *doubts]
+    lines += [f"  # {_printable(line)}" for line in told]
+    found += told
     if not scenario.clients.partition.by_column:
         some = min(5, int(streams.roster.sizes.min()))
         lines.append(
@@ -106,14 +122,26 @@ def _draft(
     return "\n".join(lines) + "\n" + recipe.text, [*found, *recipe.remarks]
 
 
+def _streams(scenario: "Scenario", guessed: dict[str, Any]) -> "Streams":
+    from fedcl.data import build_streams
+
+    try:
+        return build_streams(scenario.data, scenario.tasks, scenario.clients.partition, 1, 0)
+    except InputError as error:
+        keys = ", ".join(f"{key}: {_yaml(value)}" for key, value in guessed.items())
+        hint = f"It was read with the guesses {keys}. " if keys else ""
+        hint += "Give a key with --set data.KEY=VALUE."
+        raise InputError(f"{error.message.rstrip('.')}. {hint}", error.key) from None
+
+
 def _data_lines(
     chosen: dict[str, Any], given: set[str], streams: "Streams", columns: list[str], out: Path
 ) -> tuple[list[str], list[str]]:
     """The lines of the scenario's `data`, and those that tell the user what was found."""
     catalog = streams.catalog
     agreed = streams.catalog.record["agreement"]
-    text = chosen["text"]
-    features = [name for name in agreed["features"] if not (text and name.startswith(f"{text}["))]
+    text = [chosen["text"]] if isinstance(chosen["text"], str) else chosen["text"] or []
+    features = [n for n in agreed["features"] if not (text and n.startswith(f"{text[0]}["))]
     notes = {
         "label": _some(agreed["labels"], "label"),
         "target": "a number, so this is regression",
@@ -121,7 +149,8 @@ def _data_lines(
         "task": _some([task["name"] for task in agreed["tasks"]], "task"),
         "time": "the latest rows are the test",
         "group": "each stays on one side of the split",
-        "text": "free text, which a pretrained encoder turns into inputs",
+        "text": "free text, which the encoder turns into inputs",
+        "encoder": "it is not trained, and its features are the inputs",
         "period": "how long a task lasts: day, week, month, quarter, season or year",
         "window": "the rows in an input",
         "horizon": "how many rows ahead the answer lies",
@@ -159,18 +188,16 @@ def _data_lines(
         ):
             which = f"column {value!r}" if isinstance(value, str) else f"columns {_yaml(value)}"
             found.append(f"{key}: {which}, {notes[key]}")
-    inputs = (
-        _some([*features, text] if text else features, "column")
-        if agreed["features"]
-        else catalog.input_shape
-    )
+    inputs = _some([*features, *text], "column") if agreed["features"] else catalog.input_shape
+    if isinstance(chosen["encoder"], str):
+        inputs = f"{inputs}, with the encoder {chosen['encoder']}"
     return lines, [*found, f"inputs: {inputs}"]
 
 
 def _ask(key: str, question: str, candidates: Sequence[str]) -> str:
     """Ask the user on a terminal. Anywhere else, stop and say which flag would answer."""
     listed = ", ".join(f"{name!r:.40}" for name in candidates[:40]) or "none"
-    if not (candidates and sys.stdin and sys.stdin.isatty()):
+    if not (candidates and can_ask()):
         flag = "--label, or --target for a number" if key == "label" else f"--set data.{key}=COLUMN"
         raise InputError(f"{question} The candidates are {listed}. Name it with {flag}.")
     show(f"{question} The candidates are {listed}.")
@@ -203,7 +230,10 @@ def _near(path: str, out: Path) -> str:
 def _some(names: list[Any], noun: str) -> str:
     """How many names there are and the first few, on one line that is safe in a YAML comment."""
     shown = names if len(names) <= 6 else [*names[:4], "...", names[-1]]
-    text = f"{count(len(names), noun)}: {', '.join(str(name)[:30] for name in shown)}"
+    return _printable(f"{count(len(names), noun)}: {', '.join(str(name)[:30] for name in shown)}")
+
+
+def _printable(text: str) -> str:
     return "".join(char if char.isprintable() else "?" for char in text)
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,11 @@ _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 def console(*, stderr: bool = False) -> Console:
     """A console for standard output or error that never reads text as markup."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def can_ask() -> bool:
+    """Whether someone is at a terminal to answer a question."""
+    return bool(sys.stdin and sys.stdin.isatty())
 
 
 def plain(value: Any, style: str = "") -> Text:

@@ -15,7 +15,7 @@ from fedcl.comparing.worker import describe_failure
 from fedcl.core.errors import InputError, suggest
 from fedcl.data import Catalog, Roster, build_streams
 from fedcl.metrics.names import is_fraction
-from fedcl.migrations.compared_runs import TRAINED_AGAIN, has_former_inputs
+from fedcl.migrations.compared_runs import TRAINED_AGAIN, has_former_inputs, is_split_otherwise
 from fedcl.migrations.records import read_data_record
 from fedcl.results.trackers import check_trackers
 from fedcl.scenario import Scenario, ScenarioSource, load_scenario
@@ -102,6 +102,7 @@ def find_stored(
     found = [run.found_in(out) for run in runs]
     is_former = [
         has_former_inputs(run.scenario.model_dump(mode="json"), run.data)
+        or is_split_otherwise(run.scenario.data, run.scenario.seed, run.data)
         for run in found
         if run.scenario
     ]

@@ -70,10 +70,14 @@ def draw_lots(keys: NDArray[Any], seed: int, purpose: str) -> NDArray[np.uint64]
 
 
 def hold_back_latest(
-    groups: Indices, times: NDArray[np.float64], fraction: float | NDArray[np.float64]
+    groups: Indices,
+    times: NDArray[np.float64],
+    fraction: float | NDArray[np.float64],
+    ties: NDArray[Any] | None = None,
 ) -> tuple[Mask, Mask]:
     """Marks the latest share of each group's rows. Rows of one time stay together.
 
+    Where that would leave either side less than half of its share, `ties` order those rows.
     Also marks the rows of the groups that have two times or more, since no other can be cut so.
     """
     order = np.lexsort((times, groups))
@@ -82,5 +86,15 @@ def hold_back_latest(
     cut = times[order][np.maximum(np.cumsum(sizes) - np.maximum(wanted, 1), 0)][groups]
     since, after = (np.bincount(groups, late, len(sizes)) for late in (times >= cut, times > cut))
     nearer = (since < sizes) & ((since - wanted <= wanted - after) | (after == 0))
+    least = wanted / 2
+    most = sizes - (sizes - wanted) / 2
+    if ties is not None:
+        nearer |= (after < least) & (since <= most)
     held = np.where(nearer[groups], times >= cut, times > cut) & (wanted > 0)[groups]
+    taken = np.where(nearer, since, after)
+    lopsided = ((taken < least) | (taken > most))[groups]
+    if ties is not None and lopsided.any():
+        rows = np.flatnonzero(lopsided)
+        rows = rows[np.lexsort((ties[rows], times[rows]))]
+        held[rows] = ranks(groups[rows]) >= (sizes - wanted)[groups[rows]]
     return held, ((since < sizes) | (after > 0))[groups]

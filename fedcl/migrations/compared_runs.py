@@ -4,8 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fedcl.data.build import files_fingerprint
 from fedcl.data.encoder import KEY, Encoder
+from fedcl.data.own.terms import ORDERING
+from fedcl.data.sources.base import Source
 from fedcl.migrations.scenarios import Settings, has_recipe_1
 
 TRAINED_AGAIN = (
@@ -43,6 +47,16 @@ def with_former_digest(record: Mapping[str, Any], encoder: Encoder | None) -> di
 def has_former_inputs(settings: Settings, record: Mapping[str, Any]) -> bool:
     """Whether a stored run was tested on other rows or features than a new one would be."""
     return has_recipe_1(settings) or _has_first_defaults(record)
+
+
+def is_split_otherwise(source: Source, seed: int, record: Mapping[str, Any]) -> bool:
+    """Whether today's reading of the rows' order would give a stored run other test rows."""
+    agreed = record.get("agreement")
+    if agreed is None or agreed.get("ordering") == ORDERING:
+        return False
+    then = source.load(seed, agreed)
+    now = source.load(seed, agreed | {"ordering": ORDERING})
+    return not np.array_equal(then.is_test, now.is_test)
 
 
 def _has_first_defaults(record: Mapping[str, Any]) -> bool:

@@ -148,7 +148,8 @@ def test_predictions_repeat_the_runs_own_score(cli):
     assert right.mean() == pytest.approx(result.metrics["final"])
 
 
-def test_images_go_from_init_to_predictions(cli):
+def test_images_go_from_init_to_predictions(cli, monkeypatch):
+    monkeypatch.setattr("fedcl.data.own.guess_encoder.find_spec", lambda name: None)
     for name, colour in (("red", (200, 0, 0)), ("blue", (0, 0, 200))):
         Path("images", name).mkdir(parents=True)
         for at in range(15):

@@ -29,6 +29,7 @@ from fedcl.data.encoder.checkpoint import KEY, Checkpoint
 from fedcl.data.encoder.device import encoding_device
 from fedcl.data.encoder.images import Preprocessing, check_architecture, image_model
 from fedcl.data.encoder.text import recipe_files, text_model
+from fedcl.data.encoder.words import HASHED_WORDS, hashed_words
 from fedcl.data.store import data_folder
 
 _IMAGES_AT_ONCE = 16
@@ -42,7 +43,7 @@ class Encoder(Options):
     weights: str = "sentence-transformers/all-MiniLM-L6-v2"
     """A model's name on the Hugging Face hub, or a folder that holds one with safetensors weights.
     For images take a ViT, DINOv2 or a ResNet. For text that is not English take a multilingual
-    sentence encoder."""
+    sentence encoder. `hashed-words` reads text without any model."""
     max_tokens: Annotated[int, Field(ge=2)] | None = None
     """Longer texts are cut off, with a warning. By default it is the model's `max_seq_length`.
     Raise it for long texts. It counts only as far as the model has positions."""
@@ -81,6 +82,8 @@ class Encoder(Options):
 
     def digest(self) -> str:
         """A hash of all that the model's files decide, which is the same wherever they lie."""
+        if self.weights == HASHED_WORDS:
+            return _hash(HASHED_WORDS)
         checkpoint = self.checkpoint
         if self.recipe == 1:
             return checkpoint.digest()
@@ -97,6 +100,8 @@ class Encoder(Options):
 
     def encode_texts(self, texts: Sequence[str], keep: bool = True) -> Features:
         """The features of each text. With `keep` they come from the cache, and go into it."""
+        if self.weights == HASHED_WORDS:
+            return hashed_words(texts)
         identity = _hash(recipe_files(self.checkpoint)), self.max_tokens, self.recipe
         order = np.argsort([len(text) for text in texts], kind="stable")  # So little is padded.
         ordered = [texts[place] for place in order]
@@ -151,6 +156,8 @@ class Encoder(Options):
 
     def preprocessing(self) -> Preprocessing:
         """How an image becomes the model's input."""
+        if self.weights == HASHED_WORDS:
+            raise InputError(f"{HASHED_WORDS} is for text, and these rows are images", KEY)
         if self.recipe > 1:
             check_architecture(self.checkpoint)
         steps = Preprocessing.of(self.checkpoint)

@@ -7,11 +7,12 @@ from typing import Any
 
 from fedcl.core.errors import InputError
 from fedcl.data.naming import column_key
+from fedcl.data.own.closings import joined
 from fedcl.data.own.groups import extended
 from fedcl.data.own.moments import Key, Scale, keys_of, pooled_scales
 from fedcl.data.own.options import FileOptions
 from fedcl.data.own.series import GAP
-from fedcl.data.own.terms import MOST_CATEGORIES, Agreement, Cell, Summary
+from fedcl.data.own.terms import MOST_CATEGORIES, ORDERING, Agreement, Cell, Summary
 from fedcl.data.period_rules import PeriodRules
 
 Brought = Mapping[str, list[Cell]]
@@ -87,7 +88,9 @@ def first_inputs(
         "targets": first.targets,
         "target_mean": tuple(scales[at].mean for at in targets),
         "target_std": tuple(scales[at].std for at in targets),
+        "ordering": ORDERING,
         "step": median(steps) if steps else None,
+        "closed": joined(summary.closed for summary in sites.values()),
         "time": tuple(dict.fromkeys(name for s in sites.values() for name in s.time or ())),
         "shape": first.shape,
         "full_scale": first.full_scale,

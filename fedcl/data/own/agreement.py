@@ -77,6 +77,8 @@ def agree(
     }
     if not earlier and not any(cell.test for found in cells.values() for cell in found.values()):
         cause = f"{where} has too few rows to cut any off for testing"
+        if dated:
+            raise InputError(f"{cause} in a client's period. Make it longer.", "data.period")
         raise InputError(cause, "data.test_fraction")
     brought = _brought(cells, homes, aside, old, opening.periods)
     late = {

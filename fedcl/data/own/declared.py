@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -26,10 +27,10 @@ from fedcl.data.own.reading import read_records
 from fedcl.data.own.recall import Cutter, Memory, recall, row_keys, rows_by_client
 from fedcl.data.own.records import Records
 from fedcl.data.own.splits import Splits, name_keys, split
-from fedcl.data.own.terms import AgreedTask, Agreement, Part, Summary
+from fedcl.data.own.terms import ORDERING, AgreedTask, Agreement, Part, Summary
 from fedcl.data.period_rules import PeriodRules
 
-_HISTORY = {"past", "rounds", "changes"}
+_HISTORY = {"ordering", "past", "rounds", "changes"}
 _PIXELS = (0.0, 255.0)
 
 
@@ -76,7 +77,9 @@ def declared_agreement(
     labels = tuple(dict.fromkeys([*earlier_labels, *public.labels]))
     known = {task.name: min(task.known, len(labels)) for task in earlier.tasks} if earlier else {}
     widths = {name: known.get(name, len(labels)) for name in tasks}
-    history = earlier.model_dump(include=_HISTORY, exclude_unset=True) if earlier else {}
+    history: dict[str, Any] = {"ordering": ORDERING}
+    if earlier:
+        history = earlier.model_dump(include=_HISTORY, exclude_unset=True)
     if earlier and len(tasks) > len(earlier.tasks):
         history["past"] = len(earlier.tasks) if rules.in_step else 0
     agreed = Agreement(

@@ -92,6 +92,8 @@ def read_features(
     names = [name for name in chosen if name in numeric or name in categories]
     left_out = []
     for name in names if like is None and options.features is None else ():
+        if options.is_text_feature(name):
+            continue
         values = columns[name] if name in columns else categories[name].codes
         # A lone input may well rise from row to row, or with the target.
         alone = len(names) == 1 and not leaks.is_id(name)

@@ -19,6 +19,8 @@ from fedcl.data.own.options import FileOptions, Period
 from fedcl.data.own.tables import Table, as_text
 
 MOST_LABELS = 50_000
+_LONGER: dict[Period | None, Period] = {"day": "month", "month": "year"}
+_LEAST_ROWS_TO_SPLIT = 3
 _BOOLEANS = ("True", "TRUE", "False", "FALSE")
 _log = logging.getLogger(__name__)
 
@@ -59,7 +61,13 @@ def read_labels(table: Table, name: str, options: FileOptions) -> Grouping:
 
 
 def read_tasks(
-    table: Table, name: str, options: FileOptions, period: Period | None, days: Grouping | None
+    table: Table,
+    name: str,
+    options: FileOptions,
+    period: Period | None,
+    days: Grouping | None,
+    *,
+    clients: Grouping | None = None,
 ) -> tuple[Grouping, Period | None]:
     """Groups the rows by task. For dates it also returns the period that a task lasts.
 
@@ -81,12 +89,22 @@ def read_tasks(
         values = read_names(table, name, options)
         names = dates.to_periods(values.names, None, None)[0]
     tasks = renamed(values, names)
+    while used in _LONGER and not (period or options.test_path) and _too_short(tasks, clients):
+        names, used = dates.to_periods(values.names, form, _LONGER[used])
+        tasks = renamed(values, names)
     if len(tasks.names) > MOST_TASKS:
         cause = f"it gives {len(tasks.names):,} tasks, and there can be {MOST_TASKS:,}"
         raise table.fault(0, name, cause, "data.period" if used else "data.task")
     if used and period is None and len(tasks.names) < len(values.names):
         _log.warning("%s: each %s is a task. data.period changes that.", table.origin, used)
     return tasks, used
+
+
+def _too_short(tasks: Grouping, clients: Grouping | None) -> bool:
+    """Whether most rows are in periods of which their client has too few to hold one out."""
+    cells = tasks.codes if clients is None else clients.codes * (len(tasks.names) + 1) + tasks.codes
+    sizes = np.unique(cells, return_counts=True)[1]
+    return bool(sizes[sizes < _LEAST_ROWS_TO_SPLIT].sum() > len(cells) / 2)
 
 
 def lookalikes(names: Iterable[str]) -> tuple[str, str] | None:

@@ -1,19 +1,26 @@
 """What a file's columns are for, as far as that is clear from their names and values."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from fedcl.core.errors import InputError
+from fedcl.data.catalog import Indices
+from fedcl.data.encoder.words import count_words
 from fedcl.data.naming import column_key
-from fedcl.data.own import numbers, times
-from fedcl.data.own.formats import read_path, table_files
+from fedcl.data.own import layout, numbers, times
+from fedcl.data.own.formats import file_stem, read_path, table_files
+from fedcl.data.own.groups import distinct_values
+from fedcl.data.own.guess_encoder import choose_encoder
 from fedcl.data.own.leaks import is_id
 from fedcl.data.own.options import FILE, FileOptions
 from fedcl.data.own.tables import Table, as_text
+from fedcl.data.own.terms import LEAST_ROWS, MOST_CATEGORIES
+from fedcl.data.own.times import Times
 
 Ask = Callable[[str, str, Sequence[str]], str]
 """Given a key, a question and the candidates, it returns the user's choice or raises."""
@@ -44,12 +51,26 @@ _NAMES = {
 }
 _BARE_PERIODS = ("month", "week", "quarter", "year")
 _CLOCKS = ("time", "timestamp", "ms", "milliseconds", "seconds", "elapsed")
+_NAME_ENDINGS = ("id", "name", "code", "no", "nr", "number")
+_LEAST_TEXTS = 30
+_ROWS_TO_A_WINDOW = 20
+_MONTHLY_ROWS = 24
+"""With no more rows in a client's year, a month has too few to hold one out."""
 _MOST_CLASSES = 200
 _MOST_CODES = 20
 
 
-def guess_keys(options: FileOptions, ask: Ask) -> tuple[dict[str, Any], list[str]]:
-    """The keys of `data` that `options` leaves open and the file settles, and its columns."""
+class Guesses(NamedTuple):
+    """The keys of `data` that the user left open and the file settles."""
+
+    keys: dict[str, Any]
+    columns: list[str]
+    remarks: dict[str, str]
+    """By key, what the user should know of a choice that was not made."""
+
+
+def guess_keys(options: FileOptions, ask: Ask) -> Guesses:
+    """Look at the file, and give its columns the roles that `options` leaves open."""
     wanted = [*options.roles().values(), *(options.target or ()), *_spellings(_ANSWERS)]
     wanted += [name for names in _NAMES.values() for name in _spellings(names)]
     pictures = options.path.is_dir() and not table_files(options.path)
@@ -65,8 +86,12 @@ def guess_keys(options: FileOptions, ask: Ask) -> tuple[dict[str, Any], list[str
         guess.holders()
         guess.times()
         guess.answer(tabular=content.array is None)
+        guess.client_by_layout()
         guess.text()
-    return guess.keys, list(content.table.columns)
+        guess.forecast()
+    if (pictures and not options.binarize) or guess.has("text"):
+        guess.encoder()
+    return Guesses(guess.keys, list(content.table.columns), guess.remarks)
 
 
 class _Guess:
@@ -77,6 +102,7 @@ class _Guess:
         self.options = options
         self.ask = ask
         self.keys: dict[str, Any] = {}
+        self.remarks: dict[str, str] = {}
 
     @property
     def free(self) -> list[str]:
@@ -104,8 +130,8 @@ class _Guess:
         """Find the client, the group and a task that is named as one."""
         for role, names in _NAMES.items():
             self.choose(role, (name for name in self._named(names) if self._distinct(name) > 1))
-        if not self.has("client") and len(table_files(self.options.path)) > 1:
-            self.keys["client"] = FILE
+        qualified = (name for name in self.free if _last_word(name) in _NAMES["client"])
+        self.choose("client", filter(self._could_be_client, qualified))
 
     def times(self) -> None:
         """Find the time. Outside a time series it also cuts the tasks, unless they are named."""
@@ -134,12 +160,16 @@ class _Guess:
         elif len(known) > 1:
             self.keys["time"] = known
             if cuts and not self.options.period:
-                self.keys["period"] = "month" if self._distinct(str(known[0])) <= 10 else "year"
+                monthly = len(known) > 2 or table.rows > _MONTHLY_ROWS * self._series_years(known)
+                few_years = self._distinct(str(known[0])) <= 10
+                self.keys["period"] = "month" if monthly and few_years else "year"
         else:
             if cuts:
                 bare = self._named(_BARE_PERIODS)
                 self.choose("task", (name for name in bare if self._distinct(name) > 1))
-            self.choose("time", (n for n in self._named(_CLOCKS) if self.has("group") or not cuts))
+            group = self._column("group")
+            repeats = group is not None and self._distinct(group) < table.rows
+            self.choose("time", (name for name in self._named(_CLOCKS) if repeats or not cuts))
 
     def answer(self, tabular: bool) -> None:
         """Find what is predicted, and whether it is a label or a number."""
@@ -160,12 +190,99 @@ class _Guess:
         name = named[0] if len(named) == 1 else self.ask("label", question, named or free)
         self.keys["target" if self._is_measurement(name) else "label"] = name
 
+    def client_by_layout(self) -> None:
+        """Without a name to go by, take the files or the column that tells series apart."""
+        stems = [file_stem(file) for file in table_files(self.options.path)]
+        if layout.are_periods(stems):
+            is_timed = any(map(self.has, ("task", "period", "time", "length")))
+            if not is_timed and layout.sort_in_time(stems):
+                self.keys["task"] = FILE
+        elif len(stems) > 1 and not self.has("client"):
+            self.keys["client"] = FILE
+        if self.has("client"):
+            return
+        candidates = sorted(filter(self._could_be_client, self.free), key=self._distinct)
+        if (when := self._times()) is not None and not self.has("group"):
+            keys = (name for name in candidates if layout.tells_apart(self._codes(name), when))
+            self.choose("client", keys)
+        blocks = [name for name in candidates if layout.in_blocks(self._codes(name))]
+        if blocks and not self.has("client"):
+            self.remarks["client"] = (
+                f"none. The rows come in blocks of {blocks[0]!r:.40}. If those are your sites, "
+                "name the column with --client."
+            )
+
     def text(self) -> None:
-        """Find a column of sentences, if there is nothing else to learn from."""
+        """Find the columns of sentences: those that are too varied to be categories."""
         free = [name for name in self.free if not is_id(name)]
-        wordy = [name for name in free if self._words(name) >= 3 and self._distinct(name) > 30]
-        if len(wordy) == 1 and not any(self._numbers(name) is not None for name in free):
-            self.choose("text", wordy)
+        listed = self.options.features
+        if listed is not None:
+            free = [name for name in free if name in map(self.table.find, listed)]
+        free = [name for name in free if name not in map(self.table.find, self.options.categorical)]
+        most = _LEAST_TEXTS
+        if len(free) > 1:
+            most = min(MOST_CATEGORIES, max(most, self.table.rows // 10))
+        wordy = [name for name in free if self._words(name) >= 3 and self._distinct(name) > most]
+        if wordy and not (self.has("text") or self.options.public or self.options.length):
+            self.keys["text"] = wordy if len(wordy) > 1 else wordy[0]
+
+    def forecast(self) -> None:
+        """A number with a time and no other column can only be learned from its own past."""
+        if not self.has("target") or self.has("length") or self.has("text"):
+            return
+        if any(not is_id(name) for name in self.free) or (when := self._times()) is None:
+            return
+        self.remarks["window"] = "no other column is an input, so this is a forecast from the past."
+        if self.keys.get("task") and not self.options.period:
+            self.keys.setdefault("time", [self.keys["task"]])
+            del self.keys["task"]
+        self.keys.pop("period", None)
+        moments = np.unique(when)
+        cycle = 24 if len(moments) > 1 and np.nanmedian(np.diff(moments)) < times.DAY_S / 2 else 7
+        self.keys["window"] = int(np.clip(len(moments) // _ROWS_TO_A_WINDOW, 1, cycle))
+        self.keys["horizon"] = 1
+
+    def encoder(self) -> None:
+        """Start text or images from a pretrained encoder, unless the user has said otherwise."""
+        given = self.options.model_fields_set
+        if self.has("text"):
+            is_open = not (self.options.encoder and self.options.encoder.model_fields_set)
+        else:
+            is_open = given.isdisjoint({"encoder", "standardize", "public"})
+        if is_open:
+            encoder, remark = choose_encoder(for_text=self.has("text"))
+            if encoder:
+                self.keys["encoder"] = encoder
+            if remark:
+                self.remarks["encoder"] = remark
+
+    def _column(self, key: str) -> str | None:
+        name = self.keys.get(key) or getattr(self.options, key)
+        return self.table.find(name) if name else None
+
+    def _times(self) -> Times | None:
+        names = self.keys.get("time") or self.options.time
+        task = self._column("task")
+        if not names and task and times.holds_dates(self.table, task):
+            names = [task]
+        if not names:
+            return None
+        columns = [self.table.need(name, "data.time") for name in names]
+        return times.read_times(self.table, columns, self.options)[0]
+
+    def _series_years(self, parts: list[Any]) -> int:
+        client = self._column("client")
+        return self._distinct(parts[0]) * (self._distinct(client) if client else 1)
+
+    def _codes(self, name: str) -> Indices:
+        return distinct_values(self.table.columns[name], self.options).codes
+
+    def _could_be_client(self, name: str) -> bool:
+        """Whether the column holds a few names or whole numbers, each in many rows."""
+        if not 1 < self._distinct(name) <= min(MOST_CATEGORIES, self.table.rows // LEAST_ROWS):
+            return False
+        values = self._numbers(name)
+        return values is None or bool((values == np.round(values)).all())
 
     def _named(self, names: Sequence[str]) -> list[str]:
         return [name for name in map(self.table.find, _spellings(names)) if name in self.free]
@@ -176,9 +293,12 @@ class _Guess:
 
     def _words(self, name: str) -> float:
         column = self.table.columns[name][:200]
-        if "string" not in str(column.type):
+        if "string" not in str(column.type) or times.holds_dates(self.table, name):
             return 0
-        return float(np.mean([len(text.split()) for text in as_text(column).to_pylist()]))
+        texts = [text for text in as_text(column).to_pylist() if text.strip()]
+        # An address on the web or a code has many parts, but no spaces between them.
+        words = [count_words(text) if " " in text or not text.isascii() else 1 for text in texts]
+        return float(np.mean(words or [0]))
 
     def _numbers(self, name: str) -> np.ndarray | None:
         """The column's distinct numbers, or None if it holds anything else."""
@@ -209,6 +329,12 @@ class _Guess:
         return len(values) > _MOST_CODES and not (
             named and (counted or len(values) <= _MOST_CLASSES)
         )
+
+
+def _last_word(name: str) -> str:
+    """What a column's name is about: `location` for `dataset_location` or `DatasetLocationID`."""
+    words = column_key(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)).split()
+    return next((word for word in reversed(words) if word not in _NAME_ENDINGS), "")
 
 
 def _spellings(names: Sequence[str]) -> list[str]:

@@ -27,7 +27,7 @@ from fedcl.data.own.reading import read_records
 from fedcl.data.own.recall import Memory, Recalled, recall
 from fedcl.data.own.records import Records
 from fedcl.data.own.scale import check_scale
-from fedcl.data.own.splits import split
+from fedcl.data.own.splits import TRAIN, split
 from fedcl.data.own.summary import summarise
 from fedcl.data.own.terms import Agreement, Summary
 from fedcl.data.own.withholding import withhold
@@ -76,6 +76,12 @@ def load(
         # A new simulation may be meant to show such a shift.
         _log.warning("A real site would stop at a later task, where %s", doubt.message)
     return to_examples(placed, terms, options)
+
+
+def training_rows(options: FileOptions, seed: int) -> tuple[Records, Indices]:
+    """The files' rows, and those of them that a new run would not hold out."""
+    records = _read(options, None, None)
+    return records, np.flatnonzero(split(records, options, seed).sides == TRAIN)
 
 
 def summarise_site(

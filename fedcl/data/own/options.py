@@ -62,8 +62,9 @@ class FileOptions(Source):
     """The column that names or dates each row's task. It makes `column` the default task kind."""
     period: Period | Literal["none"] | None = None
     """How long a task lasts, if `task` holds dates. By default a day, up to 31 days; otherwise a
-    month, up to 120 months; otherwise a year. `none` takes the values as plain names. Without
-    a `task` column, it cuts `time` into tasks."""
+    month, up to 120 months; otherwise a year; and the next of these if clients have fewer than
+    three rows in each. `none` takes the values as plain names. Without a `task` column, it cuts
+    `time` into tasks."""
     time: Texts | None = None
     """The column that says when a row was recorded, or its parts, such as `[year, month, day]`. By
     default `task` if that holds dates, or else the table's only column of dates."""
@@ -72,15 +73,17 @@ class FileOptions(Source):
     of the split, and windows stay within it."""
     split: Literal["time", "group", "random"] | None = None
     """Which rows are held out: the latest, whole groups at random, or rows at random. By default
-    the first of these that the data allows. `random` flatters if neighbouring rows are alike."""
+    the first of these that the data allows, and rows that come in runs count as having a time.
+    `random` flatters if neighbouring rows are alike."""
     window: Annotated[int, Field(ge=1, le=100_000)] | None = None
     """Makes an input of this many consecutive rows, of the shape (columns, window). Raise it to let
     the model look further back."""
     horizon: Annotated[int, Field(ge=0, le=100_000)] = 0
     """How many rows after an input's last row its target or label lies. Above 0 this is a forecast,
     and the target's own past is an input."""
-    text: Text | None = None
-    """A column of free text. The features that `encoder` gives it are inputs."""
+    text: Text | Annotated[tuple[Text, ...], Field(min_length=1)] | None = None
+    """A column of free text, or a list of several that are read as one. The features that `encoder`
+    gives it are inputs."""
     encoder: EncoderOption | None = None
     """A frozen, pretrained model that turns `text`, or else each image, into features. A bare word
     is its `weights`. For text it is by default a small English sentence encoder."""
@@ -144,6 +147,16 @@ class FileOptions(Source):
             return given | {"encoder": given.get("encoder") or {}}
         return given if given.get("encoder") is None else {"standardize": False} | given
 
+    @field_validator("label", mode="before")
+    @classmethod
+    def _refuse_several_labels(cls, given: Any) -> Any:
+        if isinstance(given, list | tuple) and len(given) > 1:
+            raise InputError(
+                "a row can have only one label, since several are not supported yet. Train a "
+                "model for each, with the other label columns under data.ignore."
+            )
+        return given
+
     @field_validator("image_size", mode="before")
     @classmethod
     def _allow_one_side(cls, given: Any) -> Any:
@@ -201,6 +214,15 @@ class FileOptions(Source):
     def length(self) -> int | None:
         """The rows in a window. None unless the rows are read as time series."""
         return self.window or (1 if self.horizon else None)
+
+    @property
+    def text_columns(self) -> tuple[str, ...]:
+        """The columns of free text."""
+        return (self.text,) if isinstance(self.text, str) else self.text or ()
+
+    def is_text_feature(self, name: str) -> bool:
+        """Whether an input is one of those that the encoder gives the text."""
+        return any(name.startswith(f"{column}[") for column in self.text_columns[:1])
 
     @property
     def encodes_rows(self) -> bool:

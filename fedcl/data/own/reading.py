@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fedcl.core.errors import InputError, suggest
@@ -19,7 +20,7 @@ from fedcl.data.own.gaps import settle_missing
 from fedcl.data.own.options import FILE, FileOptions, Role
 from fedcl.data.own.records import Records, Values
 from fedcl.data.own.tables import Table, as_text
-from fedcl.data.own.terms import Agreement
+from fedcl.data.own.terms import ORDERING, Agreement
 from fedcl.data.own.timing import read_timing
 
 LABELS = ("label", "y")
@@ -30,7 +31,7 @@ def read_records(options: FileOptions, like: Agreement | None, site: str | None)
     """Reads the training and test files. `like` fixes the columns, and a `site` gets only its
     rows."""
     if like is not None and like.features:  # Whatever other columns the files have gained.
-        columns_of_files = [n for n in like.features if not n.startswith(f"{options.text}[")]
+        columns_of_files = [n for n in like.features if not options.is_text_feature(n)]
         options = options.model_copy(update={"features": tuple(columns_of_files)})
     named = options.roles()
     newer = like is None or like.defaults > 1
@@ -96,7 +97,7 @@ def read_records(options: FileOptions, like: Agreement | None, site: str | None)
 
 def other_columns(options: FileOptions) -> list[str]:
     """The columns that hold a row's time and its free text."""
-    return [*(options.time or ()), *filter(None, [options.text])]
+    return [*(options.time or ()), *options.text_columns]
 
 
 def interpret(
@@ -119,7 +120,9 @@ def interpret(
         if role != "task":
             read = groups.read_labels if role == "label" else groups.read_names
             roles[role] = read(table, name, options)
-    timing = read_timing(table, columns.get("task"), options, like, answered)
+    timing = read_timing(
+        table, columns.get("task"), options, like, answered=answered, clients=roles.get("client")
+    )
     if timing.tasks is not None:
         roles["task"] = timing.tasks
     targets = [table.need(name, "data.target") for name in options.target or () if answered]
@@ -131,7 +134,7 @@ def interpret(
         raise InputError(f"it needs a table, and {table.origin} holds arrays", key)
     chosen = options if tabular else options.model_copy(update={"features": (), "categorical": ()})
     if tabular and options.features is not None:
-        listed = [name for name in options.features if name != options.text]
+        listed = [name for name in options.features if name not in options.text_columns]
         chosen = options.model_copy(update={"features": (*listed, *encoded)})
     labels = roles.get("label")
     found = read_features(
@@ -169,6 +172,8 @@ def interpret(
         targets=found.targets,
         time=timing.times,
         time_columns=tuple(timing.columns),
+        clock=timing.clock,
+        ordering=like.ordering if like else ORDERING,
         texts=texts,
         encoded=frozenset(encoded),
         left_out=found.left_out,
@@ -197,16 +202,16 @@ def _with_text_features(
     """The table with the encoder's features in place of its free text, and their names."""
     if options.text is None or options.encoder is None:
         return table, None, []
-    name = table.need(options.text, "data.text")
-    coded = as_text(table.flat(name, "data.text")).combine_chunks().dictionary_encode()
+    names = [table.need(name, "data.text") for name in options.text_columns]
+    parts = [as_text(table.flat(name, "data.text")) for name in names]
+    coded = pc.binary_join_element_wise(*parts, " ").combine_chunks().dictionary_encode()
     texts = Grouping(
         np.asarray(coded.indices, np.int64), tuple(map(tidy, coded.dictionary.to_pylist()))
     )
     features = options.encoder.encode_texts(texts.names, keep)[texts.codes]
-    added = {
-        f"{options.text}[{n}]": pa.chunked_array([feature]) for n, feature in enumerate(features.T)
-    }
-    rest = {key: column for key, column in table.columns.items() if key != name}
+    first = options.text_columns[0]
+    added = {f"{first}[{n}]": pa.chunked_array([feature]) for n, feature in enumerate(features.T)}
+    rest = {key: column for key, column in table.columns.items() if key not in names}
     return replace(table, columns=rest | added), texts, list(added)
 
 

@@ -12,6 +12,7 @@ from fedcl.data.catalog import Indices
 from fedcl.data.examples import Grouping, Mask
 from fedcl.data.mapped import Mapped
 from fedcl.data.own.options import Period, Role
+from fedcl.data.own.terms import ORDERING
 
 Values = NDArray[Any] | Mapped
 _VALUES_AT_ONCE = 1 << 17
@@ -40,6 +41,10 @@ class Records:
     """For regression, of the shape (rows, targets). A missing value is NaN."""
     time: NDArray[np.float64] | None = None
     time_columns: tuple[str, ...] = ()
+    clock: NDArray[np.float64] | None = None
+    """For time series with dates, the local time, which nights and weekends follow."""
+    ordering: int = ORDERING
+    """That of the run's agreement."""
     texts: Grouping | None = None
     """The column of free text, from which the `encoded` columns were computed."""
     encoded: frozenset[str] = frozenset()
@@ -64,7 +69,7 @@ class Records:
             return self
         values = self.values
         texts = self.texts
-        by_row = ("given_test", "given_validation", "targets", "time")
+        by_row = ("given_test", "given_validation", "targets", "time", "clock")
         return replace(
             self,
             **{

@@ -7,11 +7,13 @@ import numpy as np
 from fedcl.core.errors import InputError
 from fedcl.data.catalog import Indices
 from fedcl.data.examples import Mask
+from fedcl.data.own.closings import Spans, Waits, joined, to_spans, without_rows
 from fedcl.data.own.records import Records
 
 GAP = 1.5
 """Two rows that are more than this many of their client's usual steps apart have a gap between.
-Where steps are irregular, as a phone's sensors give them, a gap is ten times a long step."""
+Where steps are irregular, as a phone's sensors give them, a gap is ten times a long step. The
+time in which a series is closed, such as a weekend, does not count."""
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,15 @@ class Series:
     """For each place in `order`, whether a new client, group or stretch without gaps begins."""
     steps: dict[int, float]
     """By client, the usual time between two rows."""
+    closed: Spans = ()
+    """The parts of the week in which some client has no rows as a rule."""
 
     @classmethod
-    def of(cls, records: Records) -> "Series":
-        """Sort the rows. Without a time they keep the order of their file, and have no gaps."""
+    def of(cls, records: Records, known: Spans = ()) -> "Series":
+        """Sort the rows. Without a time they keep the order of their file, and have no gaps.
+
+        A few rows do not show when their series is closed, so a run's closings may be `known`.
+        """
         clients = records.role("client").codes
         keys = [records.role("group").codes, clients]
         keys += [] if records.given_test is None else [records.given_test.astype(np.int64)]
@@ -37,9 +44,11 @@ class Series:
         waits = np.diff(records.time[order], prepend=np.nan)
         waits[starts] = np.nan
         steps = {}
+        closed = []
         owners = clients[order]
         edges = np.flatnonzero(changes([owners]))
         for first, client_waits in zip(edges, np.split(waits, edges[1:]), strict=True):
+            step = 0.0
             longest = 0.0
             if len(apart := client_waits[client_waits > 0]):
                 step = steps[int(owners[first])] = float(np.median(apart))
@@ -54,8 +63,18 @@ class Series:
                     "series apart, as data.client or data.group, or give data.time finer parts.",
                     "data.time",
                 )
-            starts[first : first + len(client_waits)] |= client_waits > longest
-        return cls(order, starts, steps)
+            places = slice(first, first + len(client_waits))
+            gaps = client_waits > longest
+            if records.clock is not None and gaps.any():
+                clock = records.clock[order[places]]
+                breaks = starts[places] | gaps
+                long = Waits.between(clock[np.flatnonzero(gaps) - 1], clock[gaps], step)
+                shut = long.closed(clock[breaks], clock[np.roll(breaks, -1)])
+                closed.append(to_spans(shut))
+                shut |= without_rows(known, clock)
+                gaps[np.flatnonzero(gaps)] = ~long.are_closings(shut, longest)
+            starts[places] |= gaps
+        return cls(order, starts, steps, joined(closed))
 
     def window_ends(self, length: int, horizon: int, *sides: Indices | Mask) -> Indices:
         """The places at which a window ends, such that it and its target lie in one stretch.

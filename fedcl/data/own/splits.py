@@ -5,6 +5,7 @@ names. So a site that holds only its own rows cuts them as a simulation of all s
 rows of later tasks do not move the earlier ones.
 """
 
+import logging
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,9 +18,11 @@ from fedcl.data.cuts import draw_lots, hold_back_by_lot, hold_back_latest, ranks
 from fedcl.data.examples import Grouping, Mask
 from fedcl.data.own.options import FileOptions
 from fedcl.data.own.records import Records
+from fedcl.data.own.runs import cells_in_runs, run_numbers
 
 TRAIN, TEST, SERVER, VALIDATION = range(4)
 """The sides of the split, as `Placements` store them."""
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,7 @@ def split(records: Records, options: FileOptions, seed: int) -> Splits:
         within = (clients.codes * len(groups.names) + groups.codes)[order]
         units = order[np.unique(within, return_index=True)[1]]
         keys = name_keys(groups, "group")
+    in_runs = _in_runs(records, cells, options)
 
     def hold_back(among: Mask, fraction: float, purpose: str) -> Mask:
         held = np.zeros(len(records), dtype=np.bool_)
@@ -85,8 +89,12 @@ def split(records: Records, options: FileOptions, seed: int) -> Splits:
         # A client with a few groups gives up one, however small the share.
         share = fraction if groups is None else np.maximum(fraction, 0.6 / np.maximum(sizes, 1))
         if times is not None:
-            held[rows], ordered = hold_back_latest(cells[rows], times[rows], share)
+            ties = draw_lots(keys[rows], seed, purpose) if records.ordering > 1 else None
+            held[rows], ordered = hold_back_latest(cells[rows], times[rows], share, ties)
             rows = rows[~ordered]
+        if len(running := rows[in_runs[cells[rows]]]):
+            held[running] = _last_runs(cells[running], labels[running], fraction)
+            rows = rows[~in_runs[cells[rows]]]
         lots = draw_lots(keys[rows], seed, purpose)
         if groups is None:
             phase = draw_lots(homes[first], seed, f"{purpose} phase") >> np.uint64(2)
@@ -108,6 +116,39 @@ def split(records: Records, options: FileOptions, seed: int) -> Splits:
     if validation is None:
         validation = hold_back(~test & ~server, options.validation_fraction, "validation")
     return Splits(cells, tickets, test, server, validation)
+
+
+def _in_runs(records: Records, cells: Indices, options: FileOptions) -> Mask:
+    """By cell, whether nothing but the file's order says that its rows come in runs."""
+    nowhere = np.zeros(int(cells.max(initial=0)) + 1, np.bool_)
+    if records.ordering < 2 or options.split or options.length or "group" in records.roles:
+        return nowhere
+    untimed = np.ones(len(records), np.bool_)
+    if records.time is not None:
+        some_time = np.zeros(len(nowhere))
+        some_time[cells] = records.time
+        untimed = np.bincount(cells, records.time != some_time[cells])[cells] == 0
+    if records.given_test is not None:
+        untimed &= ~records.given_test & bool(options.validation_fraction)
+    if not untimed.any():
+        return nowhere
+    found = cells_in_runs(records, cells, np.flatnonzero(untimed))
+    if not found.any():
+        return found
+    note = "%s: the rows come in runs, in which neighbours are alike, "
+    if options.public:  # No row may decide how the others are split.
+        _log.warning(note + "so scores will flatter. Set data.split: time.", options.path.name)
+        return nowhere
+    _log.warning(
+        note + "so the last ones are held out. data.split changes that.", options.path.name
+    )
+    return found
+
+
+def _last_runs(cells: Indices, labels: Indices, fraction: float) -> Mask:
+    """Marks each label's last runs in each cell, or the end of its run if it has too few."""
+    kinds = np.unique(cells * (labels.max() + 1) + labels, return_inverse=True)[1]
+    return hold_back_latest(kinds, run_numbers(cells, labels), fraction, np.arange(len(cells)))[0]
 
 
 def name_keys(groups: Grouping, purpose: str) -> NDArray[np.uint64]:

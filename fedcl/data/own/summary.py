@@ -62,6 +62,7 @@ def summarise(
             varied=varied,
             late_labels=tuple(labels.names[c] for c in np.unique(late_codes) if tells_labels),
         )
+    series = Series.of(records) if options.length else None
     return Summary(
         shape=() if records.features else records.values.shape[1:],
         full_scale=records.full_scale,
@@ -73,9 +74,8 @@ def summarise(
         files=dict(records.files),
         parts=parts,
         targets=records.target_names,
-        step=median(steps)
-        if options.length and (steps := Series.of(records).steps.values())
-        else None,
+        step=median(series.steps.values()) if series and series.steps else None,
+        closed=series.closed if series else (),
         time=records.time_columns,
         left_out=records.left_out,
     )

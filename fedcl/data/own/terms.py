@@ -5,15 +5,19 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from fedcl.core.errors import InputError
+from fedcl.data.own.closings import MOST_SPANS, WEEK
 from fedcl.data.own.options import Period
 
 MOST_CATEGORIES = 1000
 DIGESTS = 1 << 48
 """Digests add up modulo this, which any reader of JSON holds exactly."""
+ORDERING = 2
+"""The `Agreement.ordering` of a new run."""
 LEAST_ROWS = 10
 """A site discloses no statistic of fewer rows."""
 Count = Annotated[int, Field(ge=0, lt=1 << 62)]
 Size = Annotated[float, Field(ge=-1e100, le=1e100)]
+Minute = Annotated[int, Field(ge=0, le=WEEK)]
 
 
 class _Terms(BaseModel):
@@ -91,6 +95,8 @@ class _Inputs(_Terms):
     targets: tuple[str, ...] = ()
     step: Annotated[float, Field(gt=0)] | None = None
     """In time series, the usual time between two rows."""
+    closed: tuple[tuple[Minute, Minute], ...] = Field(default=(), max_length=MOST_SPANS)
+    """In time series, the parts of the week in which a client has no rows, such as its nights."""
     time: tuple[str, ...] | None = None
     """The columns that say when a row was recorded, so that a further date is not taken for one."""
 
@@ -153,6 +159,9 @@ class Agreement(_Inputs):
     """How the files are read. Under 1 the rows are split at random, the first row is a header, -999
     is a value and a folder `val` is a class. From 2 on the scenario and the files decide these.
     From 3 on the scaling, the inputs and the outputs of a task owe nothing to later tasks."""
+    ordering: int = 1
+    """How the rows' order is read. From 2 on, offsets from UTC count, weekends and nights are no
+    gaps, rows in runs are split in order, and rows of one time may be parted for a usable split."""
     past: Count = 0
     """How many tasks were over when the latest ones opened."""
     added_inputs: tuple[tuple[str, str, Count], ...] = ()

@@ -10,6 +10,7 @@ from fedcl.data.own.options import FileOptions, Period
 from fedcl.data.own.tables import Table
 from fedcl.data.own.terms import Agreement
 from fedcl.data.own.times import Times
+from fedcl.data.own.zones import without_zones
 
 _log = logging.getLogger(__name__)
 
@@ -23,10 +24,18 @@ class Timing:
     times: Times | None
     tasks: Grouping | None
     period: Period | None
+    clock: Times | None = None
+    """As `Records.clock`."""
 
 
 def read_timing(
-    table: Table, task: str | None, options: FileOptions, like: Agreement | None, answered: bool
+    table: Table,
+    task: str | None,
+    options: FileOptions,
+    like: Agreement | None,
+    *,
+    answered: bool,
+    clients: Grouping | None,
 ) -> Timing:
     """Reads `data.time` and the `task` column. Either may stand in for the other."""
     period = None if options.period == "none" else options.period or (like.period if like else None)
@@ -37,7 +46,7 @@ def read_timing(
         dated = options.period != "none" and (like is None or like.period)
         if dated and times.holds_unix_times(table, task):
             days = times.days_of(times.read_times(table, [task], options)[0])
-        tasks, used = groups.read_tasks(table, task, options, period, days)
+        tasks, used = groups.read_tasks(table, task, options, period, days, clients=clients)
     cuts_tasks = options.task is None and options.time and period
     ordered = options.length or (answered and options.split not in ("random", "group"))
     columns = []
@@ -47,12 +56,16 @@ def read_timing(
         columns = [task] if task and used else only_dates(table, options, answered, like)
     if not columns:
         return Timing([], None, tasks, used)
-    found, dated = times.read_times(table, columns, options)
+    is_current = like is None or like.ordering > 1
+    table, offsets = without_zones(table, columns) if is_current else (table, None)
+    local, dated = times.read_times(table, columns, options)
     if cuts_tasks and not dated:
         raise InputError(f"'{columns[0]}' holds no dates to cut into periods", "data.period")
     if cuts_tasks:
-        tasks, used = groups.read_tasks(table, columns[0], options, period, times.days_of(found))
-    return Timing(columns, found, tasks, used)
+        tasks, used = groups.read_tasks(table, columns[0], options, period, times.days_of(local))
+    instants = local if offsets is None else local - offsets
+    clock = local if dated and is_current and options.length else None
+    return Timing(columns, instants, tasks, used, clock)
 
 
 def only_dates(

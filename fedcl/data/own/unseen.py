@@ -125,7 +125,7 @@ def _windows(
     timed = np.arange(len(records))
     if records.time is not None:
         timed = np.flatnonzero(~np.isnan(records.time))
-    series = Series.of(records.take(timed))
+    series = Series.of(records.take(timed), like.closed)
     for step in series.steps.values():
         if like.step and not 1 / GAP < step / like.step < GAP:
             cause = f"{origin}: its rows are {step:g} apart, and the run's were {like.step:g}"

@@ -21,7 +21,7 @@ from fedcl.data.own.splits import Splits, name_keys
 from fedcl.data.own.summary import row_digests
 from fedcl.data.own.terms import LEAST_ROWS, NO_ROWS, Agreement, Cell, Moments, Part, Summary
 
-_OF_THE_FILE = {"files", "binary", "step"}
+_OF_THE_FILE = {"files", "binary", "step", "closed"}
 _log = logging.getLogger(__name__)
 
 

@@ -81,7 +81,7 @@ def _columns(
         latest = stored[:, :, -1] if options.length else stored
         inputs = dict(zip(streams.catalog.record["columns"], latest.T, strict=True))
         for name in agreed.numeric:
-            if not name.startswith(f"{options.text}["):
+            if not options.is_text_feature(name):
                 columns[name] = inputs[name].astype(np.float64)
         for name, values in agreed.categories.items():
             is_known = np.sum([inputs[f"{name}={value}"] for value in values], 0) > 0

@@ -23,6 +23,7 @@ from fedcl.data.own.records import Records
 from fedcl.data.own.tables import Table, as_text
 from fedcl.data.own.terms import Agreement
 from fedcl.data.own.timing import only_dates
+from fedcl.data.own.zones import without_zones
 
 FARTHEST = 1e6
 """How many widths of its range a number may lie outside it. Beyond, gradients could overflow."""
@@ -119,6 +120,7 @@ class _RowReader:
             target_names=terms.targets,
             targets=np.stack(targets, 1) if targets else None,
             time=self._times(),
+            ordering=terms.ordering,
         )
 
     def _clients(self, column: str) -> Grouping:
@@ -197,9 +199,13 @@ class _RowReader:
         if not names and options.task and self._terms.period:
             names = [table.need(options.task, "data.task")]
         names = names or only_dates(table, options, answered=True)
-        if len(names) != 1:
-            return times.read_times(table, names, options)[0] if names else None
-        found = cells.read_times(table, names[0], options)
+        if not names:
+            return None
+        table, offsets = without_zones(table, names) if self._terms.ordering > 1 else (table, None)
+        ahead = 0 if offsets is None else offsets
+        if len(names) > 1:
+            return times.read_times(table, names, options)[0] - ahead
+        found = cells.read_times(table, names[0], options) - ahead
         self._note(np.isnan(found), names[0], "is no clear time, so the row counts as the earliest")
         return np.nan_to_num(found, nan=np.finfo(np.float64).min)
 
