@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from fedcl.data.catalog import Indices
 from fedcl.data.naming import in_sequence, month_number
-from fedcl.data.varying.times import DAY_S
+from fedcl.data.own.times import DAY_S
 
 _PERIOD_WORDS = {"day", "week", "w", "month", "quarter", "q", "year"}
 _YEAR = re.compile(r"(19|20)\d\d(\d\d){0,2}")
