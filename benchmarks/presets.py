@@ -45,9 +45,8 @@ NEEDS: dict[tuple[str, ...], dict[str, Any]] = {
         "data.binarize": True,
         "model.hidden": 64,
     },
-    ("ranpac",): {
-        "strategy.projection": 1000
-    },  # Its 10,000 make a Gram matrix of 200 MB on any data.
+    # Its default of 10,000 makes a Gram matrix of 200 MB, whatever the data.
+    ("ranpac",): {"strategy.projection": 1000},
     ("curl", "vase"): {"data.binarize": True, "model": {"kind": "vae", "hidden": [16]}},
 }
 """What some presets need in place of the usual keys."""

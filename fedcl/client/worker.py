@@ -20,7 +20,7 @@ from fedcl.core.machine import prepare_for_training
 from fedcl.core.out_of_memory import memory_cure
 from fedcl.core.randomness import address
 from fedcl.core.seeding import seeded
-from fedcl.core.tensors import Tensors, map_tensors
+from fedcl.core.tensors import Tensors, compact, map_tensors
 from fedcl.network import Payload
 from fedcl.privacy.protection import Sender
 from fedcl.scenario.channels import channel_of, first_weights, rounds_between_turns
@@ -188,7 +188,7 @@ class Worker:
         encoded, residual = self._encoded(upload, started, place)
         state = client_round.state(self.keep_weights)
         if state.weights or state.moments.slots or any(state.methods):
-            state = map_tensors(_compact, state)
+            state = map_tensors(compact, state, keep=lambda record: True)
         reply = Reply(
             encoded, examples=started.rows, trained=worked_on, loss=loss, skipped=plan.skipped
         )
@@ -229,8 +229,3 @@ def _keeps_residual(context: TrainingContext) -> bool:
     resolved = context.resolved
     is_rare = rounds_between_turns(resolved) > _LONGEST_WAIT
     return not (is_rare and channel_of(resolved, "up").budgeted)
-
-
-def _compact(tensor: Tensor) -> Tensor:
-    """A slice of a cohort's stack would keep the whole stack alive."""
-    return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor

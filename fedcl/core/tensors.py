@@ -38,30 +38,64 @@ class Sparse:
         return flat.index_copy_(0, self.index, self.values).view(self.shape)
 
 
-def map_tensors(change: Callable[[Tensor], Tensor], tree: T) -> T:
-    """The same tree of dicts, lists, tuples and dataclasses, with each tensor changed."""
+class TaskRecord(dict[str, Any]):
+    """What a method keeps of the finished task at `position`. It never changes, and it is all of
+    the method's state that `task_weights` reads for that task.
+
+    So it is compacted and measured once, and a round does not take longer for each task before it.
+    It is stored as a plain dict, and `map_tensors` makes it one.
+    """
+
+    def __init__(self, position: int, content: dict[str, Any]) -> None:
+        super().__init__(map_tensors(compact, content))
+        self.position = position
+        self.nbytes = nbytes(content)
+        self.measured: Any = None
+        """What the resource meter has found out about the task's model."""
+
+
+def compact(tensor: Tensor) -> Tensor:
+    """The tensor with no storage but its own. A slice of a cohort's stack would keep that alive."""
+    return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor
+
+
+def map_tensors(
+    change: Callable[[Tensor], Tensor], tree: T, keep: Callable[[TaskRecord], bool] | None = None
+) -> T:
+    """The same tree of dicts, lists, tuples and dataclasses, with each tensor changed.
+
+    The records that `keep` holds true for stay as they are.
+    """
     node: Any = tree
     if isinstance(node, _PLAIN):
         return tree
     if isinstance(node, dict):
-        node = {key: map_tensors(change, value) for key, value in node.items()}
+        if keep and isinstance(node, TaskRecord) and keep(node):
+            return tree
+        node = {key: map_tensors(change, value, keep) for key, value in node.items()}
     elif isinstance(node, (list, tuple)):
-        node = type(node)(map_tensors(change, value) for value in node)
+        node = type(node)(map_tensors(change, value, keep) for value in node)
     elif isinstance(node, Tensor):
         node = change(node)
     elif names := getattr(node, "__dataclass_fields__", None):
-        node = type(node)(**{name: map_tensors(change, getattr(node, name)) for name in names})
+        fields = {name: map_tensors(change, getattr(node, name), keep) for name in names}
+        node = type(node)(**fields)
     return node  # type: ignore[no-any-return]
 
 
-def tensors_in(tree: Any) -> list[Tensor]:
-    """Every tensor of a tree. This runs for each client in each round, so it is a flat loop."""
+def tensors_in(tree: Any, records: list[TaskRecord] | None = None) -> list[Tensor]:
+    """Every tensor of a tree. This runs for each client in each round, so it is a flat loop.
+
+    Given a list of `records`, it adds each `TaskRecord` to that, and leaves out its tensors.
+    """
     found = []
     nodes = [tree]
     for node in nodes:
         if isinstance(node, _PLAIN):
             continue
-        if isinstance(node, dict):
+        if records is not None and isinstance(node, TaskRecord):
+            records.append(node)
+        elif isinstance(node, dict):
             nodes.extend(node.values())
         elif isinstance(node, (list, tuple)):
             nodes.extend(node)
@@ -85,7 +119,9 @@ def unnest(prefix: str, tensors: Tensors) -> Tensors:
 
 def nbytes(tree: Any) -> int:
     """The bytes that all the tensors of a tree take."""
-    return sum(tensor.nbytes for tensor in tensors_in(tree))
+    records: list[TaskRecord] = []
+    loose = sum(tensor.nbytes for tensor in tensors_in(tree, records))
+    return loose + sum(record.nbytes for record in records)
 
 
 def weighted_sum(tensors: list[Tensor], shares: list[float]) -> Tensor:

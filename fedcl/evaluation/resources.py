@@ -1,21 +1,18 @@
 """Measures what a client holds and has spent at the end of a task."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from fedcl.client.messages import ResourceRequest, ResourceUsage
 from fedcl.client.round import ClientRound
 from fedcl.client.state import ClientState
-from fedcl.core.tensors import Tensors, map_tensors, nbytes, tensors_in
+from fedcl.core.tensors import Tensors
 from fedcl.data.orders import scored_positions
+from fedcl.evaluation.footprint import footprint
 from fedcl.evaluation.scoring import PASS_BYTES
 from fedcl.methods import Layout
 from fedcl.methods.capabilities import Capabilities
@@ -108,77 +105,3 @@ class ResourceMeter:
         all_features = torch.cat(features)
         y = torch.cat(labels)
         return torch.stack([all_features[y == label].mean(0) for label in y.unique()])
-
-
-@dataclass(frozen=True)
-class Footprint:
-    """The sizes of a client's model, of its methods' state, and of its stored examples."""
-
-    parameters: int
-    model_bytes: int
-    state_bytes: int
-    memory_bytes: int
-
-
-def footprint(context: TrainingContext, client: int, state: ClientState) -> Footprint:
-    """What a client holds. A tensor counts once for each name that it is kept under.
-
-    Whether two names share their storage depends on the cohort and the runtime, and sizes must not.
-    """
-    layout = context.layout
-    weights = {n: t for n, t in (layout.initial() | state.weights).items() if n not in layout.fixed}
-    per_task: list[Tensor] = []
-    if context.capabilities.has_task_weights:
-        unused, per_task = _task_tensors(ClientRound(context, client, state))
-        weights = {name: value for name, value in weights.items() if name not in unused}
-    trained = [*(t for name, t in weights.items() if name not in layout.buffers), *per_task]
-    memory = nbytes(
-        [method_state["memory"] for method_state in state.methods if "memory" in method_state]
-    )
-    return Footprint(
-        sum(tensor.numel() for tensor in trained if tensor.is_floating_point()),
-        sum(tensor.nbytes for tensor in (*weights.values(), *per_task)),
-        nbytes(state.methods) - memory - nbytes(per_task),
-        memory,
-    )
-
-
-def _task_tensors(client_round: ClientRound) -> tuple[set[str], list[Tensor]]:
-    """The weights that no task is scored with, and the tensors of methods' state that some task
-    is. Both are found by watching `task_weights` at work, so a method declares nothing."""
-    weights, states = map_tensors(Tensor.detach, (client_round.weights, client_round.states))
-    client_round.weights, client_round.states = weights, states  # a new object under each name
-    unused = set(weights)
-    with _Reads() as reads:
-        for position in range(client_round.position + 1):
-            task_weights = client_round.task_weights(position) or {}
-            reads.note(task_weights)
-            unused &= task_weights.keys()
-    examples = {
-        id(tensor) for tensor in tensors_in([method_state.get("memory") for method_state in states])
-    }
-    return (
-        {name for name in unused if id(weights[name]) not in reads.seen},
-        [t for t in tensors_in(states) if id(t) in reads.seen and id(t) not in examples],
-    )
-
-
-class _Reads(TorchFunctionMode):
-    """Notes every tensor that torch is given."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.seen: set[int] = set()
-
-    def note(self, tree: Any) -> None:
-        self.seen.update(map(id, tensors_in(tree)))
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        self.note((args, kwargs))
-        return func(*args, **(kwargs or {}))

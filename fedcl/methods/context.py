@@ -133,7 +133,7 @@ class ClientContext(ABC):
     def closed_by_row(self, client: int, positions: Tensor, current: int) -> Tensor:
         """The logit masks of rows from the tasks at `positions`, for a client now at `current`."""
         if self._task_masks is not None:
-            return self._task_masks[list(self.roster.orders[client])][positions]
+            return self._task_masks[positions.new_tensor(self.roster.orders[client])[positions]]
         width = max(1, len(self.objective.labels(self.catalog)))
         zeros = positions.new_zeros(len(positions), width, dtype=self.layout.dtype)
         closed = self.closed(client, range(current + 1))

@@ -1,6 +1,6 @@
 import torch
 
-from fedcl.core.tensors import Sparse, map_tensors, nbytes, tensors_in, weighted_sum
+from fedcl.core.tensors import Sparse, TaskRecord, map_tensors, nbytes, tensors_in, weighted_sum
 
 
 def test_a_sparse_tensor_keeps_only_the_chosen_places():
@@ -24,3 +24,14 @@ def test_a_weighted_sum_changes_none_of_its_terms():
     terms = [torch.tensor(4.0), torch.tensor(8.0)]
     assert weighted_sum(terms, [0.25, 0.75]).item() == 1 + 6
     assert [term.item() for term in terms] == [4, 8]
+
+
+def test_a_task_record_owns_its_storage_and_counts_like_any_dict():
+    stack = torch.ones(5, 3)
+    record = TaskRecord(0, {"rows": {"first": stack[0]}})
+    tree = {"tasks": [record], "other": stack}
+    assert record["rows"]["first"].untyped_storage().nbytes() == 3 * 4
+    assert nbytes(tree) == (3 + 15) * 4
+    assert len(tensors_in(tree)) == 2
+    assert map_tensors(torch.neg, tree)["tasks"][0]["rows"]["first"].tolist() == [-1] * 3
+    assert map_tensors(torch.neg, tree, keep=lambda _: True)["tasks"][0] is record

@@ -1,10 +1,13 @@
 """Sizes, operations, curves and features of a linear model on 8 x 8 digits, worked out by hand."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
 
 import fedcl
+from fedcl.evaluation import footprint
 from fedcl.executor import prepare
 from fedcl.runner.simulation import launch
 from tests.server.federation import column, holdings, scenario
@@ -148,3 +151,32 @@ def test_measuring_changes_no_bit_and_survives_a_resume(tmp_path, schedule):
     fedcl.resume(tmp_path / "cut", device="cpu")
     for name in ("resources", "metrics"):
         assert table(tmp_path / "cut", name) == table(tmp_path / "whole", name)
+
+
+def decomposed(run, tasks, **training):
+    return run(
+        tasks={"kind": "permuted", "count": tasks, "setting": "task"},
+        clients={"count": 1},
+        schedule={"rounds_per_task": 1},
+        training={"steps": 1, **training},
+        evaluation={"every": "end"},
+        model={"hidden": [4]},
+        strategy="local",
+        learner={"kind": "apd", "threshold": 1e6},
+    )
+
+
+@pytest.mark.parametrize(("weight_decay", "rows"), [(0, 10), (0.1, 3 * 10)])
+def test_a_task_keeps_its_own_rows_of_the_head_and_others_only_if_they_moved(
+    run, weight_decay, rows
+):
+    result = decomposed(run, 3, weight_decay=weight_decay)
+    gate_and_bias = 4 + 4
+    assert np.diff(own(result, "parameters")).tolist() == [gate_and_bias + rows * (4 + 1)] * 2
+
+
+def test_the_model_of_a_finished_task_is_watched_once_however_many_follow(run, monkeypatch):
+    watch = Mock(wraps=footprint._Reads)
+    monkeypatch.setattr(footprint, "_Reads", watch)
+    decomposed(run, 6)
+    assert watch.call_count == 6

@@ -20,10 +20,11 @@ from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from fedcl.core.errors import InputError
-from fedcl.core.tensors import Sparse, Tensors
+from fedcl.core.tensors import Sparse, TaskRecord, Tensors
 from fedcl.learners.shared.gates import by_unit
 from fedcl.methods import Client, Layout, Method, Penalty, State, Step, Training
 from fedcl.methods.strategy import BaseStrategy
+from fedcl.network.rows import pack_rows, unpack_rows
 
 Knowledge = dict[str, dict[str, Sparse]]
 """The A's that a task attends to, by `<client>/<position>` and kernel."""
@@ -174,7 +175,7 @@ class Decomposition(Method):
         task = self._record(client)
         before = state.get("stiffness", dict.fromkeys(kernels, 0))
         client = client.remember(
-            tasks=[*state.get("tasks", []), task],
+            tasks=_as_records([*state.get("tasks", []), task]),
             anchor={kernel: client.weights[kernel] for kernel in kernels},
             stiffness={k: before[k] + task["gate"][k].square() for k in kernels},
         )
@@ -206,6 +207,10 @@ class Decomposition(Method):
                 composed.view(-1).index_add_(0, part.index, part.values * share)
             theta[kernel] = composed
         private: Tensors = task["own"]
+        initial = client.layout.initial(client.id)
+        for name, rows in task.get("head", {}).items():
+            values = unpack_rows(rows, initial[name], None)
+            theta[name] = initial[name].index_copy(0, rows.index, values)
         return private | theta
 
     def tables(self, client: Client) -> dict[str, list[dict[str, Any]]]:
@@ -235,17 +240,50 @@ class Decomposition(Method):
         weights = client.weights
         kernels = client.layout.kernels
         base = {"base": {kernel: weights[kernel] for kernel in kernels}} if self.snapshots else {}
+        own = {name: weights[name] for name in self.private(client.layout)}
+        head = _head_rows(client, own)
         return base | {
             "gate": {kernel: _gate(weights, kernel) for kernel in kernels},
             "adaptive": {kernel: self._prune(weights[f"{kernel}:adaptive"]) for kernel in kernels},
             "attention": {kernel: weights[f"{kernel}:attention"] for kernel in kernels},
             "knowledge": client.state["knowledge"],
             "practised": client.practised,
-            "own": {name: weights[name] for name in self.private(client.layout)},
+            "own": {name: value for name, value in own.items() if name not in head},
+            "head": head,
         }
 
     def _prune(self, adaptive: Tensor) -> Sparse:
         return Sparse.of(adaptive, adaptive.abs() > self.threshold)
+
+
+def _head_rows(client: Client, own: Tensors) -> dict[str, Sparse]:
+    """Of the head's tensors, the rows of the task's outputs and any others that have moved.
+
+    In the `task` setting the head has rows for all tasks, and each task starts from the untrained
+    head. A whole head for each task would take room with the square of the tasks.
+    """
+    layout = client.layout
+    if layout.catalog.setting != "task" or layout.head is None:
+        return {}
+    task = layout.catalog.tasks[client.context.roster.orders[client.id][client.position]]
+    initial = layout.initial(client.id)
+    head = {}
+    for name in (layout.head, layout.head.removesuffix("weight") + "bias"):
+        if name in own and len(own[name]) == layout.catalog.outputs:
+            kept = (own[name] != initial[name]).reshape(layout.catalog.outputs, -1).any(1)
+            kept[list(task.outputs)] = True
+            if not kept.all():
+                units = kept.nonzero().squeeze(1)
+                head[name] = pack_rows(own[name][units], units, own[name], None)
+    return head
+
+
+def _as_records(tasks: list[State]) -> list[TaskRecord]:
+    """The newest task is a plain dict, and so are those that were read from a file."""
+    return [
+        task if isinstance(task, TaskRecord) else TaskRecord(position, task)
+        for position, task in enumerate(tasks)
+    ]
 
 
 def _kernels(weights: Tensors) -> list[str]:

@@ -185,8 +185,8 @@ def _classes(client: Client, rows: Memory) -> Tensor:
 def _round_robin(classes: Tensor, size: int) -> Tensor:
     """Each class's first row, then each one's second and so on, so that a class with few rows
     leaves its room to the others."""
-    rank = torch.zeros_like(classes)
-    for label in classes.unique():
-        in_class = classes == label
-        rank[in_class] = torch.arange(int(in_class.sum()), device=classes.device)
+    by_class, order = classes.sort(stable=True)
+    first_of_class = torch.searchsorted(by_class, by_class)
+    rank = torch.empty_like(order)
+    rank[order] = torch.arange(len(order), device=order.device) - first_of_class
     return rank.argsort(stable=True)[:size]

@@ -61,7 +61,7 @@ class Encoder:
             x.grad = x.grad.contiguous()
             return total.detach()
 
-        search.step(mismatch)
+        search.step(mismatch)  # type: ignore[no-untyped-call]
         return x.detach(), y
 
 
