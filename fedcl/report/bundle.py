@@ -1,5 +1,7 @@
 """Vega, Vega-Lite and Vega-Embed as one script, which is cached because bundling takes seconds."""
 
+import base64
+import gzip
 import hashlib
 import os
 import secrets
@@ -12,23 +14,28 @@ from platformdirs import user_cache_path
 
 
 @cache
-def script() -> str:
-    """The JavaScript that draws a report's charts, from the user's cache if its copy is intact."""
-    path = user_cache_path("fedcl") / f"vega-{version('vl-convert-python')}.js"
+def packed_script() -> str:
+    """The JavaScript that draws a report's charts, gzipped and in Base64, as `page.js` unpacks it.
+
+    It is most of every report, and a comparison has a report for each run. It comes from the
+    user's cache if that copy is intact.
+    """
+    path = user_cache_path("fedcl") / f"vega-{version('vl-convert-python')}.js.gz.txt"
     with suppress(OSError, UnicodeError):
         checksum, _, kept = path.read_bytes().decode().partition("\n")
         if checksum == _checksum(kept):
             return kept
     import vl_convert
 
-    made = vl_convert.javascript_bundle()  # type: ignore[call-arg]
+    script = vl_convert.javascript_bundle()  # type: ignore[call-arg]
+    made = base64.b64encode(gzip.compress(script.encode(), mtime=0)).decode()
     _keep(path, f"{_checksum(made)}\n{made}")
     return made
 
 
 def _checksum(text: str) -> str:
     """The cached file's first line. Without it, a damaged copy would spoil every later report."""
-    return f"// {hashlib.sha256(text.encode()).hexdigest()}"
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _keep(path: Path, text: str) -> None:

@@ -117,7 +117,7 @@ class Page:
 def render(page: Page) -> str:
     """The page as one HTML document that needs no network."""
     sections = [_filled(section) for section in page.sections if any(section.blocks)]
-    script = bundle.script() if page.figures else ""
+    script = bundle.packed_script() if page.figures else ""
     return _template().render(page=page, sections=sections, script=script)
 
 

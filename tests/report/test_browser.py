@@ -90,7 +90,7 @@ def test_the_browser_would_notice(tmp_path):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}/a.png"
         html = re.sub("<meta http-equiv[^>]*>", "", page.read_text(encoding="utf-8"), count=1)
-        html = html.replace('data-spec="', 'data-spec="{}" data-lost="', 1)
+        html = html.replace("data-spec='", "data-spec='{}' data-lost='", 1)
         page.write_text(html.replace("<main>", f'<img src="{address}"><main>'), encoding="utf-8")
         try:
             seen, console, asked = browse(page, tmp_path)

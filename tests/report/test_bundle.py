@@ -1,9 +1,15 @@
+import base64
+import gzip
+
 import pytest
 import vl_convert
 
 from fedcl.report import bundle
 
-script = bundle.script.__wrapped__  # as a new process would call it
+
+def script():
+    packed = bundle.packed_script.__wrapped__()  # as a new process would call it
+    return gzip.decompress(base64.b64decode(packed, validate=True)).decode()
 
 
 @pytest.fixture

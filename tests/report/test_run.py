@@ -133,6 +133,10 @@ def test_the_clock_of_real_sites_is_not_called_simulated(tmp_path):
     assert "simulated time" not in f"{report.text} {report.specs}".lower()
 
 
+def test_a_small_run_has_a_report_of_about_half_a_megabyte(tmp_path):
+    assert write_report(hostile(tmp_path)).stat().st_size < 550_000
+
+
 def test_ten_thousand_clients_stay_readable_and_small(tmp_path):
     path = write_report(crowd(tmp_path, 10_000, 1))
     report = Report(path)

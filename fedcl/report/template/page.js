@@ -1,5 +1,17 @@
 const NARROW = 480, RELOAD_MS = 5000, SILENT_MS = 60000, MOST_ROWS = 500;
 
+// Vega, Vega-Lite and Vega-Embed are in the page, gzipped and in Base64.
+async function loadVega() {
+  const packed = document.getElementById("vega").textContent;
+  if (!packed) return; // The page has no charts.
+  const bytes = Uint8Array.from(atob(packed), character => character.charCodeAt(0));
+  const stream = new Response(bytes).body.pipeThrough(new DecompressionStream("gzip"));
+  const script = document.createElement("script");
+  script.textContent = await new Response(stream).text();
+  document.head.append(script);
+  script.remove();
+}
+
 // The specification, laid out for the room that the chart has.
 function fitted(chart) {
   const spec = JSON.parse(chart.dataset.spec), width = chart.clientWidth;
@@ -61,7 +73,8 @@ if (document.body.dataset.live) {
   setInterval(() => document.querySelector("details[open]") || location.reload(), RELOAD_MS);
 }
 
-let drawing = drawCharts(), drawnFor = innerWidth, timer;
+// If Vega cannot be loaded, each chart says that it could not be drawn.
+let drawing = loadVega().catch(console.error).then(drawCharts), drawnFor = innerWidth, timer;
 addEventListener("resize", () => {
   clearTimeout(timer);
   timer = setTimeout(() => {
