@@ -62,9 +62,10 @@ def test_what_gives_the_answer_away_is_named_and_left_out(case, capsys):
         assert "data.features" in named
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["iris", "wine", "breast_cancer", "digits", "diabetes"])
 def test_an_easy_table_keeps_its_columns_and_its_split(name, capsys):
-    frame = getattr(datasets, f"load_{name}")(as_frame=True).frame[:600]
+    frame = getattr(datasets, f"load_{name}")(as_frame=True).frame
     assert len(init(frame).features) == frame.shape[1] - 1
     assert not capsys.readouterr().err
 
@@ -108,6 +109,7 @@ def test_a_role_given_twice_is_refused(capsys, flag, cause):
 WORDS = [f"the parcel from shop {n} was {'fine' if c else 'torn'}" for n, c in enumerate(COIN)]
 
 
+@pytest.mark.slow
 def test_text_beside_numbers_is_learned_without_the_extra(capsys):
     titles = [f"note on order {n}" for n in range(ROWS)]
     data = init({"u": U, "title": titles, "body": WORDS, "label": COIN})

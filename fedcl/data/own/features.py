@@ -69,8 +69,9 @@ def read_features(
             if options.features is not None:
                 cause = f"it holds {use}. Leave it out, or list it in data.categorical."
                 raise table.fault(0, name, cause, "data.features")
-            note = "%s: column '%s' holds %s, so it is left out. data.categorical would keep it."
-            _log.warning(note, table.origin, name, use)
+            note = "%s: column '%s' holds %s, so it is left out. %s would keep it."
+            key = "data.text or data.categorical" if use.endswith("texts") else "data.categorical"
+            _log.warning(note, table.origin, name, use, key)
         else:
             categories[name] = read_names(table, name, options)
     for name, groups in categories.items():
