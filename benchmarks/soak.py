@@ -80,6 +80,7 @@ def scenario(private: bool) -> dict[str, Any]:
     public = {
         "rows": ROWS * 4 // 5,
         "labels": LABELS,
+        "id": "visit",
         "calendar": {"first": period_of(1), "grace_days": 7},
         "ranges": {"age": [25, 85], "pressure": [95, 145], "glucose": [4, 7], "lactate": [0, 5]},
         "categories": {"ward": WARDS},
@@ -192,7 +193,8 @@ class Months:
 
     def export(self, name: str, added: Sequence[Visit]) -> None:
         self.files[name] += added
-        write_visits(self.study.folder / f"{name}.csv", self.files[name], name in self._wider)
+        file = self.study.folder / f"{name}.csv"
+        write_visits(file, self.files[name], name in self._wider, with_ids=self.study.private)
 
     def export_month(self, *but: str) -> None:
         """The month is over, and the hospitals export its rows."""

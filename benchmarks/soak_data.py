@@ -67,10 +67,15 @@ def draw_visits(
     return visits
 
 
-def write_visits(file: Path, visits: list[Visit], extra_column: bool = False) -> None:
+def write_visits(
+    file: Path, visits: list[Visit], extra_column: bool = False, with_ids: bool = False
+) -> None:
     """Write a file in place, as an export does."""
     extra = ["exported_by"] if extra_column else []
+    ids = ["visit"] if with_ids else []
     with file.open("w", newline="") as stream:
         writer = csv.writer(stream)
-        writer.writerow([*(field.name for field in fields(Visit)), *extra])
-        writer.writerows([*astuple(visit), *("night shift" for _ in extra)] for visit in visits)
+        writer.writerow([*(field.name for field in fields(Visit)), *extra, *ids])
+        for visit in visits:
+            added = {"exported_by": "night shift", "visit": "{}-{}".format(*visit.key)}
+            writer.writerow([*astuple(visit), *(added[name] for name in (*extra, *ids))])

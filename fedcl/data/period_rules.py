@@ -15,5 +15,7 @@ class PeriodRules:
     """Whether all clients train each period as it opens, so that one who did not has missed it."""
     shared_outputs: bool = False
     """Whether a task can learn any label that was known when it opened."""
+    once: bool = False
+    """Whether each task has a privacy budget of its own, so that no row may be trained in two."""
     growing_inputs: bool = True
     """Whether the model and the methods can take further inputs, as a new category needs."""

@@ -34,6 +34,20 @@ class Placements(BaseModel):
     """The tasks of every agreement under which rows were placed."""
     trained: list[str] = Field(default_factory=list)
     """The tasks that the client has trained on. They take no further rows."""
+    homes: dict[str, str] = Field(default_factory=dict)
+    """Under privacy, by period, the task that was given its rows. That is a later one than its own
+    if the client has missed the period."""
+
+    @property
+    def paid_periods(self) -> dict[str, str]:
+        """By period, the trained task that has had its rows. No row has a say in this."""
+        homes = {period: task for period, task in self.homes.items() if task in self.trained}
+        return {task: task for task in self.trained} | homes
+
+    def is_in_trained_task(self, entries: Entries) -> NDArray[np.bool_]:
+        """For each of these entries, whether the client has trained on its task."""
+        trained = [at for at, name in enumerate(self.names) if name in self.trained]
+        return np.isin(entries["task"], trained)
 
     @property
     def entries(self) -> Entries:

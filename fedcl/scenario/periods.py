@@ -55,6 +55,7 @@ def period_rules(scenario: Scenario) -> PeriodRules:
         majority=quorum is None,
         in_step=by_period and tasks.order == "shared" and not (tasks.count or tasks.per_client),
         shared_outputs=not by_period or tasks.setting == "domain",
+        once=scenario.privacy is not None and scenario.privacy.guarantee.clips == "example",
         growing_inputs=_takes_new_inputs(scenario),
     )
 

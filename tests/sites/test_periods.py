@@ -220,8 +220,10 @@ def test_a_private_run_follows_the_calendar_and_pays_for_no_row_twice(
     assert on("2026-03-06", until(1, ["north"])) == [30, 0]
     record = federation.folder / "site-north/disclosed.json"
     backup = record.read_bytes()
-    corrected = until(3, ["north"]).assign(flow=lambda f: f.flow + 0.5)
-    assert on("2026-04-06", corrected) == [30, 0, 60]
+    corrected = until(3, ["north"]).reset_index(drop=True)
+    corrected.loc[:3, "month"] = "2026-03"
+    corrected.loc[4:9, "flow"] += 0.5
+    assert on("2026-04-06", corrected) == [30, 30, 30]
     record.write_bytes(backup)
     assert on("2026-05-06", until(4, ["north"]))[-1] == 30
 
@@ -230,11 +232,12 @@ def test_a_private_run_follows_the_calendar_and_pays_for_no_row_twice(
 def test_a_private_site_that_began_without_rows_has_them_learned(deploy, federation, monkeypatch):
     public = {"rows": 30, "labels": ["leak", "ok", "wear"], "ranges": {"flow": [-3, 5]}}
     shared = {
-        "data__public": public | {"calendar": {"first": "2026-01"}},
+        "data__public": public | {"calendar": {"first": "2026-01"}, "id": "visit"},
         "privacy": {"unit": "example", "epsilon": 3},
     }
+    south, north = (until(2, [site]).assign(visit=range(60)) for site in ("south", "north"))
     for month, rows in ((2, 0), (3, 60)):
         monkeypatch.setattr(calendar, "today", lambda month=month: date(2026, month, 10))
-        deploy({"south": until(2, ["south"]), "north": until(2, ["north"])[:rows]}, **shared)
+        deploy({"south": south, "north": north[:rows]}, **shared)
     streams = federation.sites[-1].apply_agreement().streams
     assert sum(len(streams.shares(1, side).rows) for side in ("train", "test")) == 60

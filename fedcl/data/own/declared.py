@@ -173,9 +173,9 @@ def load_declared(
         if options.public.calendar:
             cut = partial(_each_by_itself, terms=terms, options=options, seed=seed)
     if memory is None and agreed is not None:
-        memory = presume(records, agreed, cut)
-    recalled = recall(records, memory or {}, terms, cut, by_row=site is not None)
-    return to_examples(place(recalled, terms, Limits(once=True)), terms, options)
+        memory = presume(records, agreed, cut, once=rules.once)
+    recalled = recall(records, memory or {}, terms, cut, by_row=site is not None, once=rules.once)
+    return to_examples(place(recalled, terms, Limits()), terms, options)
 
 
 def _as_given(records: Records) -> Splits:

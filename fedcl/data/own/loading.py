@@ -56,7 +56,7 @@ def load(
         cause = f"the run began without client '{site}', which can join when the next period opens"
         raise InputError(cause, "data")
     known = earlier.rows if earlier and site is None else None
-    recalled = _recall(options, seed, earlier, memory, site, known=known)
+    recalled = _recall(options, seed, earlier, memory, site, known=known, once=rules.once)
     if earlier and site is not None:
         terms = earlier
         described = terms.digests.get(site)
@@ -95,10 +95,10 @@ def summarise_site(
     if options.server_fraction:
         raise InputError("the server cannot hold rows of the sites' files", "data.server_fraction")
     terms = read_agreement(earlier)
-    memory = {site: told.placements} if told and told.placements else None
     if options.public:  # It is read so that a faulty file shows at once.
-        load_declared(options, PeriodRules(), seed, terms, memory=memory, site=site)
+        load_declared(options, PeriodRules(), seed, terms, memory=None, site=site)
         return blank_summary(site)
+    memory = {site: told.placements} if told and told.placements else None
     options = under_agreed_defaults(options, terms)
     known = {site: told.tasks} if told and told.tasks else None
     recalled = _recall(options, seed, terms, memory, site, known=known)
@@ -137,13 +137,14 @@ def _recall(
     site: str | None,
     *,
     known: Mapping[str, Collection[str]] | None,
+    once: bool = False,
 ) -> Recalled:
     """Read the rows. `known` has the periods that each client had, for want of a `memory`."""
     records = _read(options, terms, site)
     cut = partial(split, options=options, seed=seed)
     if memory is None and terms is not None:
-        memory = presume(records, terms, cut, known)
-    return recall(records, memory or {}, terms, cut)
+        memory = presume(records, terms, cut, known, once=once)
+    return recall(records, memory or {}, terms, cut, once=once)
 
 
 def _agree_alone(

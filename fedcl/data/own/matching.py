@@ -45,6 +45,30 @@ def match(old: Entries, keys: NDArray[np.uint64], periods: Indices) -> tuple[Ind
     return found, doubtful
 
 
+def match_exactly(
+    old: Entries, paid: Mask, keys: NDArray[np.uint64], periods: Indices, *, are_ids: bool
+) -> Indices:
+    """For each row of a file, its entry among the `old` or -1, by `keys` that ignore the date.
+
+    Nothing is guessed, so a row has a bearing only on rows with the same key. A row whose period
+    has no entry for it takes a `paid` one from another period. Many rows may have equal values, so
+    that entry must have lost its own row, unless the keys are ids.
+    """
+    order = np.argsort(~paid, kind="stable")  # Of two equal entries, the paid one is taken first.
+    had = old["key"][order] + draw_lots(old["period"][order].astype(np.uint64), 0, "period")
+    has = keys + draw_lots(periods.astype(np.uint64), 0, "period")
+    found: Indices = np.append(order, -1)[_pair(had, has)]
+    if are_ids:
+        entry_of = dict(zip(old["key"][paid].tolist(), np.flatnonzero(paid).tolist(), strict=True))
+        elsewhere = np.array([entry_of.get(key, -1) for key in keys.tolist()], np.int64)
+        return np.where(np.append(paid, False)[found] | (elsewhere < 0), found, elsewhere)
+    left, new = _unmatched(old, found)
+    left = left[paid[left]]
+    new = new[::-1]  # The latest period comes first, because its rows are about to be trained.
+    found[new] = np.append(left, -1)[_pair(old["key"][left], keys[new])]
+    return found
+
+
 def _unmatched(old: Entries, found: Indices) -> tuple[Indices, Indices]:
     """The entries without a row, and the rows without an entry."""
     return np.delete(np.arange(len(old)), found[found >= 0]), np.flatnonzero(found < 0)

@@ -34,7 +34,7 @@ class Calendar(Options):
     """The first period, or a day in it, such as `2026-01`."""
     grace_days: Annotated[int, Field(ge=0, le=3660)] = 7
     """How many days after its end a period opens. Give the sites time to export it. Rows that come
-    later still are trained with the next period."""
+    later still are trained with the next period. Under privacy that needs `data.public.id`."""
 
 
 class Public(Options):
@@ -51,6 +51,9 @@ class Public(Options):
     calendar: Calendar | None = None
     """In place of `tasks`, every `data.period` from a first one on. A run then goes on with no edit
     of its scenario."""
+    id: Name | None = None
+    """The column that names each row, and that no export changes. Name it so that a private site
+    learns late rows, and knows a corrected row whatever has changed. It stays at the site."""
     ranges: dict[Name, tuple[float, float]] = Field(default_factory=dict)
     """For each number column and target, a low and a high value between which most values lie. They
     set the scaling. Only a value that lies a million such widths outside counts as missing."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,7 @@ from fedcl.data.cuts import draw_lots
 from fedcl.data.examples import Mask
 from fedcl.data.holdings import Shares
 from fedcl.data.naming import column_key
-from fedcl.data.own.matching import HALF, match
+from fedcl.data.own.matching import HALF, match, match_exactly
 from fedcl.data.own.records import Records
 from fedcl.data.own.splits import TRAIN, Splits, name_keys
 from fedcl.data.own.summary import number_digests
@@ -36,35 +37,63 @@ class Recalled:
     """For each row, its place in its client's `Placements.entries`, or -1 if it is new."""
     keys: NDArray[np.uint64] | None
     """The rows' hashes, if there was any entry to compare them with."""
+    once: bool
+    """Whether a row that may have been trained on must stay in that task. Privacy needs that."""
 
 
 def recall(
-    records: Records, memory: Memory, terms: Agreement | None, cut: Cutter, *, by_row: bool = False
+    records: Records,
+    memory: Memory,
+    terms: Agreement | None,
+    cut: Cutter,
+    *,
+    by_row: bool = False,
+    once: bool = False,
 ) -> Recalled:
     """Find each row in the memory, and split those that are new.
 
-    `by_row` leaves the side of every new row to `cut`, whatever became of the other rows.
+    `by_row` leaves the side of every new row to `cut`, whatever became of the other rows. Under
+    `once`, a row finds its entry by its `lasting_keys` alone.
     """
+    once = once and "task" in records.roles
     splits = cut(records)
     entries = np.full(len(records), -1)
-    if terms is None or not any(placements.rows for placements in memory.values()):
-        return Recalled(records=records, memory=memory, splits=splits, entries=entries, keys=None)
-    keys = row_keys(records, terms)
+    remembers = any(found.rows or (once and found.trained) for found in memory.values())
+    recalled = partial(Recalled, records=records, memory=memory, entries=entries, once=once)
+    if terms is None or not remembers:
+        return recalled(splits=splits, keys=None)
+    keys = lasting_keys(records, terms) if once else row_keys(records, terms)
     sides = np.full(len(records), _UNKNOWN)
     doubtful = np.zeros(len(records), np.bool_)
     for client, rows in rows_by_client(records):
         if client not in memory:
             continue
-        old = memory[client].entries
-        periods = period_codes(records, rows, list(memory[client].names))
-        entries[rows], doubtful[rows] = match(old, keys[rows], periods)
-        known = rows[(entries[rows] >= 0) & ~doubtful[rows]]
-        sides[known] = old["side"][entries[known]]
+        placements = memory[client]
+        old = placements.entries
+        names = list(placements.names)
+        periods = period_codes(records, rows, names)
+        has_ids = records.ids is not None
+        if once and by_row:  # A guess would depend on the other rows.
+            alike = np.full(len(rows), -1)
+            is_paid = np.isin(periods, codes_in(names, list(placements.paid_periods)))
+            doubtful[rows] = is_paid & (not has_ids)
+        else:
+            alike, doubtful[rows] = match(old, keys[rows], periods)
+        entries[rows] = alike
+        if once:
+            paid = placements.is_in_trained_task(old)
+            entries[rows] = match_exactly(old, paid, keys[rows], periods, are_ids=has_ids)
+            alike = np.where(entries[rows] >= 0, entries[rows], alike)
+            doubtful[rows] &= entries[rows] < 0
+        is_known = (alike >= 0) & ~doubtful[rows]
+        sides[rows[is_known]] = old["side"][alike[is_known]]
     if not by_row:
         _keep_groups_together(records, sides)
         # Such a row may be one that was learned, in another form, so it must not be scored.
         sides[doubtful & (sides == _UNKNOWN)] = TRAIN
         _keep_groups_together(records, sides)
+    elif once and "group" not in records.roles:
+        sides[doubtful] = TRAIN
     if len(new := np.flatnonzero(sides == _UNKNOWN)):
         sides[new] = cut(records.take(new)).sides
     splits = splits.with_sides(sides)
@@ -72,7 +101,7 @@ def recall(
         splits = replace(splits, test=records.given_test)
     if records.given_validation is not None:
         splits = replace(splits, validation=records.given_validation)
-    return Recalled(records=records, memory=memory, splits=splits, entries=entries, keys=keys)
+    return recalled(splits=splits, keys=keys)
 
 
 def row_keys(records: Records, terms: Agreement) -> NDArray[np.uint64]:
@@ -98,6 +127,15 @@ def row_keys(records: Records, terms: Agreement) -> NDArray[np.uint64]:
     short = draw_lots(halves, 0, "key") >> HALF
     keys: NDArray[np.uint64] = (short[:, 0] << HALF) | short[:, 1]
     return keys
+
+
+def lasting_keys(records: Records, terms: Agreement) -> NDArray[np.uint64]:
+    """A hash that a corrected date leaves as it is: of each row's id, or else of its values."""
+    if records.ids is not None:
+        return records.ids
+    roles = dict(records.roles)
+    del roles["task"]
+    return row_keys(replace(records, roles=roles, time=None, given_test=None), terms)
 
 
 def rows_by_client(records: Records) -> Iterator[tuple[str, Indices]]:

@@ -40,6 +40,8 @@ class Records:
     targets: NDArray[np.float64] | None = None
     """For regression, of the shape (rows, targets). A missing value is NaN."""
     time: NDArray[np.float64] | None = None
+    ids: NDArray[np.uint64] | None = None
+    """A hash of each row's value in the column `data.public.id`."""
     time_columns: tuple[str, ...] = ()
     clock: NDArray[np.float64] | None = None
     """For time series with dates, the local time, which nights and weekends follow."""
@@ -69,7 +71,7 @@ class Records:
             return self
         values = self.values
         texts = self.texts
-        by_row = ("given_test", "given_validation", "targets", "time", "clock")
+        by_row = ("given_test", "given_validation", "targets", "time", "clock", "ids")
         return replace(
             self,
             **{

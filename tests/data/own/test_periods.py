@@ -189,15 +189,28 @@ def test_a_column_becomes_an_input_when_it_begins_to_vary(step):
         assert 0.1 < flows[1].std() < 1
 
 
-def test_under_a_declaration_no_row_is_in_two_tasks(step):
-    public = {"rows": 30, "labels": ["ok", "worn"], "calendar": {"first": "2026-01"}}
-    options = {"public": public | {"ranges": {"mark": [0, 1e7], "flow": [-3, 3]}}}
+PUBLIC = {
+    "rows": 30,
+    "labels": ["ok", "worn"],
+    "calendar": {"first": "2026-01"},
+    "ranges": {"mark": [0, 1e7], "flow": [-3, 3]},
+}
+
+
+@pytest.mark.parametrize(
+    ("public", "late_task"),
+    [(None, "2026-01"), (PUBLIC, "2026-01"), (PUBLIC | {"id": "mark"}, "2026-02")],
+)
+def test_in_a_private_simulation_no_row_is_in_two_tasks(public, late_task, step):
+    options = {"public": public, "sections": {"privacy": {"unit": "example", "epsilon": 3}}}
     first = step([months(1)], **options)
     corrected = months(1).assign(flow=lambda f: f.flow + (f.index % 7 == 0))
+    corrected.loc[[1, 2], "date"] = "2026-02"
     late = export("east", 1, rows=5, first=50)
     later = step([late, corrected, months(2), export("east", 3, rows=2)], first, **options)
     assert names(later) == ["2026-01", "2026-02"]
-    assert (tasks_of(later, corrected), tasks_of(later, late)) == ({"2026-01"}, {"2026-02"})
+    assert (tasks_of(later, corrected), tasks_of(later, late)) == ({"2026-01"}, {late_task})
+    assert where(first).items() <= where(later).items()
 
 
 def test_files_may_name_their_columns_as_they_like_and_gain_others(step, tmp_path):
@@ -220,11 +233,8 @@ def test_files_may_name_their_columns_as_they_like_and_gain_others(step, tmp_pat
 
 
 def test_at_a_private_site_no_row_decides_the_side_of_another(scenario_of):
-    public = {"rows": 30, "labels": ["ok", "worn"], "calendar": {"first": "2026-01"}}
-    public["ranges"] = {"mark": [0, 1e7], "flow": [-3, 3]}
-
     def sides(rows):
-        scenario = scenario_of(rows, public=public)
+        scenario = scenario_of(rows, public=PUBLIC)
         summary = sites.summarise(scenario.data, 0, "east")
         agreed = agree(scenario, {"east": summary}, None, now=date(2026, 2, 8)).agreement
         return where(load_streams(scenario, agreed, "east"))

@@ -20,6 +20,7 @@ from fedcl.data.own.marks import refuse_marks
 from fedcl.data.own.options import FILE, FileOptions, Role
 from fedcl.data.own.reading import LABELS, join_arrays
 from fedcl.data.own.records import Records
+from fedcl.data.own.splits import name_keys
 from fedcl.data.own.tables import Table, as_text
 from fedcl.data.own.terms import Agreement
 from fedcl.data.own.timing import only_dates
@@ -38,6 +39,8 @@ def read_by_row(options: FileOptions, terms: Agreement, site: str | None) -> Rec
         raise InputError("it is for images whose pixels are bytes", "data.public.shape")
     needed = [name for role, name in options.roles().items() if role != "client" or site is None]
     needed += [*terms.features, *terms.targets]
+    if options.public and options.public.id is not None:
+        needed.append(options.public.id)
     opened = _open(options.path, needed, options, "data.path")
     parts = opened.parts
     files = {options.path.name: opened.sha}
@@ -121,7 +124,14 @@ class _RowReader:
             targets=np.stack(targets, 1) if targets else None,
             time=self._times(),
             ordering=terms.ordering,
+            ids=self._ids(),
         )
+
+    def _ids(self) -> NDArray[np.uint64] | None:
+        public = self._options.public
+        if public is None or public.id is None:
+            return None
+        return name_keys(self._names(self._table.need(public.id, "data.public.id")), "id")
 
     def _clients(self, column: str) -> Grouping:
         table = self._table
@@ -243,6 +253,7 @@ def _joined(parts: list[Records], splits: list[Split]) -> Records:
     starts = np.cumsum([0, *sizes])
     sides = np.array(splits)[files]
     targets = [part.targets for part in parts if part.targets is not None]
+    ids = [part.ids for part in parts if part.ids is not None]
     timed = [part.time for part in parts if part.time is not None]
     return replace(
         first,
@@ -254,6 +265,7 @@ def _joined(parts: list[Records], splits: list[Split]) -> Records:
         given_validation=sides == "validation" if "validation" in splits else None,
         targets=np.concatenate(targets) if targets else None,
         time=np.concatenate(timed) if len(timed) == len(parts) else None,
+        ids=np.concatenate(ids) if ids else None,
     )
 
 
