@@ -35,19 +35,17 @@ SIZES: dict[str, dict[str, Any]] = {
         "schedule": {"rounds_per_task": 2},
     },
 }
+_DENSITY = {"data.binarize": True, "training.optimizer": "adam", "training.lr": 1e-3}
 NEEDS: dict[tuple[str, ...], dict[str, Any]] = {
     ("ccvr", "er-ace", "glfc", "icarl", "target"): {"tasks.setting": "class"},
     ("coda-prompt", "dualprompt", "l2p", "lorm", "pilora"): {
         "tasks.setting": "class",
         "model": {"kind": "vit", "patch": 7, "width": 64, "depth": 5, "heads": 2},
     },
-    ("confedmade", "fedweit-made", "fedweit-made-star"): {
-        "data.binarize": True,
-        "model.hidden": 64,
-    },
+    ("confedmade", "fedweit-made", "fedweit-made-star"): _DENSITY | {"model.hidden": 64},
     # Its default of 10,000 makes a Gram matrix of 200 MB, whatever the data.
     ("ranpac",): {"strategy.projection": 1000},
-    ("curl", "vase"): {"data.binarize": True, "model": {"kind": "vae", "hidden": [16]}},
+    ("curl", "vase"): _DENSITY | {"model": {"kind": "vae", "hidden": [16]}},
 }
 """What some presets need in place of the usual keys."""
 

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from fedcl.learners.growth.base import lowest
 from fedcl.learners.growth.firefly import apply_changes, gate_gradients, trial_loss
-from fedcl.learners.growth.splitting import splitting_indices
+from fedcl.learners.growth.splitting import splitting_matrices
 from tests.learners.test_growth import digits, growth, view
 
 
@@ -43,10 +43,11 @@ def test_a_splitting_index_is_the_lowest_curvature_of_the_loss_in_a_split(layer)
 
     hessian = torch.autograd.functional.hessian(loss, torch.zeros_like(x[0]))
     values, vectors = torch.linalg.eigh(hessian)
-    index, direction = splitting_indices(chain, weights, rows)[layer]
+    matrices = splitting_matrices(chain, weights, rows)[layer]
+    [direction] = matrices.directions(torch.tensor([unit]))
     assert values[0] < 0
-    torch.testing.assert_close(index[unit], values[0])
-    assert abs(direction[unit] @ vectors[:, 0]) == pytest.approx(1)
+    torch.testing.assert_close(matrices.indices()[unit], values[0])
+    assert abs(direction @ vectors[:, 0]) == pytest.approx(1)
 
 
 def test_a_split_without_an_offset_changes_no_output():

@@ -6,6 +6,7 @@ w + e v and w - e v and half of its outgoing weights each. The loss changes by (
 So the units whose S has the lowest eigenvalue are split, along that eigenvector.
 """
 
+from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
@@ -36,19 +37,48 @@ class Splitting(PooledGrowth):
     def grow(self, client: Client, count: int) -> Tensors:
         chain = self.chain(client.layout)
         weights = client.weights
-        found = splitting_indices(chain, weights, client.examples(self.examples))
+        found = splitting_matrices(chain, weights, client.examples(self.examples))
         rooms = {layer: self.room(client, layer) for layer in chain.hidden}
-        chosen = lowest({layer: index for layer, (index, _) in found.items()}, count, rooms)
+        chosen = lowest({layer: found[layer].indices() for layer in chain.hidden}, count, rooms)
         for layer in reversed(chain.hidden):  # so that a layer's inputs are still those of v
             units = chosen[layer]
-            weights = chain.split(weights, layer, units, self.step * found[layer][1][units])
+            weights = chain.split(weights, layer, units, self.step * found[layer].directions(units))
         return weights
 
 
-def splitting_indices(
+@dataclass(frozen=True)
+class SplittingMatrices:
+    """The S of each unit of a layer, in the span of the rows. That holds all of S, and is smaller
+    than a wide layer's inputs."""
+
+    basis: Tensor
+    x: Tensor
+    """The rows' inputs in that basis, one to a column."""
+    shares: Tensor
+    """By row and unit, the weight of x x^T in S."""
+
+    def indices(self) -> Tensor:
+        """The lowest eigenvalue of each unit's S."""
+        units = range(self.shares.shape[1])
+        return torch.stack([torch.linalg.eigvalsh(self._of(unit))[0] for unit in units])
+
+    def directions(self, units: Tensor) -> Tensor:
+        """Its eigenvector for these units. That takes far longer to find than the value."""
+        directions = self.basis.new_empty(len(units), len(self.basis))
+        for place, unit in enumerate(units.tolist()):
+            directions[place] = self.basis @ torch.linalg.eigh(self._of(unit)).eigenvectors[:, 0]
+        # Both signs give the same two units. Fixing one keeps their order the same everywhere.
+        largest = directions.gather(1, directions.abs().argmax(1, keepdim=True))
+        return directions * largest.sign()
+
+    def _of(self, unit: int) -> Tensor:
+        return (self.x * self.shares[:, unit]) @ self.x.T
+
+
+def splitting_matrices(
     chain: Chain, weights: Tensors, rows: Sample
-) -> dict[str, tuple[Tensor, Tensor]]:
-    """By hidden layer, the lowest eigenvalue of each unit's S, and its eigenvector."""
+) -> dict[str, SplittingMatrices]:
+    """The splitting matrices of each hidden layer, on these rows."""
     inputs, gradients = chain.backward(weights, rows)
     sums = chain.run(weights, rows.x)[1]
     found = {}
@@ -58,16 +88,6 @@ def splitting_indices(
         by_output = gradients[above] @ weights[f"{above}.weight"]
         shares = by_output * SHARPNESS * slope * (1 - slope) / len(rows)
         shares = shares.nan_to_num(nan=0, posinf=0, neginf=0)
-        # Every S lies in the span of the rows, which is smaller than a wide layer's inputs.
         basis, x = torch.linalg.qr(with_ones(inputs[layer]).nan_to_num(nan=0, posinf=0, neginf=0).T)
-        values = []
-        vectors = []
-        for share in shares.T:
-            eigenvalues, eigenvectors = torch.linalg.eigh((x * share) @ x.T)
-            values.append(eigenvalues[0])
-            vectors.append(basis @ eigenvectors[:, 0])
-        directions = torch.stack(vectors)
-        # Both signs give the same two units. Fixing one keeps their order the same everywhere.
-        largest = directions.gather(1, directions.abs().argmax(1, keepdim=True))
-        found[layer] = torch.stack(values), directions * largest.sign()
+        found[layer] = SplittingMatrices(basis, x, shares)
     return found
