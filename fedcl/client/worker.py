@@ -28,7 +28,17 @@ from fedcl.training.context import TrainingContext
 from fedcl.training.optimizers import optimizer_for
 from fedcl.training.shortcuts import values_per_step
 from fedcl.training.spec import TrainSpec
-from fedcl.training.threads import STEP_ROWS, cohort_width, cohorts, map_in_threads
+from fedcl.training.threads import (
+    CACHE_BYTES,
+    COSTLY_STEP_BYTES,
+    HOOKED_STEP_BYTES,
+    POOLING_BYTES,
+    POOLING_CLIENTS,
+    STEP_ROWS,
+    cohort_width,
+    cohorts,
+    map_in_threads,
+)
 from fedcl.training.trainer import train
 
 Assignment = tuple[Job, ClientState]
@@ -92,8 +102,13 @@ class Worker:
         size = training.batch_rows(usual)
         values = values_per_step(context, size) + (copies - 1) * layout.parameters
         activations = size * context.net.row_bytes
-        costly = slots > 0 or context.capabilities.hooks_steps
-        return cohort_width(values * layout.dtype.itemsize + activations, layout.device, costly)
+        client_bytes = values * layout.dtype.itemsize + activations
+        room = COSTLY_STEP_BYTES if slots else CACHE_BYTES
+        if context.capabilities.hooks_steps:
+            room = HOOKED_STEP_BYTES
+        if context.capabilities.pools_rows:
+            room = max(room, min(POOLING_CLIENTS * client_bytes, POOLING_BYTES))
+        return cohort_width(client_bytes, layout.device, room)
 
     def train(self, assignments: Sequence[Assignment]) -> list[Done]:
         """Each job's reply and the client's new state, in the order of `assignments`."""

@@ -95,7 +95,8 @@ class Scaler:
     def __call__(self, stored: Tensor) -> Tensor:
         """Fills in missing values and scales a batch. It may write to `stored`."""
         inputs = stored.to(self.dtype)
-        if self.fill is not None:
+        # A sum finds a NaN in a tenth of the time, but a GPU would have to be waited for.
+        if self.fill is not None and (not inputs.is_cpu or inputs.sum().isnan()):
             inputs = torch.where(inputs.isnan(), self.fill, inputs)
         if self.shift is not None:
             inputs.sub_(self.shift)

@@ -18,7 +18,8 @@ from fedcl.objectives.base import Probe
 from fedcl.objectives.tally import Predicted
 from fedcl.training.context import TrainingContext
 from fedcl.training.forward_context import ForwardContext
-from fedcl.training.stacking import for_each_client, shapes, stack
+from fedcl.training.mapping import for_each_client
+from fedcl.training.stacking import shapes, stack
 
 PASS_BYTES = {"cpu": 16 << 20, "cuda": 1 << 30}
 """The activations of one pass."""

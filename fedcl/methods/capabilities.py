@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fedcl.core.errors import InputError
+from fedcl.methods.composition import Composing
 from fedcl.methods.growth import Growing, out_of_bounds
 from fedcl.methods.layout import Layout
 from fedcl.methods.method import Learner, Method, hook_names
@@ -62,6 +63,14 @@ class Capabilities(Sharing):
         """By hook, the numbers of the methods that have it. The others cost a round nothing."""
         self.hooks_steps = any(self.having[hook] for hook in STEP_HOOKS)
         """Whether any method takes part in a training step."""
+        self.composed = {
+            slot: method.composed
+            for slot, method in enumerate(methods)
+            if isinstance(method, Composing) and type(method).effective is Composing.effective
+        }
+        """For each method whose `effective` has a closed form, what gives that form's parts."""
+        self.pools_rows = isinstance(strategy, Composing)
+        """Whether the strategy may send several clients the same rows to mix into weights."""
         self.batchable = all(method.batchable for method in methods)
         """Whether several clients may train as one batch."""
         self.forward = next((methods[slot].forward for slot in self.having["forward"]), None)

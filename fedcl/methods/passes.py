@@ -39,6 +39,9 @@ class FunctionalNet(Protocol):
     ) -> Tensor:
         """One forward pass. Dropout draws from `key`, and a masked layer uses its `variant`."""
 
+    def losses(self, outputs: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        """Each row's task loss."""
+
 
 @dataclass(frozen=True)
 class Passes:
@@ -122,7 +125,7 @@ class Passes:
 
     def losses(self, outputs: Tensor, x: Tensor, y: Tensor) -> Tensor:
         """Each row's task loss."""
-        return self.layout.objective.losses(outputs, x, y)
+        return self._single.losses(outputs, x, y)
 
 
 Forward = Callable[[Passes, Tensors, Tensor], Tensor]

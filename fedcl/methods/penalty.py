@@ -8,6 +8,8 @@ from torch import Tensor
 
 from fedcl.core.tensors import Tensors
 
+_mse_gradient = torch.ops.aten.mse_loss_backward.grad_input
+
 
 @dataclass(frozen=True)
 class Penalty:
@@ -75,15 +77,31 @@ class Penalty:
         terms += [(l1 * weights[name].abs()).sum() for name, l1 in self.l1.items()]
         return torch.stack(terms).sum() if terms else torch.zeros(())
 
-    def add_gradient(self, name: str, theta: Tensor, gradient: Tensor) -> Tensor:
-        """`gradient` plus this penalty's. Autograd may share `gradient`, so it is left alone."""
-        if name in self.weight:
-            away = theta - self.anchor[name]
-            gradient = torch.addcmul(gradient, self.weight[name], away, value=2, out=away)
+    def __contains__(self, name: str) -> bool:
+        return name in self.weight or name in self.slope or name in self.l1
+
+    def add_gradient(
+        self, name: str, theta: Tensor, gradient: Tensor | None, out: Tensor | None = None
+    ) -> Tensor:
+        """`gradient`, if there is one, plus this penalty's. Autograd may share `gradient`, so it is
+        left alone, and the sum is written to `out` or to a new tensor."""
+        out = torch.empty_like(theta) if out is None else out
+        if name in self.weight and gradient is None and self._has_type_of(name, theta):
+            # That is 2 weight (theta - anchor), in one pass over the memory.
+            gradient = _mse_gradient(self.weight[name], theta, self.anchor[name], 0, grad_input=out)
+        elif name in self.weight:
+            gradient = torch.zeros_like(theta) if gradient is None else gradient
+            away = torch.sub(theta, self.anchor[name], out=out)
+            gradient = torch.addcmul(gradient, self.weight[name], away, value=2, out=out)
+        elif gradient is None:
+            gradient = out.zero_()
         if name in self.l1:
-            sign = theta.sign()
-            gradient = torch.addcmul(gradient, self.l1[name], sign, out=sign)
-        return gradient + self.slope[name] if name in self.slope else gradient
+            sign = theta.sign() if gradient is out else torch.sign(theta, out=out)
+            gradient = torch.addcmul(gradient, self.l1[name], sign, out=out)
+        return torch.add(gradient, self.slope[name], out=out) if name in self.slope else gradient
+
+    def _has_type_of(self, name: str, theta: Tensor) -> bool:
+        return self.weight[name].dtype == self.anchor[name].dtype == theta.dtype
 
 
 def _scalar(value: float, like: Tensor) -> Tensor:

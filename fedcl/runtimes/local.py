@@ -80,7 +80,7 @@ class LocalRuntime(Runtime):
         parts = []
         step = max(SCORED_AT_ONCE, worker.width * worker.threads)
         if device.type == "cuda":
-            step = cohort_width(max(1, self.store.largest), device, costly=False)
+            step = cohort_width(max(1, self.store.largest), device)
         for start in range(0, len(requests), step):
             some = requests[start : start + step]
             parts.append(self._score([(asked, self.store.get(asked.client)) for asked in some]))

@@ -1,6 +1,7 @@
 """The usual gradient sources: a forward and a backward pass over each shuffled batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,15 +11,14 @@ from fedcl.core.tensors import Tensors
 from fedcl.training.batches import Batch, BatchPlan, plan_batches
 from fedcl.training.cohort import Cohort
 from fedcl.training.context import TrainingContext
-from fedcl.training.forward_context import ForwardContext
+from fedcl.training.forward_context import ForwardContext, Tap
 from fedcl.training.gradients import GradientSource, RoundRows, StepGradients
 from fedcl.training.hooks import StepBatch
 from fedcl.training.live import LiveModule
 from fedcl.training.net import alone
 from fedcl.training.spec import TrainSpec
 from fedcl.training.stacking import unstack
-
-Network = Callable[[ForwardContext, Tensor], Tensor]
+from fedcl.training.step_passes import Network, StepPasses
 
 
 class Backpropagation(GradientSource):
@@ -35,12 +35,12 @@ class Backpropagation(GradientSource):
 
     def gradients(self, batch: Batch) -> StepGradients:
         cohort = self.cohort
-        loss, ctx, step_batch = _forward(cohort, cohort.context.net, batch)
-        wanted = [*cohort.leaves.values(), *(tap.edge for tap in ctx.taps)]
+        loss, taps, step_batch = _forward(cohort, cohort.context.net, batch)
+        wanted = [*cohort.leaves.values(), *(tap.edge for tap in taps)]
         found = torch.autograd.grad(loss.sum(), wanted, allow_unused=True)  # type: ignore[arg-type]
         leaves = len(cohort.leaves)
         return StepGradients(
-            of_leaves=found[:leaves], step_batch=step_batch, taps=ctx.taps, deltas=found[leaves:]
+            of_leaves=found[:leaves], step_batch=step_batch, taps=taps, deltas=found[leaves:]
         )
 
 
@@ -75,15 +75,15 @@ class LiveBackpropagation(Backpropagation):
 
 def _forward(
     cohort: Cohort, network: Network, batch: Batch
-) -> tuple[Tensor, ForwardContext, StepBatch | None]:
-    """Each client's loss with the methods' terms, the pass's context, and what the hooks see."""
+) -> tuple[Tensor, list[Tap], StepBatch | None]:
+    """Each client's loss with the methods' terms, the folded layers, and what the hooks see."""
     context = cohort.context
     hooks = cohort.hooks
-    device = context.layout.device
-    grid = batch.share.shape
-    step_batch = _step_batch(cohort, batch) if hooks.any else None
+    weights = cohort.weights
+    if not hooks.having["forward"]:
+        weights = hooks.effective(weights, cohort.inputs, cohort.width)
     ctx = ForwardContext(
-        cohort.weights,
+        weights,
         training=True,
         real=batch.share.sign() if batch.counts else None,
         counts=batch.counts,
@@ -92,31 +92,34 @@ def _forward(
         tapped=cohort.shortcuts.tapped,
         ahead=cohort.shortcuts.ahead,
     )
-    if step_batch is not None and hooks.having["forward"]:
-        with context.training.products(device):
+    passes = StepPasses(context, network, ctx, batch)
+    step_batch = _call_hooks(cohort, passes, batch) if hooks.any else None
+    task_loss = passes.results()["loss"]
+    cohort.running_losses += task_loss.detach()
+    return task_loss if step_batch is None else step_batch.rows["loss"], ctx.taps, step_batch
+
+
+def _call_hooks(cohort: Cohort, passes: StepPasses, batch: Batch) -> StepBatch:
+    """What the hooks see after `forward` and `loss`, with the step's outputs and its whole loss."""
+    context = cohort.context
+    hooks = cohort.hooks
+    step_batch = _step_batch(cohort, passes.x, batch)
+    if hooks.having["forward"]:
+        with context.training.products(context.layout.device):
             outputs, step_batch = hooks.forward(step_batch)
+        passes.take(outputs)
+    if context.net.runs_hook_passes and context.capabilities.batchable:
+        step_batch = replace(step_batch, passes=passes)
     else:
-        ctx.weights = hooks.effective(cohort.weights, cohort.inputs, cohort.width)
-        with context.training.products(device):
-            outputs = network(ctx, batch.x)
-    outputs = outputs.to(batch.x.dtype)
-    if batch.closed is not None:
-        outputs = (outputs.unflatten(0, grid) + batch.closed).flatten(0, 1)
-    row_losses = context.objective.losses(outputs, batch.x, batch.y).view(grid)
-    loss = (row_losses * batch.share).sum(1)
-    cohort.running_losses += loss.detach()
-    if step_batch is not None:
-        step_batch = step_batch.with_rows(outputs=outputs.unflatten(0, grid), loss=loss)
-        for slot in hooks.having["loss"]:
-            with context.training.products(device):
-                loss = hooks.call("loss", slot, step_batch)
-            step_batch = step_batch.with_rows(loss=loss)
-    return loss, ctx, step_batch
+        step_batch = step_batch.with_rows(**passes.results())
+    for slot in hooks.having["loss"]:
+        with context.training.products(context.layout.device):
+            step_batch = step_batch.with_rows(loss=hooks.call("loss", slot, step_batch))
+    return replace(step_batch, rows=passes.results() | step_batch.rows, passes=None)
 
 
-def _step_batch(cohort: Cohort, batch: Batch) -> StepBatch:
-    grid = batch.share.shape
-    rows = {"x": batch.x.unflatten(0, grid), "y": batch.y.unflatten(0, grid), "share": batch.share}
+def _step_batch(cohort: Cohort, x: Tensor, batch: Batch) -> StepBatch:
+    rows = {"x": x, "y": batch.y.unflatten(0, batch.share.shape), "share": batch.share}
     return StepBatch(
         weights=cohort.weights,
         inputs=cohort.inputs,

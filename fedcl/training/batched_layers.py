@@ -4,6 +4,7 @@ A batched layer keeps the settings of the layer that it replaces, and reads its 
 current `ForwardContext`.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from torch.func import functional_call, vmap
 from torch.nn import functional
 
 from fedcl.training.forward_context import Tap, current
+from fedcl.training.products import product, suits_onednn
+from fedcl.training.scratch import scratch
 
 
 class BatchedLayer(nn.Module):
@@ -57,15 +60,17 @@ class Dense(BatchedLayer):
         mask = self.optional("mask")
         if mask is not None:
             mask = _variant(mask, ctx.variant)
-            weight = weight * mask
         width, outputs, inputs = weight.shape
+        rows = x.reshape(width, -1, inputs)
         if name in ctx.tapped:
-            rows = x.reshape(width, -1, inputs)
+            weight = weight.detach() if mask is None else weight.detach() * mask
             # The bias joins the graph only so that the layer's output is part of it.
             bias = weight.new_zeros(width, outputs) if bias is None else bias
-            bias = bias.unsqueeze(1).requires_grad_()
+            bias = bias.detach().unsqueeze(1).requires_grad_()
             if name in ctx.ahead:
                 out = ctx.ahead[name].apply(rows, bias)
+            elif suits_onednn(rows, weight.mT):
+                out = _product(rows, weight, None) + bias
             else:
                 out = torch.baddbmm(bias, rows, weight.mT)
             edge = get_gradient_edge(out)
@@ -78,15 +83,16 @@ class Dense(BatchedLayer):
                     mask=mask,
                 )
             )
-        elif width == 1:
-            return functional.linear(
-                x, weight.squeeze(0), bias if bias is None else bias.squeeze(0)
-            )
-        elif torch.is_autocast_enabled(x.device.type):
-            out = torch.bmm(x.reshape(width, -1, inputs), weight.mT)
+        elif torch.is_autocast_enabled(x.device.type) or not _needs_product(rows, weight):
+            weight = weight if mask is None else weight * mask
+            if width == 1:
+                return functional.linear(
+                    x, weight.squeeze(0), bias if bias is None else bias.squeeze(0)
+                )
+            out = torch.bmm(rows, weight.mT)
             out = out if bias is None else out + bias.unsqueeze(1).to(out.dtype)
         else:
-            out = _Product.apply(x.reshape(width, -1, inputs), weight)  # type: ignore[no-untyped-call]
+            out = _product(rows, weight, mask)
             out = out if bias is None else out + bias.unsqueeze(1)
         return out.view(*x.shape[:-1], outputs)
 
@@ -97,22 +103,33 @@ def _variant(masks: Tensor, variant: Tensor | int) -> Tensor:
     return masks[torch.arange(len(masks), device=masks.device), variant]
 
 
+def _needs_product(rows: Tensor, weight: Tensor) -> bool:
+    """Whether `_Product` is faster here than torch's own functions."""
+    return (weight.requires_grad and torch.is_grad_enabled()) or suits_onednn(rows, weight.mT)
+
+
 class _Product(torch.autograd.Function):
-    """rows @ weight^T. Autograd's own would hand back the weight's gradient transposed, which
-    makes every later pass over it several times slower."""
+    """rows @ (weight * mask)^T. Autograd's own would hand back the weight's gradient transposed,
+    which makes every later pass over it several times slower."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(rows, weight)
-        return torch.bmm(rows, weight.mT)
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, mask: Tensor | None) -> Tensor:
+        if mask is not None:
+            weight = torch.mul(weight, mask, out=scratch(weight, *weight.shape))
+        ctx.save_for_backward(rows, weight if ctx.needs_input_grad[0] else None, mask)
+        return product(rows, weight.mT)
 
     @staticmethod
-    def backward(ctx: Any, delta: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        rows, weight = ctx.saved_tensors
-        return (
-            torch.bmm(delta, weight) if ctx.needs_input_grad[0] else None,
-            torch.bmm(delta.mT, rows) if ctx.needs_input_grad[1] else None,
-        )
+    def backward(ctx: Any, delta: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        rows, weight, mask = ctx.saved_tensors
+        of_rows = product(delta, weight) if ctx.needs_input_grad[0] else None
+        of_weight = product(delta.mT, rows) if ctx.needs_input_grad[1] else None
+        if of_weight is not None and mask is not None:
+            of_weight.mul_(mask)
+        return of_rows, of_weight, None
+
+
+_product: Callable[[Tensor, Tensor, Tensor | None], Tensor] = _Product.apply
 
 
 class BatchNorm(BatchedLayer):

@@ -10,6 +10,7 @@ from fedcl.methods import Penalty
 from fedcl.training.context import TrainingContext
 from fedcl.training.hooks import StepHooks
 from fedcl.training.optimizers import optimizer_for
+from fedcl.training.pooling import stack_inputs
 from fedcl.training.shortcuts import Shortcuts
 from fedcl.training.spec import TrainSpec
 from fedcl.training.stacking import stack, stack_to_train
@@ -61,13 +62,18 @@ class Cohort:
             context.training, first.lr, self.trained, [spec.moments for spec in specs]
         )
         self.penalty = _stack_penalties([spec.penalty for spec in specs])
-        self.inputs = [stack(each) for each in zip(*(spec.inputs for spec in specs), strict=True)]
+        by_method = zip(*(spec.inputs for spec in specs), strict=True)
+        self.inputs = [stack_inputs(each) for each in by_method]
         """Each method's `step_inputs`."""
         self.carried: dict[int, Tensors] = {}
         """By method, the inputs that its `after_step` writes to, for all clients."""
         for slot in self.hooks.having["after_step"]:
-            self.carried[slot] = {name: value.clone() for name, value in self.inputs[slot].items()}
-            self.inputs[slot] = self.carried[slot]
+            self.carried[slot] = {
+                name: self.inputs[slot][name].clone()
+                for name, value in first.inputs[slot].items()
+                if isinstance(value, torch.Tensor)
+            }
+            self.inputs[slot] |= self.carried[slot]
 
         self.number = torch.zeros(1, dtype=torch.int64, device=layout.device)
         """The steps so far. They are counted only where hooks can see them."""
@@ -96,9 +102,9 @@ class Cohort:
         self.leaves = {
             name: tensor.detach().requires_grad_()
             for name, tensor in self.trained.items()
-            if name not in self.shortcuts.folded
+            if self.hooks.any or name not in self.shortcuts.folded
         }
-        """The trained tensors whose gradients are formed whole."""
+        """The trained tensors that autograd follows. A hook may compute with a folded one too."""
         self.weights |= self.leaves
 
     def key_and_number(self) -> Tensors:

@@ -11,9 +11,12 @@ from torch import Tensor
 from fedcl.core.tensors import Tensors, map_tensors, nest, unnest
 from fedcl.methods import Draws, Passes, Step
 from fedcl.methods.capabilities import STEP_HOOKS
-from fedcl.methods.passes import Forward
+from fedcl.methods.passes import Forward, FunctionalNet
+from fedcl.training.composing import composed_value
 from fedcl.training.context import TrainingContext
-from fedcl.training.stacking import for_each_client, padded_to, without_padding
+from fedcl.training.mapping import OneClient, for_each_client
+from fedcl.training.stacking import padded_to, without_padding
+from fedcl.training.step_passes import HookNet, StepPasses
 
 _DRAWS_PER_HOOK = 1 << 16
 _BY_ROW = ("x", "y", "share", "outputs", "kept")
@@ -34,10 +37,34 @@ class StepBatch:
     counts: tuple[int, ...] | None
     """Each client's real rows, if the padding must be cut off before a hook sees the batch."""
     further_pass: FurtherPass
+    passes: StepPasses | None = None
+    """If given, it makes the hooks' passes, and has the `outputs` and `loss` that `rows` lacks."""
 
     def with_rows(self, **rows: Tensor) -> "StepBatch":
         """A copy with these entries of `rows` added or replaced."""
         return replace(self, rows=self.rows | rows)
+
+
+class _OnDemand:
+    """A field that may be given a function in place of its value, to be called when it is read."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, step: Step, value: Tensor | Callable[[], Tensor]) -> None:
+        vars(step)[self._name] = value
+
+    def __get__(self, step: Step, owner: type) -> Any:
+        if callable(value := vars(step)[self._name]):
+            value = vars(step)[self._name] = value()
+        return value
+
+
+class _WaitingStep(Step):
+    """A step whose own pass is made when a hook first reads its results."""
+
+    outputs: Any = _OnDemand()
+    loss: Any = _OnDemand()
 
 
 class StepHooks:
@@ -57,47 +84,70 @@ class StepHooks:
         }
         self.having["effective"] = capabilities.having["effective"]
         self.any = capabilities.hooks_steps
+        self._composed = capabilities.composed if context.net.batched else {}
 
     def effective(self, weights: Tensors, inputs: list[Tensors], width: int) -> Tensors:
         """The tensors that the cohort's model runs with, after every method's `effective`."""
         for slot in self.having["effective"]:
-            weights = weights | for_each_client(
-                self.methods[slot].effective, width, weights, inputs[slot]
-            )
+            if slot in self._composed:
+                with OneClient(width) as client:
+                    views = map_tensors(client.view, (weights, inputs[slot]))
+                    parts = map_tensors(client.origin, self._composed[slot](*views))
+                changed = {name: composed_value(each) for name, each in parts.items()}
+            else:
+                hook = self.methods[slot].effective
+                changed = for_each_client(hook, width, weights, inputs[slot])
+            weights = weights | changed
         return weights
 
     def forward(self, step_batch: StepBatch) -> tuple[Tensor, StepBatch]:
         """The cohort's outputs from the `forward` of the method that has one, and the batch with
         the values that this hook has kept."""
 
-        def one(weights: Tensors, inputs: list[Tensors], rows: Tensors) -> Tensors:
-            net = self._net(rows, 0)
+        def one(
+            client: OneClient, weights: Tensors, inputs: list[Tensors], rows: Tensors
+        ) -> Tensors:
+            net = self._net(self.context.net.single, client, rows, 0)
             outputs = self._whole(inputs)(net, weights, rows["x"])
             return {"outputs": outputs} | nest("kept", net.kept)
 
         pad = partial(padded_to, step_batch.rows["x"].shape[1])
         found: Tensors = _joined(map_tensors(pad, _each(one, step_batch)))
-        return found.pop("outputs").flatten(0, 1), step_batch.with_rows(**found)
+        return found.pop("outputs"), step_batch.with_rows(**found)
 
     def call(self, hook: str, slot: int, step_batch: StepBatch, *further: Tensors) -> Any:
         """`methods[slot].hook(step, *further)`, stacked."""
         turn = 1 + slot * len(STEP_HOOKS) + STEP_HOOKS.index(hook)
 
-        def one(weights: Tensors, inputs: list[Tensors], rows: Tensors, *arguments: Tensors) -> Any:
-            step = Step(
+        passes = step_batch.passes
+
+        def one(
+            client: OneClient,
+            weights: Tensors,
+            inputs: list[Tensors],
+            rows: Tensors,
+            *more: Tensors,
+        ) -> Any:
+            def result(name: str) -> Tensor:
+                assert passes is not None
+                with client.left(), torch.enable_grad():  # The hook may be within `no_grad`.
+                    return client.view(passes.results()[name])
+
+            net = self.context.net.single if passes is None else HookNet(passes, client)
+            step = _WaitingStep(
                 weights=weights,
                 inputs=inputs[slot],
                 x=rows["x"],
                 y=rows["y"],
-                outputs=rows["outputs"],
+                outputs=rows.get("outputs", partial(result, "outputs")),  # type: ignore[arg-type]
                 share=rows["share"],
-                loss=rows["loss"],
+                loss=rows.get("loss", partial(result, "loss")),  # type: ignore[arg-type]
                 number=rows["number"],
-                net=self._net(rows, turn),
+                net=self._net(net, client, rows, turn),
                 _whole=step_batch.further_pass(weights, inputs, rows),
                 _augmenter=self.context.augmenter,
             )
-            return getattr(self.methods[slot], hook)(step, *arguments)
+            return getattr(self.methods[slot], hook)(step, *more)
 
         return _joined(_each(one, step_batch, *further))
 
@@ -105,15 +155,15 @@ class StepHooks:
         """The usual `FurtherPass`: the model, under the methods' `effective` and `forward`."""
         return self._whole(inputs)
 
-    def _net(self, rows: Tensors, turn: int) -> Passes:
+    def _net(self, net: FunctionalNet, client: OneClient, rows: Tensors, turn: int) -> Passes:
         layout = self.context.layout
         key = rows["key"]
-        draws = Draws(key, layout.dtype, turn * _DRAWS_PER_HOOK)
+        draws = Draws(key, layout.dtype, turn * _DRAWS_PER_HOOK, client.apply)
         return Passes(
-            self.context.net.single,
+            net,
             draws,
             training=True,
-            _variant=layout.variant_of(key[None]),
+            _variant=layout.variant_of(key[None]) if layout.model.variants > 1 else 0,
             kept=unnest("kept", rows),
         )
 
@@ -136,7 +186,9 @@ def _each(hook: Callable[..., Any], step_batch: StepBatch, *further: Tensors) ->
         if count is not None:
             by_row = [name for name in rows if name.partition("/")[0] in _BY_ROW]
             rows = rows | {name: rows[name][:, :count] for name in by_row}
-        results.append(for_each_client(hook, len(rows["x"]), weights, inputs, rows, *arguments))
+        with OneClient(len(rows["x"])) as client:
+            views = map_tensors(client.view, (weights, inputs, rows, *arguments))
+            results.append(map_tensors(client.stacked, hook(client, *views)))
     return results
 
 

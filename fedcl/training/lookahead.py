@@ -9,7 +9,8 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+
+from fedcl.training.products import product
 
 ROWS = 64
 """A block's rows per client. The products x X^T add ROWS / (2 x outputs) to the arithmetic."""
@@ -18,13 +19,6 @@ ROWS = 64
 def pays(weight: Tensor, batch_rows: int) -> bool:
     """Whether a block holds several steps, and is still small beside the weight."""
     return 2 * batch_rows <= ROWS <= min(weight.shape) // 2
-
-
-def _product(x: Tensor, weight: Tensor) -> Tensor:
-    """x weight^T. On AMD's processors oneDNN is twice as fast as torch's usual library."""
-    if x.dtype != torch.float32 or not torch.backends.mkldnn.is_available():
-        return x @ weight.T
-    return functional.linear(x.to_mkldnn(), weight).to_dense()
 
 
 class LookaheadWeight:
@@ -43,9 +37,10 @@ class LookaheadWeight:
         steps, width, self.size = block.shape[:3]
         inputs = block.transpose(0, 1).reshape(width, steps * self.size, -1)
         if self.inputs is None and all(start is self.starts[0] for start in self.starts):
-            self.outputs = _product(inputs, self.starts[0])
+            outputs = product(inputs.flatten(0, 1)[None], self.starts[0].T[None])
+            self.outputs = outputs.view(width, steps * self.size, -1)
         else:
-            self.outputs = torch.bmm(inputs, self.weights()[:width].mT)
+            self.outputs = product(inputs, self.weights()[:width].mT)
         self.inputs = inputs
         self.overlaps = torch.bmm(inputs, inputs.mT)
         self.steps = torch.zeros_like(self.outputs)

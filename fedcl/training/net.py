@@ -54,6 +54,10 @@ class CohortModel:
         self._path = verdict.path if verdict.path and self.batched else self.single
         self.takes_padding = self.least_rows == 1 and isinstance(self._path, BatchedLayersPath)
         """Whether rows of padding leave the other rows' outputs alone in a method's own pass."""
+        self.runs_hook_passes = self.takes_padding and layout.model.variants == 1
+        """Whether the batched layers can make the passes that a `loss` hook asks for."""
+        self.joins_rows = self.runs_hook_passes and not self._draws(sample)
+        """Whether two batches give the same outputs in one pass as in two."""
         self.simple_dense = self._simple_dense(sample)
         """Those of `dense` that see each example exactly once, as one vector."""
         self.reads_data = self._reads_data(sample)
@@ -108,6 +112,9 @@ class CohortModel:
             if suits(layer) and all(uses[name] == 1 for name in layer.names.values())
         }
         return {weight: names for weight, names in by_weight.items() if weight in names}
+
+    def _draws(self, sample: Tensor) -> bool:
+        return self.layout.drops and self._tapped({}, sample.clone(), training=True).draws > 0
 
     def _simple_dense(self, sample: Tensor) -> dict[str, frozenset[str]]:
         simple = self.dense

@@ -1,7 +1,7 @@
 """SGD, Adam and AdamW over stacked clients, with the arithmetic of `torch.optim`."""
 
 from abc import ABC, abstractmethod
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -16,6 +16,8 @@ from fedcl.methods import Penalty, Training
 from fedcl.methods.growth import corner
 from fedcl.training.forward_context import Tap
 from fedcl.training.lookahead import LookaheadWeight
+from fedcl.training.products import product
+from fedcl.training.scratch import scratch
 from fedcl.training.stacking import unstack
 
 
@@ -39,23 +41,28 @@ class Outer(NamedTuple):
 Gradients = Mapping[str, Tensor | Outer]
 
 
-def tapped_gradients(taps: Sequence[Tap], deltas: Sequence[Tensor | None]) -> Gradients:
-    """The gradients of the tapped layers' weights and biases. A layer may have run twice."""
-    uses: dict[tuple[str, str | None], list[Outer]] = defaultdict(list)
+def with_tapped(
+    gradients: Tensors, taps: Sequence[Tap], deltas: Sequence[Tensor | None]
+) -> Gradients:
+    """The gradients, with those of the tapped layers added. A layer may have run more than once.
+
+    The product of a dense weight's inputs and deltas is formed only if it is one of several parts.
+    It is added to a whole gradient in place.
+    """
+    total: dict[str, Tensor | Outer] = {**gradients}
     for tap, delta in zip(taps, deltas, strict=True):
-        if delta is not None:
-            uses[tap.weight, tap.bias].append(Outer(delta, tap.inputs))
-    gradients: dict[str, Tensor | Outer] = {}
-    for (weight, bias), products in uses.items():
-        joined = (
-            products[0]
-            if len(products) == 1
-            else Outer(*(torch.cat(side, 1) for side in zip(*products, strict=True)))
-        )
-        gradients[weight] = joined
-        if bias is not None:
-            gradients[bias] = joined.deltas.sum(1)
-    return gradients
+        if delta is None:
+            continue
+        if tap.weight in total:
+            total[tap.weight] = _formed(total[tap.weight]).baddbmm_(delta.mT, tap.inputs)
+        else:
+            total[tap.weight] = Outer(delta, tap.inputs)
+        if tap.bias is not None:
+            of_bias = delta.sum(1)
+            total[tap.bias] = (
+                of_bias.add_(_formed(total[tap.bias])) if tap.bias in total else of_bias
+            )
+    return total
 
 
 class Optimizer(ABC):
@@ -261,15 +268,13 @@ class Adam(Optimizer):
 
 
 def _formed(gradient: Tensor | Outer) -> Tensor:
-    return (
-        torch.bmm(gradient.deltas.mT, gradient.inputs) if isinstance(gradient, Outer) else gradient
-    )
+    return product(gradient.deltas.mT, gradient.inputs) if isinstance(gradient, Outer) else gradient
 
 
 def _like(theta: Tensor, gradient: Tensor) -> Tensor:
     """A fused kernel takes all its tensors to lie in memory alike."""
     alike = gradient.stride() == theta.stride()
-    return gradient if alike else torch.empty_like(theta).copy_(gradient)
+    return gradient if alike else scratch(theta).copy_(gradient)
 
 
 def optimizer_for(training: Training) -> type[Optimizer]:

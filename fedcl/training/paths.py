@@ -18,8 +18,9 @@ from fedcl.training import dropout
 from fedcl.training.batched_layers import BatchedLayer, BatchNorm, Dense, Embedding, Mapped
 from fedcl.training.convolution import Convolution
 from fedcl.training.forward_context import ForwardContext
+from fedcl.training.mapping import for_each_client
 from fedcl.training.single import FunctionalModel, run
-from fedcl.training.stacking import for_each_client, padded_to, without_padding
+from fedcl.training.stacking import padded_to, without_padding
 
 # For an operation without a batching rule, vmap loops over the clients, which is still right.
 warnings.filterwarnings("ignore", "There is a performance drop because we have not yet")

@@ -12,6 +12,9 @@ from fedcl.training.lookahead import LookaheadWeight
 from fedcl.training.optimizers import PlainSGD, optimizer_for
 from fedcl.training.spec import TrainSpec
 
+_NEED_WHOLE_TENSORS = ("frozen", "effective", "forward", "gradient", "after_step")
+"""The hooks beside which no layer is folded."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Shortcuts:
@@ -46,7 +49,7 @@ def choose_shortcuts(context: TrainingContext, specs: Sequence[TrainSpec]) -> Sh
     first = specs[0]
     penalty = first.penalty
     batch_rows = max(spec.plan.rows.index.shape[1] for spec in specs)
-    folded = _foldable(context, penalty)
+    folded = _foldable(context, except_for=first.held.union(penalty.l1))
     return Shortcuts(
         folded=folded,
         tapped=frozenset(folded).intersection(context.net.dense),
@@ -65,24 +68,22 @@ def values_per_step(context: TrainingContext, batch_rows: int) -> int:
     values = context.layout.parameters
     if context.capabilities.having["penalty"]:
         return values
-    for name in _to_look_ahead(context, _foldable(context, Penalty()), Penalty(), batch_rows):
+    for name in _to_look_ahead(context, _foldable(context), Penalty(), batch_rows):
         weight = context.layout.initial()[name]
         values += 2 * lookahead.ROWS * len(weight) - weight.numel()
     return values
 
 
-def _foldable(context: TrainingContext, penalty: Penalty) -> list[str]:
-    hooked = context.capabilities.hooks_steps or context.capabilities.having["frozen"]
+def _foldable(context: TrainingContext, except_for: frozenset[str] = frozenset()) -> list[str]:
+    capabilities = context.capabilities
+    hooked = not capabilities.batchable or any(map(capabilities.having.get, _NEED_WHOLE_TENSORS))
     # Clipping needs the whole gradient.
     if hooked or context.training.clip_norm or context.training.precision == "bfloat16":
         return []
-    penalised = set(penalty.l1)
-    if optimizer_for(context.training) is not PlainSGD:
-        penalised.update(penalty.weight, penalty.slope)
     return [
         name
         for weight, names in context.net.dense.items()
-        if weight not in context.layout.alive and not names & penalised
+        if weight not in context.layout.alive and not names & except_for
         for name in sorted(names)
     ]
 
@@ -92,6 +93,8 @@ def _to_look_ahead(
 ) -> list[str]:
     """The folded weights to step by lookahead. A GPU has the bandwidth to do without it."""
     if optimizer_for(context.training) is not PlainSGD or context.layout.device.type != "cpu":
+        return []
+    if context.capabilities.hooks_steps:  # A hook would see a weight that lags behind.
         return []
     return [
         name

@@ -73,6 +73,10 @@ class FunctionalModel(threading.local):
         )
         return self(ctx, x)
 
+    def losses(self, outputs: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        """Each row's task loss."""
+        return self.layout.objective.losses(outputs, x, y)
+
     def prepared(self) -> Self:
         """With this thread's copies built. Under `vmap` a layer cannot draw its first weights."""
         self.binding(training=False)

@@ -1,13 +1,11 @@
 """Moving between one tree per client and one tree with a leading client axis."""
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from itertools import groupby
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.func import vmap
-from torch.utils._pytree import tree_map
 
 from fedcl.core.tensors import Tensors, map_tensors, tensors_in
 
@@ -18,14 +16,15 @@ def stack(each: Sequence[Tensors], frozen: Container[str] = ()) -> Tensors:
     """For reading. A tensor that all clients share is not copied.
 
     If such a tensor is `frozen`, its client axis has the length 1. A layer then takes all clients'
-    rows in one product with it.
+    rows in one product with it. Equal values count as shared, so that the path that a step takes
+    does not depend on whether the tensors have been through a checkpoint.
     """
     return {name: _stack([tensors[name] for tensors in each], name in frozen) for name in each[0]}
 
 
 def _stack(tensors: list[Tensor], frozen: bool) -> Tensor:
     first = tensors[0]
-    if all(tensor is first for tensor in tensors):
+    if all(tensor is first or torch.equal(tensor, first) for tensor in tensors):
         return first.expand(1 if frozen else len(tensors), *first.shape)
     return torch.stack(tensors)
 
@@ -51,17 +50,6 @@ def unstack(stacked: Tensors, width: int) -> list[Tensors]:
 def shapes(tensors: Tensors) -> tuple[tuple[str, torch.Size], ...]:
     """Equal for clients whose tensors can be stacked."""
     return tuple((name, tensor.shape) for name, tensor in tensors.items())
-
-
-def for_each_client(hook: Callable[..., Any], width: int, *stacked: Any) -> Any:
-    """Run code that was written for one client on stacked arguments."""
-    if width > 1:
-        axes = tree_map(lambda tensor: 0 if len(tensor) > 1 else None, stacked)
-        return vmap(hook, axes)(
-            *map_tensors(lambda tensor: tensor if len(tensor) > 1 else tensor.squeeze(0), stacked)
-        )
-    result = hook(*map_tensors(lambda tensor: tensor.squeeze(0), stacked))
-    return map_tensors(lambda tensor: tensor.unsqueeze(0), result)
 
 
 def without_padding(counts: Sequence[int] | None, stacked: T) -> Iterator[tuple[int | None, T]]:

@@ -19,14 +19,19 @@ CACHE_BYTES = 12 << 20
 """What one thread's cohort may occupy and still be stepped from the processor's cache."""
 COSTLY_STEP_BYTES = 32 << 20
 """The same where a step runs much Python, whose cost outweighs some misses of the cache."""
+HOOKED_STEP_BYTES = 64 << 20
+"""The same where a step also calls methods' hooks."""
+POOLING_CLIENTS = 10
+POOLING_BYTES = 512 << 20
+"""Clients that mix the same rows read them once. That outweighs the cache, up to these limits."""
 STEP_ROWS = 20
 """The fixed cost of a step on a CPU, in rows of a small network."""
 WIDEST = {"cpu": 64, "cuda": 1024}
 
 
-def cohort_width(client_bytes: int, device: torch.device, costly: bool) -> int:
-    """The most clients to step together, given the bytes that one client's step touches."""
-    room = COSTLY_STEP_BYTES if costly else CACHE_BYTES
+def cohort_width(client_bytes: int, device: torch.device, room: int = CACHE_BYTES) -> int:
+    """The most clients to step together, given the bytes that one client's step touches, and the
+    `room` that they have on a CPU."""
     if device.type == "cuda":
         room = gpu_bytes(device) // 8
     return max(1, min(room // client_bytes, WIDEST[device.type]))

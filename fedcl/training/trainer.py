@@ -6,7 +6,6 @@ update rule (`updates.py`). Both are chosen once for each cohort.
 
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -18,6 +17,7 @@ from fedcl.training.context import TrainingContext
 from fedcl.training.cuda_graphs import Action, GraphedStep, record_graph, recordable
 from fedcl.training.dp_sgd import DpSgd
 from fedcl.training.gradients import GradientSource
+from fedcl.training.scratch import reusing_scratch
 from fedcl.training.shortcuts import Shortcuts, choose_shortcuts
 from fedcl.training.spec import TrainResult, TrainSpec
 from fedcl.training.stacking import unstack
@@ -38,7 +38,7 @@ def train(context: TrainingContext, specs: Sequence[TrainSpec]) -> list[TrainRes
     step: Callable[[Batch], None] = trainer.step
     if shortcuts.graphed:
         step = GraphedStep(trainer.step, partial(_record, context))
-    with recordable(context.layout.device) if shortcuts.graphed else nullcontext():
+    with recordable(context.layout.device) if shortcuts.graphed else reusing_scratch():
         for batch in batches(
             context,
             plans=[spec.plan for spec in specs],
@@ -75,6 +75,8 @@ class Trainer:
         with torch.no_grad():
             self.update(gradients)
             cohort.restore_frozen()
+        if cohort.hooks.any:
+            cohort.number += 1
         if self._uses_keys:
             cohort.keys += 1
 
@@ -91,7 +93,7 @@ class Trainer:
                 moments=moments[client],
                 loss=loss / steps[client],
                 inputs=[
-                    carried[slot][client] if slot in carried else given
+                    given | carried[slot][client] if slot in carried else given
                     for slot, given in enumerate(spec.inputs)
                 ],
                 attributes=self.source.finish(),

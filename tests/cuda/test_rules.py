@@ -161,7 +161,7 @@ def test_rows_that_do_not_fit_in_the_free_memory_stay_on_the_host(small_card, tm
 
 def test_a_cohort_is_sized_by_the_free_memory(small_card):
     with small_card(memory=800 << 20, taken=720 << 20):  # A cohort gets an eighth of 80 MiB.
-        assert cohort_width(1 << 20, stand_in.GPU, costly=False) == 10
+        assert cohort_width(1 << 20, stand_in.GPU) == 10
 
 
 class Greedy(FedAvg):

@@ -13,7 +13,7 @@ from torch.nn.functional import mse_loss, pad
 
 from fedcl.core.tensors import Tensors
 from fedcl.learners.shared.distillation import effective_weights, teacher_conflict
-from fedcl.learners.shared.memory import COUNT, Memory, recall, streamed
+from fedcl.learners.shared.memory import COUNT, Memory, recall, rows_at, streamed
 from fedcl.methods import Client, Layout, Learner, Method, Step, Training
 
 
@@ -52,7 +52,7 @@ class DERPP(Learner):
         rows = recall(step)
         labelled = step.net.losses(step.run(rows.x) + rows.closed, rows.x, rows.y).mean()
         chosen = step.random.integers(step.inputs[COUNT], len(rows))
-        outputs = step.run(step.augment(step.inputs["memory/x"][chosen]))
+        outputs = step.run(step.augment(rows_at(step.inputs["memory/x"], chosen)))
         error = mse_loss(outputs, step.inputs["outputs"][chosen])
         return step.loss + self.alpha * error + self.beta * labelled
 

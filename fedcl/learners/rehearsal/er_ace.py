@@ -42,12 +42,13 @@ class ERACE(Learner):
     def loss(self, step: Step) -> Tensor:
         if not step.inputs:
             return step.loss
+        rows = recall(step)
+        old = step.net.losses(step.run(rows.x) + rows.closed, rows.x, rows.y).mean()
         labels = one_hot(step.outputs, step.y)
         # A row of padding keeps its own class open too, or its loss would be infinite.
         among = (step.share @ labels > 0) | (labels > 0)
         new = step.mean(step.net.losses(close(step.outputs, among), step.x, step.y))
-        rows = recall(step)
-        return new + step.net.losses(step.run(rows.x) + rows.closed, rows.x, rows.y).mean()
+        return new + old
 
     def end_round(self, client: Client, inputs: Tensors) -> Client:
         return streamed(client, self.size)[0]

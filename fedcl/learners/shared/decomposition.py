@@ -22,7 +22,8 @@ from torch import Tensor
 from fedcl.core.errors import InputError
 from fedcl.core.tensors import Sparse, TaskRecord, Tensors
 from fedcl.learners.shared.gates import by_unit
-from fedcl.methods import Client, Layout, Method, Penalty, State, Step, Training
+from fedcl.methods import Client, Layout, Penalty, State, Step, Training
+from fedcl.methods.composition import Composed, Composing, SparseRows
 from fedcl.methods.strategy import BaseStrategy
 from fedcl.network.rows import pack_rows, unpack_rows
 
@@ -31,7 +32,7 @@ Knowledge = dict[str, dict[str, Sparse]]
 AdaptiveStart = Literal["initial", "current", "previous"]
 
 
-class Decomposition(Method):
+class Decomposition(Composing):
     """State: `tasks`, a record of each finished task; `knowledge`, the current task's K; and
     `anchor` and `stiffness`, which are B at the last task's end and sum_i sigmoid(m_i)^2."""
 
@@ -120,14 +121,11 @@ class Decomposition(Method):
     def step_inputs(self, client: Client) -> Tensors:
         kernels = client.layout.kernels
         state = client.state
-        weights = client.weights
-        inputs = {}
+        inputs: dict[str, Any] = {}
         if state["knowledge"]:
             for kernel in kernels:
-                rows = weights[kernel].new_zeros(len(state["knowledge"]), weights[kernel].numel())
-                for row, source in zip(rows, state["knowledge"].values(), strict=True):
-                    row.index_copy_(0, source[kernel].index, source[kernel].values)
-                inputs[f"{kernel}:knowledge"] = rows
+                sources = [source[kernel] for source in state["knowledge"].values()]
+                inputs[f"{kernel}:knowledge"] = SparseRows(sources)
         if self.train_old and "anchor" in state:
             for kernel in kernels:
                 gates = torch.stack([task["gate"][kernel] for task in state["tasks"]])
@@ -135,15 +133,17 @@ class Decomposition(Method):
                 inputs[f"{kernel}:before"] = gates * state["anchor"][kernel] + state["old"][kernel]
         return inputs
 
-    def effective(self, weights: Tensors, inputs: Tensors) -> Tensors:
+    def composed(self, weights: Tensors, inputs: Tensors) -> dict[str, Composed]:
         theta = {}
         for kernel in _kernels(weights):
-            base = weights[kernel]
-            composed = (base * _gate(weights, kernel)).add_(weights[f"{kernel}:adaptive"])
-            if f"{kernel}:knowledge" in inputs:
-                borrowed = weights[f"{kernel}:attention"] @ inputs[f"{kernel}:knowledge"]
-                composed.add_(borrowed.view(base.shape))
-            theta[kernel] = composed
+            knowledge = inputs.get(f"{kernel}:knowledge")
+            theta[kernel] = Composed(
+                base=weights[kernel],
+                gate=_gate(weights, kernel),
+                addition=weights[f"{kernel}:adaptive"],
+                attention=None if knowledge is None else weights[f"{kernel}:attention"],
+                knowledge=knowledge,
+            )
         return theta
 
     def penalty(self, client: Client) -> Penalty:

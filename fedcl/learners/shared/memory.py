@@ -90,7 +90,13 @@ def recall(step: Step) -> Sample:
     """A batch from the memory among the step's inputs, drawn with replacement and augmented."""
     memory = unnest("memory", step.inputs)
     chosen = step.random.integers(step.inputs[COUNT], len(memory["batch"]))
-    return Sample(step.augment(memory["x"][chosen]), memory["y"][chosen], memory["closed"][chosen])
+    x = step.augment(rows_at(memory["x"], chosen))
+    return Sample(x, memory["y"][chosen], memory["closed"][chosen])
+
+
+def rows_at(table: Tensor, chosen: Tensor) -> Tensor:
+    """`table[chosen]`. Under `vmap`, only an embedding copies rows whole and not value by value."""
+    return torch.embedding(table.flatten(1), chosen).view(len(chosen), *table.shape[1:])
 
 
 def replay_rows(client: Client) -> int:
