@@ -2,12 +2,14 @@
 
     python -m benchmarks.speed [workloads] [methods] [scenarios] [--device cuda]
         [--workloads silo ...] [--peers loop flower pfl] [--rounds N]
+        [--methods replay ...] [--threads 2 1] [--clients N] [--steps N] [--batch-size N]
 
 The runs that are compared take turns, round by round, and each counts with its fastest round.
 """
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -15,11 +17,15 @@ from typing import Any
 import torch
 
 import fedcl
+from benchmarks.contenders import method_loops
 from benchmarks.contenders.ours import play
+from benchmarks.method_workloads import METHOD_WORKLOADS, MethodWorkload
 from benchmarks.turns import Run, take_turns
 from benchmarks.workloads import WORKLOADS
 from fedcl.scenario.shipped import shipped_scenarios
 
+SIZES = ("rounds", "clients", "steps", "batch_size")
+"""The options that change a method's workload."""
 MOST_STEPS = 50
 """A shipped scenario that takes more steps in a round is cut to these."""
 SHORTENED: dict[str, dict[str, Any]] = {
@@ -78,19 +84,21 @@ def workloads(names: Sequence[str], peers: Sequence[str], asked: int | None, dev
             print_row(label, f"{found[ours].round_s:.3f}", *ratios, scores)
 
 
-def methods(device: str) -> None:
-    """A round of each method on `momentum`'s clients with plain SGD, against FedAvg's."""
-    scenario = WORKLOADS["momentum"].scenario(9) | {"training": {"lr": 0.05, "batch_size": 10}}
-    cases: dict[str, dict[str, Any]] = {
-        f"`{kind}`": {"strategy": kind} for kind in ("fedavg", "fedprox", "fedcurv", "fedweit")
-    }
-    runs = {name: partial(play, scenario, keys, device, None) for name, keys in cases.items()}
-    found = take_turns(runs, stop_after=5)
-    print_head("method", "round, s", "against FedAvg")
-    for name, timing in found.items():
-        print_row(
-            name, f"{timing.round_s:.3f}", f"{timing.round_s / found['`fedavg`'].round_s:.1f}x"
-        )
+def methods(works: Mapping[str, MethodWorkload], threads: Sequence[int], device: str) -> None:
+    """For each number of threads, fedcl's round and how many times as long a plain loop's takes."""
+    titles = [title for count in threads for title in (f"round on {count}, s", f"loop on {count}")]
+    print_head("method", *titles, "score: fedcl, loop")
+    for name, work in works.items():
+        runs: dict[str, Run] = {
+            "ours": partial(play, work.scenario(), {}, device, None),
+            "loop": partial(method_loops.run, work, device),
+        }
+        cells = []
+        for count in threads:
+            found = take_turns(runs, threads=count)
+            ours, loop = (min(timing.rounds_s[-work.rounds :]) for timing in found.values())
+            cells += [f"{ours:.3f}", f"{loop / ours:.2f}x"]
+        print_row(f"`{name}`", *cells, ", ".join(f"{each.score:.3f}" for each in found.values()))
 
 
 def scenarios(names: Sequence[str], device: str) -> None:
@@ -116,13 +124,20 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--peers", nargs="+", choices=["loop", "flower", "pfl"], default=["loop"])
     parser.add_argument("--scenarios", nargs="+", choices=shipped, default=shipped)
-    parser.add_argument("--rounds", type=int, help="of each workload, in place of its own")
+    parser.add_argument("--methods", nargs="+", choices=METHOD_WORKLOADS, default=METHOD_WORKLOADS)
+    threads = sorted({torch.get_num_threads(), 1}, reverse=True)
+    parser.add_argument("--threads", nargs="+", type=int, default=threads, help="for the methods")
+    parser.add_argument("--rounds", type=int, help="of each workload or task, in place of its own")
+    for size in ("--clients", "--steps", "--batch-size"):
+        parser.add_argument(size, type=int, help="of each method's workload, in place of its own")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     args = parser.parse_args()
     if "workloads" in (args.parts or ["workloads"]):
         workloads(args.workloads, args.peers, args.rounds, args.device)
     if "methods" in args.parts:
-        methods(args.device)
+        sizes = {size: value for size in SIZES if (value := getattr(args, size))}
+        works = {name: replace(METHOD_WORKLOADS[name], **sizes) for name in args.methods}
+        methods(works, args.threads, args.device)
     if "scenarios" in args.parts:
         scenarios(args.scenarios, args.device)
 

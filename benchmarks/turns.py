@@ -28,15 +28,17 @@ class Timing:
         return min(self.rounds_s)
 
 
-def take_turns(runs: Mapping[str, Run], stop_after: int | None = None) -> dict[str, Timing]:
-    """Play the runs to their ends, or for `stop_after` rounds."""
+def take_turns(
+    runs: Mapping[str, Run], stop_after: int | None = None, threads: int | None = None
+) -> dict[str, Timing]:
+    """Play the runs to their ends, or for `stop_after` rounds. `threads` limits each of them."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["benchmarks.contenders.ours", "torch._dynamo"])
     playing = {}
     timings = {name: Timing() for name in runs}
     for name, run in runs.items():
         here, there = context.Pipe()
-        process = context.Process(target=_play, args=(run, there, stop_after))
+        process = context.Process(target=_play, args=(run, there, stop_after, threads))
         process.start()
         there.close()
         playing[name] = process, here
@@ -63,7 +65,9 @@ class _Stopped(BaseException):
     """A run has played the rounds that were asked for."""
 
 
-def _play(run: Run, pipe: Connection, stop_after: int | None) -> None:
+def _play(run: Run, pipe: Connection, stop_after: int | None, threads: int | None) -> None:
+    if threads:
+        torch.set_num_threads(threads)
     os.dup2(2, 1)  # What a peer prints stays out of the tables.
     starts: list[float] = []
 
