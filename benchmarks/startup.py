@@ -2,8 +2,8 @@
 
     python -m benchmarks.startup [--repeats 5]
 
-Each figure is the least CPU time of a new process, over repeats that take turns. Python may keep
-its bytecode, as it does for an installed package.
+Each figure is the least time of a new process, over repeats that take turns. Python may keep its
+bytecode, as it does for an installed package. On a busy machine, only the CPU time holds.
 """
 
 import argparse
@@ -12,7 +12,10 @@ import resource
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
+
+import numpy as np
 
 BASELINE = "import torch"
 COMMANDS = {
@@ -25,16 +28,18 @@ COMMANDS = {
 """Python's arguments for each command, and the exit status that it must have."""
 
 
-def cpu_seconds(arguments: list[str], status: int) -> float:
-    """The user and system time of one Python process."""
+def seconds(arguments: list[str], status: int) -> tuple[float, float]:
+    """The wall time of one Python process, and its user and system time."""
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, *(word.format(out=Path(folder, "run")) for word in arguments)]
         before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        began = time.perf_counter()
         done = subprocess.run(command, capture_output=True, text=True)
+        wall = time.perf_counter() - began
         after = resource.getrusage(resource.RUSAGE_CHILDREN)
     if done.returncode != status:
         sys.exit(done.stderr)
-    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    return wall, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
 
 def main() -> None:
@@ -42,13 +47,16 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     turns = [
-        {name: cpu_seconds(*command) for name, command in COMMANDS.items()}
+        {name: seconds(*command) for name, command in COMMANDS.items()}
         for _ in range(parser.parse_args().repeats)
     ]
-    least = {name: min(turn[name] for turn in turns) for name in COMMANDS}
-    print(f"| command | CPU seconds | against `{BASELINE}` |\n|---|---|---|")
-    for name, seconds in least.items():
-        print(f"| {name} | {seconds:.2f} | {seconds / least[BASELINE]:.2f}x |")
+    least = {name: np.min([turn[name] for turn in turns], axis=0) for name in COMMANDS}
+    print(f"Each cell has the seconds, and their ratio to those of `{BASELINE}`.\n")
+    print("| command | wall time | CPU time |\n|---|---|---|")
+    for name, times in least.items():
+        pairs = zip(times, least[BASELINE], strict=True)
+        cells = [f"{taken:.2f}: {taken / baseline:.2f}x" for taken, baseline in pairs]
+        print(f"| {name} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,5 @@
 """Decodes the text files that users save: tables, traces and scenarios."""
 
-from bs4 import UnicodeDammit
-
 _SUPPORTED = ("utf-", "cp1252")
 
 
@@ -11,6 +9,10 @@ def decode(content: bytes) -> tuple[str, str]:
     Raises `UnicodeError` unless the file is Unicode or Windows-1252, since the library could only
     guess at any other encoding.
     """
+    if content.isascii():
+        return content.decode(), "utf-8"
+    from bs4 import UnicodeDammit  # Most commands are spared its import.
+
     found = UnicodeDammit(content, user_encodings=["utf-8", "cp1252"])
     text = found.unicode_markup or ""
     encoding = found.original_encoding or "utf-8"

@@ -33,6 +33,7 @@ play("private", *short, "--method", "fedavg", "--set", private, "--out", f"{sys.
 print(json.dumps(loaded | {"sources": sources}))
 """
 LIBRARIES = {
+    "bs4",
     "datasets",
     "jinja2",
     "mlflow",
