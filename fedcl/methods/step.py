@@ -37,6 +37,7 @@ class Step:
     """The bare model, in training mode."""
     _whole: Callable[[Passes, Tensors, Tensor], Tensor]
     _augmenter: Augmenter | None = None
+    _join: Callable[[Tensor], Callable[[], Tensor] | None] | None = None
 
     @property
     def random(self) -> Draws:
@@ -59,8 +60,22 @@ class Step:
         return self._augmenter.keyed(x, hashed(self.random.key(), len(x)))
 
     def run(self, x: Tensor, weights: Tensors | None = None) -> Tensor:
-        """The outputs of further rows, made as the step's own were, but without a logit mask."""
+        """The outputs of further rows, made as the step's own were, but without a logit mask.
+
+        Rows that are run before `outputs` or `loss` is read join the batch, which is faster.
+        """
         return self._whole(self.net, self.weights if weights is None else weights, x)
+
+    def run_later(self, x: Tensor) -> Callable[[], Tensor]:
+        """As `run`, but returns a function that gives the outputs. Rows that are run before it is
+        called can share one pass with these."""
+        joined = self._join(x) if self._join else None
+        if joined is None:
+            outputs = self.run(x)
+            return lambda: outputs
+        if self.net.layout.drops:  # `run` takes a key, and later draws must not depend on the path.
+            self.random.key()
+        return joined
 
     def gradient_of(self, loss: Callable[[Tensors], Tensor], names: list[str]) -> Tensors:
         """The gradient of `loss(weights)` in the tensors `names`. It leaves statistics alone."""

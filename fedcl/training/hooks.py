@@ -119,8 +119,6 @@ class StepHooks:
         """`methods[slot].hook(step, *further)`, stacked."""
         turn = 1 + slot * len(STEP_HOOKS) + STEP_HOOKS.index(hook)
 
-        passes = step_batch.passes
-
         def one(
             client: OneClient,
             weights: Tensors,
@@ -128,24 +126,26 @@ class StepHooks:
             rows: Tensors,
             *more: Tensors,
         ) -> Any:
-            def result(name: str) -> Tensor:
-                assert passes is not None
-                with client.left(), torch.enable_grad():  # The hook may be within `no_grad`.
-                    return client.view(passes.results()[name])
-
-            net = self.context.net.single if passes is None else HookNet(passes, client)
+            net: FunctionalNet = self.context.net.single
+            results: dict[str, Any] = rows
+            join = None
+            if step_batch.passes is not None:
+                net = HookNet(step_batch.passes, client)
+                results = {name: partial(net.result, name) for name in ("outputs", "loss")} | rows
+                join = None if self.having["effective"] else net.join
             step = _WaitingStep(
                 weights=weights,
                 inputs=inputs[slot],
                 x=rows["x"],
                 y=rows["y"],
-                outputs=rows.get("outputs", partial(result, "outputs")),  # type: ignore[arg-type]
+                outputs=results["outputs"],
                 share=rows["share"],
-                loss=rows.get("loss", partial(result, "loss")),  # type: ignore[arg-type]
+                loss=results["loss"],
                 number=rows["number"],
                 net=self._net(net, client, rows, turn),
                 _whole=step_batch.further_pass(weights, inputs, rows),
                 _augmenter=self.context.augmenter,
+                _join=join,
             )
             return getattr(self.methods[slot], hook)(step, *more)
 

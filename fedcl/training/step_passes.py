@@ -5,8 +5,9 @@ The step's own pass waits until its results are needed. Rows that a hook runs be
 batch, so that there is one pass.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -38,7 +39,9 @@ class StepPasses:
         self._own = own
         self._network = network
         self._batch = batch
-        self._bare: Tensor | None = None
+        self._is_joinable = context.net.joins_rows and context.capabilities.forward is None
+        self._batches = [self.x]
+        self._outputs: Sequence[Tensor] = ()
         self._results: Tensors = {}
 
     def results(self) -> Tensors:
@@ -65,19 +68,31 @@ class StepPasses:
             shared = {name: _once_if_shared(tensor) for name, tensor in weights.items()}
             return self._run(ForwardContext(shared, training, keys=keys), x)
         ctx = replace(own, training=training, keys=keys, real=None, counts=None, draws=0)
-        if training and self.context.net.joins_rows and self.context.capabilities.forward is None:
-            if x is self.x:
-                return self._own_outputs().clone()
-            if self._bare is None and (x.shape[2:], x.dtype) == (self.x.shape[2:], self.x.dtype):
-                both = self._run(ctx, torch.cat([self.x, x], 1))
-                self._bare, outputs = torch.split(both, [self.x.shape[1], x.shape[1]], 1)
-                return outputs.clone()
+        if training and self._is_joinable and x is self.x:
+            return self._own_outputs().clone()
+        if training and (outputs := self.join(x)):
+            return outputs()
         return self._run(ctx, x)
 
-    def _own_outputs(self) -> Tensor:
-        if self._bare is None:
-            self._bare = self._run(self._own, self.x)
-        return self._bare
+    def join(self, x: Tensor) -> Callable[[], Tensor] | None:
+        """Add rows to the step's own pass if it can still take them. Returns what gives their
+        outputs."""
+        fits = x.numel() and (x.shape[2:], x.dtype) == (self.x.shape[2:], self.x.dtype)
+        if self._outputs or not self._is_joinable or not fits:
+            return None
+        place = len(self._batches)
+        self._batches.append(x)
+        return lambda: self._own_outputs(place).clone()
+
+    def _own_outputs(self, place: int = 0) -> Tensor:
+        """The outputs of one of the batches in the step's own pass."""
+        if not self._outputs and len(self._batches) == 1:
+            self._outputs = [self._run(self._own, self.x)]
+        elif not self._outputs:
+            unpadded = replace(self._own, real=None, counts=None)
+            joined = self._run(unpadded, torch.cat(self._batches, 1))
+            self._outputs = torch.split(joined, [x.shape[1] for x in self._batches], 1)
+        return self._outputs[place]
 
     def _run(self, ctx: ForwardContext, x: Tensor) -> Tensor:
         with self.context.training.products(self.context.layout.device):
@@ -133,6 +148,22 @@ class HookNet:
         with client.left():
             outputs = self._passes.further(stacked, rows, training, keys)
         return client.view(outputs)
+
+    def join(self, x: Tensor) -> Callable[[], Tensor] | None:
+        """`StepPasses.join`, for one client's rows."""
+        client = self._client
+        if not client.is_innermost or not torch.is_grad_enabled():
+            return None
+        outputs = self._passes.join(client.origin(x))
+        return None if outputs is None else partial(self._viewed, outputs)
+
+    def result(self, name: str) -> Tensor:
+        """One of `StepPasses.results`, for one client."""
+        return self._viewed(lambda: self._passes.results()[name])
+
+    def _viewed(self, compute: Callable[[], Tensor]) -> Tensor:
+        with self._client.left(), torch.enable_grad():  # The hook may be within `no_grad`.
+            return self._client.view(compute())
 
     def losses(self, outputs: Tensor, x: Tensor, y: Tensor) -> Tensor:
         """Each row's task loss. Under `vmap`, torch computes a cross-entropy in Python."""

@@ -29,7 +29,7 @@ SHOWN = {
     "position remember round seed state weights with_weights",
     extend.Levels: "bits values",
     extend.Sparsifier: "keeps select",
-    extend.Step: "gradient_of inputs loss mean net number outputs random run weights x y",
+    extend.Step: "gradient_of inputs loss mean net number outputs random run run_later weights x y",
     extend.Update: "client examples freshness loss payload staleness start task weights",
     extend.Visit: "client opens position seen",
     extend.Client: "examples fisher generator id layout lr net outputs position practised received "

@@ -22,8 +22,9 @@ class Awkward(Learner):
     def loss(self, step):
         with torch.no_grad():
             target = step.run(step.x + 1)
+        later = step.run_later(step.x * step.random.uniform(1))
         further = step.run(step.x.flip(-1))
-        further += 1
+        further += later() * step.random.uniform(1)
         with torch.no_grad():
             first_loss = step.loss
         again = step.run(step.x).mul_(2)
@@ -54,8 +55,14 @@ def test_a_hooks_passes_give_what_they_give_alone(training, dropout):
     assert_agree(play(awkward), play(awkward, cohort=1), 1e-10)
 
 
+def test_rows_that_wait_leave_the_draws_of_ones_own_model_as_they_are():
+    own = scenario(model="nets:twice", learner="derpp", training=SHORT)
+    assert Federation(own).context.net.joins_rows
+    assert_agree(play(own), play(own, cohort=1), 1e-10)
+
+
 @pytest.mark.parametrize(
-    ("learner", "rows"), [("replay", [10]), ("er-ace", [10]), ("derpp", [10, 5]), ("lwf", [5, 5])]
+    ("learner", "rows"), [("replay", [10]), ("er-ace", [10]), ("derpp", [15]), ("lwf", [5, 5])]
 )
 def test_further_rows_join_the_batch(monkeypatch, learner, rows):
     setting = "task" if learner == "lwf" else "class"

@@ -50,10 +50,11 @@ class DERPP(Learner):
         if not step.inputs:
             return step.loss
         rows = recall(step)
-        labelled = step.net.losses(step.run(rows.x) + rows.closed, rows.x, rows.y).mean()
+        replayed = step.run_later(rows.x)
         chosen = step.random.integers(step.inputs[COUNT], len(rows))
         outputs = step.run(step.augment(rows_at(step.inputs["memory/x"], chosen)))
         error = mse_loss(outputs, step.inputs["outputs"][chosen])
+        labelled = step.net.losses(replayed() + rows.closed, rows.x, rows.y).mean()
         return step.loss + self.alpha * error + self.beta * labelled
 
     @torch.no_grad()
