@@ -146,4 +146,6 @@ def _pick(stored: Tensor, sources: Tensor) -> Tensor:
     planes = stored.view(
         len(stored), math.prod(stored.shape[1:]) // sources.shape[1], sources.shape[1]
     )
+    if len(sources) == 1 and planes.dtype == torch.float32:  # Only then is this faster.
+        return planes.flatten(0, 1).index_select(1, sources[0]).view(planes.shape)
     return planes.gather(2, sources[:, None].expand_as(planes))

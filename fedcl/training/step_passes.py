@@ -35,7 +35,7 @@ class StepPasses:
         self, context: TrainingContext, network: Network, own: ForwardContext, batch: Batch
     ) -> None:
         self.context = context
-        self.x: Tensor = batch.x.unflatten(0, batch.share.shape)
+        self.x = torch.unflatten(batch.x, 0, batch.share.shape)
         self._own = own
         self._network = network
         self._batch = batch
