@@ -43,7 +43,7 @@ def status(
     if found["left_s"]:
         show(f"Time left: about {duration(found['left_s'])}")
     if found["state"] in ("interrupted", "failed"):
-        show(how_to_resume(run))
+        show(how_to_resume(run, found["error"]))
     if found["waiting_for"]:
         show(f"Waiting for: {', '.join(found['waiting_for'])}")
     if sites := found["sites"].items():

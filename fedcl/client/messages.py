@@ -44,6 +44,8 @@ class Job:
     """How many of its task's rounds are over, and how many there are; 0 if that is not known."""
     of_run: tuple[Count, Count] = (0, 0)
     """The same for the rounds of all of the client's tasks."""
+    label_weights: tuple[Annotated[float, Field(ge=0, le=1e15)], ...] = ()
+    """Under balanced class weights, each label's weight in the whole federation."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,10 @@ class Reply:
     loss: float
     skipped: Count
     """The rows that were left out because BatchNorm cannot train on one alone."""
+    label_rows: tuple[Count, ...] = ()
+    """Under balanced class weights, how many of its rows have each label."""
+    diverged: bool = False
+    """Whether its loss is so far above that of a blind guess that training must have blown up."""
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,15 @@
 This is the only caller of a method's hooks outside the training step.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from fedcl.client.class_weights import client_weights
 from fedcl.client.state import BeforeTaskEnd, ClientState
 from fedcl.core.errors import InputError, RunError
 from fedcl.core.randomness import generator
@@ -17,7 +20,7 @@ from fedcl.methods import Client, Frozen, Method, Penalty
 from fedcl.methods.context import Effective
 from fedcl.methods.method import returned
 from fedcl.network import Payload
-from fedcl.training.batches import BatchPlan, balanced, scheduled
+from fedcl.training.batches import BatchPlan, scheduled
 from fedcl.training.context import TrainingContext
 from fedcl.training.gradients import Place, RoundRows
 from fedcl.training.optimizers import OptimizerState
@@ -49,6 +52,8 @@ class ClientRound:
         self.attributes = state.attributes
         self.steps = 0
         self.lr = context.training.lr
+        self.label_rows: tuple[int, ...] = ()
+        """Under class weights, how many of this round's rows have each label."""
 
     def receive(self, payload: Payload, position: int) -> None:
         """Take in the download for a round on the task at `position`."""
@@ -120,7 +125,11 @@ class ClientRound:
             self.open = False
 
     def train_spec(
-        self, repeat: int, of_task: tuple[int, int] = (0, 1), of_run: tuple[int, int] = (0, 1)
+        self,
+        repeat: int,
+        of_task: tuple[int, int] = (0, 1),
+        of_run: tuple[int, int] = (0, 1),
+        label_weights: Sequence[float] = (),
     ) -> tuple[TrainSpec, int]:
         """This round's training, and the number of rows that it draws on. See `Job`."""
         context = self.context
@@ -137,8 +146,9 @@ class ClientRound:
 
         given = self._rows(positions, (self.id, self.round, repeat), rounds_done=of_task[0])
         plan, key = gradient_source(context).plan(context, given)
-        if context.training.class_weights == "balanced":
-            plan = balanced(plan, context.streams.labels(given.rows.index))
+        if context.training.class_weights != "none":
+            self.label_rows = tuple(np.bincount(context.streams.labels(given.rows.index)).tolist())
+            plan = replace(plan, label_weights=client_weights(self.label_rows, label_weights))
         plan = self._scheduled(plan, of_task, of_run)
 
         masks_past = context.capabilities.masks_past_classes

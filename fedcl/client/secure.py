@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, NoReturn, cast
 
+from fedcl.client.class_weights import weighted_rows
 from fedcl.client.messages import EncodedPayload, Job, Reply
 from fedcl.core.errors import RunError
 from fedcl.core.tensors import Tensors
@@ -124,7 +125,7 @@ class SecureClients:
         update = Update(
             client=job.client,
             payload=payload,
-            examples=reply.examples,
+            examples=weighted_rows(job, reply),
             start=start,
             loss=reply.loss,
             task=task,

@@ -24,6 +24,7 @@ from fedcl.core.tensors import Tensors, compact, map_tensors
 from fedcl.network import Payload
 from fedcl.privacy.protection import Sender
 from fedcl.scenario.channels import channel_of, first_weights, rounds_between_turns
+from fedcl.training.batches import BatchPlan
 from fedcl.training.context import TrainingContext
 from fedcl.training.optimizers import optimizer_for
 from fedcl.training.shortcuts import values_per_step
@@ -45,6 +46,8 @@ Assignment = tuple[Job, ClientState]
 Done = tuple[Reply, ClientState]
 _LONGEST_WAIT = 20
 """The most rounds between a client's turns for which a residual is worth its memory."""
+_DIVERGED = 1000
+"""Training has diverged once its loss is this many times that of a blind guess, and over this."""
 
 
 @dataclass(kw_only=True)
@@ -170,7 +173,7 @@ class Worker:
         download = decoder.decode(job.payload, state.held)
         client_round = self.round_type(self._hook_context, job.client, state, job.round)
         client_round.receive(download.payload, job.position)
-        spec, rows = client_round.train_spec(job.repeat, job.of_task, job.of_run)
+        spec, rows = client_round.train_spec(job.repeat, job.of_task, job.of_run, job.label_weights)
         return Started(
             job=job,
             before=state,
@@ -205,9 +208,22 @@ class Worker:
         if state.weights or state.moments.slots or any(state.methods):
             state = map_tensors(compact, state, keep=lambda record: True)
         reply = Reply(
-            encoded, examples=started.rows, trained=worked_on, loss=loss, skipped=plan.skipped
+            encoded,
+            examples=started.rows,
+            trained=worked_on,
+            loss=loss,
+            skipped=plan.skipped,
+            label_rows=client_round.label_rows if resolved.pools_labels else (),
+            diverged=self._has_diverged(plan, loss),
         )
         return self._disclosed(reply), replace(state, residual=residual, held=download.held)
+
+    def _has_diverged(self, plan: BatchPlan, loss: float) -> bool:
+        if loss <= _DIVERGED:  # The usual case is settled without a look at the rows.
+            return False
+        context = self.context
+        targets = context.streams.targets(plan.rows.index.ravel())
+        return loss > _DIVERGED * context.objective.blind_loss(targets, context.catalog)
 
     def _encoded(
         self, upload: Payload, started: Started, place: tuple[int, ...]

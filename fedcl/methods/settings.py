@@ -57,9 +57,10 @@ class Training(Options):
     optimizer_state: Literal["round", "task", "run"] = "round"
     """How long a client keeps its momentum or Adam's moments. Choose `task` or `run` if rounds are
     too short for them to build up; each client then stores them."""
-    class_weights: Literal["none", "balanced"] = "none"
-    """`balanced` weighs a client's rows so that each of its labels counts the same in the loss. Use
-    it if a rare label is never predicted. Plain accuracy then tends to fall."""
+    class_weights: Literal["none", "balanced", "per-client"] = "none"
+    """`balanced` weighs the rows so that each label counts the same in the whole federation's loss.
+    Use it if a rare label is never predicted. Plain accuracy then tends to fall. Sites tell the
+    server their rows of each label for it. `per-client` balances each client's own labels."""
     dtype: Literal["float32", "float64"] = "float32"
     """The type of weights and inputs. Use `float64` to check a method, not for speed."""
     precision: Literal["full", "tf32", "bfloat16"] = "full"

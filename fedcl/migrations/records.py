@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedcl.core.formats import FORMAT, read_json, read_versioned
-from fedcl.migrations.scenarios import RECIPE_1, Settings, with_recipes
+from fedcl.migrations.scenarios import RECIPE_1, Settings, as_they_ran
 
 _LATER_METRICS = (
     "baseline",
@@ -72,4 +72,4 @@ def audited(log: Path) -> Iterator[dict[str, Any]]:
 
 def _last_sent_settings(log: Path) -> Settings | None:
     sent = [entry["header"] for entry in audited(log) if entry["kind"] == "site_catalog"]
-    return with_recipes(sent[-1]["scenario"]) if sent else None
+    return as_they_ran(sent[-1]["scenario"]) if sent else None

@@ -67,7 +67,7 @@ def todays_scenario(values: Settings, file: Path) -> dict[str, Any]:
     if isinstance(values.get("format"), int):
         check_format(values["format"], file)
         return {key: value for key, value in values.items() if key != "format"}
-    return with_recipes(values) if is_written_out(values) else dict(values)
+    return as_they_ran(values) if is_written_out(values) else dict(values)
 
 
 def checkpoint_settings(settings: Settings, written: Settings) -> dict[str, Any]:
@@ -75,7 +75,7 @@ def checkpoint_settings(settings: Settings, written: Settings) -> dict[str, Any]
 
     They have a quorum of 1 where it was unset, so only `scenario.yaml` tells the two apart.
     """
-    migrated = with_recipes(settings)
+    migrated = as_they_ran(settings)
     schedule = _section(migrated, "schedule")
     if schedule.get("quorum") == 1:
         schedule["quorum"] = _section(written, "schedule").get("quorum")
@@ -88,6 +88,9 @@ def formerly_hashed(settings: Settings) -> list[dict[str, Any]]:
     schedule = _section(former, "schedule")
     if "quorum" in schedule:
         schedule["quorum"] = schedule["quorum"] or 1
+    training = _section(former, "training")
+    if training.get("class_weights") == "per-client":
+        training["class_weights"] = "balanced"
     encoder = _section(former, "data", "encoder")
     if encoder.get("recipe") == 1:
         del encoder["recipe"]
@@ -118,6 +121,9 @@ def former_defaults(stored: Settings, asked: Settings) -> dict[str, Any]:
         kept["data.encoder.recipe"] = 1
         if had.get("max_tokens") == _MAX_TOKENS and encoder["max_tokens"] is None:
             kept["data.encoder.max_tokens"] = _MAX_TOKENS
+    weights = (_section(each, "training").get("class_weights") for each in (stored, asked))
+    if tuple(weights) == ("per-client", "balanced"):
+        kept["training.class_weights"] = "per-client"
     unset = {key for key, value in _changed_keys(asked).items() if value is None}
     return kept | {key: value for key, value in _first_defaults(stored).items() if key in unset}
 
@@ -136,9 +142,12 @@ def has_recipe_1(settings: Settings) -> bool:
     return any(part.get("recipe") == 1 for part in parts)
 
 
-def with_recipes(settings: Settings) -> dict[str, Any]:
-    """Settings of format 1, with the recipe that they ran under. The key came with recipe 2."""
+def as_they_ran(settings: Settings) -> dict[str, Any]:
+    """Settings of format 1, with today's names for the recipes and class weights that they had."""
     migrated = deepcopy(dict(settings))
+    training = _section(migrated, "training")
+    if training.get("class_weights") == "balanced":
+        training["class_weights"] = "per-client"
     if _has_recipe(model := _section(migrated, "model")):
         model.setdefault("recipe", 1)
     if encoder := _section(migrated, "data", "encoder"):

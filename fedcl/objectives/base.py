@@ -1,5 +1,6 @@
 """The objective: the one place that knows what a model's targets and outputs mean."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Literal
@@ -51,6 +52,13 @@ class Objective(ABC):
     @abstractmethod
     def scores(self, outputs: list[Tensor], x: Tensor, y: Tensor) -> Tensor:
         """Each row's score, given the outputs of each of the model's variants."""
+
+    def blind_loss(self, targets: np.ndarray, catalog: Catalog) -> float:
+        """The mean loss on rows with these `targets` of a model that ignores its inputs.
+
+        The default is that of a coin toss for each input.
+        """
+        return math.prod(catalog.input_shape) * math.log(2)
 
     def mean_score(self, mean: float) -> float:
         """The score of some rows, given the mean of their `scores`."""

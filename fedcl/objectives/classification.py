@@ -1,5 +1,6 @@
 """Classification: one logit for each class, trained by cross-entropy and scored by accuracy."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -41,6 +42,9 @@ class Classification(Objective):
 
     def scores(self, outputs: list[Tensor], x: Tensor, y: Tensor) -> Tensor:
         return self.predictions(outputs[0]) == y
+
+    def blind_loss(self, targets: np.ndarray, catalog: Catalog) -> float:
+        return math.log(catalog.outputs)
 
     def predictions(self, outputs: Tensor) -> Tensor:
         return outputs.argmax(1)

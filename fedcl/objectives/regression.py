@@ -52,6 +52,9 @@ class Regression(Objective):
         errors = (self.predictions(outputs[0]) - y).double()
         return (errors * errors.new_tensor(self.std)).square().mean(1)
 
+    def blind_loss(self, targets: np.ndarray, catalog: Catalog) -> float:
+        return float(np.square(targets, dtype=np.float64).sum(1).mean()) / 2
+
     def mean_score(self, mean: float) -> float:
         return math.sqrt(mean)
 

@@ -95,7 +95,8 @@ def _head(run: SavedRun) -> Page:
         state = f"This run failed at {stood}. The cause: {run.summary['error']}"
     else:
         state = f"This run was {'killed' if progress['killed'] else 'interrupted'} at {stood}."
-    return replace(page, progress=state, resume=how_to_resume(run.path), live=live)
+    resume = how_to_resume(run.path, run.summary.get("error"))
+    return replace(page, progress=state, resume=resume, live=live)
 
 
 def _lead(run: SavedRun) -> str:

@@ -21,6 +21,8 @@ SITES = "sites.json"
 that the run is finished."""
 STATUS = "status.json"
 """What a server last saw of its sites."""
+DIVERGED = "training has diverged"
+"""How the error of a run that has diverged begins."""
 RECENT_ROUNDS = 100
 """The time that is left is estimated from the pace of this many rounds."""
 
@@ -103,8 +105,10 @@ def progress_in_words(progress: RunStatus) -> str:
     return ", ".join(part for part in parts if part)
 
 
-def how_to_resume(run: Path) -> str:
-    """A sentence with the command that goes on with an unfinished run."""
+def how_to_resume(run: Path, error: str | None) -> str:
+    """A sentence with the command that goes on with an unfinished run, which had this `error`."""
+    if error and error.startswith(DIVERGED):
+        return "Resuming would end in the same way. Change the scenario, and start a new run."
     folder = shlex.quote(str(run.absolute()))
     if (run / SITES).is_file():
         return f"To resume it, start its server again: fedcl serve SCENARIO --out {folder} ..."

@@ -118,6 +118,11 @@ class ResolvedScenario:
         """Whether clients report losses, scores and sizes. Real sites under privacy do not."""
         return not (self.privacy and self.privacy.real)
 
+    @property
+    def pools_labels(self) -> bool:
+        """Whether class weights follow all clients' labels. A client that learns alone does not."""
+        return self.scenario.training.class_weights == "balanced" and bool(self.shared)
+
     def last_rounds(self, retired: Collection[int]) -> Indices:
         """As `last_round`, with 0 for each client that an operator has retired."""
         if not retired:

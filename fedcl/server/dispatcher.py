@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from fedcl.client.class_weights import federation_weights
 from fedcl.client.messages import Job
 from fedcl.core.errors import RunError
 from fedcl.core.randomness import generator
@@ -51,6 +52,9 @@ class Dispatcher:
         self._repeats: Counter[int] = Counter()
         self._looks = 0
         self._cut: dict[tuple[int, frozenset[str]], tuple[Part, Part]] = {}
+        self._label_weights = federation_weights(
+            rows for client, rows in state.label_rows.items() if client not in state.retired
+        )
 
     def fill(self) -> None:
         """Send work to as many clients as there are free slots."""
@@ -158,6 +162,7 @@ class Dispatcher:
             payload=download.payload,
             of_task=of_task,
             of_run=of_run,
+            label_weights=self._label_weights,
         )
         table.last_job[client] = state.serial
         state.serial += 1

@@ -9,6 +9,7 @@ from fedcl.core.errors import RunError
 from fedcl.methods import Server
 from fedcl.methods.aggregation import prepared
 from fedcl.privacy.protection import Payments
+from fedcl.results.status import DIVERGED
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server.collection import Accepted, Collector, Intake, SingleUploads
 from fedcl.server.coverage import Coverage
@@ -137,19 +138,32 @@ class Round:
         state.arrived = []
 
     def check_divergence(self) -> None:
-        """Raise RunError if updates are only ever rejected. Call it once the round is over."""
-        if self._accepted or not self.rejections:
-            return
-        last = self.rejections[-1]
-        number = self.plan.number
-        staying = number <= self._resolved.last_rounds(self._state.retired)
-        holders = (self._resolved.roster.sizes[:, last.position] > 0) & staying
-        if len(self._state.failing) >= min(int(holders.sum()), MOST_REJECTED_CLIENTS):
+        """Raise RunError if training has blown up. Call it once the round is over."""
+        if sign := self._only_rejections() or self._exploded_loss():
             raise RunError(
-                f"training has diverged: in round {number} every update is rejected, the last "
-                f"because {last.fault}. Lower training.lr or the method's strength, or "
-                "standardise the data."
+                f"{DIVERGED}: in round {self.plan.number} {sign}. Lower training.lr or the "
+                "method's strength, set training.clip_norm: 1, or standardise the data."
             )
+
+    def _only_rejections(self) -> str | None:
+        if self._accepted or not self.rejections:
+            return None
+        last = self.rejections[-1]
+        staying = self.plan.number <= self._resolved.last_rounds(self._state.retired)
+        holders = (self._resolved.roster.sizes[:, last.position] > 0) & staying
+        if len(self._state.failing) < min(int(holders.sum()), MOST_REJECTED_CLIENTS):
+            return None
+        return f"every update is rejected, the last because {last.fault}"
+
+    def _exploded_loss(self) -> str | None:
+        """A new task may begin with a huge loss, so its first round is excused if more follow."""
+        exploded = [
+            reply.diverged and (pending.job.closes or pending.job.of_task[0] > 0)
+            for pending, reply, _ in self._accepted
+        ]
+        if self.loss is None or 2 * sum(exploded) <= len(exploded):
+            return None
+        return f"the loss is {self.loss:.3g}, far above that of a blind guess"
 
     @property
     def has_wasted_work(self) -> bool:
@@ -308,6 +322,8 @@ class Round:
             met.update(resolved.roster.orders[client][: pending.job.position + 1])
             state.client_table.last_loss[client] = reply.loss
             self.merged.append(client)
+            if reply.label_rows:
+                state.label_rows[client] = reply.label_rows
             if self._coverage.once:
                 state.uploaded[client] = (*state.uploaded.get(client, ()), self._task_of(pending))
         state.met = sorted(met)

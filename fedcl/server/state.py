@@ -79,6 +79,8 @@ class CoordinatorState:
     """Where clients upload once for each task: by client, the tasks whose uploads are merged."""
     retired: list[int] = field(default_factory=list)
     """The clients that an operator had retired when the last round began."""
+    label_rows: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    """Under balanced class weights: by client, the rows of each label in its last merged update."""
     classified: dict[str, FinalTotals] = field(default_factory=dict)
     """By scored model, a classifier's confusion and baseline. Empty until the last round ends."""
 
@@ -92,6 +94,7 @@ class CoordinatorState:
             held=dict(self.held),
             broadcast=self.broadcast and self.broadcast.copy(),
             uploaded=dict(self.uploaded),
+            label_rows=dict(self.label_rows),
         )
 
     def is_merged(self, positions: Indices, roster: Roster) -> Mask:

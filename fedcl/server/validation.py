@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fedcl.client.class_weights import weighted_rows
 from fedcl.core.tensors import all_finite
 from fedcl.methods import Server, Update
 from fedcl.network import WEIGHTS
@@ -56,7 +57,7 @@ def validate_uploads(
         sound[job.serial] = Update(
             client=job.client,
             payload=payload,
-            examples=reply.examples,
+            examples=weighted_rows(job, reply),
             staleness=staleness,
             start=start,
             loss=loss,

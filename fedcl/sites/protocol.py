@@ -40,7 +40,7 @@ from fedcl.network.records import (
 from fedcl.objectives.known import FinalCounts
 from fedcl.scenario.schema import LONGEST_CURVE
 
-PROTOCOL = 6
+PROTOCOL = 7
 """The protocol's version. Every packet carries it outside its JSON, where any release can read it.
 Raise it with each change to a header, because headers refuse unknown fields."""
 LONGEST_REASON = 2000

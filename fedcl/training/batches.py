@@ -68,13 +68,6 @@ def plan_batches(
     return BatchPlan(rows[order.reshape(-1, size)], np.array(counts * training.epochs), skipped)
 
 
-def balanced(plan: BatchPlan, labels: Indices) -> BatchPlan:
-    """The plan in which each of these `labels` has the same total weight, and the mean is 1."""
-    counts = np.bincount(labels)
-    weights = len(labels) / (max(np.count_nonzero(counts), 1) * np.maximum(counts, 1))
-    return replace(plan, label_weights=weights)
-
-
 def scheduled(plan: BatchPlan, schedule: LrSchedule, done: int, rounds: int) -> BatchPlan:
     """The plan of the round that follows `done` of the `rounds` which the schedule covers."""
     steps = plan.steps

@@ -6,7 +6,6 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from sklearn.metrics import mean_absolute_error, r2_score, root_mean_squared_error
 
 import fedcl
@@ -211,18 +210,3 @@ def test_the_sequence_model_is_batched_as_it_runs_alone(scenario):
     together, alone = Federation(given).play(), Federation(given, cohort=1).play()
     assert together.runtime.executor.context.net.batched
     assert difference(together, alone)[0] < 1e-10
-
-
-def test_balanced_class_weights_are_those_of_torch(tmp_path):
-    frame = table(50).assign(label=np.arange(50) % 10 == 0)[["a", "b", "label"]]
-    frame.to_csv(tmp_path / "t.csv", index=False)
-    training = {"lr": 0.5, "batch_size": "full", "dtype": "float64", "class_weights": "balanced"}
-    scenario = {"data": {"kind": "files", "path": str(tmp_path / "t.csv")}, "model": "linear"}
-    run = Federation(
-        fedcl.load_scenario(scenario | {"clients": {"count": 1}, "training": training})
-    )
-    module, rows = run.resolved.layout.copy(copied=True).module, run.streams.rows(0, 0, "train")
-    x, y = run.streams.to(torch.device("cpu"), torch.float64).fetch(rows, np.zeros_like(rows))
-    torch.nn.functional.cross_entropy(module(x), y, weight=1 / y.bincount().double()).backward()
-    torch.optim.SGD(module.parameters(), 0.5).step()
-    torch.testing.assert_close(run.play(1).weights, dict(module.state_dict()))

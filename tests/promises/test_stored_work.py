@@ -127,6 +127,15 @@ def test_a_private_simulation_does_not_pay_twice_for_a_round_after_its_checkpoin
     assert_same_model(result, "unbroken/model.safetensors")
 
 
+def test_a_run_that_balanced_each_clients_labels_goes_on_so(study):
+    """`longer.safetensors` is that release's model after four rounds."""
+    folder = study("6aaa6ce") / "balanced"
+    longer = fedcl.load_scenario("balanced.yaml", overrides=["schedule.rounds_per_task=4"])
+    assert_same_model(fedcl.resume(folder, extend=longer), folder / "longer.safetensors")
+    with pytest.raises(AssertionError):
+        assert_same_model(fedcl.run(longer, "new"), folder / "longer.safetensors")
+
+
 @pytest.mark.parametrize("release", RELEASES)
 def test_a_finished_site_knows_that_it_has_finished(study, federation, release):  # noqa: F811
     state = study(release) / "finished-site"

@@ -33,6 +33,7 @@ METHODS = {
     "fedcurv": {"strategy": "fedcurv"},
     "fedweit": {"strategy": "fedweit"},
     "fedprox": {"strategy": "fedprox", "learner": "replay", "compression": {"up": "int8"}},
+    "balanced": {"training.class_weights": "balanced", "clients.partition": "dirichlet"},
     "coded fedavg": {"compression": {"bits": 2}},
     "coded fedweit": {"strategy": "fedweit", "compression": {"bits": 2}},
     "confedmade": {

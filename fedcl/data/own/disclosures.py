@@ -4,7 +4,8 @@ Two means whose rows differ by one give that row away. So each figure is kept wi
 rows behind it, and is repeated until those differ by ten from the rows of each earlier value.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -131,6 +132,12 @@ class Disclosures(_Record):
         if late and size < LEAST_ROWS and task not in self.tasks:
             return told
         return told + self._tell_own_size(task, size)
+
+    def tell_labels(self, task: str, label_rows: Sequence[int], size: int) -> tuple[int, ...]:
+        """The rows of each label to disclose in a task, for which the site has told a `size`."""
+        codes = np.repeat(np.arange(len(label_rows), dtype=np.uint64), label_rows)
+        told = self.tell(f"labels/{task}", Figure(value=list(label_rows), used=sketch(codes)))
+        return tuple(math.ceil(rows * size / sum(told)) for rows in told)
 
     def _tell_own_size(self, task: str, size: int) -> int:
         # Without a task column the summary has one task, and the scenario cuts it into several.

@@ -113,9 +113,18 @@ class Introduction:
         spans = (slice(position, position + 1), slice(position + 1), slice(None))
         span = next((span for span in spans if sum(true[span]) >= reply.examples), spans[-1])
         rows = round(reply.examples * sum(told[span]) / sum(true[span])) or reply.examples
+        if reply.label_rows:
+            task = _task_names(resolved, client)[position]
+            reply = replace(reply, label_rows=self._tell_labels(task, reply.label_rows, rows))
         if rows == reply.examples:
             return reply
         return replace(reply, examples=rows, trained=resolved.scenario.training.examples(rows))
+
+    def _tell_labels(self, task: str, label_rows: tuple[int, ...], rows: int) -> tuple[int, ...]:
+        self._unsent = self._told.model_copy(deep=True)
+        told = self._unsent.tell_labels(task, label_rows, rows)
+        self.remember()
+        return told
 
     def _begin_placing(self, told: Disclosures, agreement: Agreement | None) -> None:
         is_new = agreement is None or self._data.name not in map(str, agreement["clients"])

@@ -13,6 +13,11 @@ def read_reply(resolved: ResolvedScenario, rows: float, packet: Packet) -> Reply
     reply = packet.expect(TrainReply).reply
     if reply.examples > rows:
         raise ValueError(f"it claims {reply.examples} examples, and joined with {rows}")
+    labels = len(reply.label_rows)
+    if labels > max(len(resolved.catalog.record["labels"]), resolved.catalog.outputs):
+        raise ValueError("it counts the rows of more labels than there are")
+    if sum(reply.label_rows) > rows + labels:  # Each count may have been rounded up.
+        raise ValueError(f"it counts {sum(reply.label_rows)} rows by label, and joined with {rows}")
     return replace(reply, payload=packet.payload(resolved.layout.device))
 
 
