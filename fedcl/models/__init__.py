@@ -8,6 +8,7 @@ from fedcl.models.model import Model
 from fedcl.models.own import adapt
 from fedcl.models.resnet import ResNet18, ResNet32
 from fedcl.models.sequence import Conv1D
+from fedcl.models.tabular import Tabular
 from fedcl.models.vae import VAE
 from fedcl.models.vit import ViT
 
@@ -17,6 +18,7 @@ MODELS: Registry[Model] = Registry(
     {
         "linear": Linear,
         "mlp": MLP,
+        "tabular": Tabular,
         "conv1d": Conv1D,
         "cnn": CNN,
         "lenet": LeNet,

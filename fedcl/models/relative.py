@@ -69,9 +69,15 @@ class Layered(Model):
 
     def for_data(self, catalog: Catalog) -> Self:
         recipe = super().for_data(catalog)
-        if self.relative:
-            recipe = recipe.model_copy()
-            recipe._pasts = _pasts(catalog)
+        if not self.relative:
+            return recipe
+        recipe = recipe.model_copy()
+        recipe._pasts = pasts_of(catalog)
+        if not recipe._pasts:
+            cause = "it is for a forecast that has each target's past among its inputs"
+            raise InputError(f"{cause}. Set data.target and data.horizon.", "model.relative")
+        if catalog.input_shape[1] < 2:
+            raise InputError("one row has no spread. Raise data.window.", "model.relative")
         return recipe
 
     def in_a_row(self, layers: OrderedDict[str, nn.Module]) -> nn.Module:
@@ -79,14 +85,12 @@ class Layered(Model):
         return Relative(layers, self._pasts) if self.relative else nn.Sequential(layers)
 
 
-def _pasts(catalog: Catalog) -> tuple[Past, ...]:
+def pasts_of(catalog: Catalog) -> tuple[Past, ...]:
+    """Each target's past. Empty unless this is a forecast that has them all among its inputs."""
     targets = catalog.targets
     columns = catalog.record["columns"] if targets else []
     if not (targets and targets["forecast"] and set(targets["names"]) <= set(columns)):
-        cause = "it is for a forecast that has each target's past among its inputs"
-        raise InputError(f"{cause}. Set data.target and data.horizon.", "model.relative")
-    if catalog.input_shape[1] < 2:
-        raise InputError("one row has no spread. Raise data.window.", "model.relative")
+        return ()
     scaling = catalog.record["scaling"]
     pasts = []
     for name, mean, std in zip(targets["names"], targets["mean"], targets["std"], strict=True):

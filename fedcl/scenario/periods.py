@@ -12,7 +12,7 @@ from fedcl.scenario.schema import Scenario
 from fedcl.schedule.schedules import Sync
 
 Json = dict[str, Any]
-GROWING_MODELS = ("mlp", "linear", "conv1d")
+GROWING_MODELS = ("mlp", "linear", "tabular", "conv1d")
 GROWING_STRATEGIES = (
     "local",
     "fedavg",
