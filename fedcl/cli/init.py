@@ -6,13 +6,14 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
 from fedcl.cli import arguments
 from fedcl.cli.arguments import argument, data_settings, option
 from fedcl.cli.honest_inputs import honest_inputs
+from fedcl.cli.client_levels import differ_in_level, rounds_for_levels
 from fedcl.cli.recipe import FOR_DIGITS, recipe_for
 from fedcl.cli.terminal import can_ask, show
 from fedcl.core.errors import InputError, suggest
@@ -20,6 +21,7 @@ from fedcl.core.formatting import count
 
 if TYPE_CHECKING:
     from fedcl.data import Streams
+    from fedcl.data.own.options import FileOptions
     from fedcl.scenario import Scenario
 
 _HEADER = "# Every key but `data` has a default. `fedcl schema` lists them.\n"
@@ -30,6 +32,7 @@ clients:
   count: 5
   partition: {kind: dirichlet, alpha: 1.0}  # or iid, shards, quantity
 """
+_LONGEST_SIDE = 64
 _PLAIN = re.compile(r"(?!(true|false|null|yes|no|on|off)$)[A-Za-z][\w./-]*", re.IGNORECASE)
 
 
@@ -88,20 +91,24 @@ def _draft(
 ) -> tuple[str, list[str]]:
     """The scenario and what was found. The data is read in full, so what is written runs."""
     from fedcl.data.own.guess import guess_keys
-    from fedcl.data.own.options import FileOptions
     from fedcl.scenario import load_scenario
 
     data = {"kind": "files", "path": _one_path(files), **given}
-    options = load_scenario({"data": data}, overrides=settings).data
-    assert isinstance(options, FileOptions)
+    options = _file_options(load_scenario({"data": data}, overrides=settings))
     guessed, columns, remarks = guess_keys(options, _ask)
     scenario = load_scenario({"data": data | guessed}, overrides=settings)
     streams = _streams(scenario, guessed)
     inputs, doubts = honest_inputs(scenario, streams)
-    if inputs is not None:
-        scenario = load_scenario(
-            {"data": data | guessed | {"features": inputs}}, overrides=settings
-        )
+    amended = {} if inputs is None else {"features": inputs}
+    rounds = 0
+    if options.features is None and not options.public and differ_in_level(streams):
+        amended |= _with_client_as_input(scenario, streams, inputs)
+        rounds = rounds_for_levels(streams)
+        remarks["features"] = "the client is an input, because the clients differ in level."
+    if options.image_size is None and (side := _side_of_large_images(scenario, streams)):
+        amended["image_size"] = side
+    if amended:
+        scenario = load_scenario({"data": data | guessed | amended}, overrides=settings)
         streams = _streams(scenario, guessed)
     chosen = scenario.data.model_dump(mode="json")
     if (encoder := scenario.data.encoder) and encoder.model_fields_set <= {"weights"}:
@@ -111,15 +118,42 @@ def _draft(
     told = [*(f"{key}: {remark}" for key, remark in remarks.items()), *doubts]
     lines += [f"  # {_printable(line)}" for line in told]
     found += told
+    clients = len(streams.roster.names)
     if not scenario.clients.partition.by_column:
-        some = min(5, int(streams.roster.sizes.min()))
+        clients = min(5, int(streams.roster.sizes.min()))
         lines.append(
-            f"clients: {{count: {some}, partition: iid}}  # or dirichlet, shards, quantity"
+            f"clients: {{count: {clients}, partition: iid}}  # or dirichlet, shards, quantity"
         )
     if scenario.tasks.kind == "column":
         lines.append("tasks: {kind: column, setting: domain}  # one set of outputs. Or task, class")
-    recipe = recipe_for(scenario, streams)
+    recipe = recipe_for(streams, clients, rounds)
     return "\n".join(lines) + "\n" + recipe.text, [*found, *recipe.remarks]
+
+
+def _with_client_as_input(
+    scenario: "Scenario", streams: "Streams", inputs: list[str] | None
+) -> dict[str, Any]:
+    """The keys of `data` that add the client to these `inputs`, or else to all that were found."""
+    options = _file_options(scenario)
+    agreed = streams.catalog.record["agreement"]
+    if inputs is None:
+        inputs = [name for name in agreed["features"] if not options.is_text_feature(name)]
+    return {
+        "features": [*inputs, options.client],
+        "categorical": [*(name for name in agreed["categories"] if name in inputs), options.client],
+    }
+
+
+def _side_of_large_images(scenario: "Scenario", streams: "Streams") -> list[int] | None:
+    """The size to which image files shrink, if a network that starts from nothing learns them."""
+    sides = streams.catalog.input_shape[1:]
+    if len(sides) != 2 or max(sides) <= _LONGEST_SIDE or not _file_options(scenario).path.is_dir():
+        return None
+    return [max(1, round(side * _LONGEST_SIDE / max(sides))) for side in sides]
+
+
+def _file_options(scenario: "Scenario") -> "FileOptions":
+    return cast("FileOptions", scenario.data)
 
 
 def _streams(scenario: "Scenario", guessed: dict[str, Any]) -> "Streams":

@@ -26,7 +26,7 @@ _BINS = 12
 _BINNED_RANGE = 2.6
 _LOG_KNEE = 20.0
 """The logarithm turns linear within a standard deviation over this of the column's own zero."""
-_SHORTCUT_GAIN = 3.0
+_SHORTCUT_GAIN = 1.5
 """The linear part learns this much faster than the hidden layers, and decays that much less."""
 import os
 _LEAST_SPREAD = float(os.environ.get("FLOOR", 0.1))
