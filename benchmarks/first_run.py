@@ -104,9 +104,7 @@ class Scores(NamedTuple):
 
 def pooled(streams: Streams, split: Split) -> tuple[np.ndarray, np.ndarray]:
     """All clients' inputs and targets, as the model gets them."""
-    by_task = [streams.shares(task, split).rows for task in range(len(streams.catalog.tasks))]
-    tasks = np.repeat(np.arange(len(by_task)), [len(rows) for rows in by_task])
-    x, y = streams.fetch(np.concatenate(by_task), tasks)
+    x, y = streams.pooled(split)
     return x.numpy(), y.numpy().ravel()
 
 
@@ -115,7 +113,11 @@ def beside_references(scenario: fedcl.Scenario, score: float) -> Scores:
     x, y = pooled(streams, "train")
     held_x, held_y = pooled(streams, scenario.evaluation.split)
     targets = streams.catalog.targets
-    models = [DummyClassifier(), LogisticRegression(max_iter=1000), HistGradientBoostingClassifier()]
+    models = [
+        DummyClassifier(),
+        LogisticRegression(max_iter=1000),
+        HistGradientBoostingClassifier(),
+    ]
     if targets:
         models = [DummyRegressor(), Ridge(), HistGradientBoostingRegressor()]
     models[-1].set_params(random_state=0)
@@ -166,7 +168,9 @@ def main() -> None:
     if given.validate:
         settings += ["data.validation_fraction=0.2", "evaluation.split=validation"]
     tables = TABLES | UNTUNED
-    print("| table | score | baseline | linear | trees | fedcl | behind linear | behind trees | s |")
+    print(
+        "| table | score | baseline | linear | trees | fedcl | behind linear | behind trees | s |"
+    )
     print("|---|---|---|---|---|---|---|---|---|")
     gaps: dict[str, list[float]] = {"points": [], "percent": []}
     for name in given.tables or [name for name in tables if is_there(tables[name])]:

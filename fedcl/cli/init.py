@@ -13,8 +13,6 @@ import typer
 from fedcl.cli import arguments
 from fedcl.cli.arguments import argument, data_settings, option
 from fedcl.cli.honest_inputs import honest_inputs
-from fedcl.cli.client_levels import differ_in_level, rounds_for_levels
-from fedcl.cli.recipe import FOR_DIGITS, recipe_for
 from fedcl.cli.terminal import can_ask, show
 from fedcl.core.errors import InputError, suggest
 from fedcl.core.formatting import count
@@ -31,6 +29,11 @@ tasks: {kind: permuted, count: 3}  # or single, split, rotated
 clients:
   count: 5
   partition: {kind: dirichlet, alpha: 1.0}  # or iid, shards, quantity
+model: {kind: mlp, hidden: [100]}
+strategy: fedavg  # what is sent, and how it is merged. `fedcl list` shows the others
+learner: finetune  # how a client avoids forgetting, such as {kind: ewc, strength: 100}
+training: {optimizer: sgd, lr: 0.1, batch_size: 32, epochs: 1}
+schedule: {rounds_per_task: 20}
 """
 _LONGEST_SIDE = 64
 _PLAIN = re.compile(r"(?!(true|false|null|yes|no|on|off)$)[A-Za-z][\w./-]*", re.IGNORECASE)
@@ -57,7 +60,7 @@ def command(
     """Start a project: look at the data in FILE and write a commented scenario that runs."""
     if os.path.lexists(out):
         raise InputError(f"{out} exists already. Name another file with --out.")
-    text = _DIGITS + FOR_DIGITS
+    text = _DIGITS
     found: list[str] = []
     keys = {
         "label": label[0] if label and len(label) == 1 else label,  # The scenario refuses several.
@@ -90,6 +93,8 @@ def _draft(
     files: list[Path], out: Path, given: dict[str, Any], settings: list[str]
 ) -> tuple[str, list[str]]:
     """The scenario and what was found. The data is read in full, so what is written runs."""
+    from fedcl.cli.client_levels import differ_in_level, rounds_for_levels
+    from fedcl.cli.recipe import recipe_for
     from fedcl.data.own.guess import guess_keys
     from fedcl.scenario import load_scenario
 
@@ -126,7 +131,7 @@ def _draft(
         )
     if scenario.tasks.kind == "column":
         lines.append("tasks: {kind: column, setting: domain}  # one set of outputs. Or task, class")
-    recipe = recipe_for(streams, clients, rounds)
+    recipe = recipe_for(streams, clients=clients, horizon=chosen["horizon"], least_rounds=rounds)
     return "\n".join(lines) + "\n" + recipe.text, [*found, *recipe.remarks]
 
 

@@ -7,26 +7,25 @@ forty public tables, and `benchmarks/first_run.py` measures what they give.
 import math
 from collections import Counter
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-if TYPE_CHECKING:
-    from fedcl.data import Streams
-
-FOR_DIGITS = """\
-model: {kind: mlp, hidden: [100]}
-strategy: fedavg  # what is sent, and how it is merged. `fedcl list` shows the others
-learner: finetune  # how a client avoids forgetting, such as {kind: ewc, strength: 100}
-training: {optimizer: sgd, lr: 0.1, batch_size: 32, epochs: 1}
-schedule: {rounds_per_task: 20}
-"""
+from fedcl.cli.client_levels import differ_in_size
+from fedcl.cli.linearity import is_linear
+from fedcl.data import Streams
 
 _STEPS = 10
 """In each round. With many more, unlike clients drift apart between two merges."""
+_LEAST_ROUNDS_PER_TASK = 3
 _MOST_PER_ROUND = 32
 _MOST_BINNED_COLUMNS = 100
 _LONG_WINDOW = 16
 _LARGEST_MAP = 8
 """Convolutions are added until an image's sides are no longer than this."""
+_ADAMW = {"optimizer": "adamw", "lr": 0.003}
+_LINEAR = (
+    "model: it has no hidden layers, because trees find no more in these rows than a linear model "
+    "does. If many more rows will come, set model.hidden: [64, 64]."
+)
 
 
 class Recipe(NamedTuple):
@@ -51,18 +50,20 @@ class _Learning(NamedTuple):
     """Over all of a round's clients."""
     rounds: int
     """For the rows of all tasks at once."""
+    remark: str | None = None
 
 
-def recipe_for(streams: "Streams", clients: int, rounds: int) -> Recipe:
-    """The recipe for so many `clients`, with at least so many `rounds` in the whole run."""
+def recipe_for(streams: Streams, *, clients: int, horizon: int, least_rounds: int) -> Recipe:
+    """The recipe for these rows, once they are dealt to so many `clients`."""
     size = _Size(
         rows=int(streams.roster.sizes.sum()),
         tasks=len(streams.catalog.tasks),
         clients=min(clients, _MOST_PER_ROUND),
     )
-    learning = _learning(streams, size)
-    # Each task's rounds also revisit the earlier rows, so later tasks need fewer.
-    rounds_per_task = max(learning.rounds / math.sqrt(size.tasks), rounds / size.tasks, 3)
+    learning = _learning(streams, size, horizon)
+    # A task's rounds also revisit the earlier rows, so many tasks need few more rounds than one.
+    rounds = max(learning.rounds * size.tasks**0.2, least_rounds)
+    rounds_per_task = max(rounds / size.tasks, _LEAST_ROUNDS_PER_TASK)
     training = learning.optimizer | {
         "lr_schedule": "{kind: cosine, warmup: 0.05}",
         "clip_norm": "1  # so that no outlier can blow training up",
@@ -70,7 +71,7 @@ def recipe_for(streams: "Streams", clients: int, rounds: int) -> Recipe:
         "batch_size": max(8, learning.rows_per_step // size.clients),
         "steps": f"{_STEPS}  # in each round",
     }
-    remarks = []
+    remarks = [learning.remark] if learning.remark else []
     if rare := _rare_label(streams):
         training["# class_weights"] = "balanced  # finds more of a rare label, and costs accuracy"
         remarks.append(
@@ -93,38 +94,57 @@ def recipe_for(streams: "Streams", clients: int, rounds: int) -> Recipe:
     return Recipe("\n".join(lines) + "\n", remarks)
 
 
-def _learning(streams: "Streams", size: _Size) -> _Learning:
+def _learning(streams: Streams, size: _Size, horizon: int) -> _Learning:
     shape = streams.catalog.input_shape
-    targets = streams.catalog.targets
-    adamw = {"optimizer": "adamw", "lr": 0.003}
     if not streams.catalog.outputs:
-        return _Learning("made", adamw, 320, _grown(size.rows, 40, 150))
+        return _Learning("made", _ADAMW, 320, _grown(size.rows, 40, 150))
     if len(shape) == 3:
         convolutions = max(1, math.ceil(math.log2(min(shape[1:]) / _LARGEST_MAP)))
         channels = [min(16 << number, 64) for number in range(convolutions)]
         model = f"{{kind: cnn, channels: {channels}, kernel: 3}}"
-        return _Learning(model, adamw, 80, _grown(size.rows, 30, 150))
-    if len(shape) == 2 and shape[1] >= _LONG_WINDOW and not (targets and targets["forecast"]):
-        return _Learning("conv1d", adamw, 320, _grown(size.rows, 30, 100))
+        return _Learning(model, _ADAMW, 80, _grown(size.rows, 30, 150))
+    if streams.catalog.targets and horizon:
+        return _for_a_forecast(streams, size, horizon)
+    if len(shape) == 2 and shape[1] >= _LONG_WINDOW:
+        return _Learning("conv1d", _ADAMW, 320, _grown(size.rows, 30, 100))
     return _for_a_table(streams, size)
 
 
-def _for_a_table(streams: "Streams", size: _Size) -> _Learning:
-    agreed = streams.catalog.record["agreement"]
-    numbers = len(agreed["features"]) - len(agreed["categories"])
-    detail = _grown(size.rows, 4, 10) / 10 if 0 < numbers <= _MOST_BINNED_COLUMNS else 0
-    width = 64 if size.rows < 10_000 else 128
-    model = f"{{kind: tabular, hidden: [{width}, {width}], detail: {detail:g}}}"
-    optimizer: dict[str, Any] = {
+def _for_a_table(streams: Streams, size: _Size) -> _Learning:
+    optimizer = {
         "optimizer": "sgd",
         "lr": 0.2,
         "momentum": 0.9,
-        "weight_decay": f"{3 / size.rows:.2g}  # the fewer the rows, the more it takes",
+        "weight_decay": f"{3 / size.rows:.2g}  # lower it as rows accumulate",
     }
-    if len(streams.catalog.input_shape) > 1:
-        # The rows of a window are so alike that no single rate of SGD suits them.
-        optimizer = {"optimizer": "adamw", "lr": 0.003, "weight_decay": 0.3}
-    return _Learning(model, optimizer, _grown(size.rows, 320, 960), _grown(size.rows, 20, 120))
+    rows_per_step = _grown(size.rows, 320, 960)
+    rounds = _grown(size.rows, 20, 100)
+    if is_linear(streams, overlap=1):
+        model = "{kind: tabular, hidden: [], detail: 0}"
+        return _Learning(model, optimizer, rows_per_step, rounds, _LINEAR)
+    agreed = streams.catalog.record["agreement"]
+    numbers = len(agreed["features"]) - len(agreed["categories"])
+    detail = _grown(size.rows, 5, 10) / 10 if 0 < numbers <= _MOST_BINNED_COLUMNS else 0
+    width = 64 if size.rows < 10_000 else 128
+    model = f"{{kind: tabular, hidden: [{width}, {width}], detail: {detail:g}}}"
+    return _Learning(model, optimizer, rows_per_step, rounds)
+
+
+def _for_a_forecast(streams: Streams, size: _Size, horizon: int) -> _Learning:
+    """A forecast is tested on a later time, which a close fit to the earlier one misses. The rows
+    of a window are so alike that no single rate of SGD suits them."""
+    window = streams.catalog.input_shape[1]
+    linear = is_linear(streams, overlap=window + horizon)
+    keys = "hidden: []" if linear else "hidden: [64], dropout: 0.5"
+    if window > 1 and differ_in_size(streams):
+        keys += ", relative: true"
+    return _Learning(
+        model=f"{{kind: tabular, detail: 0, {keys}}}",
+        optimizer=_ADAMW | {"weight_decay": 0.3},
+        rows_per_step=_grown(size.rows, 320, 960),
+        rounds=_grown(size.rows, 30, 80),
+        remark=_LINEAR if linear else None,
+    )
 
 
 def _grown(rows: int, least: int, most: int) -> int:
@@ -133,7 +153,7 @@ def _grown(rows: int, least: int, most: int) -> int:
     return round(least * math.pow(most / least, share))
 
 
-def _rare_label(streams: "Streams") -> str | None:
+def _rare_label(streams: Streams) -> str | None:
     """The rarest label, if it has under a fifth of an even share of the training rows."""
     rows: Counter[str] = Counter()
     for client in streams.describe()["clients"]:

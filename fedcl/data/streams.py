@@ -112,6 +112,12 @@ class Streams:
         """
         return self._reader.fetch(RowKeys(rows, tasks, step_keys))
 
+    def pooled(self, split: Split, every: int = 1) -> tuple[Tensor, Tensor]:
+        """The inputs and target outputs of all clients' rows in all tasks, or of every so many."""
+        by_task = [self.shares(task, split).rows for task in range(len(self.catalog.tasks))]
+        tasks = np.repeat(np.arange(len(by_task)), [len(rows) for rows in by_task])
+        return self.fetch(np.concatenate(by_task)[::every], tasks[::every])
+
     def encode(self, client: int | None = None) -> None:
         """If the data has an encoder, run it now on one client's rows, or on all clients'.
 

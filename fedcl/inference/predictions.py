@@ -63,7 +63,9 @@ def assign(
         roles += ["client"] if run.scenario.clients.partition.by_column else []
     if task is None and run.scenario.tasks.kind == "column":
         roles += ["task"] if run.needs_task or run.has_task_models() else []
-    unseen = read_unseen(run.scenario.data, run.catalog, file, roles, answered=answered)
+    unseen = read_unseen(
+        run.scenario.data, run.catalog, file, roles, answered=answered, client=client or run.site
+    )
     kept_roles = {role: column for role, column in unseen.records.roles.items() if role in roles}
     records = replace(unseen.records, roles=kept_roles)
     clients = _given(records, "client", client)

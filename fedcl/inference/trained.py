@@ -61,8 +61,11 @@ class TrainedModel(nn.Module):
         labels: Sequence[str],
         open_: Sequence[int],
         version: str,
+        *,
+        client: str | None = None,
     ) -> None:
         super().__init__()
+        self._client = client
         self.version = version
         """Such as `v60-3fa9c1d2`: the rounds that it was trained for, and a hash of its weights."""
         self._predictor = predictor
@@ -154,7 +157,8 @@ class TrainedModel(nn.Module):
 
         self._run.need_labels()
         _log.info("Model %s answers.", self.version)
-        return read_unseen(self._run.scenario.data, self._run.catalog, data, ())
+        run = self._run
+        return read_unseen(run.scenario.data, run.catalog, data, (), client=self._client)
 
 
 def in_blocks(values: Any, rows: Indices) -> Iterator[tuple[Indices, Tensor]]:
@@ -300,7 +304,8 @@ class TrainedRun:
         except (OSError, SafetensorError, KeyError, RuntimeError) as error:
             raise InputError(f"{file} is damaged, or is not this model's: {error}") from None
         open_outputs = sorted(outputs) if self.layout.objective.has_head else []
-        return TrainedModel(self, predictor, labels, open_outputs, self._version(file))
+        version = self._version(file)
+        return TrainedModel(self, predictor, labels, open_outputs, version, client=client)
 
     def _version(self, file: Path) -> str:
         try:

@@ -28,6 +28,40 @@ class Past(NamedTuple):
     offset: float
 
 
+class Centred(NamedTuple):
+    """Windows in which each target's past is its distance from the last value."""
+
+    inputs: Tensor
+    levels: Tensor
+    """By row and target, the last value on the target's scale."""
+    units: Tensor
+    """By row and target, how large a change of 1 is on that scale."""
+
+    @classmethod
+    def of(cls, x: Tensor, pasts: tuple[Past, ...], *, in_spreads: bool) -> "Centred":
+        """Centres the windows `x`, and with `in_spreads` also divides them by their spread."""
+        columns = list(x.unbind(1))
+        levels = []
+        units = []
+        for column, slope, offset in pasts:
+            past = columns[column]
+            last = past[:, -1:]
+            spread = torch.ones_like(last)
+            if in_spreads:
+                variance = (past - past.mean(1, keepdim=True)).square().mean(1, keepdim=True)
+                spread = (variance + _LEAST_VARIANCE).sqrt()
+            columns[column] = (past - last) / spread
+            levels.append(last * slope + offset)
+            units.append(spread * slope)
+        return cls(torch.stack(columns, 1), torch.stack(levels, 2), torch.stack(units, 2))
+
+    def forecasts(self, changes: Tensor) -> Tensor:
+        """The last values plus these changes. In the `task` setting each task has its own."""
+        by_task = changes.unflatten(1, (-1, self.levels.shape[2]))
+        forecasts: Tensor = self.levels + self.units * by_task
+        return forecasts.flatten(1)
+
+
 class Relative(nn.Module):
     """Layers in a row, which see each target's past and give its change in the window's units."""
 
@@ -38,28 +72,15 @@ class Relative(nn.Module):
         self.pasts = pasts
 
     def forward(self, x: Tensor) -> Tensor:
-        columns = list(x.unbind(1))
-        levels = []
-        spreads = []
-        for column, slope, offset in self.pasts:
-            past = columns[column]
-            last = past[:, -1:]
-            variance = (past - past.mean(1, keepdim=True)).square().mean(1, keepdim=True)
-            spread = (variance + _LEAST_VARIANCE).sqrt()
-            columns[column] = (past - last) / spread
-            levels.append(last * slope + offset)
-            spreads.append(spread * slope)
-        changes = torch.stack(columns, 1)
+        centred = Centred.of(x, self.pasts, in_spreads=True)
+        changes = centred.inputs
         for layer in self.children():
             changes = layer(changes)
-        # In the `task` setting each task has an output for each target.
-        changes = changes.unflatten(1, (-1, len(self.pasts)))
-        forecasts: Tensor = torch.stack(levels, 2) + torch.stack(spreads, 2) * changes
-        return forecasts.flatten(1)
+        return centred.forecasts(changes)
 
 
-class Layered(Model):
-    """A network whose layers come in a row, and which can forecast relative to each window."""
+class Forecaster(Model):
+    """A network that can forecast relative to each window."""
 
     relative: bool = False
     """For a forecast, whether the network predicts the change from the target's last value, in
@@ -68,24 +89,25 @@ class Layered(Model):
     _pasts: tuple[Past, ...] = PrivateAttr(())
 
     def for_data(self, catalog: Catalog) -> Self:
-        recipe = super().for_data(catalog)
-        if not self.relative:
-            return recipe
-        recipe = recipe.model_copy()
-        recipe._pasts = pasts_of(catalog)
-        if not recipe._pasts:
+        recipe = super().for_data(catalog).model_copy()
+        recipe._pasts = _pasts(catalog)
+        if self.relative and not recipe._pasts:
             cause = "it is for a forecast that has each target's past among its inputs"
             raise InputError(f"{cause}. Set data.target and data.horizon.", "model.relative")
-        if catalog.input_shape[1] < 2:
+        if self.relative and catalog.input_shape[1] < 2:
             raise InputError("one row has no spread. Raise data.window.", "model.relative")
         return recipe
+
+
+class Layered(Forecaster):
+    """A network whose layers come in a row."""
 
     def in_a_row(self, layers: OrderedDict[str, nn.Module]) -> nn.Module:
         """The network of these layers."""
         return Relative(layers, self._pasts) if self.relative else nn.Sequential(layers)
 
 
-def pasts_of(catalog: Catalog) -> tuple[Past, ...]:
+def _pasts(catalog: Catalog) -> tuple[Past, ...]:
     """Each target's past. Empty unless this is a forecast that has them all among its inputs."""
     targets = catalog.targets
     columns = catalog.record["columns"] if targets else []

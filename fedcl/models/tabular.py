@@ -1,6 +1,6 @@
 """A dense network for tables, which begins as a linear model and adds what that misses.
 
-outputs = head([hidden(bins(x), log(x), tame(x)), 3 tame(x)])
+outputs = head([hidden(bins(x), log(x), tame(x)), 1.5 tame(x)])
 
 `tame` leaves three standard deviations as they are and is logarithmic beyond, so no outlier can
 blow training up. `bins` is the piecewise linear encoding of Gorishniy et al. (2022), with fixed
@@ -18,8 +18,8 @@ from pydantic import NonNegativeFloat, PositiveInt, PrivateAttr
 from torch import Tensor, nn
 
 from fedcl.data import Catalog
-from fedcl.models.model import Dropout, Model, Shape
-from fedcl.models.relative import Past, pasts_of
+from fedcl.models.model import Dropout, Shape
+from fedcl.models.relative import Centred, Forecaster, Past
 
 _LINEAR_RANGE = 3.0
 _BINS = 12
@@ -28,12 +28,9 @@ _LOG_KNEE = 20.0
 """The logarithm turns linear within a standard deviation over this of the column's own zero."""
 _SHORTCUT_GAIN = 1.5
 """The linear part learns this much faster than the hidden layers, and decays that much less."""
-import os
-_LEAST_SPREAD = float(os.environ.get("FLOOR", 0.1))
-"""In standard deviations. It lets the forecast move after a flat window."""
 
 
-class Tabular(Model):
+class Tabular(Forecaster):
     """Dense layers on embedded numbers, beside a linear path from the inputs to the outputs. A
     forecast is of the change from the target's last value."""
 
@@ -49,12 +46,10 @@ class Tabular(Model):
 
     _zeros: dict[int, float] = PrivateAttr({})
     """For each input that holds a number, where the column's own zero lies after scaling."""
-    _pasts: tuple[Past, ...] = PrivateAttr(())
 
     def for_data(self, catalog: Catalog) -> Self:
-        recipe = super().for_data(catalog).model_copy()
+        recipe = super().for_data(catalog)
         recipe._zeros = _zeros_of_numbers(catalog)
-        recipe._pasts = pasts_of(catalog)
         return recipe
 
     def build(self, input_shape: Shape, outputs: int) -> nn.Module:
@@ -67,10 +62,10 @@ class Tabular(Model):
             layers[f"fc{number}_relu"] = nn.ReLU()
             if self.dropout:
                 layers[f"fc{number}_dropout"] = nn.Dropout(self.dropout)
-        head = nn.Linear(widths[-1] + inputs, outputs)
+        head = nn.Linear((widths[-1] if self.hidden else bins.width) + inputs, outputs)
         nn.init.zeros_(head.weight)
         nn.init.zeros_(head.bias)
-        return TabularNetwork(bins, nn.Sequential(layers), head, self._pasts)
+        return TabularNetwork(bins, nn.Sequential(layers), head, self._pasts, self.relative)
 
 
 class Bins(nn.Module):
@@ -101,8 +96,10 @@ class Bins(nn.Module):
             return []
         latest = x.reshape(*x.shape[:2], -1)[:, :, -1]  # of a window, its last row
         numbers = latest.index_select(1, self.columns)
-        log = (_asinh(_LOG_KNEE * (numbers - self.zeros)) - _asinh(-_LOG_KNEE * self.zeros)) / 2
-        position = (tame(numbers) + log) * ((_BINS - 1) / _BINNED_RANGE)
+        log = (
+            _signed_log(_LOG_KNEE * (numbers - self.zeros)) - _signed_log(-_LOG_KNEE * self.zeros)
+        ) / 2
+        position = (_tame(numbers) + log) * ((_BINS - 1) / _BINNED_RANGE)
         passed = (position[:, :, None] - self.centres).clamp(-1, 1)
         return [log, self.gain * passed.flatten(1)]
 
@@ -111,46 +108,44 @@ class TabularNetwork(nn.Module):
     """The network of `Tabular`. Inputs that a later task adds come last in both of its paths."""
 
     def __init__(
-        self, bins: Bins, hidden: nn.Module, head: nn.Module, pasts: tuple[Past, ...]
+        self,
+        bins: Bins,
+        hidden: nn.Sequential,
+        head: nn.Module,
+        pasts: tuple[Past, ...],
+        relative: bool,
     ) -> None:
         super().__init__()
         self.bins = bins
         self.hidden = hidden
         self.head = head
         self.pasts = pasts
+        self.relative = relative
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.pasts:
-            return self._outputs(x, x)
-        columns = list(x.unbind(1))
-        levels = []
-        spreads = []
-        for column, slope, offset in self.pasts:
-            past = columns[column]
-            last = past[:, -1:]
-            variance = (past - past.mean(1, keepdim=True)).square().mean(1, keepdim=True)
-            spread = (variance + _LEAST_SPREAD**2).sqrt()
-            columns[column] = torch.cat([(past[:, :-1] - last) / spread, last], 1)
-            levels.append(last * slope + offset)
-            spreads.append(spread * slope)
-        changes = self._outputs(x, torch.stack(columns, 1)).unflatten(1, (-1, len(self.pasts)))
-        forecasts: Tensor = torch.stack(levels, 2) + torch.stack(spreads, 2) * changes
-        return forecasts.flatten(1)
+            return self._outputs(x)
+        centred = Centred.of(x, self.pasts, in_spreads=self.relative)
+        # The last row keeps its level, so that a series can be seen to return to its mean.
+        inputs = torch.cat([centred.inputs[:, :, :-1], x[:, :, -1:]], 2)
+        return centred.forecasts(self._outputs(inputs))
 
-    def _outputs(self, x: Tensor, y: Tensor) -> Tensor:
-        tamed = tame(y.flatten(1))
-        features = self.hidden(torch.cat([*self.bins(x), tamed], 1))
-        outputs: Tensor = self.head(torch.cat([features, _SHORTCUT_GAIN * tamed], 1))
+    def _outputs(self, x: Tensor) -> Tensor:
+        tamed = _tame(x.flatten(1))
+        features = self.bins(x)
+        if len(self.hidden):
+            features = [self.hidden(torch.cat([*features, tamed], 1))]
+        outputs: Tensor = self.head(torch.cat([*features, _SHORTCUT_GAIN * tamed], 1))
         return outputs
 
 
-def tame(x: Tensor) -> Tensor:
+def _tame(x: Tensor) -> Tensor:
     """The identity within three standard deviations, and logarithmic beyond."""
     within = x.clamp(-_LINEAR_RANGE, _LINEAR_RANGE)
-    return within + _asinh(x - within)
+    return within + _signed_log(x - within)
 
 
-def _asinh(x: Tensor) -> Tensor:
+def _signed_log(x: Tensor) -> Tensor:
     return x.sign() * x.abs().log1p()
 
 

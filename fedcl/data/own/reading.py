@@ -244,8 +244,7 @@ def _with_site(table: Table, options: FileOptions, site: str | None) -> Table:
         return table
     if table.find(options.client) and not (options.client == FILE and table.named_by_file):
         return table
-    column = pa.chunked_array([pa.repeat(site, table.rows)])
-    return replace(table, columns=table.columns | {options.client: column})
+    return table.with_constant(options.client, site)
 
 
 def _site_rows(

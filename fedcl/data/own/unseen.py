@@ -17,6 +17,7 @@ from fedcl.data.own import images
 from fedcl.data.own.content import Content
 from fedcl.data.own.formats import read_path
 from fedcl.data.own.gaps import settle_missing
+from fedcl.data.own.groups import recode
 from fedcl.data.own.inputs import to_inputs
 from fedcl.data.own.loading import under_agreed_defaults
 from fedcl.data.own.marks import NINES
@@ -26,6 +27,7 @@ from fedcl.data.own.reading import LABELS, interpret, other_columns
 from fedcl.data.own.records import Records, Values
 from fedcl.data.own.scale import check_scale
 from fedcl.data.own.series import GAP, Series
+from fedcl.data.own.tables import Table
 from fedcl.data.own.terms import Agreement
 from fedcl.data.sources.base import Source
 from fedcl.data.windows import Windows
@@ -46,11 +48,18 @@ class Unseen:
 
 
 def read_unseen(
-    source: Source, catalog: Catalog, data: Any, roles: Collection[Role], *, answered: bool = False
+    source: Source,
+    catalog: Catalog,
+    data: Any,
+    roles: Collection[Role],
+    *,
+    answered: bool = False,
+    client: str | None = None,
 ) -> Unseen:
     """Reads a path or a data frame into the model's inputs, before scaling.
 
-    Rows that are `answered` must have their label or their targets.
+    Rows that are `answered` must have their label or their targets. If the model has the client
+    among its inputs, a `client` that is given takes the place of each row's own.
     """
     encoder = source.encoder
     raw = catalog.record.get("encoded")
@@ -85,7 +94,12 @@ def read_unseen(
         content = replace(content, array=content.array[:, None])
     if raw and shape and content.array is not None and content.array.ndim == 4:
         like = like.model_copy(update={"shape": content.array.shape[1:]})  # The encoder resizes.
+    client_input = _client_input(options, like)
+    if client_input:
+        content = replace(content, table=_with_client(content.table, client_input, client))
     records = _read_inputs(content, options, like, roles, answered)
+    if client_input:
+        _refuse_strangers(records, client_input, like)
     _check_as_training_does(records, options, like)
     values = to_inputs(records, like) if like.features else records.values
     origin = content.table.origin
@@ -109,6 +123,38 @@ def read_unseen(
     if not options.length:
         return Unseen(records, values, np.arange(len(records)))
     return _windows(records, np.asarray(values), options, like, origin, answered=answered)
+
+
+def _client_input(options: FileOptions, like: Agreement) -> str | None:
+    """The input column that names each row's client, if there is one."""
+    key = column_key(options.client or "")
+    return next((name for name in like.categories if column_key(name) == key), None)
+
+
+def _with_client(table: Table, column: str, client: str | None) -> Table:
+    found = table.find(column)
+    if client is not None:
+        return table.with_constant(found or column, client)
+    if found is None:
+        raise InputError(
+            f"{table.origin} has no column '{column}', and the model must know each row's client. "
+            "Add the column, or name the client with --client."
+        )
+    return table
+
+
+def _refuse_strangers(records: Records, column: str, like: Agreement) -> None:
+    """The model knows no level for a client that it has not met."""
+    known = like.categories[column]
+    [clients] = (
+        g for name, g in records.categories.items() if column_key(name) == column_key(column)
+    )
+    for row in np.flatnonzero(recode(clients, known) < 0)[:1]:
+        name = clients.names[clients.codes[row]] if clients.codes[row] >= 0 else ""
+        raise InputError(
+            f"{records.place(row)}: the model has not learned the level of client {name!r:.40}. "
+            f"To answer as for another, name that with --client. {suggest(name, known[:50])}"
+        )
 
 
 def _windows(

@@ -38,6 +38,11 @@ class Table:
         found = [column for column in self.columns if column_key(column) == key]
         return found[0] if len(found) == 1 else None
 
+    def with_constant(self, name: str, value: str) -> "Table":
+        """The table with a column that has this value in every row."""
+        column = pa.chunked_array([pa.repeat(value, self.rows)])
+        return replace(self, columns=self.columns | {name: column})
+
     def need(self, name: str, key: str = "") -> str:
         """As `find`, but a missing column is an error that suggests the nearest names."""
         if (found := self.find(name)) is None:
