@@ -33,6 +33,7 @@ from fedcl.training.threads import (
     CACHE_BYTES,
     COSTLY_STEP_BYTES,
     HOOKED_STEP_BYTES,
+    LIGHT_STEP_BYTES,
     POOLING_BYTES,
     POOLING_CLIENTS,
     STEP_ROWS,
@@ -86,11 +87,13 @@ class Worker:
         self._up = channel_of(context.resolved, "up", keeps_residual=_keeps_residual(context))
         self._down = channel_of(context.resolved, "down")
         batched = context.net.batched and capabilities.batchable
+        self._client_bytes = self._bytes_of_a_step()
         self.width = (width or self._width_by_rule()) if batched else 1
         threaded = context.net.batched and context.layout.device.type == "cpu"
         self.threads = torch.get_num_threads() if threaded else 1
 
-    def _width_by_rule(self) -> int:
+    def _bytes_of_a_step(self) -> int:
+        """The memory that one step of a usual client touches."""
         context = self.context
         layout = self.context.layout
         training = self.context.training
@@ -105,13 +108,21 @@ class Worker:
         size = training.batch_rows(usual)
         values = values_per_step(context, size) + (copies - 1) * layout.parameters
         activations = size * context.net.row_bytes
-        client_bytes = values * layout.dtype.itemsize + activations
-        room = COSTLY_STEP_BYTES if slots else CACHE_BYTES
+        return values * layout.dtype.itemsize + activations
+
+    def _width_by_rule(self) -> int:
+        context = self.context
+        room = COSTLY_STEP_BYTES if optimizer_for(context.training).slot_count else CACHE_BYTES
         if context.capabilities.hooks_steps:
             room = HOOKED_STEP_BYTES
         if context.capabilities.pools_rows:
-            room = max(room, min(POOLING_CLIENTS * client_bytes, POOLING_BYTES))
-        return cohort_width(client_bytes, layout.device, room)
+            room = max(room, min(POOLING_CLIENTS * self._client_bytes, POOLING_BYTES))
+        return cohort_width(self._client_bytes, context.layout.device, room)
+
+    def threads_for(self, clients: int) -> int:
+        """In how many threads so many clients train side by side."""
+        is_light = clients * self._client_bytes < LIGHT_STEP_BYTES
+        return 1 if is_light else self.threads
 
     def train(self, assignments: Sequence[Assignment]) -> list[Done]:
         """Each job's reply and the client's new state, in the order of `assignments`."""
@@ -138,9 +149,10 @@ class Worker:
         ranked = sorted(assignments, key=lambda assignment: -rows_of(assignment[0]))
         decoder = self.decoder()
         work = [training.examples(rows_of(job)) for job, _ in ranked]
-        lead = STEP_ROWS / training.batch_rows(max([1, *work])) if self.threads > 1 else 0
-        groups = cohorts(ranked, self.width, self.threads, work, lead)
-        results = map_in_threads(lambda group: self._train(group, decoder), groups, self.threads)
+        threads = self.threads_for(len(assignments))
+        lead = STEP_ROWS / training.batch_rows(max([1, *work])) if threads > 1 else 0
+        groups = cohorts(ranked, self.width, threads, work, lead)
+        results = map_in_threads(lambda group: self._train(group, decoder), groups, threads)
         done = {serial: result for group in results for serial, result in group.items()}
         return [done[job.serial] for job, _ in assignments]
 

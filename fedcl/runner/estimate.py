@@ -42,7 +42,7 @@ def estimate(worker: Worker, held_out: Indices) -> dict[str, float | None]:
     training_s = _row_seconds(worker, cohort) * _trained_rows(resolved)
     scoring_s = _scoring_seconds(worker, cohort[0]) * _scored_rows(resolved, held_out)
     used = peak_memory_bytes()
-    threads = min(worker.threads, resolved.rules.goal)
+    threads = min(_threads_of_a_round(worker), resolved.rules.goal)
     model = nbytes({name: resolved.layout.initial()[name] for name in resolved.shared})
     models = resolved.rules.goal + resolved.clients * resolved.keeps_weights
     return {
@@ -51,6 +51,10 @@ def estimate(worker: Worker, held_out: Indices) -> dict[str, float | None]:
         "memory_bytes": used + (threads - 1) * (used - before) + models * model,
         **estimate_traffic(resolved),
     }
+
+
+def _threads_of_a_round(worker: Worker) -> int:
+    return worker.threads_for(worker.context.resolved.rules.goal)
 
 
 def _first_cohort(worker: Worker) -> list[TrainSpec]:
@@ -67,7 +71,7 @@ def _first_cohort(worker: Worker) -> list[TrainSpec]:
     )
     server = prepared(resolved.strategy, server)
     specs = []
-    width = min(worker.width, -(-resolved.rules.goal // worker.threads))
+    width = min(worker.width, -(-resolved.rules.goal // _threads_of_a_round(worker)))
     for client in np.argsort(-resolved.roster.sizes[:, 0], kind="stable")[:width].tolist():
         client_round = worker.round_type(worker.context, client, ClientState(), 1)
         client_round.receive(resolved.strategy.send(server, Visit(client)), 0)
@@ -98,7 +102,7 @@ def _scoring_seconds(worker: Worker, spec: TrainSpec) -> float:
 
 def _seconds(worker: Worker, work: Callable[[], object]) -> float:
     threads = torch.get_num_threads()
-    torch.set_num_threads(1 if worker.threads > 1 else threads)
+    torch.set_num_threads(1 if _threads_of_a_round(worker) > 1 else threads)
     try:
         started = time.perf_counter()
         work()

@@ -21,6 +21,8 @@ COSTLY_STEP_BYTES = 32 << 20
 """The same where a step runs much Python, whose cost outweighs some misses of the cache."""
 HOOKED_STEP_BYTES = 64 << 20
 """The same where a step also calls methods' hooks."""
+LIGHT_STEP_BYTES = 10 << 20
+"""If a step of all clients touches less, it is mostly Python, which threads would only slow."""
 POOLING_CLIENTS = 10
 POOLING_BYTES = 512 << 20
 """Clients that mix the same rows read them once. That outweighs the cache, up to these limits."""
