@@ -91,11 +91,11 @@ UNTUNED = {
 class Scores(NamedTuple):
     """Accuracies or RMSEs."""
 
-    is_accuracy: bool
     baseline: float
     linear: float
     trees: float
     fedcl: float
+    is_accuracy: bool
 
     def behind(self, reference: float) -> float:
         """By how many points of accuracy, or percent of RMSE, fedcl is worse."""
@@ -125,11 +125,11 @@ def beside_references(scenario: fedcl.Scenario, score: float) -> Scores:
         fitted = [model.fit(x.reshape(len(x), -1), y) for model in models]
     answers = [model.predict(held_x.reshape(len(held_x), -1)) for model in fitted]
     if not targets:
-        return Scores(True, *(np.mean(answer == held_y) for answer in answers), score)
+        return Scores(*(np.mean(answer == held_y) for answer in answers), score, is_accuracy=True)
     if targets["forecast"]:  # A column and its target are scaled alike.
         answers[0] = held_x[:, streams.catalog.record["columns"].index(targets["names"][0]), -1]
     errors = [targets["std"][0] * np.sqrt(np.mean((answer - held_y) ** 2)) for answer in answers]
-    return Scores(False, *errors, score)
+    return Scores(*errors, score, is_accuracy=False)
 
 
 def first_run(table: Table, settings: Sequence[str] = ()) -> tuple[Scores, float]:
@@ -179,7 +179,7 @@ def main() -> None:
         cells = [
             f"{name} *" if name in UNTUNED else name,
             "accuracy" if scores.is_accuracy else "RMSE",
-            *(f"{score:#.3g}" for score in scores[1:]),
+            *(f"{score:#.3g}" for score in scores[:4]),
             *(f"{scores.behind(reference):+.1f}" for reference in (scores.linear, scores.trees)),
             f"{seconds:.0f}",
         ]

@@ -93,7 +93,7 @@ def _draft(
     files: list[Path], out: Path, given: dict[str, Any], settings: list[str]
 ) -> tuple[str, list[str]]:
     """The scenario and what was found. The data is read in full, so what is written runs."""
-    from fedcl.cli.client_levels import differ_in_level, rounds_for_levels
+    from fedcl.cli.client_levels import differ_in_level
     from fedcl.cli.recipe import recipe_for
     from fedcl.data.own.guess import guess_keys
     from fedcl.scenario import load_scenario
@@ -105,10 +105,9 @@ def _draft(
     streams = _streams(scenario, guessed)
     inputs, doubts = honest_inputs(scenario, streams)
     amended = {} if inputs is None else {"features": inputs}
-    rounds = 0
-    if options.features is None and not options.public and differ_in_level(streams):
+    has_client_input = options.features is None and not options.public and differ_in_level(streams)
+    if has_client_input:
         amended |= _with_client_as_input(scenario, streams, inputs)
-        rounds = rounds_for_levels(streams)
         remarks["features"] = "the client is an input, because the clients differ in level."
     if options.image_size is None and (side := _side_of_large_images(scenario, streams)):
         amended["image_size"] = side
@@ -131,7 +130,9 @@ def _draft(
         )
     if scenario.tasks.kind == "column":
         lines.append("tasks: {kind: column, setting: domain}  # one set of outputs. Or task, class")
-    recipe = recipe_for(streams, clients=clients, horizon=chosen["horizon"], least_rounds=rounds)
+    recipe = recipe_for(
+        streams, clients=clients, horizon=chosen["horizon"], has_client_input=has_client_input
+    )
     return "\n".join(lines) + "\n" + recipe.text, [*found, *recipe.remarks]
 
 

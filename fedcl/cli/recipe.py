@@ -1,7 +1,7 @@
 """The model and the training that `fedcl init` writes for a user's data.
 
-They follow from its size and shape alone. The constants were chosen on the validation rows of some
-forty public tables, and `benchmarks/first_run.py` measures what they give.
+The constants were chosen on the validation rows of public tables, and `benchmarks/first_run.py`
+measures what they give.
 """
 
 import math
@@ -9,13 +9,14 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fedcl.cli.client_levels import differ_in_size
+from fedcl.cli.client_levels import differ_in_size, rounds_for_levels
 from fedcl.cli.linearity import is_linear
 from fedcl.data import Streams
 
 _STEPS = 10
 """In each round. With many more, unlike clients drift apart between two merges."""
 _LEAST_ROUNDS_PER_TASK = 3
+_MOST_ROUNDS = 500
 _MOST_PER_ROUND = 32
 _MOST_BINNED_COLUMNS = 100
 _LONG_WINDOW = 16
@@ -36,11 +37,11 @@ class Recipe(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Size:
+class _Problem:
     rows: int
     tasks: int
-    clients: int
-    """Those that train in one round."""
+    horizon: int
+    has_client_input: bool
 
 
 class _Learning(NamedTuple):
@@ -53,22 +54,25 @@ class _Learning(NamedTuple):
     remark: str | None = None
 
 
-def recipe_for(streams: Streams, *, clients: int, horizon: int, least_rounds: int) -> Recipe:
+def recipe_for(streams: Streams, *, clients: int, horizon: int, has_client_input: bool) -> Recipe:
     """The recipe for these rows, once they are dealt to so many `clients`."""
-    size = _Size(
+    problem = _Problem(
         rows=int(streams.roster.sizes.sum()),
         tasks=len(streams.catalog.tasks),
-        clients=min(clients, _MOST_PER_ROUND),
+        horizon=horizon,
+        has_client_input=has_client_input,
     )
-    learning = _learning(streams, size, horizon)
+    learning = _learning(streams, problem)
     # A task's rounds also revisit the earlier rows, so many tasks need few more rounds than one.
-    rounds = max(learning.rounds * size.tasks**0.2, least_rounds)
-    rounds_per_task = max(rounds / size.tasks, _LEAST_ROUNDS_PER_TASK)
+    rounds = min(learning.rounds * math.sqrt(problem.tasks), _MOST_ROUNDS)
+    if has_client_input:
+        rounds = max(rounds, rounds_for_levels(streams))
+    rounds_per_task = max(rounds / problem.tasks, _LEAST_ROUNDS_PER_TASK)
     training = learning.optimizer | {
         "lr_schedule": "{kind: cosine, warmup: 0.05}",
         "clip_norm": "1  # so that no outlier can blow training up",
         "optimizer_state": "run",
-        "batch_size": max(8, learning.rows_per_step // size.clients),
+        "batch_size": max(8, learning.rows_per_step // min(clients, _MOST_PER_ROUND)),
         "steps": f"{_STEPS}  # in each round",
     }
     remarks = [learning.remark] if learning.remark else []
@@ -94,55 +98,54 @@ def recipe_for(streams: Streams, *, clients: int, horizon: int, least_rounds: in
     return Recipe("\n".join(lines) + "\n", remarks)
 
 
-def _learning(streams: Streams, size: _Size, horizon: int) -> _Learning:
+def _learning(streams: Streams, problem: _Problem) -> _Learning:
     shape = streams.catalog.input_shape
     if not streams.catalog.outputs:
-        return _Learning("made", _ADAMW, 320, _grown(size.rows, 40, 150))
+        return _Learning("made", _ADAMW, 320, _grown(problem.rows, 40, 150))
     if len(shape) == 3:
         convolutions = max(1, math.ceil(math.log2(min(shape[1:]) / _LARGEST_MAP)))
         channels = [min(16 << number, 64) for number in range(convolutions)]
         model = f"{{kind: cnn, channels: {channels}, kernel: 3}}"
-        return _Learning(model, _ADAMW, 80, _grown(size.rows, 30, 150))
-    if streams.catalog.targets and horizon:
-        return _for_a_forecast(streams, size, horizon)
+        return _Learning(model, _ADAMW, 80, _grown(problem.rows, 30, 150))
+    if streams.catalog.targets and problem.horizon:
+        return _for_a_forecast(streams, problem)
     if len(shape) == 2 and shape[1] >= _LONG_WINDOW:
-        return _Learning("conv1d", _ADAMW, 320, _grown(size.rows, 30, 100))
-    return _for_a_table(streams, size)
+        return _Learning("conv1d", _ADAMW, 320, _grown(problem.rows, 30, 100))
+    return _for_a_table(streams, problem)
 
 
-def _for_a_table(streams: Streams, size: _Size) -> _Learning:
-    optimizer = {
-        "optimizer": "sgd",
-        "lr": 0.2,
-        "momentum": 0.9,
-        "weight_decay": f"{3 / size.rows:.2g}  # lower it as rows accumulate",
-    }
-    rows_per_step = _grown(size.rows, 320, 960)
-    rounds = _grown(size.rows, 20, 100)
+def _for_a_table(streams: Streams, problem: _Problem) -> _Learning:
+    # The few steps of one task among many are too few to settle from a high rate.
+    lr = round(0.2 / min(problem.tasks, 10), 3)
+    optimizer: dict[str, Any] = {"optimizer": "sgd", "lr": lr, "momentum": 0.9}
+    if not problem.has_client_input:  # Each client would decay the levels of all the others.
+        optimizer["weight_decay"] = f"{3 / problem.rows:.2g}  # lower it as rows accumulate"
+    rows_per_step = _grown(problem.rows, 320, 960)
+    rounds = _grown(problem.rows, 20, 100)
     if is_linear(streams, overlap=1):
         model = "{kind: tabular, hidden: [], detail: 0}"
         return _Learning(model, optimizer, rows_per_step, rounds, _LINEAR)
     agreed = streams.catalog.record["agreement"]
     numbers = len(agreed["features"]) - len(agreed["categories"])
-    detail = _grown(size.rows, 5, 10) / 10 if 0 < numbers <= _MOST_BINNED_COLUMNS else 0
-    width = 64 if size.rows < 10_000 else 128
+    detail = _grown(problem.rows, 5, 10) / 10 if 0 < numbers <= _MOST_BINNED_COLUMNS else 0
+    width = 64 if problem.rows < 10_000 else 128
     model = f"{{kind: tabular, hidden: [{width}, {width}], detail: {detail:g}}}"
     return _Learning(model, optimizer, rows_per_step, rounds)
 
 
-def _for_a_forecast(streams: Streams, size: _Size, horizon: int) -> _Learning:
+def _for_a_forecast(streams: Streams, problem: _Problem) -> _Learning:
     """A forecast is tested on a later time, which a close fit to the earlier one misses. The rows
     of a window are so alike that no single rate of SGD suits them."""
     window = streams.catalog.input_shape[1]
-    linear = is_linear(streams, overlap=window + horizon)
+    linear = is_linear(streams, overlap=window + problem.horizon)
     keys = "hidden: []" if linear else "hidden: [64], dropout: 0.5"
     if window > 1 and differ_in_size(streams):
         keys += ", relative: true"
     return _Learning(
         model=f"{{kind: tabular, detail: 0, {keys}}}",
         optimizer=_ADAMW | {"weight_decay": 0.3},
-        rows_per_step=_grown(size.rows, 320, 960),
-        rounds=_grown(size.rows, 30, 80),
+        rows_per_step=_grown(problem.rows, 320, 960),
+        rounds=_grown(problem.rows, 30, 80),
         remark=_LINEAR if linear else None,
     )
 
