@@ -104,7 +104,7 @@ def _draft(
     scenario = load_scenario({"data": data | guessed}, overrides=settings)
     streams = _streams(scenario, guessed)
     inputs, doubts = honest_inputs(scenario, streams)
-    amended = {} if inputs is None else {"features": inputs}
+    amended: dict[str, Any] = {} if inputs is None else {"features": inputs}
     has_client_input = options.features is None and not options.public and differ_in_level(streams)
     if has_client_input:
         amended |= _with_client_as_input(scenario, streams, inputs)

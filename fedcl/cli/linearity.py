@@ -17,13 +17,12 @@ from fedcl.data import Streams
 
 _MOST_ROWS = 5000
 """With more rows the hidden layers do no harm."""
-_LEAST_GAIN = 0.01
 _FOLDS = 4
 _STRETCHES = 20
 
 
 def is_linear(streams: Streams, overlap: int) -> bool:
-    """Whether trees explain under a hundredth of what a linear model leaves of the training rows.
+    """Whether trees explain no more than chance of what a linear model leaves of the training rows.
 
     Windows count as fewer rows, since so many of them `overlap`.
     """
@@ -31,7 +30,8 @@ def is_linear(streams: Streams, overlap: int) -> bool:
     if rows > _MOST_ROWS * overlap:
         return False
     x, y = streams.pooled("train", every=math.ceil(rows / _MOST_ROWS))
-    return rows < _STRETCHES or _gain_of_trees(x.flatten(1).numpy(), y.numpy()) < _LEAST_GAIN
+    by_chance = 1 / math.sqrt(len(x))
+    return rows < _STRETCHES or _gain_of_trees(x.flatten(1).numpy(), y.numpy()) < by_chance
 
 
 def _gain_of_trees(x: NDArray[np.float32], y: NDArray[np.generic]) -> float:

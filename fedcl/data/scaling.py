@@ -95,11 +95,16 @@ class Scaler:
     def __call__(self, stored: Tensor) -> Tensor:
         """Fills in missing values and scales a batch. It may write to `stored`."""
         inputs = stored.to(self.dtype)
-        # A sum finds a NaN in a tenth of the time, but a GPU would have to be waited for.
-        if self.fill is not None and (not inputs.is_cpu or inputs.sum().isnan()):
+        if self.fill is not None and _may_have_gaps(inputs):
             inputs = torch.where(inputs.isnan(), self.fill, inputs)
         if self.shift is not None:
             inputs.sub_(self.shift)
         if self.divisor is not None:
             inputs.div_(self.divisor)
         return inputs
+
+
+def _may_have_gaps(inputs: Tensor) -> bool:
+    """A sum finds a NaN in a tenth of the time that filling takes. But a GPU would have to be
+    waited for, and an exported graph cannot branch."""
+    return not inputs.is_cpu or torch.compiler.is_exporting() or bool(inputs.sum().isnan())

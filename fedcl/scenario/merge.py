@@ -12,6 +12,7 @@ from pydantic.fields import FieldInfo
 from fedcl.core.errors import InputError
 from fedcl.core.options import Component
 from fedcl.core.registry import Registry
+from fedcl.methods import Training
 
 # Two ways to say one thing. A layer that uses one withdraws what lower layers said in the other.
 _ALTERNATIVES = ({"epochs", "steps"}, {"per_round", "fraction"})
@@ -25,6 +26,8 @@ def merge(
     for pair in _ALTERNATIVES:
         if model and pair <= set(model.model_fields) and any(new.get(k) is not None for k in pair):
             merged = {key: value for key, value in merged.items() if key not in pair}
+    if model is Training and new.get("optimizer", "sgd") != "sgd":
+        merged.pop("momentum", None)  # It belonged to the optimiser that is being replaced.
     for key, value in new.items():
         field = model.model_fields.get(key) if model else None
         if field and value is None and is_section(field.annotation):

@@ -27,16 +27,16 @@ Network = Callable[[ForwardContext, Tensor], Tensor]
 class StepPasses:
     """Makes a cohort's passes. Inputs and outputs have the axes (clients, rows, ...).
 
-    `own` is the context of the step's own pass. It collects the taps of all passes that have the
+    `step` is the context of the step's own pass. It collects the taps of all passes that have the
     same weights.
     """
 
     def __init__(
-        self, context: TrainingContext, network: Network, own: ForwardContext, batch: Batch
+        self, context: TrainingContext, network: Network, step: ForwardContext, batch: Batch
     ) -> None:
         self.context = context
         self.x = torch.unflatten(batch.x, 0, batch.share.shape)
-        self._own = own
+        self._step = step
         self._network = network
         self._batch = batch
         self._is_joinable = context.net.joins_rows and context.capabilities.forward is None
@@ -62,12 +62,11 @@ class StepPasses:
 
     def further(self, weights: Tensors, x: Tensor, training: bool, keys: Tensor | None) -> Tensor:
         """The outputs of a hook's pass. The hook gets a copy of any that it shares with others."""
-        own = self._own
-        is_own = all(weights[name] is own.weights[name] for name in weights)
+        is_own = all(weights[name] is self._step.weights[name] for name in weights)
         if not is_own or not torch.is_grad_enabled():
             shared = {name: _once_if_shared(tensor) for name, tensor in weights.items()}
             return self._run(ForwardContext(shared, training, keys=keys), x)
-        ctx = replace(own, training=training, keys=keys, real=None, counts=None, draws=0)
+        ctx = replace(self._step, training=training, keys=keys, real=None, counts=None, draws=0)
         if training and self._is_joinable and x is self.x:
             return self._own_outputs().clone()
         if training and (outputs := self.join(x)):
@@ -87,9 +86,9 @@ class StepPasses:
     def _own_outputs(self, place: int = 0) -> Tensor:
         """The outputs of one of the batches in the step's own pass."""
         if not self._outputs and len(self._batches) == 1:
-            self._outputs = [self._run(self._own, self.x)]
+            self._outputs = [self._run(self._step, self.x)]
         elif not self._outputs:
-            unpadded = replace(self._own, real=None, counts=None)
+            unpadded = replace(self._step, real=None, counts=None)
             joined = self._run(unpadded, torch.cat(self._batches, 1))
             self._outputs = torch.split(joined, [x.shape[1] for x in self._batches], 1)
         return self._outputs[place]

@@ -50,10 +50,20 @@ def test_what_is_clear_is_decided_and_runs(columns, expected):
     assert len(described["clients"][0]["tasks"]) == (4 if "month" in columns else 1)
 
 
-@pytest.mark.parametrize(("every", "weights"), [(3, "none"), (20, "balanced")])
-def test_a_rare_label_gets_class_weights(every, weights):
+@pytest.mark.parametrize(("every", "is_rare"), [(3, False), (20, True)])
+def test_a_rare_label_is_named_with_its_cure(every, is_rare, capsys):
     scenario, _ = init({"a": A, "label": np.arange(120) % every == 0})
-    assert scenario.training.class_weights == weights
+    assert ("'true' is rare" in capsys.readouterr().out) == is_rare
+    assert scenario.training.class_weights == "none"
+
+
+def test_another_optimiser_can_be_set_over_the_written_one():
+    scenario, _ = init({"a": A, "label": BITS[0]})
+    assert scenario.training.momentum
+    adam = fedcl.load_scenario("scenario.yaml", overrides=["training.optimizer=adam"])
+    assert (adam.training.optimizer, adam.training.momentum) == ("adam", 0)
+    with pytest.raises(fedcl.InputError, match="only SGD"):
+        fedcl.load_scenario(adam, overrides=["training.momentum=0.5"])
 
 
 def test_what_is_not_clear_is_asked_on_a_terminal_and_else_refused(capsys, monkeypatch):
@@ -98,7 +108,7 @@ def test_phones_are_clients_and_recordings_are_held_out():
     result = fedcl.run(
         "scenario.yaml",
         "run",
-        overrides=["schedule.rounds_per_task=2", "training.lr=0.01"],
+        overrides=["schedule.rounds_per_task=10"],
         device="cpu",
     )
     assert (result.scenario.data.group, result.summary["scored"]["clients"]) == ("execution", 23)

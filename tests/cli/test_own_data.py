@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import runpy
 import shlex
 import shutil
@@ -185,7 +186,7 @@ def test_nothing_is_overwritten_and_nothing_is_written_that_cannot_run(cli):
 def test_a_run_goes_on_with_next_months_rows(cli, opposed):
     table = opposed("month")
     Path("scenario.yaml").write_text(
-        Path("scenario.yaml").read_text().replace("rounds_per_task: 20", "rounds_per_task: 3")
+        re.sub(r"rounds_per_task: \d+", "rounds_per_task: 3", Path("scenario.yaml").read_text())
     )
     cli("run scenario.yaml --out r")
     before = json.loads(Path("r/data.json").read_text())

@@ -125,7 +125,7 @@ def test_an_interrupted_comparison_reports_its_finished_runs(tmp_path, monkeypat
     monkeypatch.chdir(tmp_path)
     command = ["compare", "mine.yaml", "--method", "fedavg", "fedprox", "--jobs", "1"]
     with monkeypatch.context() as patch:
-        patch.setattr("fedcl.cli.compare._Log.ended", lambda *_: interrupt())
+        patch.setattr("fedcl.comparing.progress.ComparisonLog.ended", lambda *_: interrupt())
         assert main(command) == 130
     (out,) = (tmp_path / "runs").iterdir()
     rows = json.loads((out / "comparison.json").read_text())["rows"]

@@ -110,6 +110,22 @@ def test_next_months_rows_extend_the_run(names, federation, join, tmp_path):
     assert_pooled(tmp_path, names)
 
 
+@pytest.mark.slow
+def test_sites_can_have_the_client_as_an_input_of_a_model_for_tables(federation, join, tmp_path):
+    def keys(file):
+        roles = {"label": "fault", "client": "site", "task": "month"}
+        inputs = {"features": ["flow", "site"], "categorical": ["site"]}
+        data = {"kind": "files", "path": str(tmp_path / file), **roles, **inputs}
+        return {"data": data, "model": {"kind": "tabular", "hidden": [8]}, "learner": "cumulative"}
+
+    server = federation.serve(scenario(tmp_path / "absent.csv", **keys("absent.csv")))
+    finish(server, *[join(name, **keys(f"{name}.csv")) for name in FIRST])
+    pooled = scenario(tmp_path / "all.csv", FIRST, **keys("all.csv"))
+    columns = fedcl.run(pooled, tmp_path / "local", device="cpu").model().columns
+    assert sorted(columns) == ["flow", "site=St. Mary", "site=north"]
+    assert_pooled(tmp_path, FIRST)
+
+
 def test_what_the_sites_cannot_agree_on_is_named(federation, join, tmp_path):
     absent = tmp_path / "absent.csv"
     with pytest.raises(InputError, match="Say how many sites"):

@@ -88,7 +88,10 @@ def deploy(federation):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("choice", [{"learner": "replay"}, {"method": "fedweit"}])
+@pytest.mark.parametrize(
+    "choice",
+    [{"learner": "replay"}, {"method": "fedweit"}, {"learner": "cumulative", "model": "tabular"}],
+)
 def test_a_simulation_ends_as_its_extensions_do(choice, tmp_path):
     file = tmp_path / "all.csv"
     sites = ["north", "south"]

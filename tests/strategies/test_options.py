@@ -9,10 +9,10 @@ from unittest.mock import patch
 import pytest
 import torch
 from torch.nn.functional import cross_entropy, one_hot
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
 
 from fedcl.methods import Server, Update
+from fedcl.methods.eager import Adam
 from fedcl.strategies.shared.inversion import Inversion
 from tests.learners.test_regularization import alone, view
 from tests.strategies import test_distilling as distilling
@@ -28,9 +28,15 @@ def linear():
 
 @contextmanager
 def optimiser_steps():
-    """A list that gains an entry for each step of any of torch's optimisers."""
+    """A list that gains the optimiser for each of Adam's steps."""
     steps = []
-    with register_optimizer_step_post_hook(lambda optimiser, *_: steps.append(optimiser)):
+    step = Adam.step
+
+    def counted(optimiser):
+        steps.append(optimiser)
+        step(optimiser)
+
+    with patch.object(Adam, "step", counted):
         yield steps
 
 

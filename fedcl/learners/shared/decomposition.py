@@ -240,15 +240,15 @@ class Decomposition(Composing):
         weights = client.weights
         kernels = client.layout.kernels
         base = {"base": {kernel: weights[kernel] for kernel in kernels}} if self.snapshots else {}
-        own = {name: weights[name] for name in self.private(client.layout)}
-        head = _head_rows(client, own)
+        private = {name: weights[name] for name in self.private(client.layout)}
+        head = _head_rows(client, private)
         return base | {
             "gate": {kernel: _gate(weights, kernel) for kernel in kernels},
             "adaptive": {kernel: self._prune(weights[f"{kernel}:adaptive"]) for kernel in kernels},
             "attention": {kernel: weights[f"{kernel}:attention"] for kernel in kernels},
             "knowledge": client.state["knowledge"],
             "practised": client.practised,
-            "own": {name: value for name, value in own.items() if name not in head},
+            "own": {name: value for name, value in private.items() if name not in head},
             "head": head,
         }
 
@@ -256,7 +256,7 @@ class Decomposition(Composing):
         return Sparse.of(adaptive, adaptive.abs() > self.threshold)
 
 
-def _head_rows(client: Client, own: Tensors) -> dict[str, Sparse]:
+def _head_rows(client: Client, private: Tensors) -> dict[str, Sparse]:
     """Of the head's tensors, the rows of the task's outputs and any others that have moved.
 
     In the `task` setting the head has rows for all tasks, and each task starts from the untrained
@@ -269,12 +269,12 @@ def _head_rows(client: Client, own: Tensors) -> dict[str, Sparse]:
     initial = layout.initial(client.id)
     head = {}
     for name in (layout.head, layout.head.removesuffix("weight") + "bias"):
-        if name in own and len(own[name]) == layout.catalog.outputs:
-            kept = (own[name] != initial[name]).reshape(layout.catalog.outputs, -1).any(1)
+        if name in private and len(private[name]) == layout.catalog.outputs:
+            kept = (private[name] != initial[name]).reshape(layout.catalog.outputs, -1).any(1)
             kept[list(task.outputs)] = True
             if not kept.all():
                 units = kept.nonzero().squeeze(1)
-                head[name] = pack_rows(own[name][units], units, own[name], None)
+                head[name] = pack_rows(private[name][units], units, private[name], None)
     return head
 
 
