@@ -80,7 +80,8 @@ def test_each_listed_pair_is_one_that_is_drawn():
 
 
 @pytest.mark.parametrize("name", ["fedcurv", "fedweit", "ewc"])
-def test_two_threads_equal_one(name):
+def test_two_threads_equal_one(name, monkeypatch):
+    monkeypatch.setattr("fedcl.client.worker.LIGHT_STEP_BYTES", 0)
     alone = Federation(CASES[name].scenario()).play()
     torch.set_num_threads(2)
     try:
@@ -88,6 +89,12 @@ def test_two_threads_equal_one(name):
     finally:
         torch.set_num_threads(1)
     assert difference(alone, side_by_side)[0] < 1e-8
+
+
+def test_only_a_heavy_round_is_shared_among_threads():
+    worker = Worker(Federation(CASES["ewc"].scenario()).context)
+    worker.threads = 2
+    assert (worker.threads_for(5), worker.threads_for(5000)) == (1, 2)
 
 
 @pytest.mark.parametrize(("strategy", "learner"), [("fedavg", "single-task"), ("fedweit", "apd")])
