@@ -41,6 +41,8 @@ class Model(Component):
     standard_layers: ClassVar[bool] = False
     """Whether the network is known to have only layers that can be batched and copied as they are,
     with no hooks and no state outside its `state_dict`. It is not inherited."""
+    inputs_reach_head: ClassVar[bool] = False
+    """Whether the head takes the inputs too, after its other features."""
 
     weights: WeightsSource | None = None
     """Initial weights: a `.safetensors` file, or a name on the Hugging Face hub such as

@@ -35,6 +35,7 @@ class Tabular(Forecaster):
     forecast is of the change from the target's last value."""
 
     standard_layers: ClassVar[bool] = True
+    inputs_reach_head: ClassVar[bool] = True
 
     hidden: tuple[PositiveInt, ...] = (64, 64)
     """The width of each hidden layer."""

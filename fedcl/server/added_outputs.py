@@ -1,6 +1,7 @@
 """Giving a trained model further outputs and inputs, for new classes and new categories."""
 
 from dataclasses import dataclass, fields, is_dataclass, replace
+from math import prod
 from typing import Any
 
 import torch
@@ -37,21 +38,22 @@ def grown_outputs(outputs: int, resolved: ResolvedScenario) -> Grown:
 
 
 def _with_more_columns(resolved: ResolvedScenario) -> dict[str, tuple[int, range]]:
-    """A new category is the last input. Only models whose first layer takes them all gain any."""
+    """A new category is the last input. Only models whose layers take the inputs last gain any."""
     catalog = resolved.catalog
     added = len(catalog.record.get("agreement", {}).get("added_inputs", ()))
     if not added:
         return {}
     layout = resolved.layout
-    first_layer = layout.hidden_weights[0] if layout.hidden_weights else layout.head
-    assert first_layer is not None
-    weight = layout.initial()[first_layer]
-    columns = catalog.input_shape[0]
-    each = weight.shape[1] // columns  # A dense layer takes each column's whole window.
-    return {
-        first_layer: (1 - weight.ndim, range((columns - added) * each, columns * each)),
-        _EXAMPLES: (-len(catalog.input_shape), range(columns - added, columns)),
-    }
+    columns, *window = catalog.input_shape
+    grown = {_EXAMPLES: (-len(catalog.input_shape), range(columns - added, columns))}
+    layers = [layout.hidden_weights[0] if layout.hidden_weights else layout.head]
+    if layout.model.inputs_reach_head:
+        layers.append(layout.head)
+    for name in filter(None, layers):
+        weight = layout.initial()[name]
+        each = prod(window) if weight.ndim == 2 else 1  # A dense layer takes the whole window.
+        grown[name] = (1 - weight.ndim, range(weight.shape[1] - added * each, weight.shape[1]))
+    return grown
 
 
 def _with_more_rows(

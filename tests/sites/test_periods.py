@@ -150,6 +150,14 @@ def test_rates_rounds_and_the_way_of_reading_may_change_as_a_period_opens(tmp_pa
     "choice",
     [{"learner": kind, "tasks__setting": "class"} for kind in GROWING_LEARNERS]
     + [{"strategy": kind, "training__momentum": 0} for kind in GROWING_STRATEGIES]
+    + [
+        {"learner": kind, "model": "tabular", "tasks__setting": "class"}
+        for kind in GROWING_LEARNERS
+    ]
+    + [
+        {"strategy": kind, "model": "tabular", "training__momentum": 0}
+        for kind in GROWING_STRATEGIES
+    ]
     + [{"model": kind, "data__window": 2, "data__time": "minute"} for kind in GROWING_MODELS],
     ids=lambda choice: str(next(iter(choice.values()))),
 )

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from fedcl import InputError
+from fedcl.client.worker import Worker
 from fedcl.learners import LEARNERS
 from fedcl.strategies import STRATEGIES
 from fedcl.testing import Contract
@@ -92,7 +93,7 @@ def test_two_threads_equal_one(name, monkeypatch):
 
 
 def test_only_a_heavy_round_is_shared_among_threads():
-    worker = Worker(Federation(CASES["ewc"].scenario()).context)
+    worker = Worker(Federation(CASES["ewc"].scenario()).runtime.executor.context)
     worker.threads = 2
     assert (worker.threads_for(5), worker.threads_for(5000)) == (1, 2)
 

@@ -99,7 +99,8 @@ def test_the_generator_and_the_student_take_their_numbers_of_steps(linear):
     with optimiser_steps() as steps:
         synthesis.synthesize(replace(distilling.server_of(linear), met=(0,)))
     # The student is trained after the second and third batches. Nothing follows the fourth.
-    assert len(steps) == 4 * 2 + 2 * 5
+    # The generator and its noise each have an optimiser.
+    assert len(steps) == 2 * 4 * 2 + 2 * 5
 
 
 def test_a_dense_model_gets_the_dense_generator_unless_another_is_chosen(linear):
