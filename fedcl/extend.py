@@ -1,6 +1,6 @@
-"""What the author of a learner, strategy, codec or sampler imports. See `docs/extending.md`.
+"""What the author of a method, an objective, a codec or a sampler imports.
 
-These names are kept compatible. The modules that they come from may move.
+See `docs/extending.md`. These names are kept compatible. The modules that they come from may move.
 """
 
 from fedcl.core.errors import InputError
@@ -22,6 +22,12 @@ from fedcl.methods import (
 from fedcl.methods.averaging import average, mix
 from fedcl.network import WEIGHTS, Codec, Levels, Payload, Sparsifier, dense
 from fedcl.network.bits.forms import Approximate, Importance, Significant
+from fedcl.objectives.base import Objective
+from fedcl.objectives.classification import Classification
+from fedcl.objectives.multi_label import MultiLabel
+from fedcl.objectives.regression import Regression
+from fedcl.objectives.segmentation import Segmentation
+from fedcl.objectives.survival import Survival
 from fedcl.schedule import Candidates, Sampler
 from fedcl.strategies import FedAvg, Strategy
 
@@ -29,6 +35,7 @@ __all__ = [
     "WEIGHTS",
     "Approximate",
     "Candidates",
+    "Classification",
     "Client",
     "Codec",
     "FedAvg",
@@ -37,17 +44,22 @@ __all__ = [
     "Layout",
     "Learner",
     "Levels",
+    "MultiLabel",
+    "Objective",
     "Passes",
     "Payload",
     "Penalty",
+    "Regression",
     "Sample",
     "Sampler",
+    "Segmentation",
     "Server",
     "Significant",
     "Sparse",
     "Sparsifier",
     "Step",
     "Strategy",
+    "Survival",
     "Tensors",
     "Training",
     "Update",

@@ -13,7 +13,7 @@ from pydantic_core import core_schema
 from fedcl.core.tensors import Tensors
 from fedcl.metrics.names import ScoredModel
 from fedcl.network import Encoded
-from fedcl.objectives.known import FinalCounts
+from fedcl.objectives.final import FinalCounts
 
 EncodedPayload = dict[str, Encoded]
 """A payload's parts after their codecs, as they travel."""
@@ -89,7 +89,7 @@ class TaskScore:
     position: int
     model: ScoredModel
     score: float | None
-    """None where the client has no rows."""
+    """None where the client has no rows, or rows on which the score has no value."""
     examples: int
 
 

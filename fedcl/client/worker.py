@@ -235,7 +235,7 @@ class Worker:
             return False
         context = self.context
         targets = context.streams.targets(plan.rows.index.ravel())
-        return loss > _DIVERGED * context.objective.blind_loss(targets, context.catalog)
+        return loss > _DIVERGED * context.objective.blind_loss(targets)
 
     def _encoded(
         self, upload: Payload, started: Started, place: tuple[int, ...]

@@ -78,7 +78,7 @@ class _CommonRowScorer:
         resolved = self.resolved
         objective = self.context.objective
         shared = not (self.personal or resolved.layout.model.personal_constants or objective.probe)
-        answered: dict[Hashable, tuple[float, Predicted]] = {}
+        answered: dict[Hashable, tuple[float | None, Predicted]] = {}
         scores = []
         sizes = []
         checks = []
@@ -111,9 +111,10 @@ class _CommonRowScorer:
         if self._tally and counts:
             totals = self._tally.add_up(counts, len(counts), resolved.catalog)
             metrics = self._tally.figures(totals).metrics
+        over_all = pooled([score for _, score in scores], sizes, root=is_root(resolved.score))
         return {
             "score": mean_score(scores),
-            "pooled": pooled([score for _, score in scores], sizes, root=is_root(resolved.score)),
+            "pooled": None if objective.pools else over_all,
             **{name: metrics.get(name) for name in FROM_COUNTS},
             "clients": len(dict(scores)),
             "rows": sum(map(len, self._common.values())),
@@ -150,13 +151,13 @@ class _CommonRowScorer:
 
     def _answer(
         self, client: int, position: int, known: range, rows: Rows
-    ) -> tuple[float, Predicted]:
+    ) -> tuple[float | None, Predicted]:
         """The score of the client's model for one of its tasks, and the answers to count."""
         counting = self._tally is not None
         return self._models.answer(client, position, known, rows, keep_answers=counting)
 
 
-def _check_saved_models(checks: list[tuple[float, float]]) -> None:
+def _check_saved_models(checks: list[tuple[float, float | None]]) -> None:
     """Refuse models that do not repeat the run's scores. Each pair is (recorded, found)."""
     recorded, found = (mean(pair[side] for pair in checks) or 0.0 for side in (0, 1))
     if abs(found - recorded) > TOLERANCE * max(1, abs(recorded)):

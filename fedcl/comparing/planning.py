@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from fedcl.data import Catalog, Roster, build_streams
 from fedcl.metrics.names import is_fraction
 from fedcl.migrations.compared_runs import TRAINED_AGAIN, has_former_inputs, is_split_otherwise
 from fedcl.migrations.records import read_data_record
+from fedcl.objectives.known import output_names
 from fedcl.results.trackers import check_trackers
 from fedcl.scenario import Scenario, ScenarioSource, load_scenario
 from fedcl.scenario.comparison import as_begun_in
@@ -230,11 +232,17 @@ class RunChecker:
     def divide(self, scenario: Scenario) -> tuple[Catalog, Roster]:
         """The tasks and the clients' shares of the data, built once for each division."""
         clients = scenario.clients
-        choices = scenario.data, scenario.tasks, clients.partition, clients.count, scenario.seed
-        key = scenario.model_dump_json(include={"data", "tasks", "seed"})
+        key = scenario.model_dump_json(include={"data", "tasks", "seed", "objective"})
         key += clients.model_dump_json(include={"partition", "count"})
         if key not in self._divided:
-            streams = build_streams(*choices)
+            streams = build_streams(
+                scenario.data,
+                scenario.tasks,
+                clients.partition,
+                clients.count,
+                scenario.seed,
+                output_names=partial(output_names, scenario.objective),
+            )
             self._divided[key] = streams.catalog, streams.roster
         return self._divided[key]
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +25,7 @@ from fedcl.data.record import (
     EncodedRecord,
     FirstSizes,
     ModelRecord,
-    TargetsRecord,
+    TargetKind,
     TaskRecord,
 )
 from fedcl.data.scaling import Scaling
@@ -44,11 +44,13 @@ def build_streams(
     agreed: dict[str, Any] | None = None,
     site: str | None = None,
     rules: PeriodRules | None = None,
+    output_names: Callable[[TargetKind, Sequence[str]], Sequence[str]] = lambda _, names: names,
 ) -> Streams:
     """Loads the data, cuts it into tasks, and deals each task to the clients that have it.
 
     `agreed` is the `agreement` in the record of a run on a user's own files: that of the run to go
-    on with or, given a `site`, that under which the site reads its own rows.
+    on with or, given a `site`, that under which the site reads its own rows. `output_names`
+    names the model's outputs, given the kind and the names of the data's targets.
     """
     if clients < 1:
         raise InputError("there must be at least one client", "clients.count")
@@ -87,8 +89,8 @@ def build_streams(
             examples.inputs, examples.full_scale, _training_rows(examples, holdings.values())
         )
     names_out = examples.label_names
-    if examples.targets is not None:  # Each target takes an output, as a label does.
-        names_out = examples.targets.names
+    if examples.targets is not None:
+        names_out = tuple(output_names(examples.targets.kind, examples.targets.names))
         cuts = [replace(cut, classes=tuple(range(len(names_out)))) for cut in cuts]
     outputs = lay_out([cut.classes for cut in cuts], names_out, tasks.setting)
     if tasks.moved_share:
@@ -246,13 +248,7 @@ def _record(
     record["model"] = model
     if examples.targets is None:
         return record
-    targets: TargetsRecord = {
-        "names": list(examples.targets.names),
-        "mean": list(examples.targets.mean),
-        "std": list(examples.targets.std),
-        "forecast": examples.targets.forecast,
-    }
-    return {"targets": targets, **record}
+    return {"targets": examples.targets.record(), **record}
 
 
 def _first_sizes(

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import GetPydanticSchema
 
-from fedcl.data.record import DataRecord, TargetsRecord
+from fedcl.data.record import DataRecord, TargetKind, TargetsRecord
 from fedcl.data.record import Setting as Setting
 
 Split = Literal["train", "validation", "test"]
@@ -52,8 +52,13 @@ class Catalog:
 
     @property
     def targets(self) -> TargetsRecord | None:
-        """The numbers to predict, if the data has them in place of labels."""
+        """What is to be predicted, if the data has that in place of one label for each row."""
         return self.record.get("targets")
+
+    @property
+    def target_kind(self) -> TargetKind | None:
+        """What sort of `targets` the data has, if it has any."""
+        return None if self.targets is None else self.targets.get("kind", "numbers")
 
     @property
     def outputs(self) -> int:

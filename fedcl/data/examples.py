@@ -11,6 +11,7 @@ from fedcl.data.catalog import Indices
 from fedcl.data.encoder import Encoded
 from fedcl.data.mapped import Mapped
 from fedcl.data.placements import Placements
+from fedcl.data.record import TargetKind, TargetsRecord
 from fedcl.data.scaling import Scaling
 from fedcl.data.windows import Windows
 
@@ -31,16 +32,41 @@ class Grouping:
 
 @dataclass(frozen=True)
 class Targets:
-    """The numbers that a regression predicts, in the user's units."""
+    """What is predicted in place of one label for each row, in the user's units."""
 
     names: tuple[str, ...]
-    values: NDArray[np.float64]
-    """Of the shape (rows, targets)."""
+    values: NDArray[Any]
+    """Of the shape (rows, targets), or a mask or another array for each row."""
     mean: tuple[float, ...]
     std: tuple[float, ...]
     """With `mean`, what the model's targets are standardised by."""
     forecast: bool = False
     """Whether they lie after the inputs in time, so that their last values are a baseline."""
+    kind: TargetKind = "numbers"
+
+    @property
+    def are_arrays(self) -> bool:
+        """Whether each row's target is an array, which the model is given as it is."""
+        return self.kind in ("masks", "tensor")
+
+    def standardised(self) -> NDArray[Any]:
+        """The values as an objective is given them."""
+        return self.values if self.are_arrays else (self.values - self.mean) / self.std
+
+    def record(self) -> TargetsRecord:
+        """The `targets` entry of `data.json`."""
+        record: TargetsRecord = {
+            "names": list(self.names),
+            "mean": list(self.mean),
+            "std": list(self.std),
+            "forecast": self.forecast,
+        }
+        if self.kind != "numbers":
+            record["kind"] = self.kind
+        if self.are_arrays:
+            record["shape"] = list(self.values.shape[1:])
+            record["whole"] = self.values.dtype.kind != "f"
+        return record
 
 
 @dataclass(frozen=True)
@@ -72,7 +98,7 @@ class Examples:
     agreement: dict[str, Any] | None = None
     """For a user's own files, what sites and later extensions must keep to."""
     targets: Targets | None = None
-    """For regression, in place of labels."""
+    """In place of labels."""
     placements: Mapping[str, Placements] | None = None
     """For a user's own files, each client's memory of the side and the task of its rows."""
     groups: Indices | None = None

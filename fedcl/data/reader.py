@@ -31,7 +31,7 @@ class Reader:
     device: torch.device = _CPU
     dtype: torch.dtype = torch.float32
     numbers: Tensor | None = None
-    """For regression, each row's standardised targets."""
+    """Each row's standardised targets, where the data has them in place of labels."""
 
     @classmethod
     def of(
@@ -46,10 +46,7 @@ class Reader:
         # Each column of a table has its own scaling, which must reach it before it is moved.
         ordered = steps if len(examples.input_shape) <= 2 else steps[::-1]
         stored = torch.from_numpy(inputs) if isinstance(inputs, np.ndarray) else inputs
-        regression = examples.targets
-        numbers = None
-        if regression is not None:
-            numbers = torch.from_numpy((regression.values - regression.mean) / regression.std)
+        numbers = examples.targets and torch.from_numpy(examples.targets.standardised())
         reader = cls(stored, examples.labels, targets, tuple(ordered), numbers=numbers)
         return reader.to(_CPU, torch.float32)
 
@@ -77,7 +74,8 @@ class Reader:
             inputs = transform(inputs, keys)
         if self.numbers is not None:
             numbers = self.numbers[torch.from_numpy(np.array(rows))]
-            return inputs.to(self.dtype), numbers.to(self.device, self.dtype)
+            dtype = self.dtype if numbers.is_floating_point() else torch.int64
+            return inputs.to(self.dtype), numbers.to(self.device, dtype)
         return inputs.to(self.dtype), self._on_device(self.targets[tasks, self.labels[rows]])
 
     def _on_device(self, indices: Indices) -> Tensor:
@@ -92,5 +90,9 @@ def _with_blank_row(examples: Examples) -> Examples:
         examples,
         inputs=np.zeros((1, *examples.input_shape), examples.inputs.dtype),
         labels=np.zeros(1, np.int64),
-        targets=targets and replace(targets, values=np.zeros((1, len(targets.names)))),
+        targets=targets and replace(targets, values=_blank(targets.values)),
     )
+
+
+def _blank(values: np.ndarray) -> np.ndarray:
+    return np.zeros((1, *values.shape[1:]), values.dtype)

@@ -3,15 +3,22 @@
 from typing import Any, Literal, NotRequired, TypedDict
 
 Setting = Literal["task", "domain", "class"]
+TargetKind = Literal["numbers", "labels", "survival", "masks", "tensor"]
 
 
 class TargetsRecord(TypedDict):
-    """The numbers to predict, and the constants that standardise them."""
+    """What is to be predicted in place of one label, and the constants that standardise it."""
 
     names: list[str]
     mean: list[float]
     std: list[float]
     forecast: bool
+    kind: NotRequired[TargetKind]
+    """Left out for numbers."""
+    shape: NotRequired[list[int]]
+    """That of one row's target, where it is an array and is not standardised."""
+    whole: NotRequired[bool]
+    """Whether such an array holds whole numbers."""
 
 
 class ScalingRecord(TypedDict):

@@ -88,9 +88,13 @@ class Streams:
         return self._reader.labels[rows]
 
     def targets(self, rows: Indices) -> NDArray[Any]:
-        """What is to be predicted of each row, as a line of numbers: its label, or its targets."""
+        """What is to be predicted of each row, as a line of numbers: its label, its targets, or the
+        sum of its mask."""
         numbers = self._reader.numbers
-        return self.labels(rows)[:, None] if numbers is None else numbers.numpy()[rows]
+        if numbers is None:
+            return self.labels(rows)[:, None]
+        values: NDArray[Any] = numbers.numpy()[rows]
+        return values if values.ndim == 2 else values.sum(tuple(range(1, values.ndim)))[:, None]
 
     def with_rows(self, client: int, task: int, split: Split, rows: Indices) -> "Streams":
         """The same streams, in which only this client holds rows in that part of the task."""

@@ -18,7 +18,7 @@ from fedcl.evaluation.population import PopulationRequest, PopulationScores, sco
 from fedcl.evaluation.scoring import ScoringJob, score_rows
 from fedcl.metrics.names import ScoredModel
 from fedcl.models.adapters import adapters_in
-from fedcl.objectives.known import FinalCounts
+from fedcl.objectives.final import FinalCounts, StatisticSums
 from fedcl.training.context import TrainingContext
 from fedcl.training.threads import cohorts, map_in_threads
 
@@ -69,7 +69,8 @@ class Evaluator:
     def score_population(self, request: PopulationRequest) -> PopulationScores | None:
         """None if the score needs something of each client's own, such as a probe."""
         context = self.context
-        if context.objective.probe or context.layout.model.personal_constants:
+        objective = context.objective
+        if objective.probe or objective.pools or context.layout.model.personal_constants:
             return None
         with context.training.switches(context.layout.device):
             return score_population(context, request)
@@ -97,33 +98,35 @@ class Evaluator:
         global_models: dict[tuple[int, int], Tensors] = {}
         asked = [list(self._jobs(request, state, global_models)) for request, state in assignments]
         jobs = [job for client_jobs in asked for _, _, job in client_jobs if len(job.rows)]
-        counting = any(request.counted for request, _ in assignments)
-        found, predicted = score_rows(self.context, jobs, self.worker.width, keep_answers=counting)
-        means = iter(found)
-        scores = [
-            [
-                TaskScore(position, model, next(means) if len(job.rows) else None, len(job.rows))
-                for position, model, job in client_jobs
-            ]
-            for client_jobs in asked
-        ]
         counted_for: list[ScoredModel | None] = []
-        if counting:
+        if any(request.counted for request, _ in assignments):
             for (request, _), client_jobs in zip(assignments, asked, strict=True):
                 for position, model, job in client_jobs:
                     if len(job.rows):
                         counted_for.append(model if position < request.counted else None)
+        models = list(filter(None, dict.fromkeys(counted_for)))
+        groups = [models.index(model) if model else -1 for model in counted_for]
+        tally = self.context.objective.tally
+        keep_answers = bool(models and tally)
+        found = score_rows(self.context, jobs, self.worker.width, keep_answers, groups)
+        each = iter(found.scores)
+        scores = [
+            [
+                TaskScore(position, model, next(each) if len(job.rows) else None, len(job.rows))
+                for position, model, job in client_jobs
+            ]
+            for client_jobs in asked
+        ]
         counts: list[FinalCounts] = []
         catalog = self.context.catalog
-        tally = self.context.objective.tally
-        if tally is None:
-            return EvalResults(scores, counts)
-        for model in filter(None, dict.fromkeys(counted_for)):
-            pairs = zip(jobs, counted_for, strict=True)
-            clients = np.array([job.client if counted == model else -1 for job, counted in pairs])
-            told = model == "local" and self.capabilities.needs_task_labels
-            told |= catalog.setting == "task"
-            counts.append(tally.count(model, predicted, clients, catalog, task_known=told))
+        for group, model in enumerate(models):
+            if tally:
+                clients = np.where(np.equal(groups, group), [job.client for job in jobs], -1)
+                told = model == "local" and self.capabilities.needs_task_labels
+                told |= catalog.setting == "task"
+                counts.append(tally.count(model, found.answers, clients, catalog, task_known=told))
+            if group in found.statistics:
+                counts.append(StatisticSums.of(model, found.statistics[group]))
         return EvalResults(scores, counts)
 
     def _jobs(

@@ -20,7 +20,7 @@ from fedcl.client.round import ClientRound
 from fedcl.client.state import ClientState
 from fedcl.client.worker import Assignment, Done, Worker
 from fedcl.core.seeding import seeded
-from fedcl.evaluation.scoring import ScoringJob, mean_scores
+from fedcl.evaluation.scoring import ScoringJob, job_scores
 from fedcl.methods import Layout
 from fedcl.training.context import TrainingContext
 from fedcl.training.trainer import train
@@ -98,7 +98,7 @@ class JobMeter:
                 client=job.client,
                 known=begun,
             )
-            points += mean_scores(context, [scoring], 1)
+            points += [score for score in job_scores(context, [scoring], 1) if score is not None]
         return points
 
     @cached_property

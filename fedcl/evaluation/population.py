@@ -14,7 +14,7 @@ from fedcl.data.cuts import ranks, runs
 from fedcl.data.orders import scored_positions
 from fedcl.evaluation.scoring import row_scores
 from fedcl.methods.context import Rows
-from fedcl.objectives.known import FinalCounts
+from fedcl.objectives.final import FinalCounts, StatisticSums
 from fedcl.training.context import TrainingContext
 from fedcl.training.net import alone
 
@@ -62,6 +62,7 @@ def score_population(context: TrainingContext, request: PopulationRequest) -> Po
     counts = list[FinalCounts]()
     if len(rows):
         weights = alone(context.layout.initial() | request.weights)
+        statistics: dict[int, Tensor] = {}
         scores, *answers = row_scores(
             context,
             context.capabilities.predict,
@@ -69,13 +70,16 @@ def score_population(context: TrainingContext, request: PopulationRequest) -> Po
             Rows(rows[None], tasks[entries][None]),
             closed=closed,
             slot=slots[entries][None],
-            keep_answers=bool(counted.any()),
+            keep_answers=bool(counted.any() and objective.tally),
+            group=np.where(counted[entries] & objective.has_statistics, 0, -1)[None],
+            statistics=statistics,
         )
         totals = np.bincount(entries, scores[0], len(places))
         if objective.tally and counted[entries].any():
             predicted = np.stack([entries, *(answer[0] for answer in answers)])
             clients = np.where(counted, places, -1)
             counts.append(objective.tally.count("global", predicted, clients, context.catalog))
+        counts += [StatisticSums.of("global", sums) for sums in statistics.values()]
     means = np.array(list(map(objective.mean_score, (totals / np.maximum(examples, 1)).tolist())))
     return PopulationScores(
         places=places,

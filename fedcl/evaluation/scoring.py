@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from fedcl.evaluation.probes import READERS
 from fedcl.methods import Passes
 from fedcl.methods.context import Rows
 from fedcl.methods.passes import Forward
-from fedcl.objectives.base import Probe
+from fedcl.objectives.base import Objective, Probe
 from fedcl.objectives.tally import Predicted
 from fedcl.training.context import TrainingContext
 from fedcl.training.forward_context import ForwardContext
@@ -25,6 +26,8 @@ PASS_BYTES = {"cpu": 16 << 20, "cuda": 1 << 30}
 """The activations of one pass."""
 PROBE_ROWS = 5000
 """The most training rows that a probe is fitted on."""
+_POOLED_JOBS_AT_ONCE = 64
+"""Each holds statistics of its own, which may take a megabyte."""
 
 
 @dataclass(frozen=True)
@@ -40,28 +43,74 @@ class ScoringJob:
     """The client's positions whose training rows a probe is fitted on, if the score has one."""
 
 
-def mean_scores(context: TrainingContext, jobs: Sequence[ScoringJob], width: int) -> list[float]:
-    """The mean score of each job, none of which is empty."""
-    return score_rows(context, jobs, width, keep_answers=False)[0]
+class Scored(NamedTuple):
+    """What comes of some jobs."""
+
+    scores: list[float | None]
+    """By job. None where a score that is no mean over rows has no value on the job's rows."""
+    answers: Predicted
+    statistics: dict[int, Tensor]
+    """By group, the objective's statistics of the rows of that group's jobs."""
+
+
+def job_scores(
+    context: TrainingContext, jobs: Sequence[ScoringJob], width: int
+) -> list[float | None]:
+    """The score of each job, none of which is empty."""
+    return score_rows(context, jobs, width, keep_answers=False).scores
 
 
 @torch.no_grad()
 def score_rows(
-    context: TrainingContext, jobs: Sequence[ScoringJob], width: int, keep_answers: bool
-) -> tuple[list[float], Predicted]:
-    """The mean score of each job, and the rows' answers if they are to be kept.
+    context: TrainingContext,
+    jobs: Sequence[ScoringJob],
+    width: int,
+    keep_answers: bool,
+    groups: Sequence[int] = (),
+) -> Scored:
+    """The score of each job, and the rows' answers if they are to be kept.
 
     Jobs that share their `weights` object run as one model on all their rows. Different
-    models are stacked, up to `width` at a time.
+    models are stacked, up to `width` at a time. `groups` has a number for each job whose
+    statistics are wanted, and -1 for the others.
     """
+    objective = context.objective
+    group_of = np.array(groups if groups and objective.has_statistics else [-1] * len(jobs))
+    if not objective.pools:
+        return _mean_scores(context, jobs, width, keep_answers, group_of)
+    scores: list[float | None] = []
+    sums: dict[int, Tensor] = {}
+    for start in range(0, len(jobs), _POOLED_JOBS_AT_ONCE):
+        some = jobs[start : start + _POOLED_JOBS_AT_ONCE]
+        found = _mean_scores(
+            context, some, width, keep_answers=False, group_of=np.arange(len(some))
+        )
+        for number, loss in enumerate(found.scores):
+            statistics = found.statistics[number]
+            # A model that gives no numbers must not pass for one that ranks at random.
+            scores.append(loss if loss != loss else objective.score_of(statistics))
+            if (group := int(group_of[start + number])) >= 0:
+                sums[group] = sums.get(group, 0) + statistics
+    return Scored(scores, _joined([]), sums)
+
+
+def _mean_scores(
+    context: TrainingContext,
+    jobs: Sequence[ScoringJob],
+    width: int,
+    keep_answers: bool,
+    group_of: np.ndarray,
+) -> Scored:
+    """As `score_rows`, with the mean of the rows' own `scores` for each job."""
+    statistics: dict[int, Tensor] = {}
     kept: list[np.ndarray] = []
     if context.objective.probe:
-        means = []
+        means: list[float | None] = []
         for number, (y, said) in enumerate(_probe_answers(context, jobs, context.objective.probe)):
             means.append(float((said == y).double().mean()))
             if keep_answers:
                 kept.append(torch.stack([torch.full_like(y, number), y, said]).cpu().numpy())
-        return means, _joined(kept)
+        return Scored(means, _joined(kept), statistics)
     by_model: dict[int, list[int]] = defaultdict(list)
     for number, job in enumerate(jobs):
         by_model[id(job.weights)].append(number)
@@ -95,12 +144,15 @@ def score_rows(
                 closed=closed,
                 slot=slots_of,
                 keep_answers=keep_answers,
+                group=np.append(group_of, -1)[owner],
+                statistics=statistics,
             )
             np.add.at(totals, owner.ravel(), scores.ravel())
             if keep_answers:
                 kept.append(np.stack([owner, *answers])[:, owner < len(jobs)])
-    means = [float(totals[number]) / len(job.rows) for number, job in enumerate(jobs)]
-    return list(map(context.objective.mean_score, means)), _joined(kept)
+    sizes = [len(job.rows) for job in jobs]
+    means = list(map(context.objective.mean_score, (totals[:-1] / sizes).tolist()))
+    return Scored(means, _joined(kept), statistics)
 
 
 def rows_per_pass(context: TrainingContext) -> int:
@@ -137,10 +189,13 @@ def row_scores(
     closed: Tensor | None,
     slot: np.ndarray,
     keep_answers: bool,
+    group: np.ndarray,
+    statistics: dict[int, Tensor],
 ) -> list[np.ndarray]:
     """Each row's score, and with `keep_answers` its `answers` too, by model and row.
 
-    `slot` says which of the logit masks in `closed` each row has.
+    `slot` says which of the logit masks in `closed` each row has. The objective's statistics of the
+    rows in each `group` but -1 are added to that entry of `statistics`.
     """
     width, length = rows.index.shape
     chunk = max(1, rows_per_pass(context) // width)
@@ -157,11 +212,24 @@ def row_scores(
             for variant in range(context.layout.model.variants)
         ]
         outputs = outputs if bias is None else [each + bias for each in outputs]
-        found = [context.objective.scores(outputs, x, y).double()]
+        found = [context.objective.scores_of_variants(outputs, x, y).double()]
+        _add_statistics(context.objective, (outputs[0], x, y), group[part].ravel(), statistics)
         if keep_answers:
             found += context.objective.answers(outputs[0], x, y).unbind(1)
         passes.append([each.reshape(width, -1) for each in found])
     return [torch.cat(parts, 1).cpu().numpy() for parts in zip(*passes, strict=True)]
+
+
+def _add_statistics(
+    objective: Objective, rows: tuple[Tensor, ...], group: np.ndarray, sums: dict[int, Tensor]
+) -> None:
+    """`rows` are the outputs, the inputs and the targets."""
+    for number in np.unique(group[group >= 0]).tolist():
+        places = torch.from_numpy(np.flatnonzero(group == number))
+        chosen = rows if len(places) == len(group) else (each[places] for each in rows)
+        found = objective.statistics(*chosen)
+        assert found is not None
+        sums[number] = sums.get(number, 0) + found.double().cpu()
 
 
 def _predicted(

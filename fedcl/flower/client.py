@@ -51,6 +51,7 @@ def client_app(
     tasks: LoadTasks,
     training: Mapping[str, Any] | None = None,
     learner: Any = "finetune",
+    objective: Any = None,
     compression: Mapping[str, Any] | None = None,
     setting: Setting | None = None,
     privacy: Mapping[str, Any] | None = None,
@@ -65,11 +66,12 @@ def client_app(
 
     `model()` returns a new `nn.Module`. `tasks(context)` returns a pair of a training and a test
     data set for each of the node's tasks, as a list or as a dict by task name. `strategy`,
-    `training`, `learner`, `compression` and `privacy` take what a scenario's keys of those names
-    take. The `setting` is by default `task` for methods that keep parameters for each task, such
-    as FedWeIT, and else `domain`. `state` is a folder in which each node keeps a state folder, and
-    `public` is what a private node declares of its rows. Flower's `mods` wrap every message, and
-    `train_mods` the training messages alone.
+    `training`, `learner`, `objective`, `compression` and `privacy` take what a scenario's keys of
+    those names take. Without an `objective`, an item's target is the number of its class. The
+    `setting` is by default `task` for methods that keep parameters for each task, such as FedWeIT,
+    and else `domain`. `state` is a folder in which each node keeps a state folder, and `public` is
+    what a private node declares of its rows. Flower's `mods` wrap every message, and `train_mods`
+    the training messages alone.
     """
     if isinstance(model, nn.Module) or not callable(model):
         raise InputError("pass a function that returns a new nn.Module", "model")
@@ -86,6 +88,7 @@ def client_app(
             "tasks": {"kind": "single", "setting": setting or "domain"},
             "strategy": strategy,
             "learner": learner,
+            "objective": objective,
             "training": training or {},
             "compression": compression or {},
             "seed": seed,

@@ -14,11 +14,18 @@ from fedcl.flower.handshake import ALIVE, ModelSummary, read
 from fedcl.methods import BaseStrategy, Layout
 from fedcl.methods.capabilities import Capabilities, Sharing
 from fedcl.methods.roles import TensorRoles
+from fedcl.metrics.names import is_score
 from fedcl.models import Model
 from fedcl.network.records import to_tensors
-from fedcl.objectives.known import BY_SCORE
+from fedcl.objectives.classification import Classification
+from fedcl.objectives.density import BinaryDensity, Bound
+from fedcl.objectives.next_token import NextToken
+from fedcl.scenario import Scenario
 from fedcl.scenario.resolved import ResolvedModel
 from fedcl.sites.protocol import Packet, SiteCatalog
+
+_BY_SCORE = {usual.score: usual for usual in (Bound, BinaryDensity, NextToken)}
+"""The objectives that come with a model, of which a server knows only the name of the score."""
 
 
 class NodesModel(Model):
@@ -50,7 +57,7 @@ class DescribedModel:
             raise ValueError(
                 f"its model has a tensor '{min(unknown)}', which the initial arrays lack"
             )
-        if summary.score not in BY_SCORE:
+        if not is_score(summary.score):
             raise ValueError(f"it has the unknown score '{summary.score}'")
         return cls(summary, added, alive)
 
@@ -95,13 +102,14 @@ class DescribedLayout(TensorRoles):
         model: DescribedModel,
         initial: Tensors,
         catalog: Catalog,
-        seed: int,
+        scenario: Scenario,
         device: torch.device,
         *,
         dtype: torch.dtype | None,
     ) -> None:
         summary = model.summary
-        super().__init__(BY_SCORE[summary.score], catalog, seed, device, dtype or torch.float32)
+        objective = scenario.objective or _BY_SCORE.get(summary.score, Classification)()
+        super().__init__(objective, catalog, scenario.seed, device, dtype or torch.float32)
         self.saved = tuple(initial)
         self.canonical = {name: summary.canonical.get(name, name) for name in initial}
         self._initial = {

@@ -14,6 +14,7 @@ from fedcl.client.messages import Count
 from fedcl.data import Catalog
 from fedcl.data.catalog import Setting
 from fedcl.data.orders import MOST_TASKS
+from fedcl.data.record import TargetKind
 from fedcl.flower.rows import AppPublic
 from fedcl.methods import BaseStrategy
 from fedcl.privacy.options import Privacy
@@ -51,6 +52,12 @@ class Settings(BaseModel, frozen=True):
     input_shape: tuple[Count, ...]
     whole_inputs: bool
     outputs: Annotated[int, Field(ge=0, le=1 << 20)]
+    objective: dict[str, Any] | None = None
+    target_kind: TargetKind | None = None
+    target_shape: Annotated[
+        tuple[Annotated[int, Field(gt=0, le=1 << 20)], ...], Field(max_length=8)
+    ] = ()
+    whole_targets: bool = False
 
 
 class TaskSummary(BaseModel, frozen=True):

@@ -9,6 +9,7 @@ import numpy as np
 
 from fedcl.core.tensors import Tensors
 from fedcl.data import Catalog, Indices, Roster, Task
+from fedcl.data.examples import Targets
 from fedcl.data.naming import as_name
 from fedcl.data.record import DataRecord
 from fedcl.data.scaling import Scaling
@@ -26,6 +27,7 @@ from fedcl.flower.handshake import (
 from fedcl.flower.options import ServerOptions
 from fedcl.methods import BaseStrategy
 from fedcl.network import Compression
+from fedcl.objectives.known import OBJECTIVES
 from fedcl.scenario.comparison import differences
 from fedcl.sites.protocol import (
     DataSummary,
@@ -243,6 +245,7 @@ class Members(JoinPolicy, Membership):
         # A node must not be able to make the server import code.
         if settings.privacy and names_code(settings.learner):
             raise ValueError("under privacy the server must know its learner. Use a built-in one")
+        self._check_objective(settings)
         if self.options.compression is None:
             if names_code(settings.compression):
                 raise ValueError("it uses a codec of your own. Pass `compression=` to `start` too")
@@ -250,6 +253,15 @@ class Members(JoinPolicy, Membership):
         wanted = Compression.model_validate(self.options.compression).model_dump(mode="json")
         if found := differences(settings.compression, wanted, "the server"):
             raise ValueError(f"its compression is not the server's: {found}")
+
+    def _check_objective(self, settings: Settings) -> None:
+        if self.options.objective is None:
+            if names_code(settings.objective):
+                raise ValueError("its objective is your own. Pass `objective=` to `start` too")
+            return
+        wanted = OBJECTIVES.build(self.options.objective).model_dump(mode="json")
+        if found := differences(settings.objective or {}, wanted, "the server"):
+            raise ValueError(f"its objective is not the server's: {found}")
 
     def _check_alike(self, settings: Settings, summary: NodeSummary) -> None:
         if self.clients and self.most_tasks is None:
@@ -285,13 +297,20 @@ def _first_catalog(settings: Settings, summaries: list[NodeSummary]) -> Catalog:
     labels = tuple(map(str, range(settings.outputs)))
     # A model that generates inputs must know if they are bounded, as scaled pixels are.
     scaling = Scaling(255 if all(summary.bounded for summary in summaries) else 1)
+    record = app_record(labels, scaling)
+    if kind := settings.target_kind:
+        blank = np.zeros((0, *settings.target_shape), int if settings.whole_targets else float)
+        count = settings.outputs if kind == "masks" else math.prod(settings.target_shape[:1])
+        names = tuple(map(str, range(count)))
+        targets = Targets(names, blank, (0.0,) * count, (1.0,) * count, kind=kind)
+        record = {"targets": targets.record(), **app_record((), scaling)}
     return Catalog(
         input_shape=settings.input_shape,
         setting=settings.setting,
         tasks=(),
         output_names=labels,
         binary=all(summary.binary for summary in summaries),
-        record=app_record(labels, scaling),
+        record=record,
     )
 
 

@@ -105,6 +105,6 @@ def count_outputs(module: nn.Module, inputs: Tensor, whole_inputs: bool) -> int:
     except Exception as error:  # The user's own code may raise anything.
         cause = f"on inputs of the shape {tuple(inputs.shape)} it raised {type(error).__name__}"
         raise InputError(f"{cause}: {error}", "model") from error
-    if not (isinstance(logits, Tensor) and logits.ndim == 2):
+    if not (isinstance(logits, Tensor) and logits.ndim >= 2):
         raise InputError("it must return one tensor of logits, shaped (rows, classes)", "model")
     return logits.shape[1]

@@ -13,9 +13,11 @@ from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors
 from fedcl.data import Roster
 from fedcl.data.own.disclosures import Disclosures
+from fedcl.data.record import TargetKind
 from fedcl.flower.handshake import ALIVE, ModelSummary, NodeSummary, Terms, client_half, read
 from fedcl.flower.models import MakeModel, count_outputs, make, model_of, takes_whole_numbers
 from fedcl.flower.rows import AppData, AppRows
+from fedcl.flower.targets import check_targets, kind_of
 from fedcl.network import WEIGHTS
 from fedcl.network.records import to_record
 from fedcl.scenario import Scenario
@@ -35,6 +37,7 @@ class _Loaded:
     """Each task's training rows, and then its test rows."""
     outputs: int
     whole_inputs: bool
+    target_kind: TargetKind | None
 
 
 class NodeData(SiteData):
@@ -65,8 +68,10 @@ class NodeData(SiteData):
         scenario = loaded.scenario
         assert isinstance(scenario.data, AppData)
         public = scenario.data.public
+        targets = loaded.rows.targets
+        same = {"learner", "objective", "compression", "seed"}
         return {
-            **scenario.model_dump(mode="json", include={"learner", "compression", "seed"}),
+            **scenario.model_dump(mode="json", include=same),
             "strategy": client_half(scenario.strategy),
             "privacy": scenario.privacy and scenario.privacy.model_dump(mode="json"),
             "public": public and public.model_dump(mode="json"),
@@ -75,6 +80,9 @@ class NodeData(SiteData):
             "input_shape": list(loaded.rows.inputs.shape[1:]),
             "whole_inputs": loaded.whole_inputs,
             "outputs": loaded.outputs,
+            "target_kind": loaded.target_kind,
+            "target_shape": [] if targets is None else list(targets.shape[1:]),
+            "whole_targets": targets is not None and not targets.is_floating_point(),
         }
 
     def summary(self, agreement: Agreement | None, told: Disclosures | None) -> dict[str, Any]:
@@ -155,14 +163,23 @@ class NodeData(SiteData):
             return self._read(_by_name(given))
 
     def _read(self, tasks: dict[Any, Any]) -> _Loaded:
-        rows = AppRows.read([part for pair in tasks.values() for part in pair], "tasks")
+        objective = self.scenario.objective
+        datasets = [part for pair in tasks.values() for part in pair]
+        rows = AppRows.read(datasets, "tasks", classes=not (objective and objective.takes))
         if not any(len(part) for part in rows.parts[::2]):
             raise InputError("no task has a training row", "tasks")
         module = make(self._model)
         sample = rows.inputs[[0, -1]]
         whole_inputs = takes_whole_numbers(module, sample)
         outputs = count_outputs(module, sample, whole_inputs)
-        if outputs:
+        kind = None
+        if objective and rows.targets is not None:
+            kind = kind_of(objective, rows.targets)
+            check_targets(kind, rows.targets, rows.inputs, outputs)
+            if self.scenario.tasks.setting == "task":
+                cause = "a Flower app's tasks share their outputs, unless these are classes"
+                raise InputError(f"{cause}. Use 'domain'.", "setting")
+        elif outputs:
             rows.check_labels(outputs, "tasks")
         training = self.scenario.training
         wide = any(parameter.dtype is torch.float64 for parameter in module.parameters())
@@ -174,7 +191,7 @@ class NodeData(SiteData):
             raise InputError(f"{cause}, and an input is larger. Use float64.", "training.dtype")
         model = model_of(self._model, module, whole_inputs)
         scenario = self.scenario.model_copy(update={"model": model, "training": training})
-        return _Loaded(scenario, list(tasks), rows, outputs, whole_inputs)
+        return _Loaded(scenario, list(tasks), rows, outputs, whole_inputs, kind)
 
     def _labels(self, position: int) -> list[int]:
         """The classes of a task. They are told only in the settings that mask the others."""

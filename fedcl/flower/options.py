@@ -35,6 +35,8 @@ class ServerOptions(NodeSampling):
     """A data set for each task, for a strategy whose server trains on rows of its own."""
     compression: Mapping[str, Any] | None = None
     """The clients' codecs. The server needs to be told only if one is your own code."""
+    objective: Any = None
+    """The clients' objective. The server needs to be told only if it is your own code."""
     quorum: PositiveInt | None = None
     """The fewest updates that a round merges. By default, a majority of the nodes must answer."""
     out: Path | None = None

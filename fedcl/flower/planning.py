@@ -64,6 +64,7 @@ def _scenario(strategy: BaseStrategy, members: Members, plan: TaskPlan, sampled:
         "data": AppData(public=settings.public),
         "tasks": {"kind": "single", "setting": settings.setting},
         "learner": "finetune" if names_code(settings.learner) else settings.learner,
+        "objective": options.objective or settings.objective,
         "training": training | {"dtype": settings.dtype},
         "compression": options.compression or settings.compression,
         "privacy": settings.privacy,
@@ -87,8 +88,16 @@ def _layout(
     dtype: torch.dtype | None = scenario.training.torch_dtype if settings else None
     if settings and function and dtype:
         recipe = model_of(function, make(function), settings.whole_inputs)
-        return Layout(recipe, catalog, scenario.seed, device, dtype, initial=members.initial)
-    return DescribedLayout(model, members.initial, catalog, scenario.seed, device, dtype=dtype)
+        return Layout(
+            recipe,
+            catalog,
+            scenario.seed,
+            device,
+            dtype,
+            initial=members.initial,
+            objective=scenario.objective,
+        )
+    return DescribedLayout(model, members.initial, catalog, scenario, device, dtype=dtype)
 
 
 def _server_streams(
@@ -100,7 +109,7 @@ def _server_streams(
     if not given or len(given) != len(catalog.tasks):
         cause = "this strategy trains on the server's rows. Pass `start` a data set for each task."
         raise InputError(cause, "server_data")
-    rows = AppRows.read(given, "server_data")
+    rows = AppRows.read(given, "server_data", classes=catalog.targets is None)
     if rows.labels is not None:
         rows.check_labels(catalog.outputs, "server_data")
     return rows.server_streams(catalog, roster)

@@ -55,10 +55,15 @@ class AppRows:
     labels: Indices | None
     parts: tuple[Indices, ...]
     """The rows of each data set."""
+    targets: Tensor | None = None
+    """Where they are not the numbers of classes, in place of `labels`."""
 
     @classmethod
-    def read(cls, datasets: Sequence[Any], key: str) -> "AppRows":
-        """Read each item once. An error is blamed on the argument `key`."""
+    def read(cls, datasets: Sequence[Any], key: str, classes: bool = True) -> "AppRows":
+        """Read each item once, with a target that is one of the `classes`, or else any tensor.
+
+        An error is blamed on the argument `key`.
+        """
         try:
             with seeded(0):  # Every process must get the same rows, even from random transforms.
                 read = [_batches(dataset) for dataset in datasets]
@@ -67,7 +72,8 @@ class AppRows:
                 raise InputError("there are no rows")
             inputs = torch.cat([x for x, _ in batches])
             given = [y for _, y in batches]
-            labels = None if given[0] is None else _classes(given)
+            labels = _classes(given) if classes and given[0] is not None else None
+            targets = None if classes else _targets(given)
         except InputError as error:
             raise InputError(error.message, key) from None
         except Exception as error:  # The user's own code may raise anything.
@@ -76,7 +82,7 @@ class AppRows:
         if not inputs.isfinite().all():
             raise InputError("an input is NaN or infinite", key)
         ends = np.cumsum([sum(len(x) for x, _ in part_batches) for part_batches in read])
-        return cls(inputs, labels, tuple(np.split(np.arange(len(inputs)), ends[:-1])))
+        return cls(inputs, labels, tuple(np.split(np.arange(len(inputs)), ends[:-1])), targets)
 
     def first(self, count: int) -> "AppRows":
         """The first so many of the data sets."""
@@ -113,7 +119,10 @@ class AppRows:
         labelled = catalog.outputs and self.labels is not None
         labels = self.labels if labelled else np.zeros(len(self.inputs), np.int64)
         targets = np.tile(np.arange(max(catalog.outputs, 1)), (len(catalog.tasks), 1))
-        return Reader(self.inputs, np.asarray(labels), targets, ())
+        numbers = self.targets
+        if numbers is not None and catalog.targets and not catalog.targets.get("whole"):
+            numbers = numbers.double()
+        return Reader(self.inputs, np.asarray(labels), targets, (), numbers=numbers)
 
 
 def _batches(dataset: Any) -> list[tuple[Tensor, Any]]:
@@ -162,4 +171,14 @@ def _classes(batches: list[Any]) -> Indices:
         labels = torch.cat([y.flatten() for y in batches])
         if (labels == labels.long()).all():
             return labels.long().numpy(force=True)
-    raise InputError("a label must be one whole number, the index of its class")
+    raise InputError(
+        "a label must be one whole number, the index of its class. For other targets, pass "
+        "`objective=` to client_app"
+    )
+
+
+def _targets(batches: list[Any]) -> Tensor:
+    if not all(isinstance(y, Tensor) for y in batches):
+        raise InputError("an item must be a pair of an input and its target, which is one tensor")
+    targets = torch.cat(batches)
+    return targets[:, None] if targets.ndim == 1 else targets

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from fedcl.core.errors import InputError, suggest
 from fedcl.data import Catalog, Indices
@@ -16,6 +17,7 @@ from fedcl.data.own.records import Records
 from fedcl.inference.predictions import assign
 from fedcl.inference.trained import TrainedModel, TrainedRun, in_blocks
 from fedcl.metrics.totals import TargetMetrics
+from fedcl.objectives.final import FinalCounts, StatisticSums, add_up, figures
 
 _log = logging.getLogger(__name__)
 
@@ -40,12 +42,13 @@ def evaluate(run: TrainedRun, file: Path, client: str | None, task: str | None) 
     """Score each row of `file` with the model that `predict` would use for it."""
     assigned = assign(run, file, client, task, answered=True)
     unseen = assigned.unseen
-    objective = run.layout.objective
     catalog = _with_unknown_labels(run.catalog, unseen.records)
+    objective = run.layout.objective.for_data(catalog)
     shares = Shares.of(np.arange(len(unseen.rows)), assigned.groups, len(assigned.models))
     versions = []
     scores = []
     answers = []
+    counts: list[FinalCounts] = []
     for group in assigned.models:
         model = assigned.model_of(group)
         versions.append(model.version)
@@ -53,19 +56,21 @@ def evaluate(run: TrainedRun, file: Path, client: str | None, task: str | None) 
             x = model.scaled(stored)
             y = _answers(model, catalog, unseen.records, unseen.rows[inputs])
             outputs = model.masked(model.unmasked(x))
-            scores.append(objective.scores([outputs], x, y).double())
-            answers.append(objective.answers(outputs, x, y))
-    metrics: dict[str, float | None] = {
-        "pooled": objective.mean_score(float(torch.cat(scores).mean()))
-    }
-    targets = None
+            outputs = _with_closed_outputs(outputs, catalog.outputs - run.catalog.outputs)
+            scores.append(objective.scores(outputs, x, y).double())
+            if objective.tally:
+                answers.append(objective.answers(outputs, x, y))
+            if (statistics := objective.statistics(outputs, x, y)) is not None:
+                counts.append(StatisticSums.of("global", statistics.double()))
     if tally := objective.tally:
         by_row = torch.cat(answers).numpy().T
         as_one_job = np.vstack([np.zeros_like(by_row[:1]), by_row])
-        counts = tally.count("global", as_one_job, np.zeros(1, np.int64), catalog)
-        figures = tally.figures(tally.add_up([counts], 1, catalog))
-        metrics |= {str(name): value for name, value in figures.metrics.items()}
-        targets = figures.targets
+        counts.append(tally.count("global", as_one_job, np.zeros(1, np.int64), catalog))
+    found = figures(objective, add_up(objective, counts, 1))
+    metrics: dict[str, float | None] = {
+        "pooled": objective.mean_score(float(torch.cat(scores).mean()))
+    }
+    metrics |= {str(name): value for name, value in found.metrics.items()}
     distinct = list(dict.fromkeys(versions))
     return Evaluation(
         version=distinct[0] if len(distinct) == 1 else None,
@@ -73,7 +78,7 @@ def evaluate(run: TrainedRun, file: Path, client: str | None, task: str | None) 
         rows=len(unseen.rows),
         score=objective.score,
         metrics=metrics,
-        targets=targets,
+        targets=found.targets,
     )
 
 
@@ -95,6 +100,10 @@ def _with_unknown_labels(catalog: Catalog, records: Records) -> Catalog:
         _log.warning("%s. Such rows count as wrong (%d of them). %s", cause, rows.sum(), hint)
     absent = [name for name in labels.names if name not in catalog.output_names]
     return replace(catalog, output_names=(*catalog.output_names, *absent))
+
+
+def _with_closed_outputs(outputs: Tensor, added: int) -> Tensor:
+    return functional.pad(outputs, (0, added), value=-torch.inf) if added else outputs
 
 
 def _answers(model: TrainedModel, catalog: Catalog, records: Records, rows: Indices) -> Tensor:

@@ -75,7 +75,8 @@ class TrainedModel(nn.Module):
         objective = run.layout.objective
         self.targets = objective.targets
         width = run.catalog.outputs if objective.has_head else 0
-        closed = torch.full((width,), -torch.inf, dtype=run.layout.dtype)
+        axes = [1] * (len(objective.output_shape) - 1)
+        closed = torch.full((width, *axes), -torch.inf, dtype=run.layout.dtype)
         closed[list(open_)] = 0
         self._closed = nn.Buffer(closed.to(run.layout.device), persistent=False)
         self.eval()
@@ -144,9 +145,11 @@ class TrainedModel(nn.Module):
     @explaining_out_of_memory()
     def probabilities(self, data: Any) -> Tensor:
         """The probabilities, of shape (rows, labels), for the same kinds of `data` as `predict`."""
-        self._run.layout.objective.require_classes(f"the model in {self._run.path} has no labels")
+        if self._run.catalog.target_kind != "labels":
+            refusal = f"the model in {self._run.path} has no labels"
+            self._run.layout.objective.require_classes(refusal)
         unseen = self._read(data)
-        shape = len(unseen.records), len(self.labels)
+        shape = len(unseen.records), len(self.labels or self.targets)
         found = torch.full(shape, torch.nan, dtype=self._closed.dtype)
         for inputs, block in answer(self, unseen.inputs, np.arange(len(unseen.rows))):
             found[unseen.rows[inputs]] = block
@@ -174,7 +177,7 @@ def answer(model: TrainedModel, values: Any, rows: Indices) -> Iterator[tuple[In
     """Those rows of `values` a block at a time, each with its class probabilities or targets."""
     for block, stored in in_blocks(values, rows):
         outputs = model.from_stored(stored.to(model._closed.device)).cpu()
-        yield block, model._run.layout.objective.predicted_values(outputs)
+        yield block, model._run.layout.objective.predicted_values(outputs, stored)
 
 
 class TrainedRun:
@@ -234,7 +237,8 @@ class TrainedRun:
             model = scenario.model.for_saved(saved_shapes(path) if scenario.model.weights else {})
         except (OSError, SafetensorError) as error:
             raise InputError(f"a model in {path} is damaged: {error}") from None
-        self.layout = Layout(model, self.catalog, seed, device, scenario.training.torch_dtype)
+        dtype = scenario.training.torch_dtype
+        self.layout = Layout(model, self.catalog, seed, device, dtype, objective=scenario.objective)
 
     @property
     def personal(self) -> bool:
@@ -269,9 +273,8 @@ class TrainedRun:
 
     def need_labels(self) -> None:
         """Raise an `InputError` unless the model predicts labels or targets."""
-        self.layout.objective.require_targets(
-            f"the model in {self.path} is a density model, and predicts no label"
-        )
+        if not self.layout.objective.predicts:
+            raise InputError(f"the model in {self.path} is a density model, and predicts no label")
 
     @explaining_out_of_memory()
     def model(
@@ -287,7 +290,7 @@ class TrainedRun:
         if self.needs_task and len(chosen) > 1:
             names = suggest("", (self.tasks[at] for at in met))
             raise InputError(f"each task has outputs of its own, so name a task. {names}")
-        labels = list(self.layout.objective.labels(self.catalog))
+        labels = list(self.layout.objective.labels)
         if len(chosen) == 1 and labels:
             task_labels = self.catalog.record["model"]["tasks"][chosen[0]].get("labels", [])
             labels[: len(task_labels)] = task_labels

@@ -104,8 +104,9 @@ class Client:
         x, y, closed = self.context.fetch(self.rows(limit, self.generator("examples")))
         if closed is None:
             closed = self.context.closed(self.id, range(self.position + 1))
-        closed = x.new_zeros(1) if closed is None else closed
-        return Sample(x, y, closed.expand(len(x), closed.shape[-1]))
+        axes = len(self.context.objective.output_shape)
+        closed = x.new_zeros([1] * axes) if closed is None else closed
+        return Sample(x, y, closed.expand(len(x), *closed.shape[-axes:]))
 
     def outputs(self, positions: Iterable[int]) -> Tensor:
         """A boolean mask of the shape (outputs,): those that the tasks at these positions use."""

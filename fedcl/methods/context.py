@@ -81,7 +81,7 @@ class ClientContext(ABC):
             layout.device, layout.dtype
         )
         self._class_masks: dict[frozenset[int], Tensor | None] = {}
-        self._task_masks = self._placed(self.objective.task_masks(self.catalog))
+        self._task_masks = self._placed(self.objective.task_masks())
 
     @abstractmethod
     def passes(self, key: int = 0, variant: int = 0) -> Passes:
@@ -127,15 +127,15 @@ class ClientContext(ABC):
         order = self.roster.orders[client]
         tasks = frozenset(chain(map(order.__getitem__, positions), met))
         if tasks not in self._class_masks:
-            self._class_masks[tasks] = self._placed(self.objective.class_mask(self.catalog, tasks))
+            self._class_masks[tasks] = self._placed(self.objective.class_mask(tasks))
         return self._class_masks[tasks]
 
     def closed_by_row(self, client: int, positions: Tensor, current: int) -> Tensor:
         """The logit masks of rows from the tasks at `positions`, for a client now at `current`."""
         if self._task_masks is not None:
             return self._task_masks[positions.new_tensor(self.roster.orders[client])[positions]]
-        width = max(1, len(self.objective.labels(self.catalog)))
-        zeros = positions.new_zeros(len(positions), width, dtype=self.layout.dtype)
+        one = self.objective.open_mask()
+        zeros = positions.new_zeros(len(positions), *one.shape, dtype=self.layout.dtype)
         closed = self.closed(client, range(current + 1))
         return zeros if closed is None else zeros + closed
 

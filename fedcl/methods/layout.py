@@ -13,6 +13,8 @@ from fedcl.models import MaskedLinear, Model
 from fedcl.models.binding import Binding, qualified
 from fedcl.models.tracing import KERNEL_LAYERS, trace
 from fedcl.models.vae import Noise
+from fedcl.objectives.base import Objective
+from fedcl.objectives.known import choose
 
 RANDOM_LAYERS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, Noise)
 """The layers whose random numbers fedcl draws itself, from each client's key."""
@@ -22,7 +24,8 @@ class Layout(TensorRoles):
     """Describes the model's tensors. The server and every client build the same one from the seed.
 
     Weights are dicts under `state_dict` names, in which a tied tensor has its first name only.
-    `initial` is a `state_dict` to start from, in place of weights drawn from the seed.
+    `initial` is a `state_dict` to start from, in place of weights drawn from the seed. `objective`
+    takes the place of the one that follows from the model and the data.
     """
 
     runnable = True
@@ -36,10 +39,14 @@ class Layout(TensorRoles):
         dtype: torch.dtype,
         *,
         initial: Tensors | None = None,
+        objective: Objective | None = None,
     ) -> None:
         model = model.for_data(catalog)
-        super().__init__(model.objective_for(catalog), catalog, seed, device, dtype)
-        self.objective.check_data(catalog, model.kind)
+        chosen = choose(objective, model.objective, catalog.target_kind, model.kind)
+        super().__init__(chosen, catalog, seed, device, dtype)
+        self.objective.check_data(model.kind)
+        self.objective.check_score()
+        model.check_outputs(self.objective.output_shape)
         self.model = model
         with seeded(address(seed, "initial weights")):
             module = model.create(catalog.input_shape, catalog.outputs)

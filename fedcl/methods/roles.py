@@ -25,7 +25,7 @@ class TensorRoles:
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
-        self.objective = objective
+        self.objective = objective.for_data(catalog)
         self.catalog = catalog
         self.seed = seed
         self.device = device

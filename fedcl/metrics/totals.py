@@ -1,7 +1,7 @@
 """The records of what a final model's answers show beyond its score."""
 
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from fedcl.metrics.names import Metric
 
@@ -16,7 +16,9 @@ class FinalTotals(TypedDict):
 
     confusion: ConfusionRows
     """Empty if the model predicts no labels."""
-    baseline: float
+    baseline: float | None
+    pooled: NotRequired[dict[Metric, float | None]]
+    """The metrics that follow from the objective's statistics."""
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,8 @@ _LATER_METRICS = (
     "macro_f1",
     "mae",
     "r2",
+    "auroc",
+    "auprc",
 )
 
 

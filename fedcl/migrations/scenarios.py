@@ -42,6 +42,7 @@ _HASHED_ONLY_IF_SET = (
     "tasks.blur",
     "tasks.drift",
     "privacy",
+    "objective",
     "data.public",
 )
 _KINDS_WITH_RECIPES = ("resnet18", "vit")

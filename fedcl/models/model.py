@@ -20,7 +20,6 @@ from fedcl.models.weights import WeightsSource, load_weights, stored_shapes
 from fedcl.models.widening import start_from
 from fedcl.objectives.base import Objective
 from fedcl.objectives.classification import Classification
-from fedcl.objectives.known import for_data
 
 Shape = tuple[int, ...]
 Dropout = Annotated[float, Field(ge=0, lt=1)]
@@ -133,12 +132,17 @@ class Model(Component):
 
     @property
     def objective(self) -> Objective:
-        """What the model learns, and how it is scored. By default it classifies."""
-        return Classification()
+        """What the model learns from data that has no other targets than a label."""
+        return Classification(kind="classification")
 
-    def objective_for(self, catalog: Catalog) -> Objective:
-        """The objective on this data. A model with a head regresses if the data has targets."""
-        return for_data(self.objective, catalog, self.kind)
+    def check_outputs(self, shape: Shape) -> None:
+        """Raise InputError if the network is known not to give each row outputs of this shape."""
+        if len(shape) > 1 and not self.custom:
+            raise InputError(
+                f"'{self.kind}' gives one line of outputs for each row, and these targets need an "
+                f"array of the shape {shape}. Use 'unet' for masks, or a model of your own.",
+                "model",
+            )
 
     @property
     def personal_constants(self) -> bool:

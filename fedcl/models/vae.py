@@ -17,7 +17,7 @@ from torch.nn.functional import softplus
 
 from fedcl.models.model import Model, Shape
 from fedcl.objectives.base import Objective
-from fedcl.objectives.density import Bound
+from fedcl.objectives.density import Bound, ClusteredBound, ProbedBound
 
 _MIN_DEVIATION = 1e-4
 
@@ -38,7 +38,7 @@ class VAE(Model):
     @property
     def objective(self) -> Objective:
         """The autoencoder is trained by its negative ELBO."""
-        return Bound(None if self.score == "elbo" else self.score)
+        return {"elbo": Bound, "probe": ProbedBound, "cluster": ClusteredBound}[self.score]()
 
     def build(self, input_shape: Shape, outputs: int) -> nn.Module:
         return Autoencoder(math.prod(input_shape), self.hidden, self.latents)

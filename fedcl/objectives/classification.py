@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -10,9 +10,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedcl.core.errors import InputError
-from fedcl.data import Catalog
+from fedcl.data.record import TargetKind
+from fedcl.metrics.names import Metric
 from fedcl.objectives.base import FisherLabels, Objective, Table
 from fedcl.objectives.confusion import CONFUSION_METRICS, ConfusionTally
+from fedcl.objectives.outputs import check_logits, checked_outputs, unmet_mask
+from fedcl.objectives.ranking import RANKING_METRICS, logit_histograms, ranking_figures
 
 
 def cross_entropies(outputs: Tensor, y: Tensor) -> Tensor:
@@ -25,14 +28,35 @@ def cross_entropies(outputs: Tensor, y: Tensor) -> Tensor:
 class Classification(Objective):
     """A row's target is the number of the output that stands for its label."""
 
-    score = "accuracy"
-    has_head = True
-    target_bytes = 8
-    tally = ConfusionTally()
-    metrics = (*CONFUSION_METRICS, "trace_overlap")
+    score: ClassVar[str] = "accuracy"
+    takes: ClassVar[tuple[TargetKind, ...]] = ()
+    has_task_heads: ClassVar[bool] = True
 
-    def check_data(self, catalog: Catalog, model: str) -> None:
-        if catalog.outputs == 0:
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return self.catalog.output_names
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return (self.catalog.outputs,)
+
+    @property
+    def target_bytes(self) -> int:
+        return 8
+
+    @property
+    def tally(self) -> ConfusionTally | None:
+        # The confusion matrix is checked against the accuracy, and its baseline is one.
+        return ConfusionTally() if self.score == "accuracy" else None
+
+    @property
+    def metrics(self) -> tuple[Metric, ...]:
+        counted = CONFUSION_METRICS if self.tally else ()
+        return (*counted, *(() if self.pools else RANKING_METRICS), "trace_overlap")
+
+    def check_data(self, model: str) -> None:
+        super().check_data(model)
+        if self.catalog.outputs == 0:
             raise InputError(
                 f"this data has no labels for '{model}' to learn. Use 'made' or 'vae'.", "model"
             )
@@ -40,11 +64,27 @@ class Classification(Objective):
     def losses(self, outputs: Tensor, x: Tensor, y: Tensor) -> Tensor:
         return cross_entropies(outputs, y)
 
-    def scores(self, outputs: list[Tensor], x: Tensor, y: Tensor) -> Tensor:
-        return self.predictions(outputs[0]) == y
+    def scores(self, outputs: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        return self.losses(outputs, x, y) if self.pools else self.predictions(outputs) == y
 
-    def blind_loss(self, targets: np.ndarray, catalog: Catalog) -> float:
-        return math.log(catalog.outputs)
+    def statistics(self, outputs: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        """For each class against the rest, the histograms of its log odds."""
+        log_p = outputs.double().log_softmax(1)
+        log_odds = log_p - (-log_p.expm1()).log()
+        is_label = y[:, None] == torch.arange(outputs.shape[1], device=y.device)
+        # A class that is closed for a row of another class does not compete for that row.
+        return logit_histograms(log_odds, is_label, counted=is_label | ~outputs.isneginf())
+
+    def figures_of(self, statistics: Tensor) -> dict[Metric, float | None]:
+        if self.pools:
+            return {}
+        if len(statistics) == 2:  # Of two classes, the rarer is the one to be found.
+            positives = statistics[:, 1].sum(1)
+            statistics = statistics[[int(positives[1] <= positives[0])]]
+        return ranking_figures(statistics)
+
+    def blind_loss(self, targets: np.ndarray) -> float:
+        return math.log(self.catalog.outputs)
 
     def predictions(self, outputs: Tensor) -> Tensor:
         return outputs.argmax(1)
@@ -57,10 +97,7 @@ class Classification(Objective):
     def divergence_over_all(
         self, student: Tensor, teacher: Tensor, among: Tensor, temperature: float
     ) -> Tensor:
-        within = self.divergence(student, teacher, among, temperature)
-        # With a target of 0 for the other classes, the KL grows by -log P(a class among these).
-        soft = student / temperature
-        return within + soft.logsumexp(-1) - soft.masked_fill(~among, -torch.inf).logsumexp(-1)
+        return divergence_over_all(student, teacher, among, temperature)
 
     def imitation_loss(
         self, student: Tensor, teacher: Tensor, among: Tensor, temperature: float | None
@@ -71,7 +108,10 @@ class Classification(Objective):
             return -log_q.gather(-1, teacher.argmax(-1, keepdim=True)).mean()
         return -(t**2) * ((teacher / t).softmax(-1) * log_q).sum(-1).mean()
 
-    def predicted_values(self, returned: Tensor) -> Tensor:
+    def in_user_units(self, outputs: Tensor) -> Tensor:
+        return outputs
+
+    def predicted_values(self, returned: Tensor, x: Tensor) -> Tensor:
         return returned.softmax(1)
 
     def predicted_answers(self, values: Tensor, labels: Sequence[str]) -> list[Any]:
@@ -94,37 +134,18 @@ class Classification(Objective):
             for best, row in zip(block.argmax(1).tolist(), block, strict=True)
         )
 
-    def labels(self, catalog: Catalog) -> tuple[str, ...]:
-        return catalog.output_names
-
     def require_classes(self, refusal: str, key: str = "") -> None:
         return None
 
-    def task_masks(self, catalog: Catalog) -> Tensor | None:
-        return head_masks(catalog)
+    def class_mask(self, tasks: Iterable[int]) -> Tensor | None:
+        return unmet_mask(self.catalog, tasks)
 
-    def class_mask(self, catalog: Catalog, tasks: Iterable[int]) -> Tensor | None:
-        # Tasks that share their outputs still know nothing of a label that a later one brings.
-        gains_labels = catalog.setting == "domain" and "first" in catalog.record.get("model", ())
-        if catalog.setting != "class" and not gains_labels:
-            return None
-        mask = _mask(catalog, tasks)
-        return mask if mask.any() else None
-
-    def checked(self, outputs: object, rows: int, catalog: Catalog, training: bool) -> Tensor:
-        return checked_outputs(outputs, rows, catalog, training, "logits")
+    def checked(self, outputs: object, rows: int, training: bool) -> Tensor:
+        return checked_outputs(outputs, (rows, *self.output_shape), training, "logits")
 
     def check_range(self, outputs: Tensor, training: bool) -> None:
-        outputs = outputs[outputs.isfinite().all(1)]
-        if outputs.shape[1] < 2 or not len(outputs) or outputs.min() < 0 or outputs.max() > 1:
-            return
-        softmax = torch.allclose(outputs.sum(1), outputs.new_ones(()), atol=1e-3)
-        if softmax or outputs.max() - outputs.min() > 0.9:
-            raise InputError(
-                f"in {_mode(training)} mode the model gives probabilities, not logits. Remove its "
-                f"last {'softmax' if softmax else 'sigmoid'}: the loss applies a softmax itself.",
-                "model",
-            )
+        if outputs.shape[1] > 1:
+            check_logits(outputs, training)
 
     def fisher_losses(
         self, outputs: Tensor, x: Tensor, y: Tensor, labels: FisherLabels, noise: Tensor
@@ -152,47 +173,16 @@ def divergence(student: Tensor, teacher: Tensor, among: Tensor, temperature: flo
     return (log_p.exp() * (log_p - log_q)).sum(-1)
 
 
+def divergence_over_all(
+    student: Tensor, teacher: Tensor, among: Tensor, temperature: float
+) -> Tensor:
+    """As `divergence`, with a target of 0 for the student's outputs that are not `among` them."""
+    within = divergence(student, teacher, among, temperature)
+    # The KL then grows by -log P(a class among these).
+    soft = student / temperature
+    return within + soft.logsumexp(-1) - soft.masked_fill(~among, -torch.inf).logsumexp(-1)
+
+
 def _log_softmax_among(logits: Tensor, among: Tensor) -> Tensor:
     """Log probabilities over the outputs `among`, with 0 for the others."""
     return logits.masked_fill(~among, -torch.inf).log_softmax(-1).masked_fill(~among, 0)
-
-
-def checked_outputs(
-    outputs: object, rows: int, catalog: Catalog, training: bool, what: str
-) -> Tensor:
-    """A user's model must return a float for each row and output. `what` names these."""
-    width = catalog.outputs
-    if isinstance(outputs, Tensor) and rows == 1 and outputs.shape == (width,):
-        outputs = outputs[None]  # A bare squeeze() also drops the axis of a single row.
-    if not isinstance(outputs, Tensor):
-        given = "None" if outputs is None else f"a {type(outputs).__name__}"
-    elif outputs.shape != (rows, width):
-        given = str(tuple(outputs.shape))
-    elif not outputs.is_floating_point():
-        given = f"numbers of the type {outputs.dtype}"
-    else:
-        return outputs
-    raise InputError(
-        f"in {_mode(training)} mode the model must give {what} of the shape "
-        f"{(rows, width)}, not {given}",
-        "model",
-    )
-
-
-def head_masks(catalog: Catalog) -> Tensor | None:
-    """In the `task` setting, the mask of each task that closes the other tasks' outputs."""
-    # A Flower app's only task so far may use just some of the outputs.
-    uses_all = len(catalog.tasks) == 1 and len(catalog.tasks[0].outputs) == catalog.outputs
-    if catalog.setting != "task" or uses_all:
-        return None
-    return torch.stack([_mask(catalog, [task]) for task in range(len(catalog.tasks))])
-
-
-def _mask(catalog: Catalog, tasks: Iterable[int]) -> Tensor:
-    mask = torch.full((catalog.outputs,), -torch.inf)
-    mask[[output for task in tasks for output in catalog.tasks[task].outputs]] = 0
-    return mask
-
-
-def _mode(training: bool) -> str:
-    return "training" if training else "evaluation"

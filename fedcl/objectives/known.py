@@ -1,30 +1,55 @@
-"""The objectives that there are: which one a run has, and the counts that each one sends.
+"""The objectives that there are, and which one a run has."""
 
-A new objective is a module of this package, an entry here, and its score and metrics in
-`fedcl.metrics.names`.
-"""
+from collections.abc import Sequence
 
 from fedcl.core.errors import InputError
-from fedcl.data import Catalog
+from fedcl.core.registry import Registry
+from fedcl.data.record import TargetKind
 from fedcl.objectives.base import Objective
 from fedcl.objectives.classification import Classification
-from fedcl.objectives.confusion import ConfusionCounts
-from fedcl.objectives.density import BinaryDensity, Bound
-from fedcl.objectives.errors import ErrorSums
+from fedcl.objectives.multi_label import MultiLabel
 from fedcl.objectives.regression import Regression
+from fedcl.objectives.segmentation import Segmentation
+from fedcl.objectives.survival import Survival
 
-FinalCounts = ConfusionCounts | ErrorSums
-"""What clients add to their scores in the last evaluation."""
-BY_SCORE: dict[str, Objective] = {
-    objective.score: objective for objective in (Bound(), BinaryDensity(), Classification())
+OBJECTIVES = Registry(
+    "objectives",
+    Objective,
+    {
+        "classification": Classification,
+        "regression": Regression,
+        "multi-label": MultiLabel,
+        "segmentation": Segmentation,
+        "survival": Survival,
+    },
+)
+_BY_TARGETS: dict[TargetKind, str] = {
+    "numbers": "regression",
+    "labels": "multi-label",
+    "masks": "segmentation",
+    "survival": "survival",
 }
-"""The objectives for a server that knows only the name of its nodes' score."""
 
 
-def for_data(default: Objective, catalog: Catalog, model: str) -> Objective:
-    """The objective on this data of the model of this name, whose own is `default`."""
-    if catalog.targets is None:
-        return default
-    if not default.has_head:
+def choose(
+    given: Objective | None, usual: Objective, targets: TargetKind | None, model: str
+) -> Objective:
+    """The objective of the model of this name, whose own is `usual`, on this kind of targets."""
+    if not usual.has_head and targets:
         raise InputError(f"'{model}' predicts no target. Use 'mlp'.", "model")
-    return Regression(catalog.targets, catalog)
+    if not usual.has_head and given:
+        raise InputError(f"'{model}' has an objective of its own. Leave this out.", "objective")
+    if given or targets is None:
+        return given or usual
+    if targets not in _BY_TARGETS:
+        raise InputError(
+            "each row's target is an array, and no built-in loss is right for all arrays. Name a "
+            "class of your own, or put a mask under data.label.",
+            "objective",
+        )
+    return OBJECTIVES.build(_BY_TARGETS[targets])
+
+
+def output_names(given: Objective | None, kind: TargetKind, names: Sequence[str]) -> Sequence[str]:
+    """The outputs that a run needs for targets of this kind and these names."""
+    return choose(given, Classification(), kind, "").output_names(names)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from fedcl.core.formatting import count
-from fedcl.metrics.names import SCORES, is_loss
+from fedcl.metrics.names import is_loss, score_kind
 from fedcl.results.record import Figures, Summary
 
 MOST_NAMES = 10
@@ -13,6 +13,8 @@ _FIRST = (
     "pooled",
     "balanced_accuracy",
     "macro_f1",
+    "auroc",
+    "auprc",
     "mae",
     "r2",
     "average_incremental",
@@ -82,7 +84,7 @@ def missing_clients(summary: Figures) -> str | None:
 
 def baseline_rule(summary: Summary) -> str:
     """How the baseline predicts, as the end of a sentence."""
-    return SCORES[summary["score"]].baseline
+    return score_kind(summary["score"]).baseline
 
 
 def withholds_scores(summary: Summary) -> bool:

@@ -9,7 +9,15 @@ from typing import Any, cast
 import numpy as np
 
 from fedcl.metrics.continual import pooled, pooled_incremental, repeated_mean
-from fedcl.metrics.names import LOWER_IS_BETTER, MEAN_SCORES, METRICS, PER_CLIENT, is_loss, is_root
+from fedcl.metrics.names import (
+    LOWER_IS_BETTER,
+    MEAN_SCORES,
+    METRICS,
+    PER_CLIENT,
+    ScoreKind,
+    is_loss,
+    score_kind,
+)
 from fedcl.metrics.totals import ConfusionRows, FinalFigures
 from fedcl.results.alike import AlikeClients
 from fedcl.results.client_metrics import (
@@ -41,6 +49,7 @@ def summarise(
     finished: bool = False,
     clients: Iterable[str] = (),
     final: Mapping[str, FinalFigures] | None = None,
+    is_mean: bool | None = None,
     wall_s: float = 0.0,
     wire: dict[str, int] | None = None,
     write_tables: bool = True,
@@ -50,7 +59,8 @@ def summarise(
     Every figure is of one round: the last if the run is `finished`, and otherwise that of the last
     evaluation. A client that was not scored in that round is left out, and named as missing.
     `clients` names the run's clients, since one that never answered is in no table. `final` is
-    by model. It is in no table, and neither are `wall_s` and `wire`.
+    by model. It is in no table, and neither are `wall_s` and `wire`. `is_mean` says whether the
+    score is a mean over rows, where its name does not.
 
     `write_tables` also writes `metrics.csv`, with the clients' own metrics, and `confusion.csv`.
     """
@@ -88,8 +98,11 @@ def summarise(
     if write_tables:
         _write_tables(folder, histories, measured, alike, headline.confusion)
 
+    kind = score_kind(score)
+    if is_mean is not None:
+        kind = kind._replace(is_mean=is_mean)
     metrics = {
-        name: _metrics(each, measured[name], alike, final.get(name), score)
+        name: _metrics(each, measured[name], alike, final.get(name), kind)
         for name, each in current.items()
     }
     ends = _last_scores(current[model], alike)
@@ -188,19 +201,20 @@ def _metrics(
     measured: Measured,
     alike: AlikeClients,
     final: FinalFigures | None,
-    score: str,
+    score: ScoreKind,
 ) -> Metrics:
     """One model's metrics: the means over clients, and those over all of their rows."""
     counts = list(map(alike.count, measured))
-    root = is_root(score)
+    root = score.is_root
     found = {
         name: repeated_mean(
             zip([values.get(name) for values in measured.values()], counts, strict=True)
         )
         for name in PER_CLIENT
     }
-    found["pooled"] = pooled(*_all_rows(_last_scores(histories, alike)), root=root)
-    found["pooled_incremental"] = pooled_incremental(*_by_stage(histories, counts), root=root)
+    if score.is_mean:
+        found["pooled"] = pooled(*_all_rows(_last_scores(histories, alike)), root=root)
+        found["pooled_incremental"] = pooled_incremental(*_by_stage(histories, counts), root=root)
     if final:
         found.update(final.metrics)
     return {name: found.get(name) for name in METRICS}

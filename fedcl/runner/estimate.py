@@ -12,7 +12,7 @@ from fedcl.client.worker import Worker
 from fedcl.core.machine import peak_memory_bytes
 from fedcl.core.tensors import nbytes
 from fedcl.data import Indices
-from fedcl.evaluation.scoring import ScoringJob, mean_scores, rows_per_pass
+from fedcl.evaluation.scoring import ScoringJob, job_scores, rows_per_pass
 from fedcl.methods import Server, Visit
 from fedcl.methods.aggregation import prepared
 from fedcl.runner.traffic import estimate_traffic
@@ -97,7 +97,7 @@ def _scoring_seconds(worker: Worker, spec: TrainSpec) -> float:
     rows = replace(rows, index=rows.index.ravel(), task=rows.task.ravel())
     rows = rows[: min(_SCORED_ROWS, rows_per_pass(context))]
     job = ScoringJob(context.layout.initial(), rows, None)
-    return _seconds(worker, lambda: mean_scores(context, [job], 1)) / len(rows)
+    return _seconds(worker, lambda: job_scores(context, [job], 1)) / len(rows)
 
 
 def _seconds(worker: Worker, work: Callable[[], object]) -> float:

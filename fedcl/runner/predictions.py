@@ -28,7 +28,7 @@ def write_predictions(
 ) -> None:
     """Describe the first target's predictions on a sample of the clients' scored rows."""
     targets = resolved.layout.objective.targets
-    if not targets:
+    if not (targets and resolved.layout.objective.tally):
         return
     models = SavedModels(folder.path, TrainingContext(resolved, streams))
     begun = resolved.timeline.begun(state.client_table.clock)

@@ -62,8 +62,9 @@ def write_reference(
 def joint_scenario(scenario: Scenario) -> Scenario:
     """The same data, model and training on all tasks at once, under plain synchronous FedAvg."""
     clients = {key: getattr(scenario.clients, key) for key in ("count", "partition", "sampling")}
+    kept = "seed", "data", "tasks", "model", "objective", "training"
     values = {
-        **{key: getattr(scenario, key) for key in ("seed", "data", "tasks", "model", "training")},
+        **{key: getattr(scenario, key) for key in kept},
         "clients": clients,
         "learner": "joint",
         "schedule": {"kind": "sync", "rounds_per_task": scenario.schedule.rounds_per_task},
@@ -78,7 +79,10 @@ def _cache(joint: ResolvedScenario) -> Iterator[Path | None]:
     scenario = joint.scenario
     clients = joint.scenario.clients
     parts = scenario.data, scenario.tasks, scenario.model, clients.partition, clients.sampling
-    trained = *scenario.training.augment, *filter(None, [scenario.training.lr_schedule])
+    trained = (
+        *scenario.training.augment,
+        *filter(None, [scenario.training.lr_schedule, scenario.objective]),
+    )
     if any(":" in part.kind for part in (*parts, *trained)):  # own code can change under its name
         yield None
         return

@@ -28,7 +28,7 @@ class SavedModels:
 
     def answer(
         self, client: int, position: int, known: range, rows: Rows, keep_answers: bool
-    ) -> tuple[float, Predicted]:
+    ) -> tuple[float | None, Predicted]:
         """The score of the client's model for one of its tasks, and its answers if they are kept.
 
         `known` is the positions that the client has begun.
@@ -51,7 +51,7 @@ class SavedModels:
             client=client,
             known=known,
         )
-        (score,), predicted = score_rows(self.context, [job], 1, keep_answers)
+        (score,), predicted, _ = score_rows(self.context, [job], 1, keep_answers)
         return score, predicted
 
     def _file(self, client: int, position: int) -> Path:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from fedcl.methods import BaseStrategy, Layout, Learner, Method
 from fedcl.methods.capabilities import Capabilities
 from fedcl.metrics.names import ScoredModel
 from fedcl.network import Links
+from fedcl.objectives.known import output_names
 from fedcl.privacy.mechanism import Mechanism
 from fedcl.privacy.mechanisms import protection_of
 from fedcl.privacy.protection import Protection
@@ -42,6 +43,7 @@ def load_streams(
         agreed=agreed,
         site=site,
         rules=period_rules(scenario),
+        output_names=partial(output_names, scenario.objective),
     )
 
 
@@ -271,6 +273,7 @@ def _resolve_model(
         device=device,
         dtype=training.torch_dtype,
         initial=initial,
+        objective=scenario.objective,
     )
     layout.positions = max(map(len, roster.orders))
     notes = [note for method in methods for note in method.review(layout, training)]

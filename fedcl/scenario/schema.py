@@ -14,6 +14,8 @@ from fedcl.methods import BaseStrategy, Learner, Training
 from fedcl.metrics.names import METRICS, Metric, ScoredModel
 from fedcl.models import MODELS, Model
 from fedcl.network import Compression, Compute, Network
+from fedcl.objectives.base import Objective
+from fedcl.objectives.known import OBJECTIVES
 from fedcl.privacy.options import Privacy
 from fedcl.privacy.secure.options import SecureAggregation
 from fedcl.scenario.limits import MOST_CLIENTS
@@ -147,6 +149,9 @@ class Scenario(Options):
     clients: Clients = as_written({})
     model: Annotated[Model, MODELS] = as_written("mlp")
     """The neural network that is trained. Choose one that suits the data, or name your own."""
+    objective: Annotated[Objective, OBJECTIVES] | None = None
+    """The loss and the score. By default they follow from the data's targets and the model. Name a
+    class of your own, such as `mine:Quantile`, to learn or to score in another way."""
     strategy: Annotated[BaseStrategy, STRATEGIES] = as_written("fedavg")
     """The federated method: what clients and server send, and how updates are merged."""
     learner: Annotated[Learner, LEARNERS] = as_written("finetune")

@@ -14,6 +14,7 @@ from fedcl.evaluation.population import PopulationRequest, PopulationScores
 from fedcl.evaluation.resources import why_no_features
 from fedcl.metrics.continual import mean
 from fedcl.metrics.totals import FinalTotals
+from fedcl.objectives.final import add_up, counted_sorts
 from fedcl.results import mean_score
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.server.runtime import Runtime
@@ -63,7 +64,7 @@ class Scoring:
         ahead = timeline.tasks if untrained else np.minimum(self._stage + 1, timeline.tasks)
         self._upto = np.where(self._boundary, ahead, self._begun)
         # The final counts cover the tasks that `final` does, and so not the one scored ahead.
-        counts = last and resolved.layout.objective.tally is not None
+        counts = last and bool(counted_sorts(resolved.layout.objective))
         self._counted = np.where(self._boundary, self._stage, self._begun) * counts
         self._asked = np.flatnonzero(due & (self._upto > 0))
         self._weights = state.weights if "global" in resolved.models else {}
@@ -127,11 +128,10 @@ class Scoring:
                 if score.position < request.counted and score.examples:
                     counted[score.model].add(client)
         classified = {}
-        tally = resolved.layout.objective.tally
         for model, clients in counted.items():
-            if tally and clients:
+            if clients:
                 counts = [each for each in results.counts if each.model == model]
-                classified[model] = tally.add_up(counts, len(clients), resolved.catalog)
+                classified[model] = add_up(resolved.layout.objective, counts, len(clients))
         return Evaluated(rows, mean_score(headline) if everyone else None, classified)
 
     def _row(self, client: int, score: TaskScore) -> tuple[Any, ...]:
@@ -167,9 +167,8 @@ def _of_population(
     counted = np.bincount(places[scored & (found.positions < request.counted[places])])
     clients = int(np.count_nonzero(counted))
     classified = {}
-    tally = resolved.layout.objective.tally
-    if tally and clients:
-        classified["global"] = tally.add_up(found.counts, clients, resolved.catalog)
+    if clients:
+        classified["global"] = add_up(resolved.layout.objective, found.counts, clients)
     return Evaluated(rows, score, classified)
 
 

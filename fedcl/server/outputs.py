@@ -18,6 +18,7 @@ from fedcl.inference.trained import file_names
 from fedcl.metrics.names import NEED_REFERENCE, Metric
 from fedcl.metrics.totals import FinalTotals
 from fedcl.network import WEIGHTS
+from fedcl.objectives.final import figures
 from fedcl.results import FORMAT, RunFolder, summarise
 from fedcl.results.captions import missing_clients
 from fedcl.results.events import absences
@@ -108,9 +109,7 @@ def _heading(resolved: ResolvedScenario, account: RunAccount) -> Heading:
 
 def _figures(folder: RunFolder, resolved: ResolvedScenario, account: RunAccount) -> Figures:
     objective = resolved.layout.objective
-    final = {}
-    if objective.tally:
-        final = {model: objective.tally.figures(total) for model, total in account.totals.items()}
+    final = {model: figures(objective, totals) for model, totals in account.totals.items()}
     return summarise(
         folder,
         objective.score,
@@ -118,6 +117,7 @@ def _figures(folder: RunFolder, resolved: ResolvedScenario, account: RunAccount)
         finished=account.status == "finished",
         clients=map(str, resolved.roster.names),
         final=final,
+        is_mean=not objective.pools,
         wall_s=account.wall_s,
         wire=account.facts.get("wire"),
     )

@@ -37,7 +37,7 @@ from fedcl.network.records import (
     record_name,
     to_record,
 )
-from fedcl.objectives.known import FinalCounts
+from fedcl.objectives.final import FinalCounts
 from fedcl.scenario.schema import LONGEST_CURVE
 
 PROTOCOL = 7

@@ -20,7 +20,7 @@ def check_same_scenario(reply: JoinReply, scenario: Scenario, server_hash: str) 
     if reply.fingerprint == server_hash:
         return
     # The hashes also differ where the run is older than some of today's keys.
-    optional = may_be_unset(portable(scenario), scenario.model.objective.has_head)
+    optional = may_be_unset(portable(scenario), scenario.model.objective.predicts)
     at_site = [
         (key, at_server, sent)
         for key, sent, at_server in shared_changes(reply.scenario, scenario)

@@ -169,5 +169,5 @@ def _correct(net: Passes, weights: Tensors, rows: Sample) -> float:
         return 0
     objective = net.layout.objective
     outputs = _outputs(net, weights, rows) + rows.closed
-    total = float(objective.scores([outputs], rows.x, rows.y).sum())
-    return -total if is_loss(objective.score) else total
+    total = float(objective.scores(outputs, rows.x, rows.y).sum())
+    return -total if is_loss(objective.row_score) else total

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedcl.data.scaling import Scaling
-from fedcl.evaluation.scoring import ScoringJob, mean_scores
+from fedcl.evaluation.scoring import ScoringJob, job_scores
 from fedcl.inference.trained import TrainedModel, TrainedRun
 from fedcl.metrics.names import ScoredModel
 from fedcl.results import RunFolder
@@ -17,7 +17,7 @@ from fedcl.testing.federation import Federation
 from fedcl.training.context import TrainingContext
 
 
-def reloaded_scores(run: Federation) -> Iterator[tuple[str, float, float]]:
+def reloaded_scores(run: Federation) -> Iterator[tuple[str, float, float | None]]:
     """For each of the last round's scores: what was scored, the record, and the loaded model's."""
     resolved = run.resolved
     last = run.coordinator.state.round
@@ -49,16 +49,16 @@ def reloaded_scores(run: Federation) -> Iterator[tuple[str, float, float]]:
 @torch.no_grad()
 def _score(
     context: TrainingContext, scaling: Scaling, model: TrainedModel, job: ScoringJob
-) -> float:
+) -> float | None:
     if context.layout.model.variants > 1:  # a module's `forward` gives only the first of them
-        return mean_scores(context, [replace(job, weights=model.network.state_dict())], 1)[0]
+        return job_scores(context, [replace(job, weights=model.network.state_dict())], 1)[0]
     if not context.objective.probe:
         # The model must close the outputs of other tasks by itself.
         x, y, _ = context.fetch(job.rows)
-        returned = model.from_stored(_unscaled(scaling, x))
-        return context.objective.score_in_user_units(returned, x, y)
+        outputs = model.masked(model.unmasked(model.scaled(_unscaled(scaling, x))))
+        return context.objective.score_of_rows(outputs, x, y)
     asked = replace(job, predict=lambda net, weights, x: model.from_stored(_unscaled(scaling, x)))
-    return mean_scores(context, [asked], 1)[0]
+    return job_scores(context, [asked], 1)[0]
 
 
 def _unscaled(scaling: Scaling, x: Tensor) -> Tensor:

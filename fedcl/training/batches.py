@@ -160,17 +160,28 @@ def batches(
             rows = tallest[step]
             here = step - start, slice(width), slice(rows)
             bias = None if classes is None else classes[:width]
+            inputs = x[here].flatten(0, 1)
+            targets = y[here].flatten(0, 1)
+            weights = context.objective.row_weights(inputs, targets)
             yield Batch(
                 width=width,
-                x=x[here].flatten(0, 1),
-                y=y[here].flatten(0, 1),
+                x=inputs,
+                y=targets,
                 closed=bias if others is None else others.unflatten(0, grid)[here],
-                share=share[step, :width, :rows],
+                share=_weighted(share[step, :width, :rows], weights),
                 counts=uneven[step],
                 alike=alike[step],
                 block=x if block_rows and step == start else None,
                 lr_factors=None if factors is None else factors[step, :width],
             )
+
+
+def _weighted(share: Tensor, weights: Tensor | None) -> Tensor:
+    """The rows' shares of their client's loss, in proportion to their `weights`."""
+    if weights is None:
+        return share
+    weighted = share * weights.view(share.shape)
+    return weighted / weighted.sum(1, keepdim=True).clamp_min(torch.finfo(share.dtype).tiny)
 
 
 def _stack_factors(plans: Sequence[BatchPlan], like: Tensor) -> Tensor | None:

@@ -109,7 +109,7 @@ class DpSgd(GradientSource):
             "key": hashed(draw_keys(cohort.keys, 0), size),
         }
         if batch.closed is not None:
-            rows["closed"] = batch.closed.expand(-1, size, -1)
+            rows["closed"] = batch.closed.expand(-1, size, *batch.closed.shape[2:])
 
         total = {name: torch.zeros_like(theta) for name, theta in cohort.trained.items()}
         for start in range(0, size, self._chunk_rows):

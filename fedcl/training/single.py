@@ -185,7 +185,7 @@ def run(layout: Layout, module: nn.Module, ctx: ForwardContext, x: Tensor) -> Te
             outputs: Tensor = module(x, **ctx.arguments)
         if not layout.model.custom:
             return outputs
-        return layout.objective.checked(outputs, len(x), layout.catalog, ctx.training)
+        return layout.objective.checked(outputs, len(x), ctx.training)
     finally:
         current.ctx = outer
 

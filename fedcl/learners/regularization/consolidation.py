@@ -15,7 +15,7 @@ class Consolidation(Learner):
     stores: ClassVar[str] = "an anchor and an importance for each weight"
 
     def review(self, layout: Layout, training: Training) -> list[str]:
-        if layout.objective.class_mask(layout.catalog, [0]) is not None:
+        if layout.objective.class_mask([0]) is not None:
             return [
                 f"'{self.kind}' is expected to collapse in the class setting: a penalty on weights "
                 "cannot teach a model to tell apart classes that it never sees together."

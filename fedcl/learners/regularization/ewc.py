@@ -17,7 +17,7 @@ from fedcl.objectives.base import FisherLabels, Objective
 def default_strength(objective: Objective, inputs: int | None = None) -> float:
     """EWC's strength where none is given. A density's loss is a sum over the `inputs`, and its
     Fisher grows with their number. Before the data is read, that number is not known."""
-    if objective.has_head:
+    if objective.predicts:
         return 100.0
     return 1.0 if inputs is None else 600 / inputs
 

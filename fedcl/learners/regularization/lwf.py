@@ -12,6 +12,7 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
+from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors
 from fedcl.learners.shared import distillation
 from fedcl.learners.shared.distillation import snapshot, teacher_outputs
@@ -35,8 +36,9 @@ class LwF(Learner):
     and learns them more slowly."""
 
     def review(self, layout: Layout, training: Training) -> list[str]:
-        refusal = f"'{self.kind}' distils predictions. Use 'ewc' or 'si' for this model."
-        layout.objective.require_targets(refusal, "learner")
+        if not layout.objective.predicts:
+            refusal = f"'{self.kind}' distils predictions. Use 'ewc' or 'si' for this model."
+            raise InputError(refusal, "learner")
         return []
 
     def refuses(self, other: Method) -> str | None:
@@ -67,10 +69,9 @@ class LwF(Learner):
         if layout.catalog.setting == "task":
             # The step's outputs have the old heads masked out, so run the model again.
             outputs = step.run(step.x, distillation.weights_for_extra_pass(step))
-        student = outputs[:, None].expand(-1, len(heads), -1)
-        teacher = teacher_outputs(step, step.x)[:, None].expand(-1, len(heads), -1)
-        if self.among == "seen" and layout.catalog.setting == "class":
-            old = layout.objective.divergence_over_all(student, teacher, heads, self.temperature)
-        else:
-            old = layout.objective.divergence(student, teacher, heads, self.temperature)
-        return step.loss.lerp(self.temperature**2 * step.mean(old.mean(1)), step.inputs["share"])
+        teacher = teacher_outputs(step, step.x)
+        over_all = self.among == "seen" and layout.catalog.setting == "class"
+        old = layout.objective.distillation_losses(
+            outputs, teacher, step.x, heads, self.temperature, over_all=over_all
+        )
+        return step.loss.lerp(self.temperature**2 * step.mean(old), step.inputs["share"])

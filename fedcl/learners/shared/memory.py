@@ -181,7 +181,7 @@ def _classes(client: Client, rows: Memory) -> Tensor:
     """Outside the `class` setting, one label in two tasks is two classes. Without labels, each task
     is one."""
     catalog = client.layout.catalog
-    if rows.y.is_floating_point():
+    if rows.y.is_floating_point() or rows.y.ndim > 1:
         return rows.position
     if catalog.setting == "class":
         return rows.y

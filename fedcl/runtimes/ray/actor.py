@@ -19,7 +19,7 @@ from fedcl.core.errors import InputError, RunError
 from fedcl.core.machine import claim_process
 from fedcl.core.out_of_memory import memory_cure
 from fedcl.executor import ClientExecutor, choose_device, prepare
-from fedcl.objectives.known import FinalCounts
+from fedcl.objectives.final import FinalCounts
 from fedcl.runtimes.ray import own_code
 from fedcl.runtimes.ray.session import adopt
 from fedcl.scenario import load_scenario

@@ -14,7 +14,7 @@ from fedcl.core import archive
 from fedcl.core.errors import InputError, RunError
 from fedcl.data import Streams
 from fedcl.evaluation.evaluator import EvalAssignment
-from fedcl.objectives.known import FinalCounts
+from fedcl.objectives.final import FinalCounts
 from fedcl.runtimes.local import LocalRuntime
 from fedcl.runtimes.ray import own_code
 from fedcl.runtimes.ray.actor import TYPES, ActorConfig

@@ -17,7 +17,7 @@ from fedcl.data.scaling import Scaling
 from fedcl.evaluation.scoring import rows_per_pass
 from fedcl.inference.trained import TrainedModel, TrainedRun
 from fedcl.methods.context import Rows
-from fedcl.metrics.names import SCORES, ScoreKind
+from fedcl.metrics.names import ScoreKind, score_kind
 from fedcl.metrics.paired import Errors
 from fedcl.training.context import TrainingContext
 
@@ -55,14 +55,13 @@ class OwnRows:
 
     @property
     def score_name(self) -> str:
-        """A probe's score is not one of single rows, so such a model is judged by its bound."""
-        objective = self.context.objective
-        return "negative_elbo" if objective.probe else objective.score
+        """A score that is not one of single rows, such as AUROC, gives way to the loss."""
+        return self.context.objective.row_score
 
     @property
     def kind(self) -> ScoreKind:
         """How to read the score."""
-        return SCORES[self.score_name]
+        return score_kind(self.score_name)
 
     @cached_property
     def units(self) -> Indices:
@@ -127,9 +126,7 @@ class OwnRows:
                 x, y, task_masks = context.fetch(rows[start : start + step])
                 outputs = outputs_of(x, task_masks is not None)
                 masked = outputs if task_masks is None else outputs + task_masks
-                scores[start : start + step] = (
-                    context.objective.scores([masked], x, y).cpu().numpy()
-                )
+                scores[start : start + step] = context.objective.scores(masked, x, y).cpu().numpy()
         errors = scores if self.kind.lower_is_better else 1 - scores
         return np.where(np.isnan(errors), np.inf, errors)
 
@@ -140,9 +137,10 @@ def _outputs(
     """A saved model's outputs, widened to those that the run has today."""
     outputs = model.unmasked(_as_inputs_of(then, context.catalog, x))
     added = context.catalog.outputs - then.outputs if context.objective.has_head else 0
+    padding = (0, 0) * (outputs.ndim - 2) + (0, added)
     if by_task:  # The outputs of a new task are those of an untrained head.
-        return functional.pad(outputs, (0, added))
-    return functional.pad(model.masked(outputs), (0, added), value=-torch.inf)
+        return functional.pad(outputs, padding)
+    return functional.pad(model.masked(outputs), padding, value=-torch.inf)
 
 
 def _is_series(data: FileOptions) -> bool:

@@ -10,6 +10,7 @@ from fedcl.client.messages import Reply
 from fedcl.core import archive
 from fedcl.core.errors import RunError
 from fedcl.core.tensors import Tensors
+from fedcl.objectives.final import extra_bytes
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.sites.server.outliers import measure
 
@@ -56,6 +57,5 @@ def largest_reply(resolved: ResolvedScenario) -> int:
     initial = layout.initial()
     shapes = bounds or {name: initial[name].shape for name in resolved.shared}
     model = sum(math.prod(shape) for shape in shapes.values()) * layout.dtype.itemsize
-    tally = layout.objective.tally
-    counts = tally.extra_bytes(resolved.catalog) * len(resolved.models) if tally else 0
+    counts = extra_bytes(layout.objective) * len(resolved.models)
     return HEADROOM + MODELS_PER_REPLY * model + counts

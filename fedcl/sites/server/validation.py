@@ -1,9 +1,11 @@
 """Checks sites' replies before the run uses them. Each function raises ValueError on a bad one."""
 
+from collections import Counter
 from dataclasses import replace
 
 from fedcl.client.messages import EvalRequest, EvalResults, Reply
-from fedcl.metrics.names import SCORES
+from fedcl.metrics.names import is_fraction
+from fedcl.objectives import final
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.sites.protocol import Packet, ScoreReply, TrainReply
 
@@ -27,23 +29,23 @@ def read_scores(resolved: ResolvedScenario, request: EvalRequest, packet: Packet
     scores = list(reply.scores)
     all_counts = list(reply.counts)
     unanswered = {(position, model) for position in range(request.upto) for model in request.models}
-    fraction = SCORES[resolved.score].is_fraction
+    objective = resolved.layout.objective
     for found in scores:
         if (found.position, found.model) not in unanswered:
             raise ValueError("it has a score that was not asked for")
         unanswered.remove((found.position, found.model))
-        if not 0 <= found.examples < 1 << 48 or (found.score is None) != (not found.examples):
+        has_score = found.score is not None
+        fits = has_score == bool(found.examples) or (objective.pools and not has_score)
+        if not (0 <= found.examples < 1 << 48 and fits):
             raise ValueError("it has a score that does not fit its number of examples")
-        if fraction and not 0 <= (found.score or 0) <= 1:
-            raise ValueError(f"it has an accuracy of {found.score}")
+        if is_fraction(objective.score) and not 0 <= (found.score or 0) <= 1:
+            raise ValueError(f"it has the {objective.score} {found.score}")
     counted = [found for found in scores if found.position < request.counted and found.examples]
-    if sorted(counts.model for counts in all_counts) != sorted({found.model for found in counted}):
-        raise ValueError("it does not have one confusion matrix for each model that needs one")
-    tally = resolved.layout.objective.tally
+    sorts = final.counted_sorts(objective)
+    wanted = [(model, sort) for model in {found.model for found in counted} for sort in sorts]
+    if Counter((counts.model, type(counts)) for counts in all_counts) != Counter(wanted):
+        raise ValueError("it does not have this objective's final counts once for each model")
     for counts in all_counts:
-        if tally is None or not isinstance(counts, tally.counts):
-            raise ValueError("its final counts are not those of this objective")
         of_model = [found for found in counted if found.model == counts.model]
-        by_task = [(found.score or 0, found.examples) for found in of_model]
-        tally.check(counts, by_task, resolved.catalog)
+        final.check(objective, counts, [(found.score or 0, found.examples) for found in of_model])
     return EvalResults([scores], all_counts)

@@ -1,0 +1,94 @@
+"""A language model: each token is predicted from those before it, and scored by perplexity."""
+
+import math
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fedcl.data.record import TargetKind
+from fedcl.objectives.base import Objective
+
+PADDING = -1
+"""Fills a row of tokens after its text has ended."""
+
+
+class NextToken(Objective):
+    """The inputs are tokens, and are the targets too. Outputs are logits by row, place and token.
+
+    The model may leave out the places after the longest text of a batch.
+    """
+
+    score: ClassVar[str] = "perplexity"
+    takes: ClassVar[tuple[TargetKind, ...]] = ()
+    has_head: ClassVar[bool] = False
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return 0, 0  # The model knows its vocabulary, and the data does not.
+
+    @property
+    def target_bytes(self) -> int:
+        return 0
+
+    def blank_rows(self, rows: int) -> tuple[Tensor, Tensor, Tensor]:
+        return torch.zeros(rows, 2, 1), torch.zeros(rows, 1, 2), torch.zeros(rows)
+
+    def losses(self, outputs: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        """The mean over each row's tokens. With `row_weights`, all tokens count the same."""
+        return _sums_of_losses(outputs, x) / self.row_weights(x, y).clamp_min(1)
+
+    def row_weights(self, x: Tensor, y: Tensor) -> Tensor:
+        return (x.flatten(1)[:, 1:] != PADDING).sum(1).to(x.dtype)
+
+    def blind_loss(self, targets: np.ndarray) -> float:
+        return math.log(1 << 18)  # Few vocabularies are larger.
+
+    def statistics(self, outputs: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        """The sum of the tokens' losses, and their number."""
+        sums = _sums_of_losses(outputs, x), self.row_weights(x, y)
+        return torch.stack([each.double().sum() for each in sums])
+
+    def score_of(self, statistics: Tensor) -> float | None:
+        loss, tokens = statistics
+        return float((loss / tokens).exp()) if tokens else None
+
+    def in_user_units(self, outputs: Tensor) -> Tensor:
+        return outputs
+
+    def predicted_values(self, returned: Tensor, x: Tensor) -> Tensor:
+        """The likeliest token after each row's last."""
+        last = (x.flatten(1) != PADDING).sum(1) - 1
+        return returned[torch.arange(len(x)), last.to(returned.device)].argmax(1, keepdim=True)
+
+    def distillation_losses(
+        self,
+        student: Tensor,
+        teacher: Tensor,
+        x: Tensor,
+        heads: Tensor,
+        temperature: float,
+        *,
+        over_all: bool = False,
+    ) -> Tensor:
+        """The mean over each row's tokens of the KL between the two guesses at the next."""
+        log_q = (student / temperature).log_softmax(-1)
+        log_p = (teacher / temperature).log_softmax(-1)
+        each = functional.kl_div(log_q, log_p, reduction="none", log_target=True).sum(-1)
+        is_text = x.flatten(1)[:, : student.shape[1]] != PADDING
+        return (each * is_text).sum(1) / is_text.sum(1)
+
+    def checked(self, outputs: Tensor, rows: int, training: bool) -> Tensor:
+        return outputs
+
+
+def _sums_of_losses(logits: Tensor, x: Tensor) -> Tensor:
+    """The targets are shifted and not the logits, which would have to be copied."""
+    following = functional.pad(x.flatten(1).long()[:, 1:], (0, 1), value=PADDING)
+    targets = following[:, : logits.shape[1]]
+    each = functional.cross_entropy(
+        logits.flatten(0, 1), targets.flatten(), ignore_index=PADDING, reduction="none"
+    )
+    return each.view(targets.shape).sum(1)
