@@ -1,17 +1,22 @@
 """`fedcl predict`: a trained model's answers for new rows, as CSV."""
 
+import io
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from fedcl.cli import arguments
 from fedcl.cli.arguments import argument, data_settings, option
 from fedcl.cli.terminal import note, tell
 from fedcl.core.errors import InputError
 from fedcl.core.machine import importing_for_good
+
+if TYPE_CHECKING:
+    from fedcl.inference.predictions import Predictions
+    from fedcl.inference.trained import TrainedRun
 
 _CELLS_AT_ONCE = 1 << 17
 _MOST_VERSIONS = 5
@@ -35,37 +40,61 @@ def command(
     probabilities: Annotated[
         bool, option(None, "Add a column with the probability of each label.", "--probabilities")
     ] = False,
-    out: Annotated[Path | None, option("FILE", "Write a new CSV file and print nothing.")] = None,
+    out: Annotated[
+        Path | None, option("FILE", "Write a new CSV file, or an .npz of masks.")
+    ] = None,
     settings: arguments.DataSettings = None,
     trust_code: arguments.TrustCode = False,
 ) -> None:
     """Predict the label or target of each row of FILE with the model trained in DIR. Prints CSV."""
     with importing_for_good():
-        from fedcl.inference.predictions import predict
+        from fedcl.inference.predictions import predict, predict_arrays
         from fedcl.inference.trained import TrainedRun
 
     run = TrainedRun(folder, data_settings(settings), trust_code=trust_code)
+    objective = run.layout.objective
+    if objective.predicts_arrays and (probabilities or not out or out.suffix.lower() != ".npz"):
+        cause = "this model gives each row an array, such as a mask"
+        raise InputError(f"{cause}. Write them with --out FILE.npz, and no --probabilities.")
     with naming_the_option():
-        found = predict(run, file, client, task)
-    tell(f"Model: {some_versions(found.versions)}")
+        if objective.predicts_arrays:
+            arrays = predict_arrays(run, file, client, task)
+            versions = arrays["model_version"].tolist()
+            content = _as_npz(arrays)
+        else:
+            found = predict(run, file, client, task)
+            versions = found.versions
+            content = _as_csv(run, found, probabilities)
+    tell(f"Model: {some_versions(versions)}")
     if run.scenario.privacy and (said := _privacy_statement(run.path)):
         note(said)
+    if out is None:
+        sys.stdout.flush()
+        sys.stdout.buffer.writelines(content)
+        return
+    try:
+        _write_whole(out, content)
+    except OSError as error:
+        raise InputError(f"cannot write {out}: {error.strerror}") from None
+
+
+def _as_csv(run: "TrainedRun", found: "Predictions", probabilities: bool) -> Iterator[bytes]:
     objective = run.layout.objective
     columns, cells = objective.prediction_table(found.blocks, found.names, probabilities)
-    header = ["row", *columns, "model_version"]
     each_row = zip(found.rows, found.known, cells, found.versions, strict=True)
     rows = (
         (row, *(row_cells if known else [None] * len(row_cells)), version)
         for row, known, row_cells, version in each_row
     )
-    if out is None:
-        sys.stdout.flush()
-        sys.stdout.buffer.writelines(_encoded(header, rows))
-        return
-    try:
-        _write_whole(out, _encoded(header, rows))
-    except OSError as error:
-        raise InputError(f"cannot write {out}: {error.strerror}") from None
+    return _encoded(["row", *columns, "model_version"], rows)
+
+
+def _as_npz(arrays: dict[str, Any]) -> Iterator[bytes]:
+    import numpy as np
+
+    content = io.BytesIO()
+    np.savez_compressed(content, **arrays)
+    yield content.getvalue()
 
 
 @contextmanager

@@ -70,6 +70,8 @@ def build_streams(
             "tasks.kind",
         )
     transform = tasks.transform(examples, seed)
+    if transform and examples.targets and examples.targets.kind == "masks":
+        raise InputError(f"'{tasks.kind}' changes the images, and not their masks", "tasks.kind")
     orders = draw_orders(tasks.order, len(cuts), tasks.per_client, clients, seed)
     table = _as_table(orders)
 
@@ -91,6 +93,9 @@ def build_streams(
     names_out = examples.label_names
     if examples.targets is not None:
         names_out = tuple(output_names(examples.targets.kind, examples.targets.names))
+    # Masks have classes that come task by task, as labels do. Other targets are in every task.
+    has_classes = examples.targets is None or (examples.targets.kind == "masks" and by_period)
+    if not has_classes:
         cuts = [replace(cut, classes=tuple(range(len(names_out)))) for cut in cuts]
     outputs = lay_out([cut.classes for cut in cuts], names_out, tasks.setting)
     if tasks.moved_share:
@@ -258,7 +263,7 @@ def _first_sizes(
     if examples.agreement is None or examples.agreement["defaults"] < 3:
         return None
     used = len(cuts[0].classes)
-    if setting == "class" and examples.targets is None:
+    if setting == "class" and examples.groupings["task"].known[0]:
         used = examples.groupings["task"].known[0]
     if not examples.added_inputs and used == len(outputs.names):
         return None

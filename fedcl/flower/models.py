@@ -11,7 +11,7 @@ from fedcl.core.errors import InputError
 from fedcl.core.randomness import address
 from fedcl.core.seeding import seeded
 from fedcl.models import MODELS, Model
-from fedcl.models.own import OwnModel
+from fedcl.models.own import OwnModel, give_whole_numbers, runs_on
 from fedcl.scenario.errors import explain
 
 MakeModel = Callable[[], nn.Module]
@@ -68,7 +68,7 @@ def model_of(function: MakeModel, module: nn.Module, whole_inputs: bool) -> Mode
     def factory(input_shape: tuple[int, ...], outputs: int) -> nn.Module:
         network = function()
         if whole_inputs:
-            network.register_forward_pre_hook(_as_whole_numbers, prepend=True)
+            give_whole_numbers(network)
         return network
 
     members = {"factory": factory, "__module__": __name__}
@@ -78,20 +78,9 @@ def model_of(function: MakeModel, module: nn.Module, whole_inputs: bool) -> Mode
 
 def takes_whole_numbers(module: nn.Module, inputs: Tensor) -> bool:
     """Whether these inputs are integers, such as tokens, and the module runs on them as such."""
-    if inputs.dtype not in (torch.int64, torch.int32) or "fedcl_recipe" in vars(module):
-        return False
-    try:
-        with torch.no_grad(), seeded(0):
-            module.eval()(inputs.to(next(module.parameters(), inputs).device))
-    except IndexError:  # It looks them up, and `count_outputs` will say which is out of range.
-        return True
-    except Exception:  # Counts are integers too, and a dense layer takes them only as floats.
-        return False
-    return True
-
-
-def _as_whole_numbers(module: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return arguments[0].long(), *arguments[1:]
+    # Counts are integers too, and a dense layer takes them only as floats.
+    are_whole = inputs.dtype in (torch.int64, torch.int32)
+    return are_whole and "fedcl_recipe" not in vars(module) and runs_on(module, inputs)
 
 
 def count_outputs(module: nn.Module, inputs: Tensor, whole_inputs: bool) -> int:

@@ -45,6 +45,7 @@ def evaluate(run: TrainedRun, file: Path, client: str | None, task: str | None) 
     catalog = _with_unknown_labels(run.catalog, unseen.records)
     objective = run.layout.objective.for_data(catalog)
     shares = Shares.of(np.arange(len(unseen.rows)), assigned.groups, len(assigned.models))
+    targets = unseen.targets and unseen.targets.standardised()
     versions = []
     scores = []
     answers = []
@@ -52,9 +53,14 @@ def evaluate(run: TrainedRun, file: Path, client: str | None, task: str | None) 
     for group in assigned.models:
         model = assigned.model_of(group)
         versions.append(model.version)
-        for inputs, stored in in_blocks(unseen.inputs, shares[group]):
+        for inputs, stored in in_blocks(model, unseen.inputs, shares[group]):
             x = model.scaled(stored)
-            y = _answers(model, catalog, unseen.records, unseen.rows[inputs])
+            rows = unseen.rows[inputs]
+            if targets is None:
+                y = _answers(model, catalog, unseen.records, rows)
+            else:
+                y = torch.from_numpy(targets[rows])
+                y = y if y.is_floating_point() else y.long()
             outputs = model.masked(model.unmasked(x))
             outputs = _with_closed_outputs(outputs, catalog.outputs - run.catalog.outputs)
             scores.append(objective.scores(outputs, x, y).double())
@@ -107,10 +113,9 @@ def _with_closed_outputs(outputs: Tensor, added: int) -> Tensor:
 
 
 def _answers(model: TrainedModel, catalog: Catalog, records: Records, rows: Indices) -> Tensor:
-    """The rows' answers as training gives them to the objective."""
-    if catalog.targets is not None and records.targets is not None:
-        standard = (records.targets[rows] - catalog.targets["mean"]) / catalog.targets["std"]
-        return torch.from_numpy(standard)
+    """The rows' labels as training gives them to the objective."""
+    if not model.labels:  # The inputs are their own answers.
+        return torch.zeros(len(rows), dtype=torch.int64)
     # Where a label has several outputs, those that are open to this model come last, and so count.
     outputs = {name: at for at, name in enumerate(catalog.output_names)}
     for task in catalog.record["model"]["tasks"]:

@@ -59,19 +59,20 @@ def export(run: TrainedRun, out: Path, client: str | None, task: str | None) -> 
         raise InputError("ONNX needs the export extra: pip install 'fedcl[export]'")
     model = run.model(client, task).requires_grad_(requires_grad=False)
     what = f"this model of '{_method_name(run)}' cannot be exported"
-    if run.scenario.data.encoder:
+    if (encoder := run.scenario.data.encoder) and not encoder.tokens:
         raise InputError(f"{what}, because its inputs come from data.encoder, which is not in it")
     if run.layout.trace.random_in_scoring:
         raise InputError(f"{what}, because it draws random numbers when it predicts")
+    sizes = [min(rows, run.layout.model.rows_at_once) for rows in _CHECKED_ROWS]
     convert = _FORMATS[out.suffix.lower()]
     try:
         with _quietly():
             program = _trace(_Exported(model, run), _sample(run, _TRACED_ROWS))
             content, runner = convert(program, _metadata(run, model))
-            found = [runner(_sample(run, rows)) for rows in _CHECKED_ROWS]
+            found = [runner(_sample(run, rows)) for rows in sizes]
     except Exception as error:  # The exporters and the runtime raise errors of many classes.
         raise InputError(f"{what} as {out.suffix}: {_root_cause(error)}") from None
-    for rows, outputs in zip(_CHECKED_ROWS, found, strict=True):
+    for rows, outputs in zip(sizes, found, strict=True):
         if not _agree(outputs, model(_sample(run, rows))):
             raise InputError(f"{what} as {out.suffix}, because its answers would differ there")
     try:
@@ -133,7 +134,7 @@ def _sample(run: TrainedRun, rows: int) -> Tensor:
     shape = run.catalog.input_shape
     draw = torch.Generator().manual_seed(rows)
     uniform = torch.rand(rows, *shape, generator=draw)
-    if run.catalog.binary:
+    if run.catalog.binary or run.scenario.data.encoder:
         return uniform.round()
     if run.scaling.divisor != 1:
         return uniform

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -114,6 +115,26 @@ def predict(run: TrainedRun, file: Path, client: str | None, task: str | None) -
         known=known,
         versions=versions.tolist(),
     )
+
+
+def predict_arrays(
+    run: TrainedRun, file: Path, client: str | None, task: str | None
+) -> dict[str, NDArray[Any]]:
+    """For a model that gives each row an array, such as a mask: the content of an `.npz`."""
+    assigned = assign(run, file, client, task)
+    unseen = assigned.unseen
+    shares = Shares.of(np.arange(len(unseen.rows)), assigned.groups, len(assigned.models))
+    versions = []
+    blocks: list[NDArray[Any]] = []
+    for group in assigned.models:
+        model = assigned.model_of(group)
+        versions.append(model.version)
+        blocks += (block.numpy() for _, block in answer(model, unseen.inputs, shares[group]))
+    return {
+        "row": np.array([_short(unseen.records.place(row)) for row in unseen.rows]),
+        "prediction": np.concatenate(blocks)[np.argsort(shares.rows)],
+        "model_version": np.array(versions)[assigned.groups],
+    }
 
 
 def _blocks(assigned: Assigned, labels: list[str]) -> Iterator[NDArray[np.float64]]:

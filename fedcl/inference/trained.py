@@ -131,8 +131,8 @@ class TrainedModel(nn.Module):
     def predict(self, data: Any) -> list[Any]:
         """The label or target of each row of a file, a folder of images or a data frame.
 
-        Several targets come as a list. A row that has too few rows before it for a window gets
-        None.
+        Several labels or targets come as a list, and a mask as an array. A row that has too few
+        rows before it for a window gets None.
         """
         unseen = self._read(data)
         found: list[Any] = [None] * len(unseen.records)
@@ -164,9 +164,10 @@ class TrainedModel(nn.Module):
         return read_unseen(run.scenario.data, run.catalog, data, (), client=self._client)
 
 
-def in_blocks(values: Any, rows: Indices) -> Iterator[tuple[Indices, Tensor]]:
-    """Those rows of `values`, as many at a time as a model should take."""
-    step = min(max(_VALUES_AT_ONCE // int(np.prod(values.shape[1:])), 1), 4096)
+def in_blocks(model: TrainedModel, values: Any, rows: Indices) -> Iterator[tuple[Indices, Tensor]]:
+    """Those rows of `values`, as many at a time as the model should take."""
+    most = model._run.layout.model.rows_at_once
+    step = min(max(_VALUES_AT_ONCE // int(np.prod(values.shape[1:])), 1), most)
     for start in range(0, len(rows), step):
         block = rows[start : start + step]
         yield block, torch.from_numpy(values[block])
@@ -175,7 +176,7 @@ def in_blocks(values: Any, rows: Indices) -> Iterator[tuple[Indices, Tensor]]:
 @torch.no_grad()
 def answer(model: TrainedModel, values: Any, rows: Indices) -> Iterator[tuple[Indices, Tensor]]:
     """Those rows of `values` a block at a time, each with its class probabilities or targets."""
-    for block, stored in in_blocks(values, rows):
+    for block, stored in in_blocks(model, values, rows):
         outputs = model.from_stored(stored.to(model._closed.device)).cpu()
         yield block, model._run.layout.objective.predicted_values(outputs, stored)
 

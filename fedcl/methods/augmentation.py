@@ -130,10 +130,12 @@ AUGMENTATIONS = Registry(
 
 @dataclass(frozen=True)
 class Augmenter:
-    """A run's augmentations as one `Transform`. It changes only rows that are fetched to train."""
+    """A run's augmentations. They change only rows that are fetched to train."""
 
     augmentations: Sequence[Augmentation]
     black: Tensor
+    classes: int = 0
+    """Where the targets are masks, which move with their images, how many classes they have."""
 
     @classmethod
     def of(cls, augmentations: Sequence[Augmentation], catalog: Catalog) -> "Augmenter":
@@ -145,12 +147,22 @@ class Augmenter:
                 shape, black.device, black.dtype
             )
             black = scaler(black.new_zeros(shape[0], 1, 1))
-        return cls(augmentations, black)
+        return cls(augmentations, black, catalog.outputs if catalog.target_kind == "masks" else 0)
 
-    def __call__(self, inputs: Tensor, keys: RowKeys) -> Tensor:
+    def __call__(self, inputs: Tensor, targets: Tensor, keys: RowKeys) -> tuple[Tensor, Tensor]:
         if not self.augmentations or (bits := keys.random_bits()) is None:
-            return inputs
-        return self.keyed(inputs, torch.from_numpy(bits.astype(np.int32)).to(inputs.device))
+            return inputs, targets
+        row_keys = torch.from_numpy(bits.astype(np.int32)).to(inputs.device)
+        return self.with_targets(inputs, targets, row_keys)
+
+    def with_targets(self, inputs: Tensor, targets: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+        """As `keyed`. A mask moves with its image, and is ignored where that was padded."""
+        if not self.classes:
+            return self.keyed(inputs, keys), targets
+        classes = torch.arange(-1, self.classes, device=inputs.device)[:, None, None]
+        planes = (targets[:, None] == classes).to(inputs.dtype)
+        moved = replace(self, black=(classes < 0).to(inputs.dtype)).keyed(planes, keys)
+        return self.keyed(inputs, keys), moved.max(1).indices - 1
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Augmenter":
         """The same augmenter for inputs on `device` in `dtype`."""

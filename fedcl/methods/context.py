@@ -113,7 +113,7 @@ class ClientContext(ABC):
         In training, `step_keys` has the key of each row's step, and the rows are augmented.
         """
         x, y = self.streams.fetch(rows.index, rows.task, step_keys)
-        x = self.augmenter(x, RowKeys(rows.index, rows.task, step_keys))
+        x, y = self.augmenter(x, y, RowKeys(rows.index, rows.task, step_keys))
         masks = self._task_masks
         return x, y, None if masks is None else masks[torch.from_numpy(rows.task)]
 

@@ -73,7 +73,8 @@ class Layout(TensorRoles):
         self.held = tuple(self._initial)
         """The tensors that the module itself holds, each under its first name."""
         spare = self.copy(copied=model.custom).module
-        self.trace = trace(spare, catalog.input_shape, catalog.outputs, model.custom)
+        shape = model.trial_shape(catalog.input_shape)
+        self.trace = trace(spare, shape, catalog.outputs, model.custom)
 
         parameters = dict(module.named_parameters())
         self.trainable = tuple(

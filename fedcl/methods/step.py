@@ -1,7 +1,7 @@
 """What a method sees of one training step."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from fedcl.core.tensors import Tensors
 from fedcl.methods.augmentation import Augmenter
 from fedcl.methods.draws import Draws, hashed
 from fedcl.methods.eager import gradient
+from fedcl.methods.fitting import Sample
 from fedcl.methods.passes import Passes
 
 
@@ -58,6 +59,13 @@ class Step:
         if self._augmenter is None or not self._augmenter.augmentations:
             return x
         return self._augmenter.keyed(x, hashed(self.random.key(), len(x)))
+
+    def augment_rows(self, rows: Sample) -> Sample:
+        """As `augment`, for rows with their targets. A mask moves with its image."""
+        if self._augmenter is None or not self._augmenter.augmentations:
+            return rows
+        x, y = self._augmenter.with_targets(rows.x, rows.y, hashed(self.random.key(), len(rows)))
+        return replace(rows, x=x, y=y)
 
     def run(self, x: Tensor, weights: Tensors | None = None) -> Tensor:
         """The outputs of further rows, made as the step's own were, but without a logit mask.

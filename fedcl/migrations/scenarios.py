@@ -43,7 +43,11 @@ _HASHED_ONLY_IF_SET = (
     "tasks.drift",
     "privacy",
     "objective",
+    "data.public.masks",
     "data.public",
+    "data.event",
+    "data.duration",
+    "data.encoder.tokens",
 )
 _KINDS_WITH_RECIPES = ("resnet18", "vit")
 _EWC_STRENGTH = 100.0
@@ -95,6 +99,8 @@ def formerly_hashed(settings: Settings) -> list[dict[str, Any]]:
     encoder = _section(former, "data", "encoder")
     if encoder.get("recipe") == 1:
         del encoder["recipe"]
+    if (data := _section(former, "data")).get("ignored_class") == "auto":
+        del data["ignored_class"]
     model = _section(former, "model")
     follows_weights = model.get("weights") and model.get("recipe") != 1
     if model.get("kind") in _KINDS_WITH_RECIPES and not follows_weights:

@@ -42,6 +42,10 @@ class Model(Component):
     with no hooks and no state outside its `state_dict`. It is not inherited."""
     inputs_reach_head: ClassVar[bool] = False
     """Whether the head takes the inputs too, after its other features."""
+    batchable: ClassVar[bool] = True
+    """Whether a network of `standard_layers` may run several clients in one pass."""
+    rows_at_once: ClassVar[int] = 4096
+    """The most rows that a trained model is given in one pass."""
 
     weights: WeightsSource | None = None
     """Initial weights: a `.safetensors` file, or a name on the Hugging Face hub such as
@@ -119,6 +123,16 @@ class Model(Component):
         shared: dict[int, Any] = {id(buffer): buffer.detach() for buffer in module.buffers()}
         shared |= {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in module.parameters()}
         return deepcopy(module, shared)
+
+    def trial_shape(self, input_shape: Shape) -> Shape:
+        """The shape of the made-up inputs on which the network is examined. One that takes
+        inputs of any length may ask for short ones."""
+        return input_shape
+
+    @property
+    def tokeniser(self) -> str | None:
+        """The pretrained model whose tokens are the inputs, if they are."""
+        return None
 
     def constants(self, input_shape: Shape, seed: int, client: int | None) -> Tensors:
         """Buffers that follow from the seed, and so never travel. Only a model with

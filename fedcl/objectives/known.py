@@ -44,7 +44,7 @@ def choose(
     if targets not in _BY_TARGETS:
         raise InputError(
             "each row's target is an array, and no built-in loss is right for all arrays. Name a "
-            "class of your own, or put a mask under data.label.",
+            "class of your own. Or put masks under data.label, or save a line of numbers as floats.",
             "objective",
         )
     return OBJECTIVES.build(_BY_TARGETS[targets])

@@ -1,18 +1,19 @@
 """A language model: each token is predicted from those before it, and scored by perplexity."""
 
 import math
-from typing import ClassVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
+from pydantic import PrivateAttr
 from torch import Tensor
 from torch.nn import functional
 
+from fedcl.core.errors import InputError
+from fedcl.data.encoder.tokens import PADDING
 from fedcl.data.record import TargetKind
-from fedcl.objectives.base import Objective
-
-PADDING = -1
-"""Fills a row of tokens after its text has ended."""
+from fedcl.objectives.base import Objective, Table
 
 
 class NextToken(Objective):
@@ -24,6 +25,22 @@ class NextToken(Objective):
     score: ClassVar[str] = "perplexity"
     takes: ClassVar[tuple[TargetKind, ...]] = ()
     has_head: ClassVar[bool] = False
+
+    _spell: Callable[[list[int]], list[str]] = PrivateAttr()
+
+    def spelled_by(self, spell: Callable[[list[int]], list[str]]) -> Self:
+        """The objective that gives its predictions as the texts which `spell` has for tokens."""
+        spelling = self.model_copy()
+        spelling._spell = spell
+        return spelling
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        return ("next token",)
+
+    @property
+    def predicts_arrays(self) -> bool:
+        return False
 
     @property
     def output_shape(self) -> tuple[int, ...]:
@@ -62,6 +79,17 @@ class NextToken(Objective):
         """The likeliest token after each row's last."""
         last = (x.flatten(1) != PADDING).sum(1) - 1
         return returned[torch.arange(len(x)), last.to(returned.device)].argmax(1, keepdim=True)
+
+    def predicted_answers(self, values: Tensor, labels: Sequence[str]) -> list[Any]:
+        return self._spell(values[:, 0].long().tolist())
+
+    def prediction_table(
+        self, blocks: Iterable[np.ndarray], names: list[str], probabilities: bool
+    ) -> Table:
+        if probabilities:
+            raise InputError("--probabilities needs labels, and this model predicts a token")
+        by_block = (self.predicted_answers(torch.from_numpy(block), ()) for block in blocks)
+        return ["prediction"], ([text] for texts in by_block for text in texts)
 
     def distillation_losses(
         self,

@@ -46,12 +46,14 @@ class Segmentation(Objective):
         """The pixels' mean cross-entropy, plus 1 less the soft Dice of all but the background."""
         log_p = outputs.flatten(2).log_softmax(1)
         y = y.flatten(1)
-        known = y >= 0
-        log_right = log_p.gather(1, y.clamp_min(0)[:, None])[:, 0].where(known, 0)
+        log_right = log_p.gather(1, y.clamp_min(0)[:, None])[:, 0]
+        known = (y >= 0) & ~log_right.isneginf()  # A late row may have a class that is closed.
+        log_right = log_right.where(known, 0)
+        foreground = known & (y > 0)
         cross_entropy = -log_right.sum(1) / known.sum(1).clamp_min(1)
-        overlap = (log_right.exp() * (y > 0)).sum(1)
+        overlap = (log_right.exp() * foreground).sum(1)
         found = ((1 - log_p[:, 0].exp()) * known).sum(1)
-        dice = (2 * overlap + _SMOOTHING) / (found + (y > 0).sum(1) + _SMOOTHING)
+        dice = (2 * overlap + _SMOOTHING) / (found + foreground.sum(1) + _SMOOTHING)
         return cross_entropy + 1 - dice
 
     def blind_loss(self, targets: np.ndarray) -> float:
@@ -77,7 +79,8 @@ class Segmentation(Objective):
 
     def predicted_values(self, returned: Tensor, x: Tensor) -> Tensor:
         """The mask, with the values that the classes have in the user's masks."""
-        return torch.tensor(list(map(int, self.labels)))[returned.max(1).indices]
+        values = torch.tensor(list(map(int, self.labels)), dtype=torch.int32)
+        return values[returned.max(1).indices]
 
     def divergence(
         self, student: Tensor, teacher: Tensor, among: Tensor, temperature: float

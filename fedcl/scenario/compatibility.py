@@ -3,6 +3,7 @@
 from itertools import permutations
 
 from fedcl.core.errors import InputError
+from fedcl.core.registry import IN_AN_APP
 from fedcl.methods import Layout, Method
 from fedcl.methods.augmentation import Augmenter
 from fedcl.methods.capabilities import Capabilities, has
@@ -36,6 +37,7 @@ def check_combination(
         _check_steps(methods, rules, timeline)
     capabilities.topology.check_codecs(scenario.strategy.kind, scenario.compression)
     _check_rows(scenario)
+    _check_tokens(scenario)
     _check_augmentations(scenario, layout)
 
 
@@ -89,10 +91,31 @@ def _check_augmentations(scenario: Scenario, layout: Layout) -> None:
     augmentations = scenario.training.augment
     catalog = layout.catalog
     Augmenter.of(augmentations, catalog).to(layout.device, layout.dtype).check(catalog.input_shape)
+    if augmentations and len(layout.objective.output_shape) > 1:
+        own_code = [a.kind for a in augmentations if not a.spatial]
+        if own_code or catalog.target_kind != "masks":
+            raise InputError(
+                f"'{(own_code or [augmentations[0].kind])[0]}' would change the inputs and not the "
+                "arrays to predict. Only crop, flip and resize move masks with their images.",
+                "training.augment",
+            )
     if (spatial := [a.kind for a in augmentations if a.spatial]) and scenario.tasks.shuffles_pixels:
         raise InputError(
             f"'{spatial[0]}' moves pixels, which '{scenario.tasks.kind}' tasks have shuffled",
             "training.augment",
+        )
+
+
+def _check_tokens(scenario: Scenario) -> None:
+    data = scenario.data
+    wanted = scenario.model.tokeniser
+    if wanted is None or data.kind == IN_AN_APP:  # An app's data sets give tokens themselves.
+        return
+    if not (data.encoder and data.encoder.tokens and data.encoder.weights == wanted):
+        raise InputError(
+            f"'{scenario.model.kind}' reads text with its own tokeniser. Name the column under "
+            "data.text, and leave this out.",
+            "data.encoder.weights",
         )
 
 

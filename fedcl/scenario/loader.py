@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from fedcl.core.errors import InputError, suggest
 from fedcl.data import SOURCES
 from fedcl.migrations.scenarios import is_written_out, todays_scenario
+from fedcl.models import MODELS
 from fedcl.scenario.errors import explain
 from fedcl.scenario.layers import Layer, Overrides, blame, override_layers
 from fedcl.scenario.limits import check_limits
@@ -151,7 +152,11 @@ def _validate(layers: list[Layer], folder: Path) -> Scenario:
     values = _flatten(layers, folder)
     implied: dict[str, Any] = {}
     with suppress(InputError, ValidationError):  # Reported below, with its key.
-        implied = SOURCES.build(values.get("data"), {"base": folder}).implied()
+        source = SOURCES.build(values.get("data"), {"base": folder})
+        implied = source.implied()
+        if tokeniser := MODELS.build(values.get("model", "mlp"), {"base": folder}).tokeniser:
+            encoder = {"weights": tokeniser, "tokens": True}
+            implied["data"] = {"kind": source.kind, "encoder": encoder, **implied.get("data", {})}
     if implied:
         values = _flatten([Layer(implied), *layers], folder)
     try:

@@ -38,6 +38,8 @@ class CohortModel:
         """The size of one row's activations."""
         if layout.model.custom:
             verdict = choose_path(layout, sample, self.row_bytes)
+        elif not layout.model.batchable:
+            verdict = PathChoice(None)
         elif can_batch_layers(layout):
             verdict = PathChoice(BatchedLayersPath(layout))
         else:
@@ -153,6 +155,9 @@ class CohortModel:
     @torch.no_grad()
     def _measure(self, sample: Tensor) -> int:
         layout = self.layout
+        whole = sample[0].numel()
+        if (shape := layout.model.trial_shape(sample.shape[1:])) != sample.shape[1:]:
+            sample = sample.new_ones(len(sample), *shape)
         sizes = list[int]()
         module = layout.copy(copied=layout.model.custom).module
         module.train(False)  # noqa: FBT003 (an override may rename `mode`)
@@ -165,7 +170,7 @@ class CohortModel:
                 )
         with seeded(0, sample.device), blaming_the_model(sample):
             run(layout, module, ForwardContext({}), sample.clone())
-        return (sum(sizes) + sample.nbytes) // len(sample)
+        return (sum(sizes) + sample.nbytes) * whole // sample.numel()
 
 
 def alone(weights: Tensors) -> Tensors:

@@ -72,6 +72,7 @@ class Checkpoint:
             verbosity = transformers.logging.get_verbosity()
             # It warns of heads that an encoder leaves out.
             transformers.logging.set_verbosity(logging.ERROR)
+            transformers.logging.disable_progress_bar()
             try:
                 with torch.random.fork_rng([]):
                     yield

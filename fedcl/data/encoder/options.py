@@ -29,6 +29,7 @@ from fedcl.data.encoder.checkpoint import KEY, Checkpoint
 from fedcl.data.encoder.device import encoding_device
 from fedcl.data.encoder.images import Preprocessing, check_architecture, image_model
 from fedcl.data.encoder.text import recipe_files, text_model
+from fedcl.data.encoder.tokens import tokenised
 from fedcl.data.encoder.words import HASHED_WORDS, hashed_words
 from fedcl.data.store import data_folder
 
@@ -46,7 +47,11 @@ class Encoder(Options):
     sentence encoder. `hashed-words` reads text without any model."""
     max_tokens: Annotated[int, Field(ge=2)] | None = None
     """Longer texts are cut off, with a warning. By default it is the model's `max_seq_length`.
-    Raise it for long texts. It counts only as far as the model has positions."""
+    Raise it for long texts. It counts only as far as the model has positions. For `tokens` it is by
+    default 256."""
+    tokens: bool = False
+    """Whether a text's token numbers are the inputs, and no features. The model `transformers` sets
+    it, with its own `weights`."""
     crop: bool = True
     """Whether an image is cropped to its centre as the model's authors did. Turn it off where the
     edges matter, as in CIFAR. The whole image is then resized to the model's square."""
@@ -102,6 +107,8 @@ class Encoder(Options):
         """The features of each text. With `keep` they come from the cache, and go into it."""
         if self.weights == HASHED_WORDS:
             return hashed_words(texts)
+        if self.tokens:
+            return tokenised(self.checkpoint, texts, self.max_tokens).astype(np.float32)
         identity = _hash(recipe_files(self.checkpoint)), self.max_tokens, self.recipe
         order = np.argsort([len(text) for text in texts], kind="stable")  # So little is padded.
         ordered = [texts[place] for place in order]

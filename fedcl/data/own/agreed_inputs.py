@@ -35,8 +35,14 @@ def check_alike(sites: Mapping[str, Summary]) -> None:
         if summary.step and model.step and not 1 / GAP < summary.step / model.step < GAP:
             cause = f"rows are {summary.step:g} apart at {site}, and {model.step:g} at {first}"
             raise InputError(cause, "data.time")
-        if len(summary.targets) != len(model.targets):
-            raise InputError(f"{site} has other targets than {first}", "data.target")
+        if (len(summary.targets), summary.kind_of_targets) != (
+            len(model.targets),
+            model.kind_of_targets,
+        ):
+            cause = f"{site} has other targets than {first}"
+            if "labels" in (summary.target_kind, model.target_kind):
+                cause += ". If an array holds several labels, list it, as in data.label: [y]."
+            raise InputError(cause, "data.target")
         columns = {column_key(name): name for name in summary.features}
         for key in sorted((columns.keys() ^ keys.keys()) - leaks)[:1]:
             has, lacks = (site, first) if key in columns else (first, site)
@@ -86,6 +92,7 @@ def first_inputs(
     return {
         "defaults": 3,
         "targets": first.targets,
+        **first.kind_of_targets,
         "target_mean": tuple(scales[at].mean for at in targets),
         "target_std": tuple(scales[at].std for at in targets),
         "ordering": ORDERING,

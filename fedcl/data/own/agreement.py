@@ -11,6 +11,7 @@ from fedcl.data.orders import MOST_TASKS
 from fedcl.data.own import changes
 from fedcl.data.own.agreed_inputs import check_alike, first_inputs, later_inputs
 from fedcl.data.own.groups import extended
+from fedcl.data.own.masks import has_void
 from fedcl.data.own.options import FileOptions
 from fedcl.data.own.readiness import Opening, open_periods
 from fedcl.data.own.terms import DIGESTS, AgreedTask, Agreement, Cell, Summary
@@ -84,7 +85,10 @@ def agree(
     late = {
         label for s in sites.values() for part in s.parts.values() for label in part.late_labels
     }
-    labels, tasks = _labels_and_tasks(cells, brought, late, earlier, options=options, where=where)
+    masks = next(iter(sites.values())).target_kind == "masks"
+    labels, tasks = _labels_and_tasks(
+        cells, brought, late, earlier, options=options, where=where, masks=masks
+    )
     if earlier:
         inputs = later_inputs(options, sites, brought, earlier, rules)
     else:
@@ -234,6 +238,7 @@ def _labels_and_tasks(
     *,
     options: FileOptions,
     where: str,
+    masks: bool,
 ) -> tuple[tuple[str, ...], tuple[AgreedTask, ...]]:
     """Labels are numbered by the task that brings them, so later tasks move no output."""
     labels = earlier.labels if earlier else ()
@@ -265,6 +270,9 @@ def _labels_and_tasks(
                 digest=_digest(cells[name].values()),
             )
         )
+    if masks and options.ignored_class == "auto" and has_void(list(map(int, labels))):
+        cause = f"255 is a class in some masks of {where}, and may mark what to ignore in others"
+        raise InputError(f"{cause}. Set this to 255, or to none.", "data.ignored_class")
     if len(labels) == 1 and not earlier:
         raise InputError(f"every row of {where} has the label '{labels[0]}'", "data.label")
     return labels, tuple(tasks)

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from fedcl.core.errors import InputError, suggest
 from fedcl.data.naming import column_key
 from fedcl.data.own.content import as_inputs, is_large, spool
-from fedcl.data.own.tables import Table, numbered
+from fedcl.data.own.tables import Table, array_column, numbered
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, ValueError, EOFError, TokenError, RuntimeError)
 
@@ -27,7 +27,7 @@ def read_npz(
 ) -> tuple[Table, NDArray[Any]]:
     """The array `x`, and the `wanted` arrays as columns beside it.
 
-    `by_row` takes a one-hot array row by row, and a row that is not one-hot as missing.
+    `by_row` lets no row's bytes stop the others from being read.
     """
     try:
         with zipfile.ZipFile(path) as archive:
@@ -87,12 +87,8 @@ def _start(path: Path, member: zipfile.ZipInfo) -> int:
 def _column(values: NDArray[Any], rows: int, what: str, by_row: bool) -> pa.ChunkedArray:
     if values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
-    elif values.ndim == 2 and values.dtype.kind in "biuf":
-        one_hot = np.isin(values, (0, 1)).all(1) & (values.sum(1) == 1)
-        if one_hot.all():
-            values = values.argmax(1)
-        elif by_row:
-            values = np.where(one_hot, values.argmax(1), np.nan)
+    if values.ndim > 1 and values.size and len(values) == rows and values.dtype.kind in "biuf":
+        return array_column(values)
     if values.shape != (rows,):
         raise InputError(
             f"{what} has the shape {values.shape}, and needs one value for each of {rows:,} rows"

@@ -66,7 +66,8 @@ def declared_agreement(
     assert public is not None
     had = [str(name) for name in earlier.clients] if earlier else []
     ranges = {column_key(name): ends for name, ends in public.ranges.items()}
-    targets = options.target or ()
+    ranges |= dict.fromkeys(map(column_key, options.flags), (0.0, 1.0))
+    targets = options.answers
     unseen = set() if options.horizon else set(map(column_key, targets))
     numeric = [] if public.shape else [n for n in public.ranges if column_key(n) not in unseen]
     inputs = [_PIXELS] * public.shape[0] if public.shape else [public.ranges[n] for n in numeric]
@@ -82,6 +83,10 @@ def declared_agreement(
         history = earlier.model_dump(include=_HISTORY, exclude_unset=True)
     if earlier and len(tasks) > len(earlier.tasks):
         history["past"] = len(earlier.tasks) if rules.in_step else 0
+    if options.target_kind != "numbers":
+        history["target_kind"] = options.target_kind
+    if public.masks and public.shape:
+        history["target_shape"] = public.shape[1:]
     agreed = Agreement(
         **history,
         defaults=2,
@@ -225,7 +230,7 @@ def _declared_rows(records: Records, terms: Agreement) -> Records:
         raise InputError(cause, "data.public.tasks")
     records = records.take(rows)
     labels = records.role("label")
-    for row in np.flatnonzero(recode(labels, terms.labels or ("",)) < 0)[:1]:
+    for row in np.flatnonzero(recode(labels, terms.row_labels or ("",)) < 0)[:1]:
         cause = f"{records.place(row)} has the label '{labels.names[labels.codes[row]]}'"
         raise InputError(f"{cause}, which it does not list", "data.public.labels")
     return records

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from fedcl.core.errors import InputError, suggest
 from fedcl.data.naming import column_key, in_sequence
-from fedcl.data.own import images
+from fedcl.data.own import images, mask_folders
 from fedcl.data.own.arrays import read_npz
 from fedcl.data.own.content import Content
 from fedcl.data.own.objects import read_object
@@ -85,6 +85,18 @@ def read_path(
             return read_object(path, options, val_folder)
         if files := table_files(path):
             return _read_files(files, options, wanted, key)
+        if path.is_dir() and mask_folders.names_masks(options):
+            if labelled:
+                return mask_folders.read_folder(path, options, shape, deep)
+            label = str(options.one_label)
+            return images.read_images(
+                path,
+                options,
+                shape,
+                labelled=False,
+                deep=deep,
+                wanted=lambda file: not mask_folders.is_mask(file, path, label),
+            )
         if path.is_dir() or (path.exists() and path.suffix.lower() in images.SUFFIXES):
             return images.read_images(
                 path, options, shape, labelled=labelled, val_folder=val_folder, deep=deep

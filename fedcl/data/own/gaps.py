@@ -24,7 +24,7 @@ def settle_missing(
     """
     unnamed = np.zeros(len(records), dtype=np.bool_)
     for role, name in columns.items():
-        unnamed |= records.roles[role].codes < 0
+        unnamed |= records.role(role).codes < 0
         if unnamed.any() and options.missing != "drop":
             raise InputError(
                 f"{records.place(int(unnamed.argmax()))}, column '{name}': the row has no {role}. "
@@ -83,7 +83,8 @@ def _settle_targets(records: Records, options: FileOptions) -> Records:
         raise InputError(f"{records.place(row)}: {cause}", "data.missing_values")
     lacking = np.isnan(targets.sum(1))
     total = np.nansum(targets[:-1], 0)
-    if len(targets) > 10 and total.all() and np.allclose(targets[-1], total, rtol=1e-4):
+    can_be_total = len(targets) > 10 and records.target_kind == "numbers"
+    if can_be_total and total.all() and np.allclose(targets[-1], total, rtol=1e-4):
         where = records.place(len(targets) - 1)
         raise InputError(f"{where} is the total of the rows above it. Remove it.", "data.target")
     if not lacking.any():

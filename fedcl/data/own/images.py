@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -36,12 +36,13 @@ def read_images(
     labelled: bool,
     val_folder: bool = True,
     deep: bool | None = None,
+    wanted: Callable[[Path], bool] = lambda path: True,
 ) -> Content:
     """Reads a folder of images. `shape` is that of images read before, which these must match.
 
     Top folders `train`, `val` and `test` are the splits. Without `test`, `val` takes its place.
     `deep` pixels are floats between 0 and 1, and others are bytes. By default they are deep if an
-    image has 16 bits.
+    image has 16 bits. Of a folder's files, only the `wanted` ones are read.
     """
     if shape is not None and (len(shape) != 3 or shape[0] not in (1, 3)):
         raise InputError(f"{root} holds images, and the inputs must have the shape {shape}", "data")
@@ -61,13 +62,13 @@ def read_images(
             for split, n in names.items()
         }
         return replace(train, test=held["test"], validation=held.get("validation"))
-    paths = _find(root, labelled) if root.is_dir() else [root]
+    paths = _find(root, labelled, wanted) if root.is_dir() else [root]
     preprocessing = encoders_preprocessing(options)
     if shape is None and preprocessing and options.image_size is None:
         shape = 3, preprocessing.resized_side, preprocessing.resized_side
-    shape = shape or _usual_shape(paths, options.image_size)
+    shape = shape or usual_shape(paths, options.image_size)
     if deep is None:
-        deep = not options.binarize and any(map(_has_16_bits, paths))
+        deep = not options.binarize and any(map(has_16_bits, paths))
     places = [path.relative_to(root).parts for path in paths]
     depth = min(map(len, places)) - 1
     columns = {
@@ -76,7 +77,7 @@ def read_images(
     }
     table = Table(str(root), columns, len(paths), lambda row: str(paths[row]))
     free = columns.keys() - set(map(column_key, options.roles().values()))
-    if labelled and options.label is None and len(free) != 1:
+    if labelled and not (options.label or options.answers) and len(free) != 1:
         raise InputError(
             f"{paths[0]}: which folder names its class? Put each class in a folder of its own. "
             f"The folders from {root} down are the columns folder1, folder2 and so on.",
@@ -128,8 +129,8 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
             yield from _walk(path, above | {path.resolve()})
 
 
-def _find(root: Path, labelled: bool) -> list[Path]:
-    files = list(walk(root))
+def _find(root: Path, labelled: bool, wanted: Callable[[Path], bool]) -> list[Path]:
+    files = list(filter(wanted, walk(root)))
     paths = [path for path in files if path.suffix.lower() in SUFFIXES]
     if not paths:
         raise InputError(f"{root} holds no images ({', '.join(SUFFIXES)})")
@@ -146,7 +147,7 @@ def _find(root: Path, labelled: bool) -> list[Path]:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def opened(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path, formats=_FORMATS) as image:
             yield image
@@ -155,11 +156,11 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise InputError(cause) from None
 
 
-def _usual_shape(paths: list[Path], size: tuple[int, int] | None) -> tuple[int, ...]:
+def usual_shape(paths: list[Path], size: tuple[int, int] | None) -> tuple[int, ...]:
     sizes = Counter[tuple[int, int]]()
     coloured = False
     for path in paths:
-        with _opened(path) as image:
+        with opened(path) as image:
             turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
             sizes[image.size if turned else (image.height, image.width)] += 1
             if not coloured and Image.getmodebase(image.mode) != "L":
@@ -170,8 +171,8 @@ def _usual_shape(paths: list[Path], size: tuple[int, int] | None) -> tuple[int, 
     return 3 if coloured else 1, *(size or sizes.most_common(1)[0][0])
 
 
-def _has_16_bits(path: Path) -> bool:
-    with _opened(path) as image:
+def has_16_bits(path: Path) -> bool:
+    with opened(path) as image:
         return image.mode.startswith("I")
 
 
@@ -183,7 +184,7 @@ def decode(
 ) -> NDArray[Any]:
     """An image's pixels as (channels, height, width). `read_images` explains `deep`."""
     channels, height, width = shape
-    with _opened(path) as stored:
+    with opened(path) as stored:
         image = ImageOps.exif_transpose(stored)
         if image.mode == "F":
             raise ValueError("its pixels are fractions of an unknown range; use an .npz")

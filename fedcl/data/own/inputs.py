@@ -13,6 +13,7 @@ from fedcl.data.catalog import Indices
 from fedcl.data.examples import Examples, Grouping, Mask, Targets
 from fedcl.data.naming import column_key
 from fedcl.data.own.groups import recode
+from fedcl.data.own.masks import as_outputs
 from fedcl.data.own.options import FileOptions
 from fedcl.data.own.placing import Placed
 from fedcl.data.own.records import Records, Values
@@ -46,22 +47,13 @@ def to_examples(placed: Placed, agreed: Agreement, options: FileOptions) -> Exam
             role: replace(grouping, codes=grouping.codes[rows])
             for role, grouping in groupings.items()
         }
-    labels = recode(records.role("label"), agreed.labels or ("",))[rows]
-    targets = None
-    if records.targets is not None:
-        targets = Targets(
-            agreed.targets,
-            records.targets[rows],
-            agreed.target_mean,
-            agreed.target_std,
-            options.horizon > 0,
-        )
+    labels = recode(records.role("label"), agreed.row_labels or ("",))[rows]
     _note_untrained(labels, splits.test[rows], agreed)
     return Examples(
         inputs=inputs,
         labels=labels,
-        label_names=agreed.labels,
-        targets=targets,
+        label_names=agreed.row_labels,
+        targets=to_targets(records, rows, agreed, options.horizon > 0),
         is_test=splits.test[rows],
         files=agreed.files,
         full_scale=agreed.full_scale,
@@ -78,6 +70,29 @@ def to_examples(placed: Placed, agreed: Agreement, options: FileOptions) -> Exam
         groups=records.roles["group"].codes[rows] if "group" in records.roles else None,
         added_inputs=len(agreed.added_inputs),
     )
+
+
+def to_targets(
+    records: Records, rows: Indices | slice, agreed: Agreement, forecast: bool = False
+) -> Targets | None:
+    """What is to be predicted of these rows, unless that is one label.
+
+    Only plain numbers are standardised. A duration is measured in mean durations.
+    """
+    kind = agreed.target_kind
+    if records.arrays is not None:
+        values = records.arrays[rows]
+        if kind == "masks":
+            return Targets(agreed.labels, as_outputs(values, agreed.labels), (), (), kind=kind)
+        return Targets(tuple(map(str, range(values.shape[1]))), values, (), (), kind=kind)
+    if records.targets is None:
+        return None
+    mean = agreed.target_mean
+    std = agreed.target_std
+    if kind != "numbers":
+        std = (1.0, mean[1] or 1.0) if kind == "survival" else (1.0,) * len(mean)
+        mean = (0.0,) * len(mean)
+    return Targets(agreed.targets, records.targets[rows], mean, std, forecast, kind)
 
 
 def _as_in_their_tasks(inputs: Values, tasks: Indices, agreed: Agreement) -> Values:
@@ -120,7 +135,7 @@ def _note_untrained(labels: Indices, test: Mask, agreed: Agreement) -> None:
     if "/" in "".join(agreed.files):  # Other sites may train on the label.
         return
     counts = (np.bincount(labels[side], minlength=len(agreed.labels)) for side in (~test, test))
-    for name, trained, tested in zip(agreed.labels, *counts, strict=False):
+    for name, trained, tested in zip(agreed.row_labels, *counts, strict=False):
         if tested and not trained:
             note = "The label '%s' is never trained on: it is only in the test rows (%d of them)."
             _log.warning(note, name, tested)

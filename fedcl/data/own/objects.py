@@ -16,9 +16,10 @@ from fedcl.core.errors import InputError
 from fedcl.core.importing import import_object
 from fedcl.core.seeding import seeded
 from fedcl.data.flower_datasets import is_federated, splits_of
+from fedcl.data.naming import column_key
 from fedcl.data.own.content import Content, as_inputs, collect, find_splits
-from fedcl.data.own.options import FileOptions
-from fedcl.data.own.tables import Table, numbered
+from fedcl.data.own.options import LABELS, FileOptions
+from fedcl.data.own.tables import Table, array_column, numbered
 
 _PLACES = ("x", "y", "client", "task")
 """What the values of an item are called, if it is a tuple."""
@@ -61,7 +62,9 @@ def from_object(origin: str, data: Any, options: FileOptions) -> Content:
     else:
         table, array = _gather(origin, data, options, sha)
     for name, column in zip(table.column_names, table.columns, strict=True):
-        if not pa.types.is_nested(column.type):
+        if not (
+            pa.types.is_nested(column.type) or isinstance(column.type, pa.FixedShapeTensorType)
+        ):
             sha.update(repr((name, column.to_pylist())).encode())
     columns = dict(zip(table.column_names, table.columns, strict=True))
     rows = len(table) if array is None else len(array)
@@ -77,7 +80,13 @@ def _gather(
         raise InputError(f"{origin} has no rows")
     first = _item(data[0])
     kept = [key for key in first if key not in options.ignore]
+    named = map(column_key, options.answers or filter(None, [options.one_label]))
+    wanted = set(named) or set(LABELS)
     arrays = [key for key in kept if first[key].ndim and key in (options.features or kept)]
+    answers: dict[str, list[NDArray[Any]]] = {
+        key: [] for key in kept if first[key].ndim and column_key(key) in wanted and arrays != [key]
+    }
+    arrays = [key for key in arrays if key not in answers]
     if len(arrays) > 1:
         cause = f"{origin} has several arrays in a row: {', '.join(arrays)}. Name the inputs."
         raise InputError(cause, "data.features")
@@ -89,14 +98,17 @@ def _gather(
             for key in first:
                 if not first[key].ndim:
                     scalars[key].append(item[key].item())
-            for key in arrays:
+            for key in (*answers, *arrays):
                 if item[key].shape != first[key].shape:
                     raise InputError(
                         f"{origin}, index {at}: '{key}' has the shape {item[key].shape}, and the "
                         f"first has {first[key].shape}. Give all one shape."
                     )
                 sha.update(item[key].tobytes())
-                yield item[key]
+                if key in answers:
+                    answers[key].append(item[key])
+                else:
+                    yield item[key]
 
     array = None
     if arrays:
@@ -109,7 +121,8 @@ def _gather(
     for key, values in scalars.items():
         if names := _class_names(data, key):
             scalars[key] = [names[value] if value >= 0 else None for value in values]
-    return pa.table(scalars), array
+    columns = {key: array_column(np.stack(values)) for key, values in answers.items()}
+    return pa.table(scalars | columns), array
 
 
 def _item(item: Any) -> dict[str, NDArray[Any]]:

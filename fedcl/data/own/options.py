@@ -10,13 +10,17 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from fedcl.core.errors import InputError
 from fedcl.core.options import LocalPath
+from fedcl.data.encoder import Encoder
 from fedcl.data.naming import column_key
 from fedcl.data.own.public import Public
+from fedcl.data.record import TargetKind
 from fedcl.data.sources.base import EncoderOption, Source
 
 Period = Literal["day", "week", "month", "quarter", "season", "year"]
 Role = Literal["label", "client", "task", "group"]
 ROLES: tuple[Role, ...] = ("label", "client", "task", "group")
+LABELS = ("label", "y")
+"""What the label is taken to be called, where the scenario does not say."""
 FILE = "file"
 """As `client`, `task` or `group`, the name of the file that a row came from."""
 
@@ -51,10 +55,19 @@ class FileOptions(Source):
     standardize: bool = True
     """Whether each number column or channel gets mean 0 and variance 1 on the first task's training
     rows. Turn it off for token numbers. It is off for images that go through an `encoder`."""
-    label: Text | None = None
-    """The column to predict. By default the one called `label` or `y`."""
+    label: Text | Annotated[tuple[Text, ...], Field(min_length=1)] | None = None
+    """What to predict: a column of classes, a list of columns that each hold 0 or 1, or the array
+    or the folder that holds a mask for each image. By default the one called `label` or `y`."""
     target: Texts | None = None
     """The number to predict, or a list of several. Set it in place of `label` for regression."""
+    event: Text | None = None
+    """For survival, the column that says whether a row's event was seen (1) or not (0). Set it with
+    `duration`, in place of `label`."""
+    duration: Text | None = None
+    """For survival, the column with the time until the event, or until the row was last seen."""
+    ignored_class: int | Literal["auto", "none"] = "auto"
+    """The value of a mask's pixels that are neither learned nor scored, as negative ones never are.
+    By default it is 255, where the other classes are numbered 1, 2 and so on."""
     client: Text | None = None
     """The column that names each row's client, or `file` for the name of its file. It makes
     `column` the default partition."""
@@ -144,18 +157,11 @@ class FileOptions(Source):
         if not isinstance(given, dict):
             return given
         if given.get("text") is not None:
-            return given | {"encoder": given.get("encoder") or {}}
+            given = given | {"encoder": given.get("encoder") or {}}
+            encoder = given["encoder"]
+            tokens = isinstance(encoder, dict | Encoder) and dict(encoder).get("tokens")
+            return {"standardize": False} | given if tokens else given
         return given if given.get("encoder") is None else {"standardize": False} | given
-
-    @field_validator("label", mode="before")
-    @classmethod
-    def _refuse_several_labels(cls, given: Any) -> Any:
-        if isinstance(given, list | tuple) and len(given) > 1:
-            raise InputError(
-                "a row can have only one label, since several are not supported yet. Train a "
-                "model for each, with the other label columns under data.ignore."
-            )
-        return given
 
     @field_validator("image_size", mode="before")
     @classmethod
@@ -174,10 +180,26 @@ class FileOptions(Source):
     def _check(self) -> Self:
         mistakes: dict[str, tuple[object, str]] = {
             "target": (self.target and self.label, "give a label or a target, not both"),
+            "event": (
+                (self.event or self.duration) and (self.label or self.target),
+                "give a label, a target, or an event with its duration, and only one of these",
+            ),
+            "duration": (
+                bool(self.event) != bool(self.duration) or (self.event and self.horizon),
+                "survival needs both data.event and data.duration, and no data.horizon",
+            ),
+            "label": (
+                len(set(map(column_key, self.answers))) < len(self.answers),
+                "a column is named twice among those to predict",
+            ),
             "split": (self.split == "group" and not self.group, "it needs data.group"),
             "window": (
                 self.length and self.split == "random" and not self.group,
                 "overlapping windows cannot be split at random. Split by time or by group.",
+            ),
+            "standardize": (
+                self.has_tokens and (self.standardize or self.binarize or self.length),
+                "tokens are neither standardised, binarised nor cut into windows",
             ),
             "binarize": (self.binarize and self.length, "it does not apply to windows"),
         }
@@ -185,8 +207,8 @@ class FileOptions(Source):
             ranges = set(map(column_key, public.ranges))
             mistakes |= {
                 "public.labels": (
-                    bool(public.labels) == bool(self.target),
-                    "list the labels if the data has them, and none for a target",
+                    bool(public.labels) == bool(self.answers),
+                    "list the classes of a label or of masks, and none for any other target",
                 ),
                 "public.tasks": (
                     bool(public.tasks or public.calendar) != bool(self.task),
@@ -197,8 +219,12 @@ class FileOptions(Source):
                     "it needs data.period, and takes the place of data.public.tasks",
                 ),
                 "public.ranges": (
-                    set(map(column_key, self.target or ())) - ranges,
-                    "each target needs a range",
+                    {column_key(name) for name in self.answers if name not in self.flags} - ranges,
+                    "each target or duration needs a range",
+                ),
+                "public.masks": (
+                    public.masks and not (public.shape and isinstance(self.label, str)),
+                    "it needs data.public.shape, and the masks' name under data.label",
                 ),
                 "public": (self.text, "it cannot declare a column of text"),
             }
@@ -216,9 +242,41 @@ class FileOptions(Source):
         return self.window or (1 if self.horizon else None)
 
     @property
+    def flags(self) -> tuple[str, ...]:
+        """The columns to predict that hold 0 or 1: several labels, or the event."""
+        return (self.event,) if self.event else self.label if isinstance(self.label, tuple) else ()
+
+    @property
+    def answers(self) -> tuple[str, ...]:
+        """The columns to predict, unless that is a single label."""
+        return self.target or (*self.flags, *filter(None, [self.duration]))
+
+    @property
+    def answers_key(self) -> str:
+        """The scenario's key that names the `answers`."""
+        return "data.event" if self.event else "data.target" if self.target else "data.label"
+
+    @property
+    def target_kind(self) -> TargetKind:
+        """What the `answers` are, as far as the scenario says. A file's arrays may say more."""
+        if self.public and self.public.masks:
+            return "masks"
+        return "survival" if self.event else "labels" if self.flags else "numbers"
+
+    @property
+    def one_label(self) -> str | None:
+        """The `label`, unless it is a list."""
+        return self.label if isinstance(self.label, str) else None
+
+    @property
     def text_columns(self) -> tuple[str, ...]:
         """The columns of free text."""
         return (self.text,) if isinstance(self.text, str) else self.text or ()
+
+    @property
+    def has_tokens(self) -> bool:
+        """Whether the inputs are the token numbers of the text, and nothing else."""
+        return bool(self.text and self.encoder and self.encoder.tokens)
 
     def is_text_feature(self, name: str) -> bool:
         """Whether an input is one of those that the encoder gives the text."""
@@ -245,4 +303,4 @@ class FileOptions(Source):
 
     def roles(self) -> dict[Role, str]:
         """The names of the label, client, task and group columns, as far as they are set."""
-        return {role: name for role in ROLES if (name := getattr(self, role)) is not None}
+        return {role: name for role in ROLES if isinstance(name := getattr(self, role), str)}

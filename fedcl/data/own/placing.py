@@ -155,12 +155,12 @@ class _Placer:
         self._keys = keys_of(records, terms) if recalled.keys is None else recalled.keys
         self._sides = recalled.splits.sides
         self._periods = records.role("task")
-        self._labels = recode(records.role("label"), terms.labels or ("",))
+        self._labels = recode(records.role("label"), terms.row_labels or ("",))
         # The last row and the last column stand for no task and for an unknown label.
-        self._takes = np.zeros((len(terms.tasks) + 1, max(len(terms.labels), 1) + 1), np.bool_)
+        self._takes = np.zeros((len(terms.tasks) + 1, max(len(terms.row_labels), 1) + 1), np.bool_)
         for at, task in enumerate(terms.tasks):
             labels = range(task.known) if limits.shared_outputs else task.labels
-            self._takes[at, list(labels) if terms.labels else [0]] = True
+            self._takes[at, list(labels) if terms.row_labels else [0]] = True
         self._destinations: dict[tuple[int, ...], Indices] = {}
         self.tasks = np.full(len(records), -1)
         self.is_new = np.zeros(len(records), np.bool_)

@@ -44,7 +44,9 @@ class Public(Options):
     """Roughly how many training rows a client has in one task. Every client is treated as if it had
     so many, so give a typical number, and not one that any site has counted."""
     labels: Names = ()
-    """Every label that can occur. A row with another is left out."""
+    """Every label that can occur. A row with another is left out, and a pixel is ignored."""
+    masks: bool = False
+    """Whether `data.label` names masks. `labels` then lists their values, with 0 first."""
     tasks: Names = ()
     """The values of the `task` column, or its periods such as `2026-01`, in order. Rows of other
     tasks wait until an extension adds those."""
@@ -70,6 +72,9 @@ class Public(Options):
         for name, values in self.categories.items():
             if not values or column_key(name) in map(column_key, self.ranges):
                 raise InputError("give it either some values or a range", f"categories.{name}")
+        numbered = self.labels[:1] == ("0",) and all(map(str.isdecimal, self.labels))
+        if self.masks and not numbered:
+            raise InputError("list the masks' values as whole numbers, with 0 first", "labels")
         if not (self.shape or self.ranges or self.categories):
             raise InputError("declare the input columns, here or under categories", "ranges")
         return self

@@ -14,16 +14,23 @@ from fedcl.data.examples import Grouping
 from fedcl.data.mapped import Mapped
 from fedcl.data.naming import column_key, fold, tidy
 from fedcl.data.own import groups
+from fedcl.data.own.answers import (
+    Answers,
+    check_durations,
+    read_arrays,
+    settle_answers,
+    with_one_hot_as_classes,
+)
 from fedcl.data.own.features import read_features
 from fedcl.data.own.formats import read_path
 from fedcl.data.own.gaps import settle_missing
-from fedcl.data.own.options import FILE, FileOptions, Role
+from fedcl.data.own.masks import read_masks
+from fedcl.data.own.options import FILE, LABELS, FileOptions, Role
 from fedcl.data.own.records import Records, Values
 from fedcl.data.own.tables import Table, as_text
 from fedcl.data.own.terms import ORDERING, Agreement
 from fedcl.data.own.timing import read_timing
 
-LABELS = ("label", "y")
 _log = logging.getLogger(__name__)
 
 
@@ -35,7 +42,7 @@ def read_records(options: FileOptions, like: Agreement | None, site: str | None)
         options = options.model_copy(update={"features": tuple(columns_of_files)})
     named = options.roles()
     newer = like is None or like.defaults > 1
-    answers = options.target or (() if options.label else LABELS)
+    answers = options.answers or (() if options.label else LABELS)
     wanted = [*named.values(), *answers, *other_columns(options), *(options.features or ())]
     shape = like.shape or None if like else None
     deep = None if like is None else like.full_scale == 1 and not options.binarize
@@ -53,17 +60,18 @@ def read_records(options: FileOptions, like: Agreement | None, site: str | None)
     table = _with_site(content.table, options, site)
     if not table.rows:
         raise InputError(f"{table.origin} has a header and no rows", "data.path")
-    label = options.label or content.label or next(filter(table.find, LABELS), None)
-    label = None if options.target else label
+    usual = (name for name in LABELS if table.find(name) and name not in options.ignore)
+    label = options.one_label or content.label or next(usual, None)
+    label = None if options.answers else label
     named = {"label": label, **named} if label else named
     columns = {role: table.need(name, f"data.{role}") for role, name in named.items()}
     never_inputs: list[str] = []
     if label:
         never_inputs = [label]
     elif not options.horizon:
-        never_inputs = list(options.target or ())
+        never_inputs = list(options.answers)
     for name in never_inputs:
-        if table.need(name, "data.target") in map(table.find, options.features or ()):
+        if table.need(name, options.answers_key) in map(table.find, options.features or ()):
             raise InputError(
                 f"'{name}' is predicted, so it cannot be an input too", "data.features"
             )
@@ -88,7 +96,7 @@ def read_records(options: FileOptions, like: Agreement | None, site: str | None)
     records = replace(records, files=files, **given)
     if site is not None:
         records = records.take(_site_rows(records, site, table.origin, options, like))
-    supervised = label or options.target
+    supervised = label or options.answers or options.has_tokens
     if not supervised and not all(np.isin(block, (0, 1)).all() for _, block in records.blocks()):
         hint = suggest("", list(table.columns)[:50])
         raise InputError(f"which column of {table.origin} is to be predicted? {hint}", "data.label")
@@ -114,6 +122,14 @@ def interpret(
 
     Rows that are not `answered` have no targets, and need a time only to be cut into windows.
     """
+    answers = Answers(table, options, like.target_kind if like else options.target_kind)
+    if answered:
+        agreed_kind = like.target_kind if like else None
+        answers = settle_answers(table, columns.get("label"), options, agreed_kind)
+    options = answers.options
+    table = with_one_hot_as_classes(answers.table, but=answers.arrays)
+    if answers.kind != "numbers":
+        columns = {role: name for role, name in columns.items() if role != "label"}
     roles: dict[Role, Grouping] = {}
     for role, name in columns.items():
         table.flat(name, f"data.{role}")
@@ -125,7 +141,12 @@ def interpret(
     )
     if timing.tasks is not None:
         roles["task"] = timing.tasks
-    targets = [table.need(name, "data.target") for name in options.target or () if answered]
+    has_numbers = answered and not answers.arrays
+    targets = [table.need(name, options.answers_key) for name in options.answers if has_numbers]
+    if options.has_tokens and options.encoder:
+        rows = _texts(table, options)
+        arrays = [options.encoder.encode_texts(rows.names)[rows.codes, None]]
+        options = options.model_copy(update={"text": None})
     table, texts, encoded = _with_text_features(table, options, keep=answered)
     taken = [*columns.values(), *timing.columns, *(() if options.horizon else targets)]
     tabular = all(array is None for array in arrays) and not (like and like.shape)
@@ -149,6 +170,11 @@ def interpret(
     categories = found.categories
     if like is not None and options.match_case is False:
         roles, categories = _spelled_as_agreed(roles, categories, like)
+    if options.duration and found.targets is not None:
+        check_durations(table, targets[1], found.targets[:, 1])
+    if answers.kind == "masks" and answers.arrays:
+        size = table.arrays(answers.arrays).shape[1:]  # Grey images may come without a channel.
+        arrays = [a[:, None] if a is not None and a.shape[1:] == size else a for a in arrays]
     values: Values = found.values if tabular else join_arrays(arrays, table.origin, like)
     if tabular and not found.names:
         raise InputError(f"{table.origin} has no column to learn from", "data.features")
@@ -170,6 +196,8 @@ def interpret(
         place=table.place,
         target_names=tuple(targets),
         targets=found.targets,
+        target_kind=answers.kind,
+        arrays=_arrays_to_predict(answers, values.shape[2:], like),
         time=timing.times,
         time_columns=tuple(timing.columns),
         clock=timing.clock,
@@ -178,6 +206,27 @@ def interpret(
         encoded=frozenset(encoded),
         left_out=found.left_out,
     )
+
+
+def _arrays_to_predict(
+    answers: Answers, size: tuple[int, ...], like: Agreement | None
+) -> NDArray[Any] | None:
+    """`size` is the height and the width of the inputs."""
+    table = answers.table
+    if like is not None and answers.kind != like.target_kind:
+        cause = f"{table.origin} has targets of the kind '{answers.kind}'"
+        raise InputError(f"{cause}, and the run has '{like.target_kind}'", "data.label")
+    if answers.arrays is None:
+        return None
+    if answers.kind == "masks":
+        return read_masks(table, answers.arrays, size, answers.options, like.labels if like else ())
+    arrays = read_arrays(table, answers.arrays)
+    if like is not None and arrays.shape[1:] != like.target_shape:
+        cause = (
+            f"its array has the shape {arrays.shape[1:]}, and the run's have {like.target_shape}"
+        )
+        raise table.fault(0, answers.arrays, cause, "data.target")
+    return arrays
 
 
 def _spelled_as_agreed(
@@ -203,16 +252,21 @@ def _with_text_features(
     if options.text is None or options.encoder is None:
         return table, None, []
     names = [table.need(name, "data.text") for name in options.text_columns]
-    parts = [as_text(table.flat(name, "data.text")) for name in names]
-    coded = pc.binary_join_element_wise(*parts, " ").combine_chunks().dictionary_encode()
-    texts = Grouping(
-        np.asarray(coded.indices, np.int64), tuple(map(tidy, coded.dictionary.to_pylist()))
-    )
+    texts = _texts(table, options)
     features = options.encoder.encode_texts(texts.names, keep)[texts.codes]
     first = options.text_columns[0]
     added = {f"{first}[{n}]": pa.chunked_array([feature]) for n, feature in enumerate(features.T)}
     rest = {key: column for key, column in table.columns.items() if key not in names}
     return replace(table, columns=rest | added), texts, list(added)
+
+
+def _texts(table: Table, options: FileOptions) -> Grouping:
+    """Each row's free text, from all of its columns."""
+    names = [table.need(name, "data.text") for name in options.text_columns]
+    parts = [as_text(table.flat(name, "data.text")) for name in names]
+    coded = pc.binary_join_element_wise(*parts, " ").combine_chunks().dictionary_encode()
+    distinct = tuple(map(tidy, coded.dictionary.to_pylist()))
+    return Grouping(np.asarray(coded.indices, np.int64), distinct)
 
 
 def join_arrays(arrays: list[NDArray[Any] | None], origin: str, like: Agreement | None) -> Values:

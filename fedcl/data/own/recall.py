@@ -120,7 +120,7 @@ def row_keys(records: Records, terms: Agreement) -> NDArray[np.uint64]:
         halves[:, 0] += name_keys(records.texts, "text")
     if records.given_test is not None:
         halves += records.given_test[:, None]
-    halves[:, 1] += name_keys(records.role("label"), "label")
+    halves[:, 1] += name_keys(records.role("label"), "label") + records.array_digests()
     numbers = [] if records.targets is None else list(records.targets.T)
     for values in numbers if records.time is None else [records.time, *numbers]:
         halves[:, 1] = draw_lots(halves[:, 1] + np.nan_to_num(values).view(np.uint64), 0, "key")

@@ -1,6 +1,7 @@
 """A user's rows as they were read: nothing is split, filled in or scaled yet."""
 
 import math
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +14,7 @@ from fedcl.data.examples import Grouping, Mask
 from fedcl.data.mapped import Mapped
 from fedcl.data.own.options import Period, Role
 from fedcl.data.own.terms import ORDERING
+from fedcl.data.record import TargetKind
 
 Values = NDArray[Any] | Mapped
 _VALUES_AT_ONCE = 1 << 17
@@ -38,7 +40,10 @@ class Records:
     """The rows that the data itself sets aside for validation."""
     target_names: tuple[str, ...] = ()
     targets: NDArray[np.float64] | None = None
-    """For regression, of the shape (rows, targets). A missing value is NaN."""
+    """Numbers to predict, of the shape (rows, targets). A missing value is NaN."""
+    target_kind: TargetKind = "numbers"
+    arrays: NDArray[Any] | None = None
+    """In place of `targets`, each row's mask or other array."""
     time: NDArray[np.float64] | None = None
     ids: NDArray[np.uint64] | None = None
     """A hash of each row's value in the column `data.public.id`."""
@@ -65,13 +70,19 @@ class Records:
         """Groups the rows by label, client or task. Without that column all are in one group."""
         return self.roles.get(role) or Grouping(np.zeros(len(self), dtype=np.int64), ("",))
 
+    def array_digests(self) -> NDArray[np.uint64]:
+        """A number for each row's mask or other array to predict. 0 if there are none."""
+        if self.arrays is None:
+            return np.zeros(len(self), np.uint64)
+        return np.array([zlib.crc32(row.astype("<f8")) for row in self.arrays], np.uint64)
+
     def take(self, rows: Indices) -> "Records":
         """Selects rows. Messages still name each by its place in the file."""
         if len(rows) == len(self):
             return self
         values = self.values
         texts = self.texts
-        by_row = ("given_test", "given_validation", "targets", "time", "clock", "ids")
+        by_row = ("given_test", "given_validation", "targets", "arrays", "time", "clock", "ids")
         return replace(
             self,
             **{

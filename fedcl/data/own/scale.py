@@ -28,9 +28,9 @@ def check_scale(records: Records, cells: Indices, agreed: Agreement) -> None:
         if name not in records.encoded
     ]
     if records.targets is not None:
-        columns += zip(
-            agreed.targets, records.targets.T, agreed.target_mean, agreed.target_std, strict=True
-        )
+        targets = agreed.targets, records.targets.T, agreed.target_mean, agreed.target_std
+        flags = {"labels": len(agreed.targets), "survival": 1}.get(agreed.target_kind, 0)
+        columns += list(zip(*targets, strict=True))[flags:]
     for name, values, mean, std in columns:
         known = ~np.isnan(values)
         counts = np.bincount(cells[known])

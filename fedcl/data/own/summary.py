@@ -14,6 +14,7 @@ from fedcl.data.examples import Grouping, Mask
 from fedcl.data.holdings import Shares
 from fedcl.data.naming import column_key
 from fedcl.data.own.groups import recode
+from fedcl.data.own.masks import values_in
 from fedcl.data.own.moments import earliest_moments
 from fedcl.data.own.options import FileOptions
 from fedcl.data.own.records import Records
@@ -74,6 +75,8 @@ def summarise(
         files=dict(records.files),
         parts=parts,
         targets=records.target_names,
+        target_kind=records.target_kind,
+        target_shape=() if records.arrays is None else records.arrays.shape[1:],
         step=median(series.steps.values()) if series and series.steps else None,
         closed=series.closed if series else (),
         time=records.time_columns,
@@ -95,6 +98,9 @@ def _cells(
     labels = {}
     if "label" in records.roles:
         labels = _names_by_cell(records.roles["label"], cells, np.arange(len(cells)))
+    if records.target_kind == "masks" and records.arrays is not None:
+        shares = Shares.of(np.arange(len(cells)), cells, count)
+        labels = {at: list(map(str, values_in(records.arrays[shares[at]]))) for at in range(count)}
     agreed = {column_key(name): v for name, v in terms.categories.items()} if terms else {}
     categories = {}
     for name, groups in records.categories.items():
@@ -126,7 +132,7 @@ def _names_by_cell(groups: Grouping, cells: Indices, rows: Indices) -> dict[int,
 
 def row_digests(records: Records, tickets: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """Of values, not of their spelling. They notice an edit, and are no proof against a forger."""
-    total = tickets + name_keys(records.role("label"), "label")
+    total = tickets + name_keys(records.role("label"), "label") + records.array_digests()
     for name, groups in records.categories.items():
         total += name_keys(groups, column_key(name))
     if records.texts is not None:

@@ -1,5 +1,6 @@
 """What a site says of its file, and what all sites then keep to. Both travel as JSON."""
 
+import re
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -7,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from fedcl.core.errors import InputError
 from fedcl.data.own.closings import MOST_SPANS, WEEK
 from fedcl.data.own.options import Period
+from fedcl.data.record import TargetKind
 
 MOST_CATEGORIES = 1000
 DIGESTS = 1 << 48
@@ -93,6 +95,10 @@ class _Inputs(_Terms):
     period: Period | None
     files: dict[str, str]
     targets: tuple[str, ...] = ()
+    """The columns to predict, unless that is a label or an array."""
+    target_kind: TargetKind = "numbers"
+    target_shape: tuple[Annotated[int, Field(ge=1)], ...] = Field(default=(), max_length=8)
+    """Of one row's mask or other array to predict."""
     step: Annotated[float, Field(gt=0)] | None = None
     """In time series, the usual time between two rows."""
     closed: tuple[tuple[Minute, Minute], ...] = Field(default=(), max_length=MOST_SPANS)
@@ -104,6 +110,11 @@ class _Inputs(_Terms):
     def numeric(self) -> tuple[str, ...]:
         """The names of the input columns that hold numbers."""
         return tuple(name for name in self.features if name not in self.categories)
+
+    @property
+    def kind_of_targets(self) -> dict[str, Any]:
+        """The fields that say what is predicted, which plain labels and numbers leave unset."""
+        return self.model_dump(include={"target_kind", "target_shape"}, exclude_defaults=True)
 
     @property
     def channels(self) -> int:
@@ -128,6 +139,9 @@ class Summary(_Inputs):
             for figures in (stage.count, stage.mean, stage.squares, stage.until or stage.count)
         ):
             raise ValueError("its moments do not fit its columns")
+        labels = (name for p in self.parts.values() for c in p.cells.values() for name in c.labels)
+        if self.target_kind == "masks" and not all(re.fullmatch("[0-9]{1,8}", n) for n in labels):
+            raise ValueError("the classes of its masks are not whole numbers")
         if not self.categories.keys() <= set(self.features):
             raise ValueError("it has categories for a column that it lacks")
         return self
@@ -185,6 +199,11 @@ class Agreement(_Inputs):
     def has_tasks(self) -> bool:
         """Whether a column cuts the rows into tasks, so that further ones may come."""
         return [task.name for task in self.tasks] != [""]
+
+    @property
+    def row_labels(self) -> tuple[str, ...]:
+        """The labels that a whole row can have. Those of masks are the pixels' classes."""
+        return () if self.target_kind == "masks" else self.labels
 
     @property
     def unscaled(self) -> list[str]:

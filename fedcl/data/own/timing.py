@@ -79,7 +79,7 @@ def only_dates(
         *options.ignore,
         *options.categorical,
         *(options.features or ()),
-        *(options.target or ()),
+        *options.answers,
     )
     others = [
         name for role, name in options.roles().items() if role != "task" or options.period == "none"

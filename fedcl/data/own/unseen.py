@@ -12,18 +12,19 @@ from numpy.typing import NDArray
 from fedcl.core.errors import InputError, suggest
 from fedcl.data.catalog import Catalog, Indices
 from fedcl.data.encoder import KEY
+from fedcl.data.examples import Targets
 from fedcl.data.naming import column_key
 from fedcl.data.own import images
 from fedcl.data.own.content import Content
 from fedcl.data.own.formats import read_path
 from fedcl.data.own.gaps import settle_missing
 from fedcl.data.own.groups import recode
-from fedcl.data.own.inputs import to_inputs
+from fedcl.data.own.inputs import to_inputs, to_targets
 from fedcl.data.own.loading import under_agreed_defaults
 from fedcl.data.own.marks import NINES
 from fedcl.data.own.objects import from_object
-from fedcl.data.own.options import FileOptions, Role
-from fedcl.data.own.reading import LABELS, interpret, other_columns
+from fedcl.data.own.options import LABELS, FileOptions, Role
+from fedcl.data.own.reading import interpret, other_columns
 from fedcl.data.own.records import Records, Values
 from fedcl.data.own.scale import check_scale
 from fedcl.data.own.series import GAP, Series
@@ -45,6 +46,8 @@ class Unseen:
     rows: Indices
     """The row of each input. A window belongs to its last row, and a series' first rows have
     none. Among answered rows it belongs to the row that holds its answer."""
+    targets: Targets | None
+    """By row, for answered rows that have no single label."""
 
 
 def read_unseen(
@@ -82,7 +85,7 @@ def read_unseen(
         wanted = [*like.features, *other_columns(options)]
         wanted += [name for role, name in options.roles().items() if role in roles]
         if answered:
-            wanted += options.target or ([options.label] if options.label else LABELS)
+            wanted += options.answers or ([options.one_label] if options.one_label else LABELS)
         deep = scale == 1 and not source.binarize
         content = read_path(path, options, wanted, like.shape, labelled=answered, key="", deep=deep)
         pictures = path.is_dir() or path.suffix.lower() in images.SUFFIXES
@@ -121,7 +124,7 @@ def read_unseen(
     if encoder and raw and shape:
         values = encoder.encode_images(values, np.arange(len(values)), scale, keep=False)
     if not options.length:
-        return Unseen(records, values, np.arange(len(records)))
+        return Unseen(records, values, np.arange(len(records)), to_targets(records, np.s_[:], like))
     return _windows(records, np.asarray(values), options, like, origin, answered=answered)
 
 
@@ -183,7 +186,8 @@ def _windows(
     if not len(ends):
         cause = f"{origin} has no {length + horizon} consecutive rows, which the model needs"
         raise InputError(cause)
-    return Unseen(records, Windows(values, order, ends, length), order[ends + horizon])
+    windows = Windows(values, order, ends, length)
+    return Unseen(records, windows, order[ends + horizon], to_targets(records, np.s_[:], like))
 
 
 def _read_inputs(
@@ -199,7 +203,7 @@ def _read_inputs(
     named = {role: table.find(name) for role, name in options.roles().items() if role in roles}
     columns = {role: name for role, name in named.items() if name}
     answers: dict[Role, str] = {}
-    if answered and not options.target:
+    if answered and not options.answers and (like.labels or not options.has_tokens):
         answers = {"label": _label_column(content, options)}
     # Only a series needs its times, and nothing is split or cut into tasks here.
     unsplit: dict[str, Any] = {} if "task" in columns else {"period": "none"}
@@ -226,7 +230,7 @@ def _filled(records: Records, options: FileOptions) -> Records:
 
 def _label_column(content: Content, options: FileOptions) -> str:
     table = content.table
-    name = options.label or content.label or next(filter(table.find, LABELS), None)
+    name = options.one_label or content.label or next(filter(table.find, LABELS), None)
     if name is None:
         hint = suggest("", list(table.columns)[:50])
         raise InputError(f"which column of {table.origin} holds the labels? {hint}", "data.label")

@@ -111,7 +111,7 @@ def _cells(
     tasks = records.role("task")
     shares = Shares.of(np.arange(len(records)), tasks.codes, len(tasks.names))
     rows_of = {task: shares[code] for code, task in enumerate(tasks.names)}
-    labels = name_keys(records.role("label"), "label")
+    labels = name_keys(records.role("label"), "label") + records.array_digests()
     categories = np.zeros(len(records), np.uint64)
     for name, groups in records.categories.items():
         categories += name_keys(groups, column_key(name))

@@ -8,7 +8,6 @@ G has the gradient on each past task's rows, and r is that on a batch of all of 
 product with g is negative, g stays as it is.
 """
 
-from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
@@ -61,9 +60,7 @@ class GEM(EpisodicMemory):
         if not tasks:
             return gradients
         kept = [Sample(**unnest(task, step.inputs)) for task in tasks]
-        past = [
-            _gradient_on(step, replace(rows, x=step.augment(rows.x)), gradients) for rows in kept
-        ]
+        past = [_gradient_on(step, step.augment_rows(rows), gradients) for rows in kept]
         products = np.array([float(_dot(task_gradients, gradients)) for task_gradients in past])
         if not (products < 0).any():
             return gradients

@@ -90,8 +90,8 @@ def recall(step: Step) -> Sample:
     """A batch from the memory among the step's inputs, drawn with replacement and augmented."""
     memory = unnest("memory", step.inputs)
     chosen = step.random.integers(step.inputs[COUNT], len(memory["batch"]))
-    x = step.augment(rows_at(memory["x"], chosen))
-    return Sample(x, memory["y"][chosen], memory["closed"][chosen])
+    x = rows_at(memory["x"], chosen)
+    return step.augment_rows(Sample(x, memory["y"][chosen], memory["closed"][chosen]))
 
 
 def rows_at(table: Tensor, chosen: Tensor) -> Tensor:

@@ -86,7 +86,7 @@ def _columns(
         for name, values in agreed.categories.items():
             is_known = np.sum([inputs[f"{name}={value}"] for value in values], 0) > 0
             columns[name] = np.where(is_known, np.zeros(len(rows)), np.nan)
-    if targets := streams.catalog.targets:
+    if (targets := streams.catalog.targets) and "shape" not in targets:
         numbers = streams.targets(rows) * targets["std"] + targets["mean"]
         columns = dict(zip(targets["names"], numbers.T, strict=True)) | columns
     return columns

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from fedcl.core.errors import InputError
 from fedcl.data.catalog import Split
 from fedcl.data.naming import column_key
-from fedcl.data.own import formats, images
+from fedcl.data.own import formats, images, mask_folders
 from fedcl.data.own.arrays import read_npz
 from fedcl.data.own.by_row.tables import read_table
 from fedcl.data.own.content import SPLIT_NAMES, Content, collect
@@ -36,6 +36,13 @@ def read_splits(path: Path, needed: Collection[str], options: FileOptions) -> "O
             "validation": whole.validation,
         }
         return Opened([(split, part) for split, part in given.items() if part], whole.sha)
+    if options.public.shape and path.is_dir() and options.public.masks:
+        pairs = mask_folders.find_pairs(path, str(options.one_label), strict=False)
+        parts = [
+            (split, mask_folders.read_pairs(path, some, options, options.public.shape, deep=False))
+            for split, some in pairs.items()
+        ]
+        return Opened(parts, parts[0][1].sha)
     if options.public.shape and path.is_dir():
         return _read_images(path, options.public.shape, options)
     if files := formats.table_files(path, beside_images=True):

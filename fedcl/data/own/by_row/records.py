@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,13 +13,15 @@ from fedcl.data.catalog import Split
 from fedcl.data.examples import Grouping, Mask
 from fedcl.data.naming import column_key, fold
 from fedcl.data.own import times
+from fedcl.data.own.answers import NO_FLAG, read_flags, with_one_hot_as_classes
 from fedcl.data.own.by_row import cells
 from fedcl.data.own.by_row.files import Opened, read_splits
 from fedcl.data.own.content import Content
 from fedcl.data.own.groups import lookalikes, recode, renamed
 from fedcl.data.own.marks import refuse_marks
-from fedcl.data.own.options import FILE, FileOptions, Role
-from fedcl.data.own.reading import LABELS, join_arrays
+from fedcl.data.own.masks import IGNORED, without_channel
+from fedcl.data.own.options import FILE, LABELS, FileOptions, Role
+from fedcl.data.own.reading import join_arrays
 from fedcl.data.own.records import Records
 from fedcl.data.own.splits import name_keys
 from fedcl.data.own.tables import Table, as_text
@@ -85,7 +88,9 @@ class _RowReader:
     ) -> None:
         assert options.public is not None
         self._table = content.table
-        self._label = options.label or content.label
+        if not options.answers:
+            self._table = with_one_hot_as_classes(content.table, by_row=True)
+        self._label = options.one_label or content.label
         self._options = options
         self._terms = terms
         self._site = site
@@ -104,9 +109,9 @@ class _RowReader:
         splits_rows = self._site is None or (options.public and options.public.calendar)
         if options.group is not None and splits_rows:
             roles["group"] = self._names(self._table.need(options.group, "data.group"))
-        if terms.labels:
+        if terms.row_labels:
             roles["label"] = self._labels()
-        targets = [self._numbers(name, required=True) for name in terms.targets]
+        targets = list(map(self._answers, terms.targets))
         values = np.empty((self._table.rows, len(terms.numeric)))
         for at, name in enumerate(terms.numeric):
             values[:, at] = self._numbers(name, required=False)
@@ -122,6 +127,8 @@ class _RowReader:
             place=self._table.place,
             target_names=terms.targets,
             targets=np.stack(targets, 1) if targets else None,
+            target_kind=terms.target_kind,
+            arrays=self._masks() if terms.target_kind == "masks" else None,
             time=self._times(),
             ordering=terms.ordering,
             ids=self._ids(),
@@ -176,6 +183,33 @@ class _RowReader:
         codes = cells.match(found, self._terms.labels, self._options)
         self._lacks(codes < 0, name, "is not in data.public.labels", required=True)
         return Grouping(codes, self._terms.labels)
+
+    def _answers(self, column: str) -> NDArray[np.float64]:
+        options = self._options
+        name = self._table.need(column, options.answers_key)
+        if column in options.flags:
+            values, unread = read_flags(self._table, name, options)
+            self._lacks(unread, name, NO_FLAG, required=True)
+            self._lacks(np.isnan(values), name, "is missing", required=True)
+            return values
+        values = self._numbers(column, required=True)
+        if column == options.duration:
+            self._lacks(values < 0, name, "is a negative duration", required=True)
+        return values
+
+    def _masks(self) -> NDArray[Any]:
+        """A pixel is ignored unless its value is declared, and a row if all its pixels are."""
+        table = self._table
+        name = table.need(str(self._label), "data.label")
+        size = self._terms.target_shape
+        masks = without_channel(table.arrays(name), size) if table.holds_arrays(name) else None
+        if masks is None or masks.shape[1:] != size:
+            raise InputError(
+                f"{table.origin}: '{name}' must hold masks of the size {size}", "data.label"
+            )
+        is_declared = np.isin(masks, list(map(int, self._terms.labels)))
+        self.usable &= is_declared.any((1, 2))
+        return np.where(is_declared, masks, np.int32(IGNORED)).astype(np.int32)
 
     def _categories(self, column: str) -> Grouping:
         name = self._table.need(column, "data.public.categories")
@@ -253,6 +287,7 @@ def _joined(parts: list[Records], splits: list[Split]) -> Records:
     starts = np.cumsum([0, *sizes])
     sides = np.array(splits)[files]
     targets = [part.targets for part in parts if part.targets is not None]
+    arrays = [part.arrays for part in parts if part.arrays is not None]
     ids = [part.ids for part in parts if part.ids is not None]
     timed = [part.time for part in parts if part.time is not None]
     return replace(
@@ -264,6 +299,7 @@ def _joined(parts: list[Records], splits: list[Split]) -> Records:
         given_test=sides == "test" if "test" in splits else None,
         given_validation=sides == "validation" if "validation" in splits else None,
         targets=np.concatenate(targets) if targets else None,
+        arrays=np.concatenate(arrays) if arrays else None,
         time=np.concatenate(timed) if len(timed) == len(parts) else None,
         ids=np.concatenate(ids) if ids else None,
     )

@@ -169,7 +169,7 @@ def _read_json(origin: str, lines: list[str], options: FileOptions) -> Table:
         items = [_parse_json(line) if line.strip() else {} for line in lines]
     assert options.public is not None
     names = [*options.roles().values(), *(options.time or ()), "label", *options.public.ranges]
-    names += options.public.categories
+    names += [*options.public.categories, *options.answers]
     header = [key for key in dict.fromkeys(map(column_key, names)) if key != FILE]
 
     def cells(item: Any) -> Cells | None:

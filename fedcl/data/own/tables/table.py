@@ -1,11 +1,15 @@
 """Named columns as a file holds them, and where in the file each row is."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from fedcl.core.errors import InputError, suggest
 from fedcl.data.catalog import Indices
@@ -64,9 +68,21 @@ class Table:
     def flat(self, name: str, key: str = "") -> pa.ChunkedArray:
         """The column. It is refused if it holds lists, records or bytes."""
         column = self.columns[name]
+        if self.holds_arrays(name):
+            cause = f"it holds an array of the shape {tuple(column.type.shape)}, not one value"
+            raise self.fault(0, name, cause, key)
         if pa.types.is_nested(column.type) or "binary" in str(column.type):
             raise self.fault(0, name, f"it holds {column.type}, not numbers or text", key)
         return column
+
+    def holds_arrays(self, name: str) -> bool:
+        """Whether the column has an array in each row, as `array_column` makes one."""
+        return isinstance(self.columns[name].type, pa.FixedShapeTensorType)
+
+    def arrays(self, name: str) -> NDArray[Any]:
+        """The arrays of such a column, as one whose first axis is by row."""
+        arrays: NDArray[Any] = self.columns[name].combine_chunks().to_numpy_ndarray()
+        return arrays
 
     def fault(self, row: int, column: str, cause: str, key: str = "") -> InputError:
         """An error that names the file, row and column of a cell."""
@@ -87,7 +103,13 @@ class Table:
             if name in optional and not all(other.find(name) for other in others):
                 continue
             parts = [table.columns[table.need(name, key)] for table in tables]
-            if len({part.type for part in parts}) > 1:
+            if any(table.holds_arrays(table.need(name)) for table in tables):
+                if odd := [
+                    t for t, p in zip(tables, parts, strict=True) if p.type != parts[0].type
+                ]:
+                    cause = f"its arrays have another shape or type than those of {self.origin}"
+                    raise odd[0].fault(0, name, cause, key)
+            elif len({part.type for part in parts}) > 1:
                 parts = [as_text(part) for part in parts]
             columns[name] = pa.chunked_array(
                 [c for part in parts for c in part.chunks], parts[0].type
@@ -101,6 +123,15 @@ class Table:
 
         semicolons = any(table.semicolons for table in tables)
         return Table(self.origin, columns, starts[-1], place, semicolons)
+
+
+def array_column(arrays: NDArray[Any]) -> pa.ChunkedArray:
+    """A column that has one of these arrays of numbers in each row."""
+    dtype = np.uint8 if arrays.dtype == np.bool_ else arrays.dtype.newbyteorder("=")
+    values = pa.array(np.ascontiguousarray(arrays, dtype).reshape(-1))
+    kind = pa.fixed_shape_tensor(values.type, arrays.shape[1:])
+    rows = pa.FixedSizeListArray.from_arrays(values, math.prod(arrays.shape[1:]))
+    return pa.chunked_array([pa.ExtensionArray.from_storage(kind, rows)])
 
 
 def as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
