@@ -23,7 +23,8 @@ def differ_in_level(streams: Streams) -> bool:
     targets = streams.catalog.targets
     is_table = bool(streams.catalog.record["columns"])
     is_few = len(streams.roster.names) <= _MOST_CLIENTS
-    if not (is_table and is_few and targets and not targets["forecast"]):
+    are_numbers = streams.catalog.target_kind == "numbers"
+    if not (is_table and is_few and are_numbers and targets and not targets["forecast"]):
         return False
     parts = _targets_by_client(streams)
     pooled = np.concatenate(parts)

@@ -26,7 +26,8 @@ def honest_inputs(scenario: "Scenario", streams: "Streams") -> tuple[list[str] |
     if not features:
         return None, []
     records, rows = training_rows(options, scenario.seed)
-    suspects = find_giveaways(records, rows) + follow_up_times(records, rows, options.label or "")
+    suspects = find_giveaways(records, rows)
+    suspects += follow_up_times(records, rows, options.one_label or "")
     kept = list(features)
     lines = []
     for suspect in suspects:

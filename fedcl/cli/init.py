@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
@@ -49,8 +50,10 @@ def command(
         list[Path] | None, argument("[FILE]", "Your data: a file, folder or glob. Else the digits.")
     ] = None,
     out: Annotated[Path, option("FILE", "The scenario to write.")] = Path("scenario.yaml"),
-    label: Annotated[list[str] | None, _column("names the class to predict")] = None,
+    label: Annotated[list[str] | None, _column("names the class, a 0 or 1, or the masks")] = None,
     target: Annotated[list[str] | None, _column("holds a number to predict")] = None,
+    event: Annotated[str | None, _column("says whether a row's event was seen")] = None,
+    duration: Annotated[str | None, _column("holds the time until that event")] = None,
     client: Annotated[list[str] | None, _column("names the client")] = None,
     task: Annotated[list[str] | None, _column("names or dates the task")] = None,
     window: Annotated[int | None, option("ROWS", "Make an input of so many rows in time.")] = None,
@@ -63,8 +66,10 @@ def command(
     text = _DIGITS
     found: list[str] = []
     keys = {
-        "label": label[0] if label and len(label) == 1 else label,  # The scenario refuses several.
+        "label": label[0] if label and len(label) == 1 else label,
         "target": target,
+        "event": event,
+        "duration": duration,
         "client": _only("client", client),
         "task": _only("task", task),
     }
@@ -164,9 +169,12 @@ def _file_options(scenario: "Scenario") -> "FileOptions":
 
 def _streams(scenario: "Scenario", guessed: dict[str, Any]) -> "Streams":
     from fedcl.data import build_streams
+    from fedcl.objectives.known import output_names
 
+    names = partial(output_names, scenario.objective)
+    partition = scenario.clients.partition
     try:
-        return build_streams(scenario.data, scenario.tasks, scenario.clients.partition, 1, 0)
+        return build_streams(scenario.data, scenario.tasks, partition, 1, 0, output_names=names)
     except InputError as error:
         keys = ", ".join(f"{key}: {_yaml(value)}" for key, value in guessed.items())
         hint = f"It was read with the guesses {keys}. " if keys else ""
@@ -183,8 +191,10 @@ def _data_lines(
     text = [chosen["text"]] if isinstance(chosen["text"], str) else chosen["text"] or []
     features = [n for n in agreed["features"] if not (text and n.startswith(f"{text[0]}["))]
     notes = {
-        "label": _some(agreed["labels"], "label"),
+        "label": _label_note(agreed),
         "target": "a number, so this is regression",
+        "event": "whether the event was seen, so this is survival",
+        "duration": "the time until the event, or until the row was last seen",
         "client": _some(agreed["clients"], "client"),
         "task": _some([task["name"] for task in agreed["tasks"]], "task"),
         "time": "the latest rows are the test",
@@ -220,6 +230,8 @@ def _data_lines(
         if value is not None and key in (
             "label",
             "target",
+            "event",
+            "duration",
             "client",
             "task",
             "time",
@@ -232,6 +244,14 @@ def _data_lines(
     if isinstance(chosen["encoder"], str):
         inputs = f"{inputs}, with the encoder {chosen['encoder']}"
     return lines, [*found, f"inputs: {inputs}"]
+
+
+def _label_note(agreed: dict[str, Any]) -> str:
+    if agreed.get("target_kind") == "labels":
+        return f"{count(len(agreed['targets']), 'label')}, of which a row may have several"
+    if agreed.get("target_kind") == "masks":
+        return f"a mask for each image, with {_some(agreed['labels'], 'value')}"
+    return _some(agreed["labels"], "label")
 
 
 def _ask(key: str, question: str, candidates: Sequence[str]) -> str:

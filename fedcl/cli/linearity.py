@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
+from torch import Tensor
 
 from fedcl.data import Streams
 
@@ -30,8 +31,16 @@ def is_linear(streams: Streams, overlap: int) -> bool:
     if rows > _MOST_ROWS * overlap:
         return False
     x, y = streams.pooled("train", every=math.ceil(rows / _MOST_ROWS))
+    if streams.catalog.target_kind == "survival":
+        y = _beyond_expected(y)
     by_chance = 1 / math.sqrt(len(x))
     return rows < _STRETCHES or _gain_of_trees(x.flatten(1).numpy(), y.numpy()) < by_chance
+
+
+def _beyond_expected(y: Tensor) -> Tensor:
+    """Each row's event, less the events that its duration would bring at the mean rate."""
+    events, durations = y.T
+    return (events - durations * events.sum() / durations.sum().clamp_min(1e-9))[:, None]
 
 
 def _gain_of_trees(x: NDArray[np.float32], y: NDArray[np.generic]) -> float:

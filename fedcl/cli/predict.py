@@ -40,9 +40,7 @@ def command(
     probabilities: Annotated[
         bool, option(None, "Add a column with the probability of each label.", "--probabilities")
     ] = False,
-    out: Annotated[
-        Path | None, option("FILE", "Write a new CSV file, or an .npz of masks.")
-    ] = None,
+    out: Annotated[Path | None, option("FILE", "Write a new CSV file, or .npz of masks.")] = None,
     settings: arguments.DataSettings = None,
     trust_code: arguments.TrustCode = False,
 ) -> None:

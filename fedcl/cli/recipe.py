@@ -102,12 +102,17 @@ def _learning(streams: Streams, problem: _Problem) -> _Learning:
     shape = streams.catalog.input_shape
     if not streams.catalog.outputs:
         return _Learning("made", _ADAMW, 320, _grown(problem.rows, 40, 150))
+    if streams.catalog.target_kind == "masks":
+        levels = max(2, math.ceil(math.log2(min(shape[1:]) / _LARGEST_MAP)) + 1)
+        channels = [min(16 << number, 128) for number in range(levels)]
+        model = f"{{kind: unet, channels: {channels}}}"
+        return _Learning(model, _ADAMW, 40, _grown(problem.rows, 30, 150))
     if len(shape) == 3:
         convolutions = max(1, math.ceil(math.log2(min(shape[1:]) / _LARGEST_MAP)))
         channels = [min(16 << number, 64) for number in range(convolutions)]
         model = f"{{kind: cnn, channels: {channels}, kernel: 3}}"
         return _Learning(model, _ADAMW, 80, _grown(problem.rows, 30, 150))
-    if streams.catalog.targets and problem.horizon:
+    if streams.catalog.target_kind == "numbers" and problem.horizon:
         return _for_a_forecast(streams, problem)
     if len(shape) == 2 and shape[1] >= _LONG_WINDOW:
         return _Learning("conv1d", _ADAMW, 320, _grown(problem.rows, 30, 100))

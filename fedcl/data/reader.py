@@ -46,7 +46,7 @@ class Reader:
         # Each column of a table has its own scaling, which must reach it before it is moved.
         ordered = steps if len(examples.input_shape) <= 2 else steps[::-1]
         stored = torch.from_numpy(inputs) if isinstance(inputs, np.ndarray) else inputs
-        numbers = examples.targets and torch.from_numpy(examples.targets.standardised())
+        numbers = torch.from_numpy(examples.targets.standardised()) if examples.targets else None
         reader = cls(stored, examples.labels, targets, tuple(ordered), numbers=numbers)
         return reader.to(_CPU, torch.float32)
 

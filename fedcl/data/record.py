@@ -6,6 +6,11 @@ Setting = Literal["task", "domain", "class"]
 TargetKind = Literal["numbers", "labels", "survival", "masks", "tensor"]
 
 
+def flag_count(kind: TargetKind, targets: int) -> int:
+    """How many of so many targets, from the first on, hold 0 or 1: all labels, or the event."""
+    return {"labels": targets, "survival": 1}.get(kind, 0)
+
+
 class TargetsRecord(TypedDict):
     """What is to be predicted in place of one label, and the constants that standardise it."""
 

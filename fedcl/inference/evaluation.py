@@ -45,7 +45,7 @@ def evaluate(run: TrainedRun, file: Path, client: str | None, task: str | None) 
     catalog = _with_unknown_labels(run.catalog, unseen.records)
     objective = run.layout.objective.for_data(catalog)
     shares = Shares.of(np.arange(len(unseen.rows)), assigned.groups, len(assigned.models))
-    targets = unseen.targets and unseen.targets.standardised()
+    targets = unseen.targets.standardised() if unseen.targets else None
     versions = []
     scores = []
     answers = []

@@ -143,7 +143,7 @@ def _pretrained(checkpoint: Checkpoint, outputs: int) -> tuple[Any, set[str]]:
     with checkpoint.loading():
         from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-        loader = AutoModelForSequenceClassification if outputs else AutoModelForCausalLM
+        loader: Any = AutoModelForSequenceClassification if outputs else AutoModelForCausalLM
         head = {"num_labels": outputs, "ignore_mismatched_sizes": True} if outputs else {}
         network, found = loader.from_pretrained(
             folder,

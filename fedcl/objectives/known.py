@@ -12,9 +12,9 @@ from fedcl.objectives.regression import Regression
 from fedcl.objectives.segmentation import Segmentation
 from fedcl.objectives.survival import Survival
 
-OBJECTIVES = Registry(
+OBJECTIVES: Registry[Objective] = Registry(
     "objectives",
-    Objective,
+    Objective,  # type: ignore[type-abstract]
     {
         "classification": Classification,
         "regression": Regression,
@@ -44,7 +44,7 @@ def choose(
     if targets not in _BY_TARGETS:
         raise InputError(
             "each row's target is an array, and no built-in loss is right for all arrays. Name a "
-            "class of your own. Or put masks under data.label, or save a line of numbers as floats.",
+            "class of your own. Or put masks under data.label, or save numbers as floats.",
             "objective",
         )
     return OBJECTIVES.build(_BY_TARGETS[targets])

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from fedcl.core.formatting import NOTHING, duration, ordinal, size
+from fedcl.metrics.names import METRICS, PER_CLIENT
 from fedcl.report.formatting import leaves, pairs, plain, words
 from fedcl.report.page import HtmlTable, Listing
 from fedcl.report.saved_run import SavedRun
@@ -14,6 +15,7 @@ SETTINGS = (
     "tasks",
     "clients",
     "model",
+    "objective",
     "strategy",
     "learner",
     "training",
@@ -32,7 +34,7 @@ SHOWN_AS_SCORES = (
     "pooled_incremental",
 )
 SHOWN_AS_GAPS = ("forgetting", "backward_transfer", "forward_transfer", "intransigence")
-OVER_ALL_ROWS = ("pooled", "pooled_incremental", "balanced_accuracy", "macro_f1", "mae", "r2")
+OVER_ALL_ROWS = set(METRICS) - {*PER_CLIENT, "baseline"}
 BY_TASK = "after_each_task"
 LONGEST_LISTING = 200_000
 MOST_ROWS = 50

@@ -30,7 +30,8 @@ class ScoreFormat:
     @property
     def name(self) -> str:
         """The score's name in a sentence, such as `negative ELBO`."""
-        return re.sub(r"\b(nll|elbo|rmse)\b", lambda word: word[0].upper(), words(self.key))
+        name = words(self.key).replace("c index", "C-index").replace("dice", "Dice")
+        return re.sub(r"\b(nll|elbo|rmse|auroc)\b", lambda word: word[0].upper(), name)
 
     @property
     def title(self) -> str:

@@ -129,10 +129,12 @@ def _tiles(run: SavedRun, finals: dict[str, float]) -> list[Tile]:
         r2 = "" if metrics["r2"] is None else f"R² {metrics['r2']:.3f}"
         tiles.append(("Baseline", score.show(metrics["baseline"]), "the mean, or the last value"))
         tiles.append(("Mean absolute error", score.show(metrics["mae"]), r2))
-    elif metrics.get("baseline") is not None:
+    elif metrics.get("macro_f1") is not None:
         f1 = f"macro F1 {metrics['macro_f1']:.3f}"
         tiles.append(("Baseline", score.show(metrics["baseline"]), "the majority class"))
         tiles.append(("Balanced accuracy", score.show(metrics["balanced_accuracy"]), f1))
+    elif metrics.get("baseline") is not None:
+        tiles.append(("Baseline", score.show(metrics["baseline"]), captions.baseline_rule(summary)))
     if metrics.get("pooled") is not None:
         tiles.append(("Pooled", score.show(metrics["pooled"]), "over all scored rows"))
     if len(summary["tasks"]) > 1 and (mean := metrics.get("average_incremental")) is not None:

@@ -1,4 +1,4 @@
-"""Checks for the authors of learners, strategies, codecs and samplers.
+"""Checks for the authors of learners, strategies, objectives, codecs and samplers.
 
 They run on a few hundred digits, download nothing, leave no files and need no test framework. A
 failure is an AssertionError that says what is wrong:
@@ -38,6 +38,7 @@ per task, with an MLP of 12 hidden units. A method that needs something else say
 """
 
 from fedcl.testing.contract import Contract, check_method
+from fedcl.testing.objectives import check_objective
 from fedcl.testing.parts import check_codec, check_sampler
 
-__all__ = ["Contract", "check_codec", "check_method", "check_sampler"]
+__all__ = ["Contract", "check_codec", "check_method", "check_objective", "check_sampler"]

@@ -222,6 +222,7 @@ def _resumes(trial: _Trial) -> None:
 
 def _reloads(trial: _Trial) -> None:
     for which, recorded, found in reloaded_scores(trial.reference):
+        assert found is not None  # The same rows have given a score.
         require(
             abs(found - recorded) <= 1e-8 * max(1, abs(recorded)),
             f"{which} scores {found:.4f} once it is loaded, where the run recorded {recorded:.4f}",

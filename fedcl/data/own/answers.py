@@ -107,7 +107,7 @@ def _is_one_hot(arrays: NDArray[Any]) -> Mask:
 
 def _as_columns(table: Table, names: list[str]) -> tuple[Table, tuple[str, ...]]:
     """The table with columns `y[0]`, `y[1]` and so on for an array `y`, and the new `names`."""
-    columns = {}
+    columns: dict[str, pa.ChunkedArray] = {}
     for name in names:
         if table.holds_arrays(name):
             values = table.arrays(name).reshape(table.rows, -1).T.astype(np.float64)

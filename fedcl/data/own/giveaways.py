@@ -15,6 +15,7 @@ from sklearn.tree import DecisionTreeClassifier
 from fedcl.data.catalog import Indices
 from fedcl.data.naming import column_key
 from fedcl.data.own.records import Records
+from fedcl.data.record import flag_count
 
 Values = NDArray[np.float64]
 Columns = Mapping[str, Values]
@@ -52,16 +53,17 @@ def find_giveaways(records: Records, training: Indices) -> list[Giveaway]:
     rows = _sample(records, training)
     values = np.asarray(records.values)[rows]
     numbers = {n: values[:, at] for at, n in enumerate(records.numeric) if n not in records.encoded}
-    if records.targets is not None:
-        targets = records.targets[rows].T
-        return [found for target in targets for found in _formulas(numbers, target)]
-    if "label" not in records.roles:
-        return []
-    labels = records.role("label").codes[rows]
-    if len(labels) - np.bincount(labels).max() < _LEAST_ERRORS:
-        return []
+    targets = [] if records.targets is None else list(records.targets[rows].T)
+    flags = flag_count(records.target_kind, len(targets))
+    found = [giveaway for target in targets[flags:] for giveaway in _formulas(numbers, target)]
+    all_labels = [values.astype(np.int64) for values in targets[:flags]]
+    if "label" in records.roles:
+        all_labels.append(records.role("label").codes[rows])
     categories = {n: groups.codes[rows].astype(float) for n, groups in records.categories.items()}
-    return list(_of_label(numbers, categories, labels))
+    for labels in all_labels:
+        if len(labels) - np.bincount(labels).max() >= _LEAST_ERRORS:
+            found += _of_label(numbers, categories, labels)
+    return found
 
 
 def follow_up_times(records: Records, training: Indices, label: str) -> list[Giveaway]:

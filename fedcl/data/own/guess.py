@@ -12,9 +12,11 @@ from fedcl.core.errors import InputError
 from fedcl.data.catalog import Indices
 from fedcl.data.encoder.words import count_words
 from fedcl.data.naming import column_key
-from fedcl.data.own import layout, numbers, times
+from fedcl.data.own import guess_answers, layout, numbers, times
+from fedcl.data.own.answers import read_flags, with_one_hot_as_classes
 from fedcl.data.own.formats import file_stem, read_path, table_files
 from fedcl.data.own.groups import distinct_values
+from fedcl.data.own.guess_answers import MASKS
 from fedcl.data.own.guess_encoder import choose_encoder
 from fedcl.data.own.leaks import is_id
 from fedcl.data.own.options import FILE, FileOptions
@@ -71,25 +73,28 @@ class Guesses(NamedTuple):
 
 def guess_keys(options: FileOptions, ask: Ask) -> Guesses:
     """Look at the file, and give its columns the roles that `options` leaves open."""
-    wanted = [*options.roles().values(), *(options.target or ()), *_spellings(_ANSWERS)]
+    wanted = [*options.roles().values(), *options.answers, *_spellings(_ANSWERS), *MASKS]
     wanted += [name for names in _NAMES.values() for name in _spellings(names)]
+    wanted += [*guess_answers.EVENTS, *guess_answers.DURATIONS]
     pictures = options.path.is_dir() and not table_files(options.path)
+    masks = guess_answers.masks_in_folder(options) if pictures else None
     # Any level of folders will do to read them, and the levels are then known.
-    probe = {"label": "folder1", "image_size": (1, 1)} if pictures else {}
+    probe = {"label": masks or "folder1", "image_size": (1, 1)} if pictures else {}
     content = read_path(options.path, options.model_copy(update=probe), wanted)
-    guess = _Guess(content.table, options, ask)
+    guess = _Guess(with_one_hot_as_classes(content.table), options, ask)
     if pictures:
-        guess.choose("label", reversed(guess.free))
+        guess.choose("label", [masks] if masks else reversed(guess.free))
         guess.choose("client", guess.free)
         guess.choose("task", guess.free)
     else:
         guess.holders()
+        guess.other_answers()
         guess.times()
         guess.answer(tabular=content.array is None)
         guess.client_by_layout()
         guess.text()
         guess.forecast()
-    if (pictures and not options.binarize) or guess.has("text"):
+    if (pictures and not (masks or options.binarize)) or guess.has("text"):
         guess.encoder()
     return Guesses(guess.keys, list(content.table.columns), guess.remarks)
 
@@ -108,7 +113,7 @@ class _Guess:
     def free(self) -> list[str]:
         """The columns that have no role yet."""
         given = self.options.model_dump(
-            include={*_NAMES, "label", "target", "time", "text", "ignore"}
+            include={*_NAMES, "label", "target", "event", "duration", "time", "text", "ignore"}
         )
         names: list[str] = []
         for key, value in (given | self.keys).items():
@@ -132,6 +137,15 @@ class _Guess:
             self.choose(role, (name for name in self._named(names) if self._distinct(name) > 1))
         qualified = (name for name in self.free if _last_word(name) in _NAMES["client"])
         self.choose("client", filter(self._could_be_client, qualified))
+
+    def other_answers(self) -> None:
+        """Find masks, an event with its duration, or several labels, by their names."""
+        if any(map(self.has, ("label", "target", "event"))):
+            return
+        arrays = filter(self.table.holds_arrays, self._named((*MASKS, "label", "y")))
+        self.choose("label", arrays)
+        if not (self.has("label") or self._named(("label", "y", "target", "class"))):
+            self.keys |= guess_answers.from_columns(self.free, self._is_flag, self._is_duration)
 
     def times(self) -> None:
         """Find the time. Outside a time series it also cuts the tasks, unless they are named."""
@@ -173,7 +187,7 @@ class _Guess:
 
     def answer(self, tabular: bool) -> None:
         """Find what is predicted, and whether it is a label or a number."""
-        if self.has("label") or self.has("target"):
+        if any(map(self.has, ("label", "target", "event"))):
             return
         free = [name for name in self.free if self._distinct(name) > 1]
         named = self._named(_ANSWERS)[:1]
@@ -289,7 +303,8 @@ class _Guess:
 
     def _distinct(self, name: str) -> int:
         column = self.table.columns[name]
-        return 0 if pa.types.is_nested(column.type) else len(column.unique())
+        is_flat = not (pa.types.is_nested(column.type) or self.table.holds_arrays(name))
+        return len(column.unique()) if is_flat else 0
 
     def _words(self, name: str) -> float:
         column = self.table.columns[name][:200]
@@ -317,6 +332,14 @@ class _Guess:
 
     def _is_binary(self, name: str) -> bool:
         return (values := self._numbers(name)) is not None and bool(np.isin(values, (0, 1)).all())
+
+    def _is_flag(self, name: str) -> bool:
+        is_few = 1 < self._distinct(name) <= _MOST_CODES
+        return is_few and not read_flags(self.table, name, self.options)[1].any()
+
+    def _is_duration(self, name: str) -> bool:
+        values = self._numbers(name)
+        return values is not None and len(values) > _MOST_CODES
 
     def _is_measurement(self, name: str) -> bool:
         """Whole numbers are classes if they are few, or are named as classes."""

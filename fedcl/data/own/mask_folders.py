@@ -166,4 +166,6 @@ def _decode(pair: Pair, size: tuple[int, ...]) -> NDArray[Any]:
     if mask.mode == "P" or mask.mode.startswith("I"):
         return np.asarray(mask)
     red, green, blue = np.asarray(mask.convert("RGB"), np.int32).transpose(2, 0, 1)
-    return np.where((red == green) & (green == blue), red, red << 16 | green << 8 | blue)
+    is_grey = (red == green) & (green == blue)
+    classes: NDArray[Any] = np.where(is_grey, red, red << 16 | green << 8 | blue)
+    return classes

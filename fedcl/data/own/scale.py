@@ -10,6 +10,7 @@ from fedcl.data.catalog import Indices
 from fedcl.data.naming import column_key
 from fedcl.data.own.records import Records
 from fedcl.data.own.terms import LEAST_ROWS, Agreement
+from fedcl.data.record import flag_count
 
 KEY = "data.scale"
 FARTHEST = 25
@@ -29,7 +30,7 @@ def check_scale(records: Records, cells: Indices, agreed: Agreement) -> None:
     ]
     if records.targets is not None:
         targets = agreed.targets, records.targets.T, agreed.target_mean, agreed.target_std
-        flags = {"labels": len(agreed.targets), "survival": 1}.get(agreed.target_kind, 0)
+        flags = flag_count(agreed.target_kind, len(agreed.targets))
         columns += list(zip(*targets, strict=True))[flags:]
     for name, values, mean, std in columns:
         known = ~np.isnan(values)
