@@ -47,6 +47,9 @@ def c_index(censored: ArrayLike, events: ArrayLike) -> float | None:
     """
     censored = np.asarray(censored, float)
     events = np.asarray(events, float)
+    occupied = np.ix_((censored + events).any(1), (censored + events).any(0))
+    censored = censored[occupied]
+    events = events[occupied]
     outliving = (censored + events)[::-1].cumsum(0)[::-1] - events
     pairs = (events.sum(1) * outliving.sum(1)).sum()
     with_less_risk = outliving.cumsum(1) - outliving / 2

@@ -11,9 +11,10 @@ Cox's partial likelihood compares rows with each other, and would change with ho
 
 import math
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import torch
+from pydantic import PositiveFloat
 from torch import Tensor
 
 from fedcl.data.record import TargetKind
@@ -27,9 +28,9 @@ _SHORTEST = 1e-3
 _WIDEST_LOG_SHAPE = 2.0
 _STEEPEST_LOG_HAZARD = 3.0
 """Past this the exponential goes on as a straight line, so that no step can overflow."""
-_BINS_PER_DOUBLING = 8
-_DOUBLINGS = 16
-"""Durations are told apart from 2^-16 to 2^16 times their mean."""
+_BINS_PER_DOUBLING = 16
+_DOUBLINGS = 12
+"""Durations are told apart from 2^-12 to 2^12 times their mean."""
 _BINS_PER_RISK = 32
 
 
@@ -40,8 +41,13 @@ class Survival(Objective):
     takes: ClassVar[tuple[TargetKind, ...]] = ("survival",)
     has_task_heads: ClassVar[bool] = True
 
+    shape: PositiveFloat | Literal["learned"] = 1.0
+    """The Weibull shape. At 1 a row's hazard is constant, and above 1 it grows with time. `learned`
+    has the model give each row its own. That makes median durations truer where there are thousands
+    of events, and ranks worse where there are few."""
+
     def output_names(self, targets: Sequence[str]) -> Sequence[str]:
-        return "risk", "shape"
+        return ("risk", "shape") if self.shape == "learned" else ("risk",)
 
     @property
     def targets(self) -> tuple[str, ...]:
@@ -84,5 +90,8 @@ class Survival(Objective):
 
     def _parameters(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's risk, and the logarithm of its shape."""
-        risk, shape = self.open_outputs(outputs).unbind(-1)
-        return risk, _WIDEST_LOG_SHAPE * (shape / _WIDEST_LOG_SHAPE).tanh()
+        outputs = self.open_outputs(outputs)
+        risk = outputs[..., 0]
+        if self.shape == "learned":
+            return risk, _WIDEST_LOG_SHAPE * (outputs[..., 1] / _WIDEST_LOG_SHAPE).tanh()
+        return risk, torch.full_like(risk, math.log(self.shape))
