@@ -17,15 +17,16 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 EXTRAS = {
-    "datasets": "data/flower_datasets.py",
-    "transformers": "data/encoder",
-    "sentence_transformers": "data/encoder",
-    "ray": "runtimes/ray",
-    "onnxruntime": "inference/export.py",
-    "mlflow": "results/trackers",
-    "tensorboard": "results/trackers",
+    "datasets": ("datasets", "data/flower_datasets.py"),
+    "transformers": ("encoders", "data/encoder", "models/language.py"),
+    "sentence_transformers": ("encoders", "data/encoder"),
+    "peft": ("encoders", "models/language.py"),
+    "ray": ("ray", "runtimes/ray"),
+    "onnxruntime": ("export", "inference/export.py"),
+    "mlflow": ("mlflow", "results/trackers"),
+    "tensorboard": ("tensorboard", "results/trackers"),
 }
-"""Each extra's module, and the folder that may import it."""
+"""Each optional module's extra, and the places that may import it."""
 SHORT = ["quickstart", "--set", "schedule.rounds_per_task=1"]
 
 USER = """
@@ -158,9 +159,9 @@ def test_every_import_is_declared():
     for file in (ROOT / "fedcl").rglob("*.py"):
         for module in set(imported(file)) - sys.stdlib_module_names - {"fedcl"}:
             declared = PROJECT["dependencies"]
-            if module in EXTRAS and file.is_relative_to(ROOT / "fedcl" / EXTRAS[module]):
-                extra = "encoders" if module.endswith("transformers") else module
-                declared = PROJECT["optional-dependencies"][extra.replace("onnxruntime", "export")]
+            extra, *places = EXTRAS.get(module, [None])
+            if any(file.is_relative_to(ROOT / "fedcl" / place) for place in places):
+                declared = PROJECT["optional-dependencies"][extra]
             if not names(providers.get(module, [module])) & names(declared):
                 undeclared.add((file.relative_to(ROOT).as_posix(), module))
     assert undeclared == set()

@@ -40,7 +40,9 @@ def is_linear(streams: Streams, overlap: int) -> bool:
 def _beyond_expected(y: Tensor) -> Tensor:
     """Each row's event, less the events that its duration would bring at the mean rate."""
     events, durations = y.T
-    return (events - durations * events.sum() / durations.sum().clamp_min(1e-9))[:, None]
+    rate = events.sum() / durations.sum().clamp_min(1e-9)
+    surplus: Tensor = events - durations * rate
+    return surplus[:, None]
 
 
 def _gain_of_trees(x: NDArray[np.float32], y: NDArray[np.generic]) -> float:

@@ -34,9 +34,12 @@ from fedcl.metrics.efficiency import (
     model_size_efficiency,
     sample_storage_efficiency,
 )
+from fedcl.metrics.ranking import auprc, auroc
 from fedcl.metrics.regression import mae, r2
 
 __all__ = [
+    "auprc",
+    "auroc",
     "average_incremental",
     "backward_transfer",
     "balanced_accuracy",

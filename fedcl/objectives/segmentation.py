@@ -20,7 +20,8 @@ _SMOOTHING = 1.0
 class Segmentation(Objective):
     """A row's target is the class of each pixel, or -1 where it is ignored. Class 0 is background.
 
-    The score is the mean Dice of the other classes that occur in the masks or in the predictions.
+    The score is the mean Dice of the other classes that the masks have. A class that they lack has
+    no Dice: a single stray pixel would give it 0, and halve the score of a task with one class.
     """
 
     score: ClassVar[str] = "dice"
@@ -74,7 +75,7 @@ class Segmentation(Objective):
 
     def score_of(self, statistics: Tensor) -> float | None:
         right, found, actual = statistics[:, 1:]
-        occurs = found + actual > 0
+        occurs = actual > 0
         return float((2 * right / (found + actual))[occurs].mean()) if occurs.any() else None
 
     def predicted_values(self, returned: Tensor, x: Tensor) -> Tensor:

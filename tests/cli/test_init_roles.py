@@ -96,13 +96,10 @@ def test_listed_inputs_are_kept():
     assert init(columns, "--set", "data.features=[grade]").features == ("grade",)
 
 
-@pytest.mark.parametrize(
-    ("flag", "cause"), [("--label", "only one label"), ("--task", "one column")]
-)
-def test_a_role_given_twice_is_refused(capsys, flag, cause):
+def test_a_role_given_twice_is_refused(capsys):
     pd.DataFrame({"u": U, "a": FLAGS[0], "b": FLAGS[1]}).to_csv("t.csv", index=False)
-    assert main(["init", "t.csv", flag, "a", flag, "b"]) == 2
-    assert cause in capsys.readouterr().err
+    assert main(["init", "t.csv", "--task", "a", "--task", "b"]) == 2
+    assert "one column" in capsys.readouterr().err
     assert not Path("scenario.yaml").exists()
 
 

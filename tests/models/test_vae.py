@@ -9,7 +9,7 @@ from torch.distributions import Bernoulli, Normal, kl_divergence
 from fedcl import InputError
 from fedcl.evaluation import scoring
 from fedcl.evaluation.probes import by_cluster
-from fedcl.evaluation.scoring import ScoringJob, mean_scores
+from fedcl.evaluation.scoring import ScoringJob, job_scores
 from fedcl.methods.draws import normal, row_keys
 from fedcl.objectives.density import Bound
 from fedcl.testing import Contract
@@ -53,9 +53,9 @@ def test_a_score_depends_on_neither_the_cohort_nor_the_chunk(monkeypatch):
     run, site = start()
     models = site.layout.initial(), run.play(1).weights
     asked = [ScoringJob(w, site.rows(c, [0], "test"), None) for c, w in enumerate(models)]
-    together = mean_scores(site, asked, 2)
+    together = job_scores(site, asked, 2)
     monkeypatch.setitem(scoring.PASS_BYTES, "cpu", 7 * site.net.row_bytes)
-    assert [mean_scores(site, [q], 1)[0] for q in asked] == pytest.approx(together, abs=1e-10)
+    assert [job_scores(site, [q], 1)[0] for q in asked] == pytest.approx(together, abs=1e-10)
 
 
 @pytest.mark.parametrize("learner", ["finetune", "ewc", {"kind": "replay", "size": 20}])

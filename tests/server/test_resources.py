@@ -42,7 +42,7 @@ def test_plain_fedavg_holds_one_model_and_counts_nothing(run):
         "operations": None,
     }
     known = {name for name, value in result.metrics.items() if value is not None}
-    scores = {"final", "pooled", "baseline", "balanced_accuracy", "macro_f1"}
+    scores = {"final", "pooled", "baseline", "balanced_accuracy", "macro_f1", "auroc", "auprc"}
     assert known == scores | {"model_size_efficiency", "sample_storage_efficiency"}
 
 

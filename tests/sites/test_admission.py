@@ -132,7 +132,7 @@ MALFORMED = {
     "claims 1000000 examples": edit("train_reply", reply(examples=10**6)),
     "examples: Input should be greater": edit("train_reply", reply(examples=-1)),
     "a ScoreReply, not a TrainReply": edit("train_reply", lambda _: Packet(ScoreReply(scores=()))),
-    "an accuracy of 7": scores((0, "global", 7.0, 5)),
+    "the accuracy 7": scores((0, "global", 7.0, 5)),
     "not asked for": scores((9, "global", 0.5, 5)),
 }
 

@@ -221,7 +221,9 @@ def test_scores_cover_the_same_rows_as_before_or_differ_by_ten(erased, tmp_path)
             agreement = sites.agree(scenario.data, {"north": answer(greeting).summary}, earlier)
             answer(protocol.JoinRequest(run="run", agreement=agreement))
             request = EvalRequest(0, 1, 1, ("global",), {}, (0,), counted=1)
-            [counts] = answer(protocol.ScoreRequest(start=None, request=request)).counts
+            counts, histograms = answer(protocol.ScoreRequest(start=None, request=request)).counts
+        classes = histograms.shape[0]
+        assert sum(histograms.values) == classes * sum(rows for *_, rows in counts.confusion)
         return sum((Counter({label: rows}) for label, _, rows in counts.confusion), Counter())
 
     before = scored_labels(frame)

@@ -22,7 +22,7 @@ def draws(augment, count, **sections):
     augmenter = Federation(scenario(training={"augment": augment}, **sections)).context.augmenter
     row = torch.rand(1, 6, 8, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     keys = RowKeys(np.zeros(count), np.zeros(count), np.arange(count))
-    return row, augmenter(row.expand(count, -1, -1, -1), keys)
+    return row, augmenter(row.expand(count, -1, -1, -1), torch.zeros(count), keys)[0]
 
 
 def matches(found, candidates):
