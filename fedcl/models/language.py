@@ -129,7 +129,7 @@ class TokenModel(nn.Module):
         if not (is_mapped or torch.compiler.is_exporting()):
             tokens = tokens[:, : int((tokens != PADDING).sum(1).max())]
         is_text = tokens != PADDING
-        tokens = tokens.where(is_text, self.network.config.pad_token_id)
+        tokens = tokens.where(is_text, self.network.config.pad_token_id or 0)
         # Padding comes last, so a model that looks only backwards needs no mask.
         mask = None if self.next_token else is_text.long()
         logits: Tensor = self.network(input_ids=tokens, attention_mask=mask).logits
@@ -161,7 +161,9 @@ def _pretrained(checkpoint: Checkpoint, outputs: int) -> tuple[Any, set[str]]:
         raise checkpoint.unusable(f"its {WEIGHTS} has no tensor '{missing[0]}'")
     config = network.config
     config.use_cache = False
-    if getattr(config, "pad_token_id", None) is None:  # as in GPT-2, whose head looks for it
+    if not outputs:
+        config.pad_token_id = None  # Or else it asks for a mask, which it does not need.
+    elif getattr(config, "pad_token_id", None) is None:  # as in GPT-2, whose head looks for it
         config.pad_token_id = int(torch.tensor(config.eos_token_id or 0).flatten()[0])
     return network, fresh
 

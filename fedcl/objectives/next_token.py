@@ -15,6 +15,8 @@ from fedcl.data.encoder.tokens import PADDING
 from fedcl.data.record import TargetKind
 from fedcl.objectives.base import Objective, Table
 
+_LOGITS_AT_ONCE = 1 << 20
+
 
 class NextToken(Objective):
     """The inputs are tokens, and are the targets too. Outputs are logits by row, place and token.
@@ -116,7 +118,29 @@ def _sums_of_losses(logits: Tensor, x: Tensor) -> Tensor:
     """The targets are shifted and not the logits, which would have to be copied."""
     following = functional.pad(x.flatten(1).long()[:, 1:], (0, 1), value=PADDING)
     targets = following[:, : logits.shape[1]]
-    each = functional.cross_entropy(
-        logits.flatten(0, 1), targets.flatten(), ignore_index=PADDING, reduction="none"
-    )
-    return each.view(targets.shape).sum(1)
+    return _token_losses(logits.flatten(0, 1), targets.flatten()).view(targets.shape).sum(1)
+
+
+def _token_losses(logits: Tensor, targets: Tensor) -> Tensor:
+    if torch._C._are_functorch_transforms_active():
+        return functional.cross_entropy(logits, targets, ignore_index=PADDING, reduction="none")
+    losses: Tensor = _LeanCrossEntropy.apply(logits, targets.clamp_min(0)[:, None])
+    return losses * (targets != PADDING)
+
+
+class _LeanCrossEntropy(torch.autograd.Function):
+    """Torch's own makes three tensors as large as the logits. This makes only their gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        dtype = torch.promote_types(logits.dtype, torch.float32)
+        blocks = logits.split(max(1, _LOGITS_AT_ONCE // logits.shape[1]))
+        totals = torch.cat([block.to(dtype).logsumexp(1, keepdim=True) for block in blocks])
+        ctx.save_for_backward(logits, targets, totals)
+        return (totals - logits.gather(1, targets))[:, 0]
+
+    @staticmethod
+    def backward(ctx: Any, delta: Tensor) -> tuple[Tensor, None]:
+        logits, targets, totals = ctx.saved_tensors
+        delta = delta[:, None]
+        return (logits - totals).exp_().mul_(delta).scatter_add_(1, targets, -delta), None

@@ -111,6 +111,8 @@ class FunctionalModel(threading.local):
         for layer in binding.module.modules():
             if type(layer) is nn.Embedding:
                 vars(layer)["forward"] = partial(_embedded, layer)
+            if isinstance(layer, nn.GroupNorm):
+                layer.register_forward_pre_hook(_with_channels_first)
         return binding
 
 
@@ -230,3 +232,10 @@ def _embedded(layer: nn.Embedding, x: Tensor) -> Tensor:
     if layer.padding_idx is None:
         return out
     return torch.where((x == layer.padding_idx)[..., None], out.detach(), out)
+
+
+def _with_channels_first(layer: nn.Module, given: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """Under `vmap`, torch's GroupNorm fails on images whose channels lie last in memory."""
+    if not torch._C._are_functorch_transforms_active():
+        return given
+    return tuple(x.clone(memory_format=torch.contiguous_format) for x in given)

@@ -175,6 +175,7 @@ def test_each_method_regresses_or_is_refused(scenario, section, kind):
         r["score"] for r in run.tables["evaluations"] if r["round"] == 3 and r["position"] == 1
     ]
     assert np.mean(learned) < 0.9 * (np.mean(first) if first else UNTRAINED)
+    assert max(r["score"] for r in run.tables["evaluations"]) < 10 * UNTRAINED
     for _, recorded, reloaded in reloaded_scores(run):
         assert reloaded == pytest.approx(recorded)
 

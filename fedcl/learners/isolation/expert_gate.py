@@ -14,9 +14,11 @@ from torch.nn import functional
 
 from fedcl.core.tensors import Tensors, nest, unnest
 from fedcl.learners.isolation.base import PerTaskSetup, trained_names
-from fedcl.methods import Client, Frozen, Method, Passes, Sample, fit
+from fedcl.learners.shared.requirements import refuse_tokens
+from fedcl.methods import Client, Frozen, Layout, Method, Passes, Sample, Training, fit
 from fedcl.methods.capabilities import has
 from fedcl.methods.growth import overlay
+from fedcl.objectives.base import Objective
 
 _BATCH = 64
 _PROBE = 256
@@ -39,6 +41,10 @@ class ExpertGate(PerTaskSetup):
     wrong task's model."""
     lr: PositiveFloat = 0.003
     """The learning rate of those steps. Lower it if they are unstable."""
+
+    def review(self, layout: Layout, training: Training) -> list[str]:
+        refuse_tokens(self.kind, layout)
+        return super().review(layout, training)
 
     def refuses(self, other: Method) -> str | None:
         if has(other, "private", "frozen"):
@@ -87,8 +93,8 @@ class ExpertGate(PerTaskSetup):
             # An extension of the run adds outputs.
             logits = functional.pad(logits, (0, width - logits.shape[-1]))
             is_open = functional.pad(is_open, (0, width - is_open.shape[-1]))
-            masked = logits + _CLOSED * (1 - is_open)
-            outputs = torch.where(chosen[:, None] == place, masked, outputs)
+            answer = _answer(net.layout.objective, logits, is_open)
+            outputs = torch.where(chosen[:, None] == place, answer, outputs)
         return outputs
 
     def tables(self, client: Client) -> dict[str, list[dict[str, Any]]]:
@@ -128,6 +134,14 @@ def _gates(weights: Tensors) -> list[int]:
     """The positions of the tasks that have an autoencoder. A task that was missed has none."""
     names = [name for name in weights if name.startswith("gate") and name.endswith("/open")]
     return sorted(int(name.removeprefix("gate").removesuffix("/open")) for name in names)
+
+
+def _answer(objective: Objective, outputs: Tensor, is_open: Tensor) -> Tensor:
+    """An expert knows only its own labels. Its numbers stand for those of any task's head."""
+    if objective.labels:
+        return outputs + _CLOSED * (1 - is_open)
+    head = objective.open_outputs(outputs.masked_fill(is_open == 0, -torch.inf))
+    return head.repeat(1, outputs.shape[1] // head.shape[1])
 
 
 def _squashed(x: Tensor) -> Tensor:

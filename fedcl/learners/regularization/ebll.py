@@ -47,6 +47,8 @@ class EBLL(LwF):
     """How many of the task's rows an autoencoder is trained on. Lower it to save memory."""
 
     def review(self, layout: Layout, training: Training) -> list[str]:
+        if layout.objective.predicts:
+            layout.objective.require_targets(f"'{self.kind}' needs targets", "learner")
         self.kernel(layout)
         return super().review(layout, training)
 

@@ -17,6 +17,7 @@ from fedcl.core.tensors import Tensors, nest, unnest
 from fedcl.learners.rehearsal import vae
 from fedcl.learners.shared.distillation import close, snapshot, teacher_conflict, teacher_outputs
 from fedcl.learners.shared.memory import replay_rows
+from fedcl.learners.shared.requirements import refuse_tokens
 from fedcl.methods import Client, Layout, Learner, Method, Sample, Step, Training, fit
 
 _MIN_STEPS = 300
@@ -48,6 +49,7 @@ class DGR(Learner):
     def review(self, layout: Layout, training: Training) -> list[str]:
         refusal = f"'{self.kind}' needs a model that can label what it generates. Use 'replay'."
         layout.objective.require_targets(refusal, "learner")
+        refuse_tokens(self.kind, layout)
         return []
 
     def refuses(self, other: Method) -> str | None:

@@ -29,3 +29,10 @@ def require_class_setting(kind: str, layout: Layout) -> None:
     if layout.catalog.setting != "class":
         refusal = f"'{kind}' is for the class setting. Use the learner 'replay'."
         raise InputError(refusal, "tasks.setting")
+
+
+def refuse_tokens(kind: str, layout: Layout) -> None:
+    """Refuse the learner `kind`, which fits a model to the inputs' values, if those are tokens."""
+    if layout.model.tokeniser:
+        refusal = f"'{kind}' models the inputs as quantities, and tokens are none. Use 'replay'."
+        raise InputError(refusal, "learner")
