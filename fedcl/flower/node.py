@@ -13,6 +13,7 @@ from fedcl.core.errors import InputError
 from fedcl.core.tensors import Tensors
 from fedcl.data import Roster
 from fedcl.data.own.disclosures import Disclosures
+from fedcl.data.own.masks import values_in
 from fedcl.data.record import TargetKind
 from fedcl.flower.handshake import ALIVE, ModelSummary, NodeSummary, Terms, client_half, read
 from fedcl.flower.models import MakeModel, count_outputs, make, model_of, takes_whole_numbers
@@ -196,13 +197,13 @@ class NodeData(SiteData):
     def _labels(self, position: int) -> list[int]:
         """The classes of a task. They are told only in the settings that mask the others."""
         loaded = self._loaded
-        labels = loaded.rows.labels
-        masks = self.scenario.tasks.setting != "domain"
-        if not (masks and self.discloses and loaded.outputs) or labels is None:
+        are_masks = loaded.target_kind == "masks"
+        labels = np.asarray(loaded.rows.targets) if are_masks else loaded.rows.labels
+        closes_some = self.scenario.tasks.setting != "domain"
+        if not (closes_some and self.discloses and loaded.outputs) or labels is None:
             return list(range(loaded.outputs))
         rows = np.concatenate(loaded.rows.parts[2 * position : 2 * position + 2])
-        classes: list[int] = np.unique(labels[rows]).tolist()
-        return classes
+        return values_in(labels[rows]) if are_masks else np.unique(labels[rows]).tolist()
 
 
 @contextmanager

@@ -46,6 +46,8 @@ class Layout(TensorRoles):
         super().__init__(chosen, catalog, seed, device, dtype)
         self.objective.check_data(model.kind)
         self.objective.check_score()
+        if objective:
+            self.objective.check_shapes()
         model.check_outputs(self.objective.output_shape)
         self.model = model
         with seeded(address(seed, "initial weights")):

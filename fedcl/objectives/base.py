@@ -23,6 +23,7 @@ FisherLabels = Literal["true", "predicted", "sampled", "exact"]
 Table = tuple[list[str], Iterator[Sequence[Any]]]
 """A header, and the cells of each row."""
 
+_TRIAL_ROWS = 3
 _DESCRIPTIONS: dict[TargetKind | None, str] = {
     None: "one label for each row, or none",
     "numbers": "numbers to predict (data.target)",
@@ -211,6 +212,19 @@ class Objective(Component):
             )
         if self.pools and not self.has_statistics:
             raise InputError("it has `score_of`, and so needs `statistics` too", "objective")
+
+    def check_shapes(self) -> None:
+        """Raise InputError unless `losses` and `scores` give one value for each of some rows."""
+        rows = self.blank_rows(_TRIAL_ROWS)
+        for name in ("losses", "scores"):
+            try:
+                shape = tuple(getattr(self, name)(*rows).shape)
+            except Exception as error:  # The user's own code may raise anything.
+                cause = f"`{name}` raised {type(error).__name__}: {error}"
+                raise InputError(cause, "objective") from error
+            if shape != (_TRIAL_ROWS,):
+                cause = f"`{name}` gives the shape {shape} for {_TRIAL_ROWS} rows"
+                raise InputError(f"{cause}. Return one value for each row.", "objective")
 
     # Figures beyond the score.
 

@@ -135,12 +135,14 @@ class _LeanCrossEntropy(torch.autograd.Function):
     def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
         dtype = torch.promote_types(logits.dtype, torch.float32)
         blocks = logits.split(max(1, _LOGITS_AT_ONCE // logits.shape[1]))
-        totals = torch.cat([block.to(dtype).logsumexp(1, keepdim=True) for block in blocks])
-        ctx.save_for_backward(logits, targets, totals)
-        return (totals - logits.gather(1, targets))[:, 0]
+        peaks = logits.amax(1, keepdim=True).to(dtype)
+        pairs = zip(blocks, peaks.split(len(blocks[0])), strict=True)
+        totals = torch.cat([(block - peak).exp_().sum(1, keepdim=True) for block, peak in pairs])
+        ctx.save_for_backward(logits, targets, peaks, totals)
+        return (totals.log() - (logits.gather(1, targets) - peaks))[:, 0]
 
     @staticmethod
     def backward(ctx: Any, delta: Tensor) -> tuple[Tensor, None]:
-        logits, targets, totals = ctx.saved_tensors
+        logits, targets, peaks, totals = ctx.saved_tensors
         delta = delta[:, None]
-        return (logits - totals).exp_().mul_(delta).scatter_add_(1, targets, -delta), None
+        return (logits - peaks).exp_().mul_(delta / totals).scatter_add_(1, targets, -delta), None

@@ -2,10 +2,13 @@
 
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
+from scipy.stats import norm
 
 import fedcl
-from fedcl.testing import check_method
+from fedcl.testing import check_method, check_objective
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -49,3 +52,13 @@ def test_the_strategy_learns_faster_than_fedavg(tmp_path):
     check_method(
         strategy="momentum:ServerMomentum", off={"strategy.beta": 0}, base=EXAMPLES / "own-strategy"
     )
+
+
+def test_the_objective_learns_its_quantile(tmp_path):
+    folder = EXAMPLES / "own-objective"
+    assert len((folder / "quantile.py").read_text().splitlines()) < 30
+    check_objective("quantile:Quantile", base=folder)
+    km = np.array([5.0, 15.0])
+    model = fedcl.run(folder / "scenario.yaml", tmp_path, device="cpu").model()
+    expected = 10 + 2 * km + norm.ppf(0.9) * km / 2
+    assert model.predict(pd.DataFrame({"km": km})) == pytest.approx(expected, rel=0.03)

@@ -62,6 +62,8 @@ class Mirror:
         self.run, self.resolved, self.scenario = run, run.resolved, run.resolved.scenario
         self.streams = run.streams.to(torch.device("cpu"), torch.float64)
         self.strategy, self.model = self.scenario.strategy.model_copy(), model or self.built_in
+        objective = self.scenario.objective
+        self.objective = {"objective": objective} if objective else {}
         one = self.app()
         app = (lambda message, context: self.app()(message, context)) if fresh else one
         self.grid = Grid(*[app] * self.resolved.clients)
@@ -83,6 +85,7 @@ class Mirror:
             compression=scenario.compression.model_dump(),
             setting=scenario.tasks.setting,
             device="cpu",
+            **self.objective,
         )
 
     def dataset(self, rows, task):
@@ -99,7 +102,11 @@ class Mirror:
         length = self.scenario.schedule.rounds_per_task
         config = ConfigRecord({"rounds-per-task": length})
         return self.strategy.start(
-            self.grid, self.initial, self.resolved.rounds, train_config=config, **options
+            self.grid,
+            self.initial,
+            self.resolved.rounds,
+            train_config=config,
+            **self.objective | options,
         )
 
     def assert_same_model(self, result):

@@ -96,7 +96,10 @@ def scenario(kind, folder):
     unet = {"kind": "unet", "channels": [4, 8]}
     data, model = {
         "labels": (numbers | {"label": ["fever", "cough"]}, {"kind": "mlp", "hidden": [8]}),
-        "survival": (numbers | {"event": "died", "duration": "days"}, {"kind": "mlp", "hidden": [8]}),
+        "survival": (
+            numbers | {"event": "died", "duration": "days"},
+            {"kind": "mlp", "hidden": [8]},
+        ),
         "own": (numbers | {"target": "size"}, {"kind": "mlp", "hidden": [8]}),
         "masks": ({"label": "mask"}, unet),
         "tensor": ({"target": "mask"}, unet),
