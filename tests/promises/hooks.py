@@ -40,6 +40,7 @@ SECTIONS = [
         (cls.__name__, cls, SHOWN[cls])
         for cls in (extend.Sample, extend.Penalty, extend.Server, extend.Visit, extend.Update)
     ),
+    ("Objective", extend.Objective, SHOWN[extend.Objective]),
 ]
 
 
@@ -62,7 +63,11 @@ def _declared(cls):
 def _rows(cls, names):
     found = {}
     for base in reversed(
-        [own for own in cls.__mro__ if own.__module__.startswith("fedcl.methods")]
+        [
+            own
+            for own in cls.__mro__
+            if own.__module__.startswith(("fedcl.methods", "fedcl.objectives"))
+        ]
     ):
         for name, signature, text in _declared(base):
             if name in names and text:

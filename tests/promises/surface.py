@@ -35,6 +35,8 @@ SHOWN = {
     extend.Client: "examples fisher generator id layout lr net outputs position practised received "
     "remember round shared shared_parameters state steps training weights with_weights",
     extend.Layout: "buffers catalog device dtype head initial kernels trainable",
+    extend.Objective: "in_user_units losses output_names output_shape score score_of scores "
+    "statistics unstandardised",
     extend.Passes: "features losses",
     extend.Penalty: "lasso linear quadratic",
     extend.Sample: "batches closed x y",
