@@ -101,10 +101,11 @@ def masks(folder: Path, run: Run) -> None:
         "data": {"kind": "files", "path": folder / "garments.npz", "label": "mask", "task": "kind"},
         "clients": {"count": 4},
         "model": "unet",
-        "training": {"optimizer": "adam", "lr": 0.003, "batch_size": 16, "steps": 10},
-        "schedule": {"rounds_per_task": 10},
+        "training": {"optimizer": "adam", "optimizer_state": "run", "lr": 0.002},
+        "schedule": {"rounds_per_task": 20},
     }
-    for learner in ("finetune", "replay"):
+    scenario["training"] |= {"batch_size": 16, "steps": 10}
+    for learner in ("finetune", {"kind": "replay", "size": 800}):
         metrics = run(scenario | {"learner": learner}).metrics
         figures = (f"{name} {metrics[name]:.3f}" for name in ("pooled", "final", "forgetting"))
         print(f"{learner}: {', '.join(figures)}")
