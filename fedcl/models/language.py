@@ -159,6 +159,7 @@ def _pretrained(checkpoint: Checkpoint, outputs: int) -> tuple[Any, set[str]]:
     fresh |= {name for name in found["missing_keys"] if outputs and "pooler" in name}
     if missing := sorted(set(found["missing_keys"]) - fresh):
         raise checkpoint.unusable(f"its {WEIGHTS} has no tensor '{missing[0]}'")
+    _fuse_activations(network)
     config = network.config
     config.use_cache = False
     if not outputs:
@@ -166,6 +167,13 @@ def _pretrained(checkpoint: Checkpoint, outputs: int) -> tuple[Any, set[str]]:
     elif getattr(config, "pad_token_id", None) is None:  # as in GPT-2, whose head looks for it
         config.pad_token_id = int(torch.tensor(config.eos_token_id or 0).flatten()[0])
     return network, fresh
+
+
+def _fuse_activations(network: nn.Module) -> None:
+    """GPT-2 spells its GELU out in eight operations. Torch has one for the same function."""
+    for name, layer in list(network.named_modules()):
+        if type(layer).__name__ == "NewGELUActivation":
+            network.set_submodule(name, nn.GELU("tanh"))
 
 
 @torch.no_grad()
