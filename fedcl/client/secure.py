@@ -17,6 +17,7 @@ from fedcl.privacy.secure.messages import Message
 from fedcl.privacy.secure.primitives import digest
 from fedcl.privacy.secure.quantization import Bits, Contribution
 from fedcl.privacy.secure.site import Identity, Participant, Release
+from fedcl.privacy.shares import LARGEST
 from fedcl.scenario.channels import channel_of
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.training.single import functional_model
@@ -145,6 +146,7 @@ class SecureClients:
             loss=reply.loss,
             reference=start,
             bits=bits,
+            bound=LARGEST if resolved.privacy and resolved.privacy.is_distributed else None,
         )
         return contribution.fault() or contribution
 

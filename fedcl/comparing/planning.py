@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +13,16 @@ from fedcl.comparing.folders import folder_name, stored_run
 from fedcl.comparing.grid import Variant
 from fedcl.comparing.worker import describe_failure
 from fedcl.core.errors import InputError, suggest
-from fedcl.data import Catalog, Roster, build_streams
+from fedcl.data import Catalog, Roster
 from fedcl.metrics.names import is_fraction
 from fedcl.migrations.compared_runs import TRAINED_AGAIN, has_former_inputs, is_split_otherwise
 from fedcl.migrations.records import read_data_record
-from fedcl.objectives.known import output_names
 from fedcl.results.trackers import check_trackers
 from fedcl.scenario import Scenario, ScenarioSource, load_scenario
 from fedcl.scenario.comparison import as_begun_in
 from fedcl.scenario.layers import override_layers
-from fedcl.scenario.resolved import resolve
+from fedcl.scenario.periods import period_rules
+from fedcl.scenario.resolved import load_streams, resolve
 from fedcl.scenario.syntax import LocatedError
 from fedcl.server.coverage import check_new_run
 
@@ -77,6 +76,7 @@ def plan_runs(
         variants = _for_each_tuned(source, variants)
     loaded = {variant: _load(source, variant, overrides, target) for variant in variants}
     _raise_mistakes(source, loaded)
+    loaded |= {plain: _load(source, plain, overrides, target) for plain in _without_privacy(loaded)}
 
     checker = RunChecker()
     runs = []
@@ -112,6 +112,20 @@ def find_stored(
         return found
     note(TRAINED_AGAIN.format(out=out))
     return list(runs)
+
+
+def _without_privacy(loaded: dict[Variant, Scenario | InputError]) -> list[Variant]:
+    """For the private variants, those that show what privacy costs, unless they are there."""
+    wanted: list[Variant] = []
+    plain = set()
+    for variant, scenario in loaded.items():
+        others = tuple(pair for pair in variant.variation if pair[0].split(".")[0] != "privacy")
+        twin = replace(variant, variation=(*others, ("privacy", "null")))
+        if isinstance(scenario, Scenario) and scenario.privacy:
+            wanted.append(twin)
+        elif isinstance(scenario, Scenario):
+            plain.add(twin)
+    return [twin for twin in dict.fromkeys(wanted) if twin not in plain]
 
 
 def _mark_common(runs: Sequence[PlannedRun]) -> list[PlannedRun]:
@@ -234,15 +248,9 @@ class RunChecker:
         clients = scenario.clients
         key = scenario.model_dump_json(include={"data", "tasks", "seed", "objective"})
         key += clients.model_dump_json(include={"partition", "count"})
+        key += repr(period_rules(scenario))
         if key not in self._divided:
-            streams = build_streams(
-                scenario.data,
-                scenario.tasks,
-                clients.partition,
-                clients.count,
-                scenario.seed,
-                output_names=partial(output_names, scenario.objective),
-            )
+            streams = load_streams(scenario)
             self._divided[key] = streams.catalog, streams.roster
         return self._divided[key]
 

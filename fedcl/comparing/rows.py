@@ -12,6 +12,7 @@ from fedcl.comparing.grid import Variant
 from fedcl.comparing.measure import Figures
 from fedcl.core.formatting import count
 from fedcl.metrics.names import is_loss
+from fedcl.privacy.options import GUARANTEES
 from fedcl.report.formatting import plain
 from fedcl.results.privacy import NO_PRIVACY
 
@@ -202,10 +203,7 @@ def mark_fronts(rows: Sequence[ComparisonRow]) -> None:
 def _epsilons(row: ComparisonRow) -> list[float]:
     """Privacy is a cost too, and one unit's cannot be set against the other's."""
     unit, epsilon, *_ = row.privacy.values()
-    return [
-        float(f"{epsilon:.2g}") if unit == protected else math.inf
-        for protected in ("example", "client")
-    ]
+    return [float(f"{epsilon:.2g}") if unit == protected else math.inf for protected in GUARANTEES]
 
 
 def _beaten(point: tuple[float, ...], others: Iterable[tuple[float, ...]]) -> bool:

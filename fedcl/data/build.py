@@ -32,6 +32,7 @@ from fedcl.data.scaling import Scaling
 from fedcl.data.sources.base import Source
 from fedcl.data.streams import Streams
 from fedcl.data.tasks import Column, Cut, Tasks
+from fedcl.data.whole_groups import in_whole_groups, usual_groups
 
 
 def build_streams(
@@ -54,8 +55,10 @@ def build_streams(
     """
     if clients < 1:
         raise InputError("there must be at least one client", "clients.count")
-    loaded = source.load_under(rules or PeriodRules(), seed, agreed, site)
-    examples, encoded = _encoded(loaded, source)
+    rules = rules or PeriodRules()
+    examples, encoded = _encoded(source.load_under(rules, seed, agreed, site), source)
+    if rules.by_group and not partition.by_column and examples.groups is not None:
+        examples, partition = in_whole_groups(examples, clients, seed)
     names = _client_names(examples, partition, clients)
     clients = len(names)
     if partition.needs_labels and not examples.label_names:
@@ -104,7 +107,10 @@ def build_streams(
     model = _model(examples, cuts, outputs, tasks.setting, source.standardize)
     if by_period and (first := _first_sizes(examples, cuts, outputs, tasks.setting)):
         model["first"] = first
-    catalog = Catalog.from_record(_record(examples, scaling, source.binarize, encoded, model))
+    record = _record(examples, scaling, source.binarize, encoded, model)
+    if rules.by_group and examples.groups is not None and source.declared_rows is None:
+        record["groups"] = usual_groups(examples.groups, holdings.values(), clients)
+    catalog = Catalog.from_record(record)
     roster = Roster(names, orders, _sizes(table, holdings))
     reader = Reader.of(examples, outputs.targets, scaling, transform)
     return Streams(

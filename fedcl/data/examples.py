@@ -102,7 +102,7 @@ class Examples:
     placements: Mapping[str, Placements] | None = None
     """For a user's own files, each client's memory of the side and the task of its rows."""
     groups: Indices | None = None
-    """Each row's patient, recording or the like, as a number, where `data.group` names them."""
+    """Each row's patient, recording or the like under `data.group`, as a hash of its name."""
     added_inputs: int = 0
     """How many of the last input columns came with a later task than the first."""
 

@@ -17,5 +17,7 @@ class PeriodRules:
     """Whether a task can learn any label that was known when it opened."""
     once: bool = False
     """Whether each task has a privacy budget of its own, so that no row may be trained in two."""
+    by_group: bool = False
+    """Whether privacy covers each `data.group`, so that no group may bear on another's rows."""
     growing_inputs: bool = True
     """Whether the model and the methods can take further inputs, as a new category needs."""

@@ -28,7 +28,7 @@ class Streams:
     _reader: Reader
     _server_rows: tuple[Indices, ...]
     groups: Indices | None = None
-    """Each row's patient, recording or the like, as a number, where `data.group` names them."""
+    """Each row's patient, recording or the like under `data.group`, as a hash of its name."""
     placements: Mapping[str, Placements] | None = None
     """For a user's own files, each client's memory of the side and the task of its rows."""
     periods: Grouping | None = None

@@ -1,7 +1,7 @@
 """Scores clients' models on their held-out rows, and gives the models that were scored."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -93,6 +93,11 @@ class Evaluator:
         by_task = {p: client_round.task_weights(p) for p in last_positions}
         tasks = {p: saved(latest | changes) for p, changes in by_task.items() if changes}
         return FinalModels(saved(latest), tasks, client_round.tables())
+
+    def headline_jobs(self, request: EvalRequest, state: ClientState) -> dict[int, ScoringJob]:
+        """By position, the jobs of the first of the run's scored models."""
+        first = replace(request, models=self.context.resolved.models[:1])
+        return {position: job for position, _, job in self._jobs(first, state, {})}
 
     def _score(self, assignments: Sequence[EvalAssignment]) -> EvalResults:
         global_models: dict[tuple[int, int], Tensors] = {}

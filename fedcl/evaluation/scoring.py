@@ -155,6 +155,26 @@ def _mean_scores(
     return Scored(means, _joined(kept), statistics)
 
 
+@torch.no_grad()
+def scores_by_row(context: TrainingContext, job: ScoringJob) -> np.ndarray:
+    """The objective's `scores` of each of a job's rows."""
+    if not len(job.rows):
+        return np.zeros(0)
+    shape = 1, len(job.rows)
+    [scores] = row_scores(
+        context,
+        job.predict,
+        stack([job.weights], context.layout.fixed),
+        Rows(job.rows.index[None], job.rows.task[None]),
+        closed=None if job.closed is None else job.closed[None],
+        slot=np.zeros(shape, np.int64),
+        keep_answers=False,
+        group=np.full(shape, -1),
+        statistics={},
+    )
+    return scores.ravel()
+
+
 def rows_per_pass(context: TrainingContext) -> int:
     """How many rows to score at once. Each pass reads all weights, so a large model takes more."""
     room = max(PASS_BYTES[context.layout.device.type], nbytes(context.layout.initial()))

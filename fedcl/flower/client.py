@@ -112,6 +112,9 @@ def _check_privacy(scenario: Scenario, declared: bool, has_folder: bool) -> None
         if declared:
             raise InputError("it is only for a node with `privacy`", "public")
         return
+    if scenario.privacy.unit == "group":
+        cause = "an app's data sets do not say whose each row is. Use `fedcl serve` for groups."
+        raise InputError(cause, "privacy.unit")
     check_private_choices(scenario, scenario.clients.count)
     if scenario.privacy.epsilon is None:
         cause = "the server says how many rounds there are, so a node needs a limit of its own"

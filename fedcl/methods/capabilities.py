@@ -15,7 +15,7 @@ from fedcl.methods.topology import Topology
 from fedcl.network import WEIGHTS, Payload, dense
 
 STEP_HOOKS = ("effective", "forward", "loss", "gradient", "after_step")
-"""The hooks that run in every training step."""
+"""The hooks that run in every training step, once `recast` has settled its rows."""
 
 
 @dataclass(eq=False)
@@ -61,7 +61,7 @@ class Capabilities(Sharing):
             for hook in hook_names()
         }
         """By hook, the numbers of the methods that have it. The others cost a round nothing."""
-        self.hooks_steps = any(self.having[hook] for hook in STEP_HOOKS)
+        self.hooks_steps = any(self.having[hook] for hook in ("recast", *STEP_HOOKS))
         """Whether any method takes part in a training step."""
         self.composed = {
             slot: method.composed

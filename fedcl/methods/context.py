@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fedcl.core.tensors import Tensors
 from fedcl.data import Indices, Split, Streams
+from fedcl.data.examples import Mask
 from fedcl.data.transforms import RowKeys
 from fedcl.methods.augmentation import Augmenter
 from fedcl.methods.layout import Layout
@@ -90,6 +91,15 @@ class ClientContext(ABC):
     @abstractmethod
     def importance(self, weights: Tensors, query: ImportanceQuery) -> Tensors:
         """The answer to `query` for each trained tensor."""
+
+    @abstractmethod
+    def admitted(self, client: int, position: int, rows: Rows) -> Mask:
+        """Under privacy for groups, which rows may be trained on in the task at this position."""
+
+    def groups_of(self, rows: Rows) -> Indices:
+        """The hash of each row's `data.group`."""
+        assert self.streams.groups is not None
+        return self.streams.groups[rows.index]
 
     def rows(self, client: int, positions: Iterable[int], split: Split) -> Rows:
         """The client's rows in the tasks at these positions of its order, each task's once."""

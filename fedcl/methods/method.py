@@ -15,6 +15,7 @@ from fedcl.core.errors import RunError
 from fedcl.core.options import Component
 from fedcl.core.tensors import Tensors
 from fedcl.methods.client import Client, Frozen
+from fedcl.methods.draws import Draws
 from fedcl.methods.layout import Layout
 from fedcl.methods.passes import Passes
 from fedcl.methods.penalty import Penalty
@@ -27,7 +28,7 @@ T = TypeVar("T")
 class Method(Component):
     """The hooks that learners and the client halves of strategies have in common.
 
-    Those from `effective` to `after_step` run in every step, under `torch.func.vmap` when clients
+    Those from `recast` to `after_step` run in every step, under `torch.func.vmap` when clients
     are batched: they use tensors from their arguments only, and do not branch on their values.
     """
 
@@ -132,6 +133,10 @@ class Method(Component):
         return {}
 
     # In each step
+
+    def recast(self, inputs: Tensors, x: Tensor, y: Tensor, random: Draws) -> tuple[Tensor, Tensor]:
+        """The rows and targets that the step trains on in place of its own, one for each."""
+        return x, y
 
     def effective(self, weights: Tensors, inputs: Tensors) -> Tensors:
         """The tensors that the model runs with, where they differ from the trained ones."""

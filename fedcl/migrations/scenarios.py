@@ -44,6 +44,7 @@ _HASHED_ONLY_IF_SET = (
     "privacy",
     "objective",
     "data.public.masks",
+    "data.public.groups",
     "data.public",
     "data.event",
     "data.duration",
@@ -54,6 +55,9 @@ _EWC_STRENGTH = 100.0
 """The first release's default. Today's is the same, except for a model of the inputs' density."""
 _MAX_TOKENS = 256
 """The default under recipe 1. Today's is the model's own."""
+_FORMER_PRIVACY = {"accountant": "rdp", "score_share": 0.0}
+"""Format 1 had one accountant, and spent nothing on scores."""
+_ADDED_TO_PRIVACY = {"noise": "local", "tasks_per_group": None, "rows_per_group": 16}
 
 RECIPE_1: Settings = {
     "model": {"recipe": 1},
@@ -108,6 +112,10 @@ def formerly_hashed(settings: Settings) -> list[dict[str, Any]]:
         for key in ("mean", "std"):
             if model.get(key) is None:
                 model.pop(key, None)
+    privacy = _section(former, "privacy")
+    for key, value in (_FORMER_PRIVACY | _ADDED_TO_PRIVACY).items():
+        if key in privacy and privacy[key] == value:
+            del privacy[key]
     for dotted in _HASHED_ONLY_IF_SET:
         *path, key = dotted.split(".")
         section = _section(former, *path)
@@ -131,6 +139,9 @@ def former_defaults(stored: Settings, asked: Settings) -> dict[str, Any]:
     weights = (_section(each, "training").get("class_weights") for each in (stored, asked))
     if tuple(weights) == ("per-client", "balanced"):
         kept["training.class_weights"] = "per-client"
+    privacy = _section(stored, "privacy")
+    if privacy.items() >= _FORMER_PRIVACY.items() and _section(asked, "privacy"):
+        kept |= {f"privacy.{key}": value for key, value in _FORMER_PRIVACY.items()}
     unset = {key for key, value in _changed_keys(asked).items() if value is None}
     return kept | {key: value for key, value in _first_defaults(stored).items() if key in unset}
 
@@ -150,7 +161,7 @@ def has_recipe_1(settings: Settings) -> bool:
 
 
 def as_they_ran(settings: Settings) -> dict[str, Any]:
-    """Settings of format 1, with today's names for the recipes and class weights that they had."""
+    """Settings of format 1, with today's names for the defaults that they had."""
     migrated = deepcopy(dict(settings))
     training = _section(migrated, "training")
     if training.get("class_weights") == "balanced":
@@ -159,6 +170,8 @@ def as_they_ran(settings: Settings) -> dict[str, Any]:
         model.setdefault("recipe", 1)
     if encoder := _section(migrated, "data", "encoder"):
         encoder.setdefault("recipe", 1)
+    if privacy := _section(migrated, "privacy"):
+        privacy.update(_FORMER_PRIVACY | privacy)
     return migrated
 
 

@@ -124,7 +124,8 @@ def _sums_of_losses(logits: Tensor, x: Tensor) -> Tensor:
 def _token_losses(logits: Tensor, targets: Tensor) -> Tensor:
     if torch._C._are_functorch_transforms_active():
         return functional.cross_entropy(logits, targets, ignore_index=PADDING, reduction="none")
-    losses: Tensor = _LeanCrossEntropy.apply(logits, targets.clamp_min(0)[:, None])
+    places = targets.clamp_min(0)[:, None]
+    losses: Tensor = _LeanCrossEntropy.apply(logits, places)  # type: ignore[no-untyped-call]
     return losses * (targets != PADDING)
 
 

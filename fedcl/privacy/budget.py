@@ -1,12 +1,12 @@
 """Says what a release costs, and whether there is room for it."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from fedcl.core.errors import InputError
-from fedcl.privacy.accounting import ACCOUNTANT, epsilon_of
 from fedcl.privacy.mechanism import Mechanism
-from fedcl.privacy.spending import Account, Entry, History, Spending, histories, worst
+from fedcl.privacy.spending import Account, Entry, Spending, histories, worst
 
 
 class Budget:
@@ -34,6 +34,14 @@ class Budget:
             release=release,
         )
 
+    def bill_for_scores(self, task: str, clients: Sequence[int]) -> Entry:
+        """What these clients' noisy scores on a task cost."""
+        noise = self.mechanism.score_noise
+        account = self.account(task)._replace(
+            noise_multiplier=noise, sampling_rate=1.0, sums_noise=0.0, for_scores=True
+        )
+        return Entry(account=account, round=0, clients=tuple(clients), steps=1)
+
     def has_room(self, bill: Entry) -> bool:
         """Whether the bill can be paid within the limit."""
         return self._allows(self.spending.most_after(bill))
@@ -49,7 +57,7 @@ class Budget:
             account = self.account(task)
             most[account] = steps + (0 if account in repeated else spent.get(account, 0))
         if not self._allows(most):
-            before, after = (epsilon_of(worst(m, self._delta), self._delta) for m in (spent, most))
+            before, after = (worst(each, self._delta)[1] for each in (spent, most))
             raise InputError(
                 f"the run has spent {before:.3g} of its {self.limit:g}, and this extension would "
                 f"bring that to {after:.3g}. To leave room for an extension, begin a run with a "
@@ -66,10 +74,14 @@ class Budget:
             "epsilon": 0.0,
             "delta": options.delta,
             **mechanism.releases(0)._asdict(),
-            "accountant": ACCOUNTANT,
+            "accountant": mechanism.accountant,
             "budget": options.epsilon,
             "clip": options.clip,
-            "trust": options.guarantee.trusts,
+            "noise": options.noise,
+            "score_share": options.score_share if mechanism.score_noise else 0.0,
+            "score_noise": mechanism.score_noise,
+            **({"tasks_per_group": mechanism.tasks_per_unit} if mechanism.by_group else {}),
+            "trust": mechanism.trusts,
             "simulated": not mechanism.real,
         } | self.spending.figures(options.delta)
 
@@ -82,15 +94,25 @@ class Budget:
             pooled=mechanism.pooled,
             noise_multiplier=mechanism.noise_multiplier,
             sampling_rate=mechanism.sampling_rate,
+            accountant=mechanism.accountant,
+            sums_noise=mechanism.sums_noise_by_step,
+            cap=(mechanism.limit, mechanism.planned_steps) if mechanism.by_group else None,
         )
 
     def _allows(self, most: Mapping[Account, int]) -> bool:
-        return all(map(self._is_within_limit, set(histories(most))))
+        if self.mechanism.by_group:
+            return self._is_prepaid(most)
+        return self.limit is None or all(map(self.mechanism.allows, set(histories(most))))
 
-    def _is_within_limit(self, history: History) -> bool:
-        # The plan is known to be within it, so a round seldom has to wait for the accountant.
-        planned = self.mechanism.releases(self.mechanism.planned_steps)
-        as_planned = all(
-            releases[:2] == planned[:2] and releases.steps <= planned.steps for releases in history
+    def _is_prepaid(self, most: Mapping[Account, int]) -> bool:
+        """A group pays for a whole task as it enters it, so no task may take further steps."""
+        steps = Counter[Account]()
+        for account, count in most.items():
+            if not account.for_scores:
+                steps[account._replace(scenario="", cap=None)] += count
+        planned = self.mechanism.task_steps
+        return all(
+            count <= planned[task]
+            for task in planned
+            if (count := steps[self.account(task)._replace(scenario="", cap=None)])
         )
-        return self.limit is None or as_planned or epsilon_of(history, self._delta) <= self.limit

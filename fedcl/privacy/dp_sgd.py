@@ -1,4 +1,4 @@
-"""Privacy for each row. Clients add the noise, by DP-SGD (Abadi et al. 2016) or to their sums."""
+"""Privacy for each row or group. Clients add the noise, by DP-SGD or to their sums."""
 
 from collections import defaultdict
 

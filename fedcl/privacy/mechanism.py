@@ -2,6 +2,8 @@
 
 import math
 from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -9,13 +11,39 @@ from fedcl.core.errors import InputError
 from fedcl.core.randomness import address
 from fedcl.data import Catalog, Indices, Roster
 from fedcl.methods import Training
-from fedcl.privacy.accounting import Releases, epsilon_of, noise_for
-from fedcl.privacy.options import Privacy
+from fedcl.privacy.accounting import History, Releases, combined, epsilon_of, noise_for
+from fedcl.privacy.options import Accountant, Privacy
 from fedcl.privacy.randomness import Randomness, SeededRandomness, SystemRandomness
 from fedcl.schedule import Timeline
 
 ALL_TASKS = ""
 """In place of a task's name, for a release that is charged to every task."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exposure:
+    """What the rest of a scenario means for its privacy. All of it is public."""
+
+    rows: int
+    """The rows that each client is taken to have in each task."""
+    groups: int | None = None
+    """Likewise its groups, where those are the unit."""
+    sampled: int
+    """The clients in a round."""
+    shares_rows: bool
+    """Whether one row may be in several tasks."""
+    revisits: bool
+    """Whether a client goes on training on its earlier tasks."""
+    once: bool
+    """Whether a client makes one release of all its rows for each task, and takes no step."""
+    first_tasks: int
+    """How many tasks the run began with."""
+    honest_sites: int = 1
+    """How many sites share the noise of one release."""
+    sums_share: float = 0.0
+    """The share of the budget for sums that the strategy releases in each round."""
+    has_scores: bool = False
+    """Whether the run's score is one that sites can release with noise."""
 
 
 class Mechanism:
@@ -30,41 +58,57 @@ class Mechanism:
         timeline: Timeline,
         *,
         training: Training,
-        rows: int,
-        sampled: int,
-        pooled: bool,
-        once: bool,
+        exposure: Exposure,
         seed: int | None,
     ) -> None:
         self.options = options
+        self.training = training
+        self.exposure = exposure
         self.clips = options.guarantee.clips
         self.clip = options.clip
         self.clients = len(roster.names)
-        self.rows = rows
-        """The number of rows that each client is taken to have in each task. It is public."""
+        self.rows = exposure.rows
+        self.once = exposure.once
+        self.by_group = options.unit == "group"
+        self.is_distributed = options.noise == "distributed"
+        # The proof for shares of noise bounds Rényi divergences, and nothing else.
+        self.accountant: Accountant = "rdp" if self.is_distributed else options.accountant
         self.real = seed is None
         """True with real sites, whose noise must not follow from anything that others know."""
-        self._seed = seed
-        self.pooled = pooled or self.clips == "client"
+        self.pooled = exposure.shares_rows or exposure.revisits or options.unit != "example"
         """Whether one protected unit may be in several tasks, so that their spending adds up."""
-        self.once = once
-        """Whether a client makes one release of all its rows for each task, and takes no step."""
+        self._seed = seed
         self._roster = roster
         self._timeline = timeline
         self._tasks = [str(task.name) for task in catalog.tasks]
+        self.units = self.clients if self.clips == "client" else exposure.groups or self.rows
+        """How many rows, groups or clients a sample is drawn from."""
+        self.divisor = training.batch_rows(self.units)
+        """The expected size of a sample, by which each noisy sum is divided."""
+        if self.clips == "client":
+            self.divisor = exposure.sampled
+        self.sampling_rate = self.divisor / self.units
         self.steps = 1
         """The releases of one round."""
-        self.divisor = training.batch_rows(rows) if self.clips == "example" else sampled
-        """The expected size of a sample, by which each noisy sum is divided."""
-        self.sampling_rate = self.divisor / (rows if self.clips == "example" else len(roster.names))
         # A real site cannot check that the server samples at all, so it counts on no sampling.
-        if once or (self.real and self.clips == "client"):
+        if self.once or (self.real and self.clips == "client"):
             self.sampling_rate = 1.0
         elif self.clips == "example":
-            self.steps = math.ceil(training.examples(rows) / self.divisor)
-        planned = self.steps_left(np.zeros(len(roster.names), np.int64))
-        self.planned_steps = sum(planned.values()) if self.pooled else max(planned.values())
+            self.steps = math.ceil(training.examples(self.units) / self.divisor)
+        self.task_steps = self.steps_left(np.zeros(self.clients, np.int64))
+        """By task, the releases that it is planned to make."""
+        self.tasks_per_unit = len(self.task_steps) if self.pooled else 1
+        """In how many tasks the budget lets one unit take part."""
+        if self.by_group:
+            self.tasks_per_unit = options.tasks_per_group or exposure.first_tasks
+        longest = sorted(self.task_steps.values(), reverse=True)[: self.tasks_per_unit]
+        self.planned_steps = sum(longest) + longest[0] * (self.tasks_per_unit - len(longest))
         """The most releases that the run is planned to make of any one unit."""
+        score_share = options.score_share if exposure.has_scores else 0
+        self.score_noise = self._noise_for_share(score_share, self.tasks_per_unit)
+        """The noise multiplier of the scores on a task, or 0 if sites send none."""
+        self.sums_noise_by_step = self._noise_for_share(exposure.sums_share, self.planned_steps)
+        """A round's sums cost as much as one release with this noise multiplier in each step."""
         self.noise_multiplier = options.noise_multiplier or self._calibrated()
         if options.epsilon is not None and self.planned_epsilon > options.epsilon:
             raise InputError(
@@ -79,13 +123,45 @@ class Mechanism:
         return self.noise_multiplier * self.clip
 
     @property
+    def trusts(self) -> str:
+        """On whom the guarantee rests."""
+        if not self.is_distributed:
+            return self.options.guarantee.trusts
+        return (
+            f"{self.exposure.honest_sites} sites in each secure sum to add their noise and keep it "
+            "secret, and the server to follow the protocol"
+        )
+
+    @cached_property
     def planned_epsilon(self) -> float:
         """What the run spends if no round is played twice, and some client has a part in all."""
-        return epsilon_of((self.releases(self.planned_steps),), self.options.delta)
+        return epsilon_of(self._plan, self.options.delta, self.accountant)
+
+    @property
+    def limit(self) -> float:
+        """The most that a real site lets one unit spend."""
+        return self.options.epsilon or self.planned_epsilon
+
+    def allows(self, history: History) -> bool:
+        """Whether these releases of one unit are within the `limit`."""
+        # The plan is known to be within it, so a round seldom has to wait for the accountant.
+        planned = {releases[:2]: releases.steps for releases in self._plan}
+        if all(releases.steps <= planned.get(releases[:2], 0) for releases in history):
+            return True
+        return epsilon_of(history, self.options.delta, self.accountant) <= self.limit
 
     def releases(self, steps: int) -> Releases:
         """So many steps of this mechanism."""
         return Releases(self.noise_multiplier, self.sampling_rate, steps)
+
+    def training_cost(self, task: str) -> History:
+        """All releases of the training on a task."""
+        steps = self.task_steps[task]
+        return self.releases(steps), *self._beside(steps, scores=0)
+
+    def score_cost(self) -> History:
+        """The release of the scores on a task."""
+        return self._beside(0, scores=1)
 
     def task(self, client: int, position: int) -> str:
         """The name of the task at this position of the client's order."""
@@ -111,11 +187,35 @@ class Mechanism:
             return SystemRandomness()
         return SeededRandomness(address(self._seed, "privacy", *place))
 
-    def _calibrated(self) -> float:
+    @cached_property
+    def _plan(self) -> History:
+        steps = self.planned_steps
+        return combined((self.releases(steps),), self._beside(steps, self.tasks_per_unit))
+
+    def _beside(self, steps: int, scores: int) -> History:
+        """The sums that go with so many steps, and the scores of so many tasks."""
+        sums = Releases(self.sums_noise_by_step, 1.0, steps)
+        parts = sums, Releases(self.score_noise, 1.0, scores)
+        return tuple(part for part in parts if part.noise_multiplier and part.steps)
+
+    def _noise_for_share(self, share: float, releases: int) -> float:
+        """The noise with which so many releases of all rows take that share of the budget."""
         options = self.options
-        assert options.epsilon is not None
+        if not (share and options.epsilon):
+            return 0.0
+        whole = self._noise(1.0, 1, ())
+        return float(f"{whole * math.sqrt(releases / share):.5g}")
+
+    def _calibrated(self) -> float:
+        beside = self._beside(self.planned_steps, self.tasks_per_unit)
+        return self._noise(self.sampling_rate, self.planned_steps, beside)
+
+    def _noise(self, rate: float, steps: int, beside: History) -> float:
+        epsilon = self.options.epsilon
+        delta = self.options.delta
+        assert epsilon is not None
         try:
-            return noise_for(options.epsilon, options.delta, self.sampling_rate, self.planned_steps)
+            return noise_for(epsilon, delta, rate, steps, beside=beside, accountant=self.accountant)
         except ValueError:
             cause = f"no noise can keep {self.planned_steps:,} steps within so small a budget"
             raise InputError(cause, "privacy.epsilon") from None

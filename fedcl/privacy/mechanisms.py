@@ -9,6 +9,7 @@ from fedcl.privacy.protection import Protection
 
 MECHANISMS: dict[Unit, Callable[[Mechanism], Protection]] = {
     "example": dp_sgd.protection,
+    "group": dp_sgd.protection,
     "client": dp_fedavg.protection,
 }
 

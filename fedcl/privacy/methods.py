@@ -3,19 +3,20 @@
 from fedcl.core.errors import InputError
 from fedcl.core.options import declared
 from fedcl.methods import BaseStrategy, Method
-from fedcl.privacy.options import Clipped
+from fedcl.privacy.options import GUARANTEES, Clipped, Unit
 from fedcl.privacy.sums import ReleasesSums
 
 _INSTEAD = {
-    ("example", "strategy"): "'fedavg', 'fedprox', 'scaffold' or a closed-form head",
-    ("example", "learner"): "'lwf', 'cumulative' or 'si', or privacy.unit: client",
+    ("example", "strategy"): "'fedavg', 'fedprox', 'mean-replay' or a closed-form head",
+    ("example", "learner"): "'lwf', 'cumulative' or the strategy 'mean-replay'",
     ("client", "strategy"): "'fedavg' or 'fedprox', or privacy.unit: example",
     ("client", "learner"): "a learner whose tensors neither grow nor settle, such as 'replay'",
 }
 
 
-def check_method(method: Method, unit: Clipped) -> None:
-    """Raise InputError unless the method declares that it keeps this guarantee."""
+def check_method(method: Method, named: Unit) -> None:
+    """Raise InputError unless the method declares that it keeps the guarantee for this unit."""
+    unit = GUARANTEES[named].clips
     key = "strategy" if isinstance(method, BaseStrategy) else "learner"
     instead = _INSTEAD[unit, key]
     if declared(method, "privacy_units") is None:
@@ -26,7 +27,7 @@ def check_method(method: Method, unit: Clipped) -> None:
         )
     if reason := _leak(method, unit):
         raise InputError(
-            f"privacy.unit: {unit} cannot cover '{method.kind}', because {reason}. Use {instead}.",
+            f"privacy.unit: {named} cannot cover '{method.kind}', because {reason}. Use {instead}.",
             key,
         )
 

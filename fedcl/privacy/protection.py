@@ -28,6 +28,9 @@ class Payments(Protocol):
     def pay_for_merge(self, round: int) -> bool:
         """Pay for the server's noisy merge. False if the budget has no room for it."""
 
+    def pay_for_scores(self) -> None:
+        """Pay for the noisy score on each task that has been trained and has had none."""
+
     def merge_once(self, merge: Callable[[], Tensors]) -> Tensors:
         """The noisy merge that was paid for last. `merge` is called only if that is not stored."""
 
@@ -40,6 +43,9 @@ class Unmetered(Payments):
 
     def pay_for_merge(self, round: int) -> bool:
         return True
+
+    def pay_for_scores(self) -> None:
+        return
 
     def merge_once(self, merge: Callable[[], Tensors]) -> Tensors:
         return merge()

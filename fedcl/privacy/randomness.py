@@ -40,6 +40,23 @@ class Randomness(ABC):
             found = np.concatenate([found, found[-1] + gaps.cumsum()])
         return found[1 : np.searchsorted(found, count)]
 
+    def discrete_gaussian(self, count: int, deviation: float) -> NDArray[np.int64]:
+        """Whole numbers k, each with a probability in proportion to exp(-k^2 / 2 deviation^2).
+
+        They are found by rejection from a discrete Laplace distribution (Canonne et al. 2020).
+        """
+        scale = math.floor(deviation) + 1
+        found = np.empty(0, np.int64)
+        while len(found) < count:
+            tries = math.ceil(2.2 * (count - len(found))) + 16
+            low, high, chance = self.uniform(3 * tries).reshape(3, tries)
+            remainder, is_negative = np.divmod((2 * scale * low).astype(np.int64), 2)
+            size = remainder + scale * (-np.log1p(-high)).astype(np.int64)
+            surprise = remainder / scale + (size / deviation - deviation / scale) ** 2 / 2
+            is_kept = (chance < np.exp(-surprise)) & ((size > 0) | (is_negative == 0))
+            found = np.append(found, (size * (1 - 2 * is_negative))[is_kept])
+        return found[:count]
+
 
 class SeededRandomness(Randomness):
     """The same on every device, and no secret from anyone with the scenario: for simulations."""

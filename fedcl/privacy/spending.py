@@ -9,10 +9,10 @@ from pydantic import BaseModel, PlainSerializer, PositiveFloat, PositiveInt
 
 from fedcl.core.errors import InputError
 from fedcl.core.journal import Journal
-from fedcl.privacy.accounting import Releases, epsilon_of
+from fedcl.privacy.accounting import History, Releases, combined, epsilon_of
+from fedcl.privacy.options import Accountant
 
 RECORD = "privacy.jsonl"
-History = tuple[Releases, ...]
 
 
 class Account(NamedTuple):
@@ -25,6 +25,18 @@ class Account(NamedTuple):
     """Whether other tasks may hold the same rows, so that the tasks' spending adds up."""
     noise_multiplier: PositiveFloat
     sampling_rate: PositiveFloat
+    accountant: Accountant = "rdp"
+    sums_noise: float = 0.0
+    """If not 0, each step also counts as a release of all rows with this noise multiplier."""
+    for_scores: bool = False
+    """Whether it pays for noisy scores, and not for training."""
+    cap: tuple[float, int] | None = None
+    """Where groups sit out once their budget is spent, the most epsilon and the planned steps."""
+
+    def history(self, steps: int) -> History:
+        """The releases of so many steps."""
+        sums = (Releases(self.sums_noise, 1.0, steps),) if self.sums_noise else ()
+        return Releases(self.noise_multiplier, self.sampling_rate, steps), *sums
 
 
 class Entry(BaseModel, frozen=True):
@@ -68,14 +80,24 @@ class Spending:
         self._enter(entry)
 
     def figures(self, delta: float) -> dict[str, Any]:
-        """For a summary, what has been spent on the row or client that has had most."""
-        history = worst(self.most, delta)
-        found = {
-            "epsilon": epsilon_of(history, delta),
-            "steps": sum(releases.steps for releases in history),
-        }
-        parts = {"parts": [releases._asdict() for releases in history]} if len(history) > 1 else {}
-        return (history[-1]._asdict() if history else {}) | found | parts
+        """For a summary, what has been spent on the row, group or client that has had most."""
+        history, epsilon = worst(self.most, delta)
+        training = {account.history(0)[0][:2] for account in self.most if not account.for_scores}
+        parts = [releases for releases in history if releases[:2] in training]
+        found: dict[str, Any] = parts[-1]._asdict() if parts else {}
+        found |= {"epsilon": epsilon, "steps": sum(releases.steps for releases in parts)}
+        if len(parts) > 1:
+            found["parts"] = [releases._asdict() for releases in parts]
+        if beside := [releases._asdict() for releases in history if releases not in parts]:
+            found["beside"] = beside
+        caps = [account.cap for account in self.most if account.cap]
+        if caps and epsilon > max(caps)[0]:
+            found["epsilon"], found["steps"] = max(caps)
+        return found
+
+    def tasks(self, for_scores: bool = False) -> set[str]:
+        """The tasks whose training, or whose scores, have been paid for."""
+        return {account.task for account in self.most if account.for_scores == for_scores}
 
     def _payers(self, entry: Entry) -> tuple[int, ...]:
         return entry.clients
@@ -95,17 +117,15 @@ class SiteSpending(Spending):
 
 def histories(most: Mapping[Account, int]) -> list[History]:
     """The releases that each task's rows have had. Pooled ones count for every task."""
-    pooled = Counter[tuple[float, float]]()
-    apart: dict[str, Counter[tuple[float, float]]] = defaultdict(Counter)
+    pooled: list[History] = []
+    apart: dict[str, list[History]] = defaultdict(list)
     for account, steps in most.items():
-        counts = pooled if account.pooled else apart[account.task]
-        counts[account.noise_multiplier, account.sampling_rate] += steps
-    totals = [task_counts + pooled for task_counts in apart.values()] or [pooled]
-    return [
-        tuple(Releases(*kind, steps) for kind, steps in total.items() if steps) for total in totals
-    ]
+        (pooled if account.pooled else apart[account.task]).append(account.history(steps))
+    return [combined(*of_task, *pooled) for of_task in apart.values()] or [combined(*pooled)]
 
 
-def worst(most: Mapping[Account, int], delta: float) -> History:
-    """The one of the `histories` that spends most."""
-    return max(histories(most), key=lambda history: epsilon_of(history, delta))
+def worst(most: Mapping[Account, int], delta: float) -> tuple[History, float]:
+    """The one of the `histories` that spends most, and its epsilon."""
+    by: Accountant = "prv" if all(account.accountant == "prv" for account in most) else "rdp"
+    spent = {history: epsilon_of(history, delta, by) for history in histories(most)}
+    return max(spent.items(), key=lambda pair: pair[1])

@@ -38,6 +38,7 @@ _PRIVATE_CONTENTS = {
     "data_summary": "the site's name and its scenario",
     "site_catalog": "the model's form, and the declared number of rows",
     "train_reply": "a model update, under differential privacy",
+    "score_reply": "scores with noise, under differential privacy",
 }
 _FINDINGS = {"better": "Better", "worse": "Worse", "alike": "Alike"}
 

@@ -88,7 +88,11 @@ def baseline_rule(summary: Summary) -> str:
 
 
 def withholds_scores(summary: Summary) -> bool:
-    """Whether the run was among real sites under differential privacy."""
+    """Whether the run was among private sites, and has no score from them."""
+    return _has_private_sites(summary) and summary["metrics"].get("pooled") is None
+
+
+def _has_private_sites(summary: Summary) -> bool:
     return bool(summary.get("privacy")) and not summary["privacy"]["simulated"]
 
 
@@ -103,7 +107,13 @@ def caveats(summary: Summary) -> list[str]:
             "its last evaluation."
         )
     if withholds_scores(summary):
-        found.append("The run has no scores, because private sites send none.")
+        found.append("The run has no scores, because its private sites have released none.")
+    elif _has_private_sites(summary):
+        noise = summary["privacy"]["score_noise"]
+        found.append(
+            f"The scores have noise: each site's counts on a task are off by about {noise:.2g}. A "
+            "task is scored only once, so an extended run has the scores of its latest tasks."
+        )
     elif missing := missing_clients(summary):
         found.append(missing)
     final = metrics.get("final")

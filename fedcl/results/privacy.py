@@ -21,6 +21,8 @@ def statement(privacy: Mapping[str, Any]) -> str:
     if privacy["simulated"]:
         return f"{NO_PRIVACY} Real sites would have differential privacy {terms}"
     withheld = "The sites have sent no score, loss or count of their rows."
+    if share := privacy.get("score_share"):
+        withheld = f"{100 * share:g}% of the budget is for scores with noise. No count is exact."
     return f"Differential privacy {terms} {withheld}"
 
 
@@ -29,9 +31,10 @@ def model_statement(mechanism: "Mechanism") -> str:
     if not mechanism.real:
         return f"This model is from a simulation, and is not private. {NO_PRIVACY}"
     options = mechanism.options
-    limit = f"epsilon at most {options.epsilon or mechanism.planned_epsilon:.3g}"
+    limit = f"epsilon at most {mechanism.limit:.3g}"
     terms = _terms(options.unit, f"{limit} at delta {options.delta:g}")
-    return f"Differential privacy {terms}"
+    trust = f" You must trust {mechanism.trusts}." if mechanism.is_distributed else ""
+    return f"Differential privacy {terms}{trust}"
 
 
 def _terms(unit: str, spent: str) -> str:

@@ -36,6 +36,8 @@ def portable(scenario: Scenario) -> dict[str, Any]:
     settled = scenario.model_copy(update={"model": scenario.model.settled()})
     values = settled.model_dump(mode="json", exclude=_INCIDENTAL, context={"portable": True})
     del values["clients"]["state_memory"]
+    if values["privacy"]:
+        del values["privacy"]["lifetime"]
     values["model"]["kind"] = by_definition(scenario.model.kind)
     values["model"]["weights"] = scenario.model.weights and digest(scenario.model.weights)
     return _without_later_keys(values, scenario)

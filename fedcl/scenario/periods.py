@@ -56,8 +56,13 @@ def period_rules(scenario: Scenario) -> PeriodRules:
         in_step=by_period and tasks.order == "shared" and not (tasks.count or tasks.per_client),
         shared_outputs=not by_period or tasks.setting == "domain",
         once=scenario.privacy is not None and scenario.privacy.guarantee.clips == "example",
+        by_group=_is_by_group(scenario),
         growing_inputs=_takes_new_inputs(scenario),
     )
+
+
+def _is_by_group(scenario: Scenario) -> bool:
+    return scenario.privacy is not None and scenario.privacy.unit == "group"
 
 
 def _takes_new_inputs(scenario: Scenario) -> bool:
@@ -79,6 +84,8 @@ def with_adjustments(
     `stored` are the portable settings under which the `earlier` agreement was trained.
     """
     had = len(earlier["tasks"])
+    if _is_by_group(scenario):
+        agreement = agreement | {"began": earlier.get("began", had)}
     adjusted = [change for change in shared_changes(stored, scenario) if is_adjustable(change.key)]
     if len(agreement["tasks"]) == had or not adjusted:
         return agreement

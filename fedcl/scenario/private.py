@@ -4,17 +4,21 @@ import numpy as np
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedcl.core.errors import InputError
+from fedcl.core.formatting import count
 from fedcl.core.options import Component, declared
 from fedcl.data import Catalog, Roster
 from fedcl.data.own.source import Files
-from fedcl.methods import Layout
-from fedcl.methods.capabilities import Capabilities
+from fedcl.methods import BaseStrategy, Layout
+from fedcl.methods.capabilities import Capabilities, has
 from fedcl.models.freezing import FrozenBatchNorm
-from fedcl.privacy.mechanism import Mechanism
+from fedcl.privacy.mechanism import Exposure, Mechanism
 from fedcl.privacy.methods import check_method
+from fedcl.privacy.sums import ReleasesSums
 from fedcl.scenario.schema import Scenario
 from fedcl.schedule import Timeline
 from fedcl.schedule.schedules import Sync
+from fedcl.strategies import FedAvg, FedProx
+from fedcl.strategies.shared.summed_step import SummedStep
 
 _Refusals = list[tuple[object, str, str]]
 """For each choice: whether it was made, its key, and why it cannot be."""
@@ -25,7 +29,7 @@ def check_private_choices(scenario: Scenario, clients: int) -> None:
     if (privacy := scenario.privacy) is None:
         return
     for method in (scenario.strategy, *scenario.learner.parts):
-        check_method(method, privacy.guarantee.clips)
+        check_method(method, privacy.unit)
     schedule = scenario.schedule
     unplanned = "privacy needs to know how many rounds each client will train for"
     _refuse(
@@ -48,6 +52,10 @@ def check_private_choices(scenario: Scenario, clients: int) -> None:
         if privacy.guarantee.clips == "example"
         else _of_clients(scenario, clients)
     )
+    if privacy.unit == "group":
+        _refuse(_of_groups(scenario))
+    if privacy.noise == "distributed":
+        _refuse(_of_shared_noise(scenario))
 
 
 def resolve_privacy(
@@ -66,26 +74,53 @@ def resolve_privacy(
             "learner",
         )
     rows = scenario.data.declared_rows or round(float(np.mean(roster.sizes[roster.sizes > 0])))
-    return Mechanism(
-        privacy,
-        catalog,
-        roster,
-        timeline,
-        training=scenario.training,
+    strategy = scenario.strategy
+    is_distributed = privacy.noise == "distributed"
+    exposure = Exposure(
         rows=rows,
+        groups=_usual_groups(scenario, catalog) if privacy.unit == "group" else None,
         sampled=scenario.clients.sampling.size(len(roster.names)),
-        pooled=shares_rows or revisits,
-        once=not scenario.strategy.trains,
-        seed=None if real else scenario.seed,
+        shares_rows=shares_rows,
+        revisits=revisits,
+        once=not strategy.trains,
+        first_tasks=catalog.record.get("agreement", {}).get("began") or len(catalog.tasks),
+        honest_sites=scenario.secure.min_clients if scenario.secure and is_distributed else 1,
+        sums_share=strategy.sums_share if isinstance(strategy, ReleasesSums) else 0,
+        has_scores=privacy.guarantee.clips == "example" and _has_bounded_score(scenario, catalog),
+    )
+    seed = None if real else scenario.seed
+    training = scenario.training
+    return Mechanism(
+        privacy, catalog, roster, timeline, training=training, exposure=exposure, seed=seed
     )
 
 
-def privacy_notes(scenario: Scenario, mechanism: Mechanism, clients: int) -> list[str]:
+def private_strategy(strategy: BaseStrategy, mechanism: Mechanism) -> BaseStrategy:
+    """The strategy in the form that adds the noise which the steps do not."""
+    if isinstance(strategy, ReleasesSums):
+        return strategy.with_noise(mechanism)
+    if mechanism.is_distributed:
+        return SummedStep.in_place_of(strategy.kind, mechanism)
+    return strategy
+
+
+def _usual_groups(scenario: Scenario, catalog: Catalog) -> int | None:
+    assert isinstance(scenario.data, Files)
+    return scenario.data.public.groups if scenario.data.public else catalog.record.get("groups")
+
+
+def _has_bounded_score(scenario: Scenario, catalog: Catalog) -> bool:
+    """Accuracy is bounded, and a squared error can be cut off. See `privacy/scores.py`."""
+    is_usual = scenario.objective is None and scenario.model.objective.has_head
+    return is_usual and catalog.outputs > 0 and catalog.target_kind in (None, "numbers")
+
+
+def privacy_notes(scenario: Scenario, mechanism: Mechanism) -> list[str]:
     """What the user should know about the guarantee."""
-    by_example = mechanism.clips == "example"
+    by_example = mechanism.options.unit == "example"
     data = scenario.data
     notes = []
-    units = mechanism.rows if by_example else clients
+    units = mechanism.units
     if mechanism.options.delta * units >= 1:
         notes.append(f"privacy.delta should be far below 1/{units}, or the guarantee means little.")
     if isinstance(data, Files) and data.public is None:
@@ -95,12 +130,19 @@ def privacy_notes(scenario: Scenario, mechanism: Mechanism, clients: int) -> lis
         )
     if isinstance(data, Files) and data.group and by_example:
         notes.append(f"Privacy covers each row by itself, and not all rows of one '{data.group}'.")
+    if mechanism.by_group and len(mechanism.task_steps) > mechanism.tasks_per_unit:
+        notes.append(
+            f"Each group's budget lasts for {count(mechanism.tasks_per_unit, 'task')}, and it then "
+            "sits out. privacy.tasks_per_group sets that when a run begins."
+        )
     return notes
 
 
 def _of_examples(scenario: Scenario) -> _Refusals:
     training = scenario.training
     data = scenario.data
+    assert scenario.privacy is not None
+    by_group = scenario.privacy.unit == "group"
     mixed = "one row could decide which others are trained on, and privacy cannot cover that"
     return [
         (
@@ -121,10 +163,73 @@ def _of_examples(scenario: Scenario) -> _Refusals:
             "privacy needs full precision, or a clipped gradient could pass its bound",
         ),
         (
-            isinstance(data, Files) and data.length,
+            isinstance(data, Files) and data.length and not by_group,
             "data.window",
             "one row is in several windows, and privacy.unit: example bounds the effect of only "
-            "one. Use the unit 'client'.",
+            "one. Name data.group, and use the unit 'group'.",
+        ),
+        (
+            isinstance(scenario.strategy, ReleasesSums)
+            and scenario.strategy.sums_share
+            and scenario.privacy.epsilon is None,
+            "privacy.epsilon",
+            f"'{scenario.strategy.kind}' spends a share of the budget, so give one",
+        ),
+    ]
+
+
+def _of_groups(scenario: Scenario) -> _Refusals:
+    data = scenario.data
+    if not (isinstance(data, Files) and data.group):
+        return [(True, "data.group", "name the column that says whose each row is")]
+    partition = scenario.clients.partition
+    return [
+        (
+            data.public and data.public.groups is None,
+            "data.public.groups",
+            "say roughly how many groups a client trains on in one task",
+        ),
+        (
+            not partition.by_column and partition.kind != "iid",
+            "clients.partition",
+            f"'{partition.kind}' would deal one group's rows to several clients. Use 'iid'.",
+        ),
+        (
+            data.public and data.length and len(data.time or ()) > 1,
+            "data.time",
+            "under data.public, windows of groups need the time in one column",
+        ),
+    ]
+
+
+def _of_shared_noise(scenario: Scenario) -> _Refusals:
+    strategy = scenario.strategy
+    training = scenario.training
+    trains = strategy.trains
+    one_step = training.batch_size == "full" and (training.steps or training.epochs) == 1
+    hooks = "penalty", "gradient", "after_step", "learning_rate"
+    return [
+        (not scenario.secure, "secure_aggregation", "shares of noise add up only in a secure sum"),
+        (
+            trains and type(strategy) not in (FedAvg, FedProx),
+            "strategy",
+            "shares of noise need 'fedavg', 'fedprox' or a closed-form head",
+        ),
+        (
+            trains and not one_step,
+            "training.batch_size",
+            "shares of noise are proved for one step on all rows in each round. Set this to "
+            "'full', and raise schedule.rounds_per_task to about 20.",
+        ),
+        (
+            trains and training.clip_norm,
+            "training.clip_norm",
+            "with shares of noise, only privacy.clip clips",
+        ),
+        (
+            any(has(part, *hooks) for part in scenario.learner.parts),
+            "learner",
+            "with shares of noise the server takes the steps. Use 'cumulative' or 'lwf'.",
         ),
     ]
 

@@ -19,10 +19,14 @@ from fedcl.objectives.known import output_names
 from fedcl.privacy.mechanism import Mechanism
 from fedcl.privacy.mechanisms import protection_of
 from fedcl.privacy.protection import Protection
-from fedcl.privacy.sums import ReleasesSums
 from fedcl.scenario.compatibility import check_combination
 from fedcl.scenario.periods import period_rules, rounds_of_tasks
-from fedcl.scenario.private import check_private_model, privacy_notes, resolve_privacy
+from fedcl.scenario.private import (
+    check_private_model,
+    privacy_notes,
+    private_strategy,
+    resolve_privacy,
+)
 from fedcl.scenario.schema import Scenario
 from fedcl.scenario.secure import check_secure_rounds, secure_strategy
 from fedcl.schedule import RoundRules, Timeline
@@ -117,8 +121,13 @@ class ResolvedScenario:
 
     @property
     def tells_figures(self) -> bool:
-        """Whether clients report losses, scores and sizes. Real sites under privacy do not."""
+        """Whether clients report exact losses, scores and sizes. Private real sites do not."""
         return not (self.privacy and self.privacy.real)
+
+    @property
+    def has_noisy_scores(self) -> bool:
+        """Whether private sites release a score on each task, from a share of their budget."""
+        return bool(self.privacy and self.privacy.score_noise)
 
     @property
     def pools_labels(self) -> bool:
@@ -207,8 +216,8 @@ def resolve(
     rounds = rounds_of_tasks(schedule.rounds_per_task, catalog, roster)
     timeline = Timeline(schedule.boundaries, rounds, roster, scenario.seed)
     privacy = resolve_privacy(scenario, catalog, roster, timeline, real)
-    if privacy and isinstance(strategy, ReleasesSums):
-        strategy = strategy.with_noise(privacy)
+    if privacy:
+        strategy = private_strategy(strategy, privacy)
     model = described or _resolve_model(
         scenario, strategy, catalog, roster, device=device, initial=initial
     )
@@ -226,7 +235,7 @@ def resolve(
         check_private_model(privacy, model.layout, model.capabilities)
     notes = [*model.notes, *([] if real else _count_notes(scenario, clients))]
     if privacy:
-        notes += privacy_notes(scenario, privacy, clients)
+        notes += privacy_notes(scenario, privacy)
     if scenario.secure and scenario.compression.channel("up").budgeted:
         notes.append(
             "compression.bits codes the downloads alone. A masked upload looks like noise, so it "

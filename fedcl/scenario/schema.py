@@ -176,6 +176,16 @@ class Scenario(Options):
     logging: Logging = as_written({})
     _later_keys: frozenset[KeyPath] = PrivateAttr(default=frozenset())
 
+    @model_validator(mode="before")
+    @classmethod
+    def _protect_groups(cls, given: Any) -> Any:
+        """Where the data names a group, that is the unit of privacy unless another is given."""
+        if not (isinstance(given, dict) and isinstance(given.get("privacy"), dict)):
+            return given
+        data = given.get("data")
+        group = data.get("group") if isinstance(data, dict) else getattr(data, "group", None)
+        return given | {"privacy": {"unit": "group"} | given["privacy"]} if group else given
+
     @field_validator("secure_aggregation", mode="before")
     @classmethod
     def _secure_settings(cls, given: Any) -> Any:

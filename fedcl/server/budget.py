@@ -76,6 +76,13 @@ class RunBudget(Payments):
             repeatable = self._spending.entries[-1:]
         return bill in repeatable or self._pay(bill)
 
+    def pay_for_scores(self) -> None:
+        if not self._mechanism.score_noise:
+            return
+        for task in sorted(self._spending.tasks() - self._spending.tasks(for_scores=True)):
+            if self._budget.has_room(bill := self._budget.bill_for_scores(task, [0])):
+                self._spending.append(bill)
+
     def merge_once(self, merge: Callable[[], Tensors]) -> Tensors:
         if not self._mechanism.real:
             return merge()

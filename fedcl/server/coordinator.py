@@ -80,6 +80,7 @@ class Coordinator:
         self._awaited = self._coverage().advance_clocks(round.has_merged, round.unable, self.note)
         if self.finished:
             round.end_run()
+            self.payments.pay_for_scores()
         if used := measure(self.resolved, self.state, self.runtime):
             self.folder.append("resources", used)
 

@@ -58,13 +58,16 @@ class Scoring:
         self._boundary = (self._stage > table.stage) | untrained
         regular = every == "round" or (isinstance(every, int) and state.round % every == 0)
         due = np.full(resolved.clients, last or regular) | (self._boundary & (every != "end"))
-        due &= resolved.tells_figures if among is None else among & resolved.tells_figures
+        if not resolved.tells_figures:  # Private sites score each task once, with noise.
+            due[:] = last and resolved.has_noisy_scores
+        if among is not None:
+            due &= among
         self._everyone = bool(due.all())
         # At a boundary the next task is scored too, and the untrained model is scored on all.
         ahead = timeline.tasks if untrained else np.minimum(self._stage + 1, timeline.tasks)
         self._upto = np.where(self._boundary, ahead, self._begun)
         # The final counts cover the tasks that `final` does, and so not the one scored ahead.
-        counts = last and bool(counted_sorts(resolved.layout.objective))
+        counts = last and resolved.tells_figures and bool(counted_sorts(resolved.layout.objective))
         self._counted = np.where(self._boundary, self._stage, self._begun) * counts
         self._asked = np.flatnonzero(due & (self._upto > 0))
         self._weights = state.weights if "global" in resolved.models else {}

@@ -150,7 +150,7 @@ def _why_unmeasured(
     metric: Metric, folder: RunFolder, resolved: ResolvedScenario, deployed: bool
 ) -> str:
     if not resolved.tells_figures:
-        return "private sites send no scores"
+        return "private sites send no figure but a noisy score"
     if undefined := resolved.layout.objective.why_undefined(metric):
         return undefined
     if metric in NEED_REFERENCE and deployed:

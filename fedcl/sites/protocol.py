@@ -171,7 +171,8 @@ class ScoreRequest(Header):
     """Asks a site to score models on its rows. The packet's part is the global model."""
 
     message_type: ClassVar[str] = MessageType.EVALUATE
-    asks_for: ClassVar[str] = "its scores, with a classifier's confusion matrix"
+    safe_under_privacy: ClassVar[bool] = True
+    asks_for: ClassVar[str] = "its scores, with a classifier's confusion matrix and histograms"
 
     start: Count | None
     request: messages.EvalRequest

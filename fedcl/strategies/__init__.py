@@ -20,6 +20,7 @@ from fedcl.strategies.glfc import GLFC
 from fedcl.strategies.gossip import Gossip
 from fedcl.strategies.local import Local
 from fedcl.strategies.lorm import LoRM
+from fedcl.strategies.mean_replay import MeanReplay
 from fedcl.strategies.pilora import PILoRA
 from fedcl.strategies.ranpac import RanPAC
 from fedcl.strategies.scaffold import Scaffold
@@ -48,6 +49,7 @@ KINDS: dict[str, type[Strategy]] = {
     "fed3r": Fed3R,
     "ranpac": RanPAC,
     "ccvr": CCVR,
+    "mean-replay": MeanReplay,
     "pilora": PILoRA,
     "lorm": LoRM,
 }
@@ -79,6 +81,7 @@ __all__ = [
     "Gossip",
     "LoRM",
     "Local",
+    "MeanReplay",
     "PILoRA",
     "RanPAC",
     "Scaffold",

@@ -6,8 +6,10 @@ from torch import Tensor
 
 from fedcl.core.tensors import Tensors
 from fedcl.data import Streams
+from fedcl.data.examples import Mask
 from fedcl.methods import Passes
-from fedcl.methods.context import ClientContext, ImportanceQuery
+from fedcl.methods.context import ClientContext, ImportanceQuery, Rows
+from fedcl.privacy.groups import Admissions
 from fedcl.scenario.resolved import ResolvedScenario
 from fedcl.training.importance import mean_gradient_size
 from fedcl.training.net import CohortModel
@@ -30,12 +32,30 @@ class TrainingContext(ClientContext):
         # A replay runs no Python, and the hooks of a method that is not batchable may be any code.
         self.replayable = self.net.batched and self.capabilities.batchable
         """Whether steps may be replayed as CUDA graphs. It turns False once one cannot be."""
+        self.admissions: Admissions | None = None
+        """Under privacy for groups, a real site sets this to its ledgers."""
 
     def passes(self, key: int = 0, variant: int = 0) -> Passes:
         return Passes.of(self.net.single, key, variant)
 
     def importance(self, weights: Tensors, query: ImportanceQuery) -> Tensors:
         return mean_gradient_size(self, self.net, weights, query)
+
+    def admitted(self, client: int, position: int, rows: Rows) -> Mask:
+        mechanism = self.resolved.privacy
+        assert mechanism is not None
+        if mechanism.real:
+            assert self.admissions is not None
+            return self.admissions.to_train(mechanism.task(client, position), self.groups_of(rows))
+        if position < mechanism.tasks_per_unit:
+            return np.ones(len(rows), np.bool_)
+        # A simulation keeps no ledger. It works out from the earlier tasks what one would say.
+        admissions = Admissions(mechanism)
+        for past in range(position):
+            trained = range(past + 1) if mechanism.exposure.revisits else [past]
+            groups = self.groups_of(self.rows(client, trained, "train"))
+            admissions.to_train(mechanism.task(client, past), groups)
+        return admissions.to_train(mechanism.task(client, position), self.groups_of(rows))
 
     def sample_inputs(self) -> Tensor:
         """Eight training inputs to try the model on."""

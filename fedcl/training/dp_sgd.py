@@ -1,6 +1,6 @@
 """DP-SGD (Abadi et al. 2016): step along (sum of clipped gradients + noise) / expected batch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -23,7 +23,7 @@ from fedcl.training.context import TrainingContext
 from fedcl.training.forward_context import ForwardContext
 from fedcl.training.gradients import GradientSource, RoundRows, StepGradients
 from fedcl.training.hooks import StepBatch
-from fedcl.training.per_example import RowGradients
+from fedcl.training.per_example import RowGradients, RowGroups
 from fedcl.training.spec import TrainSpec
 
 CHUNK_BYTES = {"cpu": 64 << 20, "cuda": 2 << 30}
@@ -39,6 +39,8 @@ class PoissonPlan(BatchPlan):
     expected: int
     """The size of batch that a step's sum is divided by."""
     random: Randomness
+    sizes: Indices
+    """By step, the rows of each group that it has drawn. They lie one group after another."""
 
 
 class DpSgd(GradientSource):
@@ -75,13 +77,16 @@ class DpSgd(GradientSource):
         mechanism = _mechanism(context)
         random = mechanism.randomness("steps", *given.place)
         rows = given.rows
-        chosen = random.poisson_sample(mechanism.steps * len(rows), mechanism.sampling_rate)
-        step, row = np.divmod(chosen, max(len(rows), 1))
-        drawn = np.bincount(step, minlength=mechanism.steps)
-        grid = np.zeros((mechanism.steps, max(drawn.max(), 1)), np.int64)
-        grid[np.arange(grid.shape[1]) < drawn[:, None]] = row
-
         client, _, _ = given.place
+        if mechanism.by_group:
+            rows = rows[np.flatnonzero(context.admitted(client, given.position, rows))]
+            step, row, sizes = _draw_groups(context.groups_of(rows), mechanism, random)
+        else:
+            step, row = _draw(len(rows), mechanism, random)
+            sizes = np.empty((mechanism.steps, 0), np.int64)
+        drawn = np.bincount(step, minlength=mechanism.steps)
+        grid = _by_step(row, drawn)
+
         order = context.roster.orders[client]
         if not len(rows):
             rows = Rows(np.zeros(1, np.int64), np.full(1, order[given.position]))
@@ -93,6 +98,7 @@ class DpSgd(GradientSource):
             drawn=drawn,
             expected=mechanism.divisor * len(tasks),
             random=random,
+            sizes=sizes,
         )
         # One more row moves others in their batch, so dropout's draws must be secret too.
         return plan, random.key()
@@ -112,12 +118,9 @@ class DpSgd(GradientSource):
             rows["closed"] = batch.closed.expand(-1, size, *batch.closed.shape[2:])
 
         total = {name: torch.zeros_like(theta) for name, theta in cohort.trained.items()}
-        for start in range(0, size, self._chunk_rows):
-            stop = start + self._chunk_rows
-            chunk = {name: values[:, start:stop] for name, values in rows.items()}
-            is_real = chunk["share"] > 0
-            self._row_gradients(chunk, drawn).add_clipped(total, is_real, self._mechanism.clip)
-        for client, plan in enumerate(self._plans):
+        self._add_clipped(total, rows, drawn)
+        # A share of the noise is added by the strategy, which then lets the server divide the sum.
+        for client, plan in enumerate(() if self._mechanism.is_distributed else self._plans):
             for summed in total.values():
                 plan.random.add_noise(summed[client], self._mechanism.deviation)
                 summed[client] /= plan.expected
@@ -125,6 +128,16 @@ class DpSgd(GradientSource):
             of_leaves=[total[name] for name in cohort.leaves],
             step_batch=self._without_rows(rows) if cohort.hooks.any else None,
         )
+
+    def _add_clipped(self, total: Tensors, rows: Tensors, drawn: Tensor) -> None:
+        for chunk in self._chunks(rows):
+            is_real = chunk["share"] > 0
+            self._row_gradients(chunk, drawn).add_clipped(total, is_real, self._mechanism.clip)
+
+    def _chunks(self, rows: Tensors) -> Iterator[Tensors]:
+        for start in range(0, rows["share"].shape[1], self._chunk_rows):
+            stop = start + self._chunk_rows
+            yield {name: values[:, start:stop] for name, values in rows.items()}
 
     def _row_gradients(self, rows: Tensors, drawn: Tensor) -> RowGradients:
         cohort = self.cohort
@@ -192,6 +205,91 @@ class DpSgd(GradientSource):
             counts=None,
             further_pass=_reusing_outputs,
         )
+
+
+class GroupDpSgd(DpSgd):
+    """Each step draws whole groups, and clips the mean gradient of each."""
+
+    def __init__(self, cohort: Cohort, specs: Sequence[TrainSpec]) -> None:
+        super().__init__(cohort, specs)
+        self._sizes_by_step = zip(*(plan.sizes for plan in self._plans), strict=True)
+
+    def _add_clipped(self, total: Tensors, rows: Tensors, drawn: Tensor) -> None:
+        by_client = [sizes[sizes > 0] for sizes in next(self._sizes_by_step)]
+        sizes = _by_step(np.concatenate(by_client), np.array(list(map(len, by_client))))
+        device = drawn.device
+        clip = self._mechanism.clip
+        if rows["share"].shape[1] <= self._chunk_rows:
+            groups = RowGroups(sizes, rows["share"].shape[1], device)
+            self._row_gradients(rows, drawn).add_clipped_groups(total, groups, clip)
+            return
+        starts = sizes.cumsum(1) - sizes
+        at_once = max(1, self._chunk_rows // max(1, sizes.max()))
+        for first in range(0, sizes.shape[1], at_once):
+            some = sizes[:, first : first + at_once]
+            part = _stretches(rows, starts[:, first], some.sum(1))
+            if (length := part["share"].shape[1]) <= self._chunk_rows:
+                groups = RowGroups(some, length, device)
+                self._row_gradients(part, drawn).add_clipped_groups(total, groups, clip)
+            else:
+                self._add_large_group(total, part, drawn)
+
+    def _add_large_group(self, total: Tensors, rows: Tensors, drawn: Tensor) -> None:
+        """For one group of each client, whose rows do not fit into memory at once."""
+        sizes = rows["share"].sum(1, keepdim=True)
+        mean = {name: torch.zeros_like(summed) for name, summed in total.items()}
+        is_sound = sizes > 0
+        for chunk in self._chunks(rows):
+            gradients = self._row_gradients(chunk, drawn)
+            is_real = chunk["share"] > 0
+            is_finite = gradients.norms(mean).isfinite()
+            is_sound &= (is_finite | ~is_real).all(1, keepdim=True)
+            gradients.add_scaled(mean, (is_real & is_finite) / sizes.clamp_min(1), is_finite)
+        whole = {name: values[:, None] for name, values in mean.items()}
+        RowGradients(whole).add_clipped(total, is_sound, self._mechanism.clip)
+
+
+def _draw(units: int, mechanism: Mechanism, random: Randomness) -> tuple[Indices, Indices]:
+    """The step and the number of each unit that a round's steps draw."""
+    chosen = random.poisson_sample(mechanism.steps * units, mechanism.sampling_rate)
+    return np.divmod(chosen, max(units, 1))
+
+
+def _draw_groups(
+    groups: Indices, mechanism: Mechanism, random: Randomness
+) -> tuple[Indices, Indices, Indices]:
+    """As `_draw` for the rows of these `groups`, and the plan's `sizes`.
+
+    A large group gives a stretch of its shuffled rows, from a place that is drawn anew each time.
+    """
+    order = np.lexsort([random.uniform(len(groups)), groups])
+    _, starts, sizes = np.unique(groups[order], return_index=True, return_counts=True)
+    step, group = _draw(len(sizes), mechanism, random)
+    taken = np.minimum(sizes[group], mechanism.options.rows_per_group)
+    offsets = (random.uniform(len(group)) * sizes[group]).astype(np.int64)
+    places = np.arange(taken.sum()) + np.repeat(offsets - (taken.cumsum() - taken), taken)
+    of_row = np.repeat(group, taken)
+    rows = order[starts[of_row] + places % sizes[of_row]]
+    by_step = _by_step(taken, np.bincount(step, minlength=mechanism.steps))
+    return np.repeat(step, taken), rows, by_step
+
+
+def _by_step(values: Indices, counts: Indices) -> Indices:
+    """The values in lines of these lengths, each padded with zeros."""
+    grid = np.zeros((len(counts), max(counts.max(), 1)), np.int64)
+    grid[np.arange(grid.shape[1]) < counts[:, None]] = values
+    return grid
+
+
+def _stretches(rows: Tensors, starts: Indices, lengths: Indices) -> Tensors:
+    """So many of each client's rows, from its own start on."""
+    along = np.arange(max(lengths.max(), 1))
+    is_real = along < lengths[:, None]
+    device = rows["share"].device
+    places = torch.from_numpy((starts[:, None] + along) * is_real).to(device)
+    clients = torch.arange(len(places), device=device)[:, None]
+    taken = {name: values[clients, places] for name, values in rows.items()}
+    return taken | {"share": torch.from_numpy(is_real).to(rows["share"])}
 
 
 def _mechanism(context: TrainingContext) -> Mechanism:

@@ -12,6 +12,7 @@ from fedcl.core.tensors import Tensors, map_tensors, nest, unnest
 from fedcl.methods import Draws, Passes, Step
 from fedcl.methods.capabilities import STEP_HOOKS
 from fedcl.methods.passes import Forward, FunctionalNet
+from fedcl.training.batches import Batch
 from fedcl.training.composing import composed_value
 from fedcl.training.context import TrainingContext
 from fedcl.training.mapping import OneClient, for_each_client
@@ -19,6 +20,7 @@ from fedcl.training.stacking import padded_to, without_padding
 from fedcl.training.step_passes import HookNet, StepPasses
 
 _DRAWS_PER_HOOK = 1 << 16
+_RECAST_DRAWS = 1 << 28
 _BY_ROW = ("x", "y", "share", "outputs", "kept")
 
 FurtherPass = Callable[[Tensors, list[Tensors], Tensors], Forward]
@@ -85,6 +87,18 @@ class StepHooks:
         self.having["effective"] = capabilities.having["effective"]
         self.any = capabilities.hooks_steps
         self._composed = capabilities.composed if context.net.batched else {}
+
+    def recast(self, batch: Batch, inputs: list[Tensors], keys: Tensor) -> Batch:
+        """The batch after every method's `recast`."""
+        for slot in self.context.capabilities.having["recast"]:
+            x, y = (rows.unflatten(0, batch.share.shape) for rows in (batch.x, batch.y))
+            with OneClient(batch.width) as client:
+                given, x, y, key = map_tensors(client.view, (inputs[slot], x, y, keys))
+                first = _RECAST_DRAWS + slot * _DRAWS_PER_HOOK
+                draws = Draws(key, self.context.layout.dtype, first, client.apply)
+                x, y = map(client.stacked, self.methods[slot].recast(given, x, y, draws))
+            batch = replace(batch, x=x.flatten(0, 1), y=y.flatten(0, 1))
+        return batch
 
     def effective(self, weights: Tensors, inputs: list[Tensors], width: int) -> Tensors:
         """The tensors that the cohort's model runs with, after every method's `effective`."""

@@ -3,19 +3,53 @@
 A dense layer's gradient for one row is the outer product of its delta and its input, so its norm
 is the product of theirs, and the clipped sum is one matrix product. A convolution's is a product
 of its delta and its input's patches. For any other layer each row runs as a client of its own.
+
+A group's gradient is the mean of its rows'. For a dense layer its squared norm is a sum over pairs
+of rows, of their deltas' product times their inputs'.
 """
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
+from torch.nn import functional
 
 from fedcl.core.tensors import Tensors, map_tensors
+from fedcl.data import Indices
 from fedcl.training.convolution import ConvolutionTap
 from fedcl.training.forward_context import Tap
+
+_ROUNDING = 64
+"""In units of the last digit, how far off a product of two rows' gradients is taken to be."""
+
+
+class RowGroups:
+    """Where the groups of each client lie among so many `rows`, given their `sizes` in order."""
+
+    def __init__(self, sizes: Indices, rows: int, device: torch.device) -> None:
+        along = np.arange(max(sizes.max(), 1))
+        is_member = along < sizes[..., None]
+        # A group is padded with its own first row, so that no other group's NaN can reach it.
+        starts = np.minimum(sizes.cumsum(1) - sizes, rows - 1)
+        starts += rows * np.arange(len(sizes))[:, None]
+        members = starts[..., None] + along * is_member
+        of_row = np.full(len(sizes) * rows, sizes.size)
+        of_row[members[is_member]] = np.repeat(np.arange(sizes.size), sizes.ravel())
+        self.members = torch.from_numpy(members.reshape(sizes.size, -1)).to(device)
+        """By group, the numbers of its rows, counted through all clients."""
+        self.weights = torch.from_numpy(is_member / np.maximum(sizes, 1)[..., None]).to(device)
+        """The share of each of the `members` in its group's mean."""
+        self.of_row = torch.from_numpy(of_row.reshape(len(sizes), rows)).to(device)
+        """By client and row, its group. Padding has the number after the last."""
+
+    def gathered(self, by_row: Tensor) -> Tensor:
+        """Values by client and row, as values by group and member."""
+        members = self.members
+        return by_row.flatten(0, 1).index_select(0, members.flatten()).view(*members.shape, -1)
 
 
 @dataclass
@@ -55,19 +89,43 @@ class RowGradients:
 
         A row whose gradient is not finite adds nothing, because a NaN would give that row away.
         """
-        whole = {
-            name: gradient.flatten(2) for name, gradient in self.whole.items() if name in total
-        }
-        factors = self.factors
-        norms = [vector_norm(gradient, dim=2) for gradient in whole.values()]
-        norms += [
-            vector_norm(deltas, dim=2) * vector_norm(x, dim=2) for deltas, x in factors.values()
-        ]
-        if not norms:
+        if not (self.factors or self.whole.keys() & total):
             return
-        norm = vector_norm(torch.stack(norms), dim=0)
+        norm = self.norms(total)
         finite = norm.isfinite()
         scale = torch.where(real & finite, (most / (norm + 1e-6)).clamp_max(1), 0)
+        self.add_scaled(total, scale, finite)
+
+    def add_clipped_groups(self, total: Tensors, groups: RowGroups, most: float) -> None:
+        """As `add_clipped`, for the mean gradient of each group."""
+        products: Tensor | int = 0
+        for gradient in self._flat(total).values():
+            products += _products(groups.gathered(gradient))
+        for deltas, x in self.factors.values():
+            products += _products(groups.gathered(deltas)) * _products(groups.gathered(x))
+        if not isinstance(products, Tensor):
+            return
+        weights = groups.weights.flatten(0, 1).to(products.dtype)
+        squares = (weights[:, None] @ products @ weights[..., None]).flatten()
+        # Rows that cancel each other leave an error of their own size, which must be clipped too.
+        slack = _ROUNDING * torch.finfo(products.dtype).eps * products.diagonal(0, 1, 2).amax(1)
+        norm = (squares.clamp_min(0) + slack).sqrt()
+        finite = norm.isfinite()
+        scale = torch.where(finite, weights[:, 0] * (most / (norm + 1e-6)).clamp_max(1), 0)
+        self.add_scaled(total, functional.pad(scale, (0, 1))[groups.of_row], finite)
+
+    def norms(self, trained: Tensors) -> Tensor:
+        """The norm of each row's gradient in the `trained` tensors."""
+        norms = [vector_norm(gradient, dim=2) for gradient in self._flat(trained).values()]
+        for deltas, x in self.factors.values():
+            norms.append(vector_norm(deltas, dim=2) * vector_norm(x, dim=2))
+        joint: Tensor = vector_norm(torch.stack(norms), dim=0)
+        return joint
+
+    def add_scaled(self, total: Tensors, scale: Tensor, finite: Tensor) -> None:
+        """Add each row's gradient times its `scale`. That is 0 for a row that is not `finite`."""
+        whole = self._flat(total)
+        factors = self.factors
         if not finite.all():
             whole, factors = map_tensors(
                 lambda tensor: tensor.nan_to_num(0, 0, 0), (whole, factors)
@@ -76,3 +134,10 @@ class RowGradients:
             total[name].view(len(gradient), 1, -1).baddbmm_(scale[:, None], gradient)
         for name, (deltas, x) in factors.items():
             total[name].baddbmm_((deltas * scale[..., None]).mT, x)
+
+    def _flat(self, trained: Tensors) -> Tensors:
+        return {name: values.flatten(2) for name, values in self.whole.items() if name in trained}
+
+
+def _products(vectors: Tensor) -> Tensor:
+    return vectors @ vectors.mT

@@ -15,7 +15,7 @@ from fedcl.training.batches import Batch, batches
 from fedcl.training.cohort import Cohort
 from fedcl.training.context import TrainingContext
 from fedcl.training.cuda_graphs import Action, GraphedStep, record_graph, recordable
-from fedcl.training.dp_sgd import DpSgd
+from fedcl.training.dp_sgd import DpSgd, GroupDpSgd
 from fedcl.training.gradients import GradientSource
 from fedcl.training.scratch import reusing_scratch
 from fedcl.training.shortcuts import Shortcuts, choose_shortcuts
@@ -26,8 +26,8 @@ from fedcl.training.updates import update_rule
 
 def gradient_source(context: TrainingContext) -> type[GradientSource]:
     """The kind of source that this run's gradients come from."""
-    if context.resolved.protection.gradient is not None:
-        return DpSgd
+    if mechanism := context.resolved.protection.gradient:
+        return GroupDpSgd if mechanism.by_group else DpSgd
     return LiveBackpropagation if context.net.live else Backpropagation
 
 
@@ -71,6 +71,7 @@ class Trainer:
         cohort.optimizer.factors = batch.lr_factors
         if batch.block is not None:
             cohort.shortcuts.open_block(batch.block)
+        batch = cohort.hooks.recast(batch, cohort.inputs, cohort.keys)
         gradients = self.source.gradients(batch)
         with torch.no_grad():
             self.update(gradients)

@@ -97,5 +97,5 @@ def test_a_model_that_only_looks_back_classifies_by_a_texts_last_token(run, file
 
 
 def test_a_model_that_looks_ahead_cannot_predict_the_next_token(run, files):
-    with pytest.raises(fedcl.InputError, match="reads a whole text at once|no tensor"):
+    with pytest.raises(fedcl.InputError, match=r"reads a whole text at once|no tensor"):
         run("tokens", **{"model.weights": str(files / "bert")})

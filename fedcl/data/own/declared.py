@@ -30,7 +30,7 @@ from fedcl.data.own.splits import Splits, name_keys, split
 from fedcl.data.own.terms import ORDERING, AgreedTask, Agreement, Part, Summary
 from fedcl.data.period_rules import PeriodRules
 
-_HISTORY = {"ordering", "past", "rounds", "changes"}
+_HISTORY = {"ordering", "past", "began", "rounds", "changes"}
 _PIXELS = (0.0, 255.0)
 
 
@@ -160,10 +160,10 @@ def load_declared(
         opened = len(agreed.tasks) if agreed and site is not None else MOST_TASKS
         tasks = calendar.first_periods(options, opened)
     terms = declared_agreement(options, (), agreed, {}, tasks, rules=rules)
-    if options.length:  # A window spans rows, so only `privacy.unit: client` allows one.
+    if options.length and not rules.by_group:  # Privacy then covers the site as a whole.
         records = _declared_rows(read_records(options, terms, site), terms)
     else:
-        records = read_by_row(options, terms, site)
+        records = read_by_row(options, terms, site, rules.by_group)
     cut: Cutter = _as_given
     if site is None:
         if not len(records):
@@ -197,7 +197,7 @@ def _as_given(records: Records) -> Splits:
 
 def _each_by_itself(records: Records, terms: Agreement, options: FileOptions, seed: int) -> Splits:
     """A row's side follows from its values, or its group's name. No row decides another's."""
-    if options.length:  # Windows need runs of rows, and privacy then covers the site as a whole.
+    if options.length and not records.groups_apart:  # Windows need runs of rows.
         return split(records, options, seed)
     splits = _as_given(records)
     if records.given_test is not None:

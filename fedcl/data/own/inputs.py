@@ -18,7 +18,7 @@ from fedcl.data.own.options import FileOptions
 from fedcl.data.own.placing import Placed
 from fedcl.data.own.records import Records, Values
 from fedcl.data.own.series import Series
-from fedcl.data.own.splits import Splits
+from fedcl.data.own.splits import Splits, name_keys
 from fedcl.data.own.terms import Agreement
 from fedcl.data.scaling import Scaling
 from fedcl.data.windows import Windows
@@ -48,6 +48,7 @@ def to_examples(placed: Placed, agreed: Agreement, options: FileOptions) -> Exam
             for role, grouping in groupings.items()
         }
     labels = recode(records.role("label"), agreed.row_labels or ("",))[rows]
+    groups = records.roles.get("group")
     _note_untrained(labels, splits.test[rows], agreed)
     return Examples(
         inputs=inputs,
@@ -67,7 +68,7 @@ def to_examples(placed: Placed, agreed: Agreement, options: FileOptions) -> Exam
         scaling=_scaling(agreed, options.standardize),
         agreement=agreed.record(),
         placements=placed.memory,
-        groups=records.roles["group"].codes[rows] if "group" in records.roles else None,
+        groups=None if groups is None else name_keys(groups, "group").view(np.int64)[rows],
         added_inputs=len(agreed.added_inputs),
     )
 
@@ -122,7 +123,7 @@ def _windows(
         ends = ends[~np.isnan(records.targets.sum(1))[series.order[ends + horizon]]]
     rows = series.order[ends + horizon]
     for side, name in ((~splits.test, "training"), (splits.test, "test")):
-        if side.any() and not side[rows].any():
+        if side.any() and not side[rows].any() and not records.groups_apart:
             raise InputError(
                 f"the {name} rows have no stretch of {length + horizon} rows without a gap in "
                 "time. Shorten the window or the horizon, or make tasks longer.",

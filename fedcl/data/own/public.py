@@ -43,6 +43,8 @@ class Public(Options):
     rows: PositiveInt
     """Roughly how many training rows a client has in one task. Every client is treated as if it had
     so many, so give a typical number, and not one that any site has counted."""
+    groups: PositiveInt | None = None
+    """Under `privacy.unit: group`, likewise how many groups those rows belong to."""
     labels: Names = ()
     """Every label that can occur. A row with another is left out, and a pixel is ignored."""
     masks: bool = False

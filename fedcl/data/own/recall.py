@@ -131,11 +131,12 @@ def row_keys(records: Records, terms: Agreement) -> NDArray[np.uint64]:
 
 def lasting_keys(records: Records, terms: Agreement) -> NDArray[np.uint64]:
     """A hash that a corrected date leaves as it is: of each row's id, or else of its values."""
-    if records.ids is not None:
-        return records.ids
     roles = dict(records.roles)
     del roles["task"]
-    return row_keys(replace(records, roles=roles, time=None, given_test=None), terms)
+    keys = records.ids
+    if keys is None:
+        keys = row_keys(replace(records, roles=roles, time=None, given_test=None), terms)
+    return keys + name_keys(roles["group"], "group") if records.groups_apart else keys
 
 
 def rows_by_client(records: Records) -> Iterator[tuple[str, Indices]]:

@@ -55,6 +55,8 @@ class Records:
     texts: Grouping | None = None
     """The column of free text, from which the `encoded` columns were computed."""
     encoded: frozenset[str] = frozenset()
+    groups_apart: bool = False
+    """Whether each group's rows must be read without a look at any other's, as privacy needs."""
     left_out: tuple[str, ...] = ()
     """The columns that are no inputs because they would flatter the score."""
 

@@ -39,13 +39,13 @@ class Series:
         keys += [] if records.given_test is None else [records.given_test.astype(np.int64)]
         order = np.lexsort(keys if records.time is None else [records.time, *keys])
         starts = changes([key[order] for key in keys])
-        if records.time is None:
+        if records.time is None or not len(order):
             return cls(order, starts, {})
         waits = np.diff(records.time[order], prepend=np.nan)
         waits[starts] = np.nan
         steps = {}
         closed = []
-        owners = clients[order]
+        owners = (keys[0] if records.groups_apart else clients)[order]
         edges = np.flatnonzero(changes([owners]))
         for first, client_waits in zip(edges, np.split(waits, edges[1:]), strict=True):
             step = 0.0
@@ -55,7 +55,7 @@ class Series:
                 near_step = np.abs(client_waits - step) <= step / 8
                 regular = near_step.sum() > 0.7 * (client_waits >= 0).sum()
                 longest = GAP * step if regular else 10 * float(np.quantile(apart, 0.9))
-            if (client_waits == 0).mean() > 1 / 3:
+            if (client_waits == 0).mean() > 1 / 3 and not records.groups_apart:
                 repeated_row = order[first + (client_waits == 0).argmax()]
                 raise InputError(
                     f"{records.place(repeated_row)} has the same time as "

@@ -178,6 +178,8 @@ class Agreement(_Inputs):
     gaps, rows in runs are split in order, and rows of one time may be parted for a usable split."""
     past: Count = 0
     """How many tasks were over when the latest ones opened."""
+    began: Count = 0
+    """Under privacy for groups, how many tasks the run began with, once it has gained more."""
     added_inputs: tuple[tuple[str, str, Count], ...] = ()
     """The column, the value and the first task of each category that the first task lacked. Their
     inputs come after all others."""

@@ -31,8 +31,8 @@ def require_class_setting(kind: str, layout: Layout) -> None:
         raise InputError(refusal, "tasks.setting")
 
 
-def refuse_tokens(kind: str, layout: Layout) -> None:
-    """Refuse the learner `kind`, which fits a model to the inputs' values, if those are tokens."""
+def refuse_tokens(kind: str, layout: Layout, key: str = "learner") -> None:
+    """Refuse the method `kind`, which fits a model to the inputs' values, if those are tokens."""
     if layout.model.tokeniser:
         refusal = f"'{kind}' models the inputs as quantities, and tokens are none. Use 'replay'."
-        raise InputError(refusal, "learner")
+        raise InputError(refusal, key)

@@ -141,6 +141,9 @@ class Contribution:
     smaller and so keeps more digits."""
     bits: Mapping[str, Bits] = field(default_factory=dict)
     """The bits of those tensors that need more than their type would give them."""
+    bound: float | None = None
+    """If given, the tensors' range, which then tells nothing of their values. Each takes 64 bits,
+    and multiples of 2^-51 times this are added exactly."""
 
     @cached_property
     def form(self) -> Form:
@@ -154,7 +157,7 @@ class Contribution:
                 bits = 32
             elif tensor.is_floating_point() and not change:
                 bits = 128
-            bits = max(bits, self.bits.get(name, bits))
+            bits = 64 if self.bound else max(bits, self.bits.get(name, bits))
             slots.append(Slot(name, tuple(tensor.shape), dtype_code(tensor.dtype), bits, change))
         return Form(tuple(slots))
 
@@ -174,7 +177,9 @@ class Contribution:
     @cached_property
     def levels(self) -> list[int]:
         """Each slot's level at this site."""
-        return [_level(largest) for largest in self._largest]
+        tensors = len(self.tensors)
+        least = [self.bound or 0] * tensors + [0] * len(FIGURES)
+        return [_level(max(pair)) for pair in zip(self._largest, least, strict=True)]
 
     @cached_property
     def _depths(self) -> list[int]:

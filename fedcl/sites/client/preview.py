@@ -3,7 +3,6 @@
 from fedcl.results.site import AUDIT
 from fedcl.scenario import Scenario
 from fedcl.sites import protocol
-from fedcl.sites.client import private
 from fedcl.sites.client.site import Site
 
 
@@ -11,14 +10,15 @@ def later_messages(site: Site) -> str:
     """All else that the site would send in a run, and what it has spent of its privacy."""
     scenario = site.scenario
     sent = [_uploads(scenario)]
-    for request in protocol.HEADERS.values():
-        if request.asks_for and private.answers(scenario, request):
-            sent.append(request.asks_for)
+    if scenario.privacy is None:
+        sent += [request.asks_for for request in protocol.HEADERS.values() if request.asks_for]
+    elif scenario.privacy.guarantee.clips == "example" and scenario.privacy.score_share:
+        sent.append("one score with noise for each task")
     sentences = [f"During the run it also sends {'; '.join(sent)}."]
     if scenario.secure:
         sentences.append("The server sees the uploads only as part of a secure sum.")
     if scenario.privacy:
-        sentences += ["It sends no count, loss or score.", site.budget.statement()]
+        sentences += ["It sends no exact count, loss or score.", site.budget.statement()]
     return " ".join([*sentences, f"Each message is entered in {AUDIT} in the state folder."])
 
 

@@ -27,6 +27,7 @@ from fedcl.sites.client.budget import SiteBudget
 from fedcl.sites.client.door import Door, disclosure, quotable
 from fedcl.sites.client.gate import Gate, Offer
 from fedcl.sites.client.introduction import Introduction
+from fedcl.sites.client.private_scores import private_scores
 from fedcl.sites.client.review import review
 from fedcl.sites.client.secure import CertifiedIdentity, SecureSite
 from fedcl.sites.client.site_data import Agreement, Prepared, ScenarioData, SiteData
@@ -94,6 +95,8 @@ class Site:
     def reread(self) -> None:
         """Forget what was read from the store, since another process may have answered since."""
         vars(self).pop("budget", None)
+        if self._prepared:
+            self.executor.context.admissions = None
         self._introduction.reread()
         self._last_job = None
         self.fault = None
@@ -197,6 +200,7 @@ class Site:
         did = "Described its data to" if summary else "Reached"
         self.note(f"{did} the server as client {self.name}.")
         if budget and self.scenario.privacy and not summary:
+            self._open_admissions()
             self.note(budget.statement())
         return reply
 
@@ -227,6 +231,7 @@ class Site:
     def _train(self, request: protocol.TrainRequest, packet: Packet) -> Packet:
         download = packet.payload(self.data.device)
         job = replace(request.job, client=self.client, payload=download)
+        self._open_admissions()
         [(reply, state)] = self.executor.train([(job, self._state(request.start))])
         if not self.scenario.privacy:
             done = f"trained on {reply.examples:,} rows, loss {reply.loss:.4f}."
@@ -253,10 +258,21 @@ class Site:
         secure = self._secure_site()
         return secure.seal(self.resolved, run, self.client, packet, answer, recorded_as=recorded_as)
 
+    def _open_admissions(self) -> None:
+        """Under privacy for groups, have the rows go through the site's ledgers of them."""
+        mechanism = self.resolved.privacy
+        context = self.executor.context
+        if mechanism and mechanism.by_group and context.admissions is None:
+            context.admissions = self.budget.admissions(mechanism)
+
     def _score(self, request: protocol.ScoreRequest, packet: Packet) -> Packet:
         state = self._state(request.start)
         weights = unpack_model(self.resolved, packet, state.held)
         asked = replace(request.request, client=self.client, weights=weights)
+        if self.scenario.privacy:
+            self._open_admissions()
+            noisy = private_scores(self.executor.evaluator, self.budget, asked, state, self.note)
+            return Packet(protocol.ScoreReply(scores=tuple(noisy), counts=()))
         found = self.executor.evaluator.score([(asked, state)])
         reply = protocol.ScoreReply(scores=tuple(found.scores[0]), counts=tuple(found.counts))
         return Packet(reply)

@@ -24,7 +24,7 @@ from fedcl.methods.strategy import UsualValues
 from fedcl.network import WEIGHTS, Payload, dense
 from fedcl.network.bits.forms import Form, Significant
 from fedcl.privacy.mechanism import Mechanism
-from fedcl.privacy.sums import NoisySums, ReleasesSums
+from fedcl.privacy.sums import NoisySums, ReleasesSums, row_weights
 from fedcl.strategies.shared import class_sums, triangle
 from fedcl.strategies.shared.class_sums import CLASS_SUMS, ROWS
 from fedcl.strategies.shared.distilling import ClassifierStrategy
@@ -33,6 +33,7 @@ from fedcl.strategies.shared.gram_factor import GramFactor
 GRAM = "gram"
 SUMS = "sums"
 _USUAL_RIDGE = 0.1
+_ROWS_AT_ONCE = 1024
 
 
 class ClosedFormHead(ReleasesSums, SummingStrategy, ClassifierStrategy):
@@ -113,14 +114,15 @@ class ClosedFormHead(ReleasesSums, SummingStrategy, ClassifierStrategy):
         sums = torch.zeros(outputs, width, dtype=layout.dtype, device=layout.device)
         gram_size = triangle.triangle_size(width) if GRAM in self.uploads else 0
         gram = torch.zeros(gram_size, dtype=sums.dtype)
-        for part in rows.chunks():
-            features = self._features(net, client.weights, part.x)
-            sums += class_sums.by_class(features, part.y, outputs)
+        roots = row_weights(self._noise.mechanism if self._noise else None, client).sqrt()[:, None]
+        for part, root in zip(rows.chunks(_ROWS_AT_ONCE), roots.split(_ROWS_AT_ONCE), strict=False):
+            features = self._features(net, client.weights, part.x) * root
+            sums += class_sums.by_class(features * root, part.y, outputs)
             if GRAM in self.uploads:
                 triangle.add_gram(gram, features)
         labels = rows.y
         if self._noise:  # Every class is sent, as if it had one row.
-            self._noise.add_to([sums, gram], client)
+            sums, gram = self._noise.noisy([sums, gram], client)
             labels = torch.arange(outputs, device=layout.device)
         parts = {CLASS_SUMS: class_sums.held_classes({SUMS: sums}, labels)}
         parts[GRAM] = {GRAM: gram.to(layout.device)}
@@ -140,12 +142,14 @@ class ClosedFormHead(ReleasesSums, SummingStrategy, ClassifierStrategy):
         layout = server.model_layout
         width = self.width(layout)
         gram = dense(payload, GRAM)
-        wanted = {GRAM: ((triangle.triangle_size(width),), layout.dtype)}
+        is_share = self._noise and self._noise.mechanism.is_distributed
+        dtype = torch.float64 if is_share else layout.dtype
+        wanted = {GRAM: ((triangle.triangle_size(width),), dtype)}
         form = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in gram.items()}
         if form != (wanted if GRAM in self.uploads else {}):
             return f"its '{GRAM}' is not of the model's features"
         outputs = layout.catalog.outputs
-        return class_sums.class_sums_fault(payload, outputs, {SUMS: width}, layout.dtype)
+        return class_sums.class_sums_fault(payload, outputs, {SUMS: width}, dtype)
 
     @property
     def precise_sums(self) -> Mapping[str, Literal[64, 128]]:

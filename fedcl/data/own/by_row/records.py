@@ -34,8 +34,13 @@ FARTHEST = 1e6
 _log = logging.getLogger(__name__)
 
 
-def read_by_row(options: FileOptions, terms: Agreement, site: str | None) -> Records:
-    """The usable rows of the declared tasks. A `site` gets only its own, which may be none."""
+def read_by_row(
+    options: FileOptions, terms: Agreement, site: str | None, by_group: bool = False
+) -> Records:
+    """The usable rows of the declared tasks. A `site` gets only its own, which may be none.
+
+    `by_group` is true where groups are the unit of privacy.
+    """
     if options.time and options.period != "none" and not options.task:
         raise InputError("under data.public, name the column of dates as data.task", "data.period")
     if options.binarize and terms.shape:
@@ -57,7 +62,7 @@ def read_by_row(options: FileOptions, terms: Agreement, site: str | None) -> Rec
         if split == "validation" or (split == "test" and options.test_path is None):
             files[f"{options.path.name} ({split})"] = part.sha
     readers = [_RowReader(part, options, terms, site) for _, part in parts]
-    records = _joined([reader.read() for reader in readers], [split for split, _ in parts])
+    records = _joined([reader.read(by_group) for reader in readers], [split for split, _ in parts])
     if terms.shape:
         values = join_arrays([part.array for _, part in parts], str(options.path), terms)
         if values.dtype != np.uint8:
@@ -97,7 +102,7 @@ class _RowReader:
         self._ranges = {column_key(name): ends for name, ends in options.public.ranges.items()}
         self.usable = np.ones(content.table.rows, np.bool_)
 
-    def read(self) -> Records:
+    def read(self, by_group: bool) -> Records:
         """All the file's rows, usable or not."""
         options = self._options
         terms = self._terms
@@ -107,7 +112,7 @@ class _RowReader:
         if options.task is not None:
             roles["task"] = self._tasks(self._table.need(options.task, "data.task"))
         splits_rows = self._site is None or (options.public and options.public.calendar)
-        if options.group is not None and splits_rows:
+        if options.group is not None and (splits_rows or by_group):
             roles["group"] = self._names(self._table.need(options.group, "data.group"))
         if terms.row_labels:
             roles["label"] = self._labels()
@@ -132,6 +137,7 @@ class _RowReader:
             time=self._times(),
             ordering=terms.ordering,
             ids=self._ids(),
+            groups_apart=by_group,
         )
 
     def _ids(self) -> NDArray[np.uint64] | None:
@@ -234,15 +240,16 @@ class _RowReader:
         return np.where(far, np.nan, values)
 
     def _times(self) -> NDArray[np.float64] | None:
-        """They only decide which rows a simulation holds out. At a real site no order counts."""
+        """They order the rows of a window, and decide which rows a simulation holds out."""
         options = self._options
         table = self._table
-        if self._site is not None or options.split in ("random", "group"):
+        if not options.length and (self._site is not None or options.split in ("random", "group")):
             return None
         names = [table.need(name, "data.time") for name in options.time or ()]
         if not names and options.task and self._terms.period:
             names = [table.need(options.task, "data.task")]
-        names = names or only_dates(table, options, answered=True)
+        if not (names or options.length):
+            names = only_dates(table, options, answered=True)
         if not names:
             return None
         table, offsets = without_zones(table, names) if self._terms.ordering > 1 else (table, None)
