@@ -10,3 +10,15 @@ network: 4g
 privacy: {unit: example, epsilon: 2, delta: 1e-5, clip: 1}
 methods:
   fed3r: {model: linear}
+  mean-replay: {model: linear, training: {lr: 0.4}, schedule: {rounds_per_task: 10}}
+  cumulative-distributed:
+    method: cumulative
+    model: linear
+    training: {optimizer: adam, lr: 0.02, batch_size: full}
+    schedule: {rounds_per_task: 20}
+    privacy: {noise: distributed}
+    secure_aggregation: {min_clients: 5}
+  fed3r-distributed:
+    method: fed3r
+    privacy: {noise: distributed}
+    secure_aggregation: {min_clients: 5}

@@ -25,9 +25,10 @@ class DisplayColumn:
 def labels(comparison: Comparison) -> list[DisplayColumn]:
     """The columns that say which row is which."""
     rows = comparison.rows
+    values = [row.variant.values_of(comparison.varied) for row in rows]
     varied = [
-        DisplayColumn(key, [row.variant.variation[place][1] for row in rows], numeric=False)
-        for place, key in enumerate(comparison.varied)
+        DisplayColumn(key, [each[key] for each in values], numeric=False)
+        for key in comparison.varied
     ]
     return [DisplayColumn("method", [row.method for row in rows], numeric=False), *varied]
 

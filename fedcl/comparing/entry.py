@@ -48,7 +48,7 @@ class ComparisonResult:
         rows = [
             {
                 "method": row.method,
-                **dict(row.variant.variation),
+                **row.variant.values_of(self._comparison.varied),
                 "seed": run.seed,
                 "status": run.status,
                 **run.figures,

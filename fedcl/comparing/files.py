@@ -45,7 +45,9 @@ def save(comparison: Comparison, out: Path) -> None:
 def records(comparison: Comparison) -> list[dict[str, Any]]:
     """The rows of `comparison.csv`."""
     return [
-        {"method": row.method, **dict(row.variant.variation), **_figures(row, comparison)}
+        {"method": row.method}
+        | row.variant.values_of(comparison.varied)
+        | _figures(row, comparison)
         for row in comparison.rows
     ]
 

@@ -27,6 +27,10 @@ class Variant:
         """The varied keys in the form of `--set`: `KEY=VALUE`."""
         return [f"{key}={value}" for key, value in self.variation]
 
+    def values_of(self, keys: Iterable[str]) -> dict[str, str]:
+        """The text of each of these keys. A row without privacy has none of that section's."""
+        return {key: dict(self.variation).get(key, "none") for key in keys}
+
     def label(self, method: str) -> str:
         """What messages and `--baseline` call the row: the method's name and the varied keys."""
         return " ".join((method, *self.overrides)).strip()

@@ -55,8 +55,12 @@ _EWC_STRENGTH = 100.0
 """The first release's default. Today's is the same, except for a model of the inputs' density."""
 _MAX_TOKENS = 256
 """The default under recipe 1. Today's is the model's own."""
-_FORMER_PRIVACY = {"accountant": "rdp", "score_share": 0.0}
-"""Format 1 had one accountant, and spent nothing on scores."""
+FORMER_VALUES: Mapping[tuple[str | int, ...], Any] = {
+    ("privacy", "accountant"): "rdp",
+    ("privacy", "score_share"): 0.0,
+}
+"""What a run that was stored without one of these keys has had, in place of today's default."""
+_FORMER_PRIVACY = {str(key): value for (_, key), value in FORMER_VALUES.items()}
 _ADDED_TO_PRIVACY = {"noise": "local", "tasks_per_group": None, "rows_per_group": 16}
 
 RECIPE_1: Settings = {
@@ -73,6 +77,8 @@ def is_written_out(values: Settings) -> bool:
 
 def todays_scenario(values: Settings, file: Path) -> dict[str, Any]:
     """The keys of a scenario file, without its `format`. A later format is refused."""
+    if is_written_out(values) and (privacy := _section(values, "privacy")):
+        values = {**values, "privacy": _FORMER_PRIVACY | privacy}
     if isinstance(values.get("format"), int):
         check_format(values["format"], file)
         return {key: value for key, value in values.items() if key != "format"}
@@ -140,7 +146,8 @@ def former_defaults(stored: Settings, asked: Settings) -> dict[str, Any]:
     if tuple(weights) == ("per-client", "balanced"):
         kept["training.class_weights"] = "per-client"
     privacy = _section(stored, "privacy")
-    if privacy.items() >= _FORMER_PRIVACY.items() and _section(asked, "privacy"):
+    is_former = (_FORMER_PRIVACY | privacy).items() >= _FORMER_PRIVACY.items()
+    if privacy and is_former and _section(asked, "privacy"):
         kept |= {f"privacy.{key}": value for key, value in _FORMER_PRIVACY.items()}
     unset = {key for key, value in _changed_keys(asked).items() if value is None}
     return kept | {key: value for key, value in _first_defaults(stored).items() if key in unset}
@@ -170,8 +177,6 @@ def as_they_ran(settings: Settings) -> dict[str, Any]:
         model.setdefault("recipe", 1)
     if encoder := _section(migrated, "data", "encoder"):
         encoder.setdefault("recipe", 1)
-    if privacy := _section(migrated, "privacy"):
-        privacy.update(_FORMER_PRIVACY | privacy)
     return migrated
 
 

@@ -96,6 +96,7 @@ def _labelled(rows: list[dict[str, Any]]) -> list[tuple[str, dict[str, Any]]]:
         keys = [key.rsplit(".")[-1] for key in row["variation"]]
         keys = keys if len(set(keys)) == len(keys) else list(row["variation"])
         varied = [f"{k}={value}" for k, value in zip(keys, row["variation"].values(), strict=True)]
+        varied = ["no privacy" if pair == "privacy=null" else pair for pair in varied]
         labelled.append((", ".join([row["method"]] * (several or not varied) + varied), row))
     return labelled
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, TypeAdapter
 
-from fedcl.migrations.scenarios import former_defaults, todays_scenario
+from fedcl.migrations.scenarios import FORMER_VALUES, former_defaults, todays_scenario
 from fedcl.scenario.dump import portable
 from fedcl.scenario.layers import Layer
 from fedcl.scenario.loader import load_scenario
@@ -103,6 +103,9 @@ def _later_keys(value: Any, written: Any, stored: Any, path: KeyPath) -> Iterato
         for name in written.keys() & inner.keys():
             if name in stored:
                 yield from _later_keys(inner[name], written[name], stored[name], (*path, name))
+            elif (*path, name) in FORMER_VALUES:
+                if inner[name] == FORMER_VALUES[*path, name]:
+                    yield (*path, name)
             elif isinstance(value, BaseModel) and _has_default(value, name):
                 yield (*path, name)
 

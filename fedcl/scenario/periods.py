@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedcl.data import Catalog, Roster
+from fedcl.data.own.source import Files
 from fedcl.data.period_rules import PeriodRules
 from fedcl.data.tasks import Column
 from fedcl.scenario.ownership import ROUNDS, is_adjustable, shared_changes
@@ -62,7 +63,8 @@ def period_rules(scenario: Scenario) -> PeriodRules:
 
 
 def _is_by_group(scenario: Scenario) -> bool:
-    return scenario.privacy is not None and scenario.privacy.unit == "group"
+    has_groups = isinstance(scenario.data, Files) and scenario.data.group is not None
+    return has_groups and scenario.privacy is not None and scenario.privacy.unit == "group"
 
 
 def _takes_new_inputs(scenario: Scenario) -> bool:

@@ -6,6 +6,9 @@ step:    some rows (x, y) stand in for an earlier class c, as x - current mean o
 
 No row is kept, and none is read after its task. So under privacy an old task spends nothing more.
 FeTrIL moves frozen features to train a head. This moves the inputs, and trains the whole model.
+
+A model could tell old classes from new by the noise in their means alone. So the current mean is
+split into two independent estimates, m + e and m - e, and every row is moved from one to another.
 """
 
 import math
@@ -16,6 +19,7 @@ from pydantic import Field, PrivateAttr
 from torch import Tensor
 
 from fedcl.core.errors import InputError
+from fedcl.core.randomness import generator
 from fedcl.core.tensors import Tensors, nest, unnest
 from fedcl.learners.shared.requirements import refuse_tokens
 from fedcl.methods import Client, Draws, Layout, Method, Server, Training, Update, Visit
@@ -94,7 +98,17 @@ class MeanReplay(ReleasesSums, SummingStrategy, Strategy):
         rows = means["past_rows"] * client.outputs(range(client.position + 1))
         kept = max(1 / (client.position + 1), _LEAST_KEPT) if rows.any() else 1
         chances = (1 - kept) * rows.cumsum(0) / rows.sum().clamp_min(1e-12)
-        return means | {"chances": chances}
+        draw = generator(client.context.seed, "offsets of the means")
+        offsets = torch.from_numpy(draw.standard_normal(means["past"].shape)).to(rows)
+        apart = {name: offsets * means[f"{name}_noise"][:, None] for name in ("past", "current")}
+        return {
+            "chances": chances,
+            "radius": means["radius"],
+            "has_mean": means["current_rows"] > 0,
+            "origin": means["current"] + apart["current"],
+            "current": means["current"] - apart["current"],
+            "past": means["past"] - apart["past"],
+        }
 
     def recast(self, inputs: Tensors, x: Tensor, y: Tensor, random: Draws) -> tuple[Tensor, Tensor]:
         """Until a row's own class has a mean, noise takes the place of the row's deviation."""
@@ -106,9 +120,9 @@ class MeanReplay(ReleasesSums, SummingStrategy, Strategy):
         stands_in = drawn < len(chances)
         other = drawn.clamp_max(len(chances) - 1)
         noise = random.normal(*flat.shape) * inputs["radius"] / (2 * math.sqrt(flat.shape[1]))
-        has_mean = inputs["current_rows"][y, None] > 0
-        deviation = torch.where(has_mean, flat - inputs["current"][y], noise)
-        moved = torch.where(stands_in[:, None], inputs["past"][other] + deviation, flat)
+        deviation = flat - inputs["origin"][y]
+        old = inputs["past"][other] + deviation.where(inputs["has_mean"][y, None], noise)
+        moved = torch.where(stands_in[:, None], old, inputs["current"][y] + deviation)
         return moved.view(x.shape), torch.where(stands_in, other, y)
 
     @torch.no_grad()
@@ -132,14 +146,15 @@ class MeanReplay(ReleasesSums, SummingStrategy, Strategy):
         past, current = self._totals(server)
         means = {"radius": past.new_tensor(_radius(server))}
         for name, totals in {"past": past, "current": current}.items():
-            rows = totals[:, -2]
-            is_real = rows > _SIGNIFICANT * totals[:, -1].sqrt()
+            rows, _, variance = totals[:, -3:].T
+            is_real = _has_rows(totals)
             means[f"{name}_rows"] = (rows / rows.abs().sum()).where(is_real, 0)
-            means[name] = (totals[:, :-2] / rows[:, None]).where(is_real[:, None], 0)
+            means[f"{name}_noise"] = (variance.sqrt() / rows).where(is_real, 0)
+            means[name] = (totals[:, :-3] / rows[:, None]).where(is_real[:, None], 0)
         return {WEIGHTS: server.weights, MEANS: {n: t.to(layout.dtype) for n, t in means.items()}}
 
     def fault(self, server: Server, payload: Payload) -> str | None:
-        wanted = {CLASS_SUMS: _blank(server.model_layout).to(server.model_layout.dtype)}
+        wanted = {CLASS_SUMS: _blank(server.model_layout, 2).to(server.model_layout.dtype)}
         if found := mismatch(payload.get(CLASS_SUMS, {}), wanted):
             return f"in its '{CLASS_SUMS}', {found}"
         return super().fault(server, payload)
@@ -158,7 +173,8 @@ class MeanReplay(ReleasesSums, SummingStrategy, Strategy):
         rows = counts / _COUNT
         variance = sums["uploads"] * (self._deviation / _COUNT) ** 2
         weight = radius**-2
-        added = [inputs * radius / _INPUTS, rows, (variance * weight).expand_as(rows)]
+        variances = variance * rows.new_tensor([weight, (_COUNT / _INPUTS) ** 2])
+        added = [inputs * radius / _INPUTS, rows, variances.expand(len(rows), -1)]
         past, current = self._totals(server)
         seen = server.state.get("seen", 0.0) + float(rows.sum())
         length = float(octaves.sum()) * _OCTAVES / _LENGTH + float(rows.sum()) * math.log2(radius)
@@ -179,18 +195,26 @@ class MeanReplay(ReleasesSums, SummingStrategy, Strategy):
 
     def _totals(self, server: Server) -> tuple[Tensor, Tensor]:
         """Of the earlier tasks and of this one, by class: the weighted sum of the inputs, that of
-        the rows, and the variance of the latter. An extended run may have further classes."""
-        blank = _blank(server.model_layout)
+        the rows, and the variances of the two. An extended run may have further classes."""
+        blank = _blank(server.model_layout, 3)
         past, current = (
             class_sums.added({name: server.state.get(name, blank)}, {name: blank})[name]
             for name in ("past", "current")
         )
         is_new_task = server.state.get("position", server.position) != server.position
-        return (past + current, blank) if is_new_task else (past, current)
+        if is_new_task:  # A class that a task lacked has had only noise from it.
+            return past + current * _has_rows(current)[:, None], blank
+        return past, current
 
 
-def _blank(layout: Layout) -> Tensor:
-    shape = layout.catalog.outputs, math.prod(layout.catalog.input_shape) + 2
+def _has_rows(totals: Tensor) -> Tensor:
+    rows, variance, _ = totals[:, -3:].T
+    has_rows: Tensor = rows > _SIGNIFICANT * variance.sqrt()
+    return has_rows
+
+
+def _blank(layout: Layout, further: int) -> Tensor:
+    shape = layout.catalog.outputs, math.prod(layout.catalog.input_shape) + further
     return torch.zeros(shape, dtype=torch.float64, device=layout.device)
 
 

@@ -3,10 +3,11 @@
 import json
 from itertools import cycle
 
+import numpy as np
 import pytest
 import torch
 from flwr.app import ArrayRecord, ConfigRecord
-from opacus.accountants import RDPAccountant
+from opacus.accountants import PRVAccountant
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -63,14 +64,17 @@ def test_nodes_tell_no_figure_and_spend_their_epsilon_on_each_month(tmp_path):
     assert set(result.train_metrics_clientapp[1]) == {"up_bytes", "down_bytes"}
     for node in "01":
         ledger = lines(tmp_path / "state" / node / "privacy.jsonl")
-        assert [entry["account"]["task"] for entry in ledger] == ["0", "0", "1", "1"]
+        assert [entry["account"]["task"] for entry in ledger] == [*"000111"]
         owner = json.loads((tmp_path / "state" / node / "site.json").read_text())
         assert owner["payments"] == len(ledger)
-        accountant = RDPAccountant()
-        accountant.history = [(ledger[0]["account"]["noise_multiplier"], 10 / 40, 2 * 4)]
-        assert 1.99 < accountant.get_epsilon(1e-5) <= 2
+        accountant = PRVAccountant()
+        training, _, score = (entry["account"]["noise_multiplier"] for entry in ledger[:3])
+        accountant.history = [(training, 10 / 40, 2 * 4), (score, 1, 1)]
+        with np.errstate(all="ignore"):
+            assert 1.98 < accountant.get_epsilon(1e-5, eps_error=0.005) <= 2
         sent = lines(tmp_path / "state" / node / "audit.jsonl")
-        assert {line["kind"] for line in sent} == {"data_summary", "site_catalog", "train_reply"}
+        kinds = {"data_summary", "site_catalog", "train_reply", "score_reply"}
+        assert {line["kind"] for line in sent} == kinds
         replies = [line["header"]["reply"] for line in sent if line["kind"] == "train_reply"]
         assert {(reply["examples"], reply["loss"]) for reply in replies} == {(40, 0)}
         assert {size for line in sent for size in line["header"].get("sizes", ())} == {40}
@@ -113,7 +117,7 @@ def test_a_server_that_has_forgotten_the_spending_gets_nothing_more(tmp_path):
     study.strategy = FedAvg()
     with pytest.raises(fedcl.RunError, match="budget is spent"):
         study.start(2, out=tmp_path / "out", train_config=ConfigRecord({"rounds-per-task": 2}))
-    assert len(lines(tmp_path / "state" / "0" / "privacy.jsonl")) == 2
+    assert len(lines(tmp_path / "state" / "0" / "privacy.jsonl")) == 3
 
 
 def test_the_server_adds_the_noise_for_whole_clients(tmp_path):

@@ -56,3 +56,24 @@ def test_noise_is_gaussian_and_a_sample_takes_each_row_by_itself(random):
     drawn[random.poisson_sample(len(drawn), 0.1)] = 1
     sizes = drawn.reshape(-1, 50).sum(1)  # A sample of a fixed size would have no variance.
     assert (sizes.mean(), sizes.var()) == pytest.approx((50 * 0.1, 50 * 0.1 * 0.9), rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("releases", "delta", "published"),
+    [
+        (Releases(1.5, 0.04, 2249), 1e-5, 6.7773957),  # from Opacus's own tests
+        (Releases(1, 1, 1), 1e-5, 4.37718),
+        (Releases(3**0.5, 1, 3), 0.126936, 1),
+    ],
+)
+def test_the_tighter_accountant_gives_published_values(releases, delta, published):
+    assert epsilon_of((releases,), delta, "prv") == pytest.approx(published, rel=0.004)
+
+
+@pytest.mark.parametrize(
+    ("epsilon", "rate", "steps"), [(8, 0.04, 2000), (0.1, 0.05, 40), (90, 0.1, 9)]
+)
+def test_the_tighter_accountant_never_needs_more_noise(epsilon, rate, steps):
+    noise = noise_for(epsilon, 1e-5, rate, steps, accountant="prv")
+    assert noise <= noise_for(epsilon, 1e-5, rate, steps)
+    assert 0.998 <= epsilon_of((Releases(noise, rate, steps),), 1e-5, "prv") / epsilon <= 1

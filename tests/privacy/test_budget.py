@@ -1,8 +1,9 @@
 """One budget over tasks, resumes, extensions and rollbacks, and how results state it."""
 
+import numpy as np
 import pytest
 import torch
-from opacus.accountants import RDPAccountant
+from opacus.accountants import PRVAccountant
 
 import fedcl
 from fedcl.client.worker import Worker
@@ -26,9 +27,11 @@ def load(*layers):
 
 
 def recomputed(privacy):
-    accountant = RDPAccountant()
-    accountant.history = [(privacy["noise_multiplier"], privacy["sampling_rate"], privacy["steps"])]
-    return accountant.get_epsilon(privacy["delta"])
+    accountant = PRVAccountant()
+    parts = [privacy, *privacy.get("beside", ())]
+    accountant.history = [(p["noise_multiplier"], p["sampling_rate"], p["steps"]) for p in parts]
+    with np.errstate(all="ignore"):
+        return accountant.get_epsilon(privacy["delta"])
 
 
 @pytest.mark.parametrize(
@@ -45,11 +48,11 @@ def test_the_run_spends_its_epsilon_on_every_step_that_a_row_or_client_is_in(key
     privacy = fedcl.run(load(BOTH, keys), tmp_path).summary["privacy"]
     assert privacy["steps"] == steps
     assert 2.99 < privacy["epsilon"] <= 3
-    assert privacy["epsilon"] == pytest.approx(recomputed(privacy))
+    assert privacy["epsilon"] == pytest.approx(recomputed(privacy), rel=0.005)
     assert "You must trust" in (tmp_path / "report.html").read_text("utf-8")
 
 
-@pytest.mark.parametrize("unit", MECHANISMS)
+@pytest.mark.parametrize("unit", sorted(MECHANISMS.keys() - {"group"}))
 def test_every_mechanism_pays_for_what_it_releases(unit, tmp_path):
     privacy = fedcl.run(load({"privacy.unit": unit}), tmp_path).summary["privacy"]
     assert 2.99 < privacy["epsilon"] <= 3
@@ -63,7 +66,7 @@ def test_a_new_task_of_new_rows_is_free_and_more_rounds_on_old_rows_are_refused(
 
 
 def test_a_rollback_does_not_rewind_what_was_spent(tmp_path):
-    room = {"privacy": {"epsilon": 2.5, "noise_multiplier": 2.5}}
+    room = {"privacy": {"epsilon": 2.5, "noise_multiplier": 2.5, "accountant": "rdp"}}
     fedcl.run(load(room), tmp_path)
     longer = fedcl.resume(tmp_path, extend=load(room, {"schedule.rounds_per_task": 4}))
     assert longer.summary["privacy"]["steps"] == 12

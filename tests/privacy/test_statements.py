@@ -1,5 +1,7 @@
 """Every output of a private simulation says that it gives no privacy. Real runs say what holds."""
 
+import json
+
 import pytest
 from safetensors import safe_open
 
@@ -94,3 +96,21 @@ def test_real_sites_say_what_guarantee_they_have(private, tmp_path, federation, 
     assert said == {f"{guarantee} at most 20 at delta 1e-05."}
     for folder in ("out", "site-0"):
         assert guarantee in fedcl_says(capsys, f"predict {folder} rows.csv --task 2025").err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("varied", "units"),
+    [
+        ([], ["example", None]),
+        (["privacy.clip=1,2"], ["example", "example", None]),
+        (["privacy=null,{unit: example, epsilon: 2}"], [None, "example"]),
+    ],
+)
+def test_a_comparison_has_one_row_without_privacy(private, tmp_path, varied, units):
+    flags = [f"--vary={text}" for text in varied]
+    assert main(["compare", "private.yaml", "--out", "all", "--jobs", "1", *flags]) == 0
+    rows = json.loads((tmp_path / "all" / "comparison.json").read_text())["rows"]
+    assert [(row["privacy_unit"], row["status"]) for row in rows] == [
+        (u, "finished") for u in units
+    ]

@@ -122,7 +122,8 @@ def test_a_private_simulation_does_not_pay_twice_for_a_round_after_its_checkpoin
     result = fedcl.resume(folder, device="cpu")
     paid = [json.loads(line) for line in (folder / "privacy.jsonl").read_text().splitlines()]
     assert [entry["round"] for entry in paid] == [1, 2, 3, 4]
-    unbroken = fedcl.run("private-simulation.yaml", "unbroken", device="cpu")
+    as_then = {"privacy.accountant": "rdp", "privacy.score_share": 0}
+    unbroken = fedcl.run("private-simulation.yaml", "unbroken", overrides=as_then, device="cpu")
     assert result.summary["privacy"] == unbroken.summary["privacy"]
     assert_same_model(result, "unbroken/model.safetensors")
 

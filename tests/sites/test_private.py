@@ -9,7 +9,7 @@ import torch
 
 import fedcl
 from fedcl.cli.run import show_summary
-from fedcl.client.messages import EvalRequest, Job
+from fedcl.client.messages import Job, ResourceRequest
 from fedcl.network import Encoded
 from fedcl.network.records import to_record
 from fedcl.report import write_report
@@ -59,11 +59,13 @@ def run(federation, sizes, **sections):
 
 
 def without_noise(messages):
-    """Without what is drawn at random: the process's id, and the values in the arrays."""
+    """Without what is drawn at random: the process's id, the arrays' values and the scores."""
     for message in messages:
         message["header"].pop("process", None)
         for array in message["arrays"].values():
             del array["sha256"]
+        for score in message["header"].get("scores", ()):
+            del score["score"], score["examples"]
     return [(m["kind"], m["header"], m["arrays"]) for m in messages if m["kind"] != "receipt"]
 
 
@@ -89,15 +91,17 @@ def test_all_that_a_site_sends_but_its_paid_uploads_is_the_same_whatever_its_row
     (tmp_path / "again").mkdir()
     _, again = run(Federation(tmp_path / "again"), [1, 40, 50], **sections)
     assert without_noise(sent) == without_noise(again)
-    assert {m["kind"] for m in sent} == {"data_summary", "site_catalog", "train_reply", "receipt"}
+    kinds = {m["kind"] for m in sent} - {"score_reply"}
+    assert kinds == {"data_summary", "site_catalog", "train_reply", "receipt"}
     uploads = [m for m in sent if m["arrays"]]
     assert [set(m["arrays"]) for m in uploads] == [arrays] * 2
     paid = (tmp_path / "site-0" / "privacy.jsonl").read_text().splitlines()
-    assert len(paid) == len(uploads)
+    assert len(paid) == len(uploads) + sum(len(m["header"].get("scores", ())) for m in sent)
     privacy = result.summary["privacy"]
     assert (privacy["simulated"], round(privacy["epsilon"], 1)) == (False, 2)
     assert result.rounds["train_loss"].isna().all()
-    assert "no score, loss or count" in write_report(result.path).read_text("utf-8")
+    said = "scores with noise" if privacy["score_share"] else "no score, loss or count"
+    assert said in write_report(result.path).read_text("utf-8")
 
 
 def test_private_sites_can_also_mask_their_uploads(federation, capsys):
@@ -127,7 +131,7 @@ def test_a_site_keeps_its_own_budget_and_draws_noise_that_no_seed_repeats(federa
     assert [bool(own) for own in uploads] == [True] * 4 + [False]
     assert (uploads[0]["head.bias"] != uploads[1]["head.bias"]).all()
 
-    asked = protocol.ScoreRequest(start=None, request=EvalRequest(0, 1, 1, ("global",), {}, ()))
+    asked = protocol.MeasureRequest(start=None, request=ResourceRequest(0, 0, None, {}))
     with pytest.raises(fedcl.RunError, match="privacy does not cover"):
         federation.sites[0]._answer(protocol.Packet(asked))
 
@@ -135,7 +139,7 @@ def test_a_site_keeps_its_own_budget_and_draws_noise_that_no_seed_repeats(federa
 def test_a_preview_lists_only_what_a_private_site_sends_and_what_it_has_spent(federation):
     run(federation, [90, 40, 50])
     said = later_messages(federation.site(hospital(federation.folder, 0, 90), 0))
-    assert "no count, loss or score" in said
+    assert "no exact count, loss or score" in said
     assert not any(words in said for words in ("numbers of rows", "its scores", "sizes"))
     assert "spent epsilon 2 of its 2" in said
     plain = later_messages(federation.site(small(), 0, federation.folder / "plain"))

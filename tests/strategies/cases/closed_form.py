@@ -9,3 +9,7 @@ CASES = {
     for kind, options in {"fedncm": {}, "fed3r": {}, "ranpac": {"projection": 41}}.items()
 }
 CASES["ccvr"] = Contract(strategy={"kind": "ccvr", "steps": 3}, off={"strategy.steps": 0})
+CASES["mean-replay"] = Contract(
+    strategy="mean-replay",
+    overrides={"tasks.setting": "class", "tasks.order": [[0, 1]] * 3},
+)
