@@ -6,6 +6,7 @@ MNIST's rows are dealt to made-up patients. Both units take as many steps, on as
 mean. The figure is the ratio of the rounds' median times.
 """
 
+import logging
 import statistics
 import tempfile
 from pathlib import Path
@@ -18,6 +19,7 @@ from fedcl.data import SOURCES
 
 ROWS = 24_000
 BATCH = 256
+REPEATS = 3
 SIZES = {"4 rows each": (4, 4), "16 rows each": (16, 16), "1 to 15 rows": (1, 15)}
 CASES: dict[str, dict[str, Any]] = {
     "linear": {"model": "linear"},
@@ -31,7 +33,7 @@ def seconds(file: Path, case: dict[str, Any], unit: str, batch: int) -> float:
     scenario = {
         "data": {"kind": "files", "path": file, "label": "y", "group": "patient", "client": "site"},
         "training": {"batch_size": batch, "steps": 10},
-        "schedule": {"rounds_per_task": 7},
+        "schedule": {"rounds_per_task": 5},
         "evaluation": {"every": "end"},
         "privacy": {"unit": unit, "noise_multiplier": 1},
     }
@@ -40,6 +42,7 @@ def seconds(file: Path, case: dict[str, Any], unit: str, batch: int) -> float:
 
 
 def main() -> None:
+    logging.disable(logging.WARNING)
     examples = SOURCES.build("mnist").read()
     arrays = {"x": np.asarray(examples.inputs)[:ROWS], "y": examples.labels[:ROWS]}
     with tempfile.TemporaryDirectory() as folder:
@@ -50,7 +53,9 @@ def main() -> None:
             np.savez(file, **arrays, patient=patients, site=patients % 4)
             groups = 2 * BATCH // (least + most)
             for model, case in CASES.items():
-                ratio = seconds(file, case, "group", groups) / seconds(file, case, "example", BATCH)
+                units = ("group", groups), ("example", BATCH)
+                pairs = ([seconds(file, case, *unit) for unit in units] for _ in range(REPEATS))
+                ratio = statistics.median(of_groups / of_rows for of_groups, of_rows in pairs)
                 print(f"{model}, {name}: {ratio:.2f} times as long")
 
 

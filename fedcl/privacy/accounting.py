@@ -4,6 +4,7 @@ Rényi differential privacy (RDP) always gives a bound. The privacy random varia
 2021) gives a nearly exact one, within the range that its grid can resolve.
 """
 
+import logging
 import math
 import warnings
 from collections.abc import Callable
@@ -157,9 +158,7 @@ def _without_sampling(history: History, delta: float, most: float) -> float:
 
 def _by_prv(history: History, delta: float, most: float) -> float:
     """Infinite where Opacus finds that its grid is not exact enough."""
-    from opacus.accountants import PRVAccountant
-
-    accountant = PRVAccountant()
+    accountant = _prv_accountant()()
     accountant.history = list(history)
     # Opacus's grid spans about twice epsilon + 3 on each side, with a mesh that follows the error.
     mesh = 4 * (most + 3) / _PRV_POINTS
@@ -180,6 +179,18 @@ def _rdp_of_a_step(noise_multiplier: float, sampling_rate: float) -> NDArray[np.
         q=sampling_rate, noise_multiplier=noise_multiplier, steps=1, orders=ORDERS
     )
     return rdp
+
+
+@cache
+def _prv_accountant() -> Any:
+    """Importing Opacus gives the root logger a handler, unless it has one already."""
+    placeholder = logging.NullHandler()
+    logging.root.addHandler(placeholder)
+    try:
+        from opacus.accountants import PRVAccountant
+    finally:
+        logging.root.removeHandler(placeholder)
+    return PRVAccountant
 
 
 @cache

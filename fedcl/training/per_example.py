@@ -23,6 +23,8 @@ from fedcl.data import Indices
 from fedcl.training.convolution import ConvolutionTap
 from fedcl.training.forward_context import Tap
 
+_FAST_WIDTH = 16
+"""Products of matrices are several times as fast for a multiple of so many rows."""
 _ROUNDING = 64
 """In units of the last digit, how far off a product of two rows' gradients is taken to be."""
 
@@ -31,7 +33,10 @@ class RowGroups:
     """Where the groups of each client lie among so many `rows`, given their `sizes` in order."""
 
     def __init__(self, sizes: Indices, rows: int, device: torch.device) -> None:
-        along = np.arange(max(sizes.max(), 1))
+        most = max(sizes.max(), 1)
+        along = np.arange(
+            most if most <= _FAST_WIDTH // 2 else -(-most // _FAST_WIDTH) * _FAST_WIDTH
+        )
         is_member = along < sizes[..., None]
         # A group is padded with its own first row, so that no other group's NaN can reach it.
         starts = np.minimum(sizes.cumsum(1) - sizes, rows - 1)
@@ -50,6 +55,26 @@ class RowGroups:
         """Values by client and row, as values by group and member."""
         members = self.members
         return by_row.flatten(0, 1).index_select(0, members.flatten()).view(*members.shape, -1)
+
+    def means(self, by_row: Tensor) -> Tensor:
+        """Values by client and row, as their means by client and group."""
+        shares = self.weights[..., :1].to(by_row.dtype)
+        sums = by_row.new_zeros(len(self.members) + 1, by_row.shape[2])
+        sums.index_add_(0, self.of_row.flatten(), by_row.flatten(0, 1))
+        return sums[:-1].view(*shares.shape[:2], -1).mul_(shares)
+
+    def square(self, products: Tensor) -> Tensor:
+        """The squared norm of each group's mean, given the products of its members' vectors."""
+        weights = self.weights.flatten(0, 1).to(products.dtype)
+        squares = (weights[:, None] @ products @ weights[..., None]).flatten().clamp_min(0)
+        # Rows that cancel each other leave an error of their own size, which must be clipped too.
+        longest = products.diagonal(0, 1, 2).amax(1)
+        return squares + _ROUNDING * torch.finfo(products.dtype).eps * longest
+
+    def shares(self, by_group: Tensor) -> Tensor:
+        """A value by client and group, divided among the group's rows. Padding gets 0."""
+        each = by_group * self.weights[..., 0].to(by_group.dtype)
+        return functional.pad(each.flatten(), (0, 1))[self.of_row]
 
 
 @dataclass
@@ -98,21 +123,19 @@ class RowGradients:
 
     def add_clipped_groups(self, total: Tensors, groups: RowGroups, most: float) -> None:
         """As `add_clipped`, for the mean gradient of each group."""
-        products: Tensor | int = 0
-        for gradient in self._flat(total).values():
-            products += _products(groups.gathered(gradient))
+        whole = {name: groups.means(gradient) for name, gradient in self._flat(total).items()}
+        squares = [vector_norm(means, dim=2).flatten().square() for means in whole.values()]
         for deltas, x in self.factors.values():
-            products += _products(groups.gathered(deltas)) * _products(groups.gathered(x))
-        if not isinstance(products, Tensor):
+            squares.append(
+                groups.square(_products(groups.gathered(deltas)) * _products(groups.gathered(x)))
+            )
+        if not squares:
             return
-        weights = groups.weights.flatten(0, 1).to(products.dtype)
-        squares = (weights[:, None] @ products @ weights[..., None]).flatten()
-        # Rows that cancel each other leave an error of their own size, which must be clipped too.
-        slack = _ROUNDING * torch.finfo(products.dtype).eps * products.diagonal(0, 1, 2).amax(1)
-        norm = (squares.clamp_min(0) + slack).sqrt()
+        norm = torch.stack(squares).sum(0).sqrt().view(groups.weights.shape[:2])
         finite = norm.isfinite()
-        scale = torch.where(finite, weights[:, 0] * (most / (norm + 1e-6)).clamp_max(1), 0)
-        self.add_scaled(total, functional.pad(scale, (0, 1))[groups.of_row], finite)
+        scale = torch.where(finite, (most / (norm + 1e-6)).clamp_max(1), 0)
+        RowGradients(whole).add_scaled(total, scale, finite)
+        RowGradients(factors=self.factors).add_scaled(total, groups.shares(scale), finite)
 
     def norms(self, trained: Tensors) -> Tensor:
         """The norm of each row's gradient in the `trained` tensors."""
