@@ -22,3 +22,5 @@ methods:
     method: fed3r
     privacy: {noise: distributed}
     secure_aggregation: {min_clients: 5}
+  cumulative-without-privacy: {method: cumulative, training: {lr: 0.5}}
+  cumulative-distributed-without-privacy: {method: cumulative, model: linear, training: {lr: 0.4}}

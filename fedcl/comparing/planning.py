@@ -26,6 +26,8 @@ from fedcl.scenario.resolved import load_streams, resolve
 from fedcl.scenario.syntax import LocatedError
 from fedcl.server.coverage import check_new_run
 
+_WITHOUT_PRIVACY = "-without-privacy"
+
 
 @dataclass(frozen=True)
 class PlannedRun:
@@ -122,7 +124,8 @@ def _without_privacy(loaded: dict[Variant, Scenario | InputError]) -> list[Varia
         others = tuple(pair for pair in variant.variation if pair[0].split(".")[0] != "privacy")
         twin = replace(variant, variation=(*others, ("privacy", "null")))
         if isinstance(scenario, Scenario) and scenario.privacy:
-            wanted.append(twin)
+            named = f"{scenario.method}{_WITHOUT_PRIVACY}"
+            wanted.append(replace(twin, method=named) if named in scenario.methods else twin)
         elif isinstance(scenario, Scenario):
             plain.add(twin)
     return [twin for twin in dict.fromkeys(wanted) if twin not in plain]
@@ -151,7 +154,8 @@ def scored_as(scenario: Scenario) -> str:
 
 def method_label(scenario: Scenario) -> str:
     """The scenario's preset, or else its strategy and its learner."""
-    return scenario.method or f"{scenario.strategy.kind} + {scenario.learner.kind}"
+    label = scenario.method or f"{scenario.strategy.kind} + {scenario.learner.kind}"
+    return label if scenario.privacy else label.removesuffix(_WITHOUT_PRIVACY)
 
 
 def sets_method(overrides: Sequence[str], methods_given: bool) -> bool:

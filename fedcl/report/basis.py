@@ -67,9 +67,14 @@ def privacy_cell(row: Mapping[str, Any]) -> str:
 
 def explain_privacy(rows: Sequence[Mapping[str, Any]]) -> list[str]:
     """A sentence for each unit that the rows protect, and that they are only simulations."""
-    trusted = {row["privacy_unit"]: row["privacy_trust"] for row in rows if row.get("privacy_unit")}
+    private = [row for row in rows if row.get("privacy_unit")]
     lines = [
         f"Privacy for each {unit}: epsilon covers all tasks, and you must trust {who}."
-        for unit, who in trusted.items()
+        for unit, who in dict.fromkeys((r["privacy_unit"], r["privacy_trust"]) for r in private)
     ]
+    if 0 < len(private) < len(rows):
+        lines.append(
+            "A rate that suits clipped gradients can be far too high without privacy. A method "
+            "called NAME-without-privacy gives that row settings of its own."
+        )
     return [NO_PRIVACY, *lines] if lines else []
