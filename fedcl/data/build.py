@@ -109,7 +109,12 @@ def build_streams(
         model["first"] = first
     record = _record(examples, scaling, source.binarize, encoded, model)
     if rules.by_group and examples.groups is not None and source.declared_rows is None:
-        record["groups"] = usual_groups(examples.groups, holdings.values(), clients)
+        # The noise follows from both, so a run keeps those that it began with.
+        groups = usual_groups(examples.groups, holdings.values(), clients)
+        first = {"began": len(cuts), "groups": groups}
+        record["agreement"] = record["agreement"] | {
+            key: (agreed or {}).get(key, value) for key, value in first.items()
+        }
     catalog = Catalog.from_record(record)
     roster = Roster(names, orders, _sizes(table, holdings))
     reader = Reader.of(examples, outputs.targets, scaling, transform)

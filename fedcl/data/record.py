@@ -83,8 +83,6 @@ class DataRecord(TypedDict):
     """The hash of each file, by its name."""
     agreement: NotRequired[dict[str, Any]]
     """For a user's own files, the record of their `Agreement`."""
-    groups: NotRequired[int]
-    """In a simulation with privacy for groups, how many a client usually trains on in a task."""
     encoded: NotRequired[EncodedRecord]
     model: NotRequired[ModelRecord]
     """A Flower app's server has none, because the nodes build the model."""

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -157,9 +157,15 @@ def _mean_scores(
 
 @torch.no_grad()
 def scores_by_row(context: TrainingContext, job: ScoringJob) -> np.ndarray:
-    """The objective's `scores` of each of a job's rows."""
+    """The objective's `scores` of each of a job's rows.
+
+    A user's model may mix the rows of a batch, so it is shown each alone.
+    """
     if not len(job.rows):
         return np.zeros(0)
+    if context.layout.model.custom and len(job.rows) > 1:
+        alone = (replace(job, rows=job.rows[row : row + 1]) for row in range(len(job.rows)))
+        return np.concatenate([scores_by_row(context, each) for each in alone])
     shape = 1, len(job.rows)
     [scores] = row_scores(
         context,

@@ -52,10 +52,14 @@ class Budget:
         What was spent under the `repeated` accounts would be released again, which is free.
         """
         spent = self.spending.most
+        if self.mechanism.by_group:
+            self._check_same_cost()
         most = dict(spent)
         for task, steps in steps_left.items():
             account = self.account(task)
             most[account] = steps + (0 if account in repeated else spent.get(account, 0))
+        if not self._allows(most) and self.mechanism.by_group:
+            raise InputError("groups have paid for no further rounds of a task", "privacy.epsilon")
         if not self._allows(most):
             before, after = (worst(each, self._delta)[1] for each in (spent, most))
             raise InputError(
@@ -98,6 +102,17 @@ class Budget:
             sums_noise=mechanism.sums_noise_by_step,
             cap=(mechanism.limit, mechanism.planned_steps) if mechanism.by_group else None,
         )
+
+    def _check_same_cost(self) -> None:
+        planned = self.mechanism.releases(0)
+        trained = (account for account in self.spending.most if not account.for_scores)
+        if any(account.history(0)[0] != planned for account in trained):
+            raise InputError(
+                "each group's budget is divided among its tasks when a run begins, and this "
+                "extension would change what a task costs. Keep schedule.rounds_per_task, and "
+                "batch_size, epochs and steps under training.",
+                "privacy.epsilon",
+            )
 
     def _allows(self, most: Mapping[Account, int]) -> bool:
         if self.mechanism.by_group:

@@ -15,6 +15,7 @@ from filelock import FileLock
 from pydantic import BaseModel
 
 from fedcl.core.errors import InputError
+from fedcl.core.formatting import count
 from fedcl.core.journal import Journal
 from fedcl.data import Indices
 from fedcl.data.examples import Mask
@@ -106,7 +107,13 @@ class Admissions:
     A real site gives its state `folder`. It then also keeps to its `privacy.lifetime`.
     """
 
-    def __init__(self, mechanism: Mechanism, folder: Path | None = None) -> None:
+    def __init__(
+        self,
+        mechanism: Mechanism,
+        folder: Path | None = None,
+        note: Callable[[str], None] | None = None,
+    ) -> None:
+        self._note = note
         self._mechanism = mechanism
         self._ledger = Ledger(mechanism.allows, folder and folder / GROUPS)
         self._lifetime = mechanism.options.lifetime if folder else None
@@ -138,6 +145,8 @@ class Admissions:
                     charge = Charge.of(purpose, cost, due)
                     for ledger in ledgers:
                         ledger.append(charge)
+        if self._note and not paid and (left_out := len(np.setdiff1d(groups, due))):
+            self._note(f"The budget of {count(left_out, 'group')} has no room for {purpose}.")
         return np.isin(groups, np.concatenate([due, *paid]))
 
     @contextmanager

@@ -150,6 +150,10 @@ class Mechanism:
             return True
         return epsilon_of(history, self.options.delta, self.accountant) <= self.limit
 
+    def expected(self, tasks: int) -> int:
+        """The expected size of a sample from so many tasks. Groups of older ones have sat out."""
+        return self.divisor * (min(tasks, self.tasks_per_unit) if self.by_group else tasks)
+
     def releases(self, steps: int) -> Releases:
         """So many steps of this mechanism."""
         return Releases(self.noise_multiplier, self.sampling_rate, steps)

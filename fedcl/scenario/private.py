@@ -106,7 +106,8 @@ def private_strategy(strategy: BaseStrategy, mechanism: Mechanism) -> BaseStrate
 
 def _usual_groups(scenario: Scenario, catalog: Catalog) -> int | None:
     assert isinstance(scenario.data, Files)
-    return scenario.data.public.groups if scenario.data.public else catalog.record.get("groups")
+    public = scenario.data.public
+    return public.groups if public else catalog.record["agreement"].get("groups")
 
 
 def _has_bounded_score(scenario: Scenario, catalog: Catalog) -> bool:
@@ -188,6 +189,11 @@ def _of_groups(scenario: Scenario) -> _Refusals:
             data.public and data.public.groups is None,
             "data.public.groups",
             "say roughly how many groups a client trains on in one task",
+        ),
+        (
+            any(part.kind == "joint" for part in scenario.learner.parts),
+            "learner",
+            "a group pays for tasks in their order, and 'joint' has none. Use 'cumulative'.",
         ),
         (
             not partition.by_column and partition.kind != "iid",

@@ -96,7 +96,7 @@ class DpSgd(GradientSource):
             counts=np.maximum(drawn, 1),
             skipped=0,
             drawn=drawn,
-            expected=mechanism.divisor * len(tasks),
+            expected=mechanism.expected(len(tasks)),
             random=random,
             sizes=sizes,
         )

@@ -82,11 +82,12 @@ def test_no_source_code_is_read_for_the_documentation_of_options(loaded):
 
 
 @pytest.mark.parametrize("run", ["ewc", "replay", "agem", "private"])
-def test_a_run_needs_no_large_library_but_scipy_for_its_accountant(loaded, run):
+def test_a_run_needs_no_large_library_but_its_accountant(loaded, run):
     status, *modules = loaded[run]
     assert status == 0
     # The first report on a machine bundles its script with `vl_convert`.
-    needed = {"jinja2", "vl_convert", *(["scipy"] if run == "private" else [])}
+    # Opacus's PRV accountant cannot be imported without the rest of it, which imports SymPy.
+    needed = {"jinja2", "vl_convert", *(["scipy", "opacus", "sympy"] if run == "private" else [])}
     assert (LIBRARIES - needed) & set(modules) == set()
 
 

@@ -175,6 +175,36 @@ def test_a_further_year_keeps_the_noise_and_trains_only_new_patients(file, tmp_p
     assert [value > 0 for value in set.union(*trained)] == [True]
 
 
+@pytest.mark.parametrize("keys", [{"schedule.rounds_per_task": 6}, {"training.batch_size": "full"}])
+def test_an_extension_cannot_change_what_a_task_costs(file, tmp_path, keys):
+    quick = {"privacy.accountant": "rdp", "training.batch_size": 19}
+    fedcl.run(study(file, visits(years=(2025, 2026, 2027)), quick), tmp_path / "run")
+    longer = study(file, None, quick, keys, {"data.public.tasks": [2025, 2026, 2027]})
+    with pytest.raises(fedcl.InputError, match="would change what a task costs"):
+        fedcl.resume(tmp_path / "run", extend=longer)
+
+
+@pytest.mark.slow
+def test_a_simulation_keeps_its_first_count_of_groups(file, tmp_path):
+    undeclared = {"data.public": None}
+    first = fedcl.run(study(file, visits(), undeclared), tmp_path / "run").summary["privacy"]
+    rows = pd.concat([visits(), visits(years=[2027, 2028], patients=40)])
+    for last in (2027, 2028):
+        later = fedcl.resume(
+            tmp_path / "run", extend=study(file, rows[rows.year <= last], undeclared)
+        )
+        kept = ("noise_multiplier", "sampling_rate", "tasks_per_group")
+        assert [later.summary["privacy"][key] for key in kept] == [first[key] for key in kept]
+
+
+def test_a_groups_name_is_the_same_in_any_letter_case(file):
+    rows = visits()
+    usual = load_streams(study(file, rows)).groups
+    rows["patient"] = rows.patient.where(rows.year == 2025, rows.patient.str.upper())
+    for keys in ({}, {"data.match_case": False}):
+        assert (load_streams(study(file, rows, keys)).groups == usual).all()
+
+
 def series(patients, hours=30):
     """Hourly readings. Patient `odd` has hundreds, a minute apart and some at one time."""
     rows = pd.DataFrame(
@@ -213,6 +243,7 @@ def test_a_forecast_is_private_for_groups_and_refused_for_rows(file, tmp_path):
         ({"data.public.groups": None}, "data.public.groups"),
         ({"clients.partition": "dirichlet"}, "clients.partition"),
         ({"learner": "replay"}, "learner"),
+        ({"learner": "joint"}, "learner"),
         ({"privacy.unit": "example", "privacy.tasks_per_group": 2}, "privacy.tasks_per_group"),
     ],
 )
@@ -285,4 +316,4 @@ def test_a_site_without_its_ledger_of_groups_is_refused(federation):  # noqa: F8
     (federation.folder / "run-site" / "groups.jsonl").unlink()
     site = federation.sites[0]
     with pytest.raises(fedcl.InputError, match="does not know what each group has spent"):
-        site.budget.admissions(site.resolved.privacy)
+        site.budget.admissions(site.resolved.privacy, print)

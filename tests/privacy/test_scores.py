@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from fedcl.client.messages import EvalRequest
+from fedcl.evaluation.scoring import ScoringJob, scores_by_row
 from fedcl.privacy.scores import noisy_score
 from fedcl.sites import protocol
 from fedcl.sites.protocol import Packet, pack_weights
@@ -77,3 +78,19 @@ def test_a_score_has_the_stated_noise_and_too_few_rows_have_none(tmp_path, monke
     # One Gaussian with a deviation of 1.3906 has an epsilon of 3. The scores of two tasks get 5%.
     assert np.std(counts) == pytest.approx(2**0.5 * 1.3906 * (2 / 0.05) ** 0.5, rel=0.06)
     assert noisy_score(mechanism, resolved.catalog, np.ones(2), np.arange(2)) == (None, 0)
+
+
+class Centring(torch.nn.Linear):
+    def __init__(self, input_shape, outputs):
+        super().__init__(2, outputs)
+
+    def forward(self, x):
+        return super().forward(x - x.mean(0))
+
+
+def test_no_row_changes_anothers_score_in_a_model_that_mixes_them(tmp_path):
+    run = Federation(study(tmp_path / "visits.csv", visits(), {"model": f"{__name__}:Centring"}))
+    context = run.runtime.executor.context
+    job = ScoringJob(run.resolved.layout.initial(), context.rows(0, [0], "train"), None)
+    by_bias = job.weights["bias"].argmax() == context.fetch(job.rows)[1]
+    assert scores_by_row(context, job).tolist() == by_bias.tolist()

@@ -21,8 +21,8 @@ SHOWN = {
     fedcl.TuningResult: "path results scenario settings table trials",
     Method: "added_tensors after_step batchable effective end_round end_task forward frozen "
     "generative gradient in_step learning_rate loss needs_task_labels penalty personal positions "
-    "predict private recast refuses rehearses reveals review settled_tensors start_round start_task "
-    "step_inputs stores tables task_weights",
+    "predict private recast refuses rehearses reveals review settled_tensors start_round "
+    "start_task step_inputs stores tables task_weights",
     extend.Candidates: "clients last_job last_loss rows",
     extend.Codec: "decode encode",
     extend.Server: "clients concurrency examples generator layout met net outputs parameters "

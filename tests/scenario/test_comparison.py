@@ -8,6 +8,7 @@ import pytest
 
 import fedcl
 from fedcl.core.options import Options, as_written
+from fedcl.migrations.scenarios import FORMER_VALUES
 from fedcl.scenario import Scenario, dump_scenario, fingerprint, portable
 from fedcl.scenario.comparison import as_begun, changes
 
@@ -49,7 +50,7 @@ def test_any_key_at_its_default_could_have_been_added_later():
     assert len(every) > 50
     for path in every:
         stored = without(settings, path)
-        if path in chosen:
+        if path in chosen or path in FORMER_VALUES:
             assert [change.key for change in changes(stored, scenario)] == [".".join(path)]
         else:
             assert changes(stored, scenario) == [], path

@@ -5,13 +5,14 @@ import shutil
 from collections import Counter
 
 import numpy as np
+import pandas as pd
 import pytest
 from opacus.accountants import PRVAccountant
 
 import fedcl
 from fedcl.data import Streams
 from fedcl.sites.client.site import open_site
-from tests.sites.clinics import BATCH, EPSILON, ROUNDS, ROWS, YEARS, LoneSite, lines
+from tests.sites.clinics import BATCH, EPSILON, ROUNDS, ROWS, YEARS, LoneSite, clinic, lines
 
 METHODS = {
     "fedavg": {},
@@ -125,3 +126,15 @@ def test_the_folder_of_a_private_run_is_not_used_without_privacy(tmp_path):
     north.site = open_site(north.scenario, "0", north.state, north.site.data.device, str)
     with pytest.raises(fedcl.InputError, match="state folder of a private run"):
         _ = north.site.budget
+
+
+def test_a_site_that_knows_rows_by_their_ids_keeps_its_way_of_reading_them(tmp_path):
+    values = clinic(tmp_path, "north")["data"]
+    pd.read_csv(values["path"]).rename_axis("visit").to_csv(tmp_path / "ids.csv")
+    values |= {"path": str(tmp_path / "ids.csv"), "public": values["public"] | {"id": "visit"}}
+    north = LoneSite(tmp_path, data=values)
+    north.greet()
+    north.train(round=1)
+    north.scenario = fedcl.load_scenario(north.scenario, overrides={"data.match_case": False})
+    with pytest.raises(fedcl.InputError, match="would read those names in another way"):
+        north.restart()

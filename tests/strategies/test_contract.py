@@ -41,6 +41,7 @@ REFUSED = {
     ("firefly", "gossip"),
     ("gradmax", "fedweit"),
     ("lorm", "ewc"),
+    ("mean-replay", "cumulative"),
     ("pilora", "ewc"),
     ("random-growth", "gossip"),
     ("ranpac", "cumulative"),

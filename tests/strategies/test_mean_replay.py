@@ -5,6 +5,7 @@ import torch
 
 import fedcl
 from fedcl.methods import Draws
+from fedcl.privacy.randomness import SeededRandomness
 from fedcl.strategies import MeanReplay
 from fedcl.testing.federation import Federation
 
@@ -53,3 +54,13 @@ def test_a_private_run_gains_classes_for_no_further_budget(tmp_path):
     )
     assert later.summary["privacy"]["epsilon"] <= 50
     assert later.metrics["final"] > 0.7 > 0.4 > plain.metrics["final"]
+
+
+def test_the_means_get_the_noise_of_their_share(monkeypatch):
+    deviations = []
+    monkeypatch.setattr(SeededRandomness, "add_noise", lambda _, t, noise: deviations.append(noise))
+    keys = {"strategy": {"kind": "mean-replay", "share": 0.25}, "training.batch_size": "full"}
+    keys["privacy"] = {"unit": "example", "epsilon": 3}
+    Federation(fedcl.load_scenario(RUN, overrides=keys)).play(1)
+    # One Gaussian with a deviation of 1.3906 has an epsilon of 3, and a task has four rounds.
+    assert deviations[-1] == pytest.approx(1.3906 * (4 / 0.25) ** 0.5, rel=0.002)

@@ -180,6 +180,8 @@ class Agreement(_Inputs):
     """How many tasks were over when the latest ones opened."""
     began: Count = 0
     """Under privacy for groups, how many tasks the run began with, once it has gained more."""
+    groups: Count = 0
+    """In such a simulation without `data.public`, a client's usual groups in one of those tasks."""
     added_inputs: tuple[tuple[str, str, Count], ...] = ()
     """The column, the value and the first task of each category that the first task lacked. Their
     inputs come after all others."""

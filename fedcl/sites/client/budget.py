@@ -104,9 +104,9 @@ class SiteBudget:
         self._pay(bill)
         return score, units
 
-    def admissions(self, mechanism: Mechanism) -> Admissions:
+    def admissions(self, mechanism: Mechanism, note: Callable[[str], None]) -> Admissions:
         """What each group has spent. Raises InputError if that record lacks a task."""
-        admissions = Admissions(mechanism, self._states.path)
+        admissions = Admissions(mechanism, self._states.path, note)
         if not admissions.purposes.issuperset(map(training_on, self._spending.tasks())):
             raise InputError(
                 f"{self._states.path / GROUPS} is missing, or is older than {RECORD}, so this site "

@@ -263,7 +263,7 @@ class Site:
         mechanism = self.resolved.privacy
         context = self.executor.context
         if mechanism and mechanism.by_group and context.admissions is None:
-            context.admissions = self.budget.admissions(mechanism)
+            context.admissions = self.budget.admissions(mechanism, self.note)
 
     def _score(self, request: protocol.ScoreRequest, packet: Packet) -> Packet:
         state = self._state(request.start)

@@ -77,6 +77,8 @@ class StateFolder(SiteStore):
 
     def follow(self, scenario: Scenario) -> Scenario:
         """Take up the site's scenario, and return it with the defaults that its run began with."""
+        if self.payments and self.settings:
+            _check_ids_are_read_alike(self.settings["data"], portable(scenario)["data"])
         self._scenario = with_defaults_of(scenario, self.settings or {})
         return self._scenario
 
@@ -235,3 +237,13 @@ class StateFolder(SiteStore):
 
     def _file(self, serial: int) -> Path:
         return self.path / "states" / f"{serial}.safetensors"
+
+
+def _check_ids_are_read_alike(stored: dict[str, Any], asked: dict[str, Any]) -> None:
+    had_folded, folds = (data.get("match_case") is False for data in (stored, asked))
+    if (stored.get("public") or {}).get("id") and had_folded != folds:
+        raise InputError(
+            "this private site knows the rows that it has paid for by data.public.id, and would "
+            "read those names in another way. Leave this as it was.",
+            "data.match_case",
+        )

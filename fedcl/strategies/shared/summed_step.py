@@ -76,7 +76,7 @@ class SummedStep(SummingStrategy, Strategy):
         mechanism = self._mechanism
         mean = total.result({})
         tasks = server.position + 1 if mechanism.exposure.revisits else 1
-        scale = mechanism.clip / (mechanism.divisor * tasks)
+        scale = mechanism.clip / mechanism.expected(tasks)
         weights = {name: tensor.clone() for name, tensor in server.parameters.items()}
         sums = unnest(GRADIENT, mean)
         gradients = [(sums[name] * scale).to(tensor) for name, tensor in weights.items()]

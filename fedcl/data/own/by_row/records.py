@@ -113,7 +113,9 @@ class _RowReader:
             roles["task"] = self._tasks(self._table.need(options.task, "data.task"))
         splits_rows = self._site is None or (options.public and options.public.calendar)
         if options.group is not None and (splits_rows or by_group):
-            roles["group"] = self._names(self._table.need(options.group, "data.group"))
+            groups = self._names(self._table.need(options.group, "data.group"))
+            # A budget goes by the name, so no setting and no change of case may make a new one.
+            roles["group"] = renamed(groups, list(map(fold, groups.names))) if by_group else groups
         if terms.row_labels:
             roles["label"] = self._labels()
         targets = list(map(self._answers, terms.targets))
