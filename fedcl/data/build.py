@@ -111,9 +111,9 @@ def build_streams(
     if rules.by_group and examples.groups is not None and source.declared_rows is None:
         # The noise follows from both, so a run keeps those that it began with.
         groups = usual_groups(examples.groups, holdings.values(), clients)
-        first = {"began": len(cuts), "groups": groups}
+        at_first = {"began": len(cuts), "groups": groups}
         record["agreement"] = record["agreement"] | {
-            key: (agreed or {}).get(key, value) for key, value in first.items()
+            key: (agreed or {}).get(key, value) for key, value in at_first.items()
         }
     catalog = Catalog.from_record(record)
     roster = Roster(names, orders, _sizes(table, holdings))
