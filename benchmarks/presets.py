@@ -37,7 +37,7 @@ SIZES: dict[str, dict[str, Any]] = {
 }
 _DENSITY = {"data.binarize": True, "training.optimizer": "adam", "training.lr": 1e-3}
 NEEDS: dict[tuple[str, ...], dict[str, Any]] = {
-    ("ccvr", "er-ace", "glfc", "icarl", "target"): {"tasks.setting": "class"},
+    ("ccvr", "er-ace", "glfc", "icarl", "mean-replay", "target"): {"tasks.setting": "class"},
     ("coda-prompt", "dualprompt", "l2p", "lorm", "pilora"): {
         "tasks.setting": "class",
         "model": {"kind": "vit", "patch": 7, "width": 64, "depth": 5, "heads": 2},

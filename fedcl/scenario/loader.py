@@ -150,15 +150,17 @@ def _flatten(layers: list[Layer], folder: Path) -> dict[str, Any]:
 
 def _validate(layers: list[Layer], folder: Path) -> Scenario:
     values = _flatten(layers, folder)
-    implied: dict[str, Any] = {}
     with suppress(InputError, ValidationError):  # Reported below, with its key.
-        source = SOURCES.build(values.get("data"), {"base": folder})
-        implied = source.implied()
-        if tokeniser := MODELS.build(values.get("model", "mlp"), {"base": folder}).tokeniser:
+        tokeniser = MODELS.build(values.get("model", "mlp"), {"base": folder}).tokeniser
+        if tokeniser and "data" in values:
+            data = values["data"]
+            kind = data.get("kind") if isinstance(data, dict) else data
             encoder = {"weights": tokeniser, "tokens": True}
-            implied["data"] = {"kind": source.kind, "encoder": encoder, **implied.get("data", {})}
-    if implied:
-        values = _flatten([Layer(implied), *layers], folder)
+            layers = [Layer({"data": {"kind": kind, "encoder": encoder}}), *layers]
+            values = _flatten(layers, folder)
+    with suppress(InputError, ValidationError):
+        if implied := SOURCES.build(values.get("data"), {"base": folder}).implied():
+            values = _flatten([Layer(implied), *layers], folder)
     try:
         scenario = Scenario.model_validate(values, context={"base": folder})
     except ValidationError as failure:

@@ -32,6 +32,8 @@ PUBLICS = {
     "survival": {"ranges": RANGES | {"days": [0, 200]}},
     "own": {"ranges": RANGES | {"size": [30, 70]}},
     "masks": {"masks": True, "labels": [0, 1, 2], "shape": [1, 8, 8]},
+    "text": {"labels": ["early", "late"]},
+    "tokens": {},
 }
 
 
@@ -125,6 +127,22 @@ def test_it_learns_under_privacy(scenario, kind, unit, tmp_path):
     result = fedcl.run(scenario(kind, settings), tmp_path / "run")
     assert 0 < result.summary["privacy"]["epsilon"] <= 1000
     assert np.isfinite(result.metrics["pooled"])
+
+
+@pytest.mark.parametrize("kind", PUBLICS)
+def test_private_sites_need_no_row_of_it(scenario, kind, federation, tmp_path):  # noqa: F811
+    settings = {"data.public": PUBLIC | PUBLICS[kind], "clients.count": 2}
+    settings["privacy"] = {"unit": "example", "noise_multiplier": 0.1}
+    authority.update(federation.certs, ["north", "south"])
+    joined = []
+    for name, rows in {"south": slice(0), "north": slice(None, None, 2)}.items():
+        file = kinds.save(kind, tmp_path / name, rows)
+        site = federation.site(scenario(kind, settings | {"data.path": str(file)}), name)
+        joined.append(federation.join(site))
+    server = scenario(kind, settings | {"data.path": str(tmp_path / f"nowhere{file.suffix}")})
+    result = finish(federation.serve(server), *joined)
+    assert result.rounds["clients"].tolist() == [2] * 4
+    assert len(result.model().predict(file)) == kinds.ROWS // 2
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -120,7 +120,7 @@ def test_the_fisher_is_that_of_a_gaussian(scenario):
 
 
 REFUSED = {
-    *("fedncm", "fed3r", "ranpac", "ccvr", "er-ace"),
+    *("fedncm", "fed3r", "ranpac", "ccvr", "er-ace", "mean-replay"),
     *("l2p", "dualprompt", "coda-prompt", "pilora", "lorm"),
     "icarl",
     "glfc",

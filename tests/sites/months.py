@@ -121,7 +121,8 @@ class Months:
         """Those of the run, once it has finished them."""
         if self._read("summary.json").get("status") != "finished":
             return []
-        return [task["name"] for task in self._read("data.json")["agreement"]["tasks"]]
+        agreement = self._read("data.json").get("agreement", {})  # A rollback may be replacing it.
+        return [task["name"] for task in agreement.get("tasks", ())]
 
     def events(self, event):
         return [row for row in read_events(self.out) if row["event"] == event]

@@ -33,7 +33,10 @@ def assert_whole(folder, method):
     assert result.rounds["clients"].tolist() == [len(NAMES)] * rounds
     assert 0.99 * EPSILON < result.summary["privacy"]["epsilon"] <= EPSILON
     for name in NAMES:
-        assert len(lines(folder / f"site-{name}" / "privacy.jsonl")) == rounds
+        ledger = lines(folder / f"site-{name}" / "privacy.jsonl")
+        scored = [entry["account"]["task"] for entry in ledger if entry["account"]["for_scores"]]
+        assert len(ledger) - len(scored) == rounds
+        assert sorted(scored) == ([] if method == "client" else list(map(str, YEARS)))
         sent = lines(folder / f"site-{name}" / "audit.jsonl")
         plain = {str(line["arrays"]) for line in sent if "weights" in str(line["arrays"])}
         assert len(plain) <= rounds

@@ -48,25 +48,34 @@ def test_a_site_sends_its_confusion_counts_once_at_the_end(method, federation, m
 
     sites = [federation.join(tamper(federation.site(scenario, 0), listen))]
     finish(federation.serve(scenario), *sites, *federation.join_all(scenario, [1, 2]))
-    assert [len(all_counts) for all_counts in sent] == [0, 0, 1]
+    assert [len(all_counts) for all_counts in sent] == [0, 0, 2]  # and its histograms
     assert bool(sent[-1][0].shares) == (method == "fedavg")
     matches_simulation(scenario)
 
 
 SPOILT = {
-    "one confusion matrix for each": lambda counts: (),
+    "final counts once for each model": lambda counts: (),
     "unknown label": lambda counts: (replace(counts, confusion=((10, 0, 1),)),),
     "does not fit its scores": lambda counts: (replace(counts, confusion=counts.confusion * 2),),
     "shares are impossible": lambda counts: (replace(counts, own_baselines=float("nan")),),
 }
 
+SPOILT_HISTOGRAMS = {
+    "do not have the shape": {"shape": (1 << 40,)},
+    "do not fit their shape": {"places": (-1,), "values": (1.0,)},
+    "statistics are impossible": {"places": (0,), "values": (-1.0,)},
+}
 
-@pytest.mark.parametrize("reason", SPOILT)
+
+@pytest.mark.parametrize("reason", [*SPOILT, *SPOILT_HISTOGRAMS])
 def test_confusion_counts_that_cannot_be_true_turn_the_site_away(reason, federation):
     def spoil(asked, answer):
         if not getattr(answer.header, "counts", None):
             return answer
-        all_counts = SPOILT[reason](*answer.header.counts)
+        confusion, histograms = answer.header.counts
+        all_counts = *SPOILT.get(reason, lambda counts: (counts,))(confusion), histograms
+        if reason in SPOILT_HISTOGRAMS:
+            all_counts = confusion, replace(histograms, **SPOILT_HISTOGRAMS[reason])
         return replace(answer, header=answer.header.model_copy(update={"counts": all_counts}))
 
     scenario = small(tasks__count=1)

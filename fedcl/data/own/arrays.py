@@ -87,7 +87,8 @@ def _start(path: Path, member: zipfile.ZipInfo) -> int:
 def _column(values: NDArray[Any], rows: int, what: str, by_row: bool) -> pa.ChunkedArray:
     if values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
-    if values.ndim > 1 and values.size and len(values) == rows and values.dtype.kind in "biuf":
+    holds_arrays = values.ndim > 1 and all(values.shape[1:]) and values.dtype.kind in "biuf"
+    if holds_arrays and len(values) == rows:
         return array_column(values)
     if values.shape != (rows,):
         raise InputError(

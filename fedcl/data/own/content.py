@@ -84,7 +84,7 @@ def spool(chunks: Iterable[bytes], shape: tuple[int, ...], dtype: Any) -> NDArra
 
 def as_inputs(array: NDArray[Any], origin: str) -> NDArray[Any]:
     """A view in which images are [rows, channels, height, width]."""
-    if array.dtype.kind not in "biuf" or not array.ndim or not array.size or array.ndim > 8:
+    if array.dtype.kind not in "biuf" or not 0 < array.ndim <= 8 or 0 in array.shape[1:]:
         raise InputError(
             f"{origin}: inputs must be rows of numbers, not {array.dtype} of shape {array.shape}"
         )

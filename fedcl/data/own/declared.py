@@ -69,8 +69,11 @@ def declared_agreement(
     ranges |= dict.fromkeys(map(column_key, options.flags), (0.0, 1.0))
     targets = options.answers
     unseen = set() if options.horizon else set(map(column_key, targets))
-    numeric = [] if public.shape else [n for n in public.ranges if column_key(n) not in unseen]
-    inputs = [_PIXELS] * public.shape[0] if public.shape else [public.ranges[n] for n in numeric]
+    shape: tuple[int, ...] = public.shape or ()
+    if options.has_tokens and options.encoder:
+        shape = options.encoder.encode_texts([""]).shape
+    numeric = [] if shape else [n for n in public.ranges if column_key(n) not in unseen]
+    inputs = [_PIXELS] * shape[0] if shape else [public.ranges[n] for n in numeric]
     mean, std = _moments(inputs)
     target_mean, target_std = _moments([ranges[column_key(name)] for name in targets])
     # A site has `earlier` from its server, so that can only order and count the declared labels.
@@ -90,11 +93,11 @@ def declared_agreement(
     agreed = Agreement(
         **history,
         defaults=2,
-        shape=public.shape or (),
+        shape=shape,
         full_scale=255 if public.shape else 1,
         binary=False,
-        features=() if public.shape else (*numeric, *public.categories),
-        categories={} if public.shape else public.categories,
+        features=() if shape else (*numeric, *public.categories),
+        categories={} if shape else public.categories,
         period=None if options.period == "none" else options.period,
         files=dict(files),
         labels=labels,

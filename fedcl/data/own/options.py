@@ -207,7 +207,7 @@ class FileOptions(Source):
             ranges = set(map(column_key, public.ranges))
             mistakes |= {
                 "public.labels": (
-                    bool(public.labels) == bool(self.answers),
+                    bool(public.labels) == bool(self.answers) and not self._may_lack_labels,
                     "list the classes of a label or of masks, and none for any other target",
                 ),
                 "public.tasks": (
@@ -226,8 +226,14 @@ class FileOptions(Source):
                     public.masks and not (public.shape and isinstance(self.label, str)),
                     "it needs data.public.shape, and the masks' name under data.label",
                 ),
-                "public": (self.text, "it cannot declare a column of text"),
+                "public": (
+                    self.text and not self.has_tokens,
+                    "it can declare a column of text only for the model 'transformers'",
+                ),
             }
+            if not (public.shape or public.ranges or public.categories or self.text):
+                cause = "declare the input columns, here or under categories"
+                raise InputError(cause, "public.ranges")
         for key, (made, cause) in mistakes.items():
             if made:
                 raise InputError(cause, key)
@@ -262,6 +268,11 @@ class FileOptions(Source):
         if self.public and self.public.masks:
             return "masks"
         return "survival" if self.event else "labels" if self.flags else "numbers"
+
+    @property
+    def _may_lack_labels(self) -> bool:
+        """A language model's text is its own answer."""
+        return self.has_tokens and not (self.label or self.answers)
 
     @property
     def one_label(self) -> str | None:

@@ -77,6 +77,4 @@ class Public(Options):
         numbered = self.labels[:1] == ("0",) and all(map(str.isdecimal, self.labels))
         if self.masks and not numbered:
             raise InputError("list the masks' values as whole numbers, with 0 first", "labels")
-        if not (self.shape or self.ranges or self.categories):
-            raise InputError("declare the input columns, here or under categories", "ranges")
         return self

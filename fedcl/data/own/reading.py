@@ -143,9 +143,8 @@ def interpret(
         roles["task"] = timing.tasks
     has_numbers = answered and not answers.arrays
     targets = [table.need(name, options.answers_key) for name in options.answers if has_numbers]
-    if options.has_tokens and options.encoder:
-        rows = _texts(table, options)
-        arrays = [options.encoder.encode_texts(rows.names)[rows.codes, None]]
+    if options.has_tokens:
+        arrays = [read_tokens(table, options)]
         options = options.model_copy(update={"text": None})
     table, texts, encoded = _with_text_features(table, options, keep=answered)
     taken = [*columns.values(), *timing.columns, *(() if options.horizon else targets)]
@@ -258,6 +257,13 @@ def _with_text_features(
     added = {f"{first}[{n}]": pa.chunked_array([feature]) for n, feature in enumerate(features.T)}
     rest = {key: column for key, column in table.columns.items() if key not in names}
     return replace(table, columns=rest | added), texts, list(added)
+
+
+def read_tokens(table: Table, options: FileOptions) -> NDArray[Any]:
+    """The tokens of each row's free text, of the shape (rows, 1, tokens)."""
+    assert options.encoder is not None
+    texts = _texts(table, options)
+    return options.encoder.encode_texts(texts.names)[texts.codes, None]
 
 
 def _texts(table: Table, options: FileOptions) -> Grouping:

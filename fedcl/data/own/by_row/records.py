@@ -21,7 +21,7 @@ from fedcl.data.own.groups import lookalikes, recode, renamed
 from fedcl.data.own.marks import refuse_marks
 from fedcl.data.own.masks import IGNORED, without_channel
 from fedcl.data.own.options import FILE, LABELS, FileOptions, Role
-from fedcl.data.own.reading import join_arrays
+from fedcl.data.own.reading import join_arrays, read_tokens
 from fedcl.data.own.records import Records
 from fedcl.data.own.splits import name_keys
 from fedcl.data.own.tables import Table, as_text
@@ -46,7 +46,7 @@ def read_by_row(
     if options.binarize and terms.shape:
         raise InputError("it is for images whose pixels are bytes", "data.public.shape")
     needed = [name for role, name in options.roles().items() if role != "client" or site is None]
-    needed += [*terms.features, *terms.targets]
+    needed += [*terms.features, *terms.targets, *options.text_columns]
     if options.public and options.public.id is not None:
         needed.append(options.public.id)
     opened = _open(options.path, needed, options, "data.path")
@@ -63,7 +63,10 @@ def read_by_row(
             files[f"{options.path.name} ({split})"] = part.sha
     readers = [_RowReader(part, options, terms, site) for _, part in parts]
     records = _joined([reader.read(by_group) for reader in readers], [split for split, _ in parts])
-    if terms.shape:
+    if options.has_tokens:
+        tokens = [read_tokens(part.table, options) for _, part in parts]
+        records = replace(records, values=np.concatenate(tokens))
+    elif terms.shape:
         values = join_arrays([part.array for _, part in parts], str(options.path), terms)
         if values.dtype != np.uint8:
             raise InputError("it is for images whose pixels are bytes", "data.public.shape")
