@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from fedcl.data import Catalog, Indices
 from fedcl.privacy.mechanism import Mechanism
 
-_SIGNIFICANT = 3
+_SIGNIFICANT = 4
 """A score is given only where the count is so many deviations of its noise."""
 _WORST_SQUARE = 3
 """In variances of a target. Under `data.public` that is an error of half of its range."""

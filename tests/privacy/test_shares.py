@@ -1,5 +1,7 @@
 """Shares of noise under a secure sum."""
 
+from datetime import date
+
 import numpy as np
 import pytest
 import torch
@@ -8,9 +10,11 @@ from scipy.stats import chisquare
 from torch import nn
 
 import fedcl
+from fedcl.data.own import calendar
 from fedcl.privacy import shares
 from fedcl.privacy.randomness import SeededRandomness
 from fedcl.privacy.secure.quantization import Contribution, dequantize
+from fedcl.report import write_report
 from fedcl.sites.transport import authority
 from fedcl.testing.federation import Federation, difference
 from tests.privacy.patients import SHARED, SITES, study, visits
@@ -120,6 +124,28 @@ def test_real_sites_learn_and_say_whom_one_must_trust(federation, method):  # no
         (p["noise_multiplier"], 1, p["steps"]) for p in (privacy, *privacy["beside"])
     ]
     assert accountant.get_epsilon(1e-5) == pytest.approx(privacy["epsilon"])
+
+
+@pytest.mark.slow
+def test_real_sites_follow_a_calendar_with_groups_shares_and_scores(federation, monkeypatch):  # noqa: F811
+    authority.update(federation.certs, list(SITES))
+    rows = visits(years=(2024, 2025, 2026), patients=800)
+    rows["patient"] += np.where(rows.year == 2026, "-new", "")
+    rows["year"] = rows.year.astype(str) + "-06-15"
+    keys = {"data.public.groups": 640, "training.lr": 3, "privacy.tasks_per_group": 2}
+    keys |= {"data.period": "year", "data.public.tasks": [], "data.public.calendar.first": 2024}
+    for year in (2024, 2025, 2026):
+        monkeypatch.setattr(calendar, "today", lambda year=year: date(year + 1, 2, 1))
+        joined = []
+        for name in SITES:
+            known = rows[(rows.site == name) & (rows.year < str(year + 1))]
+            scenario = study(federation.folder / f"{name}.csv", known, SHARED, keys)
+            joined.append(federation.join(federation.site(scenario, name)))
+        result = finish(federation.serve(scenario, extend=year > 2024), *joined)
+        assert result.metrics["pooled"] > 0.75
+        assert result.evaluations.task.astype(str).tolist()[-3:] == [str(year)] * 3
+        assert result.summary["privacy"]["epsilon"] <= 3
+    assert "The scores have noise" in write_report(result.path).read_text("utf-8")
 
 
 @pytest.mark.parametrize(
