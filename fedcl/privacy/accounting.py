@@ -28,7 +28,7 @@ _MOST_NOISE = 1e6
 _PRV_ERROR = 1 / 250
 """As a share of epsilon. The bound includes it."""
 _PRV_POINTS = 1 << 20
-_PRV_TRIALS = 8
+_PRV_TRIALS = 12
 _PRV_MOST_EPSILON = 50
 _PRV_LEAST_DELTA = 1e-9
 
@@ -75,26 +75,27 @@ def noise_for(
     beside: History = (),
     accountant: Accountant = "rdp",
 ) -> float:
-    """A noise multiplier with which these steps, and the releases `beside` them, spend at least
-    99.8% of `epsilon` and no more than all of it. Raises ValueError if there is none."""
+    """A noise multiplier with which these steps, and the releases `beside` them, spend nearly all
+    of `epsilon`, and no more. Raises ValueError if there is none."""
 
     def spent(noise: float, by: Accountant) -> float:
         return epsilon_of((Releases(noise, sampling_rate, steps), *beside), delta, by)
 
-    # This bisection tries the values that Opacus's `get_noise_multiplier` tries.
+    # This bisection tries the values that Opacus's `get_noise_multiplier` tries. For the other
+    # accountant it only finds a place to start from.
     low = 0.0
-    high = 20.0
+    high = 20.0 if accountant == "rdp" else 2.0
     while spent(high, "rdp") > epsilon:
         high *= 2
         if high > _MOST_NOISE:
             raise ValueError(f"no noise keeps {steps} steps within an epsilon of {epsilon}")
-    while epsilon - spent(high, "rdp") > epsilon / 500:
+    while epsilon - spent(high, "rdp") > epsilon / (500 if accountant == "rdp" else 2):
         middle = (low + high) / 2
         if spent(middle, "rdp") < epsilon:
             high = middle
         else:
             low = middle
-    if epsilon - spent(high, accountant) <= epsilon / 500:
+    if accountant == "rdp":
         return high
     return _lowered(high, lambda noise: spent(noise, accountant) / epsilon)
 
@@ -121,7 +122,7 @@ def _lowered(noise: float, share_spent: Callable[[float], float]) -> float:
     tried = {noise: math.log(share_spent(noise))}
     slope = -1.0
     for _ in range(_PRV_TRIALS):
-        step = min(max((math.log(0.999) - tried[noise]) / slope, -0.3), 0.3)
+        step = min(max((math.log(0.999) - tried[noise]) / slope, -0.7), 0.7)
         trial = float(f"{noise * math.exp(step):.5g}")
         if trial in tried:
             break

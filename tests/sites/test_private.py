@@ -69,6 +69,7 @@ def without_noise(messages):
     return [(m["kind"], m["header"], m["arrays"]) for m in messages if m["kind"] != "receipt"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sections", "arrays"),
     [
