@@ -137,11 +137,12 @@ def test_sites_that_die_in_the_last_task_are_waited_for_or_named(study):
 def test_a_deployed_runs_report_is_true_in_a_browser_while_it_runs_and_afterwards(study):
     server = study.serve(timeout="1 s")
     sites, _ = study.join_all("a"), study.join_all("bcd", fault=("die", 5))
-    done = study.until_status(server, state="waiting", waiting_for=["b", "c", "d"])["round"]
+    # The server may also wait for these three before its first round.
+    study.until_status(server, state="waiting", round=4, waiting_for=["b", "c", "d"])
     with browser() as show:
         assert "Running: round" in show(study.out).inner_text("body")
         write_report(study.out)
-        assert f"Running: round {done} of 6, task 2 of 2" in show(study.out).inner_text("body")
+        assert "Running: round 4 of 6, task 2 of 2" in show(study.out).inner_text("body")
         study.finish(server, *sites, *study.join_all("bc"))
         page = show(study.out, width=390, theme="dark")
         text = page.inner_text("body")
