@@ -10,17 +10,17 @@ from fedcl.privacy.spending import Account, Entry, Spending, histories, worst
 
 
 class Budget:
-    """Keeps the `spending` within `limit`, if there is one.
+    """Keeps the `spending` within the mechanism's limit, if it `is_limited`.
 
     `scenario` identifies the scenario and its data.
     """
 
     def __init__(
-        self, mechanism: Mechanism, spending: Spending, scenario: str, limit: float | None
+        self, mechanism: Mechanism, spending: Spending, scenario: str, is_limited: bool
     ) -> None:
         self.mechanism = mechanism
         self.spending = spending
-        self.limit = limit
+        self._is_limited = is_limited
         self._scenario = scenario
         self._delta = mechanism.options.delta
 
@@ -34,13 +34,13 @@ class Budget:
             release=release,
         )
 
-    def bill_for_scores(self, task: str, clients: Sequence[int]) -> Entry:
-        """What these clients' noisy scores on a task cost."""
+    def bill_for_scores(self, task: str) -> Entry:
+        """What the noisy score on a task costs. All clients pay alike, so one stands for them."""
         noise = self.mechanism.score_noise
         account = self.account(task)._replace(
             noise_multiplier=noise, sampling_rate=1.0, sums_noise=0.0, for_scores=True
         )
-        return Entry(account=account, round=0, clients=tuple(clients), steps=1)
+        return Entry(account=account, round=0, clients=(0,), steps=1)
 
     def has_room(self, bill: Entry) -> bool:
         """Whether the bill can be paid within the limit."""
@@ -58,16 +58,17 @@ class Budget:
         for task, steps in steps_left.items():
             account = self.account(task)
             most[account] = steps + (0 if account in repeated else spent.get(account, 0))
-        if not self._allows(most) and self.mechanism.by_group:
+        if self._allows(most):
+            return
+        if self.mechanism.by_group:
             raise InputError("groups have paid for no further rounds of a task", "privacy.epsilon")
-        if not self._allows(most):
-            before, after = (worst(each, self._delta)[1] for each in (spent, most))
-            raise InputError(
-                f"the run has spent {before:.3g} of its {self.limit:g}, and this extension would "
-                f"bring that to {after:.3g}. To leave room for an extension, begin a run with a "
-                "noise_multiplier beside its epsilon.",
-                "privacy.epsilon",
-            )
+        before, after = (worst(each, self._delta)[1] for each in (spent, most))
+        raise InputError(
+            f"the run has spent {before:.3g} of its {self.mechanism.limit:g}, and this extension "
+            f"would bring that to {after:.3g}. To leave room for an extension, begin a run with a "
+            "noise_multiplier beside its epsilon.",
+            "privacy.epsilon",
+        )
 
     def summary(self) -> dict[str, Any]:
         """The `privacy` of `summary.json`."""
@@ -104,9 +105,9 @@ class Budget:
         )
 
     def _check_same_cost(self) -> None:
-        planned = self.mechanism.releases(0)
+        planned = self.mechanism.noise_multiplier, self.mechanism.sampling_rate
         trained = (account for account in self.spending.most if not account.for_scores)
-        if any(account.history(0)[0] != planned for account in trained):
+        if any(account.noise_and_rate != planned for account in trained):
             raise InputError(
                 "each group's budget is divided among its tasks when a run begins, and this "
                 "extension would change what a task costs. Keep schedule.rounds_per_task, and "
@@ -117,7 +118,7 @@ class Budget:
     def _allows(self, most: Mapping[Account, int]) -> bool:
         if self.mechanism.by_group:
             return self._is_prepaid(most)
-        return self.limit is None or all(map(self.mechanism.allows, set(histories(most))))
+        return not self._is_limited or all(map(self.mechanism.allows, set(histories(most))))
 
     def _is_prepaid(self, most: Mapping[Account, int]) -> bool:
         """A group pays for a whole task as it enters it, so no task may take further steps."""

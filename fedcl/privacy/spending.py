@@ -33,10 +33,15 @@ class Account(NamedTuple):
     cap: tuple[float, int] | None = None
     """Where groups sit out once their budget is spent, the most epsilon and the planned steps."""
 
+    @property
+    def noise_and_rate(self) -> tuple[float, float]:
+        """What tells its steps apart from other releases."""
+        return self.noise_multiplier, self.sampling_rate
+
     def history(self, steps: int) -> History:
         """The releases of so many steps."""
         sums = (Releases(self.sums_noise, 1.0, steps),) if self.sums_noise else ()
-        return Releases(self.noise_multiplier, self.sampling_rate, steps), *sums
+        return Releases(*self.noise_and_rate, steps), *sums
 
 
 class Entry(BaseModel, frozen=True):
@@ -82,7 +87,7 @@ class Spending:
     def figures(self, delta: float) -> dict[str, Any]:
         """For a summary, what has been spent on the row, group or client that has had most."""
         history, epsilon = worst(self.most, delta)
-        training = {account.history(0)[0][:2] for account in self.most if not account.for_scores}
+        training = {account.noise_and_rate for account in self.most if not account.for_scores}
         parts = [releases for releases in history if releases[:2] in training]
         found: dict[str, Any] = parts[-1]._asdict() if parts else {}
         found |= {"epsilon": epsilon, "steps": sum(releases.steps for releases in parts)}

@@ -38,9 +38,8 @@ class RunBudget(Payments):
         self._last_merge = folder / LAST_MERGE
         self._spending = Spending(folder)
         scenario = _account_name(resolved, self._spending)
-        self._budget = Budget(
-            self._mechanism, self._spending, scenario, self._mechanism.options.epsilon
-        )
+        is_limited = self._mechanism.options.epsilon is not None
+        self._budget = Budget(self._mechanism, self._spending, scenario, is_limited)
         self._paid: defaultdict[tuple[Account, int, str], list[Entry]] = defaultdict(list)
         for entry in self._spending.entries:
             self._paid[_release_of(entry)].append(entry)
@@ -80,7 +79,7 @@ class RunBudget(Payments):
         if not self._mechanism.score_noise:
             return
         for task in sorted(self._spending.tasks() - self._spending.tasks(for_scores=True)):
-            if self._budget.has_room(bill := self._budget.bill_for_scores(task, [0])):
+            if self._budget.has_room(bill := self._budget.bill_for_scores(task)):
                 self._spending.append(bill)
 
     def merge_once(self, merge: Callable[[], Tensors]) -> Tensors:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ from fedcl.training.context import TrainingContext
 from fedcl.training.forward_context import ForwardContext
 from fedcl.training.gradients import GradientSource, RoundRows, StepGradients
 from fedcl.training.hooks import StepBatch
-from fedcl.training.per_example import RowGradients, RowGroups
+from fedcl.training.per_example import RowGradients
 from fedcl.training.spec import TrainSpec
 
 CHUNK_BYTES = {"cpu": 64 << 20, "cuda": 2 << 30}
@@ -41,6 +41,18 @@ class PoissonPlan(BatchPlan):
     random: Randomness
     sizes: Indices
     """By step, the rows of each group that it has drawn. They lie one group after another."""
+
+
+class PoissonSample(NamedTuple):
+    """The rows that a round's steps have drawn."""
+
+    among: Rows
+    steps: Indices
+    """The step of each drawn row."""
+    places: Indices
+    """The place of each drawn row in `among`."""
+    sizes: Indices
+    """As in `PoissonPlan`."""
 
 
 class DpSgd(GradientSource):
@@ -71,22 +83,17 @@ class DpSgd(GradientSource):
         fitting = CHUNK_BYTES[layout.device.type] // (row_bytes * cohort.width)
         self._chunk_rows = max(1, fitting) if net.batched else 1
 
-    @staticmethod
-    def plan(context: TrainingContext, given: RoundRows) -> tuple[BatchPlan, int]:
+    @classmethod
+    def plan(cls, context: TrainingContext, given: RoundRows) -> tuple[BatchPlan, int]:
         """A client without rows takes the same steps on noise alone, to look like any other."""
         mechanism = _mechanism(context)
         random = mechanism.randomness("steps", *given.place)
-        rows = given.rows
-        client, _, _ = given.place
-        if mechanism.by_group:
-            rows = rows[np.flatnonzero(context.admitted(client, given.position, rows))]
-            step, row, sizes = _draw_groups(context.groups_of(rows), mechanism, random)
-        else:
-            step, row = _draw(len(rows), mechanism, random)
-            sizes = np.empty((mechanism.steps, 0), np.int64)
-        drawn = np.bincount(step, minlength=mechanism.steps)
-        grid = _by_step(row, drawn)
+        sample = cls._sample(context, given, mechanism, random)
+        rows = sample.among
+        drawn = np.bincount(sample.steps, minlength=mechanism.steps)
+        grid = padded_lines(sample.places, drawn)
 
+        client, _, _ = given.place
         order = context.roster.orders[client]
         if not len(rows):
             rows = Rows(np.zeros(1, np.int64), np.full(1, order[given.position]))
@@ -98,10 +105,17 @@ class DpSgd(GradientSource):
             drawn=drawn,
             expected=mechanism.expected(len(tasks)),
             random=random,
-            sizes=sizes,
+            sizes=sample.sizes,
         )
         # One more row moves others in their batch, so dropout's draws must be secret too.
         return plan, random.key()
+
+    @staticmethod
+    def _sample(
+        context: TrainingContext, given: RoundRows, mechanism: Mechanism, random: Randomness
+    ) -> PoissonSample:
+        steps, places = draw_units(len(given.rows), mechanism, random)
+        return PoissonSample(given.rows, steps, places, np.empty((mechanism.steps, 0), np.int64))
 
     def gradients(self, batch: Batch) -> StepGradients:
         cohort = self.cohort
@@ -120,10 +134,8 @@ class DpSgd(GradientSource):
         total = {name: torch.zeros_like(theta) for name, theta in cohort.trained.items()}
         self._add_clipped(total, rows, drawn)
         # A share of the noise is added by the strategy, which then lets the server divide the sum.
-        for client, plan in enumerate(() if self._mechanism.is_distributed else self._plans):
-            for summed in total.values():
-                plan.random.add_noise(summed[client], self._mechanism.deviation)
-                summed[client] /= plan.expected
+        if not self._mechanism.is_distributed:
+            self._add_noise_and_divide(total)
         return StepGradients(
             of_leaves=[total[name] for name in cohort.leaves],
             step_batch=self._without_rows(rows) if cohort.hooks.any else None,
@@ -133,6 +145,12 @@ class DpSgd(GradientSource):
         for chunk in self._chunks(rows):
             is_real = chunk["share"] > 0
             self._row_gradients(chunk, drawn).add_clipped(total, is_real, self._mechanism.clip)
+
+    def _add_noise_and_divide(self, total: Tensors) -> None:
+        for client, plan in enumerate(self._plans):
+            for summed in total.values():
+                plan.random.add_noise(summed[client], self._mechanism.deviation)
+                summed[client] /= plan.expected
 
     def _chunks(self, rows: Tensors) -> Iterator[Tensors]:
         for start in range(0, rows["share"].shape[1], self._chunk_rows):
@@ -207,89 +225,17 @@ class DpSgd(GradientSource):
         )
 
 
-class GroupDpSgd(DpSgd):
-    """Each step draws whole groups, and clips the mean gradient of each."""
-
-    def __init__(self, cohort: Cohort, specs: Sequence[TrainSpec]) -> None:
-        super().__init__(cohort, specs)
-        self._sizes_by_step = zip(*(plan.sizes for plan in self._plans), strict=True)
-
-    def _add_clipped(self, total: Tensors, rows: Tensors, drawn: Tensor) -> None:
-        by_client = [sizes[sizes > 0] for sizes in next(self._sizes_by_step)]
-        sizes = _by_step(np.concatenate(by_client), np.array(list(map(len, by_client))))
-        device = drawn.device
-        clip = self._mechanism.clip
-        if rows["share"].shape[1] <= self._chunk_rows:
-            groups = RowGroups(sizes, rows["share"].shape[1], device)
-            self._row_gradients(rows, drawn).add_clipped_groups(total, groups, clip)
-            return
-        starts = sizes.cumsum(1) - sizes
-        at_once = max(1, self._chunk_rows // max(1, sizes.max()))
-        for first in range(0, sizes.shape[1], at_once):
-            some = sizes[:, first : first + at_once]
-            part = _stretches(rows, starts[:, first], some.sum(1))
-            if (length := part["share"].shape[1]) <= self._chunk_rows:
-                groups = RowGroups(some, length, device)
-                self._row_gradients(part, drawn).add_clipped_groups(total, groups, clip)
-            else:
-                self._add_large_group(total, part, drawn)
-
-    def _add_large_group(self, total: Tensors, rows: Tensors, drawn: Tensor) -> None:
-        """For one group of each client, whose rows do not fit into memory at once."""
-        sizes = rows["share"].sum(1, keepdim=True)
-        mean = {name: torch.zeros_like(summed) for name, summed in total.items()}
-        is_sound = sizes > 0
-        for chunk in self._chunks(rows):
-            gradients = self._row_gradients(chunk, drawn)
-            is_real = chunk["share"] > 0
-            is_finite = gradients.norms(mean).isfinite()
-            is_sound &= (is_finite | ~is_real).all(1, keepdim=True)
-            gradients.add_scaled(mean, (is_real & is_finite) / sizes.clamp_min(1), is_finite)
-        whole = {name: values[:, None] for name, values in mean.items()}
-        RowGradients(whole).add_clipped(total, is_sound, self._mechanism.clip)
-
-
-def _draw(units: int, mechanism: Mechanism, random: Randomness) -> tuple[Indices, Indices]:
+def draw_units(units: int, mechanism: Mechanism, random: Randomness) -> tuple[Indices, Indices]:
     """The step and the number of each unit that a round's steps draw."""
     chosen = random.poisson_sample(mechanism.steps * units, mechanism.sampling_rate)
     return np.divmod(chosen, max(units, 1))
 
 
-def _draw_groups(
-    groups: Indices, mechanism: Mechanism, random: Randomness
-) -> tuple[Indices, Indices, Indices]:
-    """As `_draw` for the rows of these `groups`, and the plan's `sizes`.
-
-    A large group gives a stretch of its shuffled rows, from a place that is drawn anew each time.
-    """
-    order = np.lexsort([random.uniform(len(groups)), groups])
-    _, starts, sizes = np.unique(groups[order], return_index=True, return_counts=True)
-    step, group = _draw(len(sizes), mechanism, random)
-    taken = np.minimum(sizes[group], mechanism.options.rows_per_group)
-    offsets = (random.uniform(len(group)) * sizes[group]).astype(np.int64)
-    places = np.arange(taken.sum()) + np.repeat(offsets - (taken.cumsum() - taken), taken)
-    of_row = np.repeat(group, taken)
-    rows = order[starts[of_row] + places % sizes[of_row]]
-    by_step = _by_step(taken, np.bincount(step, minlength=mechanism.steps))
-    return np.repeat(step, taken), rows, by_step
-
-
-def _by_step(values: Indices, counts: Indices) -> Indices:
+def padded_lines(values: Indices, counts: Indices) -> Indices:
     """The values in lines of these lengths, each padded with zeros."""
     grid = np.zeros((len(counts), max(counts.max(), 1)), np.int64)
     grid[np.arange(grid.shape[1]) < counts[:, None]] = values
     return grid
-
-
-def _stretches(rows: Tensors, starts: Indices, lengths: Indices) -> Tensors:
-    """So many of each client's rows, from its own start on."""
-    along = np.arange(max(lengths.max(), 1))
-    is_real = along < lengths[:, None]
-    device = rows["share"].device
-    places = torch.from_numpy((starts[:, None] + along) * is_real).to(device)
-    clients = torch.arange(len(places), device=device)[:, None]
-    taken = {name: values[clients, places] for name, values in rows.items()}
-    return taken | {"share": torch.from_numpy(is_real).to(rows["share"])}
 
 
 def _mechanism(context: TrainingContext) -> Mechanism:

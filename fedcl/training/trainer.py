@@ -15,8 +15,9 @@ from fedcl.training.batches import Batch, batches
 from fedcl.training.cohort import Cohort
 from fedcl.training.context import TrainingContext
 from fedcl.training.cuda_graphs import Action, GraphedStep, record_graph, recordable
-from fedcl.training.dp_sgd import DpSgd, GroupDpSgd
+from fedcl.training.dp_sgd import DpSgd
 from fedcl.training.gradients import GradientSource
+from fedcl.training.group_dp_sgd import GroupDpSgd
 from fedcl.training.scratch import reusing_scratch
 from fedcl.training.shortcuts import Shortcuts, choose_shortcuts
 from fedcl.training.spec import TrainResult, TrainSpec

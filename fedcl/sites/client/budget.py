@@ -74,7 +74,7 @@ class SiteBudget:
             stored_reply, stored_state = _read(file, resolved.layout.device)
             # A closed-form head's state only lists the tasks that it has sent, up to this job.
             return Release(stored_reply, state if mechanism.once else stored_state, repeated=True)
-        budget = Budget(mechanism, self._spending, "", mechanism.limit)
+        budget = Budget(mechanism, self._spending, "", is_limited=True)
         bill = budget.bill(job.round, task, [job.client], name)
         if not budget.has_room(bill):
             return None
@@ -95,8 +95,8 @@ class SiteBudget:
             return (stored["score"], stored["units"]) if stored["model"] == model else None
         if not mechanism.score_noise or task not in self._spending.tasks():
             return None
-        budget = Budget(mechanism, self._spending, "", mechanism.limit)
-        bill = budget.bill_for_scores(task, [0]).model_copy(update={"release": name})
+        budget = Budget(mechanism, self._spending, "", is_limited=True)
+        bill = budget.bill_for_scores(task).model_copy(update={"release": name})
         if not budget.has_room(bill):
             return None
         score, units = draw()

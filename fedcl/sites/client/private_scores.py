@@ -27,10 +27,13 @@ def private_scores(
     context = evaluator.context
     resolved = context.resolved
     assert resolved.privacy is not None
-    for position, job in evaluator.headline_jobs(request, state).items():
+    jobs = evaluator.headline_jobs(request, state)
+    models = {id(job.weights): job.weights for job in jobs.values()}  # Tasks mostly share one.
+    digests = {key: archive.digest(weights) for key, weights in models.items()}
+    for position, job in jobs.items():
         task = resolved.privacy.task(request.client, position)
         draw = partial(_released, context, job, task, note)
-        if found := budget.score(resolved.privacy, task, archive.digest(job.weights), draw):
+        if found := budget.score(resolved.privacy, task, digests[id(job.weights)], draw):
             yield TaskScore(position, resolved.models[0], *found)
 
 
